@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: test test-model lint format demo
+
+test: .venv/.dev  ## Every test that needs no key and no large download.
+	$(BIN)/pytest
+
+test-model: .venv/.dev  ## A real small model, end to end.
+	$(BIN)/pytest -m real_model
+
+lint: .venv/.dev
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+# The message reaches the command through the environment, unexpanded, so that it stays text.
+unexport MESSAGE
+demo: export DEMO_MESSAGE := $(or $(value MESSAGE),I was charged twice for order 1042. Can I get my money back?)
+demo: .venv/.installed  ## The support desk, on RETINUE_MODEL or else the local model.
+	@$(BIN)/retinue run --model "$${RETINUE_MODEL:-local}" examples/support_desk/desk.py -- "$$DEMO_MESSAGE"
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Retinue needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --editable '.[all]'
+	@touch $@
+
+.venv/.dev: .venv/.installed constraints.txt
+	$(PIP) 'pip>=25.1'
+	$(PIP) --constraint constraints.txt --group dev
+	@touch $@

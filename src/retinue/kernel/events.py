@@ -1,0 +1,140 @@
+"""What a run reports as it goes. One stream carries the events of the whole tree."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from retinue.kernel.messages import ToolCall, Usage
+from retinue.kernel.pending import Pending
+
+
+class BaseEvent(Struct, kw_only=True, tag_field="kind"):
+    """The fields that `ctx.emit` fills in.
+
+    `path` holds the agents' names from the root down. `key` is the place in the call tree, such
+    as "0.2.1": it tells two activations of one agent apart, and starts with its ancestors' keys.
+    `seq` counts the events of one `run`, `resume` or stream from 0.
+    """
+
+    kind: ClassVar[str]
+    agent: str = ""
+    path: tuple[str, ...] = ()
+    key: str = ""
+    seq: int = 0
+
+
+class AgentStart(BaseEvent, tag="agent_start"):
+    """An agent began. `message` is set for a delegation, and `parallel` for a branch."""
+
+    kind = "agent_start"
+    message: str | None = None
+    parallel: bool = False
+
+
+class AgentEnd(BaseEvent, tag="agent_end"):
+    """An agent stopped. `status` is "ok", "failed", "paused" or "cancelled"."""
+
+    kind = "agent_end"
+    text: str = ""
+    status: str = "ok"
+
+
+class ModelStart(BaseEvent, tag="model_start"):
+    kind = "model_start"
+    model: str = ""
+
+
+class TextDelta(BaseEvent, tag="text_delta"):
+    kind = "text_delta"
+    text: str
+
+
+class ReasoningDelta(BaseEvent, tag="reasoning_delta"):
+    kind = "reasoning_delta"
+    text: str
+
+
+class ModelRetry(BaseEvent, tag="model_retry"):
+    """The request is sent again after `delay` seconds. Drop the deltas that it gave so far."""
+
+    kind = "model_retry"
+    reason: str
+    delay: float = 0.0
+
+
+class ModelEnd(BaseEvent, tag="model_end"):
+    kind = "model_end"
+    text: str
+    tool_calls: tuple[ToolCall, ...]
+    usage: Usage
+
+
+class ToolCalled(BaseEvent, tag="tool_call"):
+    kind = "tool_call"
+    tool: str
+    arguments: dict[str, Any]
+    call_id: str
+
+
+class ToolExecuted(BaseEvent, tag="tool_executed"):
+    """A call was answered. `text` is what the model reads."""
+
+    kind = "tool_executed"
+    tool: str
+    text: str
+    is_error: bool
+    call_id: str
+
+
+class Transfer(BaseEvent, tag="transfer"):
+    kind = "transfer"
+    target: str
+
+
+class CycleEnd(BaseEvent, tag="cycle_end"):
+    """`reason` is "escalated", "until" or "max_iterations"."""
+
+    kind = "cycle_end"
+    reason: str
+    iterations: int
+
+
+class Waiting(BaseEvent, tag="pending"):
+    kind = "pending"
+    pending: Pending
+
+
+class Progress(BaseEvent, tag="progress"):
+    """Slow work, such as a download, has reached `done` of `total` (0 if that is unknown)."""
+
+    kind = "progress"
+    text: str
+    done: int = 0
+    total: int = 0
+
+
+class Warned(BaseEvent, tag="warning"):
+    """Something is probably a mistake. It is also logged, under "retinue"."""
+
+    kind = "warning"
+    text: str
+
+
+Event = (
+    AgentStart
+    | AgentEnd
+    | ModelStart
+    | TextDelta
+    | ReasoningDelta
+    | ModelRetry
+    | ModelEnd
+    | ToolCalled
+    | ToolExecuted
+    | Transfer
+    | CycleEnd
+    | Waiting
+    | Progress
+    | Warned
+)

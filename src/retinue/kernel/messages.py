@@ -1,0 +1,132 @@
+"""The values that pass between agents and models, in a form that belongs to no provider."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Value(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """An immutable value whose defaults take no room in the journal."""
+
+
+class ToolCall(Value, frozen=True):
+    """A model's request to run a tool.
+
+    The kernel sets `id`: nine letters and digits, which every provider accepts. If the model's
+    arguments were not a JSON object, `raw` holds them as they came, and the call is never run.
+    """
+
+    name: str
+    arguments: dict[str, Any] = {}
+    id: str = ""
+    raw: str | None = None
+
+
+class Message(Value, frozen=True):
+    """One turn of a conversation.
+
+    `agent` names the author of an assistant or tool message. A tool message answers the call
+    `call_id`. `transfer` names the agent to whom this turn passed the conversation. `opaque` maps
+    a provider to data, such as signed reasoning, that may be sent back to that provider alone.
+    """
+
+    role: Literal["user", "assistant", "tool"]
+    text: str = ""
+    agent: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+    is_error: bool = False
+    transfer: str | None = None
+    opaque: dict[str, Any] | None = None
+
+
+class ToolSpec(Value, frozen=True):
+    """A tool as a model sees it. `parameters` is a JSON Schema for an object."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class Usage(Value, frozen=True):
+    """What model calls used. Cached tokens are part of the input, reasoning of the output."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: float = 0.0
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.requests + other.requests,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+            self.cost + other.cost,
+        )
+
+
+class ModelRequest(Value, frozen=True, kw_only=True):
+    """What a model is asked.
+
+    `messages` start with the user, alternate, hold each call's result right after the call, and
+    end on user or tool content. `output_schema` is the JSON Schema that a text reply must fit.
+    The instruction says so too, so a model that cannot enforce it may ignore it.
+    """
+
+    instruction: str = ""
+    messages: Sequence[Message] = ()
+    tools: Sequence[ToolSpec] = ()
+    output_schema: dict[str, Any] | None = None
+
+
+class ModelResponse(Value, frozen=True):
+    """What a model answered.
+
+    `finish` is "length" if the reply was cut short, "refusal" if the provider withheld it, and
+    "malformed" if the provider could not parse its own model's tool call.
+    """
+
+    text: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    usage: Usage = Usage()
+    finish: Literal["stop", "length", "refusal", "malformed"] = "stop"
+    opaque: dict[str, Any] | None = None
+
+
+class Reply(Value, frozen=True):
+    """What an agent returns.
+
+    `output` is the parsed value, else the text. `transfer` names the agent that goes on.
+    `error` is set on the stand-in for a branch that failed under `on_error="continue"`.
+    `said` marks a text that only gathers what is in the conversation, so it is not added again.
+    """
+
+    text: str = ""
+    output: Any = None
+    agent: str = ""
+    escalated: bool = False
+    transfer: str | None = None
+    error: str | None = None
+    said: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Actions(Struct, omit_defaults=True):
+    """What a tool or step asks of its agent.
+
+    `escalate` ends the agent and the nearest cycle. `transfer_to_agent` passes the conversation
+    on. `skip_summarization` makes the tool's result the agent's reply.
+    """
+
+    escalate: bool = False
+    transfer_to_agent: str | None = None
+    skip_summarization: bool = False
