@@ -1,0 +1,281 @@
+"""Reads a Chat Completions stream, in any of the dialects that compatible servers speak."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from retinue.kernel.events import Event, ReasoningDelta, TextDelta
+from retinue.kernel.messages import ModelResponse, ToolCall, Usage
+from retinue.models.failure import Failure, reported
+
+# Every field is optional, because for each there is a server that leaves it out or sends null.
+
+
+class _Function(Struct, gc=False):
+    name: str | None = None
+    arguments: Any = None
+
+
+class _CallDelta(Struct, gc=False):
+    index: int | None = None
+    id: str | int | None = None
+    function: _Function | None = None
+    extra_content: Any = None
+
+
+class _Part(Struct, gc=False):
+    text: str | None = None
+    thinking: str | list[_Part] | None = None
+
+
+class _Delta(Struct, gc=False):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    reasoning_details: list[dict[str, Any]] | None = None
+    tool_calls: list[_CallDelta] | None = None
+    extra_content: Any = None
+
+
+class _Choice(Struct, gc=False):
+    index: int | None = None
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    finish_reason: str | None = None
+    error: Any = None
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class _Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    cost: Any = None
+
+
+class _Chunk(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    error_message: Any = None
+    object: Any = None
+
+
+class _Call(Struct):
+    """A call that is still arriving."""
+
+    index: int | None
+    id: str | int | None = None
+    name: str = ""
+    pieces: list[str] = []
+    extra_content: Any = None
+
+
+_decode = msgspec.json.Decoder(_Chunk, strict=False).decode
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
+_Finish = Literal["stop", "length", "refusal", "malformed"]
+_FINISHES: dict[str, _Finish] = {
+    "length": "length",
+    "max_tokens": "length",
+    "model_length": "length",
+    "content_filter": "refusal",
+    "refusal": "refusal",
+    "safety": "refusal",
+    "sensitive": "refusal",
+    "malformed_function_call": "malformed",
+}
+_ABORTS = ("error", "abort", "network_error", "insufficient_system_resource")
+
+
+class ChatReader:
+    """Builds one response, and emits its text as it comes.
+
+    What the provider needs to see again goes in `opaque[origin]`: fields of the assistant's
+    message under their own names, and under "calls", the `extra_content` of each call.
+    """
+
+    def __init__(self, origin: str, emit: Callable[[Event], object]) -> None:
+        self._origin = origin
+        self._emit = emit
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._reasoning_field = ""
+        self._kept: dict[str, Any] = {}
+        self._calls: list[_Call] = []
+        self._usage = _Usage()
+        self._finish = ""
+        self._refused = False
+        self._answered = False
+        self._ended = False
+        self._unread = b""
+
+    def feed(self, payload: bytes) -> bool:
+        if payload == b"[DONE]":
+            self._ended = True
+            return True
+        chunk = _decode(payload)
+        if chunk.error or chunk.error_message or chunk.object == "error":
+            raise reported(payload)
+        if chunk.usage:
+            self._usage = chunk.usage
+        if not chunk.choices:
+            self._unread = payload
+            return False
+        choice = chunk.choices[0]
+        if choice.error:
+            raise reported(msgspec.json.encode(choice.error))
+        if choice.index:
+            return False
+        self._answered = True
+        if choice.delta:
+            self._add(choice.delta)
+        elif choice.message and not (self._text or self._calls):
+            # The server did not stream. Its calls are whole, whatever their ids and indexes.
+            for index, call in enumerate(choice.message.tool_calls or ()):
+                call.index = index
+            self._add(choice.message)
+            self._ended = True
+        if choice.finish_reason:
+            self._finish = choice.finish_reason.lower()
+        return False
+
+    def response(self) -> ModelResponse:
+        if not self._answered:
+            detail = self._unread.decode(errors="replace")
+            raise Failure("sent no reply", detail, retry=True)
+        if not (self._ended or self._finish):
+            raise Failure("ended its stream in the middle of the reply", retry=True)
+        if self._finish in _ABORTS:
+            raise Failure("gave up in the middle of the reply", self._finish, retry=True)
+        finish: _Finish = "refusal" if self._refused else _FINISHES.get(self._finish, "stop")
+        calls = [_parse(call) for call in self._calls]
+        if finish == "length" and calls and not "".join(self._calls[-1].pieces).strip():
+            # Cut before its arguments began, which is not the same as having none.
+            calls[-1] = ToolCall(calls[-1].name, raw="")
+        kept = self._kept
+        if self._reasoning_field and "reasoning_details" not in kept:
+            kept[self._reasoning_field] = "".join(self._reasoning)
+        if any(call.extra_content for call in self._calls):
+            kept["calls"] = [call.extra_content for call in self._calls]
+        opaque = {self._origin: kept} if kept else None
+        return ModelResponse("".join(self._text), tuple(calls), _count(self._usage), finish, opaque)
+
+    def _add(self, delta: _Delta) -> None:
+        if thought := delta.reasoning_content or delta.reasoning:
+            self._reasoning_field = "reasoning_content" if delta.reasoning_content else "reasoning"
+            self._reasoning.append(thought)
+            self._emit(ReasoningDelta(thought))
+        if isinstance(delta.content, str):
+            self._say(delta.content)
+        elif delta.content:
+            self._add_parts(delta.content)
+        if delta.refusal:
+            self._refused = True
+            self._say(delta.refusal)
+        if delta.extra_content:
+            self._kept["extra_content"] = delta.extra_content
+        for detail in delta.reasoning_details or ():
+            _merge_detail(self._kept.setdefault("reasoning_details", []), detail)
+        for call in delta.tool_calls or ():
+            self._add_call(call)
+
+    def _say(self, text: str | None) -> None:
+        if text:
+            self._text.append(text)
+            self._emit(TextDelta(text))
+
+    def _add_parts(self, parts: list[_Part]) -> None:
+        for part in parts:
+            thought = part.thinking
+            if isinstance(thought, list):
+                thought = "".join(piece.text or "" for piece in thought)
+            if thought:
+                self._emit(ReasoningDelta(thought))
+            self._say(part.text)
+
+    def _add_call(self, delta: _CallDelta) -> None:
+        function = delta.function or _Function()
+        call = self._continued(delta, function)
+        if call is None:
+            if not (delta.id or function.name or function.arguments or delta.extra_content):
+                return
+            call = _Call(delta.index)
+            self._calls.append(call)
+        call.id = call.id or delta.id
+        call.extra_content = delta.extra_content or call.extra_content
+        if function.name and function.name != call.name:
+            call.name += function.name
+        if isinstance(function.arguments, str):
+            call.pieces.append(function.arguments)
+        elif function.arguments is not None:
+            call.pieces.append(msgspec.json.encode(function.arguments).decode())
+
+    def _continued(self, delta: _CallDelta, function: _Function) -> _Call | None:
+        """The call that `delta` adds to, or None if it starts one.
+
+        Neither field can be trusted alone: some servers give every call index 0, some give
+        every call one id, and some give neither.
+        """
+        slot = [call for call in self._calls if delta.index in (None, call.index)]
+        if not slot:
+            return None
+        call = slot[-1]
+        if delta.id:
+            call = next((each for each in reversed(slot) if each.id == delta.id), call)
+            if call.id and call.id != delta.id:
+                return None
+        repeated = delta.id and function.name == call.name and not function.arguments
+        if not (function.name and call.name) or repeated:
+            return call
+        return call if _as_object("".join(call.pieces)) is None else None
+
+
+def _as_object(text: str) -> dict[str, Any] | None:
+    try:
+        return _decode_object(text)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _parse(call: _Call) -> ToolCall:
+    text = "".join(call.pieces)
+    arguments = {} if text.strip() in ("", "null") else _as_object(text)
+    return ToolCall(call.name, raw=text) if arguments is None else ToolCall(call.name, arguments)
+
+
+def _merge_detail(details: list[dict[str, Any]], piece: dict[str, Any]) -> None:
+    """Join the pieces of a reasoning block. An encrypted block always comes whole."""
+    last = details[-1] if details else None
+    if not last or "data" in piece or any(last.get(k) != piece.get(k) for k in ("type", "index")):
+        details.append(piece)
+        return
+    for key, value in piece.items():
+        if key in ("text", "summary") and isinstance(value, str):
+            last[key] = f"{last.get(key) or ''}{value}"
+        elif value:
+            last[key] = value
+
+
+def _count(usage: _Usage) -> Usage:
+    prompt = usage.prompt_tokens or 0
+    return Usage(
+        requests=1,
+        input_tokens=prompt,
+        # Some servers count reasoning in the total alone.
+        output_tokens=max(usage.completion_tokens or 0, (usage.total_tokens or 0) - prompt),
+        cached_tokens=(usage.prompt_tokens_details or _Details()).cached_tokens or 0,
+        reasoning_tokens=(usage.completion_tokens_details or _Details()).reasoning_tokens or 0,
+        cost=float(usage.cost) if isinstance(usage.cost, int | float) else 0.0,
+    )

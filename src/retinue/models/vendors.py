@@ -1,0 +1,105 @@
+"""Where each vendor's API is, and which variables hold its URL and its key."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import SplitResult, urlsplit
+
+from retinue.kernel.errors import UsageError, choices
+from retinue.models.http import parse_url
+from retinue.models.redact import host_of
+
+
+class Vendor(NamedTuple):
+    """`names` is a pattern for the start of the model names that are plainly this vendor's."""
+
+    name: str
+    url: str
+    key_variables: tuple[str, ...]
+    names: str = ""
+    needs_key: bool = True
+
+    @property
+    def url_variable(self) -> str:
+        return f"{self.name.upper()}_BASE_URL"
+
+    def base_url(self) -> str:
+        return os.environ.get(self.url_variable, "").strip() or self.url
+
+    def key(self) -> str:
+        keys = (os.environ.get(variable, "").strip() for variable in self.key_variables)
+        return next(filter(None, keys), "")
+
+    def hosts(self, url: SplitResult) -> bool:
+        """Whether `url` is the vendor's own, in any region, and not a gateway's."""
+        domain = (urlsplit(self.url).hostname or "").split(".")[-2:]
+        return (url.hostname or "").split(".")[-2:] == domain
+
+    def locate(self, base: SplitResult, route: str) -> SplitResult:
+        """The URL of `route` under a base URL, which may lack the version path or be complete."""
+        path = base.path.rstrip("/")
+        if path.endswith(route):
+            return base._replace(path=path)
+        if not path and self.hosts(base):
+            path = urlsplit(self.url).path
+        elif not re.search(r"/v\d", path) and "api-version=" not in base.query:
+            path += "/v1"
+        return base._replace(path=path + route)
+
+
+VENDORS = {
+    vendor.name: vendor
+    for vendor in (
+        Vendor("openai", "https://api.openai.com/v1", ("OPENAI_API_KEY",), r"(chat)?gpt-|o\d"),
+        Vendor("deepseek", "https://api.deepseek.com/v1", ("DEEPSEEK_API_KEY",), "deepseek-"),
+        Vendor(
+            "dashscope",
+            "https://dashscope.aliyuncs.com/compatible-mode/v1",
+            ("DASHSCOPE_API_KEY", "AI_DASHSCOPE_API_KEY"),
+            "qwen|qwq|qvq",
+        ),
+        Vendor("ollama", "http://localhost:11434/v1", ("OLLAMA_API_KEY",), needs_key=False),
+        Vendor("openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",)),
+    )
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Access:
+    """A URL and a key, with the names of the settings that they came from.
+
+    `missing_key` holds the fix, if the URL is known to need a key and there is none.
+    """
+
+    url: SplitResult
+    key: str
+    url_setting: str
+    key_setting: str
+    missing_key: str
+
+
+def find_access(name: str, route: str, *, api_key: str | None, base_url: str | None) -> Access:
+    """Fill in from the vendor's variables whatever was not given."""
+    if name not in VENDORS:
+        raise UsageError(f"There is no model vendor {name!r}. {choices(name, VENDORS)}")
+    vendor = VENDORS[name]
+    url_setting = "base_url=" if base_url else vendor.url_variable
+    url = parse_url(base_url or vendor.base_url(), url_setting)
+    # A key from the environment was meant for one host, and must not follow any base_url.
+    its_host = vendor.hosts(url) or host_of(url) == host_of(urlsplit(vendor.base_url()))
+    if api_key is None and its_host:
+        key, key_setting = vendor.key(), " or ".join(vendor.key_variables)
+    elif isinstance(api_key, str | None):
+        key, key_setting = (api_key or "").strip(), "api_key="
+    else:
+        raise UsageError(f"api_key= takes text, not {type(api_key).__name__}.")
+    missing_key = ""
+    if not key and vendor.needs_key and vendor.hosts(url):
+        missing_key = (
+            f"Set {key_setting}, or point {url_setting} to a server of your own."
+            " The model 'local' needs no key."
+        )
+    return Access(vendor.locate(url, route), key, url_setting, key_setting, missing_key)
