@@ -150,6 +150,22 @@ async def test_https_to_a_plain_server():
         assert "start base_url= with http://" in str(await failure_of(ask(model)))
 
 
+async def test_a_server_that_does_not_speak_http():
+    async def greet(reader, writer):
+        writer.write(b"220 ready, see http://localhost/?key=sk%2ddo\r\n\r\n")
+        await reader.read()
+        writer.close()
+        served.set()
+
+    served = asyncio.Event()
+    async with await asyncio.start_server(greet, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1?key={SECRET}"
+        failure = await failure_of(ask(ChatCompletionsModel("test-model", base_url=url)))
+        await served.wait()
+    assert "did not answer in HTTP" in str(failure)
+    assert "key=" not in str(failure)
+
+
 async def test_sizes_are_limited(monkeypatch):
     endless = Raw(b"data: " + b"x" * 17 * 2**20)
     assert "event of more than 16 MiB" in str(await failure_of(answer(endless)))

@@ -245,6 +245,8 @@ class Endpoint:
             return Failure(fact, detail, fix=fix, retry=True)
         if isinstance(error, aiohttp.InvalidURL | UnicodeError):
             return Failure(fact, "the host's name is not valid", fix=fix)
+        if isinstance(error, aiohttp.ClientResponseError):
+            return Failure("did not answer in HTTP", error.message, fix=fix)
         return Failure("broke off the connection", str(error), retry=True)
 
     def _explain(self, failure: Failure, reason: str, attempts: int) -> str:

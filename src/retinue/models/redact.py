@@ -27,7 +27,9 @@ def redact(text: str, secrets: Iterable[str]) -> str:
         if len(form) > 16:
             # A server may echo only the start of a key.
             text = re.sub(rf"{re.escape(form[:16])}[\w-]*", "***", text)
-    line = "".join(filter(str.isprintable, " ".join(text[: 20 * MAX_QUOTE].split())))
+    # A URL's query is dropped whole, since it may come back in any encoding.
+    text = re.sub(r"(https?://[^\s?]*)\?\S+", r"\1", text[: 20 * MAX_QUOTE])
+    line = "".join(filter(str.isprintable, " ".join(text.split())))
     return line if len(line) <= MAX_QUOTE else f"{line[:MAX_QUOTE]}..."
 
 
