@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 
 class Value(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """An immutable value whose defaults take no room in the journal."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return structs.replace(self, **changes)
 
 
 class ToolCall(Value, frozen=True):
@@ -28,9 +32,10 @@ class ToolCall(Value, frozen=True):
 class Message(Value, frozen=True):
     """One turn of a conversation.
 
-    `agent` names the author of an assistant or tool message. A tool message answers the call
-    `call_id`. `transfer` names the agent to whom this turn passed the conversation. `opaque` maps
-    a provider to data, such as signed reasoning, that may be sent back to that provider alone.
+    `agent` names the author of an assistant or tool message, or the only reader of a user message.
+    A tool message answers the call `call_id`; if it is `quiet`, other agents see neither.
+    `transfer` names the agent to whom the conversation passed. `opaque` maps a provider to data,
+    such as signed reasoning, that may be sent back to that provider alone.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -39,6 +44,7 @@ class Message(Value, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
     is_error: bool = False
+    quiet: bool = False
     transfer: str | None = None
     opaque: dict[str, Any] | None = None
 

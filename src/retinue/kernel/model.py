@@ -1,15 +1,23 @@
-"""The interface that every model implements."""
+"""The interface that every model implements, and a model call as a step."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from base64 import b64encode
+from collections.abc import Awaitable, Callable
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from retinue.kernel.messages import ModelRequest, ModelResponse
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.data import clean, plain
+from retinue.kernel.errors import ModelError, StateError, UsageError
+from retinue.kernel.events import ModelEnd, ModelStart
+from retinue.kernel.filters import through
+from retinue.kernel.history import render
+from retinue.kernel.messages import Message, ModelRequest, ModelResponse, ToolCall
 
 if TYPE_CHECKING:
-    from retinue.kernel.context import InvocationContext
+    from retinue.kernel.frame import Frame
 
 
 class Model(ABC):
@@ -23,3 +31,128 @@ class Model(ABC):
 
 
 ModelChoice: TypeAlias = "Model | str | Callable[[InvocationContext], Model | str]"
+
+
+def check_model(model: object) -> None:
+    if isinstance(model, type) or not (isinstance(model, Model | str | None) or callable(model)):
+        raise UsageError(
+            f"A {type(model).__name__} is not a model. Give a string such as 'openai:NAME', "
+            "an instance of Model, or a function of the context that returns one."
+        )
+
+
+async def model_step(
+    ctx: InvocationContext,
+    build: Callable[[InvocationContext], Awaitable[ModelRequest]],
+    *,
+    model: ModelChoice | None = None,
+    private: bool = False,
+    check: Callable[[ModelResponse], None] | None = None,
+) -> ModelResponse:
+    """Ask the agent's model, or `model`, and add its answer to the conversation unless `private`.
+
+    `build` makes the request, from messages as they are stored; replay does not call it.
+    If `check` raises, the step fails, so a resume asks again. The usage is counted for the run,
+    and left out of the response.
+    """
+    caller = ctx._frame
+    caller.begin_verb()
+    try:
+        frame = caller.child()
+        frame.expect("model")
+        if private:
+            frame.private, frame.messages = True, frame.messages.copy()
+        done = await frame.perform(lambda frame: _ask(frame, build, model, check))
+    finally:
+        caller.end_verb()
+    said = done.effects[-1]
+    assert isinstance(said, Message)
+    return ModelResponse(said.text, said.tool_calls, finish=done.result or "stop")
+
+
+async def _ask(
+    frame: Frame,
+    build: Callable[[InvocationContext], Awaitable[ModelRequest]],
+    choice: ModelChoice | None,
+    check: Callable[[ModelResponse], None] | None,
+) -> str | None:
+    run, agent, ctx = frame.run, frame.place.agent, InvocationContext(frame)
+    stored = await build(ctx)
+    messages = render(agent.name, stored.messages)
+    request = stored.replace(messages=messages.copy())
+
+    async def generate(request: ModelRequest) -> ModelResponse:
+        model = _resolve(ctx, frame.place.model if choice is None else choice)
+        name = model.name or type(model).__name__
+        _spend(frame)
+        frame.emit(ModelStart(name))
+        filtered = request.messages != messages
+        as_stored = request if filtered else request.replace(messages=stored.messages)
+        response = _tidy(frame, await model.generate(request, ctx))
+        usage = response.usage if response.usage.requests else response.usage.replace(requests=1)
+        requests = run.writer.journal.requests
+        run.append(requests.record(frame.key, agent.name, name, as_stored, usage, filtered))
+        frame.emit(ModelEnd(response.text, tuple(response.tool_calls), usage))
+        return response
+
+    hooks = run.setup.hooks.model + agent.hooks.model
+    response = await through(hooks, ctx, request, generate, lambda result: _tidy(frame, result))
+    frame.settle()
+    if response.finish == "refusal":
+        said = response.text or "The provider gave no reason."
+        raise ModelError(f"The model's provider refused to answer: {said}")
+    if check is not None:
+        check(response)
+    calls = tuple(response.tool_calls)
+    frame.say(Message("assistant", response.text, agent.name, calls, opaque=response.opaque))
+    return None if response.finish == "stop" else str(response.finish)
+
+
+def _resolve(ctx: InvocationContext, choice: ModelChoice | None) -> Model:
+    if callable(choice) and not isinstance(choice, Model):
+        choice = choice(ctx)
+        if not isinstance(choice, Model | str):
+            raise UsageError(f"A model function must return a Model or a string, not {choice!r}.")
+    return choice if isinstance(choice, Model) else ctx._frame.run.setup.resolve(choice)
+
+
+def _spend(frame: Frame) -> None:
+    run = frame.run
+    limits, usage = run.limits, run.turn.usage
+    for name, limit, used in (
+        ("model_calls", limits.model_calls, run.model_calls),
+        ("tokens", limits.tokens, usage.input_tokens + usage.output_tokens),
+        ("cost", limits.cost, usage.cost),
+    ):
+        if limit is not None and used >= limit:
+            trail = [*run.turn.trail, frame.place.agent.name]
+            run.halt(limits.exceeded(name, trail, frame.place.path))
+    if run.stop:
+        raise run.stop
+    run.model_calls += 1
+
+
+def _tidy(frame: Frame, response: Any) -> ModelResponse:
+    """`response` in a form that can be stored, with ids of our own on its calls."""
+    if isinstance(response, str):
+        response = ModelResponse(response)
+    if not isinstance(response, ModelResponse):
+        raise UsageError(f"A model or its filter must return a ModelResponse, not {response!r}.")
+    if not response.tool_calls and not response.opaque and response.text.isascii():
+        return response
+    calls = tuple(_own(frame, n, call) for n, call in enumerate(response.tool_calls))
+    return response.replace(
+        text=clean(response.text), tool_calls=calls, opaque=plain(response.opaque)
+    )
+
+
+def _own(frame: Frame, number: int, call: ToolCall) -> ToolCall:
+    seed = f"{frame.run.writer.journal.turns}/{frame.key}/{number}".encode()
+    call_id = b64encode(blake2b(seed, digest_size=9).digest(), b"Aa").decode()[:9]
+    try:
+        arguments = plain(call.arguments)
+    except StateError as error:
+        return ToolCall(clean(call.name), {}, call_id, f"(not kept: {error})")
+    if not isinstance(arguments, dict):
+        return ToolCall(clean(call.name), {}, call_id, str(arguments))
+    return ToolCall(clean(call.name), arguments, call_id, plain(call.raw))

@@ -1,0 +1,60 @@
+"""A conversation as one agent reads it.
+
+Stored requests are rebuilt through `render`, so its output is part of the journal's format.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from retinue.kernel.data import as_text
+from retinue.kernel.messages import Message, ToolCall
+
+INTERRUPTED = "The call was interrupted and has no result. It may or may not have taken effect."
+GO_ON = "Go on."
+
+
+def render(reader: str, messages: Sequence[Message]) -> list[Message]:
+    """Messages that any provider accepts, and that credit `reader` with its own turns alone."""
+    results = {message.call_id: message for message in messages if message.call_id}
+    turns: list[Message] = []
+    heard: list[str] = []  # User-side text since the reader last spoke.
+    for message in messages:
+        role, author, text = message.role, message.agent, message.text
+        if role == "user":
+            if text.strip() and (not author or author == reader):
+                heard.append(text)
+        elif role == "tool":
+            continue  # It is placed beside its call.
+        elif message.transfer:
+            heard.append(f"[{author}] transferred the conversation to {message.transfer}.")
+        elif author != reader:
+            if text:
+                heard.append(f"[{author}]: {text}")
+            for call in message.tool_calls:
+                result = results.get(call.id)
+                if result is None or not result.quiet:
+                    heard.append(_narrate(author, call, result))
+        elif text.strip() or message.tool_calls:
+            if heard or not turns:
+                turns.append(Message("user", "\n\n".join(heard) or GO_ON))
+                heard = []
+            elif turns[-1].role == "assistant":
+                message = message.replace(text=f"{turns.pop().text}\n\n{text}".rstrip())
+            turns.append(message)
+            for call in message.tool_calls:
+                turns.append(results.get(call.id) or _interrupted(reader, call))
+    if heard or not turns or turns[-1].role == "assistant":
+        turns.append(Message("user", "\n\n".join(heard) or GO_ON))
+    return turns
+
+
+def _interrupted(agent: str, call: ToolCall) -> Message:
+    return Message("tool", INTERRUPTED, agent, call_id=call.id, is_error=True)
+
+
+def _narrate(author: str, call: ToolCall, result: Message | None) -> str:
+    start = f"[{author}] called {call.name} with {as_text(call.arguments)}"
+    if result is None:
+        return f"{start}. {INTERRUPTED}"
+    return f"{start}, which {'failed' if result.is_error else 'returned'}: {result.text}"

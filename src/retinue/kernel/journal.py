@@ -1,0 +1,53 @@
+"""A session's records, folded into its state, its conversation and its latest run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from retinue.kernel.messages import Message
+from retinue.kernel.records import Record, Requested, RunStart, Seed, Write
+from retinue.kernel.requests import Requests
+from retinue.kernel.scope import Scope
+from retinue.kernel.turn import Turn
+
+
+class Journal:
+    """`values` and `messages` are as at the start of `turn`, which is where replay begins."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.messages: list[Message] = []
+        self.turn: Turn | None = None
+        self.turns = 0
+        self.requests = Requests()
+
+    def add(self, record: Record) -> None:
+        if type(record) is Requested:
+            self.requests.add(record)
+        if type(record) is RunStart:
+            scope, self.messages = self.outcome()
+            self.values = {k: v for k, v in scope.values.items() if not k.startswith("temp:")}
+            self.messages.append(Message("user", record.message))
+            self.turn = Turn(record)
+            self.turns += 1
+            self.requests.by_call.clear()
+            self._write(record.shared + record.writes)
+        elif type(record) is Seed:
+            self._write(record.writes)
+        elif self.turn is not None:
+            self.turn.add(record)
+
+    def _write(self, writes: list[Write]) -> None:
+        scope = Scope(self.values)
+        for write in writes:
+            scope.apply(write)
+
+    def outcome(self) -> tuple[Scope, list[Message]]:
+        """The state and conversation after the latest run, as far as it got."""
+        scope, said = Scope(self.values.copy()), self.messages.copy()
+        if turn := self.turn:
+            if turn.status != "ok":
+                turn.salvage(scope, said)
+            if turn.stop:
+                turn.apply("", turn.stop.effects, scope, said)
+        return scope, said

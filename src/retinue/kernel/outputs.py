@@ -1,0 +1,92 @@
+"""Replies to and from their stored form, with typed outputs intact."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from retinue.kernel.data import as_text, plain
+from retinue.kernel.errors import StateError
+from retinue.kernel.messages import Reply
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from retinue.kernel.agent import BaseAgent
+    from retinue.kernel.frame import Frame
+    from retinue.kernel.records import Done
+
+Typed = dict[int, tuple[Any, str]]
+
+
+def as_reply(result: Any, agent: str) -> Reply:
+    """Whatever an agent returned, as a reply. Data becomes the output, and its JSON the text."""
+    if type(result) is str:
+        return Reply(result, result, agent)
+    if result is None:
+        return Reply("", "", agent)
+    if not isinstance(result, Reply):
+        result = Reply("", result)
+    text, output = result.text, result.output
+    if output is None:
+        output = text
+    elif not text:
+        text = as_text(_data(output, agent))
+    if text is result.text and output is result.output and result.agent:
+        return result  # type: ignore[no-any-return]
+    return result.replace(text=text, output=output, agent=result.agent or agent)  # type: ignore[no-any-return]
+
+
+def store(frame: Frame, reply: Reply) -> Reply:
+    """`reply` as a record holds it. Where its types came from is noted on `frame`."""
+    text, output, agent = plain(reply.text), reply.output, frame.place.agent
+    if type(text) is not str:
+        raise StateError(f"A reply's text must be a str. Give {text!r:.60} as its output.")
+    if output is reply.text:
+        return reply.replace(text=text, output=None)
+    data = _data(output, reply.agent)
+    if agent.output_schema is not None and reply.agent == agent.name and type(output) is not str:
+        frame.types = agent.name
+    elif frame.run.typed:
+        frame.types = _types(output, frame.run.typed)
+    return reply.replace(text=text, output=None if data == text else data)
+
+
+def load(done: Done, agents: Mapping[str, BaseAgent], typed: Typed) -> Reply:
+    """The reply in `done`, with a fresh output."""
+    reply = done.result if type(done.result) is Reply else msgspec.convert(done.result, Reply)
+    if reply.output is None and done.types is None:
+        return reply.replace(output=reply.text)
+    data = reply.text if reply.output is None else plain(reply.output)
+    return reply.replace(output=_restore(data, done.types, agents, typed))
+
+
+def _data(output: Any, agent: str) -> Any:
+    try:
+        return plain(output)
+    except StateError as error:
+        hint = " Await it first." if hasattr(output, "__await__") else " Return text or plain data."
+        raise StateError(f"The reply of {agent!r} cannot be stored: {error}.{hint}") from None
+
+
+def _types(output: Any, typed: Typed) -> Any:
+    """An agent's name for a typed output, and a dict of such for data that contains some."""
+    if id(output) in typed:
+        return typed[id(output)][1]
+    if not isinstance(output, dict | list | tuple):
+        return None
+    items = output.items() if isinstance(output, dict) else enumerate(output)
+    return {as_text(plain(k)): found for k, v in items if (found := _types(v, typed))} or None
+
+
+def _restore(data: Any, types: Any, agents: Mapping[str, BaseAgent], typed: Typed) -> Any:
+    if isinstance(types, dict):
+        for key, inner in types.items():
+            at = int(key) if isinstance(data, list) else key
+            data[at] = _restore(data[at], inner, agents, typed)
+    elif types in agents:
+        data = agents[types].parse_output(data)
+        if type(data) not in (str, int, float, bool, type(None)):
+            typed[id(data)] = data, types
+    return data

@@ -1,0 +1,176 @@
+"""The facts that a journal holds. A change to any of them is a change of `FORMAT`.
+
+A `key` is a place in the call tree, such as "0.2.1". A `what` holds a verb's kind, its name and a
+digest of its arguments: replay compares it with what the code asks for at that place.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from retinue.kernel.limits import Limits
+from retinue.kernel.messages import Actions, Message, ToolSpec, Usage, Value
+from retinue.kernel.pending import Decision, Pending
+
+FORMAT = 1
+
+Status = Literal["running", "ok", "paused", "failed", "interrupted", "cancelled"]
+
+
+class Write(NamedTuple):
+    """A change of state. An "update" counts only where a reducer folds it in."""
+
+    key: str
+    value: Any
+    how: Literal["set", "update", "delete"] = "set"
+
+
+# A number stands for the effects of the child with that number, so that none is stored twice.
+Effect = Write | Message | int
+
+
+class Base(Value, frozen=True, tag_field="is"):
+    pass
+
+
+class Seed(Base, frozen=True, tag="seed"):
+    """The state that a session was created with."""
+
+    writes: list[Write]
+
+
+class RunStart(Base, frozen=True, tag="run"):
+    """A turn began. It closes the turn before it, if that was left unfinished.
+
+    `shared` brings the `user:` and `app:` keys up to date, and `writes` are the caller's.
+    """
+
+    run_id: str
+    message: str
+    time: float
+    shared: list[Write] = []
+    writes: list[Write] = []
+
+
+class Resumed(Base, frozen=True, tag="resume"):
+    time: float
+    limits: Limits | None = None
+
+
+class RunStop(Base, frozen=True, tag="stop"):
+    """A turn stopped after `seconds` of running time in all.
+
+    If it is "ok", `effects` are the root's. If not, they are the writes that unfinished agents
+    made and so no other record holds.
+    """
+
+    status: Status
+    seconds: float
+    effects: list[Effect] = []
+    error: str = ""
+
+
+class Called(Base, frozen=True, tag="call"):
+    """An agent began. If it is `private`, what it says stays out of its caller's conversation."""
+
+    key: str
+    what: str
+    private: bool = False
+    message: str | None = None
+
+
+class Attempt(Base, frozen=True, tag="attempt"):
+    """A step with an effect is about to run. Until it is `Done`, it is in doubt."""
+
+    key: str
+    what: str
+    path: tuple[str, ...]
+    tool: str
+    arguments: dict[str, Any] | None = None
+
+
+class Failure(Value, frozen=True):
+    type_name: str
+    message: str
+    path: tuple[str, ...]
+    timed_out: bool = False
+
+
+class Done(Base, frozen=True, tag="done"):
+    """A call or step finished, or failed in a way that its caller handled.
+
+    `types` says which agent's `output_schema` gives the result, or parts of it, their type.
+    """
+
+    key: str
+    what: str
+    result: Any = None
+    effects: list[Effect] = []
+    private: bool = False
+    actions: Actions | None = None
+    types: Any = None
+    failure: Failure | None = None
+
+
+class Requested(Base, frozen=True, tag="request"):
+    """A model answered a request.
+
+    Its messages are the first `keep` of request number `base`, then `messages`; unless they are
+    `rendered` already, `history.render` makes them what was sent. An instruction, tools or schema
+    of None is that of this agent's previous request. A number among the tools is the place of
+    that tool among all that the session has stored.
+    """
+
+    key: str
+    agent: str
+    usage: Usage
+    model: str | None = None
+    base: int = 0
+    keep: int = 0
+    messages: list[Message] = []
+    rendered: bool = False
+    instruction: str | None = None
+    tools: list[ToolSpec | int] | None = None
+    output_schema: dict[str, Any] | None = None
+
+
+class Transferred(Base, frozen=True, tag="transfer"):
+    key: str
+    source: str
+    target: str
+
+
+class Asked(Base, frozen=True, tag="ask"):
+    key: str
+    what: str
+    pending: Pending
+
+
+class Decided(Base, frozen=True, tag="decide"):
+    id: str
+    decision: Decision
+    time: float
+
+
+Record = (
+    Seed
+    | RunStart
+    | Resumed
+    | RunStop
+    | Called
+    | Attempt
+    | Done
+    | Requested
+    | Transferred
+    | Asked
+    | Decided
+)
+
+
+def child_key(key: str, number: int) -> str:
+    return f"{key}.{number}" if key else str(number)
+
+
+def key_order(key: str) -> list[int]:
+    """Sorts keys as the code declared them, whatever the order in which they finished."""
+    return [int(part) for part in key.split(".")]

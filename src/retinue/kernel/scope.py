@@ -1,0 +1,55 @@
+"""The state of one branch. Stored values are never changed or handed out, so a fork is cheap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from retinue.kernel.data import plain
+from retinue.kernel.records import Write
+
+Reducers = Mapping[str, Callable[[Any, Any], Any]]
+
+# Keys with this prefix are the framework's own notes. Listings and results leave them out.
+HIDDEN = "retinue:"
+
+
+class Scope:
+    """`values` as this branch sees them, and the `changes` that it hands back when it merges."""
+
+    __slots__ = ("changes", "reducers", "values")
+
+    def __init__(self, values: dict[str, Any], reducers: Reducers | None = None) -> None:
+        self.values = values
+        self.reducers = reducers or {}
+        self.changes: list[Write] = []
+
+    def apply(self, write: Write) -> None:
+        key, value, how = write
+        if how == "delete":
+            self.values.pop(key, None)
+        elif how == "set":
+            self.values[key] = value
+        elif key not in self.reducers:
+            return  # The parallel that owns the reducer has recorded the folded value.
+        elif key in self.values:
+            self.values[key] = plain(self.reducers[key](plain(self.values[key]), plain(value)))
+        else:
+            self.values[key] = value
+        self.changes.append(write)
+
+
+def visible(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `values` that a user may keep and change."""
+    return {key: plain(value) for key, value in values.items() if not key.startswith(HIDDEN)}
+
+
+def difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Write]:
+    """The writes that turn `old` into `new`."""
+    gone = [Write(key, None, "delete") for key in old if key not in new]
+    return gone + [Write(k, v) for k, v in new.items() if k not in old or not same(old[k], v)]
+
+
+def same(one: Any, other: Any) -> bool:
+    # `==` alone would take 1, 1.0 and True for one value.
+    return one is other or (one == other and repr(one) == repr(other))

@@ -1,0 +1,115 @@
+"""`ctx.state`: a dict whose every change reaches the journal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+from retinue.kernel.data import plain
+from retinue.kernel.errors import StateError
+from retinue.kernel.records import Write
+from retinue.kernel.scope import HIDDEN, same
+
+if TYPE_CHECKING:
+    from retinue.kernel.frame import Frame
+
+
+def checked(key: object, value: Any) -> Write:
+    """The write of `value` in its JSON form, or a `StateError` that names the key."""
+    if not isinstance(key, str):
+        raise StateError(f"State keys are text, and {key!r} is not.")
+    try:
+        return Write(plain(key), plain(value))
+    except StateError as error:
+        raise StateError(
+            f"State key {key!r} cannot be stored: {error.message}. "
+            "Store plain data, and pass live objects as deps."
+        ) from error.__cause__
+
+
+class State(MutableMapping[str, Any]):
+    """The state as one context sees it.
+
+    A list or dict is read as this context's own copy. A change made to it in place is recorded
+    at the context's next verb or at its end.
+    """
+
+    __slots__ = ("_frame", "_lent")
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._lent: dict[str, tuple[Any, Any]] = {}  # key: (the copy, the value that it copies)
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._frame.scope.values[key]
+        if not isinstance(value, list | dict):
+            return value
+        if key in self._lent:
+            copy, original = self._lent[key]
+            if original is value:
+                return copy
+            self._keep(key)
+        copy = plain(value)
+        self._lent[key] = copy, value
+        return copy
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        write = checked(key, value)
+        lent = self._lent.get(key)
+        if key in self._frame.scope.reducers:
+            if lent:
+                self._keep(key)
+            write = write._replace(how="update")
+        self._frame.write(write)
+        if lent and lent[0] is value and write.how == "set":
+            self._lent[key] = value, write.value
+        elif lent:
+            del self._lent[key]
+
+    def __delitem__(self, key: str) -> None:
+        if key not in self:
+            raise KeyError(key)
+        self._lent.pop(key, None)
+        self._frame.write(Write(key, None, "delete"))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._frame.scope.values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([key for key in self._frame.scope.values if not key.startswith(HIDDEN)])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def flush(self) -> None:
+        """Record the changes made in place."""
+        for key in list(self._lent):
+            self._keep(key)
+
+    def _keep(self, key: str) -> None:
+        copy, original = self._lent[key]
+        if same(copy, original):
+            return
+        del self._lent[key]
+        scope = self._frame.scope
+        if key in scope.reducers:
+            raise StateError(
+                f"State key {key!r} was changed in place, but it has a reducer, which takes "
+                f"updates. Assign only what is new: state[{key!r}] = [item]."
+            )
+        if scope.values.get(key) is not original:
+            raise StateError(
+                f"State key {key!r} was changed in place through a copy from before another agent "
+                "or step wrote it. Read it from the state again first."
+            )
+        write = checked(key, copy)
+        self._frame.write(write)
+        self._lent[key] = copy, write.value

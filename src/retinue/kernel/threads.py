@@ -1,0 +1,51 @@
+"""Calling a user's function without blocking the loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from retinue.kernel.context import InvocationContext
+
+GRACE = 2.0  # Seconds that a stopping run waits for a thread, so as to keep its result.
+
+
+async def invoke(
+    ctx: InvocationContext, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Await `fn(*args, **kwargs)` if it is async, and else run it in a thread."""
+    if inspect.iscoroutinefunction(fn):
+        return await fn(*args, **kwargs)
+    run = ctx._frame.run
+    ended: asyncio.Future[tuple[Any, BaseException | None]] = run.loop.create_future()
+
+    def target() -> None:
+        outcome: tuple[Any, BaseException | None]
+        try:
+            outcome = fn(*args, **kwargs), None
+        except BaseException as error:
+            outcome = None, error
+        with suppress(RuntimeError):  # The loop has closed, and nobody waits.
+            run.loop.call_soon_threadsafe(ended.set_result, outcome)
+
+    # A pool would cap how many tools run at once, and a stuck one would keep the process alive.
+    threading.Thread(target=contextvars.copy_context().run, args=[target], daemon=True).start()
+    try:
+        await asyncio.wait([ended])
+    except asyncio.CancelledError:
+        if run.stop:
+            await asyncio.wait([ended], timeout=GRACE)
+        if not (run.stop and ended.done()) or inspect.isawaitable(ended.result()[0]):
+            if ended.done() and inspect.iscoroutine(unstarted := ended.result()[0]):
+                unstarted.close()
+            raise
+    result, error = ended.result()
+    if error is not None:
+        raise error
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,202 @@
+"""The base of every tool, and a tool call as a step."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.data import as_text, clean, digest, plain
+from retinue.kernel.errors import AgentError, Denied, StateError, ToolError, choices
+from retinue.kernel.events import ToolCalled, ToolExecuted
+from retinue.kernel.filters import BaseFilter, Hooks, ToolRequest, collect, through
+from retinue.kernel.frame import Frame, as_agent_error
+from retinue.kernel.messages import Actions, Message, ToolCall, ToolSpec, Value
+from retinue.kernel.steps import guard
+
+if TYPE_CHECKING:
+    from retinue.kernel.agent import BaseAgent
+
+NO_VERBS = "A tool is one step, so it may use no verb. Make it FunctionTool(fn, reentrant=True)."
+
+
+class BadCall(ToolError):
+    """The model's call is malformed, so nothing was run."""
+
+
+class BaseTool(ABC):
+    """Something that a model may call. `FunctionTool` explains the flags.
+
+    `quiet` keeps its calls out of other agents' view. `transfers` marks one that passes the
+    conversation on: it runs after the ordinary calls of its reply, and only the first such does.
+    """
+
+    read_only = False
+    idempotent = False
+    reentrant = False
+    return_direct = False
+    quiet = False
+    transfers = False
+    timeout: float | None = None
+    agents: Sequence[BaseAgent] = ()  # The agents that it may run.
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        filters: Iterable[BaseFilter] = (),
+        filters_name: Iterable[str] = (),
+    ) -> None:
+        self.name = identifier(name)
+        self.filters = collect(filters, filters_name)
+        self.hooks = Hooks.of(self.filters)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(name={self.name!r})"
+
+    @property
+    @abstractmethod
+    def spec(self) -> ToolSpec:
+        """The tool as a model sees it."""
+
+    def validate(self, arguments: dict[str, Any]) -> Any:
+        """What `run` takes. Raises `BadCall` if the arguments do not fit."""
+        return arguments
+
+    def only_reads(self, arguments: dict[str, Any]) -> bool:
+        """Whether this call, not validated yet, may run at once with its like."""
+        return self.read_only
+
+    async def needs_approval(self, arguments: Any) -> bool:
+        return False
+
+    @abstractmethod
+    async def run(self, ctx: InvocationContext, arguments: Any) -> Any:
+        """Do the work on validated arguments."""
+
+
+def identifier(name: str) -> str:
+    """`name` if every provider takes it as a tool's name, else a stable one derived from it."""
+    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name):
+        return name
+    words = "_".join(re.findall(r"[A-Za-z0-9_-]+", name))
+    if len(words) == len(name) <= 64 and words[:1].isalpha():
+        return words
+    return f"{words if words[:1].isalpha() else 'tool_' + words}"[:55] + "_" + digest(name, 4)
+
+
+class ToolResult(Value, frozen=True):
+    """How a call ended. `output` is kept only if it is to be the agent's reply."""
+
+    output: Any = None
+    is_error: bool = False
+    malformed: bool = False
+    actions: Actions | None = None
+
+
+async def tool_step(
+    ctx: InvocationContext, tool: BaseTool, call: ToolCall, *, targets: Collection[str] = ()
+) -> ToolResult:
+    """Answer `call` in the conversation. The tool may transfer to any of `targets`.
+
+    The tool's own failure is an answer too. A filter's is not, unless it is a `ToolError`.
+    """
+    caller = ctx._frame
+    caller.begin_verb()
+    try:
+        frame = caller.child()
+        frame.expect(f"tool {call.name} #{digest(call.arguments)}")
+        done = await frame.perform(lambda frame: _answer(frame, tool, call, targets))
+    finally:
+        caller.end_verb()
+    result = msgspec.convert(done.result, ToolResult)
+    return result if result.output is None else result.replace(output=plain(result.output))
+
+
+async def _answer(
+    frame: Frame, tool: BaseTool, call: ToolCall, targets: Collection[str]
+) -> ToolResult:
+    ctx, agent = InvocationContext(frame), frame.place.agent
+    raised: list[Exception] = []
+
+    async def execute(request: ToolRequest) -> Any:
+        try:
+            return await _execute(ctx, request)
+        except Exception as error:
+            raised.append(error)
+            raise
+
+    frame.emit(ToolCalled(call.name, plain(call.arguments), call.id))
+    hooks = frame.run.setup.hooks.tool + agent.hooks.tool + tool.hooks.tool
+    try:
+        output = await through(hooks, ctx, ToolRequest(tool, plain(call.arguments)), execute)
+        text, result = _succeeded(frame, tool, output, targets)
+    except Exception as error:
+        if not (isinstance(error, ToolError) or error in raised):
+            raise
+        text = _explain(frame, error)
+        result = ToolResult(is_error=True, malformed=isinstance(error, BadCall))
+    frame.actions = None
+    frame.settle()
+    frame.say(Message("tool", text, agent.name, (), call.id, result.is_error, tool.quiet))
+    frame.emit(ToolExecuted(call.name, text, result.is_error, call.id))
+    return result
+
+
+async def _execute(ctx: InvocationContext, request: ToolRequest) -> Any:
+    frame, tool = ctx._frame, request.tool
+    arguments = tool.validate(plain(request.arguments))
+
+    async def work() -> Any:
+        if tool.reentrant:
+            return await tool.run(ctx, arguments)
+        frame.busy = NO_VERBS
+        try:
+            return await tool.run(ctx, arguments)
+        finally:
+            frame.end_verb()
+
+    return await guard(
+        frame,
+        work,
+        tool.name,
+        tool.idempotent or tool.read_only or tool.reentrant,
+        arguments=plain(request.arguments),
+        needs_approval=await tool.needs_approval(arguments),
+        timeout=tool.timeout,
+    )
+
+
+def _succeeded(
+    frame: Frame, tool: BaseTool, output: Any, targets: Collection[str]
+) -> tuple[str, ToolResult]:
+    try:
+        output = plain(output, lenient=True)
+        if frame.state is not None:
+            frame.state.flush()
+    except StateError as error:
+        raise ToolError(f"{tool.name} ran, but its result cannot be stored: {error}") from None
+    actions = frame.actions or Actions()
+    target = actions.transfer_to_agent
+    if target is not None and target not in targets:
+        raise ToolError(f"There is no agent {target!r} to transfer to. {choices(target, targets)}")
+    actions.skip_summarization = direct = bool(actions.skip_summarization or tool.return_direct)
+    actions.escalate = bool(actions.escalate)
+    acted = direct or actions.escalate or target is not None
+    return as_text(output), ToolResult(
+        output if direct else None, actions=actions if acted else None
+    )
+
+
+def _explain(frame: Frame, error: Exception) -> str:
+    if isinstance(error, ToolError):
+        return clean(error.message)
+    if isinstance(error, Denied):
+        return f"A person denied this call. {error.message}".strip()
+    if isinstance(error, AgentError):
+        return str(error)
+    return as_agent_error(error, frame.place.path).reason

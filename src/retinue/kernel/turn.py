@@ -1,0 +1,134 @@
+"""What the journal says about one run."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+from retinue.kernel.data import digest
+from retinue.kernel.limits import Limits
+from retinue.kernel.messages import Message, Usage
+from retinue.kernel.pending import Decision, Pending
+from retinue.kernel.records import (
+    Asked,
+    Attempt,
+    Called,
+    Decided,
+    Done,
+    Effect,
+    Record,
+    Requested,
+    Resumed,
+    RunStart,
+    RunStop,
+    Status,
+    Transferred,
+    Write,
+    child_key,
+    key_order,
+)
+from retinue.kernel.scope import Scope
+
+
+class Turn:
+    """The records of one run, over all its resumes, indexed for replay."""
+
+    def __init__(self, start: RunStart) -> None:
+        self.start = start
+        self.stop: RunStop | None = None
+        self.limits: Limits | None = None
+        self.seconds = 0.0
+        self.usage = Usage()
+        self.seen: dict[str, str] = {}  # key: what
+        self.done: dict[str, Done] = {}
+        self.called: dict[str, Called] = {}
+        self.attempts: dict[str, list[Attempt]] = {}
+        self.asked: dict[str, Asked] = {}  # by pending id
+        self.decisions: dict[str, Decision] = {}
+        self.transfers: dict[str, Transferred] = {}
+        self.trail: deque[str] = deque(maxlen=64)  # Who asked a model last, to show a loop.
+
+    def add(self, record: Record) -> None:
+        if type(record) is Done:
+            self.done[record.key] = record
+            self.seen[record.key] = record.what
+        elif type(record) is Called:
+            self.called[record.key] = record
+            self.seen[record.key] = record.what
+        elif type(record) is Requested:
+            self.usage += record.usage
+            self.trail.append(record.agent)
+        elif type(record) is Attempt:
+            self.attempts.setdefault(record.key, []).append(record)
+            self.seen[record.key] = record.what
+        elif type(record) is Asked:
+            self.asked[record.pending.id] = record
+            self.seen[record.key] = record.what
+        elif type(record) is Decided:
+            self.decisions[record.id] = record.decision
+        elif type(record) is Transferred:
+            self.transfers[record.key] = record
+        elif type(record) is Resumed:
+            self.stop, self.limits = None, record.limits or self.limits
+        elif type(record) is RunStop:
+            self.stop, self.seconds = record, record.seconds
+
+    @property
+    def status(self) -> Status:
+        """How the run stopped. It stays "running" if its process died."""
+        return self.stop.status if self.stop else "running"
+
+    @property
+    def over(self) -> bool:
+        return self.status in ("ok", "cancelled")
+
+    def pending_id(self, key: str, slot: str) -> str:
+        return digest([self.start.run_id, key, slot])
+
+    def doubt(self, key: str) -> Pending | None:
+        """The question about the last attempt at `key`, if there was one."""
+        attempts = self.attempts.get(key)
+        if not attempts:
+            return None
+        last = attempts[-1]
+        prompt = f"{last.tool} was started and has no recorded result. Did it take effect?"
+        pending_id = self.pending_id(key, f"attempt {len(attempts)}")
+        return Pending(
+            pending_id, "in_doubt", last.path[-1], last.path, prompt, last.tool, last.arguments
+        )
+
+    def pending(self) -> list[Pending]:
+        """What awaits a decision, in declared order. While a run is live, steps under way do."""
+        if self.over:
+            return []
+        found = [(asked.key, asked.pending) for asked in self.asked.values()]
+        found += [(key, doubt) for key in self.attempts if (doubt := self.doubt(key))]
+        found.sort(key=lambda pair: key_order(pair[0]))
+        return [p for key, p in found if key not in self.done and p.id not in self.decisions]
+
+    def apply(
+        self, key: str, effects: Iterable[Effect], scope: Scope, said: list[Message] | None
+    ) -> None:
+        """Repeat the effects of the record at `key`. With no `said`, its messages are private."""
+        for effect in effects:
+            if isinstance(effect, int):
+                child = self.done.get(child_key(key, effect))
+                if child is not None:
+                    self.apply(child.key, child.effects, scope, None if child.private else said)
+            elif isinstance(effect, Write):
+                scope.apply(effect)
+            elif said is not None:
+                said.append(effect)
+
+    def salvage(self, scope: Scope, said: list[Message]) -> None:
+        """Apply all the finished work of a run that did not finish."""
+        covered = hidden = "-"
+        for key in sorted(self.seen, key=key_order):
+            if key.startswith(covered):
+                continue
+            private = key.startswith(hidden)
+            if done := self.done.get(key):
+                self.apply(key, done.effects, scope, None if private or done.private else said)
+                covered = key + "."
+            elif not private and key in self.called and self.called[key].private:
+                hidden = key + "."
