@@ -1,0 +1,5 @@
+from retinue.runner.result import RunResult
+from retinue.runner.runner import Runner
+from retinue.runner.stream import RunStream
+
+__all__ = ["RunResult", "RunStream", "Runner"]

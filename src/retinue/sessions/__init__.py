@@ -1,0 +1,7 @@
+"""Where journals are kept. To keep them somewhere new, implement `Store`."""
+
+from retinue.sessions.reading import Session
+from retinue.sessions.service import SessionService
+from retinue.sessions.store import Batch, Header, Lease, Store
+
+__all__ = ["Batch", "Header", "Lease", "Session", "SessionService", "Store"]

@@ -1,0 +1,183 @@
+"""The one loop: hold the session, run the root against the journal, record how it stopped."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from retinue.kernel import calls, outputs
+from retinue.kernel.data import clean, plain
+from retinue.kernel.errors import Halt, RetinueError, RunCancelled, StoreError
+from retinue.kernel.events import Event
+from retinue.kernel.frame import Frame, Place, as_agent_error
+from retinue.kernel.messages import Reply
+from retinue.kernel.records import RunStop, Status
+from retinue.kernel.run import Run
+from retinue.kernel.scope import Scope, difference, visible
+from retinue.runner.result import RunResult
+from retinue.sessions.hold import Hold
+from retinue.sessions.reading import published
+
+if TYPE_CHECKING:
+    from retinue.runner.runner import Runner
+    from retinue.sessions.store import Header
+
+
+class Execution:
+    """One call of `run` or `resume`, in a task of its own so that it always ends in order."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        find: Callable[[], Awaitable[Header]],
+        prepare: Callable[[Hold], Awaitable[None]],
+        deps: Any,
+    ) -> None:
+        self._runner = runner
+        self._find = find
+        self._prepare = prepare
+        self._deps = deps
+        self._run: Run | None = None
+        self._stopped: tuple[Status, RetinueError] | None = None
+        self._cancellable = False
+
+    def start(self, listener: Callable[[Event], None] | None = None) -> None:
+        self.task = asyncio.create_task(self._main(listener))
+
+    async def wait(self) -> RunResult:
+        try:
+            await asyncio.wait([self.task])
+        except asyncio.CancelledError:
+            await self.interrupt()
+            raise
+        return self.task.result()
+
+    async def interrupt(self) -> None:
+        """Stop the tree and wait until nothing of it is left. The run can still be resumed."""
+        self._stop("interrupted", RunCancelled("The run was interrupted. It can be resumed."))
+        while not self.task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([self.task])
+        if not self.task.cancelled():
+            self.task.exception()  # Seen, so asyncio does not log it.
+
+    def _stop(self, status: Status, error: RetinueError) -> None:
+        if self._stopped is None:
+            self._stopped = status, error
+            if self._run is not None:
+                self._run.halt(error)
+            if self._cancellable:
+                self.task.cancel()
+
+    async def _main(self, listener: Callable[[Event], None] | None) -> RunResult:
+        loop, service = asyncio.get_running_loop(), self._runner.session_service
+
+        def on_cancel() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                error = RunCancelled("The run was cancelled.")
+                loop.call_soon_threadsafe(self._stop, "cancelled", error)
+
+        try:
+            if self._stopped:
+                raise self._stopped[1]
+            self._cancellable = True
+            async with service.holds.take(await self._find(), service.wait, on_cancel) as hold:
+                self._cancellable = False
+                await self._prepare(hold)
+                run = self._run = Run(self._runner.setup, hold, self._deps, listener)
+                if run.turn.over:
+                    return _result(run, hold, "ok")
+                return await self._drive(run, hold)
+        except asyncio.CancelledError:
+            if self._stopped is None:
+                raise
+            raise self._stopped[1] from None
+        finally:
+            self._cancellable = False
+
+    async def _drive(self, run: Run, hold: Hold) -> RunResult:
+        agent, journal = self._runner.agent, hold.journal
+        place = Place((agent,), (), run.turn.start.message, 0, run.setup.model, False)
+        root = Frame(run, None, "", place, Scope(journal.values.copy()), journal.messages.copy())
+        status, error = await self._walk(run, root)
+        run.halt(RunCancelled("The run has ended."))
+        seconds = round(monotonic() - run.began, 3)
+        if status == "ok":
+            hold.append(RunStop(status, seconds, root.effects))
+        else:
+            own = difference(journal.outcome()[0].values, root.scope.values)
+            reason = clean(str(error or ""))
+            hold.append(RunStop(status, seconds, [*own], reason))
+        if run.turn.over:
+            hold.publish = published(run.turn.start.writes + root.scope.changes, root.scope.values)
+        try:
+            await hold.commit()
+        except StoreError as failure:
+            status, error = "failed", StoreError(failure.message)
+            error.__cause__ = failure.__cause__
+        if error is None or isinstance(error, RetinueError):
+            result = _result(run, hold, "cancelled" if status == "interrupted" else status, root)
+            if error is None:
+                return result
+            error.result = result
+        raise error
+
+    async def _walk(self, run: Run, root: Frame) -> tuple[Status, BaseException | None]:
+        """Run the tree, and say how it stopped."""
+        limits, timer = run.limits, None
+        if limits.seconds is not None:
+            late = limits.exceeded("seconds", (), (self._runner.agent.name,))
+            timer = run.loop.call_later(
+                run.began + limits.seconds - monotonic(), self._stop, "failed", late
+            )
+        try:
+            if self._stopped:
+                return self._stopped
+            self._cancellable = True
+            await calls.call(root, self._runner.agent, None)
+            return "ok", None
+        except Halt as halt:
+            error = halt.error or (run.stop.error if run.stop else None)
+            return self._stopped or ("failed" if error else "paused", error)
+        except Exception as error:
+            failed = run.stop.error if run.stop else as_agent_error(error, (root.place.agent.name,))
+            return self._stopped or ("failed", failed)
+        except BaseException as error:
+            return self._stopped or ("interrupted", error)
+        finally:
+            self._cancellable = False
+            self.task.uncancel()
+            if timer is not None:
+                timer.cancel()
+
+
+def _result(run: Run, hold: Hold, status: str, root: Frame | None = None) -> RunResult:
+    turn, reply = run.turn, Reply()
+    if root is not None and status == "ok":
+        scope, messages = root.scope, root.messages
+    else:
+        scope, messages = hold.journal.outcome()
+    if status == "ok":
+        assert turn.stop is not None
+        last = max(effect for effect in turn.stop.effects if isinstance(effect, int))
+        reply = outputs.load(turn.done[str(last)], run.agents, run.typed)
+    state = visible(scope.values)
+    if turn.over:
+        state = {key: value for key, value in state.items() if not key.startswith("temp:")}
+    pending = [item.replace(arguments=plain(item.arguments)) for item in turn.pending()]
+    return RunResult(
+        status=status,
+        text=reply.text,
+        output=reply.output,
+        agent=reply.agent or (pending[0].agent if pending else ""),
+        state=state,
+        messages=messages,
+        pending=pending,
+        usage=turn.usage,
+        events=run.events,
+        session_id=hold.session_id,
+        run_id=turn.start.run_id,
+    )

@@ -1,0 +1,209 @@
+"""The way in: run an agent on a session."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Self, TypedDict, Unpack
+
+from retinue import models
+from retinue.kernel.agent import BaseAgent, agents_in, system
+from retinue.kernel.data import clean
+from retinue.kernel.errors import UsageError
+from retinue.kernel.filters import BaseFilter, Hooks, collect
+from retinue.kernel.limits import Limits
+from retinue.kernel.model import Model, ModelChoice, check_model
+from retinue.kernel.pending import Decision
+from retinue.runner import bridge, turns
+from retinue.runner.execution import Execution
+from retinue.runner.result import RunResult
+from retinue.runner.stream import RunStream
+from retinue.sessions import SessionService, Store
+from retinue.sessions.service import new_id, state_writes
+
+Decisions = Mapping[str, Decision] | None
+
+
+class RunOptions(TypedDict, total=False):
+    session_id: str | None
+    user_id: str
+    state: Mapping[str, Any] | None
+    deps: Any
+
+
+class ResumeOptions(TypedDict, total=False):
+    user_id: str
+    deps: Any
+    limits: Limits | None
+
+
+class Setup:
+    """The part of a runner that the kernel reads."""
+
+    def __init__(
+        self, agent: BaseAgent, model: ModelChoice | None, limits: Limits, hooks: Hooks
+    ) -> None:
+        self.agents = system([agent])
+        self.output_keys = frozenset(a.output_key for a in self.agents.values() if a.output_key)
+        self.model = model
+        self.limits = limits
+        self.hooks = hooks
+        self._models: dict[str | None, Model] = {}
+
+    def resolve(self, model: str | None) -> Model:
+        if model not in self._models:
+            self._models[model] = models.resolve(model)
+        return self._models[model]
+
+
+class Runner:
+    """Runs `agent`, from any loop or thread, on any number of sessions at once.
+
+    `session_service` is a `SessionService`, a `Store` or a SQLite path; the default is memory.
+    `model` serves the agents that name none. `filters` wrap every agent, model call and tool call.
+    """
+
+    def __init__(
+        self,
+        agent: BaseAgent,
+        *,
+        app_name: str = "app",
+        session_service: SessionService | Store | str | os.PathLike[str] | None = None,
+        model: ModelChoice | None = None,
+        limits: Limits | None = None,
+        filters: Iterable[BaseFilter] = (),
+        filters_name: Iterable[str] = (),
+    ) -> None:
+        (self.agent,) = agents_in([agent], "things that a Runner runs")
+        check_model(model)
+        hooks = Hooks.of(collect(filters, filters_name))
+        self.app_name = app_name
+        self.setup = Setup(agent, model, _limits(limits) or Limits(), hooks)
+        self._borrowed = isinstance(session_service, SessionService | Store)
+        if not isinstance(session_service, SessionService):
+            session_service = SessionService(session_service)
+        self.session_service = session_service
+
+    async def run(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
+        """Answer `message`, on a new session unless `session_id` names one.
+
+        `state` is written first. `deps` reaches agents and tools as `ctx.deps`, and is never
+        stored. A failure raises a `RetinueError` whose `.result` is the run so far.
+        """
+        execution = self._turn(message, **options)
+        execution.start()
+        return await execution.wait()
+
+    def run_sync(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
+        return bridge.wait_for(lambda: self.run(message, **options))
+
+    def stream(self, message: str, **options: Unpack[RunOptions]) -> RunStream:
+        return RunStream(self._turn(message, **options))
+
+    async def resume(
+        self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
+    ) -> RunResult:
+        """Go on with the session's paused, failed or crashed run. Finished work is not repeated.
+
+        `decisions` maps pending ids to decisions; one that is unknown or used refuses them all.
+        `limits` replace the runner's for the rest of the run. A finished run gives its result.
+        """
+        execution = self._resumption(session_id, decisions, **options)
+        execution.start()
+        return await execution.wait()
+
+    def resume_sync(
+        self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
+    ) -> RunResult:
+        return bridge.wait_for(lambda: self.resume(session_id, decisions, **options))
+
+    def resume_stream(
+        self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
+    ) -> RunStream:
+        return RunStream(self._resumption(session_id, decisions, **options))
+
+    async def cancel(self, session_id: str, *, user_id: str = "user") -> bool:
+        """End the session's run, in whatever process, and void what is pending.
+
+        It returns once the run has stopped, and says whether there was one to end.
+        """
+        service = self.session_service
+        header = await service.require(self.app_name, user_id, session_id)
+        if header.status in ("new", "ok", "cancelled"):
+            return False
+        await service.store.flag_cancel(header)
+        if service.holds.is_mine(header):
+            return True
+        async with service.holds.take(header, service.wait) as hold:
+            return await turns.cancel(hold, header.run_id)
+
+    async def fork(
+        self,
+        session_id: str,
+        at: str | None = None,
+        *,
+        user_id: str = "user",
+        new_session_id: str | None = None,
+    ) -> str:
+        """Copy the session as at the end of run `at`, or its last finished one. Returns its id."""
+        copy = await self.session_service.fork_session(
+            app_name=self.app_name,
+            user_id=user_id,
+            session_id=session_id,
+            at=at,
+            new_session_id=new_session_id,
+        )
+        return copy.id
+
+    async def close(self) -> None:
+        """Close the store, if this runner opened it."""
+        if not self._borrowed:
+            await self.session_service.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _turn(
+        self,
+        message: str,
+        *,
+        session_id: str | None = None,
+        user_id: str = "user",
+        state: Mapping[str, Any] | None = None,
+        deps: Any = None,
+    ) -> Execution:
+        if not isinstance(message, str):
+            raise UsageError(
+                f"A message is text, not {type(message).__name__}. Pass data as state."
+            )
+        session_id = new_id() if session_id is None else session_id
+        find = partial(
+            self.session_service.require, self.app_name, user_id, session_id, create=True
+        )
+        begin = partial(turns.begin, message=clean(message), writes=state_writes(state))
+        return Execution(self, find, begin, deps)
+
+    def _resumption(
+        self,
+        session_id: str,
+        decisions: Decisions,
+        *,
+        user_id: str = "user",
+        deps: Any = None,
+        limits: Limits | None = None,
+    ) -> Execution:
+        if not isinstance(decisions, Mapping | None):
+            raise UsageError("Decisions go by pending id: {result.pending[0].id: Allow()}.")
+        find = partial(self.session_service.require, self.app_name, user_id, session_id)
+        resume = partial(turns.resume, decisions=decisions or {}, limits=_limits(limits))
+        return Execution(self, find, resume, deps)
+
+
+def _limits(limits: object) -> Limits | None:
+    if not isinstance(limits, Limits | None):
+        raise UsageError(f"limits is {limits!r}. Give it as Limits(model_calls=50).")
+    return limits

@@ -1,0 +1,69 @@
+"""A run as a stream of events."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from typing import Self
+
+from retinue.kernel.errors import UsageError
+from retinue.kernel.events import Event
+from retinue.runner.execution import Execution
+from retinue.runner.result import RunResult
+
+
+class RunStream:
+    """Use it with `async with`, then `async for`. Leaving the block early stops the run.
+
+    A failure is raised where the events end, or else on leaving the block. A slow reader does not
+    slow the run.
+    """
+
+    def __init__(self, execution: Execution) -> None:
+        self._execution = execution
+        self._events: deque[Event] = deque()
+        self._news = asyncio.Event()
+        self._entered = False
+        self._read_to_end = False
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise UsageError("A stream runs once. Call runner.stream(...) again for another turn.")
+        self._entered = True
+        self._execution.start(self._receive)
+        self._execution.task.add_done_callback(lambda _: self._news.set())
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        task = self._execution.task
+        ended = task.done()
+        await self._execution.interrupt()
+        if ended and kind is None and not self._read_to_end:
+            task.result()
+
+    def __aiter__(self) -> Self:
+        if not self._entered:
+            raise UsageError("Enter the stream first: `async with runner.stream(...) as run:`.")
+        return self
+
+    async def __anext__(self) -> Event:
+        task = self._execution.task
+        while not self._events:
+            if task.done():
+                self._read_to_end = True
+                task.result()
+                raise StopAsyncIteration
+            self._news.clear()
+            await self._news.wait()
+        return self._events.popleft()
+
+    @property
+    def result(self) -> RunResult:
+        """The result, once the events have ended. If the run failed, this raises its error."""
+        if not (self._entered and self._execution.task.done()):
+            raise UsageError("The run has not ended. Read its events to the end first.")
+        return self._execution.task.result()
+
+    def _receive(self, event: Event) -> None:
+        self._events.append(event)
+        self._news.set()

@@ -1,0 +1,97 @@
+"""The records that begin, resume and cancel a turn, and the rules on when each is allowed."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+
+from retinue.kernel.data import clean, plain
+from retinue.kernel.errors import (
+    RunCancelled,
+    SessionError,
+    SessionPaused,
+    StateError,
+    UsageError,
+)
+from retinue.kernel.limits import Limits
+from retinue.kernel.pending import ACCEPTED, Answer, Decision, Deny
+from retinue.kernel.records import Decided, Resumed, RunStart, RunStop, Write
+from retinue.kernel.scope import difference
+from retinue.kernel.turn import Turn
+from retinue.sessions.hold import Hold
+from retinue.sessions.reading import SHARED, decoded
+from retinue.sessions.service import new_id
+
+
+async def begin(hold: Hold, message: str, writes: list[Write]) -> None:
+    turn = hold.journal.turn
+    if turn and not turn.over:
+        pending = turn.pending()
+        in_doubt = turn.status == "running" and any(item.kind == "in_doubt" for item in pending)
+        if turn.status == "paused" or in_doubt:
+            listed = ", ".join(f"{item.id} ({item.kind}: {item.prompt})" for item in pending)
+            raise SessionPaused(
+                f"Session {hold.session_id!r} awaits a decision, so it takes no new message. "
+                f"Resume it with one, or cancel it. Pending: {listed}",
+                pending=pending,
+            )
+        hold.publish = hold.reading.unpublished()
+    shared = await hold.store.shared(hold.lease.header.app_name, hold.user_id)
+    values = hold.journal.outcome()[0].values if turn else {}
+    known = {key: value for key, value in values.items() if key.startswith(SHARED)}
+    news = difference(known, decoded({**shared, **hold.publish}))
+    hold.append(RunStart(new_id(), message, round(time.time(), 3), news, writes))
+    await hold.commit()
+
+
+async def resume(hold: Hold, decisions: Mapping[str, Decision], limits: Limits | None) -> None:
+    """Record `decisions`, all or none. On a finished run, with none, it does nothing."""
+    turn = hold.journal.turn
+    if turn is None:
+        raise SessionError(f"Session {hold.session_id!r} has no run to resume. Send it a message.")
+    if turn.status == "cancelled":
+        raise RunCancelled(
+            f"The run in session {hold.session_id!r} was cancelled, and what was pending is void. "
+            "Send a new message."
+        )
+    now = round(time.time(), 3)
+    for record in [Decided(id, valid, now) for id, valid in _checked(turn, decisions).items()]:
+        hold.append(record)
+    if not turn.over:
+        hold.append(Resumed(now, limits))
+        await hold.commit(sync=bool(decisions))
+
+
+async def cancel(hold: Hold, run_id: str) -> bool:
+    """End run `run_id`, unless it has ended. Returns whether it is now cancelled."""
+    turn = hold.journal.turn
+    if turn is None or turn.start.run_id != run_id:
+        return True  # Its holder cancelled it, and the next run has come and gone.
+    if not turn.over:
+        hold.append(RunStop("cancelled", turn.seconds, turn.stop.effects if turn.stop else []))
+        hold.publish = hold.reading.unpublished()
+        await hold.commit(sync=True)
+    return turn.status == "cancelled"
+
+
+def _checked(turn: Turn, decisions: Mapping[str, Decision]) -> dict[str, Decision]:
+    pending = {item.id: item for item in turn.pending()}
+    valid: dict[str, Decision] = {}
+    for id, decision in decisions.items():
+        if id not in pending:
+            fact = "has been used already" if id in turn.decisions else "is not a pending id"
+            still = f"Still pending: {', '.join(pending)}." if pending else "Nothing is pending."
+            raise SessionError(f"{id!r:.80} {fact}, so nothing was resumed. {still}")
+        kind = pending[id].kind
+        if not isinstance(decision, ACCEPTED[kind]):
+            takes = ", ".join(f"{option.__name__}(...)" for option in ACCEPTED[kind])
+            raise UsageError(f"The {kind} {id} takes one of {takes}, not {decision!r:.80}.")
+        if isinstance(decision, Deny):
+            decision = Deny(clean(str(decision.note)))
+        elif isinstance(decision, Answer):
+            try:
+                decision = Answer(plain(decision.value))
+            except StateError as error:
+                raise StateError(f"The answer to {id} cannot be stored: {error}.") from None
+        valid[id] = decision
+    return valid

@@ -1,0 +1,62 @@
+"""A session as JSON lines: one line about it, then its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+
+from retinue.kernel.errors import StoreError
+from retinue.kernel.records import FORMAT
+
+
+class Cover(msgspec.Struct, kw_only=True):
+    """The first line. `records` and `checksum` show whether the rest is whole."""
+
+    retinue: int = FORMAT
+    app_name: str
+    user_id: str
+    id: str
+    last_update_time: float
+    shared: dict[str, Any]
+    records: int
+    checksum: str
+
+
+def checksum(rows: Sequence[bytes]) -> str:
+    return blake2b(b"\n".join(rows), digest_size=8).hexdigest()
+
+
+def dump(cover: Cover, rows: Sequence[bytes]) -> str:
+    return b"\n".join([msgspec.json.encode(cover), *rows, b""]).decode()
+
+
+def parse(export: str | bytes) -> tuple[Cover, list[bytes]]:
+    data = export.encode(errors="replace") if isinstance(export, str) else export
+    lines = [line for line in data.removeprefix(b"\xef\xbb\xbf").splitlines() if line.strip()]
+    try:
+        first = msgspec.json.decode(lines[0])
+        if first["retinue"] > FORMAT:
+            raise StoreError(
+                f"The export has format {first['retinue']}, and this version of Retinue reads up "
+                f"to {FORMAT}. Upgrade Retinue."
+            )
+        cover, rows = msgspec.convert(first, Cover), lines[1:]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise StoreError(
+            "This is not an exported session: its first line does not describe one. "
+            "Give UTF-8 text as `retinue sessions export` writes it."
+        ) from None
+    if len(rows) != cover.records:
+        raise StoreError(
+            f"The export has {len(rows)} records and should have {cover.records}. It was probably "
+            "cut short or joined to another. Nothing was imported; export the session again."
+        )
+    if checksum(rows) != cover.checksum:
+        raise StoreError(
+            "The export does not match its checksum, so it was cut short or changed. "
+            "Nothing was imported; export the session again."
+        )
+    return cover, rows

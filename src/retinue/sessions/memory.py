@@ -1,0 +1,133 @@
+"""The default store. It lasts as long as the process."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from retinue.kernel.errors import StoreError
+from retinue.sessions.store import Batch, Header, Lease, Store
+
+
+@dataclass(slots=True)
+class Entry:
+    header: Header
+    rows: list[Any]
+    fence: int = 0
+    on_cancel: Callable[[], None] | None = None  # Set while the session is held.
+
+    def shown(self) -> Header:
+        crashed = self.header.status == "running" and self.on_cancel is None
+        return self.header.replace(status="crashed") if crashed else self.header
+
+
+class MemoryStore(Store):
+    in_process = True
+
+    def __init__(self) -> None:
+        self.location = f"memory {id(self)}"
+        self._apps: dict[str, dict[str, Entry]] = {}
+        self._shared: dict[tuple[str, str | None], dict[str, bytes]] = {}
+        self._lock = threading.Lock()
+
+    async def create(
+        self, header: Header, rows: Sequence[Any], publish: Mapping[str, bytes | None]
+    ) -> bool:
+        with self._lock:
+            sessions = self._apps.setdefault(header.app_name, {})
+            if header.id in sessions:
+                return False
+            sessions[header.id] = Entry(header, list(rows))
+            self._publish(header, publish)
+            return True
+
+    async def header(self, app_name: str, session_id: str) -> Header | None:
+        with self._lock:
+            entry = self._apps.get(app_name, {}).get(session_id)
+            return entry.shown() if entry else None
+
+    async def rows(self, header: Header, start: int = 0) -> Sequence[Any] | None:
+        with self._lock:
+            entry = self._entry(header)
+            return entry.rows[start:] if entry else None
+
+    async def shared(self, app_name: str, user_id: str) -> Mapping[str, bytes]:
+        with self._lock:
+            shared = self._shared
+            return shared.get((app_name, None), {}) | shared.get((app_name, user_id), {})
+
+    async def headers(
+        self,
+        app_name: str,
+        *,
+        user_id: str | None = None,
+        statuses: Collection[str] | None = None,
+        after: str = "",
+        limit: int | None = None,
+    ) -> list[Header]:
+        with self._lock:
+            found = [
+                entry.shown()
+                for entry in self._apps.get(app_name, {}).values()
+                if entry.header.id > after
+                and user_id in (None, entry.header.user_id)
+                and (statuses is None or entry.header.status in statuses)
+            ]
+        return sorted(found, key=lambda header: header.id)[:limit]
+
+    async def acquire(self, header: Header, on_cancel: Callable[[], None]) -> Lease | None:
+        with self._lock:
+            entry = self._entry(header)
+            if entry is None or entry.on_cancel is not None:
+                return None
+            entry.fence += 1
+            entry.on_cancel = on_cancel
+            return Lease(entry.header, entry.fence)
+
+    async def append(self, lease: Lease, batch: Batch) -> None:
+        with self._lock:
+            entry = self._held(lease)
+            entry.rows += batch.rows
+            entry.header = entry.header.replace(
+                status=batch.status, run_id=batch.run_id, last_update_time=batch.time
+            )
+            self._publish(lease.header, batch.publish)
+
+    async def release(self, lease: Lease) -> None:
+        with self._lock:
+            entry = self._entry(lease.header)
+            if entry and entry.fence == lease.fence:
+                entry.on_cancel = None
+
+    async def delete(self, lease: Lease) -> None:
+        with self._lock:
+            header = self._held(lease).header
+            del self._apps[header.app_name][header.id]
+
+    async def flag_cancel(self, header: Header) -> None:
+        with self._lock:
+            entry = self._entry(header)
+            on_cancel = entry.on_cancel if entry and entry.header.run_id == header.run_id else None
+        if on_cancel:
+            on_cancel()
+
+    def _entry(self, header: Header) -> Entry | None:
+        entry = self._apps.get(header.app_name, {}).get(header.id)
+        return entry if entry and entry.header.uid == header.uid else None
+
+    def _held(self, lease: Lease) -> Entry:
+        entry = self._entry(lease.header)
+        if entry is None or entry.fence != lease.fence or entry.on_cancel is None:
+            raise StoreError(f"This writer no longer holds session {lease.header.id!r}.")
+        return entry
+
+    def _publish(self, header: Header, values: Mapping[str, bytes | None]) -> None:
+        for key, value in values.items():
+            owner = header.user_id if key.startswith("user:") else None
+            shared = self._shared.setdefault((header.app_name, owner), {})
+            if value is None:
+                shared.pop(key, None)
+            else:
+                shared[key] = value

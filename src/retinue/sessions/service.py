@@ -1,0 +1,312 @@
+"""Everything that can be done with sessions, written once for every store."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+
+from retinue.kernel.errors import SessionBusy, SessionError, UsageError, choices
+from retinue.kernel.records import Record, Seed, Write
+from retinue.kernel.state import checked
+from retinue.sessions import export
+from retinue.sessions.codec import Codec
+from retinue.sessions.holds import Holds
+from retinue.sessions.memory import MemoryStore
+from retinue.sessions.reading import SHARED, Reading, Session, decoded, published
+from retinue.sessions.store import Header, Store
+
+MAX_ID = 256
+UNFINISHED = ("running", "paused", "failed", "interrupted")
+
+
+class SessionService:
+    """The sessions in `store`: a SQLite path, a `Store`, or by default memory.
+
+    A session's id is unique in its app, and it belongs to the user who made it. A writer waits up
+    to `wait` seconds for a session that another holds.
+    """
+
+    def __init__(self, store: Store | str | os.PathLike[str] | None = None, *, wait: float = 60.0):
+        self.store = _open(store)
+        self.wait = wait
+        self.holds = Holds(self.store)
+
+    async def create_session(
+        self,
+        *,
+        app_name: str = "app",
+        user_id: str = "user",
+        session_id: str | None = None,
+        state: Mapping[str, Any] | None = None,
+    ) -> Session:
+        """Make a session. An id that is taken is an error, and that session is left as it is."""
+        writes = state_writes(state)
+        own = [write for write in writes if not write.key.startswith((*SHARED, "temp:"))]
+        publish = published(writes, {write.key: write.value for write in writes})
+        header = new_header(app_name, user_id, session_id)
+        return await self._create(header, [Seed(own)] if own else [], publish)
+
+    async def get_session(
+        self, *, app_name: str = "app", user_id: str = "user", session_id: str
+    ) -> Session | None:
+        """The session, or None if this user has none with that id."""
+        header = await self._find(app_name, user_id, session_id)
+        return await self._session(header) if header else None
+
+    async def list_sessions(
+        self,
+        *,
+        app_name: str = "app",
+        user_id: str | None = None,
+        after: str = "",
+        limit: int | None = None,
+    ) -> list[Header]:
+        """The sessions of one user or all, by id. For the next page, pass the last id as `after`.
+
+        Ids that Retinue makes sort by age.
+        """
+        _check_limit(limit)
+        return await self.store.headers(app_name, user_id=user_id, after=after, limit=limit)
+
+    async def list_pending(
+        self,
+        *,
+        app_name: str = "app",
+        user_id: str | None = None,
+        after: str = "",
+        limit: int | None = None,
+    ) -> list[Session]:
+        """The sessions that have something `pending`: an inbox. It pages as `list_sessions`."""
+        _check_limit(limit)
+        found: list[Session] = []
+        async for header in self._each(app_name, user_id, UNFINISHED, after):
+            if len(found) == limit:
+                break
+            if (session := await self._session(header)) and session.pending:
+                found.append(session)
+        return found
+
+    async def delete_session(
+        self, *, app_name: str = "app", user_id: str = "user", session_id: str
+    ) -> bool:
+        """Erase the session once no run holds it. Returns whether there was one."""
+        header = await self._find(app_name, user_id, session_id)
+        if header is None:
+            return False
+        async with self.holds.lease(header, self.wait) as lease:
+            await self.store.delete(lease)
+            self.holds.forget(header)
+        return True
+
+    async def fork_session(
+        self,
+        *,
+        app_name: str = "app",
+        user_id: str = "user",
+        session_id: str,
+        at: str | None = None,
+        new_session_id: str | None = None,
+    ) -> Session:
+        """Copy the session as at the end of the finished run `at`, by default its latest."""
+        header = await self.require(app_name, user_id, session_id)
+        reading, records = await self._read(header)
+        finished = {run_id: end for run_id, end in reading.ends.items() if end is not None}
+        if at is not None and at not in finished:
+            raise SessionError(
+                f"Session {session_id!r} has no finished run {at!r}. {choices(at, finished)}"
+            )
+        seed = sum(type(record) is Seed for record in records[:1])
+        end = max(finished.values(), default=seed) if at is None else finished[at]
+        return await self._create(new_header(app_name, user_id, new_session_id), records[:end], {})
+
+    async def export_session(
+        self, *, app_name: str = "app", user_id: str = "user", session_id: str
+    ) -> str:
+        """The whole session as JSON lines, with the `user:` and `app:` keys that it reads."""
+        header = await self.require(app_name, user_id, session_id)
+        rows = list(map(Codec().encode, (await self._read(header))[1]))
+        cover = export.Cover(
+            app_name=app_name,
+            user_id=user_id,
+            id=session_id,
+            last_update_time=header.last_update_time,
+            shared=decoded(await self.store.shared(app_name, user_id)),
+            records=len(rows),
+            checksum=export.checksum(rows),
+        )
+        return export.dump(cover, rows)
+
+    async def import_session(
+        self,
+        text: str | bytes,
+        *,
+        app_name: str | None = None,
+        user_id: str | None = None,
+        session_id: str | None = None,
+    ) -> Session:
+        """Store an export, under its own names unless others are given.
+
+        It replaces nothing: a taken id is an error, and a shared key that has a value keeps it.
+        """
+        cover, rows = export.parse(text)
+        header = new_header(
+            app_name or cover.app_name, user_id or cover.user_id, session_id or cover.id
+        )
+        records = await Reading(header.uid, encoded=True).read(rows, cover.id)
+        present = await self.store.shared(header.app_name, header.user_id)
+        publish = {
+            key: msgspec.json.encode(value)
+            for key, value in cover.shared.items()
+            if key.startswith(SHARED) and key not in present
+        }
+        return await self._create(header, records, publish)
+
+    async def prune_sessions(
+        self, *, older_than: timedelta, app_name: str = "app", user_id: str | None = None
+    ) -> list[str]:
+        """Erase the sessions unused for that long, but none with an unfinished run. Returns ids."""
+        if not isinstance(older_than, timedelta) or older_than < timedelta(0):
+            raise UsageError(f"older_than is {older_than!r}. Give an age: timedelta(days=30).")
+        cutoff, erased = time.time() - older_than.total_seconds(), []
+        async for header in self._each(app_name, user_id, ("new", "ok", "cancelled"), ""):
+            if header.last_update_time <= cutoff:
+                with suppress(SessionBusy):
+                    async with self.holds.lease(header, 0) as lease:
+                        if lease.header == header:  # No run came in between.
+                            await self.store.delete(lease)
+                            self.holds.forget(header)
+                            erased.append(header.id)
+        return erased
+
+    async def close(self) -> None:
+        await self.store.close()
+
+    async def require(
+        self, app_name: str, user_id: str, session_id: str, *, create: bool = False
+    ) -> Header:
+        """The header of a session that must be this user's, made first if `create` allows."""
+        _check_names(app_name, user_id, session_id)
+        header = await self.store.header(app_name, session_id)
+        if header is None and create:
+            header = new_header(app_name, user_id, session_id)
+            if not await self.store.create(header, [], {}):
+                header = await self.store.header(app_name, session_id)
+        if header is None:
+            raise SessionError(
+                f"There is no session {session_id!r} in app {app_name!r}. Check the id, the app "
+                "name and the store; sessions in memory end with their process."
+            )
+        if header.user_id != user_id:
+            raise SessionError(
+                f"Session {session_id!r} does not belong to user {user_id!r}. "
+                "Pass the user_id that made it, or use another session id."
+            )
+        return header
+
+    async def _find(self, app_name: str, user_id: str, session_id: str) -> Header | None:
+        _check_names(app_name, user_id, session_id)
+        header = await self.store.header(app_name, session_id)
+        return header if header and header.user_id == user_id else None
+
+    async def _read(self, header: Header) -> tuple[Reading, list[Record]]:
+        rows = await self.store.rows(header)
+        if rows is None:
+            raise SessionError(f"Session {header.id!r} was deleted meanwhile.")
+        reading = Reading(header.uid, encoded=not self.store.in_process)
+        return reading, await reading.read(rows, header.id)
+
+    async def _session(self, header: Header) -> Session | None:
+        try:
+            reading, _ = await self._read(header)
+        except SessionError:
+            return None
+        return reading.session(header, await self.store.shared(header.app_name, header.user_id))
+
+    async def _create(
+        self, header: Header, records: Sequence[Record], publish: Mapping[str, bytes | None]
+    ) -> Session:
+        reading = Reading(header.uid, encoded=False)
+        await reading.read(records, header.id)
+        if turn := reading.journal.turn:
+            header = header.replace(status=turn.status, run_id=turn.start.run_id)
+        rows = records if self.store.in_process else list(map(Codec().encode, records))
+        if not await self.store.create(header, rows, publish):
+            raise SessionError(
+                f"Session {header.id!r} exists already in app {header.app_name!r}. "
+                "Give another id, or delete that session first."
+            )
+        if header.status == "running":
+            header = header.replace(status="crashed")
+        return reading.session(header, await self.store.shared(header.app_name, header.user_id))
+
+    async def _each(
+        self, app_name: str, user_id: str | None, statuses: Collection[str], after: str
+    ) -> AsyncIterator[Header]:
+        while page := await self.store.headers(
+            app_name, user_id=user_id, statuses=statuses, after=after, limit=500
+        ):
+            for header in page:
+                yield header
+            after = page[-1].id
+
+
+def new_id() -> str:
+    """An id that cannot be guessed, and sorts by age."""
+    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(8).hex()}"
+
+
+def new_header(app_name: str, user_id: str, session_id: str | None) -> Header:
+    uid = new_id()
+    session_id = uid if session_id is None else session_id
+    _check_names(app_name, user_id, session_id)
+    return Header(
+        app_name=app_name, user_id=user_id, id=session_id, uid=uid, last_update_time=time.time()
+    )
+
+
+def state_writes(state: Mapping[str, Any] | None) -> list[Write]:
+    if state is not None and not isinstance(state, Mapping):
+        raise UsageError(f"state must be a dict, not {type(state).__name__}.")
+    return [checked(key, value) for key, value in (state or {}).items()]
+
+
+def _check_names(app_name: str, user_id: str, session_id: str) -> None:
+    for kind, name in ("app_name", app_name), ("user_id", user_id), ("session_id", session_id):
+        if not (isinstance(name, str) and 0 < len(name) <= MAX_ID and name.isprintable()):
+            raise UsageError(
+                f"{name!r:.80} cannot be a {kind}. Give a line of 1 to {MAX_ID} characters."
+            )
+
+
+def _check_limit(limit: int | None) -> None:
+    if limit is not None and (type(limit) is not int or limit < 0):
+        raise UsageError(f"limit is {limit!r}. Give a whole number from 0 up, or None for all.")
+
+
+def _open(store: Store | str | os.PathLike[str] | None) -> Store:
+    if store is None:
+        return MemoryStore()
+    if isinstance(store, Store):
+        return store
+    if not isinstance(store, str | os.PathLike) or not os.fspath(store):
+        raise UsageError(
+            f"{store!r} is no place for sessions. Give the path of a SQLite file, a "
+            "SessionService, or None for memory."
+        )
+    if scheme := re.match(r"([A-Za-z][\w+.-]+):/", os.fspath(store)):
+        # The rest of a URL may hold a password, so only the scheme is shown.
+        raise UsageError(
+            f"There is no store for {scheme[1]}:// URLs. For SQLite give a plain path: 'desk.db'."
+        )
+    if os.fspath(store) == ":memory:":
+        return MemoryStore()
+    from retinue.sessions.sqlite import SqliteStore
+
+    return SqliteStore(store)

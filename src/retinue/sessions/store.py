@@ -1,0 +1,120 @@
+"""What a store must do. It keeps rows in order and lets one writer add to them.
+
+It knows nothing of what the rows mean: `SessionService` does the rest, once for every store.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from retinue.kernel.messages import Value
+
+
+class Header(Value, frozen=True, kw_only=True):
+    """A session as a listing shows it.
+
+    `status` is "new", or that of run `run_id`, its latest: "running", "ok", "paused", "failed",
+    "interrupted" or "cancelled". A store reports "crashed" for "running" with no live holder.
+    `uid` tells a session from an earlier one that had the same id.
+    """
+
+    app_name: str
+    user_id: str
+    id: str
+    uid: str
+    status: str = "new"
+    run_id: str = ""
+    last_update_time: float = 0.0
+
+
+class Lease(Value, frozen=True):
+    """The right to write one session. `fence` grows each time that the session is acquired."""
+
+    header: Header
+    fence: int
+
+
+class Batch(Value, frozen=True):
+    """What one commit stores, all or nothing.
+
+    `status`, `run_id` and `time` go to the header. `publish` sets `user:` keys for the session's
+    user and `app:` keys for its app, as JSON; None deletes one. With `sync`, the batch must
+    survive a power cut; without, the death of the process.
+    """
+
+    rows: Sequence[Any]
+    status: str
+    run_id: str
+    time: float
+    publish: Mapping[str, bytes | None] = {}
+    sync: bool = False
+
+
+class Store(ABC):
+    """A store serves any thread and event loop, and never blocks a loop.
+
+    Rows are bytes: JSON on one line. Every failure is a `StoreError`. Names are case-sensitive,
+    and sort by code point.
+    """
+
+    location: str  # Equal for two stores over the same data.
+    in_process = False  # True only if it never waits, and so can keep records as they are.
+
+    @abstractmethod
+    async def create(
+        self, header: Header, rows: Sequence[Any], publish: Mapping[str, bytes | None]
+    ) -> bool:
+        """Store a new session, all or nothing. If its app has that id already, return False."""
+
+    @abstractmethod
+    async def header(self, app_name: str, session_id: str) -> Header | None: ...
+
+    @abstractmethod
+    async def rows(self, header: Header, start: int = 0) -> Sequence[Any] | None:
+        """The committed rows from number `start` on, or None if that session is gone."""
+
+    @abstractmethod
+    async def shared(self, app_name: str, user_id: str) -> Mapping[str, bytes]:
+        """The published `app:` keys of the app, and `user:` keys of the user in it."""
+
+    @abstractmethod
+    async def headers(
+        self,
+        app_name: str,
+        *,
+        user_id: str | None = None,
+        statuses: Collection[str] | None = None,
+        after: str = "",
+        limit: int | None = None,
+    ) -> list[Header]:
+        """The sessions whose id sorts above `after`, by id. "running" selects "crashed" too."""
+
+    @abstractmethod
+    async def acquire(self, header: Header, on_cancel: Callable[[], None]) -> Lease | None:
+        """Take the session now, or return None if it is held or gone.
+
+        The store keeps the lease alive, even while the holder's loop is blocked, and frees it
+        within 10 s of the holder's death. It calls `on_cancel`, from any thread, within a second
+        of `flag_cancel`, or when it finds the lease lost. The lease has the current header.
+        """
+
+    @abstractmethod
+    async def append(self, lease: Lease, batch: Batch) -> None:
+        """Commit `batch`. If the lease was released or lost, raise and store nothing."""
+
+    @abstractmethod
+    async def release(self, lease: Lease) -> None:
+        """Free the session. It never raises, and does nothing if the lease was lost."""
+
+    @abstractmethod
+    async def delete(self, lease: Lease) -> None:
+        """Erase the session. If the lease was released or lost, raise."""
+
+    @abstractmethod
+    async def flag_cancel(self, header: Header) -> None:
+        """Tell the present holder to cancel, if the latest run is still `header.run_id`."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Free connections and threads. A later call opens them again."""
