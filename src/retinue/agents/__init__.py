@@ -1,0 +1,21 @@
+"""The patterns. Each is an ordinary agent on the four verbs, so any nests in any other."""
+
+from retinue.agents.chain import ChainAgent
+from retinue.agents.cycle import CycleAgent
+from retinue.agents.function import FunctionAgent
+from retinue.agents.llm import LlmAgent, Summary, Window
+from retinue.agents.parallel import ParallelAgent
+from retinue.kernel.agent import BaseAgent
+from retinue.kernel.context import InvocationContext
+
+__all__ = [
+    "BaseAgent",
+    "ChainAgent",
+    "CycleAgent",
+    "FunctionAgent",
+    "InvocationContext",
+    "LlmAgent",
+    "ParallelAgent",
+    "Summary",
+    "Window",
+]

@@ -1,0 +1,36 @@
+"""Agents in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Unpack
+
+from retinue.agents.workflow import Workflow
+from retinue.kernel.agent import AgentOptions, BaseAgent
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.messages import Reply
+
+
+class ChainAgent(Workflow):
+    """Runs its sub-agents in order. It replies as the last that said anything, or `reply_from`."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        sub_agents: Iterable[BaseAgent],
+        reply_from: str | None = None,
+        **options: Unpack[AgentOptions],
+    ) -> None:
+        super().__init__(name, sub_agents=sub_agents, **options)
+        self.reply_from = self._child(reply_from)
+
+    async def run(self, ctx: InvocationContext) -> Reply:
+        result = Reply()
+        for agent in self.sub_agents:
+            reply = await ctx.call(agent)
+            if reply.text and self.reply_from in (None, agent.name):
+                result = reply
+            if reply.escalated:
+                return result.replace(escalated=True)
+        return result

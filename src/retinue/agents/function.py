@@ -1,0 +1,35 @@
+"""A plain function as an agent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Unpack
+
+from retinue.kernel.agent import AgentOptions, BaseAgent
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.errors import UsageError
+from retinue.kernel.threads import invoke
+
+
+class FunctionAgent(BaseAgent):
+    """Runs `fn(ctx)`, which returns text, data, a `Reply` or None. A sync one runs in a thread.
+
+    It is agent code: a resume enters it again unless it finished, so effects go in `ctx.step`.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[InvocationContext], Any],
+        *,
+        name: str | None = None,
+        sub_agents: Iterable[BaseAgent] = (),
+        **options: Unpack[AgentOptions],
+    ) -> None:
+        if not callable(fn):
+            raise UsageError(f"FunctionAgent takes a function of the context first, not {fn!r}.")
+        name = getattr(fn, "__name__", type(fn).__name__) if name is None else name
+        super().__init__(name, sub_agents=sub_agents, **options)
+        self.fn = fn
+
+    async def run(self, ctx: InvocationContext) -> Any:
+        return await invoke(ctx, self.fn, ctx)

@@ -1,0 +1,144 @@
+"""The agent that a model drives."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, Literal, Unpack
+
+from retinue.agents.llm import prompts
+from retinue.agents.llm.builtins import OutputTool, TransferTool, roster
+from retinue.agents.llm.history import History, as_view
+from retinue.agents.llm.loop import Activation, Offer
+from retinue.agents.llm.toolbox import Toolbox
+from retinue.kernel.agent import AgentOptions, BaseAgent, system
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.data import as_text
+from retinue.kernel.errors import UsageError
+from retinue.kernel.messages import Reply
+from retinue.kernel.model import ModelChoice, check_model
+from retinue.kernel.tool import BadCall, BaseTool
+from retinue.tools.function import FunctionTool
+from retinue.tools.schema import Schema
+
+Instruction = str | Callable[[InvocationContext], str | Awaitable[str]]
+Tools = Iterable[BaseTool | Callable[..., Any]]
+
+
+class LlmAgent(BaseAgent):
+    """Asks its model, and runs the tools that it calls, until it answers in text.
+
+    Args:
+        model: By default its caller's, then the runner's, then `RETINUE_MODEL`.
+        instruction: Text in which `{key}` takes a state value, or a function of the context.
+        sub_agents: The agents to which it may transfer the conversation.
+        output_schema: The type of its reply's `output`.
+        input_schema: The type of its arguments when it is an `AgentTool`.
+        include_previous_history: If false, it reads only the message and its own calls since.
+        history: A `Window`, a `Summary`, or a function that picks the messages that it reads.
+        parallel_tool_calls: Run all the calls of a reply at once, not only read-only ones.
+        default_transfer_message: Replaces the guidance on transfers that follows the instruction.
+        next_turn: "last_agent" starts the user's next turn with whoever ended this one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        model: ModelChoice | None = None,
+        instruction: Instruction = "",
+        tools: Tools = (),
+        sub_agents: Iterable[BaseAgent] = (),
+        output_schema: Any = None,
+        input_schema: Any = None,
+        include_previous_history: bool = True,
+        history: History | None = None,
+        parallel_tool_calls: bool = False,
+        disallow_transfer_to_parent: bool = False,
+        disallow_transfer_to_peers: bool = False,
+        default_transfer_message: str | None = None,
+        next_turn: Literal["head", "last_agent"] = "head",
+        **options: Unpack[AgentOptions],
+    ) -> None:
+        super().__init__(name, sub_agents=sub_agents, **options)
+        check_model(model)
+        if not (isinstance(instruction, str) or callable(instruction)):
+            raise UsageError(f"The instruction of {name!r} must be text, or a function of ctx.")
+        if next_turn not in ("head", "last_agent"):
+            raise UsageError(f"next_turn is {next_turn!r}. Give 'head' or 'last_agent'.")
+        self.model = model
+        self.instruction = instruction
+        self.tools = as_tools(tools)
+        self.output_schema = output_schema
+        self.input_schema = input_schema
+        self.include_previous_history = include_previous_history
+        self.history = None if history is None else as_view(history)
+        self.parallel_tool_calls = parallel_tool_calls
+        self.disallow_transfer_to_parent = disallow_transfer_to_parent
+        self.disallow_transfer_to_peers = disallow_transfer_to_peers
+        self.default_transfer_message = default_transfer_message
+        self.next_turn = next_turn
+        self._schema = output_schema and Schema(output_schema, f"The output_schema of {name!r}")
+        self._offers: dict[tuple[BaseAgent, ...], Offer] = {}
+        Toolbox(name, self.tools)
+        system([self])
+
+    async def run(self, ctx: InvocationContext) -> Reply | str:
+        targets = transfer_targets(
+            ctx, not self.disallow_transfer_to_parent, not self.disallow_transfer_to_peers
+        )
+        if targets not in self._offers:
+            if len(self._offers) >= 64:  # Parents that are made for each request must not pile up.
+                self._offers = {}
+            self._offers[targets] = self._offer(targets)
+        offer = self._offers.get(targets) or self._offer(targets)
+        return await Activation(self, offer, ctx).run()
+
+    def uses(self) -> Sequence[BaseAgent]:
+        return [*self.sub_agents, *(agent for tool in self.tools for agent in tool.agents)]
+
+    @cached_property
+    def read_only(self) -> bool:
+        return all(t.read_only for t in self.tools) and all(a.read_only for a in self.sub_agents)
+
+    def parse_output(self, data: Any) -> Any:
+        try:
+            return self._schema.parse(data) if self._schema else data
+        except BadCall as error:
+            raise UsageError(f"The output of {self.name!r} is not valid. {error}") from None
+
+    def guidance(self) -> list[str]:
+        """What follows the instruction, apart from the words on transfers and output."""
+        return []
+
+    def _offer(self, targets: tuple[BaseAgent, ...]) -> Offer:
+        tools, guidance, schema, on_output = list(self.tools), self.guidance(), self._schema, ""
+        if targets:
+            tools.append(TransferTool(targets))
+            default = prompts.TRANSFER.format(name=self.name, agents=roster(targets))
+            custom = self.default_transfer_message
+            guidance.append(default if custom is None else custom)
+        if schema and tools:
+            tools.append(OutputTool(schema))
+            on_output = prompts.OUTPUT_BY_TOOL.format(tool=tools[-1].name)
+        elif schema:
+            on_output = prompts.OUTPUT_AS_TEXT.format(schema=as_text(schema.json))
+        toolbox = Toolbox(self.name, tools, [agent.name for agent in targets])
+        return Offer(toolbox, "\n\n".join(filter(None, [*guidance, on_output])), schema, on_output)
+
+
+def as_tools(tools: Tools) -> tuple[BaseTool, ...]:
+    if isinstance(tools, str) or not isinstance(tools, Iterable):
+        raise UsageError(f"tools must be a list of functions or tools, not {tools!r}.")
+    return tuple(tool if isinstance(tool, BaseTool) else FunctionTool(tool) for tool in tools)
+
+
+def transfer_targets(
+    ctx: InvocationContext, to_parent: bool = True, to_peers: bool = True
+) -> tuple[BaseAgent, ...]:
+    """An agent's children, and under an `LlmAgent` its parent and peers."""
+    agent, parent = ctx.agent, ctx.parent
+    if not isinstance(parent, LlmAgent):
+        return agent.sub_agents
+    peers = [peer for peer in parent.sub_agents if to_peers and peer is not agent]
+    return tuple(dict.fromkeys([*agent.sub_agents, *[parent] * to_parent, *peers]))

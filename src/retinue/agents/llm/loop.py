@@ -1,0 +1,137 @@
+"""One activation of an LlmAgent: ask the model, answer its calls, and again."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from retinue.agents.llm import history, prompts, template
+from retinue.agents.llm.toolbox import Answered, Toolbox
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.data import as_text, clean
+from retinue.kernel.errors import ModelError, UsageError
+from retinue.kernel.events import Warned
+from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
+from retinue.kernel.model import model_step
+from retinue.kernel.tool import BadCall
+from retinue.tools.schema import Schema
+
+if TYPE_CHECKING:
+    from retinue.agents.llm.agent import LlmAgent
+
+FORGIVEN = 3  # Malformed replies in a row.
+FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+
+
+class Offer(NamedTuple):
+    """What an agent offers its model in one place in a system."""
+
+    toolbox: Toolbox
+    guidance: str
+    schema: Schema | None
+    on_output: str
+
+
+class Activation:
+    def __init__(self, agent: LlmAgent, offer: Offer, ctx: InvocationContext) -> None:
+        self.agent = agent
+        self.offer = offer
+        self.ctx = ctx
+        self.start = 0 if agent.include_previous_history else len(ctx.messages)
+
+    async def run(self) -> Reply | str:
+        ctx, toolbox, strikes = self.ctx, self.offer.toolbox, 0
+        while True:
+            # The last chance fails inside its step, so that a resume asks the model again.
+            check = self._last_chance if strikes >= FORGIVEN else None
+            response = await model_step(ctx, self._request, check=check)
+            if response.tool_calls:
+                answered = await toolbox.answer(
+                    ctx, response.tool_calls, self.agent.parallel_tool_calls
+                )
+                if (ending := self._ending(response, answered)) is not None:
+                    return ending
+                strikes = strikes + 1 if any(result.malformed for _, result in answered) else 0
+            else:
+                try:
+                    reply = self._reply(response)
+                except BadCall as fault:
+                    ctx.say(Message("user", fault.message, self.agent.name))
+                    strikes += 1
+                else:
+                    if response.finish == "length":
+                        ctx.emit(Warned("The reply was cut short at the model's token limit."))
+                    return reply
+            if strikes > FORGIVEN:
+                raise gave_up("a filter refused its arguments.")
+
+    async def _request(self, ctx: InvocationContext) -> ModelRequest:
+        agent, (toolbox, guidance, schema, _) = self.agent, self.offer
+        if isinstance(agent.instruction, str):
+            instruction = template.fill(agent.instruction, ctx)
+        else:
+            made = agent.instruction(ctx)
+            instruction = await made if inspect.isawaitable(made) else made
+            if not isinstance(instruction, str):
+                raise UsageError(f"An instruction function must return text, not {instruction!r}.")
+        messages = ctx.messages
+        if not agent.include_previous_history:
+            own = [message for message in messages[self.start :] if message.agent == agent.name]
+            messages = [Message("user", ctx.message), *own]
+        if agent.history is not None:
+            messages = await history.look(agent.history, ctx, messages)
+        if guidance:
+            instruction = f"{instruction}\n\n{guidance}" if instruction else guidance
+        return ModelRequest(
+            instruction=instruction if instruction.isascii() else clean(instruction),
+            messages=messages,
+            tools=toolbox.specs,
+            output_schema=schema.json if schema and not toolbox.tools else None,
+        )
+
+    def _reply(self, response: ModelResponse) -> Reply | str:
+        """The reply in a response that has no calls, or a `BadCall` that says what is wrong."""
+        text, schema = response.text, self.offer.schema
+        if response.finish == "malformed":
+            raise BadCall(prompts.BAD_REPLY)
+        if response.finish == "length" and not text.strip():
+            raise BadCall(prompts.CUT_REPLY)
+        if schema is None:
+            return text if text.strip() else ""
+        fenced = FENCED.fullmatch(text.strip())
+        try:
+            return Reply(text, schema.parse_json(fenced[1] if fenced else text))
+        except BadCall as error:
+            guidance = self.offer.on_output
+            raise BadCall(prompts.BAD_OUTPUT.format(reason=error, guidance=guidance)) from None
+
+    def _ending(self, response: ModelResponse, answered: Answered) -> Reply | None:
+        """The reply, if one of the calls has ended this agent's turn."""
+        acted = [(tool, r.actions, r.output) for tool, r in answered if r.actions]
+        if not acted:
+            return None
+        escalated = any(actions.escalate for _, actions, _ in acted)
+        transfer = next((a.transfer_to_agent for _, a, _ in acted if a.transfer_to_agent), None)
+        direct: list[Any] = [o for t, a, o in acted if a.skip_summarization and not t.transfers]
+        if not direct:
+            return Reply(response.text.strip() and response.text, None, "", escalated, transfer)
+        output = self.agent.parse_output(direct[0])
+        text = "" if direct[0] is None else as_text(direct[0])
+        return Reply(text, output, "", escalated, transfer)
+
+    def _last_chance(self, response: ModelResponse) -> None:
+        if fault := self.offer.toolbox.fault(response.tool_calls):
+            raise gave_up(fault)
+        try:
+            if not response.tool_calls:
+                self._reply(response)
+        except BadCall as error:
+            raise gave_up(error.message.partition("\n")[0]) from None
+
+
+def gave_up(fault: str) -> ModelError:
+    return ModelError(
+        f"The model gave {FORGIVEN + 1} malformed replies in a row. It may be too small for these "
+        f"tools or this schema: try another model, or simplify them. Its last fault: {fault}"
+    )

@@ -1,0 +1,44 @@
+"""The words that Retinue itself says to a model. Rewording them breaks no stored run."""
+
+TRANSFER = """\
+You are {name}. These agents can take over the conversation:
+{agents}
+If one of them suits the user's request better than you do, call transfer_to_agent with its name \
+and write nothing else. Otherwise answer yourself."""
+
+TRANSFER_TOOL = "Pass the conversation to the agent that suits the request best."
+TRANSFERRED = "Transferred to {name}."
+NOT_TRANSFERRED = "This transfer was not carried out: an earlier call has ended your turn."
+
+OUTPUT_AS_TEXT = "Reply with JSON alone, which fits this JSON Schema:\n{schema}"
+OUTPUT_BY_TOOL = "When you have your answer, give it by calling {tool}."
+OUTPUT_TOOL = "Give your final answer. This ends your turn."
+
+BAD_OUTPUT = "Your reply was not accepted. {reason}\n{guidance}"
+BAD_REPLY = "Your reply held a tool call that could not be read. Try again."
+CUT_REPLY = "Your reply reached the token limit before it said anything. Try again, more briefly."
+BAD_JSON = "The call was not run: its arguments are not one whole JSON object. Send it again."
+
+TEAM = """\
+You lead a team. Its members are:
+{agents}
+Give work to a member with delegate_to_member. A member sees only the task that you write. \
+When you have what you need, answer the user yourself."""
+
+TEAM_TOOL = "Give one member a task, and get its answer."
+
+ROUTE = """\
+{target} has just replied. Decide whether one of these agents should go on from there:
+{agents}
+{rules}
+To pass the conversation on, call transfer_to_agent. Otherwise reply with the word "done"."""
+
+ROUTE_RULES = """\
+Pass it on if the reply needs what an agent's description offers, or if the reply is incomplete \
+or reports an error that an agent could mend. If the reply is complete, do not."""
+
+SUMMARISE = """\
+Summarise the conversation that you are given, for someone who will continue it. Keep names, \
+numbers, decisions, promises and open questions. Write only the summary."""
+
+SUMMARY = "A summary of the conversation before this point:\n{text}"

@@ -1,0 +1,73 @@
+"""An agent as a tool."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from retinue.kernel.agent import BaseAgent, agents_in
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.data import as_text, plain
+from retinue.kernel.filters import BaseFilter
+from retinue.kernel.messages import ToolSpec
+from retinue.kernel.tool import BadCall, BaseTool
+from retinue.tools.schema import Schema
+
+
+class AgentTool(BaseTool):
+    """Delegates `request`, or the agent's `input_schema` as JSON, and returns the reply.
+
+    The agent shares the caller's state and sees none of its conversation. Its failure is a tool
+    error. With `skip_summarization`, its reply is the caller's reply.
+    """
+
+    reentrant = True
+
+    def __init__(
+        self,
+        agent: BaseAgent,
+        *,
+        skip_summarization: bool = False,
+        filters: Iterable[BaseFilter] = (),
+        filters_name: Iterable[str] = (),
+    ) -> None:
+        self.agents = agents_in([agent], "things that an AgentTool wraps")
+        super().__init__(agent.name, filters=filters, filters_name=filters_name)
+        self.agent = agent
+        self.read_only = agent.read_only
+        self.return_direct = skip_summarization
+        schema = getattr(agent, "input_schema", None)
+        self._schema = schema and Schema(schema, f"The input_schema of {agent.name!r}")
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        description = self.agent.description or f"Ask {self.agent.name}."
+        request = {"type": "string", "description": "The whole task: it sees nothing else."}
+        parameters = self._schema.parameters if self._schema else required(request=request)
+        return ToolSpec(self.name, description, parameters)
+
+    def validate(self, arguments: dict[str, Any]) -> str:
+        if self._schema:
+            return as_text(plain(self._schema.parse(self._schema.unwrap(arguments))))
+        return texts(arguments, "request")[0]
+
+    async def run(self, ctx: InvocationContext, arguments: str) -> Any:
+        return (await ctx.call(self.agent, arguments)).output
+
+
+def required(**properties: Any) -> dict[str, Any]:
+    """The schema of an object with exactly these properties."""
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+def texts(arguments: dict[str, Any], *names: str) -> list[str]:
+    """The arguments `names`, which must be all that there are, and all text."""
+    if set(arguments) != set(names) or not all(type(v) is str for v in arguments.values()):
+        raise BadCall(f"Give exactly these arguments, each as a string: {', '.join(names)}.")
+    return [arguments[name] for name in names]

@@ -1,0 +1,63 @@
+"""The tools that steer a run: end a cycle, ask the user, hand off."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from retinue.kernel.agent import BaseAgent
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.errors import UsageError
+from retinue.kernel.messages import ToolSpec
+from retinue.kernel.tool import BaseTool
+from retinue.tools.agent import required
+from retinue.tools.function import FunctionTool
+
+
+async def _exit_loop(tool_context: InvocationContext) -> str:
+    """End the loop. Call this only when the work needs no further change."""
+    tool_context.actions.escalate = True
+    return "The loop has ended."
+
+
+async def _ask_user(question: str, tool_context: InvocationContext) -> Any:
+    """Ask the user one question and wait for the answer. Use it when you cannot go on without."""
+    return await tool_context.ask(question)
+
+
+exit_loop = FunctionTool(_exit_loop, name="exit_loop", read_only=True)
+ask_user = FunctionTool(_ask_user, name="ask_user", read_only=True, reentrant=True)
+
+
+class Handoff(BaseTool):
+    idempotent = return_direct = quiet = transfers = True
+
+    def __init__(self, target: str, state_key: str, description: str) -> None:
+        super().__init__(f"transfer_to_{target}")
+        self.target = target
+        self.state_key = state_key
+        self.description = description
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        description = f"Pass the conversation to {self.target}. {self.description}".strip()
+        return ToolSpec(self.name, description, required())
+
+    async def run(self, ctx: InvocationContext, arguments: Any) -> str:
+        ctx.note_transfer(self.target)
+        ctx.state[self.state_key] = self.target
+        return f"Transferred to {self.target}."
+
+
+def handoff(
+    name: str | BaseAgent, state_key: str = "active_agent", *, description: str = ""
+) -> BaseTool:
+    """A tool, `transfer_to_<name>`, that writes `name` to `state_key` and ends its agent.
+
+    A graph's routers read the key. `description` tells the model when to use it.
+    """
+    if isinstance(name, BaseAgent):
+        return Handoff(name.name, state_key, description or name.description)
+    if not (isinstance(name, str) and name):
+        raise UsageError(f"handoff takes an agent or an agent's name, not {name!r}.")
+    return Handoff(name, state_key, description)
