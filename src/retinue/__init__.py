@@ -1,13 +1,19 @@
 """Systems of LLM agents that you can compose, pause, resume and test."""
 
 from retinue.agents import (
+    END,
+    START,
     ChainAgent,
     CycleAgent,
     FunctionAgent,
     LlmAgent,
     ParallelAgent,
+    StateGraph,
     Summary,
+    TeamAgent,
+    TransferAgent,
     Window,
+    handoff_graph,
 )
 from retinue.kernel import events
 from retinue.kernel.agent import BaseAgent
@@ -48,6 +54,8 @@ from retinue.sessions import Session, SessionService
 from retinue.tools import AgentTool, BaseTool, FunctionTool, ask_user, exit_loop, handoff
 
 __all__ = [
+    "END",
+    "START",
     "AgentError",
     "AgentRequest",
     "AgentTool",
@@ -89,12 +97,15 @@ __all__ = [
     "SessionPaused",
     "SessionService",
     "StateError",
+    "StateGraph",
     "StoreError",
     "Summary",
+    "TeamAgent",
     "ToolCall",
     "ToolError",
     "ToolRequest",
     "ToolSpec",
+    "TransferAgent",
     "Usage",
     "UsageError",
     "Window",
@@ -102,5 +113,6 @@ __all__ = [
     "events",
     "exit_loop",
     "handoff",
+    "handoff_graph",
     "register_filter",
 ]

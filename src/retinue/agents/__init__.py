@@ -3,12 +3,17 @@
 from retinue.agents.chain import ChainAgent
 from retinue.agents.cycle import CycleAgent
 from retinue.agents.function import FunctionAgent
+from retinue.agents.graph import END, START, StateGraph, handoff_graph
 from retinue.agents.llm import LlmAgent, Summary, Window
 from retinue.agents.parallel import ParallelAgent
+from retinue.agents.team import TeamAgent
+from retinue.agents.transfer import TransferAgent
 from retinue.kernel.agent import BaseAgent
 from retinue.kernel.context import InvocationContext
 
 __all__ = [
+    "END",
+    "START",
     "BaseAgent",
     "ChainAgent",
     "CycleAgent",
@@ -16,6 +21,10 @@ __all__ = [
     "InvocationContext",
     "LlmAgent",
     "ParallelAgent",
+    "StateGraph",
     "Summary",
+    "TeamAgent",
+    "TransferAgent",
     "Window",
+    "handoff_graph",
 ]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from retinue.agents.llm import prompts
 from retinue.agents.llm.builtins import OutputTool, TransferTool, roster
@@ -79,7 +80,7 @@ class LlmAgent(BaseAgent):
         self.default_transfer_message = default_transfer_message
         self.next_turn = next_turn
         self._schema = output_schema and Schema(output_schema, f"The output_schema of {name!r}")
-        self._offers: dict[tuple[BaseAgent, ...], Offer] = {}
+        self._offers: dict[tuple[tuple[str, str], ...], Offer] = {}
         Toolbox(name, self.tools)
         system([self])
 
@@ -87,12 +88,21 @@ class LlmAgent(BaseAgent):
         targets = transfer_targets(
             ctx, not self.disallow_transfer_to_parent, not self.disallow_transfer_to_peers
         )
-        if targets not in self._offers:
-            if len(self._offers) >= 64:  # Parents that are made for each request must not pile up.
+        # A description may come late, as a remote agent's does.
+        key = tuple((agent.name, agent.description) for agent in targets)
+        if (offer := self._offers.get(key)) is None:
+            if len(self._offers) >= 64:  # Those for parents made per request must not pile up.
                 self._offers = {}
-            self._offers[targets] = self._offer(targets)
-        offer = self._offers.get(targets) or self._offer(targets)
+            offer = self._offers[key] = self._offer(targets)
         return await Activation(self, offer, ctx).run()
+
+    def with_tools(self, tools: Tools) -> Self:
+        """A copy that has `tools` as well."""
+        other = copy.copy(self)
+        other.tools, other._offers = self.tools + as_tools(tools), {}
+        vars(other).pop("read_only", None)
+        Toolbox(self.name, other.tools)
+        return other
 
     def uses(self) -> Sequence[BaseAgent]:
         return [*self.sub_agents, *(agent for tool in self.tools for agent in tool.agents)]

@@ -94,7 +94,7 @@ class Activation:
         """The reply in a response that has no calls, or a `BadCall` that says what is wrong."""
         text, schema = response.text, self.offer.schema
         if response.finish == "malformed":
-            raise BadCall(prompts.BAD_REPLY)
+            raise BadCall(f"{prompts.BAD_REPLY} {text[:500]}".strip())
         if response.finish == "length" and not text.strip():
             raise BadCall(prompts.CUT_REPLY)
         if schema is None:

@@ -1,0 +1,73 @@
+"""A leader that delegates to members."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from retinue.agents.llm import LlmAgent, prompts
+from retinue.agents.llm.agent import Instruction, Tools, as_tools
+from retinue.agents.llm.builtins import roster
+from retinue.kernel.agent import BaseAgent, agents_in
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.errors import UsageError, choices
+from retinue.kernel.messages import ToolSpec
+from retinue.kernel.model import ModelChoice
+from retinue.kernel.tool import BadCall, BaseTool
+from retinue.tools.agent import required, texts
+
+
+class TeamAgent(LlmAgent):
+    """A leader that calls `delegate_to_member(member_name, task)` until it can answer.
+
+    A member, which may be any agent, sees only its task. `tools` are the leader's own. The leader
+    is an `LlmAgent`, and takes its other options.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        members: Iterable[BaseAgent],
+        model: ModelChoice | None = None,
+        instruction: Instruction = "",
+        tools: Tools = (),
+        **options: Any,
+    ) -> None:
+        self.members = agents_in(members, f"members of {name!r}")
+        if not self.members:
+            raise UsageError(f"The TeamAgent {name!r} needs at least one member.")
+        tools = [DelegateTool(self.members), *as_tools(tools)]
+        super().__init__(name, model=model, instruction=instruction, tools=tools, **options)
+
+    def guidance(self) -> list[str]:
+        return [prompts.TEAM.format(agents=roster(self.members))]
+
+
+class DelegateTool(BaseTool):
+    reentrant = True
+
+    def __init__(self, members: tuple[BaseAgent, ...]) -> None:
+        super().__init__("delegate_to_member")
+        self.agents = members
+        self.members = {member.name: member for member in members}
+        self.read_only = all(member.read_only for member in members)
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        name, task = {"type": "string", "enum": list(self.members)}, {"type": "string"}
+        return ToolSpec(self.name, prompts.TEAM_TOOL, required(member_name=name, task=task))
+
+    def only_reads(self, arguments: dict[str, Any]) -> bool:
+        member = self.members.get(str(arguments.get("member_name")))
+        return member is None or member.read_only
+
+    def validate(self, arguments: dict[str, Any]) -> tuple[BaseAgent, str]:
+        name, task = texts(arguments, "member_name", "task")
+        if name not in self.members:
+            raise BadCall(f"There is no member {name!r}. {choices(name, self.members)}")
+        return self.members[name], task
+
+    async def run(self, ctx: InvocationContext, arguments: tuple[BaseAgent, str]) -> Any:
+        return (await ctx.call(*arguments)).output

@@ -1,0 +1,88 @@
+"""Transfers for an agent that cannot make them itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Unpack
+
+from retinue.agents.llm import prompts, template
+from retinue.agents.llm.agent import transfer_targets
+from retinue.agents.llm.builtins import TransferTool, roster
+from retinue.agents.llm.loop import FORGIVEN, gave_up
+from retinue.agents.llm.toolbox import Toolbox
+from retinue.kernel.agent import AgentOptions, BaseAgent, agents_in, system
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
+from retinue.kernel.model import ModelChoice, check_model, model_step
+
+
+class TransferAgent(BaseAgent):
+    """Runs `agent`. If it has `sub_agents`, its model then picks who goes on, or nobody.
+
+    The model may pick a sub-agent, or under an `LlmAgent` the parent or a peer, by
+    `transfer_instruction` or by default rules. Its deliberation stays out of the conversation.
+    """
+
+    def __init__(
+        self,
+        agent: BaseAgent,
+        *,
+        model: ModelChoice | None = None,
+        sub_agents: Iterable[BaseAgent] | None = None,
+        transfer_instruction: str = "",
+        **options: Unpack[AgentOptions],
+    ) -> None:
+        (self.agent,) = agents_in([agent], "things that a TransferAgent wraps")
+        listed = agents_in(sub_agents or (), "sub_agents of a TransferAgent")
+        others = [sub for sub in listed if sub is not agent]
+        super().__init__(f"transfer_{agent.name}", sub_agents=others, **options)
+        check_model(model)
+        self.model = model
+        self.transfer_instruction = transfer_instruction
+        system([self])
+
+    @property
+    def description(self) -> str:
+        # Read late, since a remote target learns its own from its card.
+        return self._description or self.agent.description
+
+    @description.setter
+    def description(self, text: str) -> None:
+        self._description = text
+
+    def uses(self) -> Sequence[BaseAgent]:
+        return [self.agent, *self.sub_agents]
+
+    async def run(self, ctx: InvocationContext) -> Reply:
+        reply = await ctx.call(self.agent)
+        if reply.escalated or not self.sub_agents:
+            return reply
+        return reply.replace(transfer=await self._choose(ctx))
+
+    async def _choose(self, ctx: InvocationContext) -> str | None:
+        targets = transfer_targets(ctx)
+        toolbox = Toolbox(self.name, [TransferTool(targets)])
+        notes: list[Message] = []
+
+        async def build(ctx: InvocationContext) -> ModelRequest:
+            rules = template.fill(self.transfer_instruction, ctx) or prompts.ROUTE_RULES
+            text = prompts.ROUTE.format(target=self.agent.name, agents=roster(targets), rules=rules)
+            messages = ctx.messages + notes
+            return ModelRequest(instruction=text, messages=messages, tools=toolbox.specs)
+
+        def fault(response: ModelResponse) -> str | None:
+            if not response.tool_calls and response.finish != "stop":
+                return prompts.BAD_REPLY
+            return toolbox.fault(response.tool_calls[:1])
+
+        def check(response: ModelResponse) -> None:
+            if len(notes) == FORGIVEN and (last := fault(response)):
+                raise gave_up(last)
+
+        while True:
+            response = await model_step(ctx, build, private=True, check=check)
+            if not (reason := fault(response)):
+                return (
+                    response.tool_calls[0].arguments["agent_name"] if response.tool_calls else None
+                )
+            notes.append(Message("user", prompts.BAD_OUTPUT.format(reason=reason, guidance="")))
