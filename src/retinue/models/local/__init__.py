@@ -1,0 +1,5 @@
+"""A real model with no key and no GPU: llama.cpp, inside this process."""
+
+from retinue.models.local.model import LocalModel
+
+__all__ = ["LocalModel"]
