@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import random
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -66,7 +67,8 @@ class Holds:
                 f"Session {header.id!r} is held by the run that is asking for it, so it would wait "
                 "for ever. Use ctx.call to run another agent, or give it a session of its own."
             )
-        store, key = self.store, (self.store.location, header.uid)
+        # A forked child must not queue behind its copy of the parent's writers.
+        store, key = self.store, (os.getpid(), self.store.location, header.uid)
         leases: list[Lease] = []
 
         async def acquire() -> None:

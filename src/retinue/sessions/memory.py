@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from retinue.kernel.errors import StoreError
-from retinue.sessions.store import Batch, Header, Lease, Store
+from retinue.sessions.store import Batch, Header, Lease, Store, lost
 
 
 @dataclass(slots=True)
@@ -120,7 +119,7 @@ class MemoryStore(Store):
     def _held(self, lease: Lease) -> Entry:
         entry = self._entry(lease.header)
         if entry is None or entry.fence != lease.fence or entry.on_cancel is None:
-            raise StoreError(f"This writer no longer holds session {lease.header.id!r}.")
+            raise lost(lease)
         return entry
 
     def _publish(self, header: Header, values: Mapping[str, bytes | None]) -> None:

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from retinue.kernel.errors import StoreError
 from retinue.kernel.messages import Value
 
 
@@ -118,3 +119,12 @@ class Store(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Free connections and threads. A later call opens them again."""
+
+
+def lost(lease: Lease) -> StoreError:
+    """The refusal of a writer whose lease has ended."""
+    return StoreError(
+        f"This writer no longer holds session {lease.header.id!r}, so it stored nothing more. Its "
+        "process was probably suspended for so long that another took the session over. Read the "
+        "session to see where it stands."
+    )

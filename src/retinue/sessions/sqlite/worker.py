@@ -1,0 +1,247 @@
+"""The thread that does all of a store's waiting, so that no event loop has to."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import sqlite3
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from time import monotonic, sleep
+from typing import Any, TypeVar
+
+from retinue.kernel.errors import StoreError
+from retinue.sessions.sqlite import file
+from retinue.sessions.sqlite.leases import Leases
+
+T = TypeVar("T")
+
+PATIENCE = 30.0  # How long a job waits for another process's transaction.
+SLICE = 0.05  # After this long a transaction takes on no more jobs, so others get their turn.
+TICK = 0.1  # How often the leases are looked after.
+IDLE = 5.0  # With nothing to do for this long, the thread closes the file and ends.
+
+
+@dataclass(slots=True)
+class Job:
+    work: Callable[[sqlite3.Connection], Any]
+    future: asyncio.Future[Any]
+    deadline: float
+    write: bool
+    sync: bool
+    committed: Callable[[Any], None] | None
+    done: bool = False
+    result: Any = None
+    error: StoreError | None = None
+
+
+class Worker:
+    """Runs jobs on one connection. The writes that are queued together share a commit.
+
+    The thread starts when there is work and ends when there is none, so a store needs no closing.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.reset()
+
+    def reset(self) -> None:
+        self.leases = Leases()
+        self.using = threading.Lock()  # Held by whoever touches the connection.
+        self._db: sqlite3.Connection | None = None
+        self._syncing = False
+        self._queue: SimpleQueue[Job | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._closing = False
+
+    def submit(
+        self,
+        work: Callable[[sqlite3.Connection], T],
+        *,
+        write: bool = False,
+        sync: bool = False,
+        patience: float | None = None,
+        committed: Callable[[T], None] | None = None,
+    ) -> asyncio.Future[T]:
+        """Queue `work`, which is done even if the future is cancelled.
+
+        It may be rolled back and run again, so it must change only the database. `committed` gets
+        its final result, in the thread.
+        """
+        future = asyncio.get_running_loop().create_future()
+        deadline = monotonic() + (patience or PATIENCE)
+        with _roster:
+            if self._thread is None:
+                thread = threading.Thread(target=self._serve, name="retinue-sqlite", daemon=True)
+                thread.start()
+                self._thread = thread
+                _running.add(self)
+            self._closing = False
+            self._queue.put(Job(work, future, deadline, write, sync, committed))
+        return future
+
+    async def close(self) -> None:
+        """Wait for the thread to end, unless the store is still in use."""
+        with _roster:
+            thread, self._closing = self._thread, True
+            if thread is not None:
+                self._queue.put(None)
+        while thread and thread.is_alive() and self._closing and not self.leases.held:  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+
+    def disconnect(self) -> None:
+        db, self._db, self._syncing = self._db, None, False
+        if db is not None:
+            with suppress(sqlite3.Error):
+                db.close()
+
+    def _serve(self) -> None:
+        jobs: list[Job] = []
+        active = tended = monotonic()
+        while True:
+            jobs += self._take(wait=not jobs)
+            now = monotonic()
+            if jobs or self.leases.held:
+                active = now
+            elif (self._closing or now - active > IDLE) and self._retire():
+                return
+            with self.using:
+                self._perform(jobs)
+                if self.leases.held and now - tended >= TICK:
+                    tended = now
+                    with suppress(sqlite3.Error, OSError, StoreError):  # The next tick tries again.
+                        self.leases.tend(self._connect(sync=False))
+            _report([job for job in jobs if job.done])
+            if jobs := [job for job in jobs if not job.done]:
+                sleep(0.001)
+
+    def _take(self, *, wait: bool) -> list[Job]:
+        taken = []
+        with suppress(Empty):
+            taken.append(self._queue.get(wait, TICK))
+        while not self._queue.empty():
+            taken.append(self._queue.get())
+        return [job for job in taken if job is not None]
+
+    def _retire(self) -> bool:
+        with self.using:
+            self.disconnect()
+        with _roster:
+            if not self._queue.empty():
+                return False
+            self._thread = None
+            _running.discard(self)
+            return True
+
+    def _perform(self, jobs: list[Job]) -> None:
+        """Do what can be done now. A write that must wait holds up no read and no lease."""
+        end = monotonic() + SLICE
+        for job in jobs:
+            if not job.write and monotonic() < end:
+                self._attempt([job])
+        if writes := [job for job in jobs if job.write]:
+            self._attempt(writes)
+
+    def _attempt(self, jobs: list[Job]) -> None:
+        try:
+            results = self._transact(jobs) if jobs[0].write else [jobs[0].work(self._connect())]
+        except Exception as error:
+            busy = file.is_busy(error)
+            for job in jobs:
+                if len(jobs) > 1 and not busy:
+                    self._attempt([job])  # One job's failure is not its neighbours'.
+                    if not job.done:
+                        break
+                elif not busy or monotonic() > job.deadline:
+                    job.done, job.error = True, file.explain(error, self.path)
+        else:
+            for job, result in zip(jobs, results, strict=False):
+                job.done, job.result = True, result
+                if job.committed is not None:
+                    job.committed(result)
+
+    def _transact(self, jobs: list[Job]) -> list[Any]:
+        """Commit the first job, and as many more as there is time for."""
+        db = self._connect(sync=any(job.sync for job in jobs))
+        db.execute("BEGIN IMMEDIATE")
+        results, end = [], monotonic() + SLICE
+        with db:
+            for job in jobs:
+                results.append(job.work(db))
+                if monotonic() > end:
+                    break
+        return results
+
+    def _connect(self, *, sync: bool | None = None) -> sqlite3.Connection:
+        if self._db is None:
+            self._db = file.connect(self.path)
+        if sync is not None and sync != self._syncing:
+            self._db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+            self._syncing = sync
+        return self._db
+
+
+def _report(jobs: list[Job]) -> None:
+    """Wake each loop once, however many of its jobs are done."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[Job]] = {}
+    for job in jobs:
+        by_loop.setdefault(job.future.get_loop(), []).append(job)
+    for loop, done in by_loop.items():
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(_settle, done)
+
+
+def _settle(jobs: list[Job]) -> None:
+    for job in jobs:
+        if job.future.cancelled():
+            continue
+        if job.error is None:
+            job.future.set_result(job.result)
+        else:
+            job.future.set_exception(job.error)
+
+
+_roster = threading.Lock()  # Guards the starting and ending of threads.
+_running: set[Worker] = set()
+
+
+def _before_fork() -> None:
+    # SQLite notes its locks per process. A child that inherited the notes without the locks could
+    # write to a log that the parent then deletes, even through a new connection.
+    _roster.acquire()
+    for worker in _running:
+        worker.using.acquire()
+        worker.disconnect()
+
+
+def _after_fork_in_parent() -> None:
+    for worker in _running:
+        worker.using.release()
+    _roster.release()
+
+
+def _after_fork_in_child() -> None:
+    while _running:
+        _running.pop().reset()
+    _roster.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )
+
+
+@atexit.register
+def _close_all() -> None:
+    """Fold each log into its file, so that a store that was never closed is one file too."""
+    for worker in list(_running):
+        if worker.using.acquire(timeout=2):
+            worker.disconnect()
+            worker.using.release()
