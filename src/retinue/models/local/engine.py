@@ -95,7 +95,8 @@ class Engine:
         )
 
     def close(self) -> None:
-        del self._server
+        with self.turn:
+            del self._server
 
     def _ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
         # The binding has no call for these. http.client, unlike others, never uses a proxy.
@@ -159,6 +160,8 @@ def start_server(path: Path, context: int, threads: int, key: str) -> Any:
 
 @atexit.register
 def unload() -> None:
+    """A thread that is still inside llama.cpp when the interpreter ends would crash it."""
     stop_all()
-    while engines:
-        engines.popitem()[1].close()
+    with loading:
+        while engines:
+            engines.popitem()[1].close()

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import HfApi, RepoFile, get_session, hf_hub_url
+from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from retinue.kernel.errors import ModelError
@@ -47,17 +47,20 @@ class RemoteFile:
 
 def list_files(repository: str) -> list[RemoteFile]:
     """The files at the top of a repository."""
+    # The client's own listing has no timeout, and tries a dead network for half a minute.
+    url = f"{constants.ENDPOINT}/api/models/{repository}/tree/main"
     try:
-        entries = list(HfApi().list_repo_tree(repository))
+        response = get_session().get(
+            url, headers=build_hf_headers(), follow_redirects=True, timeout=STALL_SECONDS
+        )
+        response.raise_for_status()
+        return [
+            RemoteFile(repository, e["path"], e["size"], e["oid"], e.get("lfs", {}).get("oid"))
+            for e in response.json()
+            if e["type"] == "file" and Path(e["path"]).name == e["path"]
+        ]
     except Exception as error:
         raise failure(repository, error) from error
-    return [
-        RemoteFile(
-            repository, file.path, file.size, file.blob_id, file.lfs.sha256 if file.lfs else None
-        )
-        for file in entries
-        if isinstance(file, RepoFile) and Path(file.path).name == file.path
-    ]
 
 
 def download(files: Sequence[RemoteFile], folder: Path, text: str, job: Job) -> None:

@@ -16,7 +16,7 @@ from retinue.kernel.events import Event, Progress
 T = TypeVar("T")
 
 logger = logging.getLogger("retinue")
-running: dict[Job, threading.Thread] = {}
+running: set[Job] = set()
 
 
 class Stopped(BaseException):
@@ -42,11 +42,11 @@ class Job:
             except BaseException as error:
                 future.set_exception(error)
             finally:
-                del running[self]
+                running.remove(self)
 
+        running.add(self)
         # Not the loop's executor: a queue of slow calls would starve the tools that share it.
-        thread = running[self] = threading.Thread(target=main, name="retinue-local", daemon=True)
-        thread.start()
+        threading.Thread(target=main, name="retinue-local", daemon=True).start()
         try:
             return await asyncio.wrap_future(future)
         finally:
@@ -84,9 +84,5 @@ class Job:
 
 
 def stop_all() -> None:
-    """Stop every job and wait for it, so that none is inside llama.cpp when that is unloaded."""
-    jobs = running.copy()
-    for job in jobs:
+    for job in running.copy():
         job.stopped.set()
-    for thread in jobs.values():
-        thread.join()

@@ -27,7 +27,7 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(\w[\w.-]*\.gguf))?")
 def locate(name: str, job: Job) -> Path:
     """Find, fetch or convert the model. Once it is in the cache, this needs no network."""
     path = Path(os.path.expanduser(name))
-    if path.is_dir():
+    if name and path.is_dir():
         return from_folder(path, job)
     if path.is_file():
         return checked(path)
