@@ -1,0 +1,73 @@
+"""What a remote has yet to hear of a conversation.
+
+Each of its replies carries a note: the remote context that gave it, and what that context was told.
+The notes go wherever the conversation goes, so a delegation starts with none, and branches and
+resumed runs need no bookkeeping of their own.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from retinue.kernel.data import digest
+from retinue.kernel.history import GO_ON
+from retinue.kernel.messages import Message
+
+NOTE = "a2a"
+
+
+class Briefing:
+    """The `text` to send to the remote `name`, and the `context` to send it in, if it has one.
+
+    Only notes made for the same `owner` count. A fork has another, so it starts a context of its
+    own, which is told the whole conversation.
+    """
+
+    def __init__(self, name: str, owner: str, messages: Sequence[Message]) -> None:
+        self._name = name
+        self._owner = owner
+        notes = {n: note for n, m in enumerate(messages) if (note := self._note(m))}
+        self.context: str = notes[max(notes)]["context"] if notes else ""
+        known = {n: note for n, note in notes.items() if note["context"] == self.context != ""}
+        turns = [n for n, m in enumerate(messages) if m.role == "user" and not m.agent]
+        # It has heard all that came before the turn in which it last spoke. Within that turn a
+        # position says nothing, since parallel branches are merged in ahead of its reply.
+        start = max(n for n in turns if n < max(known)) + 1 if known else 0
+        heard = Counter(mark for n, note in known.items() if n >= start for mark in note["heard"])
+        lines: list[str] = []
+        self._heard: list[str] = []
+        for n, message in enumerate(messages[start:], start):
+            if n in known or not self._audible(message):
+                continue
+            line = message.text if n == turns[-1] else _labelled(message)
+            mark = digest(line)
+            if heard[mark]:
+                heard[mark] -= 1
+                continue
+            lines.append(line)
+            if n > turns[-1]:
+                self._heard.append(mark)
+        self.text = "\n\n".join(lines) or GO_ON
+
+    def reply(self, text: str, context: str) -> Message:
+        """The remote's reply, with the note that the next briefing starts from."""
+        note = {"owner": self._owner, "context": context, "heard": self._heard}
+        return Message("assistant", text, self._name, opaque={NOTE: note})
+
+    def _note(self, message: Message) -> dict[str, Any] | None:
+        note = (message.opaque or {}).get(NOTE)
+        return (
+            note if note and message.agent == self._name and note["owner"] == self._owner else None
+        )
+
+    def _audible(self, message: Message) -> bool:
+        # Tool calls and their results stay here: a remote is often somebody else's service.
+        if message.role == "user":
+            return bool(message.text.strip()) and message.agent in ("", self._name)
+        return message.role == "assistant" and bool(message.text.strip())
+
+
+def _labelled(message: Message) -> str:
+    return f"[{'user' if message.role == 'user' else message.agent}]: {message.text}"
