@@ -1,0 +1,73 @@
+import pytest
+
+from retinue import AgentError, ChainAgent, LlmAgent, Runner, Summary, Window
+from retinue.testing import FunctionModel, call
+from tests.parts import always, fails, read, run
+from tests.provider import Provider
+
+
+def look_up(city: str):
+    return f"Sun in {city}"
+
+
+async def test_a_window_keeps_the_last_messages():
+    runner = Runner(agent := always("a", "Hi", history=Window(3)))
+    for message in "One", "Two", "Three":
+        await runner.run(message, session_id="s")
+    assert read(agent) == [("user", "Two"), ("assistant", "Hi"), ("user", "Three")]
+
+
+@pytest.mark.parametrize("size", range(1, 11))
+@pytest.mark.parametrize("blunt", [False, True])
+async def test_no_cut_separates_a_call_from_its_result(size, blunt):
+    def history(messages):
+        return messages[-size:] if size % 2 else messages[:size]
+
+    turn = [[call("look_up", city="Faro"), call("look_up", city="Beja")], "Warm"]
+    with Provider(turn * 3) as provider:
+        options = {"history": history if blunt else size, "tools": [look_up]}
+        runner = Runner(LlmAgent("a", model=provider.model(), **options))
+        for number in range(3):
+            await runner.run(f"Question {number}", session_id="s")
+
+    assert not provider.refused and "interrupted" not in str(provider.requests)
+    assert blunt or "Question 2" in str(provider.requests[-1])
+
+
+async def test_a_function_may_be_async_and_take_the_context():
+    async def only_users(messages, ctx):
+        return [m for m in messages if m.role == ctx.state["role"]]
+
+    agent = always("a", "Hi", history=only_users)
+    await run(ChainAgent("c", sub_agents=[always("b", "Noise"), agent]), state={"role": "user"})
+    assert read(agent) == [("user", "Hello")]
+
+    with pytest.raises(AgentError, match="must return a list of Messages"):
+        await run(always("a", "Hi", history=lambda messages: None))
+
+
+async def test_a_summary_is_paid_for_once_and_builds_on_the_last():
+    writer = FunctionModel(lambda request: f"Summary {len(writer.requests)}")
+    agent = always("a", "Hi", history=Summary(after=6, keep=1, model=writer))
+    runner = Runner(agent)
+    paid = [(await runner.run(f"Q{n}", session_id="s")).usage.requests for n in range(8)]
+
+    assert paid == [1, 1, 1, 2, 1, 1, 2, 1]
+    again = writer.requests[1].messages[0].text
+    assert "Summary 1" in again and "Q3" in again and "Q2" not in again
+    assert read(agent)[0][1].endswith("Summary 2\n\nQ6")
+    session = await runner.session_service.get_session(session_id="s")
+    assert (session.state, len(session.messages)) == ({}, 16)
+
+
+async def test_a_resume_does_not_summarise_again():
+    writer = FunctionModel(lambda request: "Short")
+    answers = iter([OSError("down"), "Hi"])
+    model = FunctionModel(lambda request: next(answers))
+    agent = LlmAgent("a", model=model, history=Summary(after=2, keep=1, model=writer))
+    runner = Runner(ChainAgent("c", sub_agents=[fails("x", 0), fails("y", 0), agent]))
+    with pytest.raises(AgentError, match="down"):
+        await runner.run("Go", session_id="s")
+
+    assert ((await runner.resume("s")).text, len(writer.requests)) == ("Hi", 1)
+    assert model.requests[0] == model.requests[1]

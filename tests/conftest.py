@@ -1,0 +1,35 @@
+"""Rules that hold for every test."""
+
+import ipaddress
+import os
+import socket
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(request, monkeypatch):
+    """No test may reach beyond this machine, or pick up a developer's keys."""
+    if request.node.get_closest_marker("real_model"):
+        return
+    for name in list(os.environ):
+        if name.upper().endswith(("_API_KEY", "_BASE_URL", "_PROXY")) or name == "RETINUE_MODEL":
+            monkeypatch.delenv(name)
+    connect = socket.socket.connect
+
+    def guarded(sock, address):
+        if isinstance(address, tuple) and address[0] != "localhost":
+            assert ipaddress.ip_address(address[0]).is_loopback, f"a test reached for {address}"
+        return connect(sock, address)
+
+    monkeypatch.setattr(socket.socket, "connect", guarded)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs all that the tests need, so there only absent outside files excuse a skip."""
+    report = yield
+    skipped = report.skipped and not hasattr(report, "wasxfail")
+    if skipped and os.environ.get("CI") and "shared" not in str(report.longrepr):
+        report.outcome = "failed"
+    return report

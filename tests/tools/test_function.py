@@ -1,0 +1,187 @@
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import datetime
+import functools
+import threading
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+
+from retinue import (
+    AgentError,
+    AgentTool,
+    ChainAgent,
+    FunctionTool,
+    InvocationContext,
+    LlmAgent,
+    ToolError,
+    UsageError,
+)
+from retinue.testing import call
+from tests.parts import llm, read, results, run, writes
+
+
+class Guest(pydantic.BaseModel):
+    title: str
+
+
+def book(
+    day: datetime.date,
+    /,
+    guest: Guest,
+    ctx: InvocationContext,
+    schema: Literal["in", "out"] = "in",
+    _seats: Annotated[int, pydantic.Field(ge=1, description="How many")] = 2,
+):
+    """Book a table.
+
+    Args:
+        day: When to come.
+    """
+    ctx.state["booked"] = day
+    return [day.year, guest.title, schema, _seats]
+
+
+async def told(tool, /, **arguments):
+    """What the model reads after it calls `tool`."""
+    tool = tool if isinstance(tool, FunctionTool) else FunctionTool(tool)
+    await run(agent := llm("a", call(tool.name, **arguments), "Done", tools=[tool]))
+    return results(agent)[0]
+
+
+def test_the_schema_comes_from_the_signature_and_the_docstring():
+    spec = FunctionTool(book).spec
+    fields = spec.parameters["properties"]
+
+    assert (spec.name, spec.description) == ("book", "Book a table.")
+    assert (list(fields), spec.parameters["required"]) == (
+        ["day", "guest", "schema", "_seats"],
+        ["day", "guest"],
+    )
+    assert fields["day"] == {"description": "When to come.", "format": "date", "type": "string"}
+    assert fields["_seats"]["description"] == "How many"
+    assert list(spec.parameters["$defs"]["Guest"]["properties"]) == ["title"]
+
+
+async def test_arguments_arrive_typed():
+    assert await told(book, day="2030-01-02", guest={"title": "Dr"}) == '[2030, "Dr", "in", 2]'
+
+
+async def test_bad_arguments_are_each_explained_and_nothing_runs():
+    text = await told(book, day="soon", _seats=0, table=4)
+    for problem in "day: Input should be", "guest: Field required", "_seats: Input", "table: Extra":
+        assert problem in text
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (0, "0"),
+        (False, "false"),
+        (None, "null"),
+        ([], "[]"),
+        (float("nan"), "nan"),
+        ("\udc80", "\ufffd"),
+    ],
+    ids=ascii,
+)
+async def test_every_result_reaches_the_model(value, text):
+    assert await told(lambda: value) == text
+
+
+async def test_a_tools_errors_go_to_the_model_and_are_never_malformed_replies():
+    def pay(n: int):
+        raise ToolError("The card has expired") if n else KeyError("card")
+
+    agent = llm("a", *[call("pay", n=n) for n in range(6)], "Sorry", tools=[pay])
+    assert (await run(agent)).text == "Sorry"
+    assert results(agent)[:2] == ["KeyError: 'card'", "The card has expired"]
+
+
+async def test_partials_objects_and_open_signatures():
+    def greet(name: str, key: str, tool_context, **more):
+        return [name, key, more, type(tool_context).__name__]
+
+    class Counter:
+        async def __call__(self, n: int):
+            return n + 1
+
+    fixed = functools.partial(greet, key="mine")
+    text = await told(fixed, name="x", key="theirs", tool_context="theirs", mood=1)
+    assert text == '["x", "mine", {"mood": 1}, "InvocationContext"]'
+    assert await told(Counter(), n=1) == "2"
+
+
+async def test_sync_tools_run_in_threads_with_the_callers_context():
+    request_id, barrier = contextvars.ContextVar("id"), threading.Barrier(40)
+
+    def meet():
+        barrier.wait(10)
+        return request_id.get()
+
+    request_id.set("r1")
+    agent = llm("a", [call("meet")] * 40, "Done", tools=[FunctionTool(meet, read_only=True)])
+    await run(agent)
+    assert results(agent) == ["r1"] * 40
+
+
+@pytest.mark.parametrize(("at_once", "order"), [(False, "aAbcBCdD"), (True, "abcdABCD")])
+async def test_neighbouring_read_only_calls_run_at_once(at_once, order):
+    log = []
+
+    async def work(name: str):
+        log.append(name)
+        await asyncio.sleep(0.01)
+        log.append(name.upper())
+
+    tools = [FunctionTool(work, name="write"), FunctionTool(work, name="read", read_only=True)]
+    calls = [
+        call(tool, name=n)
+        for tool, n in zip(["write", "read", "read", "write"], "abcd", strict=True)
+    ]
+    await run(llm("a", calls, "Done", tools=tools, parallel_tool_calls=at_once))
+    assert "".join(log) == order
+
+
+async def test_return_direct_ends_only_its_own_agent():
+    total = FunctionTool(lambda: {"total": 3}, name="total", return_direct=True)
+    first = llm("first", call("total"), tools=[total], output_key="k")
+    second = llm("second", call("x"), "Done", tools=[FunctionTool(lambda: 1, name="x")])
+
+    result = await run(ChainAgent("c", sub_agents=[first, second]))
+    assert (result.text, result.state) == ("Done", {"k": {"total": 3}})
+
+
+async def test_only_a_reentrant_tool_may_use_verbs():
+    async def consult(tool_context):
+        return (await tool_context.call(writes("expert"), "Help")).text
+
+    assert "reentrant=True" in await told(consult)
+    assert await told(FunctionTool(consult, reentrant=True)) == "expert"
+
+
+@pytest.mark.parametrize("skip", [False, True])
+async def test_an_agent_tool_shares_state_but_no_history(skip):
+    inner = llm("翻译 agent", "Olá", instruction="Into {language}", output_key="done")
+    tool = AgentTool(agent=inner, skip_summarization=skip)
+    outer = llm("outer", call(tool.name, request="Hi"), "It is Olá", tools=[tool])
+
+    result = await run(outer, state={"language": "pt"})
+
+    assert tool.name.isascii() and " " not in tool.name
+    assert (inner.model.requests[0].instruction, read(inner)) == ("Into pt", [("user", "Hi")])
+    assert (result.text, result.state["done"]) == ("Olá" if skip else "It is Olá", "Olá")
+
+
+async def test_tools_that_cannot_work_are_refused():
+    def opaque(lock: threading.Event): ...
+
+    with pytest.raises(AgentError, match="tool opaque has no JSON Schema"):
+        await told(opaque)
+    with pytest.raises(UsageError, match="two tools named 'book'"):
+        LlmAgent("a", tools=[book, book])
+    with pytest.raises(UsageError, match="generator"):
+        FunctionTool(lambda: (yield))
