@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 from retinue.kernel import calls, context, outputs
 from retinue.kernel.agent import BaseAgent
-from retinue.kernel.errors import AgentError, Halt, UsageError
+from retinue.kernel.errors import AgentError, Halt, StateError, UsageError
 from retinue.kernel.events import Warned
 from retinue.kernel.frame import Frame, as_agent_error
 from retinue.kernel.messages import Message, Reply
-from retinue.kernel.records import Done, Write
+from retinue.kernel.records import Done, Failure, Write, child_key
 from retinue.kernel.scope import HIDDEN, Reducers, Scope
 
 Branch: TypeAlias = (
@@ -21,6 +21,9 @@ Branch: TypeAlias = (
     " | Callable[[context.InvocationContext], Awaitable[Any]]"
 )
 Work = Callable[[Frame], Awaitable[Reply]]
+
+# A timeout of the caller's own is recorded after the branches, since some may never have begun.
+TIMEOUT = "timeout of parallel"
 
 
 def check_options(max_concurrency: int | None, on_error: str, reducers: Reducers | None) -> None:
@@ -48,12 +51,24 @@ async def parallel(
         reducers = {**reducers, **parent.scope.reducers} if reducers else parent.scope.reducers
         frames = [_fork(parent, name, reducers) for name, _ in plans]
         ends: dict[str, Done | BaseException] = {}
-        queue = zip(frames, (work for _, work in plans), strict=True)
+        turn = parent.run.turn
+        queue: Iterator[tuple[Frame, Work]] = zip(frames, (w for _, w in plans), strict=True)
+        if timed_out := turn.seen.get(child_key(parent.key, parent.count)) == TIMEOUT:
+            queue = (pair for pair in queue if pair[0].key in turn.done)
         try:
             width = min(max_concurrency or len(frames), len(frames))
             await _together([partial(_work_through, queue, ends)] * width)
+        except asyncio.CancelledError:
+            if not parent.run.stop:
+                mark = parent.child()
+                mark.expect(TIMEOUT)
+                mark.report(Failure("TimeoutError", "", parent.place.path, timed_out=True))
+            raise
         finally:
             _merge(parent, frames, [name for name, _ in plans], reducers)
+        if timed_out:
+            parent.child()
+            raise TimeoutError
         return _replies(parent, [ends[frame.key] for frame in frames])
     finally:
         parent.end_verb()
@@ -76,9 +91,11 @@ def _plan(parent: Frame, branch: Any, forgiving: bool) -> tuple[str, Work]:
     async def work(frame: Frame) -> Reply:
         try:
             if agent is not None:
-                return outputs.store(frame, await calls.call(frame, agent, message))
-            result = await branch(context.InvocationContext(frame))
-            return outputs.store(frame, outputs.as_reply(result, name))
+                reply = await calls.call(frame, agent, message)
+            else:
+                reply = outputs.as_reply(await branch(context.InvocationContext(frame)), name)
+            # Stored as nobody's, since the output_schema of the agent that forked does not apply.
+            return outputs.store(frame, reply.replace(agent="")).replace(agent=reply.agent)
         except Exception as error:
             if not forgiving:
                 raise
@@ -126,10 +143,14 @@ def _merge(parent: Frame, frames: list[Frame], names: list[str], reducers: Reduc
     scope, fork = parent.scope, len(parent.messages)
     merged = Scope(scope.values, reducers)
     writers: dict[str, int] = {}
+    halt = None
     for number, frame in enumerate(frames):
         parent.messages += frame.messages[fork:]
         for write in frame.scope.changes:
-            merged.apply(write)
+            try:
+                merged.apply(write)
+            except Exception as error:
+                halt = _reducer_failed(parent, write.key, error)
             key, earlier = write.key, writers.get(write.key, number)
             writers[key] = number
             if earlier != number and key not in reducers and not key.startswith(HIDDEN):
@@ -144,6 +165,20 @@ def _merge(parent: Frame, frames: list[Frame], names: list[str], reducers: Reduc
         # A reducer is code, so its result is recorded for those who read the journal without it.
         if key in reducers and key not in scope.reducers and key in scope.values:
             parent.write(Write(key, scope.values[key]))
+    if halt:
+        raise halt
+
+
+def _reducer_failed(parent: Frame, key: str, error: Exception) -> Halt:
+    """End the run: a merge that lost an update is no state to go on from, or to replay."""
+    path = parent.place.path
+    failed = StateError(
+        f"The reducer of {key!r} failed with {as_agent_error(error, path).reason}. "
+        "Make it take what the branches wrote, then resume.",
+        path=path,
+    )
+    failed.__cause__ = error
+    return parent.run.halt(failed)
 
 
 def _replies(parent: Frame, ends: list[Done | BaseException]) -> list[Reply]:

@@ -187,8 +187,7 @@ class Frame:
         if failure := done.failure:
             if failure.timed_out:
                 raise TimeoutError
-            kind = Denied if failure.type_name == "Denied" else AgentError
-            raise kind(failure.message, type_name=failure.type_name, path=failure.path)
+            raise _error(failure.message, failure.type_name, failure.path)
         return done
 
     async def _fail(self, error: BaseException) -> BaseException:
@@ -211,18 +210,30 @@ class Frame:
         parent.unsettled += self.unsettled
         if self.waiting:
             parent.waiting = True
-        elif self.key not in self.run.turn.done:
-            failure = Failure(failed.type_name, failed.message, failed.path, timed_out)
-            done = Done(self.key, self.what, None, self.effects, self.private, failure=failure)
-            parent.unsettled += (done,)
+        else:
+            self.report(Failure(failed.type_name, failed.message, failed.path, timed_out))
         return error if timed_out else failed
+
+    def report(self, failure: Failure) -> None:
+        """Have `failure` stored if the parent handles it.
+
+        It replaces a result that a timeout overtook during its commit, which the parent never saw.
+        """
+        done = Done(self.key, self.what, None, self.effects, self.private, self.actions)
+        self.parent.unsettled += (done.replace(failure=failure),)
 
 
 def as_agent_error(error: BaseException, path: tuple[str, ...]) -> AgentError:
     """`error` as a caller sees it. One from further down keeps its deeper path."""
     if isinstance(error, AgentError) and error.path:
         return error
-    text = str(error).encode(errors="replace").decode()
-    failed = AgentError(text, type_name=type(error).__name__, path=path)
+    text = error.message if isinstance(error, AgentError) else str(error)
+    text = text.encode(errors="replace").decode()
+    failed = _error(text, type(error).__name__, path)
     failed.__cause__ = error
     return failed
+
+
+def _error(message: str, type_name: str, path: tuple[str, ...]) -> AgentError:
+    kind = Denied if type_name == "Denied" else AgentError
+    return kind(message, type_name=type_name, path=path)

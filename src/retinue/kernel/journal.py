@@ -7,7 +7,7 @@ from typing import Any
 from retinue.kernel.messages import Message
 from retinue.kernel.records import Record, Requested, RunStart, Seed, Write
 from retinue.kernel.requests import Requests
-from retinue.kernel.scope import Scope
+from retinue.kernel.scope import Scope, difference
 from retinue.kernel.turn import Turn
 
 
@@ -46,8 +46,20 @@ class Journal:
         """The state and conversation after the latest run, as far as it got."""
         scope, said = Scope(self.values.copy()), self.messages.copy()
         if turn := self.turn:
-            if turn.status != "ok":
-                turn.salvage(scope, said)
-            if turn.stop:
+            if turn.stop and turn.status == "ok":
                 turn.apply("", turn.stop.effects, scope, said)
+            else:
+                turn.salvage(scope, said)
         return scope, said
+
+    def unrecorded(self, live: Scope) -> list[Write]:
+        """The writes of unfinished agents in `live`, the state of a run that is stopping.
+
+        It may stop before replay has caught up. A key that replay has yet to reach is left alone.
+        """
+        assert self.turn is not None
+        stored, _ = self.outcome()
+        known = {id(write) for write in (*live.changes, *self.turn.loose.values())}
+        behind = {write.key for write in stored.changes if id(write) not in known}
+        fresh = {write.key for write in live.changes} - behind
+        return [write for write in difference(stored.values, live.values) if write.key in fresh]

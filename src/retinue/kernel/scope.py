@@ -31,7 +31,7 @@ class Scope:
         elif how == "set":
             self.values[key] = value
         elif key not in self.reducers:
-            return  # The parallel that owns the reducer has recorded the folded value.
+            pass  # The parallel that owns the reducer has recorded the folded value.
         elif key in self.values:
             self.values[key] = plain(self.reducers[key](plain(self.values[key]), plain(value)))
         else:

@@ -32,13 +32,13 @@ async def step(
             ctx = context.InvocationContext(frame)
             result = await guard(frame, lambda: invoke(ctx, fn, *args), name, idempotent)
         finally:
+            if caller.actions and caller.actions != actions:
+                frame.actions = structs.replace(caller.actions)
             try:
                 if caller.state is not None:
                     caller.state.flush()
             finally:
                 caller.effects = effects
-        if caller.actions and caller.actions != actions:
-            frame.actions = structs.replace(caller.actions)
         try:
             return plain(result)
         except StateError as error:
@@ -48,12 +48,11 @@ async def step(
     try:
         frame = caller.child()
         frame.expect(f"step {clean(name)} #{digest([_argument(arg) for arg in args])}")
-        done = await frame.perform(work)
+        if (done := caller.run.turn.done.get(frame.key)) and done.actions:  # Even if it failed.
+            caller.actions = structs.replace(done.actions)
+        return plain((await frame.perform(work)).result)
     finally:
         caller.end_verb()
-    if done.actions and done.actions != caller.actions:
-        caller.actions = structs.replace(done.actions)
-    return plain(done.result)
 
 
 def _argument(value: Any) -> Any:

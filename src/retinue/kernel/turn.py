@@ -46,12 +46,16 @@ class Turn:
         self.asked: dict[str, Asked] = {}  # by pending id
         self.decisions: dict[str, Decision] = {}
         self.transfers: dict[str, Transferred] = {}
+        self.loose: dict[str, Write] = {}  # What unfinished agents had written at past stops.
         self.trail: deque[str] = deque(maxlen=64)  # Who asked a model last, to show a loop.
 
     def add(self, record: Record) -> None:
         if type(record) is Done:
             self.done[record.key] = record
             self.seen[record.key] = record.what
+            for effect in record.effects if self.loose else ():
+                if isinstance(effect, Write) and effect.how != "update":
+                    self.loose.pop(effect.key, None)
         elif type(record) is Called:
             self.called[record.key] = record
             self.seen[record.key] = record.what
@@ -72,6 +76,7 @@ class Turn:
             self.stop, self.limits = None, record.limits or self.limits
         elif type(record) is RunStop:
             self.stop, self.seconds = record, record.seconds
+            self.loose.update((e.key, e) for e in record.effects if isinstance(e, Write))
 
     @property
     def status(self) -> Status:
@@ -104,7 +109,13 @@ class Turn:
         found = [(asked.key, asked.pending) for asked in self.asked.values()]
         found += [(key, doubt) for key in self.attempts if (doubt := self.doubt(key))]
         found.sort(key=lambda pair: key_order(pair[0]))
-        return [p for key, p in found if key not in self.done and p.id not in self.decisions]
+        return [p for key, p in found if p.id not in self.decisions and not self._closed(key)]
+
+    def _closed(self, key: str) -> bool:
+        """Whether `key`, or a place above it, has its record. Replay then never gets there."""
+        while key and key not in self.done:
+            key = key.rpartition(".")[0]
+        return bool(key)
 
     def apply(
         self, key: str, effects: Iterable[Effect], scope: Scope, said: list[Message] | None
@@ -121,7 +132,7 @@ class Turn:
                 said.append(effect)
 
     def salvage(self, scope: Scope, said: list[Message]) -> None:
-        """Apply all the finished work of a run that did not finish."""
+        """Apply all the finished work of a run that did not finish, then its loose writes."""
         covered = hidden = "-"
         for key in sorted(self.seen, key=key_order):
             if key.startswith(covered):
@@ -132,3 +143,4 @@ class Turn:
                 covered = key + "."
             elif not private and key in self.called and self.called[key].private:
                 hidden = key + "."
+        self.apply("", self.loose.values(), scope, said)
