@@ -1,0 +1,47 @@
+"""The people who decide what is pending. Asked the same thing, they always say the same."""
+
+from random import Random
+from typing import Any
+
+from retinue import Allow, Answer, Denied, Deny, InvocationContext, Pending, Retry
+from tests.systems.world import World
+
+
+def approve(tag: str) -> Allow | Answer | Deny:
+    return Random(tag).choice([Allow(), Allow(), Answer(f"Done by hand: {tag}"), Deny("No.")])
+
+
+def reply(question: str) -> Answer | Deny:
+    return Random(question).choice([Answer(f"Yes to {question}"), Answer([1, None]), Deny("No.")])
+
+
+def receipt(tag: str) -> str:
+    return f"Paid {tag}"
+
+
+def decide(pending: Pending, world: World) -> Allow | Answer | Deny | Retry:
+    if pending.kind == "question":
+        return reply(pending.prompt)
+    # A tool has its tag as an argument, and a step has it in its name.
+    tag = pending.arguments["tag"] if pending.arguments else pending.tool.split()[-1]
+    if pending.kind == "approval":
+        return approve(tag)
+    happened = tag in world.notes("effect")
+    world.note("doubt", happened)
+    return Answer(receipt(tag)) if happened else Retry()
+
+
+async def ask(ctx: InvocationContext, question: str) -> Any:
+    if ctx.deps.pauses:
+        return await ctx.ask(question)
+
+    async def on_the_spot() -> Any:
+        return outcome(ctx, reply(question))
+
+    return await ctx.step("ask", on_the_spot, idempotent=True)
+
+
+def outcome(ctx: InvocationContext, decision: Answer | Deny) -> Any:
+    if isinstance(decision, Deny):
+        raise Denied(decision.note, path=ctx.path)
+    return decision.value

@@ -1,0 +1,106 @@
+"""A real process is killed before and after every write to its journal, and another goes on."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from itertools import count
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from retinue.kernel.agent import system
+from retinue.sessions.sqlite import SqliteStore
+from tests.systems.driver import Driver
+from tests.systems.scale import WHOLE
+from tests.systems.trees import PATTERNS, grow
+from tests.systems.world import World
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork and SIGKILL.")
+
+SAMPLE = 8  # Crash points for each system, unless the matrix is run whole.
+SYSTEMS = {pattern: (1, pattern) for pattern in PATTERNS} | {
+    "nested in a parallel": (3, "parallel"),
+    "nested in a team": (3, "team"),
+    "nested in a graph": (3, "graph"),
+}
+
+
+@pytest.fixture(scope="module")
+def spawn():
+    """Runs a job in a new process, and gives its exit code."""
+    command = [sys.executable, "-W", "error", "-m", "tests.systems.victim"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as parent:
+
+        def spawn(tree, folder, timing, kill_after=None):
+            print(
+                json.dumps([tree, str(folder), timing, kill_after]), file=parent.stdin, flush=True
+            )
+            return int(parent.stdout.readline())
+
+        yield spawn
+
+
+async def pick(depth, pattern, folder):
+    """The first small tree that pays and runs all its agents, and its undisturbed outcome."""
+    for seed in range(1000):
+        agent = grow(seed, depth, pattern)
+        names = set(system([agent]))
+        kinds = {re.split(r"\d", name)[0] for name in names}
+        if depth > 1 and not (len(kinds) >= 6 and len(names) <= 14):
+            continue
+        driver = Driver(agent, World(folder / f"{seed}.log"))
+        await driver.finish()
+        expected = await driver.outcome()
+        busy = len(expected["effects"]) >= 2 and expected["requests"].total() <= 20 * depth
+        if busy and names <= driver.entered:
+            return (seed, depth, pattern), expected
+    raise AssertionError(f"No tree of {pattern} is fit for the matrix.")
+
+
+async def outcome(tree, folder):
+    store = SqliteStore(folder / "sessions.db")
+    try:
+        return await Driver(grow(*tree), World(folder / "world.log"), store).outcome()
+    finally:
+        await store.close()
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+async def test_a_killed_run_ends_as_an_undisturbed_one(name, spawn, tmp_path, record_property):
+    tree, expected = await pick(*SYSTEMS[name], tmp_path)
+    folder = tmp_path / "run"
+    doubts = []
+
+    async def crash_at(moment):
+        """Returns whether the process was killed: it may make fewer writes than that."""
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        code = spawn(tree, folder, 0, moment)
+        assert code in (0, -signal.SIGKILL), f"It failed before moment {moment}."
+        if code:
+            assert spawn(tree, folder, moment) == 0, f"It could not go on from moment {moment}."
+        assert await outcome(tree, folder) == expected, f"It was killed at moment {moment}."
+        doubts.extend(World(folder / "world.log").notes("doubt"))
+        return bool(code)
+
+    await crash_at(None)
+    (moments,) = World(folder / "world.log").notes("moments")
+    if WHOLE:
+        # Concurrent work shares writes, so their number varies. Go on until a process survives.
+        crashes = 0
+        for moment in count():
+            killed = await crash_at(moment)
+            crashes += killed
+            if not killed and moment >= moments:
+                break
+        assert set(doubts) == {True, False}, "Crashes must fall on both sides of an effect."
+    else:
+        crashes = sum([await crash_at(m) for m in Random(name).sample(range(moments), SAMPLE)])
+    assert crashes
+    record_property("crash points", crashes)

@@ -1,0 +1,91 @@
+"""A tool of every kind. Those that pay are not idempotent, and write the world's ledger."""
+
+import time
+from typing import Any
+
+from retinue import Allow, BaseFilter, FunctionTool, InvocationContext, exit_loop
+from tests.systems import people
+from tests.systems.world import token
+
+
+def glance(ctx: InvocationContext) -> str:
+    """A word for all that this context can see, so that any difference there spreads."""
+    return token(dict(ctx.state), ctx.messages)
+
+
+async def pay(tag: str, tool_context: InvocationContext) -> str:
+    await tool_context.deps.delay()
+    tool_context.deps.note("effect", tag)
+    await tool_context.deps.delay()
+    return people.receipt(tag)
+
+
+def pay_sync(tag: str, tool_context: InvocationContext) -> str:
+    time.sleep(tool_context.deps.random.choice([0, 0.001]))
+    tool_context.deps.note("effect", tag)
+    return people.receipt(tag)
+
+
+async def look(tag: str, tool_context: InvocationContext) -> dict[str, str]:
+    await tool_context.deps.delay()
+    tool_context.deps.note("work", tag)
+    return {"tag": tag, "saw": glance(tool_context)}
+
+
+def look_sync(tag: str, tool_context: InvocationContext) -> str:
+    tool_context.deps.note("work", tag)
+    return f"{tag} saw {glance(tool_context)}"
+
+
+async def remember(tag: str, tool_context: InvocationContext) -> None:
+    await tool_context.deps.delay()
+    state = tool_context.state
+    state["notes"] = [tag]  # Under a reducer, this is an update.
+    state["last"] = state["user:last"] = state["temp:last"] = tag
+    state.setdefault("trail", []).append(tag)
+    if state.pop("toggle", None) is None:
+        state["toggle"] = tag
+    tool_context.deps.note("work", tag)
+
+
+async def stumble(tag: str, tool_context: InvocationContext) -> None:
+    await tool_context.deps.delay()
+    tool_context.state["last"] = tag
+    raise LookupError(f"There is no {tag}.")
+
+
+async def consult(tag: str, tool_context: InvocationContext) -> list[Any]:
+    """A question and then an effect, inside one tool."""
+    answer = await people.ask(tool_context, tag)
+    return [answer, await tool_context.step(f"pay {tag}", pay, tag, tool_context)]
+
+
+PAY = FunctionTool(pay)
+
+
+class OnTheSpot(BaseFilter):
+    """In a world with no pauses, it does what the approver would have decided."""
+
+    async def tool(self, ctx, request, call_next):
+        if ctx.deps.pauses or "tag" not in request.arguments:
+            return await call_next(request)
+        decision = people.approve(request.arguments["tag"])
+        if decision == Allow():
+            return await call_next(request.replace(tool=PAY))
+        return await call_next(request.replace(tool=REFUSED))
+
+
+async def _decided(tag: str, tool_context: InvocationContext) -> Any:
+    return people.outcome(tool_context, people.approve(tag))
+
+
+REFUSED = FunctionTool(_decided, read_only=True)
+EFFECTS = [
+    PAY,
+    FunctionTool(pay_sync),
+    FunctionTool(pay, name="refund", requires_approval=True, filters=[OnTheSpot()]),
+    FunctionTool(pay, name="pay_and_end", return_direct=True),
+    FunctionTool(consult, reentrant=True),
+]
+READS = [FunctionTool(look, read_only=True), FunctionTool(look_sync, read_only=True)]
+OTHERS = [FunctionTool(remember, idempotent=True), FunctionTool(stumble), exit_loop]

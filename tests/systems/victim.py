@@ -1,0 +1,74 @@
+"""A process that forks a child for each job that it reads, and prints how the child ended.
+
+It has imported everything and has one thread, so a new process is cheap and safe. A job takes a
+session on SQLite as far as it can, or until the moment at which it is to be killed.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import sys
+import traceback
+from functools import cache
+from pathlib import Path
+
+from retinue.sessions.sqlite import SqliteStore
+from tests.systems.driver import Driver
+from tests.systems.trees import grow
+from tests.systems.world import World
+
+
+class DoomedStore(SqliteStore):
+    """There is a moment before and a moment after each write."""
+
+    def __init__(self, path: Path, world: World) -> None:
+        super().__init__(path)
+        self.world = world
+
+    async def create(self, *args):
+        return await self._write(super().create, *args)
+
+    async def append(self, *args):
+        return await self._write(super().append, *args)
+
+    async def _write(self, write, *args):
+        self.world.moment("store")
+        result = await write(*args)
+        self.world.moment("store")
+        return result
+
+
+async def work(agent, folder: Path, timing: int, kill_after: int | None) -> None:
+    world = World(folder / "world.log", timing=timing, pauses=True)
+    if kill_after is not None:
+        world.set_alarm("store", kill_after, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    store = DoomedStore(folder / "sessions.db", world)
+    driver = Driver(agent, world, store)
+    await driver.write_off()
+    await driver.finish()
+    world.note("moments", world.moments.get("store", 0))
+    await store.close()
+
+
+def main() -> None:
+    logging.disable(logging.WARNING)  # Branches write the same keys on purpose.
+    grown = cache(grow)
+    for line in sys.stdin:
+        tree, folder, timing, kill_after = json.loads(line)
+        agent = grown(*tree)
+        if not (child := os.fork()):
+            try:
+                signal.alarm(120)  # A child that hangs must not outlive the tests.
+                asyncio.run(work(agent, Path(folder), timing, kill_after))
+                os._exit(0)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+
+
+if __name__ == "__main__":
+    main()
