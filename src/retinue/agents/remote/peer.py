@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import httpx
 from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
+from a2a.client.interceptors import AfterArgs, BeforeArgs, ClientCallInterceptor
 from a2a.types import (
     AgentCard,
     CancelTaskRequest,
@@ -18,6 +19,10 @@ from a2a.types import (
     Part,
     Role,
     SendMessageRequest,
+    StreamResponse,
+    Task,
+    TaskState,
+    TaskStatus,
 )
 
 from retinue.agents.remote import wire
@@ -190,7 +195,21 @@ def _client(card: AgentCard, http: httpx.AsyncClient) -> Client:
         polling=not card.capabilities.streaming,
         supported_protocol_bindings=BINDINGS,
     )
-    return ClientFactory(config).create(card)
+    return ClientFactory(config).create(card, [_ReadOn()])
+
+
+class _ReadOn(ClientCallInterceptor):
+    """Shows a direct reply as a completed task. At a message, the SDK walks out of its stream
+    unclosed, and the clean-up would outlive the run."""
+
+    async def before(self, args: BeforeArgs) -> None:
+        return
+
+    async def after(self, args: AfterArgs) -> None:
+        if isinstance(args.result, StreamResponse) and args.result.HasField("message"):
+            reply = args.result.message
+            status = TaskStatus(state=TaskState.TASK_STATE_COMPLETED, message=reply)
+            args.result = StreamResponse(task=Task(context_id=reply.context_id, status=status))
 
 
 def _confine(card: AgentCard, origin: str) -> None:

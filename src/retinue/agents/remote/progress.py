@@ -107,9 +107,10 @@ class Progress:
     def _take_artifact(self, artifact: Artifact, append: bool) -> None:
         id = artifact.artifact_id
         pieces = self._artifacts.setdefault(id, [])
-        new = _content(artifact.parts, first=not (append and any(pieces)))
+        before = pieces[-1] if append and pieces else ""
+        new = _content(artifact.parts, midline=before[-1:] not in ("", "\n"))
         if append:
-            pieces.append(new)
+            pieces += [new] if new else []
         else:
             shown, pieces[:] = "".join(pieces), [new]
             if new.strip() == shown.strip():
@@ -130,14 +131,14 @@ def _said(message: Message) -> str:
     return "\n".join(_text(part) for part in message.parts)
 
 
-def _content(parts: Iterable[Part], first: bool) -> str:
+def _content(parts: Iterable[Part], midline: bool) -> str:
     """Text parts run together, as they are often single tokens. Any other gets its own line."""
     pieces: list[str] = []
     for part in parts:
-        if part.HasField("text"):
-            pieces.append(part.text)
-        else:
-            pieces += ["" if first and not any(pieces) else "\n", _text(part), "\n"]
+        text = part.text if part.HasField("text") else "\n" * midline + _text(part) + "\n"
+        if text:
+            pieces.append(text)
+            midline = not text.endswith("\n")
     return "".join(pieces)
 
 
