@@ -1,7 +1,8 @@
 """Where journals are kept. To keep them somewhere new, implement `Store`."""
 
+from retinue.sessions.memory import MemoryStore
 from retinue.sessions.reading import Session
 from retinue.sessions.service import SessionService
 from retinue.sessions.store import Batch, Header, Lease, Store
 
-__all__ = ["Batch", "Header", "Lease", "Session", "SessionService", "Store"]
+__all__ = ["Batch", "Header", "Lease", "MemoryStore", "Session", "SessionService", "Store"]

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel.errors import StoreError
+from retinue.kernel.errors import StoreError, UsageError
 from retinue.kernel.records import FORMAT
 
 
@@ -25,8 +25,8 @@ class Cover(msgspec.Struct, kw_only=True):
     checksum: str
 
 
-def checksum(rows: Sequence[bytes]) -> str:
-    return blake2b(b"\n".join(rows), digest_size=8).hexdigest()
+def checksum(shared: dict[str, Any], rows: Sequence[bytes]) -> str:
+    return blake2b(b"\n".join([msgspec.json.encode(shared), *rows]), digest_size=8).hexdigest()
 
 
 def dump(cover: Cover, rows: Sequence[bytes]) -> str:
@@ -34,6 +34,8 @@ def dump(cover: Cover, rows: Sequence[bytes]) -> str:
 
 
 def parse(export: str | bytes) -> tuple[Cover, list[bytes]]:
+    if not isinstance(export, str | bytes):
+        raise UsageError(f"An export is text, not {type(export).__name__}. Read the file first.")
     data = export.encode(errors="replace") if isinstance(export, str) else export
     lines = [line for line in data.removeprefix(b"\xef\xbb\xbf").splitlines() if line.strip()]
     try:
@@ -46,7 +48,7 @@ def parse(export: str | bytes) -> tuple[Cover, list[bytes]]:
         cover, rows = msgspec.convert(first, Cover), lines[1:]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise StoreError(
-            "This is not an exported session: its first line does not describe one. "
+            "This is not an exported session, or it was cut short in its first line. "
             "Give UTF-8 text as `retinue sessions export` writes it."
         ) from None
     if len(rows) != cover.records:
@@ -54,7 +56,7 @@ def parse(export: str | bytes) -> tuple[Cover, list[bytes]]:
             f"The export has {len(rows)} records and should have {cover.records}. It was probably "
             "cut short or joined to another. Nothing was imported; export the session again."
         )
-    if checksum(rows) != cover.checksum:
+    if checksum(cover.shared, rows) != cover.checksum:
         raise StoreError(
             "The export does not match its checksum, so it was cut short or changed. "
             "Nothing was imported; export the session again."

@@ -6,7 +6,7 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -48,7 +48,8 @@ class Hold:
                 await self._flush()
             else:
                 # A task of its own, so that cancelling a caller leaves no write half known.
-                self.flushing = self.flushing or asyncio.create_task(self._flush())
+                if self.flushing is None or self.flushing.done():
+                    self.flushing = asyncio.create_task(self._flush())
                 await asyncio.wait([self.flushing])
         if self.error is not None:
             raise self.error
@@ -70,8 +71,6 @@ class Hold:
             self.error.__cause__ = error
             if not isinstance(error, Exception):
                 raise
-        finally:
-            self.flushing = None
 
 
 class Queues:
@@ -103,15 +102,18 @@ class Queues:
                     queue[0].get_loop().call_soon_threadsafe(queue[0].set_result, None)
 
 
-async def finish(work: Coroutine[Any, Any, T]) -> T:
-    """Await `work` to its end. A cancellation that comes meanwhile is raised afterwards."""
-    task = asyncio.create_task(work)
+async def finish(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Await `work()` to its end. A cancellation that comes meanwhile is raised afterwards."""
     cancelled: asyncio.CancelledError | None = None
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            cancelled = error
+    for _ in range(2):  # A loop that shuts down cancels every task once, this one included.
+        task = asyncio.create_task(work())
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if not task.cancelled():
+            break
     if cancelled is not None:
         if not task.cancelled():
             task.exception()  # Seen, so asyncio does not log it.

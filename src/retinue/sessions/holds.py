@@ -9,6 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from functools import partial
 from time import monotonic
 
 from retinue.kernel.errors import SessionBusy, SessionError, StoreError
@@ -25,7 +26,7 @@ _enclosing: ContextVar[tuple[Hold, ...]] = ContextVar("holds", default=())
 class Holds:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._cache: dict[str, Reading] = {}
+        self._cache: dict[str, tuple[Reading, int]] = {}  # uid: (reading, its last fence)
         self._lock = threading.Lock()
 
     def is_mine(self, header: Header) -> bool:
@@ -41,10 +42,7 @@ class Holds:
         self, header: Header, wait: float, on_cancel: Callable[[], None] = lambda: None
     ) -> AsyncIterator[Hold]:
         async with self.lease(header, wait, on_cancel) as lease:
-            with self._lock:
-                reading = self._cache.pop(header.uid, None)
-            reading = reading or Reading(header.uid, encoded=not self.store.in_process)
-            await reading.read(await self.store.rows(header, reading.count) or (), header.id)
+            reading = await self._read(lease)
             hold = Hold(self.store, lease, reading)
             token = _enclosing.set((*_enclosing.get(), hold))
             try:
@@ -54,9 +52,9 @@ class Holds:
                 intact = hold.error is None and hold.stored == reading.count
                 hold.error = hold.error or StoreError("The run that held this session has ended.")
                 if intact:
-                    self._keep(reading)
+                    self._keep(reading, lease.fence)
                 elif hold.flushing:
-                    await finish(asyncio.wait([hold.flushing]))
+                    await finish(partial(asyncio.wait, [hold.flushing]))
 
     @asynccontextmanager
     async def lease(
@@ -81,7 +79,7 @@ class Holds:
             if not ticket.done():
                 await asyncio.wait([ticket], timeout=wait)
             while ticket.done():
-                await (acquire() if store.in_process else finish(acquire()))
+                await (acquire() if store.in_process else finish(acquire))
                 if leases or monotonic() >= deadline:
                     break
                 current = await store.header(header.app_name, header.id)
@@ -98,9 +96,8 @@ class Holds:
         finally:
             try:
                 for lease in leases:
-                    await (
-                        store.release(lease) if store.in_process else finish(store.release(lease))
-                    )
+                    release = partial(store.release, lease)
+                    await (release() if store.in_process else finish(release))
             finally:
                 _queues.leave(key, ticket)
 
@@ -108,8 +105,19 @@ class Holds:
         with self._lock:
             self._cache.pop(header.uid, None)
 
-    def _keep(self, reading: Reading) -> None:
+    async def _read(self, lease: Lease) -> Reading:
+        header = lease.header
         with self._lock:
-            self._cache[reading.uid] = reading
+            reading, fence = self._cache.pop(header.uid, (None, 0))
+        if reading and lease.fence == fence + 1 and reading.agrees_with(header):
+            return reading  # Nobody else has held it since.
+        if reading is None or lease.fence <= fence + 1:  # Or a backup has been restored.
+            reading = Reading(header.uid, encoded=not self.store.in_process)
+        await reading.read(await self.store.rows(header, reading.count) or (), header.id)
+        return reading
+
+    def _keep(self, reading: Reading, fence: int) -> None:
+        with self._lock:
+            self._cache[reading.uid] = reading, fence
             if len(self._cache) > CACHED:
                 del self._cache[next(iter(self._cache))]

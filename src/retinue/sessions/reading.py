@@ -69,6 +69,11 @@ class Reading:
                 await asyncio.sleep(0)
         return records
 
+    def agrees_with(self, header: Header) -> bool:
+        turn = self.journal.turn
+        latest = (turn.start.run_id, turn.status) if turn else ("", "new")
+        return latest == (header.run_id, header.status)
+
     def session(self, header: Header, shared: Mapping[str, bytes]) -> Session:
         turn = self.journal.turn
         scope, messages = self.journal.outcome()

@@ -34,6 +34,8 @@ class SessionService:
     """
 
     def __init__(self, store: Store | str | os.PathLike[str] | None = None, *, wait: float = 60.0):
+        if not (isinstance(wait, int | float) and wait >= 0):
+            raise UsageError(f"wait is {wait!r}. Give a number of seconds from 0 up.")
         self.store = _open(store)
         self.wait = wait
         self.holds = Holds(self.store)
@@ -72,7 +74,7 @@ class SessionService:
 
         Ids that Retinue makes sort by age.
         """
-        _check_limit(limit)
+        _check_page(app_name, user_id, after, limit)
         return await self.store.headers(app_name, user_id=user_id, after=after, limit=limit)
 
     async def list_pending(
@@ -84,7 +86,7 @@ class SessionService:
         limit: int | None = None,
     ) -> list[Session]:
         """The sessions that have something `pending`: an inbox. It pages as `list_sessions`."""
-        _check_limit(limit)
+        _check_page(app_name, user_id, after, limit)
         found: list[Session] = []
         async for header in self._each(app_name, user_id, UNFINISHED, after):
             if len(found) == limit:
@@ -100,9 +102,14 @@ class SessionService:
         header = await self._find(app_name, user_id, session_id)
         if header is None:
             return False
-        async with self.holds.lease(header, self.wait) as lease:
-            await self.store.delete(lease)
-            self.holds.forget(header)
+        try:
+            async with self.holds.lease(header, self.wait) as lease:
+                await self.store.delete(lease)
+                self.holds.forget(header)
+        except SessionBusy:
+            raise
+        except SessionError:
+            return False  # Another caller erased it first.
         return True
 
     async def fork_session(
@@ -132,14 +139,15 @@ class SessionService:
         """The whole session as JSON lines, with the `user:` and `app:` keys that it reads."""
         header = await self.require(app_name, user_id, session_id)
         rows = list(map(Codec().encode, (await self._read(header))[1]))
+        shared = decoded(await self.store.shared(app_name, user_id))
         cover = export.Cover(
             app_name=app_name,
             user_id=user_id,
             id=session_id,
             last_update_time=header.last_update_time,
-            shared=decoded(await self.store.shared(app_name, user_id)),
+            shared=shared,
             records=len(rows),
-            checksum=export.checksum(rows),
+            checksum=export.checksum(shared, rows),
         )
         return export.dump(cover, rows)
 
@@ -174,6 +182,7 @@ class SessionService:
         """Erase the sessions unused for that long, but none with an unfinished run. Returns ids."""
         if not isinstance(older_than, timedelta) or older_than < timedelta(0):
             raise UsageError(f"older_than is {older_than!r}. Give an age: timedelta(days=30).")
+        _check_page(app_name, user_id, "", None)
         cutoff, erased = time.time() - older_than.total_seconds(), []
         async for header in self._each(app_name, user_id, ("new", "ok", "cancelled"), ""):
             if header.last_update_time <= cutoff:
@@ -227,6 +236,12 @@ class SessionService:
             reading, _ = await self._read(header)
         except SessionError:
             return None
+        turn = reading.journal.turn
+        if turn and not reading.agrees_with(header):
+            # A writer came after the header was read, or there is none and the run has crashed.
+            now = await self.store.header(header.app_name, header.id) or header
+            crashed = turn.status == "running" and now.status == "crashed"
+            header = now.replace(status="crashed" if crashed else turn.status)
         return reading.session(header, await self.store.shared(header.app_name, header.user_id))
 
     async def _create(
@@ -285,7 +300,8 @@ def _check_names(app_name: str, user_id: str, session_id: str) -> None:
             )
 
 
-def _check_limit(limit: int | None) -> None:
+def _check_page(app_name: str, user_id: str | None, after: str, limit: int | None) -> None:
+    _check_names(app_name, "all" if user_id is None else user_id, "first" if after == "" else after)
     if limit is not None and (type(limit) is not int or limit < 0):
         raise UsageError(f"limit is {limit!r}. Give a whole number from 0 up, or None for all.")
 

@@ -40,7 +40,7 @@ class Leases:
     def tend(self, db: sqlite3.Connection) -> None:
         """Tell the holders that are cancelled or replaced, and renew when it is time."""
         for key, held in self.held.copy().items():
-            if held.token not in _tokens:
+            if held.token not in _tokens:  # Whoever asked for it was cancelled.
                 self.held.pop(key, None)
         leases = list(self.held.values())
         # One statement for all: beside a busy loop, each costs a wait for the interpreter's lock.

@@ -113,7 +113,7 @@ class Worker:
                 self._perform(jobs)
                 if self.leases.held and now - tended >= TICK:
                     tended = now
-                    with suppress(sqlite3.Error, OSError, StoreError):  # The next tick tries again.
+                    with suppress(Exception):  # The next tick tries again.
                         self.leases.tend(self._connect(sync=False))
             _report([job for job in jobs if job.done])
             if jobs := [job for job in jobs if not job.done]:

@@ -1,0 +1,293 @@
+"""The checks that every `Store` must pass. They need no particular test runner.
+
+    @pytest.mark.parametrize("check", CHECKS)
+    def test_my_store(check):
+        asyncio.run(check(lambda: MyStore(URL)))
+
+A check takes a function that opens a store, each time over the same data. It works in apps of its
+own, so the data need not be empty. What takes the death of a process is left to your own tests.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from retinue.agents import FunctionAgent
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.errors import StoreError
+from retinue.kernel.pending import Answer
+from retinue.runner import Runner
+from retinue.sessions import Batch, Header, Lease, Store
+
+__all__ = ["CHECKS"]
+
+Check = Callable[[Callable[[], Store]], Coroutine[Any, Any, None]]
+CHECKS: list[Check] = []
+
+
+class Trial:
+    """Two stores over the same data, as two processes would have, and an unused app name."""
+
+    def __init__(self, store: Store, other: Store) -> None:
+        self.store = store
+        self.other = other
+        self.app = f"conformance-{os.urandom(8).hex()}"
+
+    def header(self, id: str = "s", **fields: Any) -> Header:
+        uid = os.urandom(8).hex()
+        usual = Header(app_name=self.app, user_id="ann", id=id, uid=uid, last_update_time=1.5)
+        return usual.replace(**fields)
+
+    async def create(self, id: str = "s", *rows: bytes, **fields: Any) -> Header:
+        header = self.header(id, **fields)
+        expect(await self.store.create(header, rows, {}), True, "An unused id is accepted")
+        return header
+
+    async def acquire(self, header: Header, on_cancel: Callable[[], None] = lambda: None) -> Lease:
+        lease = await self.store.acquire(header, on_cancel)
+        if lease is None:
+            raise AssertionError("A free session can be acquired, and this one could not.")
+        return lease
+
+    async def rows(self, header: Header, start: int = 0) -> list[bytes] | None:
+        rows = await self.other.rows(header, start)
+        return None if rows is None else list(rows)
+
+    async def ids(self, **options: Any) -> list[str]:
+        return [header.id for header in await self.other.headers(self.app, **options)]
+
+
+def check(body: Callable[[Trial], Awaitable[None]]) -> Check:
+    async def run(open_store: Callable[[], Store]) -> None:
+        trial = Trial(open_store(), open_store())
+        try:
+            async with asyncio.timeout(60):
+                await body(trial)
+        finally:
+            await trial.store.close()
+            await trial.other.close()
+
+    run.__name__ = run.__qualname__ = body.__name__
+    CHECKS.append(run)
+    return run
+
+
+def expect(actual: object, expected: object, rule: str) -> None:
+    if actual != expected:
+        raise AssertionError(f"{rule}: expected {expected!r:.300}, got {actual!r:.300}.")
+
+
+async def expect_refusal(write: Awaitable[None], rule: str) -> None:
+    try:
+        await write
+    except StoreError:
+        return
+    raise AssertionError(f"{rule}: expected a StoreError, and none was raised.")
+
+
+def batch(*rows: bytes, status: str = "running", run_id: str = "r1", **fields: Any) -> Batch:
+    return Batch(rows, status, run_id, 2.5, **fields)
+
+
+@check
+async def a_session_reads_back_as_it_was_created(t: Trial) -> None:
+    expect(t.other.location, t.store.location, "Stores over the same data have one location")
+    expect(await t.other.header(t.app, "s"), None, "An unknown session has no header")
+    rows = [b"{}", '{"text":"ação 🙂 \u2028 \\n \\u0000 \'"}'.encode(), b'"%s"' % (b"x" * 2**21)]
+    header = await t.create("s", *rows, status="paused", run_id="r1")
+    expect(await t.other.header(t.app, "s"), header, "The header is kept")
+    expect(await t.rows(header), rows, "Rows are kept byte for byte")
+    expect(await t.rows(await t.create("empty")), [], "A session may have no rows")
+
+
+@check
+async def an_id_is_taken_once_in_its_app(t: Trial) -> None:
+    first = await t.create("s", b"1")
+    again = t.header("s", user_id="bob")
+    expect(await t.other.create(again, [b"2"], {"app:k": b"2"}), False, "A taken id is refused")
+    expect(await t.other.header(t.app, "s"), first, "A refused create leaves the header")
+    expect(await t.rows(first), [b"1"], "A refused create leaves the rows")
+    expect(dict(await t.other.shared(t.app, "bob")), {}, "A refused create publishes nothing")
+    await t.create("S")
+    await t.create("s", app_name=t.app.upper())
+    racing = [store.create(t.header("raced"), [], {}) for store in [t.store, t.other] * 5]
+    expect(sum(await asyncio.gather(*racing)), 1, "One of several racing creates wins")
+
+
+@check
+async def rows_are_read_in_order_from_any_start(t: Trial) -> None:
+    rows = [b"%d" % number for number in range(12)]
+    header = await t.create("s", *rows[:2])
+    await t.create("neighbour", b"-1")
+    lease = await t.acquire(header)
+    for part in rows[2:3], [], rows[3:8], rows[8:]:
+        await t.store.append(lease, batch(*part, sync=len(part) == 5))
+    for start in range(len(rows) + 1):
+        expect(await t.rows(header, start), rows[start:], f"Rows from {start} on, while held")
+    await t.store.release(lease)
+
+
+@check
+async def a_commit_updates_the_header(t: Trial) -> None:
+    header = await t.create()
+    lease = await t.acquire(header)
+    await t.store.append(lease, batch(b"1"))
+    running = header.replace(status="running", run_id="r1", last_update_time=2.5)
+    expect(await t.other.header(t.app, "s"), running, "A commit sets status, run and time")
+    await t.store.release(lease)
+    crashed = running.replace(status="crashed")
+    expect(await t.other.header(t.app, "s"), crashed, "Running with no holder is crashed")
+    listed = await t.other.headers(t.app, statuses=["running"])
+    expect(listed, [crashed], "Asking for running sessions gives crashed ones too")
+    lease = await t.acquire(header)
+    expect(lease.header, running, "A lease has the current header")
+    await t.store.release(lease)
+
+
+@check
+async def listings_sort_by_code_point_and_page(t: Trial) -> None:
+    ids = ["%", "10", "9", "B", "_", "a", "a b", "é", "\uff5e", "🙂"]
+    for number, id in reversed(list(enumerate(ids))):
+        status = "paused" if number % 3 else "ok"
+        await t.create(id, user_id="bob" if number % 2 else "ann", status=status)
+    await t.create("elsewhere", app_name=t.app + "2")
+    expect(await t.ids(), ids, "An app's sessions sort by code point")
+    expect(await t.ids(after="9", limit=3), ids[3:6], "A page starts above `after`")
+    expect(await t.ids(limit=0), [], "A limit of 0 gives nothing")
+    expect(await t.ids(user_id="bob"), ids[1::2], "A listing can be of one user")
+    expect(await t.ids(user_id="Bob"), [], "User ids are case-sensitive")
+    expect(await t.ids(statuses=["ok", "new"]), ids[::3], "A listing can be by status")
+    expect(await t.ids(statuses=[]), [], "No statuses select nothing")
+    found = await t.ids(user_id="ann", statuses=["paused"], after="9", limit=1)
+    expect(found, ["_"], "The limit applies after every filter")
+
+
+@check
+async def shared_keys_belong_to_their_app_or_user(t: Trial) -> None:
+    header = t.header()
+    await t.store.create(header, [], {"app:a": b"1", "user:u": b'"x"', "user:old": b"null"})
+    lease = await t.acquire(header)
+    changes = {"app:a": b"[2]", "user:old": None, "app:never": None}
+    await t.store.append(lease, batch(b"1", publish=changes))
+    await t.store.delete(lease)
+    await t.store.release(lease)
+    own = {"app:a": b"[2]", "user:u": b'"x"'}
+    expect(dict(await t.other.shared(t.app, "ann")), own, "Shared keys outlast their session")
+    expect(dict(await t.other.shared(t.app, "bob")), {"app:a": b"[2]"}, "user: keys are private")
+    expect(dict(await t.other.shared(t.app + "2", "ann")), {}, "Apps share nothing")
+
+
+@check
+async def a_session_has_one_holder(t: Trial) -> None:
+    header, neighbour = await t.create(), await t.create("neighbour")
+    stores = [t.store, t.other] * 5
+    leases = await asyncio.gather(*(store.acquire(header, lambda: None) for store in stores))
+    won = [(store, lease) for store, lease in zip(stores, leases, strict=True) if lease]
+    expect(len(won), 1, "One of several racing writers gets the lease")
+    await t.store.release(await t.acquire(neighbour))
+    store, first = won[0]
+    await store.release(first)
+    second = await t.acquire(header)
+    expect(second.fence > first.fence, True, "The fence grows with each lease")
+    await t.store.release(second)
+
+
+@check
+async def a_former_holder_can_do_nothing(t: Trial) -> None:
+    header = await t.create()
+    old = await t.acquire(header)
+    await t.store.release(old)
+    late = batch(b"1", publish={"app:k": b"1"})
+    await expect_refusal(t.store.append(old, late), "A released lease cannot append")
+    new = await t.acquire(header)
+    await expect_refusal(t.store.append(old, late), "A replaced lease cannot append")
+    await expect_refusal(t.store.delete(old), "A replaced lease cannot delete")
+    await t.store.release(old)
+    expect(await t.other.acquire(header, lambda: None), None, "A stale release frees nothing")
+    expect(await t.other.header(t.app, "s"), header, "A refused commit leaves the header")
+    expect(dict(await t.other.shared(t.app, "ann")), {}, "A refused commit publishes nothing")
+    await t.store.append(new, batch(b"2"))
+    expect(await t.rows(header), [b"2"], "Only the holder's rows are stored")
+    await t.store.release(new)
+
+
+@check
+async def a_reused_id_is_another_session(t: Trial) -> None:
+    old = await t.create("s", b"1", b"2")
+    lease = await t.acquire(old)
+    await t.store.delete(lease)
+    expect(await t.other.header(t.app, "s"), None, "A deleted session has no header")
+    expect(await t.ids(), [], "A deleted session is not listed")
+    new = await t.create("s", b"3")
+    expect(await t.rows(old), None, "A deleted session has no rows")
+    expect(await t.other.acquire(old, lambda: None), None, "A deleted session cannot be acquired")
+    current = await t.acquire(new)
+    await expect_refusal(t.store.append(lease, batch(b"4")), "An old lease cannot write the new")
+    await t.store.release(lease)
+    expect(await t.other.acquire(new, lambda: None), None, "An old lease cannot free the new")
+    expect(await t.rows(new), [b"3"], "A new session inherits no rows")
+    await t.store.release(current)
+
+
+@check
+async def a_cancel_reaches_only_the_holder_of_that_run(t: Trial) -> None:
+    told = {name: threading.Event() for name in ("other run", "later holder", "meant")}
+    headers = [await t.create(name, status="paused", run_id="r1") for name in told]
+    await t.other.flag_cancel(headers[1])
+    leases = [await t.acquire(header, told[header.id].set) for header in headers]
+    await t.other.flag_cancel(headers[0].replace(run_id="r0"))
+    await t.other.flag_cancel(headers[2])
+    await asyncio.to_thread(told["meant"].wait, 10)
+    await asyncio.sleep(0.2)
+    expect([name for name in told if told[name].is_set()], ["meant"], "The holders that were told")
+    await t.store.append(leases[2], batch(b"1", status="cancelled"))
+    for lease in leases:
+        await t.store.release(lease)
+
+
+@check
+async def a_store_serves_many_threads_and_loops(t: Trial) -> None:
+    header = await t.create()
+
+    async def add(store: Store) -> None:
+        for _ in range(10):
+            while (lease := await store.acquire(header, lambda: None)) is None:  # noqa: ASYNC110
+                await asyncio.sleep(0.001)
+            await store.append(lease, batch(b"%d" % len(await store.rows(header) or ())))
+            await store.release(lease)
+
+    stores = [t.store, t.other] * 2
+    await asyncio.gather(*(asyncio.to_thread(asyncio.run, add(store)) for store in stores))
+    expect(await t.rows(header), [b"%d" % n for n in range(40)], "Each writer saw all before it")
+
+
+@check
+async def a_closed_store_opens_again(t: Trial) -> None:
+    header = await t.create("s", b"1")
+    await t.store.close()
+    await t.store.close()
+    expect(await t.store.header(t.app, "s"), header, "A store works after close")
+
+
+@check
+async def a_run_paused_through_one_store_resumes_through_another(t: Trial) -> None:
+    paid: list[int] = []
+
+    async def refund(ctx: InvocationContext) -> str:
+        await ctx.step("pay", paid.append, 5)
+        ctx.state["user:note"] = await ctx.ask("Any note?")
+        return "done"
+
+    agent = FunctionAgent(refund)
+    first, second = (Runner(agent, app_name=t.app, session_service=s) for s in (t.store, t.other))
+    paused = await first.run("Refund", session_id="s")
+    inbox = await second.session_service.list_pending(app_name=t.app)
+    expect([session.pending for session in inbox], [paused.pending], "The inbox shows the pause")
+    result = await second.resume("s", {paused.pending[0].id: Answer("thanks")})
+    expect((result.text, paid), ("done", [5]), "The run ends, and its step ran once")
+    fresh = await first.session_service.create_session(app_name=t.app)
+    expect(fresh.state, {"user:note": "thanks"}, "The run's user: keys were published")
