@@ -128,6 +128,17 @@ async def test_a_denial_that_a_step_raises_has_one_type_live_and_replayed():
     assert await live_and_replayed(code) == [Denied, Denied]
 
 
+async def test_a_reduced_key_has_one_place_in_the_state_live_and_replayed():
+    branches = [writer("a", "notes", ["a"]), writer("b", "other", 1)]
+    both = ParallelAgent("both", sub_agents=branches, reducers={"notes": operator.add})
+
+    async def code(ctx):
+        await ctx.call(both)
+        return list(ctx.state)
+
+    assert await live_and_replayed(code) == [["other", "notes"]] * 2
+
+
 async def test_a_reducer_that_fails_in_a_merge_ends_the_run_and_can_be_mended():
     def runner(reducer, answers):
         branches = [writer("a", "notes", ["a"]), writer("b", "notes", "b")]

@@ -141,14 +141,18 @@ async def _together(workers: list[Callable[[], Any]]) -> None:
 
 def _merge(parent: Frame, frames: list[Frame], names: list[str], reducers: Reducers) -> None:
     scope, fork = parent.scope, len(parent.messages)
-    merged = Scope(scope.values, reducers)
+    # Its own reducers fold aside, so that `scope` takes the very steps that it takes on replay.
+    own = reducers.keys() - scope.reducers.keys()
+    folded = Scope({key: scope.values[key] for key in own if key in scope.values}, reducers)
     writers: dict[str, int] = {}
     halt = None
     for number, frame in enumerate(frames):
         parent.messages += frame.messages[fork:]
         for write in frame.scope.changes:
             try:
-                merged.apply(write)
+                scope.apply(write)
+                if write.key in own:
+                    folded.apply(write)
             except Exception as error:
                 halt = _reducer_failed(parent, write.key, error)
             key, earlier = write.key, writers.get(write.key, number)
@@ -160,11 +164,10 @@ def _merge(parent: Frame, frames: list[Frame], names: list[str], reducers: Reduc
                     "Give the key a reducer, or give each branch a key of its own."
                 )
                 parent.emit(Warned(text))
-    scope.changes += merged.changes
     for key in writers:
         # A reducer is code, so its result is recorded for those who read the journal without it.
-        if key in reducers and key not in scope.reducers and key in scope.values:
-            parent.write(Write(key, scope.values[key]))
+        if key in folded.values:
+            parent.write(Write(key, folded.values[key]))
     if halt:
         raise halt
 
