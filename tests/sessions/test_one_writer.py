@@ -1,6 +1,7 @@
 """One writer per session, among the tasks and threads of one process."""
 
 import asyncio
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -71,22 +72,34 @@ async def test_cancel_reaches_the_holder_through_another_service(service, open_s
     await other.session_service.close()
 
 
-@pytest.mark.parametrize("cancel", ["the caller", "every task"])
-async def test_a_run_cancelled_at_any_moment_frees_its_session(open_store, cancel):
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("everything", [False, True])
+async def test_a_run_cancelled_as_any_task_begins_frees_its_session(
+    open_store, everything, started
+):
     """`asyncio.run` cancels every task at its end, the store's own among them."""
     runner = Runner(counter, session_service=SessionService(open_store(), wait=5))
-    for moment in range(1000):
-        before = asyncio.all_tasks()
-        task = asyncio.create_task(runner.run("Add", session_id="s"))
-        for _ in range(moment):
-            await asyncio.sleep(0)
-            await asyncio.to_thread(int)  # The store's thread gets a turn too.
-        if task.done():
-            break
-        doomed = {task} if cancel == "the caller" else asyncio.all_tasks() - before
-        for each in doomed:
-            each.cancel()
-        await asyncio.gather(*doomed, return_exceptions=True)
+    loop, tasks = asyncio.get_running_loop(), []
+
+    def cancel():
+        for task in tasks if everything else tasks[:1]:
+            task.cancel()
+
+    def make_task(loop, work, **options):
+        if len(tasks) == moment and not started:
+            loop.call_soon(cancel)
+        tasks.append(asyncio.Task(work, loop=loop, **options))
+        if len(tasks) == moment + 1 and started:
+            loop.call_soon(cancel)
+        return tasks[-1]
+
+    for moment in itertools.count(1):
+        tasks.clear()
+        loop.set_task_factory(make_task)
+        await asyncio.gather(runner.run("Add", session_id="s"), return_exceptions=True)
+        loop.set_task_factory(None)
+        assert all(task.done() for task in tasks)
         assert (await runner.run("Add", session_id="s")).status == "ok"
-    assert task.result().status == "ok"
+        if len(tasks) <= moment:
+            break
     await runner.session_service.close()
