@@ -1,0 +1,5 @@
+"""Tools for the files of one folder, and a shell in it."""
+
+from retinue.tools.workspace.workspace import Workspace
+
+__all__ = ["Workspace"]

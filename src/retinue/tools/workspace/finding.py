@@ -1,0 +1,154 @@
+"""Files by name, and a page of what a search found."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from retinue.kernel.errors import ToolError
+from retinue.tools.workspace.deadline import Deadline
+from retinue.tools.workspace.root import Root, explained
+from retinue.tools.workspace.text import legible, noted
+
+SKIPPED = (".git", ".hg", ".svn", ".venv", "__pycache__", "node_modules")  # By `**` alone.
+MAX_ALTERNATIVES = 100
+
+Pattern = tuple[str, ...]  # What is still to match, a name at a time.
+
+
+class Stopped(Exception):
+    """A search ended early. What it found until then still counts."""
+
+
+class Walk:
+    """A search of the workspace. `missed` holds what it could not look into, by the reason."""
+
+    def __init__(self, root: Root, deadline: Deadline) -> None:
+        self.root = root
+        self.deadline = deadline
+        self.missed: dict[str, list[str]] = {}
+
+    def miss(self, reason: str, name: str) -> None:
+        names = self.missed.setdefault(reason, [])
+        if name not in names and len(names) < 4:
+            names.append(name)
+
+    def check(self) -> None:
+        if self.deadline.passed:
+            raise Stopped(f"The search stopped after {self.deadline.seconds:g} s. Narrow it.")
+
+    def matches(self, pattern: str) -> Iterator[tuple[str, Path, bool]]:
+        """The name and real path of each match, in order, and whether it is a folder."""
+        base, rest = self._split(pattern)
+        if not rest:
+            if base.exists():
+                yield self.root.name(base), base, base.is_dir()
+            return
+        stack = [self._children(base, {tuple(each.split("/")) for each in _alternatives(rest)})]
+        while stack:
+            for path, folder, patterns in stack[-1]:
+                if any(set(left) <= {"**"} for left in patterns if folder or not left):
+                    yield from self._inside(path, folder)
+                if folder and any(patterns):
+                    stack.append(self._children(path, patterns))
+                    break
+            else:
+                stack.pop()
+
+    def page(self, lines: Iterable[str], skip: int, cap: int) -> str:
+        """The `lines` after the first `skip` that fit in `cap`, and what is left out."""
+        if skip < 0:
+            raise ToolError("skip cannot be negative.")
+        shown: list[str] = []
+        rest = ""
+        try:
+            for line in itertools.islice(lines, skip, None):
+                cap -= len(line) + 1
+                if cap < 0 and shown:
+                    rest = f"There are more. For the next, use skip={skip + len(shown)}."
+                    break
+                shown.append(legible(line))
+        except Stopped as reason:
+            found = ["Found until then:", *shown] if shown else []
+            raise ToolError("\n".join([str(reason), *found])) from None
+        notes = [
+            f"{reason}: {', '.join(names[:3])}{' and more' if names[3:] else ''}."
+            for reason, names in self.missed.items()
+        ]
+        nothing = "No more matches." if skip else "No matches."
+        return noted("\n".join(shown) or nothing, *notes, rest)
+
+    def _split(self, pattern: str) -> tuple[Path, str]:
+        """The real path that `pattern` starts with, and the part with wildcards."""
+        names = Path(pattern).parts
+        fixed = 0
+        # A name such as `[id]` is taken as it stands if there is one.
+        while fixed < len(names) and (
+            not re.search(r"[*?\[{]", names[fixed]) or self._exists(Path(*names[: fixed + 1]))
+        ):
+            fixed += 1
+        if ".." in names[fixed:]:
+            raise ToolError("A pattern cannot have .. after a wildcard.")
+        return self.root.resolve(Path(*names[:fixed])), "/".join(names[fixed:])
+
+    def _exists(self, path: Path) -> bool:
+        return self.root.path.is_relative_to(path) or os.path.lexists(self.root.resolve(path))
+
+    def _children(
+        self, folder: Path, patterns: set[Pattern]
+    ) -> Iterator[tuple[Path, bool, set[Pattern]]]:
+        try:
+            entries = self.root.entries(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except OSError:
+            self.miss("Could not be read", self.root.name(folder))
+            return
+        for name, is_folder in entries:
+            self.check()
+            skipped = is_folder and name in SKIPPED
+            if left := {rest for each in patterns for rest in _advance(each, name, skipped)}:
+                yield folder / name, is_folder, left
+
+    def _inside(self, path: Path, folder: bool) -> Iterator[tuple[str, Path, bool]]:
+        """`path` as a match, unless it is a link that leads outside or nowhere."""
+        if not os.path.islink(path):
+            yield self.root.name(path), path, folder
+        elif os.path.exists(path):
+            with suppress(ToolError):
+                real = self.root.resolve(path)
+                yield self.root.name(path), real, real.is_dir()
+
+
+def glob(root: Root, pattern: str, deadline: Deadline, *, skip: int, cap: int) -> str:
+    walk = Walk(root, deadline)
+    with explained("list", pattern):
+        names = (name + "/" * folder for name, _, folder in walk.matches(pattern))
+        return walk.page(names, skip, cap)
+
+
+def _advance(pattern: Pattern, name: str, skipped: bool) -> Iterator[Pattern]:
+    """What may be left of `pattern` once it has matched `name`."""
+    while pattern[:1] == ("**",):
+        if not skipped:
+            yield pattern
+            if len(pattern) == 1:
+                yield ()
+        pattern = pattern[1:]
+    if pattern and (name == pattern[0] or fnmatchcase(name, pattern[0])):
+        yield pattern[1:]
+
+
+def _alternatives(pattern: str) -> list[str]:
+    """`*.{c,h}` as `*.c` and `*.h`."""
+    parts = re.split(r"\{([^{},]*,[^{}]*)\}", pattern)
+    options = [part.split(",") if number % 2 else [part] for number, part in enumerate(parts)]
+    if math.prod(map(len, options)) > MAX_ALTERNATIVES:
+        raise ToolError(f"The braces give over {MAX_ALTERNATIVES} patterns. Use a wildcard.")
+    return ["".join(chosen) for chosen in itertools.product(*options)]

@@ -1,0 +1,126 @@
+"""Lines by what they hold."""
+
+from __future__ import annotations
+
+import marshal
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from retinue.kernel.errors import ToolError
+from retinue.tools.workspace import matcher
+from retinue.tools.workspace.deadline import Deadline
+from retinue.tools.workspace.finding import Stopped, Walk
+from retinue.tools.workspace.root import Root, explained
+from retinue.tools.workspace.text import BLOCK, UNDECODED, decoded, known, next_block
+
+MAX_LINE = 1_000_000  # Characters of one line that are searched.
+EXCERPT = 300  # Characters of one line that are shown.
+
+
+def grep(
+    root: Root,
+    pattern: str,
+    path: str,
+    deadline: Deadline,
+    *,
+    ignore_case: bool,
+    encoding: str,
+    skip: int,
+    cap: int,
+) -> str:
+    walk, pipe = Walk(root, deadline), subprocess.PIPE
+    command = [sys.executable, "-I", "-S", matcher.__file__]
+    with (
+        explained("search", path),
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process,
+    ):
+        search = Search(walk, process, known(encoding))
+        search.compile(pattern, re.IGNORECASE if ignore_case else re.NOFLAG)
+        return walk.page(search.lines(path), skip, cap)
+
+
+class Search:
+    def __init__(self, walk: Walk, process: subprocess.Popen[bytes], encoding: str) -> None:
+        self.walk = walk
+        self.process = process
+        self.encoding = encoding
+
+    def compile(self, pattern: str, flags: re.RegexFlag) -> None:
+        try:
+            fault = self._ask(pattern, flags.value)
+        except (EOFError, BrokenPipeError):
+            raise ToolError("The process that matches ended before it took the pattern.") from None
+        if fault:
+            raise ToolError(
+                f"The pattern is no regular expression: {fault}. To find the text as it is, "
+                "set literal."
+            )
+
+    def lines(self, path: str) -> Iterator[str]:
+        """Each matching line of a file, of the files in a folder, or of those that a glob names."""
+        root = self.walk.root
+        real = root.resolve(path)
+        if real.exists() and not real.is_dir():
+            yield from self._file(root.name(real), real)
+            return
+        any_file = False
+        for name, file, folder in self.walk.matches(str(real / "**") if real.is_dir() else path):
+            if folder:
+                continue
+            any_file = True
+            try:
+                yield from self._file(name, file)
+            except ToolError:
+                self.walk.miss("Not text, so not searched", name)
+            except OSError:
+                self.walk.miss("Could not be read", name)
+        if not (any_file or real.is_dir()):
+            raise ToolError(f"No file matches {path}. Give a file, a folder or a glob pattern.")
+
+    def _file(self, name: str, real: Path) -> Iterator[str]:
+        first = 1
+        with decoded(self.walk.root.open(real), name, self.encoding) as file:
+            for block in self._blocks(file, name):
+                if UNDECODED.search(block):
+                    self.walk.miss(f"Not valid {file.encoding}, so give an encoding for", name)
+                try:
+                    places = self._ask(block)
+                except (EOFError, BrokenPipeError):
+                    raise Stopped(
+                        f"The pattern took too long or too much memory on {name}. Simplify it: "
+                        "avoid a repeat within a repeat, such as (a+)+, and a leading .*"
+                    ) from None
+                lines = block.split("\n")
+                for number, start in places:
+                    yield f"{name}:{first + number}:{_excerpt(lines[number], start)}"
+                first += len(lines)
+
+    def _blocks(self, file: TextIO, name: str) -> Iterator[str]:
+        """Whole lines, many at a time, without the last one's end."""
+        while block := next_block(file, name):
+            self.walk.check()
+            room = MAX_LINE - (len(block) - block.rfind("\n") - 1)
+            rest = file.readline(room)
+            yield (block + rest).removesuffix("\n")
+            while len(rest) == room and not rest.endswith("\n"):
+                self.walk.check()
+                rest = file.readline(room := BLOCK)
+                if rest.strip("\n"):
+                    self.walk.miss(f"Lines were searched only to column {MAX_LINE} in", name)
+
+    def _ask(self, text: str, flags: int = 0) -> Any:
+        assert self.process.stdin and self.process.stdout
+        self.process.stdin.write(marshal.dumps((text, flags)))
+        self.process.stdin.flush()
+        return marshal.load(self.process.stdout)
+
+
+def _excerpt(line: str, start: int) -> str:
+    if len(line) <= EXCERPT:
+        return line
+    start = max(start - EXCERPT // 3, 0)
+    return f"{line[start : start + EXCERPT]} [part of a long line, from column {start + 1}]"

@@ -1,0 +1,137 @@
+"""The workspace's folder. Every file that a tool touches is opened here, and lies inside."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from retinue.kernel.errors import ToolError
+
+# Each system lacks some of these. Without O_NONBLOCK, opening a FIFO would wait for a writer.
+FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
+DIRECTORY = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0) | FLAGS
+HAS_DIR_FD = os.open in os.supports_dir_fd
+
+
+class Root:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.realpath(os.path.expanduser(path)))
+
+    def resolve(self, path: str | Path) -> Path:
+        """The real path of `path`, which is absolute or starts from the root."""
+        if "\0" in str(path):
+            raise ToolError("A path cannot hold a NUL character.")
+        joined = self.path / path
+        # On Windows, merely resolving a path on another machine's share connects to it.
+        if joined.drive.lower() == self.path.drive.lower():
+            real = Path(os.path.realpath(joined))
+            # After a link that loops, `realpath` may leave later links as they are.
+            if real.is_relative_to(self.path) and real == Path(os.path.realpath(real)):
+                return real
+        raise ToolError(
+            f"{path} leads outside the workspace. Give a path relative to the workspace, "
+            "through no link that leaves it."
+        )
+
+    def name(self, real: Path) -> str:
+        """`real` as a model should spell it."""
+        return real.relative_to(self.path).as_posix()
+
+    def entries(self, real: Path) -> list[tuple[str, bool]]:
+        """The names in a folder, in order, each with whether it is a folder and no link."""
+        with self._folder(real) as fd, os.scandir(real if fd is None else fd) as entries:
+            return sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
+
+    def open(self, real: Path) -> BinaryIO:
+        """An ordinary file, to read."""
+        with self._beside(real) as (fd, name):
+            self._check(real, os.lstat(name, dir_fd=fd))
+            return open(os.open(name, os.O_RDONLY | FLAGS, dir_fd=fd), "rb")
+
+    def replace(self, real: Path, data: bytes) -> None:
+        """Make `data` the file's content, all at once or not at all."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self._beside(real, create=True) as (fd, name):
+            old = None
+            with suppress(FileNotFoundError):
+                self._check(real, old := os.lstat(name, dir_fd=fd))
+            # A rename asks only for the folder's permission, so it would get past the file's.
+            if old and not (old.st_mode & 0o222 and os.access(name, os.W_OK, dir_fd=fd)):
+                raise ToolError(f"{self.name(real)} is read-only.")
+            draft = name.with_name(f".retinue-{os.urandom(8).hex()}.tmp")
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | FLAGS
+            try:
+                with open(os.open(draft, flags, 0o600 if old else 0o666, dir_fd=fd), "wb") as file:
+                    file.write(data)
+                    file.flush()
+                    if old:
+                        _inherit(file.fileno(), old)
+                    os.fsync(file.fileno())
+                os.replace(draft, name, src_dir_fd=fd, dst_dir_fd=fd)
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(draft, dir_fd=fd)
+                raise
+
+    def _check(self, real: Path, status: os.stat_result) -> None:
+        if stat.S_ISDIR(status.st_mode):
+            raise ToolError(f"{self.name(real)} is a folder, not a file. fs_glob lists it.")
+        if not stat.S_ISREG(status.st_mode):
+            raise ToolError(
+                f"{self.name(real)} is no ordinary file: it is a pipe, a socket, a device or a "
+                "link that loops."
+            )
+
+    @contextmanager
+    def _beside(self, real: Path, *, create: bool = False) -> Iterator[tuple[int | None, Path]]:
+        """The `dir_fd` and the name by which to reach a file."""
+        if real == self.path:
+            raise ToolError("That is the workspace's folder, not a file. fs_glob lists it.")
+        with self._folder(real.parent, create=create) as fd:
+            yield fd, real if fd is None else Path(real.name)
+
+    @contextmanager
+    def _folder(self, real: Path, *, create: bool = False) -> Iterator[int | None]:
+        """A descriptor of the folder, where the system has them.
+
+        A running command may put a link in a folder's place after `resolve` has looked. So this
+        goes down one name at a time and follows no link.
+        """
+        if not HAS_DIR_FD:
+            if create:
+                real.mkdir(parents=True, exist_ok=True)
+            yield None
+            return
+        fd = os.open(self.path, DIRECTORY)
+        try:
+            for name in real.relative_to(self.path).parts:
+                if create:
+                    with suppress(FileExistsError):
+                        os.mkdir(name, dir_fd=fd)
+                outer, fd = fd, os.open(name, DIRECTORY, dir_fd=fd)
+                os.close(outer)
+            yield fd
+        finally:
+            os.close(fd)
+
+
+def _inherit(fd: int, old: os.stat_result) -> None:
+    if os.name == "posix":  # A mode on Windows only says read-only, and this file is not.
+        with suppress(OSError):  # Only root may give a file away.
+            os.fchown(fd, old.st_uid, old.st_gid)
+        os.fchmod(fd, old.st_mode & 0o777)
+
+
+@contextmanager
+def explained(verb: str, path: str) -> Iterator[None]:
+    """Turn the system's errors into ones that name the path as the model gave it."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise ToolError(f"{path} does not exist. fs_glob finds files by name.") from None
+    except OSError as error:
+        raise ToolError(f"Cannot {verb} {path}: {error.strerror or error}.") from None

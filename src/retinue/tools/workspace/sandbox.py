@@ -1,0 +1,95 @@
+"""What a command may see: its environment, and the walls that bubblewrap puts around it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
+SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+# The rest of /etc stays hidden, since it may hold passwords and keys.
+ETC = ("alternatives", "fonts", "group", "ld.so.cache", "localtime", "os-release", "passwd")
+PROBE_SECONDS = 10
+
+
+class Sandbox:
+    def __init__(
+        self, root: Path, *, wanted: bool, readable: Sequence[Path], env: Mapping[str, str]
+    ) -> None:
+        self.root = root
+        self.wanted = wanted
+        self.readable = readable
+        self.env = env
+        self._lock = threading.Lock()
+
+    def problem(self) -> str | None:
+        """Why commands run unconfined, or None. The first call tries bubblewrap, and blocks."""
+        with self._lock:  # One verdict for good: approval and the command must not get two.
+            return self._verdict
+
+    def command(self, script: str) -> tuple[list[str], dict[str, str]]:
+        """The arguments and the environment that run `script`."""
+        if self.problem():
+            return [_shell(), "-c", script], self._environment()
+        return self._confined(script)
+
+    @cached_property
+    def _verdict(self) -> str | None:
+        if not self.wanted:
+            return "The workspace was made with sandbox=False."
+        if sys.platform != "linux":
+            return "bubblewrap runs only on Linux."
+        if not self._bwrap:
+            return "bubblewrap is not installed: there is no bwrap on PATH."
+        self.root.mkdir(parents=True, exist_ok=True)
+        arguments, env = self._confined(":")
+        try:
+            probe = subprocess.run(
+                arguments,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=PROBE_SECONDS,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return f"bubblewrap does not work here: {error}"
+        said = probe.stderr.decode(errors="replace").strip()
+        return f"bubblewrap does not work here: {said}" if probe.returncode else None
+
+    @cached_property
+    def _bwrap(self) -> str:
+        # A virtual environment in the workspace may be on PATH, and a model can write there.
+        folders = [Path(os.path.realpath(folder)) for folder in os.get_exec_path()]
+        outside = [str(folder) for folder in folders if not folder.is_relative_to(self.root)]
+        return shutil.which("bwrap", path=os.pathsep.join(outside)) or ""
+
+    def _environment(self, **own: str) -> dict[str, str]:
+        inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
+        return {**inherited, "TERM": "dumb", **own, **self.env}
+
+    def _confined(self, script: str) -> tuple[list[str], dict[str, str]]:
+        # The command starts in a new session already. `--new-session` would only take it out of
+        # the process group that a timeout ends.
+        walls = ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
+        walls += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        for path in (*SYSTEM, *(f"/etc/{name}" for name in ETC)):
+            walls += ["--ro-bind-try", path, path]
+        home = os.path.realpath(os.path.expanduser("~"))
+        if home.startswith("/usr/") and os.access(home, os.W_OK):
+            walls += ["--tmpfs", home]
+        # Outermost first, so that a readable folder around the workspace does not cover it.
+        for folder in sorted({self.root, *self.readable}):
+            walls += ["--bind" if folder == self.root else "--ro-bind", str(folder), str(folder)]
+        walls += ["--remount-ro", "/", "--chdir", str(self.root)]
+        env = self._environment(HOME="/tmp", TMPDIR="/tmp")
+        return [self._bwrap, *walls, "--", _shell(), "-c", script], env
+
+
+def _shell() -> str:
+    return shutil.which("bash", path=os.defpath) or "/bin/sh"

@@ -1,0 +1,101 @@
+"""One command, from its start to the end of every process in its group."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import signal
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+
+from retinue.kernel.errors import ToolError
+from retinue.tools.workspace.deadline import Deadline
+from retinue.tools.workspace.root import explained
+from retinue.tools.workspace.sandbox import Sandbox
+from retinue.tools.workspace.text import noted
+
+FLOOD = 50_000_000  # Bytes of output at which a command is stopped.
+TICK = 0.02  # Seconds between looks at a silent command.
+DRAIN = 1.0  # Seconds to wait for the end of the output, which a process that left may hold open.
+
+
+class Output:
+    """The start and the end of what a command wrote."""
+
+    def __init__(self, cap: int) -> None:
+        self.half = cap // 2
+        self.head = self.tail = b""
+        self.size = 0
+        self.ended = False
+
+    def read(self, fd: int, until: Callable[[], bool]) -> None:
+        with selectors.PollSelector() as selector:
+            selector.register(fd, selectors.EVENT_READ)
+            while not (self.ended or until()):
+                if selector.select(TICK):
+                    self._add(os.read(fd, 65_536))
+
+    def _add(self, data: bytes) -> None:
+        room = self.half - len(self.head)
+        self.head += data[:room]
+        self.tail = (self.tail + data[room:])[-self.half :]
+        self.size += len(data)
+        self.ended = not data
+
+    def text(self) -> str:
+        gap = ""
+        if missing := self.size - len(self.head) - len(self.tail):
+            gap = (
+                f"\n[Cut: {missing} bytes are left out here. For all of it, send the output to a "
+                "file, and use fs_read or fs_grep.]\n"
+            )
+        data = self.head + gap.encode() + self.tail
+        return data.decode(errors="replace").replace("\0", "\ufffd")
+
+
+def run(sandbox: Sandbox, script: str, deadline: Deadline, *, cap: int) -> str:
+    if os.name != "posix":
+        raise ToolError("bash_run needs Linux or macOS. On Windows, run under WSL.")
+    if "\0" in script:
+        raise ToolError("A command cannot hold a NUL character.")
+    output = Output(cap)
+    with _start(sandbox, script) as process:
+        assert process.stdout
+        try:
+            output.read(
+                process.stdout.fileno(),
+                lambda: process.poll() is not None or deadline.passed or output.size > FLOOD,
+            )
+            while output.ended and process.poll() is None and not deadline.passed:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(TICK)
+            status = process.poll()
+        finally:
+            with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
+                os.killpg(process.pid, signal.SIGKILL)
+        drain = Deadline(DRAIN)
+        output.read(process.stdout.fileno(), lambda: drain.passed)
+    if status is None:
+        why = f"it did not end within {deadline.seconds:g} s"
+        if output.size > FLOOD:
+            why = f"it wrote over {FLOOD // 10**6} MB"
+        raise ToolError(noted(output.text(), f"The command was stopped: {why}."))
+    if status:  # Signals are numbered as a shell does, which is how bubblewrap reports them.
+        return noted(output.text(), f"Exit status {status if status > 0 else 128 - status}.")
+    return output.text() or noted("", "Exit status 0, with no output.")
+
+
+def _start(sandbox: Sandbox, script: str) -> subprocess.Popen[bytes]:
+    with explained("start", "the shell"):
+        sandbox.root.mkdir(parents=True, exist_ok=True)
+        arguments, env = sandbox.command(script)
+        return subprocess.Popen(
+            arguments,
+            cwd=sandbox.root,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
