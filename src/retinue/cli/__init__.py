@@ -1,0 +1,5 @@
+"""The `retinue` command. Modules that need rich are imported late, so that it starts quickly."""
+
+from retinue.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,50 @@
+"""The table of commands."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from retinue.cli import chat, output, resume, run, sessions
+from retinue.cli.errors import report, reporting
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(run.run)
+app.command()(chat.chat)
+app.command()(resume.resume)
+app.add_typer(sessions.app, name="sessions")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        with reporting():
+            output.write(f"retinue {version('retinue')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _retinue(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run, pause and resume systems of LLM agents."""
+
+
+def main() -> None:
+    output.prepare()
+    try:
+        app(prog_name="retinue")
+    except OSError as error:  # Help is the one thing that is written outside a command.
+        sys.exit(report(output.give_up(error)))

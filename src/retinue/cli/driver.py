@@ -1,0 +1,197 @@
+"""What `run`, `chat` and `resume` share: see a run through, and say how to go on from there."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Self
+
+import typer
+
+from retinue.cli import files, output, pauses
+from retinue.cli.errors import PAUSED, Interrupted
+from retinue.cli.loading import load_agent
+from retinue.cli.options import parse_limits
+from retinue.cli.text import command
+from retinue.cli.views import JsonView, View
+from retinue.kernel.errors import LimitExceeded, RetinueError, SessionPaused
+from retinue.kernel.pending import Decision
+from retinue.kernel.run import Run
+from retinue.runner import Runner, RunResult, RunStream
+from retinue.sessions.service import new_id
+
+
+class Driver:
+    """One agent on one session. Use it with `with`.
+
+    Its event loop runs only while a run does. So a prompt is a plain blocking read, and Ctrl-C
+    in a run is asyncio's cancellation, on every system.
+    """
+
+    def __init__(
+        self,
+        agent: str,
+        *,
+        model: str | None,
+        db: str | None,
+        session_id: str | None,
+        user: str,
+        app: str,
+        limits: Sequence[str] | None,
+        as_json: bool,
+    ) -> None:
+        self._limits = parse_limits(limits or ())
+        self._as_json = as_json
+        self._terminal = output.stdout.isatty() and not as_json
+        self.interactive = self._terminal and sys.stdin.isatty()
+        if not self._terminal:
+            output.reserve()
+        files.load_env()
+        self._runner = Runner(
+            load_agent(agent), app_name=app, session_service=db, model=model, limits=self._limits
+        )
+        self._loop = asyncio.Runner()
+        self._agent, self._user = agent, user
+        self.session_id = new_id() if session_id is None else session_id
+        self.durable = db not in (None, ":memory:")
+        self._flags: list[str] = []
+        for flag, value, default in [
+            ("--db", db, None),
+            ("--model", model, None),
+            ("--user", user, "user"),
+            ("--app", app, "app"),
+            *(("--limit", limit, None) for limit in limits or ()),
+        ]:
+            if value is not None and value != default:
+                self._flags += [flag, value]
+        if session_id is not None and not self.durable:
+            output.tell("Warning: without --db, the session ends with this command.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._loop:
+            self._loop.run(self._runner.close())
+
+    def send(self, message: str) -> None:
+        """Run one turn to its end. If it stays paused, this exits."""
+        self._drive(self._runner.stream(message, session_id=self.session_id, user_id=self._user))
+
+    def resume(self, decisions: Mapping[str, Decision]) -> None:
+        self._drive(self._resumption(decisions))
+
+    def cancel(self) -> bool:
+        return self._loop.run(self._runner.cancel(self.session_id, user_id=self._user))
+
+    def resume_command(self, *flags: str) -> str:
+        names, options = [self._agent, self.session_id], [*self._flags, *flags]
+        if self._as_json:
+            options.append("--json")
+        if any(name.startswith("-") for name in names):
+            return command("resume", *options, "--", *names)
+        return command("resume", *names, *options)
+
+    def chat_command(self) -> str:
+        return command("chat", self._agent, "--session", self.session_id, *self._flags)
+
+    def _resumption(self, decisions: Mapping[str, Decision]) -> RunStream:
+        return self._runner.resume_stream(
+            self.session_id, decisions, user_id=self._user, limits=self._limits
+        )
+
+    def _drive(self, stream: RunStream) -> None:
+        view, self._began = self._view(), False
+        try:
+            result = self._loop.run(self._watch(stream, view))
+            while result.status == "paused" and (decisions := self._ask(result)):
+                result = self._loop.run(self._watch(self._resumption(decisions), view))
+            resumable = result.status == "paused" and self.durable
+            view.finish(result, self.resume_command() if resumable else None)
+        except RetinueError as error:
+            if self.durable and (advice := self._advice(error)):
+                error.add_note(advice)
+            raise
+        if result.status == "paused":
+            output.tell(self._paused(result))
+            raise typer.Exit(PAUSED)
+
+    def _view(self) -> View:
+        if self._as_json:
+            return JsonView()
+        capable = os.environ.get("TERM") != "dumb" and "utf" in output.stdout.encoding.lower()
+        if not (self._terminal and capable):
+            return View()
+        from retinue.cli.live import LiveView
+
+        return LiveView()
+
+    async def _watch(self, stream: RunStream, view: View) -> RunResult:
+        with view.watching(), _logging_to(view):
+            try:
+                async with stream:
+                    async for event in stream:
+                        self._began = True
+                        view.show(event)
+            except asyncio.CancelledError:
+                raise Interrupted from None
+        return stream.result
+
+    def _ask(self, result: RunResult) -> dict[str, Decision]:
+        """A decision for each pending item, or none if there is nobody to ask."""
+        if not self.interactive:
+            return {}
+        try:
+            decisions = {item.id: pauses.decide(item) for item in result.pending}
+        except EOFError:
+            return {}
+        except KeyboardInterrupt:
+            raise Interrupted(at_prompt=True) from None
+        output.write("")
+        return decisions
+
+    def _paused(self, result: RunResult) -> str:
+        if self.durable:
+            return "The run is paused.\n" + pauses.instructions(result.pending, self.resume_command)
+        head = "The run paused, and without --db it cannot be resumed."
+        fix = "Run it again with --db FILE to decide later, or in a terminal to decide in place."
+        return "\n\n".join([head, *map(pauses.describe, result.pending), fix])
+
+    def _advice(self, error: RetinueError) -> str | None:
+        if isinstance(error, SessionPaused):
+            return pauses.instructions(error.pending, self.resume_command)
+        reached = re.search(r"limit of (\w+)=(\d+)", error.message)
+        if isinstance(error, LimitExceeded) and reached:
+            raised = f"{reached[1]}={max(2 * int(reached[2]), 2)}"
+            return f"To go on: {self.resume_command('--limit', raised)}"
+        cancelled = error.result is not None and error.result.status == "cancelled"
+        return f"To go on: {self.resume_command()}" if self._began and not cancelled else None
+
+
+class _Notes(logging.Handler):
+    def __init__(self, view: View) -> None:
+        super().__init__(logging.WARNING)
+        self._view = view
+        self._loop = asyncio.get_running_loop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # What a run logs as it publishes an event is shown as that event.
+        if record.funcName != Run.publish.__name__:
+            self._loop.call_soon_threadsafe(self._view.note, record.getMessage())
+
+
+@contextmanager
+def _logging_to(view: View) -> Iterator[None]:
+    logger, handler = logging.getLogger("retinue"), _Notes(view)
+    propagate, logger.propagate = logger.propagate, False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagate

@@ -1,0 +1,103 @@
+"""How a command ends badly: one message, and an exit code."""
+
+from __future__ import annotations
+
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import typer
+
+from retinue.cli import output
+from retinue.kernel.errors import AgentError, RetinueError, UsageError
+
+FAILED = 1
+BAD_USAGE = 2
+PAUSED = 3
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+# The library names its fixes in Python. These are the same fixes on the command line.
+_IN_FLAGS = {
+    r"Give model= to the agent or the runner,": "Pass --model, give model= to the agent,",
+    r"go on with resume\(limits=Limits\((\w+)=\.\.\.\)\)": r"raise it with --limit \1=N",
+    r"Pass the user_id that made it": "Pass the --user that made it",
+    r"the app name and the store; sessions in memory end with their process": "--app and --db",
+}
+_LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+
+
+class Interrupted(RetinueError):
+    """The user pressed Ctrl-C. If that was `at_prompt`, the run is still paused."""
+
+    def __init__(self, *, at_prompt: bool = False) -> None:
+        super().__init__("Interrupted.")
+        self.at_prompt = at_prompt
+
+
+@contextmanager
+def reporting(as_json: bool = False, debug: bool = False) -> Iterator[None]:
+    """Wrap the body of a command. Whatever it raises is reported, and ends the process."""
+    try:
+        yield
+    except typer.Exit:
+        raise
+    except KeyboardInterrupt:
+        raise typer.Exit(report(Interrupted(), as_json)) from None
+    except (Exception, SystemExit) as error:
+        raise typer.Exit(report(error, as_json, debug)) from None
+
+
+def report(error: BaseException, as_json: bool = False, debug: bool = False) -> int:
+    """Show `error`, then its notes, and return its exit code."""
+    message, notes = _explain(error), getattr(error, "__notes__", [])
+    if debug:
+        output.tell("".join(traceback.format_exception(error)))
+    if as_json:
+        result = error.result if isinstance(error, RetinueError) else None
+        line = {
+            "kind": "error",
+            "type": error.type_name if isinstance(error, AgentError) else type(error).__name__,
+            "message": "\n".join([message, *notes]).encode(errors="backslashreplace").decode(),
+            "path": error.path if isinstance(error, RetinueError) else (),
+            "session_id": result and result.session_id,
+        }
+        with suppress(output.OutputError):
+            output.write_json(line)
+    if not (as_json and output.stdout.isatty()):
+        prefix = "" if isinstance(error, Interrupted) else "Error: "
+        output.tell("\n".join([prefix + message, *notes]))
+    if isinstance(error, Interrupted):
+        return INTERRUPTED
+    if isinstance(error, output.PipeClosed):
+        return PIPE_CLOSED
+    return BAD_USAGE if isinstance(error, UsageError) else FAILED
+
+
+def origin(error: BaseException) -> str:
+    """The innermost line of the user's own code that `error` passed, as " (FILE, line N)"."""
+    package = f"{Path(__file__).parents[1]}{os.sep}"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith((package, *_LIBRARIES)):
+            return f" ({frame.filename}, line {frame.lineno})"
+    return ""
+
+
+def _explain(error: BaseException) -> str:
+    more = "Pass --debug for the traceback."
+    if isinstance(error, SystemExit):
+        return f"The agent's code called sys.exit{origin(error)}. Raise an error there instead."
+    if not isinstance(error, RetinueError):
+        return f"Unexpected {type(error).__name__}: {error}{origin(error)}. {more}"
+    text, cause = str(error), error.__cause__
+    if isinstance(error, AgentError) and isinstance(cause, RetinueError):
+        text = f"{' > '.join(error.path)}: {error.message}"
+    elif isinstance(error, AgentError) and cause is not None:
+        text = f"{text.rstrip('.')}{origin(cause)}. {more}"
+    for python, flags in _IN_FLAGS.items():
+        text = re.sub(python, flags, text)
+    return text

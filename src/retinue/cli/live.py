@@ -1,0 +1,148 @@
+"""A run drawn in a terminal. Settled rows are printed once, and only the rest is redrawn."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from rich.console import Console
+from rich.live import Live
+from rich.segment import Segment, Segments
+from rich.style import Style
+from rich.text import Text
+
+from retinue.cli import output
+from retinue.cli.text import count, safe
+from retinue.cli.tree import Row, Tree, duration
+from retinue.cli.views import View
+from retinue.kernel.events import AgentEnd, Event
+from retinue.runner import RunResult
+
+# Seconds between frames. A local model shares the cores, so an idle tree is seldom drawn.
+BUSY_FRAME = 0.125
+IDLE_FRAME = 0.5
+MAX_PROSE = 20_000  # Characters of one text in the tree. The reply below it is never cut.
+DIM = Style(dim=True)
+CONTINUED = str.maketrans("├╞─═", "││  ")
+
+Line = list[Segment]
+
+
+class LiveView(View):
+    def __init__(self) -> None:
+        self._console = Console(file=output.stdout, markup=False, emoji=False, highlight=False)
+        self._tree = Tree()
+        self._seconds = 0.0
+        self._due = 0.0
+        self._reply = ""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._tree, self._reply, began = Tree(), "", monotonic()
+        # While it is on, what a tool prints goes above the moving part.
+        live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stderr=sys.stderr.isatty(),
+        )
+        with live:
+            self._console.show_cursor()  # A killed process could not bring it back.
+            self._tick(live)
+            try:
+                yield
+            finally:
+                self._timer.cancel()
+                self._seconds += monotonic() - began
+                self._tree.stop()
+                self._tree.drop_reply(self._reply)
+                live.update(Segments([]), refresh=True)
+                self._print(self._tree.rows)
+
+    def show(self, event: Event) -> None:
+        self._tree.add(event)
+        self._due = 0.0
+        if isinstance(event, AgentEnd) and "." not in event.key:
+            self._reply = event.text
+
+    def note(self, text: str) -> None:
+        self._tree.note(text)
+
+    def finish(self, result: RunResult, resume: str | None) -> None:
+        if result.status != "ok":
+            return
+        if result.text:
+            output.write(f"\n{result.text.rstrip()}\n")
+        usage = result.usage
+        facts = [
+            result.agent,
+            count(usage.requests, "model call"),
+            f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out",
+            duration(self._seconds),
+        ]
+        self._console.print(Text(safe(" · ".join(filter(None, facts))), "dim"))
+
+    def _tick(self, live: Live) -> None:
+        if monotonic() >= self._due:
+            self._due = monotonic() + IDLE_FRAME
+            self._tree.animate()
+            settled = self._tree.take_settled()
+            live.update(_joined(self._frame()), refresh=not settled)
+            self._print(settled)
+        self._timer = asyncio.get_running_loop().call_later(BUSY_FRAME, self._tick, live)
+
+    def _print(self, rows: list[Row]) -> None:
+        width = self._console.width
+        if lines := [line for row in rows for line in self._lines(row, width)]:
+            self._console.print(_joined([*lines, []]))
+
+    def _frame(self) -> list[Line]:
+        """The moving part. It must fit the screen, since what scrolls off cannot be redrawn."""
+        width, height = self._console.size
+        height, rows = max(height - 2, 2), self._tree.rows
+        if len(rows) > height:
+            rows = self._tree.under_way()
+        if len(rows) > height:
+            more = Row("", Text(f"⋮ {count(len(rows) - height + 1, 'more row')}"), style="dim")
+            rows = [*rows[: height - 1], more]
+        texts = sum(row.title is None for row in rows)
+        share = 1 + (height - len(rows)) // max(texts, 1)
+        return [line for row in rows for line in self._lines(row, width, share)]
+
+    def _lines(self, row: Row, width: int, last: int | None = None) -> list[Line]:
+        """The lines of `row`, or only the `last` few."""
+        gutter = row.gutter[-(width // 6 * 3) :]  # However deep it is, half the width is for text.
+        room = max(width - len(gutter) - 1, 1)
+        if row.title is not None:
+            texts = [row.title.copy()]
+            texts[0].truncate(room, overflow="ellipsis")
+        else:
+            prose = _start(row.prose) if last is None else _end(row.prose, last, room)
+            texts = list(Text(safe(prose)).wrap(self._console, room, tab_size=4))[-(last or 0) :]
+        style, lines = Style.parse(row.style or "none"), []
+        for text in texts:
+            styled = Segment.apply_style(text.render(self._console), style)
+            lines.append([Segment(gutter, DIM), *styled])
+            gutter = gutter.translate(CONTINUED)
+        return lines
+
+
+def _start(prose: str) -> str:
+    prose = prose.strip()
+    extra = len(prose) - MAX_PROSE
+    return f"{prose[:MAX_PROSE]}… ({count(extra, 'more character')})" if extra > 0 else prose
+
+
+def _end(prose: str, lines: int, room: int) -> str:
+    """Enough of the end of `prose` to fill `lines`, so that a frame's cost has a bound."""
+    # The cut moves in strides, or else the text would wrap anew with every word.
+    stride = lines * room
+    tail = prose[max(len(prose) // stride - 1, 0) * stride :].strip()
+    return "\n".join(tail.split("\n")[-lines:])
+
+
+def _joined(lines: list[Line]) -> Segments:
+    return Segments([segment for line in lines for segment in (Segment.line(), *line)][1:])

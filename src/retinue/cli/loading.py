@@ -1,0 +1,114 @@
+"""From AGENT on the command line to an agent."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+
+from retinue.cli.errors import origin
+from retinue.kernel.agent import BaseAgent, system
+from retinue.kernel.errors import RetinueError, UsageError, choices
+
+FORMS = "Give AGENT as file.py, file.py:name or module:name."
+
+
+def load_agent(spec: str) -> BaseAgent:
+    """The agent that `file.py[:name]` or `module[:name]` names.
+
+    With no name it is `agent`, else `root_agent`, else the one agent that no other uses.
+    """
+    source, colon, name = spec.rpartition(":")
+    if not colon or spec.endswith(".py"):  # The colon of a drive is part of the path.
+        source, name = spec, ""
+    members = vars(_import(source))
+    agents = {key: value for key, value in members.items() if isinstance(value, BaseAgent)}
+    if not name:
+        return _root(source, agents)
+    if name in agents:
+        return agents[name]
+    if name in members:
+        raise UsageError(
+            f"{spec} is a {type(members[name]).__name__}, not an agent. Name a variable that holds "
+            f"one. {choices('', agents)}"
+        )
+    raise UsageError(f"{source} has no variable {name!r}. {choices(name, agents)}")
+
+
+def _root(source: str, agents: dict[str, BaseAgent]) -> BaseAgent:
+    if not agents:
+        raise UsageError(
+            f"{source} defines no agent at its top level. "
+            "Add one outside any function: agent = LlmAgent(name=...)."
+        )
+    for name in "agent", "root_agent":
+        if name in agents:
+            return agents[name]
+    used = {id(other) for agent in agents.values() for other in system(agent.uses()).values()}
+    roots = {id(agent): name for name, agent in agents.items() if id(agent) not in used}
+    if len(roots) == 1:
+        return agents[roots.popitem()[1]]
+    candidates = ", ".join(f"{source}:{name}" for name in roots.values() or agents)
+    raise UsageError(f"{source} has several agents that could be the root. Name one: {candidates}")
+
+
+def _import(source: str) -> ModuleType:
+    is_file = source.endswith(".py")
+    if is_file and not os.path.isfile(source):
+        nearby = sorted(str(path) for path in Path(source).parent.glob("*.py"))
+        fix = choices(source, nearby) if nearby else "Check the path and the working directory."
+        raise UsageError(f"There is no file {source!r}. {fix}")
+    if not is_file and not all(part.replace("-", "_").isidentifier() for part in source.split(".")):
+        raise UsageError(f"{source!r} is neither a Python file nor a module. {FORMS}")
+    try:
+        if is_file:
+            return _import_file(Path(source).resolve())
+        sys.path.insert(0, os.getcwd())
+        return importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise UsageError(_explain(source, error)) from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    top, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (top / "__init__.py").is_file() and top.name.isidentifier():
+        top, parts = top.parent, [top.name, *parts]
+    sys.path.insert(0, str(path.parent))
+    if top != path.parent and parts[0] not in sys.modules:  # In a package, for relative imports.
+        sys.path.insert(0, str(top))
+        return importlib.import_module(".".join(parts))
+    # Under its own name if that is free, so that a sibling which imports it gets the same agents.
+    name = f"_retinue_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _explain(source: str, error: BaseException) -> str:
+    start, place = f"Cannot load {source}", origin(error)
+    if isinstance(error, SyntaxError):
+        place = f" ({error.filename}, line {error.lineno})" if error.lineno else ""
+        return f"{start}: it is not valid Python: {error.msg}{place}. Correct the code."
+    if isinstance(error, RetinueError):
+        return f"{start}{place}: {error}"
+    if isinstance(error, SystemExit):
+        return (
+            f"{start}: it exits when it is imported{place}. "
+            'Move what it does as a script under `if __name__ == "__main__":`.'
+        )
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        if not place and f"{source}.".startswith(f"{error.name}."):
+            return f"There is no module {source!r} here or among the installed ones. {FORMS}"
+        return (
+            f"{start}: it imports {error.name!r}, which is not installed{place}. "
+            f"Check the spelling, or install its package for {sys.executable}."
+        )
+    return (
+        f"{start}: importing it raised {type(error).__name__}: {str(error).rstrip('.')}{place}. "
+        "Correct that, or pass --debug for the traceback."
+    )

@@ -1,0 +1,93 @@
+"""Standard output carries a command's result, and standard error all else."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import sys
+from contextlib import suppress
+from typing import Any, TextIO
+
+import msgspec
+
+from retinue.cli.text import safe
+from retinue.kernel.errors import RetinueError
+
+stdout: TextIO = sys.stdout
+
+
+class OutputError(RetinueError):
+    """A result could not be written."""
+
+
+class PipeClosed(OutputError):
+    """The reader of standard output has gone."""
+
+
+def prepare() -> None:
+    """Make the standard streams fit for any text, even if the shell has closed some."""
+    global stdout
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            # Opened for reading, so that a result written there fails and is not lost unseen.
+            flags = os.O_WRONLY if name == "stderr" else os.O_RDONLY
+            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode, closefd=False))
+    stdout = sys.stdout
+    if isinstance(stdout, io.TextIOWrapper):
+        stdout.reconfigure(encoding=None if stdout.isatty() else "utf-8", errors="backslashreplace")
+
+
+def reserve() -> None:
+    """From now on, send what agents and their child processes print to standard error."""
+    global stdout
+    number = stdout.fileno()
+    stdout = os.fdopen(
+        os.dup(number), "w", encoding=stdout.encoding, errors=stdout.errors, closefd=False
+    )
+    os.dup2(sys.stderr.fileno(), number)
+    sys.stdout = sys.stderr
+
+
+def write(text: str) -> None:
+    """Write a line of the result: exactly into a pipe or file, and made safe for a terminal."""
+    try:
+        stdout.write((safe(text) if stdout.isatty() else text) + "\n")
+        stdout.flush()
+    except OSError as error:
+        raise give_up(error) from error
+
+
+def write_json(value: Any) -> None:
+    write(safe(msgspec.json.encode(value).decode()))
+
+
+def tell(text: str) -> None:
+    """Write a line for the person who watches. The work goes on even if they cannot get it."""
+    try:
+        print(safe(text), file=sys.stderr, flush=True)
+    except OSError:
+        _discard(sys.stderr)
+
+
+def give_up(error: OSError) -> OutputError:
+    """Stop using standard output, and return the error that says why."""
+    _discard(stdout)
+    if error.errno == errno.EPIPE:
+        return PipeClosed(
+            "The output was cut short: the program that reads it has ended. "
+            "To get all of it, send it to a file."
+        )
+    return cannot_write("standard output", error)
+
+
+def cannot_write(place: str, error: OSError) -> OutputError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    fix = "Free some space" if full else "Check that the place exists and that you may write there"
+    return OutputError(f"Cannot write to {place}: {error.strerror}. {fix}, or write elsewhere.")
+
+
+def _discard(stream: TextIO) -> None:
+    # Python flushes once more as it exits, and would report the same failure in its own words.
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

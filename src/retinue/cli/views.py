@@ -1,0 +1,71 @@
+"""How a run is shown to a pipe. `live` has the view for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from retinue.cli import output
+from retinue.kernel.data import plain
+from retinue.kernel.events import Event, ModelRetry, Progress, Warned
+from retinue.runner import RunResult
+
+
+class View:
+    """Shows one run, over all its pauses. This one writes the reply and little else."""
+
+    def __init__(self) -> None:
+        self._tenths: dict[str, int] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Wraps each stream of events, inside the event loop."""
+        yield
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, Warned):
+            output.tell(f"Warning: {event.agent}: {event.text}")
+        elif isinstance(event, ModelRetry):
+            output.tell(f"{event.agent}: {retrying(event)}")
+        elif isinstance(event, Progress):
+            tenths = 10 * event.done // event.total if event.total else 0
+            if self._tenths.get(event.text) != tenths:
+                self._tenths[event.text] = tenths
+                output.tell(f"{event.text}: {tenths * 10}%" if event.total else event.text)
+
+    def note(self, text: str) -> None:
+        """Show something that was logged, and is no event."""
+        output.tell(text)
+
+    def finish(self, result: RunResult, resume: str | None) -> None:
+        """Show how the run ended. `resume` is the command that continues it, if one can."""
+        if result.status == "ok":
+            output.write(result.text)
+
+
+class JsonView(View):
+    def show(self, event: Event) -> None:
+        output.write_json(event)
+
+    def finish(self, result: RunResult, resume: str | None) -> None:
+        output.write_json(
+            {
+                "kind": "result",
+                "status": result.status,
+                "text": result.text,
+                "output": plain(result.output, lenient=True),
+                "agent": result.agent,
+                "state": result.state,
+                "pending": result.pending,
+                "usage": msgspec.structs.asdict(result.usage),
+                "session_id": result.session_id,
+                "run_id": result.run_id,
+                "resume": resume,
+            }
+        )
+
+
+def retrying(event: ModelRetry) -> str:
+    return f"{event.reason.rstrip('.')}. Trying again in {event.delay:.1f} s."
