@@ -1,4 +1,14 @@
+import pytest
+
+from tests.systems.remote import HAS_A2A, serve
 from tests.systems.scale import WHOLE
+
+
+@pytest.fixture(scope="package")
+def remote(tmp_path_factory):
+    """The URL of an A2A server, or None without the extra."""
+    with serve(tmp_path_factory.getbasetemp()) as url:
+        yield url if HAS_A2A else None
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -14,7 +14,7 @@ from retinue.sessions import Store
 from retinue.sessions.codec import Codec
 from tests.systems import people
 from tests.systems.model import PureModel, request_token
-from tests.systems.world import World
+from tests.systems.world import TOKEN, World
 
 SESSION = "s"
 TURNS = 2
@@ -89,11 +89,7 @@ class Driver:
     async def write_off(self) -> None:
         """After a lost write, excuse the answers that were not stored, if nothing built on them."""
         world, stored = self.world, await self.stored_requests()
-        used = {
-            word.partition(".")[0]
-            for kind in ("used", "effect", "work")
-            for word in world.notes(kind)
-        }
+        used = TOKEN.findall(str([world.notes(kind) for kind in ("read", "effect", "work")]))
         for word in (kept_answers(world) - stored).elements():
             assert word in stored or word not in used, "An answer was used before it was stored."
             world.note("lost", word)

@@ -1,7 +1,6 @@
 """A model whose answer is a pure function of its request, and carries that request's token."""
 
 import json
-import re
 from random import Random
 from typing import Any
 
@@ -9,7 +8,7 @@ import msgspec
 
 from retinue import InvocationContext, Model, ModelRequest, ModelResponse, ToolCall, Usage
 from tests.systems.validity import check_request
-from tests.systems.world import token
+from tests.systems.world import TOKEN, token
 
 FRAGILE = "Fail now and then."
 SHELTERED = "_sheltered"  # Ends the name of an agent whose failure an ancestor handles.
@@ -22,8 +21,7 @@ class PureModel(Model):
             check_request(request, ctx)
         except AssertionError as fault:  # Raised here, it could pass for a failure to handle.
             world.note("invalid", f"{ctx.agent.name}: {fault}\n{request.messages}")
-        for used in set(re.findall(r"#[0-9a-f]{12}", msgspec.json.encode(request).decode())):
-            world.note("used", used)
+        world.note("read", " ".join(set(TOKEN.findall(msgspec.json.encode(request).decode()))))
         await world.delay()
         if not ctx.agent.name.endswith(SHELTERED):
             world.moment("model")

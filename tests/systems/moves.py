@@ -6,7 +6,7 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from retinue import AgentError, BaseAgent, Denied, InvocationContext
+from retinue import AgentError, BaseAgent, Denied, InvocationContext, RemoteA2aAgent
 from tests.systems import people, tools
 from tests.systems.world import token
 
@@ -36,6 +36,16 @@ def _visit(ctx: InvocationContext) -> str:
 
 async def pay(ctx: InvocationContext, tag: str) -> str:
     return await ctx.step(f"pay {tag}", Random(tag).choice([tools.pay, tools.pay_sync]), tag, ctx)
+
+
+async def pay_remotely(ctx: InvocationContext, tag: str) -> str:
+    world = ctx.deps
+    if world.remote is None:
+        return await pay(ctx, tag)
+    # The agent is named for its tag, by which a message that is in doubt is found in the ledger.
+    headers = {"x-log": str(world.log), "x-tag": tag}
+    agent = RemoteA2aAgent(f"cashier {tag}", agent_base_url=world.remote, headers=headers)
+    return await Random(tag).choice([join, delegate])(agent, ctx, tag)
 
 
 async def remember(ctx: InvocationContext, tag: str) -> None:

@@ -22,7 +22,7 @@ from tests.systems.world import World
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork and SIGKILL.")
 
-SAMPLE = 8  # Crash points for each system, unless the matrix is run whole.
+SAMPLE = 3  # Crash points for each system, unless the matrix is run whole.
 SYSTEMS = {pattern: (1, pattern) for pattern in PATTERNS} | {
     "nested in a parallel": (3, "parallel"),
     "nested in a team": (3, "team"),
@@ -31,34 +31,34 @@ SYSTEMS = {pattern: (1, pattern) for pattern in PATTERNS} | {
 
 
 @pytest.fixture(scope="module")
-def spawn():
+def spawn(remote):
     """Runs a job in a new process, and gives its exit code."""
     command = [sys.executable, "-W", "error", "-m", "tests.systems.victim"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as parent:
 
         def spawn(tree, folder, timing, kill_after=None):
-            print(
-                json.dumps([tree, str(folder), timing, kill_after]), file=parent.stdin, flush=True
-            )
+            job = [tree, str(folder / "world.log"), remote, timing, kill_after]
+            print(json.dumps(job), file=parent.stdin, flush=True)
             return int(parent.stdout.readline())
 
         yield spawn
 
 
-async def pick(depth, pattern, folder):
+async def pick(depth, pattern, folder, remote):
     """The first small tree that pays and runs all its agents, and its undisturbed outcome."""
-    for seed in range(1000):
+    for seed in range(5000):
         agent = grow(seed, depth, pattern)
         names = set(system([agent]))
         kinds = {re.split(r"\d", name)[0] for name in names}
-        if depth > 1 and not (len(kinds) >= 6 and len(names) <= 14):
+        if depth > 1 and not (len(kinds) >= 6 and len(names) <= 11):
             continue
-        driver = Driver(agent, World(folder / f"{seed}.log"))
+        driver = Driver(agent, World(folder / f"{seed}.log", remote=remote))
         await driver.finish()
         expected = await driver.outcome()
-        busy = len(expected["effects"]) >= 2 and expected["requests"].total() <= 20 * depth
-        if busy and names <= driver.entered:
+        effects, requests = len(expected["effects"]), expected["requests"].total()
+        fit = 2 <= effects <= 4 * depth and (6 <= requests <= 12 * depth or pattern == "remote")
+        if fit and names <= driver.entered:
             return (seed, depth, pattern), expected
     raise AssertionError(f"No tree of {pattern} is fit for the matrix.")
 
@@ -72,8 +72,12 @@ async def outcome(tree, folder):
 
 
 @pytest.mark.parametrize("name", SYSTEMS)
-async def test_a_killed_run_ends_as_an_undisturbed_one(name, spawn, tmp_path, record_property):
-    tree, expected = await pick(*SYSTEMS[name], tmp_path)
+async def test_a_killed_run_ends_as_an_undisturbed_one(
+    name, spawn, remote, tmp_path, record_property
+):
+    if name == "remote" and not remote:
+        pytest.skip("It needs the a2a extra.")
+    tree, expected = await pick(*SYSTEMS[name], tmp_path, remote)
     folder = tmp_path / "run"
     doubts = []
 

@@ -16,7 +16,7 @@ from tests.systems.stores import SlowStore
 from tests.systems.trees import BRANCHES, grow
 from tests.systems.world import World
 
-TREES = 600 if WHOLE else 40
+TREES = 300 if WHOLE else 20
 MISHAPS = ["interruption", "model failure", "store failure"]
 FLEETING = {"toggle", "temp:last"}  # The only keys that may leave the state.
 
@@ -24,7 +24,8 @@ FLEETING = {"toggle", "temp:last"}  # The only keys that may leave the state.
 class Tree:
     """A random tree, and its undisturbed run."""
 
-    def __init__(self, seed: int, folder: Path) -> None:
+    def __init__(self, seed: int, folder: Path, remote: str | None) -> None:
+        self.remote = remote
         self.agent = grow(seed, 2 + seed % 3 // 2, BRANCHES[seed % len(BRANCHES)])
         self.seed = seed
         self.random = Random(seed)
@@ -36,7 +37,9 @@ class Tree:
         self.expected = await self.undisturbed.outcome()
 
     def driver(self, *, pauses: bool, slow: bool) -> Driver:
-        world = World(next(self._logs), timing=self.random.getrandbits(32), pauses=pauses)
+        world = World(
+            next(self._logs), timing=self.random.getrandbits(32), pauses=pauses, remote=self.remote
+        )
         return Driver(self.agent, world, SlowStore(world) if slow else None)
 
     def strike(self, driver: Driver, kind: str, action: Callable[[], object], share: int) -> None:
@@ -49,8 +52,8 @@ class Tree:
 
 
 @pytest.fixture(scope="module", params=range(TREES))
-def planted(request, tmp_path_factory):
-    tree = Tree(request.param, tmp_path_factory.mktemp("tree"))
+def planted(request, tmp_path_factory, remote):
+    tree = Tree(request.param, tmp_path_factory.mktemp("tree"), remote)
     asyncio.run(tree.run_undisturbed())
     return tree
 

@@ -33,6 +33,7 @@ PATTERNS = [
     "llm",
     "typed",
     "summary",
+    "remote",
     "function",
     "chain",
     "parallel",
@@ -44,8 +45,8 @@ PATTERNS = [
     "graph",
     "handoffs",
 ]
-LEAVES = ["llm", "llm", "llm", "typed", "summary", "function"]
-BRANCHES = PATTERNS[3:]
+LEAVES = ["llm", "llm", "llm", "typed", "summary", "function"] * 3 + ["remote"]
+BRANCHES = PATTERNS[4:]
 
 
 class Verdict(BaseModel):
@@ -185,6 +186,10 @@ class Place:
         return FunctionAgent(
             partial(moves.perform, script), name=name, sub_agents=agents, **options
         )
+
+    def remote(self, name: str, **options: Any) -> BaseAgent:
+        script = [moves.pay_remotely, self.random.choice(moves.SIMPLE)]
+        return FunctionAgent(partial(moves.perform, script), name=name, **options)
 
     def graph(self, name: str, **options: Any) -> BaseAgent:
         """Nodes with random forward edges and a router, and a last one that may lead back."""

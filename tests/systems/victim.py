@@ -5,17 +5,21 @@ session on SQLite as far as it can, or until the moment at which it is to be kil
 """
 
 import asyncio
+import gc
 import json
 import logging
 import os
 import signal
 import sys
 import traceback
+import warnings
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 from retinue.sessions.sqlite import SqliteStore
 from tests.systems.driver import Driver
+from tests.systems.remote import HAS_A2A
 from tests.systems.trees import grow
 from tests.systems.world import World
 
@@ -40,11 +44,10 @@ class DoomedStore(SqliteStore):
         return result
 
 
-async def work(agent, folder: Path, timing: int, kill_after: int | None) -> None:
-    world = World(folder / "world.log", timing=timing, pauses=True)
+async def work(agent, world: World, kill_after: int | None) -> None:
     if kill_after is not None:
         world.set_alarm("store", kill_after, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    store = DoomedStore(folder / "sessions.db", world)
+    store = DoomedStore(world.log.with_name("sessions.db"), world)
     driver = Driver(agent, world, store)
     await driver.write_off()
     await driver.finish()
@@ -54,14 +57,20 @@ async def work(agent, folder: Path, timing: int, kill_after: int | None) -> None
 
 def main() -> None:
     logging.disable(logging.WARNING)  # Branches write the same keys on purpose.
+    if HAS_A2A:
+        warnings.filterwarnings("ignore", "Legacy A2A tracing", DeprecationWarning)
+        import_module("retinue.agents.remote.wire").certificates()
+        import_module("retinue.agents.remote.peer")
+    gc.freeze()  # Or each child's collector would touch, and so copy, every page.
     grown = cache(grow)
     for line in sys.stdin:
-        tree, folder, timing, kill_after = json.loads(line)
+        tree, log, remote, timing, kill_after = json.loads(line)
         agent = grown(*tree)
         if not (child := os.fork()):
             try:
                 signal.alarm(120)  # A child that hangs must not outlive the tests.
-                asyncio.run(work(agent, Path(folder), timing, kill_after))
+                world = World(Path(log), timing=timing, pauses=True, remote=remote)
+                asyncio.run(work(agent, world, kill_after))
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()

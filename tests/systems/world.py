@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from hashlib import blake2b
 from pathlib import Path
@@ -9,6 +10,8 @@ from random import Random
 from typing import Any
 
 import msgspec
+
+TOKEN = re.compile(r"#[0-9a-f]{12}")
 
 
 def token(*values: Any) -> str:
@@ -22,8 +25,11 @@ class World:
     Without `pauses`, people decide on the spot, so a run that is left alone never replays.
     """
 
-    def __init__(self, log: Path, *, timing: int = 0, pauses: bool = False) -> None:
+    def __init__(
+        self, log: Path, *, timing: int = 0, pauses: bool = False, remote: str | None = None
+    ) -> None:
         self.log = log
+        self.remote = remote
         self.random = Random(timing)
         self.pauses = pauses
         self.moments: dict[str, int] = {}
