@@ -32,11 +32,12 @@ def provider(tmp_path, monkeypatch):
 )
 def test_the_code_on_a_page_runs(page, provider):
     text, names = page.read_text(), {"__name__": "__main__"}
-    for block in BLOCK.finditer(text):
-        source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
-        code = compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        if (waiting := eval(code, names)) is not None:
-            asyncio.run(waiting)
+    with asyncio.Runner() as loop:
+        for block in BLOCK.finditer(text):
+            source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+            code = compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            if (waiting := eval(code, names)) is not None:
+                loop.run(waiting)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -104,3 +105,22 @@ def test_the_handoff_example_prints_its_conversation(provider, capsys):
     runpy.run_path(str(ROOT / "examples/handoffs.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()
     assert [line.split(":")[0] for line in lines[3:]] == ["sales", "support", "user", "support"]
+
+
+def debate(body):
+    return re.search(r"@\w+", body["messages"][0]["content"])[0] + " I disagree."
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "printed"),
+    [
+        ("coordinator", try_the_first_tool, "coordinator > researcher used fs_read"),
+        ("pipeline", None, "OK\n\nOK"),
+        ("debate", debate, "Pro: @Con I disagree.\n\nCon: @Pro I disagree.\n\n" * 2),
+    ],
+)
+def test_a_pool_example_runs(name, script, printed, provider, capsys, monkeypatch):
+    provider.script = script
+    monkeypatch.setattr("sys.argv", [name])
+    runpy.run_path(str(ROOT / f"examples/pool/{name}.py"), run_name="__main__")
+    assert printed in capsys.readouterr().out

@@ -8,6 +8,7 @@ from retinue.agents import (
     FunctionAgent,
     LlmAgent,
     ParallelAgent,
+    RemoteA2aAgent,
     StateGraph,
     Summary,
     TeamAgent,
@@ -51,7 +52,16 @@ from retinue.kernel.pending import Allow, Answer, Deny, Pending, Retry
 from retinue.models import ChatCompletionsModel
 from retinue.runner import Runner, RunResult, RunStream
 from retinue.sessions import Session, SessionService
-from retinue.tools import AgentTool, BaseTool, FunctionTool, ask_user, exit_loop, handoff
+from retinue.tools import (
+    AgentTool,
+    BaseTool,
+    FunctionTool,
+    Permission,
+    Workspace,
+    ask_user,
+    exit_loop,
+    handoff,
+)
 
 __all__ = [
     "END",
@@ -83,6 +93,8 @@ __all__ = [
     "ModelResponse",
     "ParallelAgent",
     "Pending",
+    "Permission",
+    "RemoteA2aAgent",
     "ReplayMismatch",
     "Reply",
     "RetinueError",
@@ -109,6 +121,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "Window",
+    "Workspace",
     "ask_user",
     "events",
     "exit_loop",

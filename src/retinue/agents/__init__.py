@@ -6,6 +6,7 @@ from retinue.agents.function import FunctionAgent
 from retinue.agents.graph import END, START, StateGraph, handoff_graph
 from retinue.agents.llm import LlmAgent, Summary, Window
 from retinue.agents.parallel import ParallelAgent
+from retinue.agents.remote import RemoteA2aAgent
 from retinue.agents.team import TeamAgent
 from retinue.agents.transfer import TransferAgent
 from retinue.kernel.agent import BaseAgent
@@ -21,6 +22,7 @@ __all__ = [
     "InvocationContext",
     "LlmAgent",
     "ParallelAgent",
+    "RemoteA2aAgent",
     "StateGraph",
     "Summary",
     "TeamAgent",

@@ -46,7 +46,7 @@ class TeamAgent(LlmAgent):
 
 
 class DelegateTool(BaseTool):
-    reentrant = True
+    reentrant = steers = True
 
     def __init__(self, members: tuple[BaseAgent, ...]) -> None:
         super().__init__("delegate_to_member")

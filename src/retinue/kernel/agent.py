@@ -13,6 +13,7 @@ from retinue.kernel.messages import Reply
 if TYPE_CHECKING:
     from retinue.kernel.context import InvocationContext
     from retinue.kernel.model import ModelChoice
+    from retinue.kernel.tool import BaseTool
 
 MAX_NAME = 128
 
@@ -36,6 +37,7 @@ class BaseAgent(ABC):
     model: ModelChoice | None = None
     next_turn = "head"
     output_schema: Any = None
+    tools: Sequence[BaseTool] = ()
 
     def __init__(
         self,
@@ -56,6 +58,7 @@ class BaseAgent(ABC):
         if output_key is not None and not (isinstance(output_key, str) and output_key):
             raise UsageError(f"The output_key of {name!r} must be a state key, such as 'draft'.")
         self.name = name
+        self.identity = object()  # Its variants share this, and so may share its name.
         self.description = description
         self.sub_agents = agents_in(sub_agents, f"sub_agents of {name!r}")
         self.output_key = output_key
@@ -108,7 +111,7 @@ def system(roots: Sequence[BaseAgent]) -> dict[str, BaseAgent]:
         if agent.name not in found:
             found[agent.name] = agent
             waiting += reversed(agent.uses())
-        elif found[agent.name] is not agent:
+        elif found[agent.name].identity is not agent.identity:
             raise _name_taken(agent.name)
     return found
 

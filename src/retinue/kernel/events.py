@@ -79,11 +79,12 @@ class ToolCalled(BaseEvent, tag="tool_call"):
 
 
 class ToolExecuted(BaseEvent, tag="tool_executed"):
-    """A call was answered. `text` is what the model reads."""
+    """A call was answered. `output` is the result's JSON form, and `text` what the model reads."""
 
     kind = "tool_executed"
     tool: str
     text: str
+    output: Any
     is_error: bool
     call_id: str
 

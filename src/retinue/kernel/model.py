@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
@@ -28,6 +29,12 @@ class Model(ABC):
     @abstractmethod
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
         """Answer `request`, passing each piece of text to `ctx.emit` as it arrives."""
+
+    def with_name(self, name: str) -> Model:
+        """The model `name` at the same provider, with the same key and settings."""
+        other = copy.copy(self)
+        other.name = name
+        return other
 
 
 ModelChoice: TypeAlias = "Model | str | Callable[[InvocationContext], Model | str]"
@@ -82,7 +89,7 @@ async def _ask(
     request = stored.replace(messages=messages.copy())
 
     async def generate(request: ModelRequest) -> ModelResponse:
-        model = _resolve(ctx, frame.place.model if choice is None else choice)
+        model = resolve_model(ctx, choice)
         name = model.name or type(model).__name__
         _spend(frame)
         frame.emit(ModelStart(name))
@@ -108,7 +115,9 @@ async def _ask(
     return None if response.finish == "stop" else str(response.finish)
 
 
-def _resolve(ctx: InvocationContext, choice: ModelChoice | None) -> Model:
+def resolve_model(ctx: InvocationContext, choice: ModelChoice | None = None) -> Model:
+    """The model that `choice` stands for here, by default the agent's own."""
+    choice = ctx._frame.place.model if choice is None else choice
     if callable(choice) and not isinstance(choice, Model):
         choice = choice(ctx)
         if not isinstance(choice, Model | str):

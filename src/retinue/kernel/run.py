@@ -19,6 +19,7 @@ from retinue.kernel.records import Record
 if TYPE_CHECKING:
     from retinue.kernel.agent import BaseAgent
     from retinue.kernel.model import Model, ModelChoice
+    from retinue.kernel.rules import Rule
 
 logger = logging.getLogger("retinue")
 
@@ -43,6 +44,7 @@ class Setup(Protocol):
     agents: dict[str, BaseAgent]
     output_keys: frozenset[str]
     hooks: Hooks
+    rules: list[Rule]
     limits: Limits
     model: ModelChoice | None
 
@@ -67,6 +69,7 @@ class Run:
         self.frames = 0
         self.agents = setup.agents  # And those made during the run, once they are called.
         self.typed: dict[int, tuple[Any, str]] = {}  # id(output): (output, its agent's name)
+        self.tool_rules: dict[str, list[Rule]] = {}  # By the key of the call to their tool.
         self.stop: Halt | None = None
         self.warned: set[tuple[str, str]] = set()
         self.began = monotonic() - self.turn.seconds

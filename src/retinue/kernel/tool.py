@@ -15,7 +15,9 @@ from retinue.kernel.errors import AgentError, Denied, StateError, ToolError, cho
 from retinue.kernel.events import ToolCalled, ToolExecuted
 from retinue.kernel.filters import BaseFilter, Hooks, ToolRequest, collect, through
 from retinue.kernel.frame import Frame, as_agent_error
+from retinue.kernel.history import INTERRUPTED
 from retinue.kernel.messages import Actions, Message, ToolCall, ToolSpec, Value
+from retinue.kernel.rules import judge, rules_in
 from retinue.kernel.steps import guard
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ class BaseTool(ABC):
 
     `quiet` keeps its calls out of other agents' view. `transfers` marks one that passes the
     conversation on: it runs after the ordinary calls of its reply, and only the first such does.
+    One that only `steers` the run, or `delegates` to agents, has no effect of its own to permit.
     """
 
     read_only = False
@@ -41,6 +44,8 @@ class BaseTool(ABC):
     return_direct = False
     quiet = False
     transfers = False
+    steers = False
+    delegates = False
     timeout: float | None = None
     agents: Sequence[BaseAgent] = ()  # The agents that it may run.
 
@@ -131,19 +136,22 @@ async def _answer(
             raise
 
     frame.emit(ToolCalled(call.name, plain(call.arguments), call.id))
+    if tool.filters:
+        frame.run.tool_rules[frame.key] = rules_in(tool.filters)
     hooks = frame.run.setup.hooks.tool + agent.hooks.tool + tool.hooks.tool
     try:
         output = await through(hooks, ctx, ToolRequest(tool, plain(call.arguments)), execute)
-        text, result = _succeeded(frame, tool, output, targets)
+        output, result = _succeeded(frame, tool, output, targets)
+        text = as_text(output)
     except Exception as error:
         if not (isinstance(error, ToolError) or error in raised):
             raise
-        text = _explain(frame, error)
+        output, text = None, _explain(frame, error)
         result = ToolResult(is_error=True, malformed=isinstance(error, BadCall))
     frame.actions = None
     frame.settle()
     frame.say(Message("tool", text, agent.name, (), call.id, result.is_error, tool.quiet))
-    frame.emit(ToolExecuted(call.name, text, result.is_error, call.id))
+    frame.emit(ToolExecuted(call.name, text, plain(output), result.is_error, call.id))
     return result
 
 
@@ -166,14 +174,14 @@ async def _execute(ctx: InvocationContext, request: ToolRequest) -> Any:
         tool.name,
         tool.idempotent or tool.read_only or tool.reentrant,
         arguments=plain(request.arguments),
-        needs_approval=await tool.needs_approval(arguments),
+        needs_approval=judge(frame, tool) or await tool.needs_approval(arguments),
         timeout=tool.timeout,
     )
 
 
 def _succeeded(
     frame: Frame, tool: BaseTool, output: Any, targets: Collection[str]
-) -> tuple[str, ToolResult]:
+) -> tuple[Any, ToolResult]:
     try:
         output = plain(output, lenient=True)
         if frame.state is not None:
@@ -187,14 +195,14 @@ def _succeeded(
     actions.skip_summarization = direct = bool(actions.skip_summarization or tool.return_direct)
     actions.escalate = bool(actions.escalate)
     acted = direct or actions.escalate or target is not None
-    return as_text(output), ToolResult(
-        output if direct else None, actions=actions if acted else None
-    )
+    return output, ToolResult(output if direct else None, actions=actions if acted else None)
 
 
 def _explain(frame: Frame, error: Exception) -> str:
     if isinstance(error, ToolError):
         return clean(error.message)
+    if isinstance(error, Denied) and frame.key in frame.run.turn.attempts:
+        return f"{INTERRUPTED} It was not run again. {error.message}".strip()
     if isinstance(error, Denied):
         return f"A person denied this call. {error.message}".strip()
     if isinstance(error, AgentError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -37,6 +37,13 @@ class ChatCompletionsModel(Model):
     to are sent one. `proxy` is a URL, True for the environment's, or False for none.
     """
 
+    _options: dict[str, Any]
+
+    def __new__(cls, name: str = "", **options: Any) -> Self:
+        model = super().__new__(cls)
+        model._options = options  # For `with_name`: much is derived from the name.
+        return model
+
     def __init__(
         self,
         name: str,
@@ -62,6 +69,7 @@ class ChatCompletionsModel(Model):
         if not isinstance(name, str) or not name.strip():
             raise UsageError("A model needs its name, as in ChatCompletionsModel('gpt-5-mini').")
         self.name = name
+        self.vendor = vendor
         access = find_access(vendor, "/chat/completions", api_key=api_key, base_url=base_url)
         self._missing_key = "" if headers else access.missing_key
         authorization = {"Authorization": f"Bearer {access.key}"} if access.key else {}
@@ -105,6 +113,9 @@ class ChatCompletionsModel(Model):
 
     def __repr__(self) -> str:
         return f"<ChatCompletionsModel {self.name!r} at {self._endpoint}>"
+
+    def with_name(self, name: str) -> Model:
+        return type(self)(name, **self._options)
 
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
         if self._missing_key:

@@ -122,7 +122,7 @@ class Execution:
             result = _result(run, hold, "cancelled" if status == "interrupted" else status, root)
             if error is None:
                 return result
-            error.result = result
+            error.result, result.error = result, str(error)
         raise error
 
     async def _walk(self, run: Run, root: Frame) -> tuple[Status, BaseException | None]:

@@ -15,7 +15,8 @@ class RunResult(Struct, kw_only=True):
     """A run that is "ok" or "paused". The `.result` of an error is "failed" or "cancelled".
 
     `agent` names who replied. `messages` is the session's whole conversation. `usage` covers the
-    run over all its resumes; `events` only the call that gave this result.
+    run over all its resumes; `events` only the call that gave this result. `error` is the message
+    of what stopped it, if it is neither ok nor paused.
     """
 
     status: str
@@ -29,12 +30,13 @@ class RunResult(Struct, kw_only=True):
     events: list[Event]
     session_id: str
     run_id: str
+    error: str | None = None
 
     def __str__(self) -> str:
         if self.status == "ok":
             return self.text
         waits = "; ".join(f"{item.kind} {item.id}: {item.prompt}" for item in self.pending)
-        return f"<{self.status} {waits}>" if waits else f"<{self.status}>"
+        return f"<{self.status} {self.error or waits}>"
 
     def __repr__(self) -> str:
         return f"RunResult(status={self.status!r}, text={self.text!r}, agent={self.agent!r})"

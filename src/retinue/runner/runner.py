@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from time import monotonic
 from typing import Any, Self, TypedDict, Unpack
 
 from retinue import models
 from retinue.kernel.agent import BaseAgent, agents_in, system
 from retinue.kernel.data import clean
-from retinue.kernel.errors import UsageError
+from retinue.kernel.errors import SessionBusy, UsageError
 from retinue.kernel.filters import BaseFilter, Hooks, collect
 from retinue.kernel.limits import Limits
 from retinue.kernel.model import Model, ModelChoice, check_model
 from retinue.kernel.pending import Decision
+from retinue.kernel.rules import check_rules, rules_in
 from retinue.runner import bridge, turns
 from retinue.runner.execution import Execution
 from retinue.runner.result import RunResult
@@ -42,13 +44,19 @@ class Setup:
     """The part of a runner that the kernel reads."""
 
     def __init__(
-        self, agent: BaseAgent, model: ModelChoice | None, limits: Limits, hooks: Hooks
+        self,
+        agent: BaseAgent,
+        model: ModelChoice | None,
+        limits: Limits,
+        filters: Sequence[BaseFilter],
     ) -> None:
         self.agents = system([agent])
         self.output_keys = frozenset(a.output_key for a in self.agents.values() if a.output_key)
         self.model = model
         self.limits = limits
-        self.hooks = hooks
+        self.hooks = Hooks.of(filters)
+        self.rules = rules_in(filters)
+        check_rules(self.agents.values(), filters)
         self._models: dict[str | None, Model] = {}
 
     def resolve(self, model: str | None) -> Model:
@@ -77,9 +85,10 @@ class Runner:
     ) -> None:
         (self.agent,) = agents_in([agent], "things that a Runner runs")
         check_model(model)
-        hooks = Hooks.of(collect(filters, filters_name))
         self.app_name = app_name
-        self.setup = Setup(agent, model, _limits(limits) or Limits(), hooks)
+        self.setup = Setup(
+            agent, model, _limits(limits) or Limits(), collect(filters, filters_name)
+        )
         self._borrowed = isinstance(session_service, SessionService | Store)
         if not isinstance(session_service, SessionService):
             session_service = SessionService(session_service)
@@ -132,11 +141,23 @@ class Runner:
         header = await service.require(self.app_name, user_id, session_id)
         if header.status in ("new", "ok", "cancelled"):
             return False
-        await service.store.flag_cancel(header)
-        if service.holds.is_mine(header):
-            return True
-        async with service.holds.take(header, service.wait) as hold:
-            return await turns.cancel(hold, header.run_id)
+        deadline = monotonic() + service.wait
+        while True:  # A resume may take the session first, and then it must be told as well.
+            await service.store.flag_cancel(header)
+            if service.holds.is_mine(header):
+                return True
+            try:
+                async with service.holds.take(header, min(0.5, service.wait)) as hold:
+                    return await turns.cancel(hold, header.run_id)
+            except SessionBusy:
+                current = await service.require(self.app_name, user_id, session_id)
+                if current.run_id != header.run_id:
+                    return True
+                if monotonic() > deadline:
+                    raise SessionBusy(
+                        f"The run in session {session_id!r} was told to stop, and has not after "
+                        f"{service.wait:g} s. Its code is probably blocking the event loop."
+                    ) from None
 
     async def fork(
         self,

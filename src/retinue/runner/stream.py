@@ -57,6 +57,10 @@ class RunStream:
             await self._news.wait()
         return self._events.popleft()
 
+    async def stop(self) -> None:
+        """Stop the run, from another task, as leaving the block does. It can be resumed."""
+        await self._execution.interrupt()
+
     @property
     def result(self) -> RunResult:
         """The result, once the events have ended. If the run failed, this raises its error."""

@@ -28,7 +28,7 @@ async def begin(hold: Hold, message: str, writes: list[Write]) -> None:
     if turn and not turn.over:
         pending = turn.pending()
         in_doubt = turn.status == "running" and any(item.kind == "in_doubt" for item in pending)
-        if turn.status == "paused" or in_doubt:
+        if in_doubt or (pending and turn.status == "paused"):
             listed = ", ".join(f"{item.id} ({item.kind}: {item.prompt})" for item in pending)
             raise SessionPaused(
                 f"Session {hold.session_id!r} awaits a decision, so it takes no new message. "
@@ -60,6 +60,15 @@ async def resume(hold: Hold, decisions: Mapping[str, Decision], limits: Limits |
     if not turn.over:
         hold.append(Resumed(now, limits))
         await hold.commit(sync=bool(decisions))
+
+
+async def deny_doubts(hold: Hold) -> None:
+    """Close each step in doubt as interrupted, and run nothing."""
+    now = round(time.time(), 3)
+    for item in hold.journal.turn.pending() if hold.journal.turn else ():
+        if item.kind == "in_doubt":
+            hold.append(Decided(item.id, Deny(), now))
+    await hold.commit(sync=True)
 
 
 async def cancel(hold: Hold, run_id: str) -> bool:

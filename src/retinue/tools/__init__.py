@@ -5,12 +5,16 @@ from retinue.kernel.tool import BaseTool
 from retinue.tools.agent import AgentTool
 from retinue.tools.control import ask_user, exit_loop, handoff
 from retinue.tools.function import FunctionTool
+from retinue.tools.permission import Permission
+from retinue.tools.workspace import Workspace
 
 __all__ = [
     "AgentTool",
     "BaseTool",
     "FunctionTool",
     "InvocationContext",
+    "Permission",
+    "Workspace",
     "ask_user",
     "exit_loop",
     "handoff",

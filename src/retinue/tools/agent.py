@@ -22,7 +22,7 @@ class AgentTool(BaseTool):
     error. With `skip_summarization`, its reply is the caller's reply.
     """
 
-    reentrant = True
+    reentrant = delegates = True
 
     def __init__(
         self,

@@ -26,11 +26,12 @@ async def _ask_user(question: str, tool_context: InvocationContext) -> Any:
 
 
 exit_loop = FunctionTool(_exit_loop, name="exit_loop", read_only=True)
+exit_loop.steers = True
 ask_user = FunctionTool(_ask_user, name="ask_user", read_only=True, reentrant=True)
 
 
 class Handoff(BaseTool):
-    idempotent = return_direct = quiet = transfers = True
+    idempotent = return_direct = quiet = steers = transfers = True
 
     def __init__(self, target: str, state_key: str, description: str) -> None:
         super().__init__(f"transfer_to_{target}")

@@ -20,6 +20,7 @@ from retinue.kernel.messages import Reply
 from retinue.kernel.model import ModelChoice, check_model
 from retinue.kernel.tool import BadCall, BaseTool
 from retinue.tools.function import FunctionTool
+from retinue.tools.permission import Permission, check_permission
 from retinue.tools.schema import Schema
 
 Instruction = str | Callable[[InvocationContext], str | Awaitable[str]]
@@ -40,6 +41,7 @@ class LlmAgent(BaseAgent):
         parallel_tool_calls: Run all the calls of a reply at once, not only read-only ones.
         default_transfer_message: Replaces the guidance on transfers that follows the instruction.
         next_turn: "last_agent" starts the user's next turn with whoever ended this one.
+        permission: What tools it, and all that it calls or transfers to, may use.
     """
 
     def __init__(
@@ -59,17 +61,20 @@ class LlmAgent(BaseAgent):
         disallow_transfer_to_peers: bool = False,
         default_transfer_message: str | None = None,
         next_turn: Literal["head", "last_agent"] = "head",
+        permission: Permission | None = None,
         **options: Unpack[AgentOptions],
     ) -> None:
         super().__init__(name, sub_agents=sub_agents, **options)
         check_model(model)
+        check_permission(permission)
+        self.filters += (permission,) if permission else ()
         if not (isinstance(instruction, str) or callable(instruction)):
             raise UsageError(f"The instruction of {name!r} must be text, or a function of ctx.")
         if next_turn not in ("head", "last_agent"):
             raise UsageError(f"next_turn is {next_turn!r}. Give 'head' or 'last_agent'.")
         self.model = model
         self.instruction = instruction
-        self.tools = as_tools(tools)
+        self.tools: tuple[BaseTool, ...] = as_tools(tools)
         self.output_schema = output_schema
         self.input_schema = input_schema
         self.include_previous_history = include_previous_history

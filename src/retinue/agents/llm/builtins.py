@@ -23,7 +23,7 @@ def roster(agents: Iterable[BaseAgent]) -> str:
 class TransferTool(BaseTool):
     """One list of targets feeds the prompt, the enum and the check."""
 
-    idempotent = quiet = transfers = True
+    idempotent = quiet = steers = transfers = True
 
     def __init__(self, targets: Sequence[BaseAgent]) -> None:
         super().__init__("transfer_to_agent")
@@ -48,7 +48,7 @@ class TransferTool(BaseTool):
 class OutputTool(BaseTool):
     """Typed output for an agent that has tools too, since many providers refuse the two at once."""
 
-    idempotent = return_direct = quiet = True
+    idempotent = return_direct = quiet = steers = True
 
     def __init__(self, schema: Schema) -> None:
         super().__init__("final_answer")

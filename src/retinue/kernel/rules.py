@@ -1,0 +1,61 @@
+"""Filters that bind a whole subtree, and judge each tool call after every other filter."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
+
+from retinue.kernel.filters import BaseFilter
+
+if TYPE_CHECKING:
+    from retinue.kernel.agent import BaseAgent
+    from retinue.kernel.frame import Frame
+    from retinue.kernel.tool import BaseTool
+
+
+class Rule(BaseFilter):
+    """It holds for its runner, agent or tool, and for all that they call or transfer to."""
+
+    relaxes = False  # Whether it lifts the need for approval that rules further out set.
+
+    def needs_approval(self, tool: BaseTool) -> bool:
+        """Judge a call. To deny it, raise `ToolError`."""
+        return False
+
+    def check(self, tool_names: Collection[str]) -> None:
+        """Raise `UsageError` if this rule names a tool that its system does not have."""
+
+
+def rules_in(filters: Iterable[BaseFilter]) -> list[Rule]:
+    return [found for found in filters if isinstance(found, Rule)]
+
+
+def check_rules(agents: Collection[BaseAgent], filters: Iterable[BaseFilter]) -> None:
+    """Check `filters`, and those of `agents` and their tools, against the names of those tools."""
+    tools = [tool for agent in agents for tool in agent.tools or () if hasattr(tool, "hooks")]
+    owners: list[BaseAgent | BaseTool] = [*agents, *tools]
+    for rule in rules_in([*filters, *(found for owner in owners for found in owner.filters)]):
+        rule.check({tool.name for tool in tools})
+
+
+def binding(frame: Frame) -> list[Rule]:
+    """The rules over `frame`, outermost first."""
+    frames = [frame]
+    while frames[-1].parent is not frames[-1]:
+        frames.append(frames[-1].parent)
+    run, place = frame.run, frames.pop().place
+    rules = list(run.setup.rules)
+    for inner in reversed(frames):
+        if inner.place is not place:
+            place = inner.place
+            rules += [rule for agent in place.lineage for rule in rules_in(agent.filters)]
+        rules += run.tool_rules.get(inner.key, ())
+    return rules
+
+
+def judge(frame: Frame, tool: BaseTool) -> bool:
+    """Whether the call in `frame` needs approval. A denial by any rule raises."""
+    needed = False
+    for rule in binding(frame):
+        needed = rule.needs_approval(tool) or (needed and not rule.relaxes)
+    return needed

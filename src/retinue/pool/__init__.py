@@ -1,0 +1,19 @@
+"""Long-lived agents made from templates: pools, rooms and `task_run`."""
+
+from retinue.pool.agent import AgentStatus, PooledAgent
+from retinue.pool.catalog import task_run
+from retinue.pool.pool import AgentPool
+from retinue.pool.room import Room
+from retinue.pool.template import AgentTemplate, Subagents
+from retinue.tools import Permission
+
+__all__ = [
+    "AgentPool",
+    "AgentStatus",
+    "AgentTemplate",
+    "Permission",
+    "PooledAgent",
+    "Room",
+    "Subagents",
+    "task_run",
+]

@@ -1,0 +1,194 @@
+"""One agent of a pool: a runner and one session."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from retinue.kernel.data import clean
+from retinue.kernel.errors import SessionError, UsageError
+from retinue.kernel.limits import Limits
+from retinue.kernel.messages import Value
+from retinue.kernel.model import ModelChoice, check_model
+from retinue.kernel.pending import Decision, Pending
+from retinue.pool.handlers import Handlers
+from retinue.pool.root import SAID, TASK, Root
+from retinue.runner import Runner, RunResult, RunStream
+from retinue.sessions import Session
+
+if TYPE_CHECKING:
+    from retinue.pool.pool import AgentPool
+
+BEGINNING = "beginning"  # The snapshot of an agent that has finished no run.
+
+_in_a_run: ContextVar[bool] = ContextVar("in_a_run", default=False)
+
+
+class AgentStatus(Value, frozen=True):
+    """`state` is "READY", "WORKING" or "PAUSED"."""
+
+    id: str
+    template_id: str
+    state: str
+    pending: list[Pending]
+
+
+class TaskResult(RunResult, kw_only=True):
+    """The result of `delegate_task`. `template` is the child's."""
+
+    template: str
+
+
+class PooledAgent:
+    """Made by `AgentPool.create`. What is asked of it at once is done in turn."""
+
+    def __init__(self, pool: AgentPool, id: str, root: Root, runner: Runner) -> None:
+        self.id = id
+        self.template_id = root.name
+        self.runner = runner
+        self._pool = pool
+        self._root = root
+        self._handlers = Handlers(pool._handler_tasks)
+        self._turn = asyncio.Lock()
+        self._streams: set[RunStream] = set()
+        self._asked = 0  # Runs under way or in the queue.
+        self._unloaded = False
+        self._stopped = False
+
+    def __repr__(self) -> str:
+        return f"<PooledAgent {self.id!r} of {self.template_id!r}>"
+
+    async def send(self, message: str) -> RunResult:
+        """Answer `message`, as `Runner.run` does."""
+        return await self._run(self._stream(message))
+
+    async def decide(self, pending_id: str, decision: Decision) -> RunResult:
+        """Decide one pending item, the agent's own or a descendant's, and go on."""
+        return await self.resume({pending_id: decision})
+
+    async def resume(
+        self, decisions: Mapping[str, Decision] | None = None, *, limits: Limits | None = None
+    ) -> RunResult:
+        """Go on with a paused, failed or crashed run, as `Runner.resume` does."""
+        deps = self._pool.deps
+        return await self._run(
+            self.runner.resume_stream(self.id, decisions, deps=deps, limits=limits)
+        )
+
+    async def delegate_task(
+        self,
+        description: str,
+        prompt: str,
+        agent_template_id: str,
+        context: str | None = None,
+        model: ModelChoice | Mapping[str, str] | None = None,
+    ) -> TaskResult:
+        """Do what this agent's `task_run` would, under the same limits, as a turn of its own.
+
+        `model` is a name at this agent's provider, "provider:name", `{"provider": ..., "model":
+        ...}` or a model. A model object is not stored, so after a restart the child does without.
+        """
+        assert self._root.tasks is not None
+        named = model if isinstance(model, str | Mapping) else None
+        arguments = {"description": description, "prompt": prompt, "context": context}
+        task = self._root.tasks.task(
+            {**arguments, "agent_template_id": agent_template_id, "model": named}
+        )
+        task = task.replace(message=clean(task.message))
+        live = None if isinstance(model, str | Mapping) else model
+        check_model(live)
+
+        def choose_model() -> None:
+            self._root.task_models = {} if live is None else {task.message: live}
+
+        result = await self._run(self._stream(task.message, {TASK: task}), choose_model)
+        return TaskResult(**msgspec.structs.asdict(result), template=task.template_id)
+
+    def on(self, kind: str, fn: Callable[[Any], Any]) -> Callable[[], None]:
+        """Call `fn(event)` for each event of that kind, a child's too. Returns its unsubscribe.
+
+        An async `fn` runs in a task of its own, and may use this agent. A failure is logged.
+        """
+        return self._handlers.add(kind, fn)
+
+    async def snapshot(self) -> str:
+        """Name the end of its latest finished run, for `AgentPool.fork`. Files are not covered."""
+        ends = (await self._pool._read(self.id)).ends
+        return next((run_id for run_id in reversed(ends) if ends[run_id]), BEGINNING)
+
+    async def status(self) -> AgentStatus:
+        session = await self.session()
+        state = "PAUSED" if session.pending else "READY"
+        if self._asked or session.status == "running":
+            state = "WORKING"
+        return AgentStatus(self.id, self.template_id, state, session.pending)
+
+    async def session(self) -> Session:
+        """Its conversation and state, as they are stored now."""
+        service = self.runner.session_service
+        session = await service.get_session(app_name=self.runner.app_name, session_id=self.id)
+        if session is None:
+            raise SessionError(f"The agent {self.id!r} has been deleted from its store.")
+        return session
+
+    async def _remember(self, cue: str, text: str) -> None:
+        """Add `text` to the conversation as its own answer to `cue`, with no model call."""
+        await self._run(self._stream(cue, {SAID: text}))
+
+    async def _unload(self, timeout: float | None) -> None:
+        """Take no more work, and give what it has `timeout` seconds. What is stopped can resume."""
+        self._unloaded = True
+        if _in_a_run.get():
+            return  # It may be this agent's own, which would wait for ever.
+        try:
+            async with asyncio.timeout(timeout), self._turn:
+                pass
+        except TimeoutError:
+            pass
+        self._stopped = True
+        for stream in list(self._streams):
+            await stream.stop()
+
+    def _stream(self, message: str, state: Mapping[str, Any] | None = None) -> RunStream:
+        return self.runner.stream(message, session_id=self.id, state=state, deps=self._pool.deps)
+
+    async def _run(self, stream: RunStream, prepare: Callable[[], None] | None = None) -> RunResult:
+        if self._unloaded:
+            raise self._gone()
+        self._asked += 1
+        try:
+            # Agents that call each other could wait for ever in this queue. The session's own
+            # hold refuses that at once, or after a while.
+            async with nullcontext() if _in_a_run.get() else self._turn:
+                if self._stopped:
+                    raise self._gone()
+                if prepare is not None:
+                    prepare()
+                return await self._follow(stream)
+        finally:
+            self._asked -= 1
+
+    async def _follow(self, stream: RunStream) -> RunResult:
+        outside = _in_a_run.get()
+        _in_a_run.set(True)  # The run's task copies this, and the handlers do not.
+        async with stream:
+            _in_a_run.set(outside)
+            self._streams.add(stream)
+            try:
+                async for event in stream:
+                    self._handlers.notify(event)
+            finally:
+                self._streams.discard(stream)
+        await asyncio.sleep(0)  # The handlers of the last events get to start.
+        return stream.result
+
+    def _gone(self) -> UsageError:
+        return UsageError(
+            f"The agent {self.id!r} is no longer in its pool, so this was not done. "
+            f"Load it again with pool.resume({self.id!r})."
+        )

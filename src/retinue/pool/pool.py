@@ -1,0 +1,242 @@
+"""Long-lived agents, made from templates and kept by id."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, Self
+
+from retinue.kernel.errors import SessionError, UsageError, choices
+from retinue.kernel.filters import BaseFilter, collect
+from retinue.kernel.limits import Limits
+from retinue.kernel.model import ModelChoice, check_model
+from retinue.kernel.scope import HIDDEN
+from retinue.pool.agent import BEGINNING, AgentStatus, PooledAgent
+from retinue.pool.catalog import Catalog, Folder
+from retinue.pool.root import Root
+from retinue.pool.tasks import TaskTool
+from retinue.pool.template import AgentTemplate, Subagents
+from retinue.runner import Runner, turns
+from retinue.sessions import SessionService, Store
+from retinue.sessions.reading import Reading
+
+ORIGIN = HIDDEN + "pool"  # The state key of an agent's template id and its model's name.
+
+
+class AgentPool:
+    """Up to `max_agents` agents, each with a session named by its id. Use it from one event loop.
+
+    `workspace` is the folder of the built-in file and shell tools. `model` serves the agents and
+    templates that name none. `deps`, `limits` and `filters` go to every run.
+    """
+
+    def __init__(
+        self,
+        templates: Iterable[AgentTemplate],
+        *,
+        session_service: SessionService | Store | str | os.PathLike[str] | None = None,
+        workspace: Folder = None,
+        max_agents: int = 50,
+        model: ModelChoice | None = None,
+        deps: Any = None,
+        limits: Limits | None = None,
+        filters: Iterable[BaseFilter] = (),
+        app_name: str = "app",
+    ) -> None:
+        if type(max_agents) is not int or max_agents < 1:
+            raise UsageError(f"max_agents is {max_agents!r}. Give 1 or more.")
+        check_model(model)
+        self.max_agents = max_agents
+        self.model = model
+        self.deps = deps
+        self.limits = limits
+        self.filters = collect(filters, ())
+        self.app_name = app_name
+        self._handler_tasks: set[asyncio.Task[None]] = set()
+        self._catalog = Catalog(templates, workspace)
+        self._catalog.check(self.filters)
+        self._borrowed = isinstance(session_service, SessionService | Store)
+        if not isinstance(session_service, SessionService):
+            session_service = SessionService(session_service)
+        self.session_service = session_service
+        self._agents: dict[str, PooledAgent] = {}
+        self._coming: set[str] = set()  # Ids that have a place, and no agent yet.
+        self._closed = False
+
+    async def create(
+        self,
+        id: str,
+        *,
+        template_id: str,
+        model: ModelChoice | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> PooledAgent:
+        """A new agent, with `metadata` as its initial state. Only a model string is stored."""
+        if not isinstance(metadata, Mapping | None):
+            raise UsageError(f"metadata must be a dict, not {type(metadata).__name__}.")
+        with self._place_for(id):
+            agent = self._build(id, template_id, model)
+            origin = {"template": template_id, "model": model if isinstance(model, str) else None}
+            await self._store(id, {**(metadata or {}), ORIGIN: origin})
+            return self._agents.setdefault(id, agent)
+
+    def get(self, id: str) -> PooledAgent | None:
+        return self._agents.get(id)
+
+    def list(self, prefix: str = "") -> builtins.list[str]:
+        """The ids of the agents that are loaded, oldest first."""
+        return [id for id in self._agents if id.startswith(prefix)]
+
+    async def status(self, id: str) -> AgentStatus | None:
+        agent = self.get(id)
+        return await agent.status() if agent else None
+
+    async def fork(
+        self, id: str, snapshot: str | None = None, *, new_id: str | None = None
+    ) -> PooledAgent:
+        """An agent of its own that starts from `snapshot`, or from the latest finished run."""
+        parent = self._loaded(id)
+        new_id = f"{id[:200]}-fork-{os.urandom(4).hex()}" if new_id is None else new_id
+        with self._place_for(new_id):
+            agent = self._build(new_id, parent.template_id, parent.runner.setup.model)
+            if snapshot == BEGINNING:
+                await self._store(new_id, (await self._read(id, records=1)).journal.values)
+            else:
+                await parent.runner.fork(id, snapshot, new_session_id=new_id)
+            return self._agents.setdefault(new_id, agent)
+
+    async def resume(
+        self,
+        id: str,
+        *,
+        model: ModelChoice | None = None,
+        auto_run: bool = False,
+        strategy: Literal["manual", "crash"] = "manual",
+    ) -> PooledAgent:
+        """Load a stored agent, or take the loaded one, whose model then stays as it is.
+
+        "manual" leaves what is in doubt pending, and "crash" closes it as interrupted. Approvals
+        and questions stay either way. `auto_run` goes on with an unfinished run, and waits for it.
+        """
+        if strategy not in (strategies := ("manual", "crash")):
+            raise UsageError(f"There is no strategy {strategy!r}. {choices(strategy, strategies)}")
+        if (agent := self.get(id)) is None:
+            with self._place_for(id):
+                origin = await self._origin(id)
+                agent = self._build(
+                    id, origin["template"], origin["model"] if model is None else model
+                )
+                self._agents[id] = agent
+        service = self.session_service
+        header = await service.require(self.app_name, "user", id)
+        if header.status not in ("new", "ok", "cancelled", "running"):
+            if strategy == "crash":
+                async with service.holds.take(header, service.wait) as hold:
+                    await turns.deny_doubts(hold)
+            if auto_run:
+                await agent.resume()
+        return agent
+
+    async def destroy(self, id: str) -> None:
+        """Unload the agent once it has done what it was asked. Its data stays."""
+        agent = self._loaded(id)
+        await agent._unload(None)
+        if self.get(id) is agent:
+            del self._agents[id]
+
+    async def delete(self, id: str) -> None:
+        """Stop the agent, loaded or not, and erase its data. Its forks stay."""
+        if agent := self.get(id):
+            await agent._unload(0)
+            self._agents.pop(id, None)
+        else:
+            await self._origin(id)
+        await self.session_service.delete_session(app_name=self.app_name, session_id=id)
+
+    async def close(self, *, timeout: float | None = 30.0) -> None:
+        """Give work under way `timeout` seconds, and unload. What is stopped can be resumed."""
+        self._closed = True
+        loop = asyncio.get_running_loop()
+        began = loop.time()
+        await asyncio.gather(*(agent._unload(timeout) for agent in self._agents.values()))
+        self._agents.clear()
+        if handlers := self._handler_tasks - {asyncio.current_task()}:
+            left = None if timeout is None else max(0, timeout - (loop.time() - began))
+            for late in (await asyncio.wait(handlers, timeout=left))[1]:
+                late.cancel()
+            await asyncio.wait(handlers)
+        if not self._borrowed:
+            await self.session_service.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        interrupted = kind is not None and not issubclass(kind, Exception)
+        await self.close(timeout=0 if interrupted else 30.0)
+
+    async def _read(self, id: str, records: int | None = None) -> Reading:
+        store = self.session_service.store
+        header = await self.session_service.require(self.app_name, "user", id)
+        reading = Reading(header.uid, encoded=not store.in_process)
+        await reading.read((await store.rows(header) or ())[:records], id)
+        return reading
+
+    async def _origin(self, id: str) -> Any:
+        origin = (await self._read(id, records=1)).journal.values.get(ORIGIN)
+        if origin is None:
+            raise SessionError(f"The session {id!r} was not made by a pool. Open it with a Runner.")
+        return origin
+
+    async def _store(self, id: str, state: Mapping[str, Any]) -> None:
+        try:
+            await self.session_service.create_session(
+                app_name=self.app_name, session_id=id, state=state
+            )
+        except SessionError:
+            raise SessionError(
+                f"An agent {id!r} is stored already. Load it with pool.resume({id!r}), erase it "
+                f"with pool.delete({id!r}), or choose another id."
+            ) from None
+
+    def _build(self, id: str, template_id: str, model: ModelChoice | None) -> PooledAgent:
+        template = self._catalog.find(template_id)
+        root = self._catalog.build(Root, template, template.subagents)
+        root.tasks = TaskTool(self._catalog, template.subagents or Subagents())
+        runner = Runner(
+            root,
+            app_name=self.app_name,
+            session_service=self.session_service,
+            model=next((m for m in (model, template.model, self.model) if m is not None), None),
+            limits=self.limits,
+            filters=self.filters,
+        )
+        return PooledAgent(self, id, root, runner)
+
+    def _loaded(self, id: str) -> PooledAgent:
+        if id not in self._agents:
+            raise UsageError(f"There is no agent {id!r} in the pool. {choices(id, self._agents)}")
+        return self._agents[id]
+
+    @contextmanager
+    def _place_for(self, id: str) -> Iterator[None]:
+        """Keep a place from before the first wait, so that the limit holds for concurrent calls."""
+        if self._closed:
+            raise UsageError("The pool is closed. Make a new one on the same store.")
+        if not isinstance(id, str):
+            raise UsageError(f"An agent's id is text, and {id!r} is not.")
+        if id in self._agents or id in self._coming:
+            raise UsageError(f"The pool has an agent {id!r} already. Use pool.get, or another id.")
+        if len(self._agents) + len(self._coming) >= self.max_agents:
+            raise UsageError(
+                f"The pool is full, with {self.max_agents} agents. "
+                "Unload one with pool.destroy, or raise max_agents."
+            )
+        self._coming.add(id)
+        try:
+            yield
+        finally:
+            self._coming.discard(id)

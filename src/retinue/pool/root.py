@@ -1,0 +1,34 @@
+"""The agent at the root of a pooled agent's runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from retinue.agents import BaseAgent, LlmAgent
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.messages import Reply
+from retinue.kernel.model import ModelChoice
+from retinue.pool.tasks import Task, TaskTool
+
+# A run that starts with one of these keys is no message for the model. Being state, they are in the
+# journal, so such a run pauses and resumes as any other.
+TASK = "temp:delegate_task"
+SAID = "temp:said_in_room"
+
+
+class Root(LlmAgent):
+    tasks: TaskTool | None = None
+    task_models: Mapping[str, ModelChoice] = {}  # By message. A model object cannot be journalled.
+
+    def uses(self) -> Sequence[BaseAgent]:
+        return [*super().uses(), *(self.tasks.agents if self.tasks else ())]
+
+    async def run(self, ctx: InvocationContext) -> Reply | str:
+        if SAID in ctx.state:
+            return str(ctx.state.pop(SAID))
+        if self.tasks and TASK in ctx.state:
+            task = msgspec.convert(ctx.state[TASK], Task)
+            return await self.tasks.delegate(ctx, task, self.task_models.get(task.message))
+        return await super().run(ctx)

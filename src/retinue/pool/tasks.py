@@ -1,0 +1,141 @@
+"""`task_run`: the one path by which a task reaches a child, from a model or from code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from retinue.agents import BaseAgent, LlmAgent
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.errors import ToolError, UsageError, choices
+from retinue.kernel.messages import Reply, ToolSpec, Value
+from retinue.kernel.model import Model, ModelChoice, resolve_model
+from retinue.kernel.tool import BadCall, BaseTool
+from retinue.models.vendors import VENDORS
+from retinue.pool.template import Subagents
+
+if TYPE_CHECKING:
+    from retinue.pool.catalog import Catalog
+
+TASK_RUN = "task_run"
+FIELDS = {
+    "description": "The task in three to five words.",
+    "prompt": "The whole task. The agent sees nothing of this conversation.",
+    "agent_template_id": "Which kind of agent does it.",
+    "context": "Anything else that it needs to know.",
+    "model": "Another model's name. Leave this out unless you were told to use one.",
+}
+REQUIRED = ("description", "prompt", "agent_template_id")
+
+
+class Task(Value, frozen=True):
+    template_id: str
+    message: str
+    model: str | None = None
+
+
+class TaskTool(BaseTool):
+    reentrant = delegates = True
+
+    def __init__(self, catalog: Catalog, subagents: Subagents) -> None:
+        permission = subagents.permission
+        super().__init__(TASK_RUN)
+        self.catalog = catalog
+        self.subagents = subagents
+        self.rules = [permission.relaxing()] if permission else []
+        listed = catalog.templates if subagents.templates is None else subagents.templates
+        self.allowed = {template_id: catalog.find(template_id) for template_id in listed}
+
+    @property
+    def agents(self) -> Sequence[BaseAgent]:  # type: ignore[override]
+        return list(self.catalog.agents.values())
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        kinds = "\n".join(f"- {t.id}: {t.when_to_use}".rstrip(": ") for t in self.allowed.values())
+        fields: dict[str, dict[str, Any]] = {
+            name: {"type": "string", "description": text} for name, text in FIELDS.items()
+        }
+        fields["agent_template_id"]["enum"] = list(self.allowed)
+        return ToolSpec(
+            self.name,
+            f"Have a new agent do one task, and get its answer. The kinds of agent:\n{kinds}",
+            {"type": "object", "properties": fields, "required": list(REQUIRED)},
+        )
+
+    def only_reads(self, arguments: dict[str, Any]) -> bool:
+        named = arguments.get("agent_template_id", arguments.get("agentTemplateId"))
+        agent = self.catalog.agents.get(str(named))
+        return agent is None or agent.read_only
+
+    def validate(self, arguments: dict[str, Any]) -> Task:
+        try:
+            task = self.task(arguments)
+        except UsageError as error:
+            raise BadCall(str(error)) from None
+        if task.model and task.model.partition(":")[0] == "local":
+            raise BadCall("You may not choose a local model. Leave `model` out.")
+        return task
+
+    async def run(self, ctx: InvocationContext, arguments: Task) -> dict[str, str]:
+        # A name at the provider "local" is a file to load or a download, so only code may pick it.
+        if arguments.model and _provider(resolve_model(ctx)) == "local":
+            raise ToolError("There is no other model to choose here. Leave `model` out.")
+        reply = await self.delegate(ctx, arguments)
+        return {"status": "ok", "template": arguments.template_id, "text": reply.text}
+
+    def task(self, arguments: Mapping[str, Any]) -> Task:
+        """The task that `arguments` describe, if these settings allow it."""
+        given = {name: value for name, value in arguments.items() if value is not None}
+        if "agent_template_id" not in given and "agentTemplateId" in given:
+            given["agent_template_id"] = given.pop("agentTemplateId")
+        if isinstance(model := given.get("model"), Mapping) and set(model) == {"provider", "model"}:
+            if model["provider"] not in (providers := [*VENDORS, "local"]):
+                named = model["provider"]
+                raise UsageError(f"There is no provider {named!r}. {choices(named, providers)}")
+            given["model"] = f"{model['provider']}:{model['model']}"
+        if not set(REQUIRED) <= set(given) <= set(FIELDS) or set(map(type, given.values())) != {
+            str
+        }:
+            raise UsageError(
+                f"A task takes {', '.join(REQUIRED)}, and may take context and model, each as text."
+            )
+        if not self.subagents.depth:
+            raise UsageError("This agent may not delegate: its Subagents depth is 0.")
+        if (named := given["agent_template_id"]) not in self.allowed:
+            raise UsageError(f"There is no template {named!r} here. {choices(named, self.allowed)}")
+        parts = [f"# Task: {given['description']}", given["prompt"]]
+        if given.get("context"):
+            parts.append(f"# Additional Context\n{given['context']}")
+        return Task(named, "\n\n".join(parts), given.get("model") or None)
+
+    async def delegate(
+        self, ctx: InvocationContext, task: Task, model: ModelChoice | None = None
+    ) -> Reply:
+        template = self.catalog.find(task.template_id)
+        choices_of_model = (model, task.model, template.model)
+        choice = next((choice for choice in choices_of_model if choice is not None), None)
+        child = self.catalog.build(
+            LlmAgent,
+            template,
+            self.subagents.for_child(template.subagents),
+            model=_beside_parent(ctx, choice) if isinstance(choice, str) else choice,
+            filters=self.rules,
+        )
+        return await ctx.call(child, task.message)
+
+
+def _beside_parent(ctx: InvocationContext, spec: str) -> ModelChoice:
+    """The model `spec`, with the parent's key and URL unless it names another provider."""
+    provider, _, name = spec.partition(":")
+    if provider == "local":
+        return spec
+    parent = resolve_model(ctx)
+    if provider not in VENDORS:
+        return f"local:{spec}" if _provider(parent) == "local" else parent.with_name(spec)
+    return parent.with_name(name) if name and provider == _provider(parent) else spec
+
+
+def _provider(model: Model) -> str | None:
+    return "local" if model.name.partition(":")[0] == "local" else getattr(model, "vendor", None)

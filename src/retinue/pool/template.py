@@ -1,0 +1,69 @@
+"""The definitions that pooled agents and their children are made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from retinue.kernel.errors import UsageError
+from retinue.kernel.messages import Value
+from retinue.kernel.model import ModelChoice, check_model
+from retinue.kernel.tool import BaseTool
+from retinue.tools.permission import Permission, check_permission
+
+
+class Subagents(Value, frozen=True, kw_only=True):
+    """To whom an agent may delegate with `task_run`.
+
+    Args:
+        depth: 1 allows children and no grandchildren. No descendant's own setting raises it.
+        templates: The ids that it may use. None is all of them.
+        inherit_config: Whether its children delegate under these settings, or under their own.
+        permission: Binds its children. What they need approval for is then up to this, and not to
+            the permissions above; what those deny stays denied.
+    """
+
+    depth: int = 1
+    templates: Sequence[str] | None = None
+    inherit_config: bool = True
+    permission: Permission | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.depth) is not int or self.depth < 0:
+            raise UsageError(f"Subagents(depth={self.depth!r}): give a whole number from 0 up.")
+        if isinstance(self.templates, str):
+            raise UsageError(f"Subagents takes a list of ids: templates=[{self.templates!r}].")
+        check_permission(self.permission)
+
+    def for_child(self, own: Subagents | None) -> Subagents:
+        """The settings of a child whose template has `own`."""
+        if self.inherit_config or own is None:
+            # The permission binds the child's whole subtree already.
+            return self.replace(depth=self.depth - 1, permission=None)
+        return own.replace(depth=min(own.depth, self.depth - 1))
+
+
+class AgentTemplate(Value, frozen=True, kw_only=True):
+    """A kind of agent. Those made from it are named `id`.
+
+    Args:
+        system_prompt: Its instruction. `{key}` takes a value from its metadata or state.
+        when_to_use: What a parent's model reads when it picks a template.
+        tools: Functions, tools, and the names of built-in ones: "task_run" and the workspace's.
+    """
+
+    id: str
+    system_prompt: str = ""
+    when_to_use: str = ""
+    tools: Sequence[str | BaseTool | Callable[..., Any]] = ()
+    model: ModelChoice | None = None
+    permission: Permission | None = None
+    subagents: Subagents | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.tools, str) or not isinstance(self.tools, Sequence):
+            raise UsageError(f"The tools of the template {self.id!r} must be a list.")
+        if not isinstance(self.subagents, Subagents | None):
+            raise UsageError(f"Give the subagents of {self.id!r} as Subagents(depth=1, ...).")
+        check_model(self.model)
+        check_permission(self.permission)
