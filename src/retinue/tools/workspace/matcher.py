@@ -9,6 +9,7 @@ import faulthandler
 import marshal
 import re
 import sys
+import unicodedata
 from contextlib import suppress
 
 SECONDS = 2  # For one block.
@@ -29,8 +30,15 @@ def main() -> None:
         return
     _send(None)
     while True:
-        lines = _receive()[0].split("\n")
-        _send([(n, found.start()) for n, line in enumerate(lines) if (found := search(line))])
+        block = _receive()[0]
+        places = {
+            number: found.start()
+            # A model types é as one character, and a file may hold it as e and an accent.
+            for form in dict.fromkeys([unicodedata.normalize("NFC", block), block])
+            for number, line in enumerate(form.split("\n"))
+            if (found := search(line))
+        }
+        _send(sorted(places.items()))
 
 
 def _receive() -> tuple[str, int]:

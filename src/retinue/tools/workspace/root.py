@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -120,7 +121,7 @@ class Root:
 
 
 def _inherit(fd: int, old: os.stat_result) -> None:
-    if os.name == "posix":  # A mode on Windows only says read-only, and this file is not.
+    if sys.platform != "win32":  # A mode on Windows only says read-only, and this file is not.
         with suppress(OSError):  # Only root may give a file away.
             os.fchown(fd, old.st_uid, old.st_gid)
         os.fchmod(fd, old.st_mode & 0o777)

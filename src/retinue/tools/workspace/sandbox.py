@@ -24,7 +24,12 @@ class Sandbox:
     ) -> None:
         self.root = root
         self.wanted = wanted
-        self.readable = readable
+        # A command could turn a path through the workspace into a link to anywhere. So sources are
+        # resolved now, and those in the workspace, which is readable anyway, are left out.
+        self.mounts = {root: root}
+        for path in readable:
+            if not (real := Path(os.path.realpath(path))).is_relative_to(root):
+                self.mounts[real if path.is_relative_to(root) else path] = real
         self.env = env
         self._lock = threading.Lock()
 
@@ -84,8 +89,8 @@ class Sandbox:
         if home.startswith("/usr/") and os.access(home, os.W_OK):
             walls += ["--tmpfs", home]
         # Outermost first, so that a readable folder around the workspace does not cover it.
-        for folder in sorted({self.root, *self.readable}):
-            walls += ["--bind" if folder == self.root else "--ro-bind", str(folder), str(folder)]
+        for place, source in sorted(self.mounts.items()):
+            walls += ["--bind" if source == self.root else "--ro-bind", str(source), str(place)]
         walls += ["--remount-ro", "/", "--chdir", str(self.root)]
         env = self._environment(HOME="/tmp", TMPDIR="/tmp")
         return [self._bwrap, *walls, "--", _shell(), "-c", script], env

@@ -6,6 +6,7 @@ import os
 import selectors
 import signal
 import subprocess
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -30,7 +31,7 @@ class Output:
         self.ended = False
 
     def read(self, fd: int, until: Callable[[], bool]) -> None:
-        with selectors.PollSelector() as selector:
+        with selectors.DefaultSelector() as selector:
             selector.register(fd, selectors.EVENT_READ)
             while not (self.ended or until()):
                 if selector.select(TICK):
@@ -55,7 +56,7 @@ class Output:
 
 
 def run(sandbox: Sandbox, script: str, deadline: Deadline, *, cap: int) -> str:
-    if os.name != "posix":
+    if sys.platform == "win32":
         raise ToolError("bash_run needs Linux or macOS. On Windows, run under WSL.")
     if "\0" in script:
         raise ToolError("A command cannot hold a NUL character.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 import threading
+import unicodedata
 from array import array
 from bisect import bisect_left
 from pathlib import Path
@@ -81,10 +82,11 @@ def _count(text: str, old: str, path: str, replace_all: bool) -> int:
     first = text.find(old)
     if first < 0:
         hint = "Read the file, and copy the text exactly, with its indentation."
-        raise ToolError(
-            f"old_string is not in {path}. "
-            + (undecoded(path) if UNDECODED.search(text) and not old.isascii() else hint)
-        )
+        if not old.isascii() and UNDECODED.search(text):
+            hint = undecoded(path)
+        elif unicodedata.normalize("NFD", old) in text:
+            hint = "The file holds accents as separate characters. Match text that has none."
+        raise ToolError(f"old_string is not in {path}. {hint}")
     if not replace_all and (second := text.find(old, first + 1)) >= 0:
         one, two = (text.count("\n", 0, place) + 1 for place in (first, second))
         raise ToolError(

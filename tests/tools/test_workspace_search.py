@@ -1,0 +1,155 @@
+"""Finding files and lines."""
+
+import asyncio
+import os
+import re
+
+import pytest
+
+from retinue.tools.workspace import Workspace
+from tests.tools.test_workspace import use
+from tests.tools.test_workspace_files import under
+
+FILES = {
+    ".git/config": "hay\n",
+    ".hidden": "hay\n",
+    "app/[id]/page.ts": "hay\n",
+    "main.py": "import os\n\nprint('Needle (1)')\n",
+    "src/deep/util.py": "hay\nneedle",
+    "src/lib.c": "needle\n",
+}
+
+
+@pytest.fixture
+def project(tmp_path):
+    root = tmp_path / "project [old]"
+    for name, text in FILES.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    (root / "src/deep/up").symlink_to("..")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [
+        ("*", ".git/ .hidden app/ main.py src/"),
+        ("**/*.py", "main.py src/deep/util.py"),
+        ("**/" * 50 + "*.c", "src/lib.c"),
+        ("./src/**/*.{c,py}", "src/deep/util.py src/lib.c"),
+        ("src/**", "src/deep/ src/deep/up/ src/deep/util.py src/lib.c"),
+        ("app/[id]/*", "app/[id]/page.ts"),
+        ("**/config", "No matches."),
+        (".git/**", ".git/config"),
+        ("main.py", "main.py"),
+        ("ROOT/m??n.*", "main.py"),
+        ("missing/*", "No matches."),
+    ],
+)
+async def test_glob(project, pattern, found):
+    said = await use(project, "fs_glob", pattern=pattern.replace("ROOT", str(project)))
+    assert said.split() == found.split()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "found"),
+    [
+        ({"pattern": "ne+dle"}, "src/deep/util.py:2:needle\nsrc/lib.c:1:needle"),
+        ({"pattern": "needle", "path": "src/deep"}, "src/deep/util.py:2:needle"),
+        ({"pattern": "needle", "path": "**/*.c"}, "src/lib.c:1:needle"),
+        ({"pattern": "^$", "path": "main.py"}, "main.py:2:"),
+        ({"pattern": "hay", "path": "app/[id]"}, "app/[id]/page.ts:1:hay"),
+        (
+            {"pattern": "needle (", "literal": True, "ignore_case": True},
+            "main.py:3:print('Needle (1)')",
+        ),
+        ({"pattern": "thread"}, "No matches."),
+    ],
+)
+async def test_grep(project, arguments, found):
+    assert await use(project, "fs_grep", **arguments) == found
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "words"),
+    [
+        ("fs_grep", {"pattern": "needle ("}, "no regular expression: missing )"),
+        ("fs_grep", {"pattern": "a", "path": "srd"}, "No file matches srd"),
+        ("fs_glob", {"pattern": "{a,b}" * 30}, "over 100 patterns"),
+        ("fs_glob", {"pattern": "*", "skip": -1}, "cannot be negative"),
+    ],
+)
+async def test_a_bad_search_is_explained(project, tool, arguments, words):
+    said = await use(project, tool, **arguments)
+    assert said.startswith("Error: ") and words in said
+
+
+@pytest.mark.parametrize(("tool", "pattern"), [("fs_glob", "*"), ("fs_grep", "word")])
+async def test_following_the_notes_gives_every_match(tmp_path, tool, pattern):
+    names = [f"file-{n:02}" for n in range(15)]
+    for name in names:
+        (tmp_path / name).write_text("word")
+    workspace, found, more = Workspace(tmp_path, max_output=100), [], ["0"]
+    while more:
+        said = await use(workspace, tool, pattern=pattern, skip=int(more[0]))
+        assert len(said.partition("\n[")[0]) <= 100
+        found += re.findall(r"file-\d+", said)
+        more = re.findall(r"skip=(\d+)", said)
+    assert found == names
+
+
+async def test_line_numbers_hold_far_into_a_file(tmp_path):
+    (tmp_path / "f").write_bytes(b"some\x0chay\r\n" * 50_000 + b"needle\r\n")
+    assert await use(tmp_path, "fs_grep", pattern="needle$") == "f:50001:needle"
+    assert await use(tmp_path, "fs_read", path="f", offset=50_001) == "needle\n"
+
+
+async def test_grep_finds_an_accent_in_either_form(tmp_path):
+    (tmp_path / "f").write_text("café\ncafe\u0301\ncafe\n", "utf-8")
+    assert await use(tmp_path, "fs_grep", pattern="café") == "f:1:café\nf:2:cafe\u0301"
+
+
+async def test_grep_says_what_it_did_not_search(tmp_path):
+    (tmp_path / "line").write_text("x" * 5000 + "needle" + "x" * 30_000_000 + "\nneedle")
+    with open(tmp_path / "zeros", "wb") as zeros:
+        zeros.truncate(2**30)
+    assert "Error: zeros is a binary" in await use(tmp_path, "fs_grep", pattern="a", path="zeros")
+
+    with under(megabytes=15):
+        said = await use(tmp_path, "fs_grep", pattern="needle")
+    assert said.splitlines() == [
+        f"line:1:{'x' * 100}needle{'x' * 194} [part of a long line, from column 4901]",
+        "line:2:needle",
+        "[Lines were searched only to column 1000000 in: line.]",
+        "[Not text, so not searched: zeros.]",
+    ]
+
+
+async def test_an_endless_match_is_stopped_while_other_work_goes_on(tmp_path):
+    (tmp_path / "easy").write_text("aa")
+    (tmp_path / "hard").write_text("a" * 100 + "!")
+    endless = asyncio.create_task(use(tmp_path, "fs_grep", pattern="(a+)+$"))
+    other = asyncio.create_task(use(tmp_path, "fs_grep", pattern="!"))
+
+    assert (await asyncio.wait([endless, other], return_when="FIRST_COMPLETED"))[0] == {other}
+    said = await endless
+    assert said.startswith("Error: The pattern took too long or too much memory on hard.")
+    assert said.endswith("Found until then:\neasy:1:aa")
+
+
+@pytest.mark.parametrize(("tool", "pattern"), [("fs_glob", "**"), ("fs_grep", "hay")])
+async def test_a_search_ends_at_its_deadline(project, tool, pattern):
+    said = await use(Workspace(project, search_timeout=1e-9), tool, pattern=pattern)
+    assert said.startswith("Error: The search stopped after")
+
+
+async def test_a_folder_that_cannot_be_listed_is_named(project, monkeypatch):
+    def scandir(fd, real=os.scandir):  # A mode would not stop root.
+        if "lib.c" in os.listdir(fd):
+            raise PermissionError
+        return real(fd)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        said = await use(project, "fs_glob", pattern="**/*.py")
+    assert said == "main.py\n[Could not be read: src.]"
