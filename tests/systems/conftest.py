@@ -3,6 +3,8 @@ import pytest
 from tests.systems.remote import HAS_A2A, serve
 from tests.systems.scale import WHOLE
 
+pytest.register_assert_rewrite("tests.systems.driver")
+
 
 @pytest.fixture(scope="package")
 def remote(tmp_path_factory):

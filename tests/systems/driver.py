@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from retinue import BaseAgent, Limits, RetinueError, Runner, RunResult, Session
+from retinue import BaseAgent, Limits, RetinueError, Runner, RunResult, RunStream, Session
 from retinue.kernel.journal import Journal
 from retinue.kernel.records import Requested
 from retinue.sessions import Store
@@ -16,13 +16,15 @@ from tests.systems import people
 from tests.systems.model import PureModel, request_token
 from tests.systems.world import TOKEN, World
 
+LIMITS = Limits(model_calls=5000, transfers=500)
 SESSION = "s"
 TURNS = 2
 
 
 class Driver:
-    def __init__(self, agent: BaseAgent, world: World, store: Store | None = None) -> None:
-        limits = Limits(model_calls=5000, transfers=500)
+    def __init__(
+        self, agent: BaseAgent, world: World, store: Store | None = None, limits: Limits = LIMITS
+    ) -> None:
         self.runner = Runner(agent, session_service=store, model=PureModel(), limits=limits)
         self.world = world
         self.task: asyncio.Future[RunResult] | None = None
@@ -43,14 +45,17 @@ class Driver:
 
     async def _advance(self, turn: int) -> RunResult:
         session, world = await self.session(), self.world
+        runner, streamed = self.runner, world.random.random() < 0.3
         if session is None or len(session.runs) == turn:
-            return await self._watch(
-                self.runner.run(f"Message {turn}.", session_id=SESSION, deps=world)
-            )
-        # An empty choice is one too: a resume that decides nothing must change nothing.
-        chosen = [item for item in session.pending if world.random.random() < 0.7]
-        decisions = {item.id: people.decide(item, world) for item in chosen}
-        return await self._watch(self.runner.resume(SESSION, decisions, deps=world))
+            start = runner.stream if streamed else runner.run
+            call = start(f"Message {turn}.", session_id=SESSION, deps=world)
+        else:
+            # An empty choice is one too: a resume that decides nothing must change nothing.
+            chosen = [item for item in session.pending if world.random.random() < 0.7]
+            decisions = {item.id: people.decide(item, world) for item in chosen}
+            resume = runner.resume_stream if streamed else runner.resume
+            call = resume(SESSION, decisions, deps=world, limits=LIMITS)
+        return await self._watch(_read(call) if streamed else call)
 
     async def _watch(self, call: Awaitable[RunResult]) -> RunResult:
         before = asyncio.all_tasks()
@@ -113,3 +118,10 @@ class Driver:
 
 def kept_answers(world: World) -> Counter[str]:
     return Counter(world.notes("answered")) - Counter(world.notes("lost"))
+
+
+async def _read(stream: RunStream) -> RunResult:
+    async with stream:
+        events = [event async for event in stream]
+    assert events == stream.result.events
+    return stream.result

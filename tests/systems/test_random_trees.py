@@ -3,20 +3,21 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from random import Random
 
 import pytest
 
-from retinue import AgentError, Message, StoreError
-from tests.systems.driver import SESSION, Driver
+from retinue import AgentError, LimitExceeded, Limits, Message, StoreError
+from tests.systems.driver import LIMITS, SESSION, TURNS, Driver
 from tests.systems.scale import WHOLE
 from tests.systems.stores import SlowStore
 from tests.systems.trees import BRANCHES, grow
 from tests.systems.world import World
 
-TREES = 300 if WHOLE else 20
+TREES = 300 if WHOLE else 30
 MISHAPS = ["interruption", "model failure", "store failure"]
 FLEETING = {"toggle", "temp:last"}  # The only keys that may leave the state.
 
@@ -36,11 +37,11 @@ class Tree:
         await self.undisturbed.finish()
         self.expected = await self.undisturbed.outcome()
 
-    def driver(self, *, pauses: bool, slow: bool) -> Driver:
+    def driver(self, *, pauses: bool, slow: bool, limits: Limits = LIMITS) -> Driver:
         world = World(
             next(self._logs), timing=self.random.getrandbits(32), pauses=pauses, remote=self.remote
         )
-        return Driver(self.agent, world, SlowStore(world) if slow else None)
+        return Driver(self.agent, world, SlowStore(world) if slow else None, limits)
 
     def strike(self, driver: Driver, kind: str, action: Callable[[], object], share: int) -> None:
         """Do `action` at a random moment within the next `share`th part of the session."""
@@ -115,6 +116,17 @@ async def test_a_resume_undoes_a_mishap(tree, mishap):
     await driver.finish()
     assert await driver.outcome() == tree.expected
     assert mishap == "store failure" or tree.same_work(driver)
+
+
+async def test_a_raised_limit_changes_nothing(tree):
+    limit = {tree.random.choice(["model_calls", "calls", "transfers"]): tree.random.randrange(4)}
+    driver = tree.driver(pauses=True, slow=True, limits=LIMITS.replace(**limit))
+    for _ in range(TURNS):
+        with suppress(LimitExceeded):
+            await driver.finish()
+    await driver.finish()
+    assert await driver.outcome() == tree.expected
+    assert tree.same_work(driver)
 
 
 @pytest.mark.parametrize("mishap", MISHAPS)

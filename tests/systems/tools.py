@@ -29,7 +29,8 @@ def pay_sync(tag: str, tool_context: InvocationContext) -> str:
 async def look(tag: str, tool_context: InvocationContext) -> dict[str, str]:
     await tool_context.deps.delay()
     tool_context.deps.note("work", tag)
-    return {"tag": tag, "saw": glance(tool_context)}
+    saw, tool_context.state["last"] = glance(tool_context), tag
+    return {"tag": tag, "saw": saw}
 
 
 def look_sync(tag: str, tool_context: InvocationContext) -> str:

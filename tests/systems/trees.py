@@ -84,7 +84,7 @@ class Place:
         pattern = pattern or self.random.choice(BRANCHES if self.depth else LEAVES)
         name = f"{pattern}{len(self.names)}{SHELTERED * self.sheltered}"
         self.names.append(name)
-        options = {"output_key": self.maybe("draft", 0.3), "filters": [Dawdle()] * self.chance(0.2)}
+        options = {"output_key": self.maybe("draft"), "filters": [Dawdle()] * self.chance(0.2)}
         return getattr(self, pattern)(name, **options)
 
     def child(self, pattern: str | None = None, *, shelter: bool = False) -> BaseAgent:
