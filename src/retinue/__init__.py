@@ -21,6 +21,7 @@ from retinue.kernel.agent import BaseAgent
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.errors import (
     AgentError,
+    ContextOverflow,
     Denied,
     LimitExceeded,
     ModelError,
@@ -38,6 +39,7 @@ from retinue.kernel.errors import (
 from retinue.kernel.events import Event
 from retinue.kernel.filters import AgentRequest, BaseFilter, ToolRequest, register_filter
 from retinue.kernel.limits import Limits
+from retinue.kernel.media import Media
 from retinue.kernel.messages import (
     Message,
     ModelRequest,
@@ -76,6 +78,7 @@ __all__ = [
     "BaseTool",
     "ChainAgent",
     "ChatCompletionsModel",
+    "ContextOverflow",
     "CycleAgent",
     "Denied",
     "Deny",
@@ -86,6 +89,7 @@ __all__ = [
     "LimitExceeded",
     "Limits",
     "LlmAgent",
+    "Media",
     "Message",
     "Model",
     "ModelError",

@@ -1,6 +1,6 @@
 import pytest
 
-from retinue import AgentError, ChainAgent, LlmAgent, Runner, Summary, Window
+from retinue import AgentError, ChainAgent, ContextOverflow, LlmAgent, Runner, Summary, Window
 from retinue.testing import FunctionModel, call
 from tests.parts import always, fails, read, run
 from tests.provider import Provider
@@ -71,3 +71,31 @@ async def test_a_resume_does_not_summarise_again():
 
     assert ((await runner.resume("s")).text, len(writer.requests)) == ("Hi", 1)
     assert model.requests[0] == model.requests[1]
+
+
+def small_window(most):
+    """A model that refuses a request of more than `most` messages."""
+
+    def answer(request):
+        return ContextOverflow("Too long") if len(request.messages) > most else "Hi"
+
+    return FunctionModel(answer)
+
+
+@pytest.mark.parametrize(
+    "history", [Window(99), lambda messages: messages, Summary(model=FunctionModel(lambda r: "S"))]
+)
+async def test_a_request_that_overflows_is_shortened_by_the_history(history):
+    runner = Runner(agent := LlmAgent("a", model=small_window(5), history=history))
+    for number in range(8):
+        assert (await runner.run(f"Q{number}", session_id="s")).text == "Hi"
+    assert read(agent)[-1][1].endswith("Q7") and len(read(agent)) <= 5
+
+
+@pytest.mark.parametrize(("history", "told"), [(None, "Too long.*history="), (9, "Shorten the")])
+async def test_a_request_that_cannot_be_shortened_fails_and_can_be_resumed(history, told):
+    runner = Runner(agent := LlmAgent("a", model=small_window(0), history=history))
+    with pytest.raises(AgentError, match=told):
+        await runner.run("Go", session_id="s")
+    agent.model = small_window(9)
+    assert (await runner.resume("s")).text == "Hi"

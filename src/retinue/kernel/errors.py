@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from retinue.kernel.pending import Pending
+if TYPE_CHECKING:
+    from retinue.kernel.pending import Pending
 
 
 class RetinueError(Exception):
@@ -59,6 +60,10 @@ class ModelError(RetinueError):
     def __init__(self, message: str, *, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class ContextOverflow(ModelError):
+    """The request is too long for the model. An agent with `history=` shortens it and retries."""
 
 
 class ToolError(RetinueError):

@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from retinue.kernel.data import as_text
+from retinue.kernel.media import Media
 from retinue.kernel.messages import Message, ToolCall
 
 INTERRUPTED = "The call was interrupted and has no result. It may or may not have taken effect."
 GO_ON = "Go on."
+ATTACHED = "See what is attached."
 
 
 def render(reader: str, messages: Sequence[Message]) -> list[Message]:
@@ -19,11 +21,13 @@ def render(reader: str, messages: Sequence[Message]) -> list[Message]:
     results = {message.call_id: message for message in messages if message.call_id}
     turns: list[Message] = []
     heard: list[str] = []  # User-side text since the reader last spoke.
+    shown: list[Media] = []  # And the media that came with it.
     for message in messages:
         role, author, text = message.role, message.agent, message.text
         if role == "user":
-            if text.strip() and (not author or author == reader):
-                heard.append(text)
+            if (text.strip() or message.media) and (not author or author == reader):
+                heard.append(text if text.strip() else ATTACHED)
+                shown += message.media
         elif role == "tool":
             continue  # It is placed beside its call.
         elif message.transfer:
@@ -35,17 +39,18 @@ def render(reader: str, messages: Sequence[Message]) -> list[Message]:
                 result = results.get(call.id)
                 if result is None or not result.quiet:
                     heard.append(_narrate(author, call, result))
+                    shown += result.media if result else ()
         elif text.strip() or message.tool_calls:
             if heard or not turns:
-                turns.append(Message("user", "\n\n".join(heard) or GO_ON))
-                heard = []
+                turns.append(Message("user", "\n\n".join(heard) or GO_ON, media=tuple(shown)))
+                heard, shown = [], []
             elif turns[-1].role == "assistant":
                 message = message.replace(text=f"{turns.pop().text}\n\n{text}".rstrip())
             turns.append(message)
             for call in message.tool_calls:
                 turns.append(results.get(call.id) or _interrupted(reader, call))
     if heard or not turns or turns[-1].role == "assistant":
-        turns.append(Message("user", "\n\n".join(heard) or GO_ON))
+        turns.append(Message("user", "\n\n".join(heard) or GO_ON, media=tuple(shown)))
     return turns
 
 

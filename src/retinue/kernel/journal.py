@@ -27,7 +27,7 @@ class Journal:
         if type(record) is RunStart:
             scope, self.messages = self.outcome()
             self.values = {k: v for k, v in scope.values.items() if not k.startswith("temp:")}
-            self.messages.append(Message("user", record.message))
+            self.messages.append(Message("user", record.message, media=record.media))
             self.turn = Turn(record)
             self.turns += 1
             self.requests.by_call.clear()

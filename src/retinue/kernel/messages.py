@@ -7,6 +7,8 @@ from typing import Any, Literal, Self
 
 from msgspec import Struct, structs
 
+from retinue.kernel.media import Media
+
 
 class Value(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """An immutable value whose defaults take no room in the journal."""
@@ -35,7 +37,8 @@ class Message(Value, frozen=True):
     `agent` names the author of an assistant or tool message, or the only reader of a user message.
     A tool message answers the call `call_id`; if it is `quiet`, other agents see neither.
     `transfer` names the agent to whom the conversation passed. `opaque` maps a provider to data,
-    such as signed reasoning, that may be sent back to that provider alone.
+    such as signed reasoning, that may be sent back to that provider alone. A user or tool message
+    may carry `media`.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -47,6 +50,7 @@ class Message(Value, frozen=True):
     quiet: bool = False
     transfer: str | None = None
     opaque: dict[str, Any] | None = None
+    media: tuple[Media, ...] = ()
 
 
 class ToolSpec(Value, frozen=True):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from retinue.kernel.limits import Limits
+from retinue.kernel.media import Media
 from retinue.kernel.messages import Actions, Message, ToolSpec, Usage, Value
 from retinue.kernel.pending import Decision, Pending
 
@@ -50,6 +51,7 @@ class RunStart(Base, frozen=True, tag="run"):
     time: float
     shared: list[Write] = []
     writes: list[Write] = []
+    media: tuple[Media, ...] = ()
 
 
 class Resumed(Base, frozen=True, tag="resume"):

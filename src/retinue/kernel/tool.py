@@ -16,6 +16,7 @@ from retinue.kernel.events import ToolCalled, ToolExecuted
 from retinue.kernel.filters import BaseFilter, Hooks, ToolRequest, collect, through
 from retinue.kernel.frame import Frame, as_agent_error
 from retinue.kernel.history import INTERRUPTED
+from retinue.kernel.media import split_media
 from retinue.kernel.messages import Actions, Message, ToolCall, ToolSpec, Value
 from retinue.kernel.rules import judge, rules_in
 from retinue.kernel.steps import guard
@@ -47,6 +48,7 @@ class BaseTool(ABC):
     steers = False
     delegates = False
     timeout: float | None = None
+    max_result: int | None = 100_000
     agents: Sequence[BaseAgent] = ()  # The agents that it may run.
 
     def __init__(
@@ -141,16 +143,20 @@ async def _answer(
     hooks = frame.run.setup.hooks.tool + agent.hooks.tool + tool.hooks.tool
     try:
         output = await through(hooks, ctx, ToolRequest(tool, plain(call.arguments)), execute)
+        output, media = split_media(output)
         output, result = _succeeded(frame, tool, output, targets)
         text = as_text(output)
     except Exception as error:
         if not (isinstance(error, ToolError) or error in raised):
             raise
-        output, text = None, _explain(frame, error)
+        output, text, media = None, _explain(frame, error), ()
         result = ToolResult(is_error=True, malformed=isinstance(error, BadCall))
     frame.actions = None
     frame.settle()
-    frame.say(Message("tool", text, agent.name, (), call.id, result.is_error, tool.quiet))
+    text = _capped(text, tool.max_result)
+    frame.say(
+        Message("tool", text, agent.name, (), call.id, result.is_error, tool.quiet, media=media)
+    )
     frame.emit(ToolExecuted(call.name, text, plain(output), result.is_error, call.id))
     return result
 
@@ -196,6 +202,12 @@ def _succeeded(
     actions.escalate = bool(actions.escalate)
     acted = direct or actions.escalate or target is not None
     return output, ToolResult(output if direct else None, actions=actions if acted else None)
+
+
+def _capped(text: str, limit: int | None) -> str:
+    if limit is None or len(text) <= limit:
+        return text
+    return f"{text[:limit]}\n[Cut after {limit:,} of {len(text):,} characters. Ask for less.]"
 
 
 def _explain(frame: Frame, error: Exception) -> str:

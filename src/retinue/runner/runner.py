@@ -14,6 +14,7 @@ from retinue.kernel.data import clean
 from retinue.kernel.errors import SessionBusy, UsageError
 from retinue.kernel.filters import BaseFilter, Hooks, collect
 from retinue.kernel.limits import Limits
+from retinue.kernel.media import Media, as_media
 from retinue.kernel.model import Model, ModelChoice, check_model
 from retinue.kernel.pending import Decision
 from retinue.kernel.rules import check_rules, rules_in
@@ -32,6 +33,7 @@ class RunOptions(TypedDict, total=False):
     user_id: str
     state: Mapping[str, Any] | None
     deps: Any
+    media: Iterable[Media | str | os.PathLike[str]]
 
 
 class ResumeOptions(TypedDict, total=False):
@@ -98,7 +100,8 @@ class Runner:
         """Answer `message`, on a new session unless `session_id` names one.
 
         `state` is written first. `deps` reaches agents and tools as `ctx.deps`, and is never
-        stored. A failure raises a `RetinueError` whose `.result` is the run so far.
+        stored. `media` attaches images and PDFs. A failure raises a `RetinueError` whose `.result`
+        is the run so far.
         """
         execution = self._turn(message, **options)
         execution.start()
@@ -196,6 +199,7 @@ class Runner:
         user_id: str = "user",
         state: Mapping[str, Any] | None = None,
         deps: Any = None,
+        media: Iterable[Media | str | os.PathLike[str]] = (),
     ) -> Execution:
         if not isinstance(message, str):
             raise UsageError(
@@ -205,7 +209,9 @@ class Runner:
         find = partial(
             self.session_service.require, self.app_name, user_id, session_id, create=True
         )
-        begin = partial(turns.begin, message=clean(message), writes=state_writes(state))
+        begin = partial(
+            turns.begin, message=clean(message), writes=state_writes(state), media=as_media(media)
+        )
         return Execution(self, find, begin, deps)
 
     def _resumption(

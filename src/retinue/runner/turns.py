@@ -14,6 +14,7 @@ from retinue.kernel.errors import (
     UsageError,
 )
 from retinue.kernel.limits import Limits
+from retinue.kernel.media import Media
 from retinue.kernel.pending import ACCEPTED, Answer, Decision, Deny
 from retinue.kernel.records import Decided, Resumed, RunStart, RunStop, Write
 from retinue.kernel.scope import difference
@@ -23,7 +24,7 @@ from retinue.sessions.reading import SHARED, decoded
 from retinue.sessions.service import new_id
 
 
-async def begin(hold: Hold, message: str, writes: list[Write]) -> None:
+async def begin(hold: Hold, message: str, writes: list[Write], media: tuple[Media, ...]) -> None:
     turn = hold.journal.turn
     if turn and not turn.over:
         pending = turn.pending()
@@ -40,7 +41,7 @@ async def begin(hold: Hold, message: str, writes: list[Write]) -> None:
     values = hold.journal.outcome()[0].values if turn else {}
     known = {key: value for key, value in values.items() if key.startswith(SHARED)}
     news = difference(known, decoded({**shared, **hold.publish}))
-    hold.append(RunStart(new_id(), message, round(time.time(), 3), news, writes))
+    hold.append(RunStart(new_id(), message, round(time.time(), 3), news, writes, media))
     await hold.commit()
 
 

@@ -29,6 +29,7 @@ class FunctionTool(BaseTool):
         return_direct: Its result is the agent's reply.
         reentrant: It is agent code: it may use verbs, and replay may enter it again.
         timeout: Seconds. Past them it is an error, or in doubt if it has an effect.
+        max_result: The most characters of its result that a model reads. None is all.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class FunctionTool(BaseTool):
         return_direct: bool = False,
         reentrant: bool = False,
         timeout: float | None = None,
+        max_result: int | None = BaseTool.max_result,
         filters: Iterable[BaseFilter] = (),
         filters_name: Iterable[str] = (),
     ) -> None:
@@ -58,6 +60,8 @@ class FunctionTool(BaseTool):
             raise UsageError(f"The tool {fn.__name__} is a generator. Return its result whole.")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise UsageError(f"timeout is {timeout!r}. Give seconds above 0, or None.")
+        if max_result is not None and (type(max_result) is not int or max_result < 1):
+            raise UsageError(f"max_result is {max_result!r}. Give a number of characters, or None.")
         self.fn: Callable[..., Any] = fn
         self._signature = signature = Signature(fn, "")
         name = name or getattr(signature.source, "__name__", type(fn).__name__)
@@ -70,6 +74,7 @@ class FunctionTool(BaseTool):
         self.return_direct = return_direct
         self.reentrant = reentrant
         self.timeout = timeout
+        self.max_result = max_result
         self._rule = self._adapt(requires_approval) if callable(requires_approval) else None
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, Unpack
 
 from retinue.agents.llm import prompts
 from retinue.agents.llm.builtins import OutputTool, TransferTool, roster
-from retinue.agents.llm.history import History, as_view
+from retinue.agents.llm.history import History, check_history
 from retinue.agents.llm.loop import Activation, Offer
 from retinue.agents.llm.toolbox import Toolbox
 from retinue.kernel.agent import AgentOptions, BaseAgent, system
@@ -78,7 +78,7 @@ class LlmAgent(BaseAgent):
         self.output_schema = output_schema
         self.input_schema = input_schema
         self.include_previous_history = include_previous_history
-        self.history = None if history is None else as_view(history)
+        self.history = check_history(history)
         self.parallel_tool_calls = parallel_tool_calls
         self.disallow_transfer_to_parent = disallow_transfer_to_parent
         self.disallow_transfer_to_peers = disallow_transfer_to_peers

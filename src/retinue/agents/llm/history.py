@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias
@@ -15,7 +16,7 @@ from retinue.kernel.messages import Message, ModelRequest, ModelResponse
 from retinue.kernel.model import ModelChoice, check_model, model_step
 from retinue.kernel.scope import HIDDEN
 
-View = Callable[[list[Message], InvocationContext], Any]
+View = Callable[..., Any]
 History: TypeAlias = "int | Callable[..., Iterable[Message] | Awaitable[Iterable[Message]]]"
 
 
@@ -76,14 +77,14 @@ class Summary:
         return (await model_step(ctx, build, model=self.model, private=True, check=check)).text
 
 
-def as_view(history: History) -> View:
-    """`history` as a function of the messages and the context."""
-    fn: Any = Window(history) if isinstance(history, int) else history
-    if not callable(fn):
+def check_history(history: History | None) -> View | None:
+    """`history` as a function of the messages, and perhaps of the context."""
+    view = Window(history) if isinstance(history, int) else history
+    if view is not None and not callable(view):
         raise UsageError(
             f"history is {history!r}. Give Window(20), Summary(), or a function of the messages."
         )
-    return fn if takes_two(fn) else lambda messages, _: fn(messages)
+    return view
 
 
 def takes_two(fn: Callable[..., Any]) -> bool:
@@ -93,9 +94,28 @@ def takes_two(fn: Callable[..., Any]) -> bool:
     return any(p.default is p.empty or p.name == "ctx" for p in positional[1:2])
 
 
-async def look(view: View, ctx: InvocationContext, messages: list[Message]) -> list[Message]:
+async def look(
+    view: View, ctx: InvocationContext, messages: list[Message], halvings: int
+) -> tuple[list[Message], bool]:
+    """What `view` keeps, halved that many times, and whether it could be halved again."""
+    if isinstance(view, Summary):
+        size = min(_units(messages), view.after) >> halvings
+        if halvings:
+            view = copy.copy(view)
+            view.after, view.keep = max(1, size), max(1, min(view.keep, size // 2))
+        return await _apply(view, ctx, messages), size > 1
+    kept = await _apply(view, ctx, messages)
+    size = _units(kept) >> halvings
+    return await _apply(Window(max(1, size)), ctx, kept) if halvings else kept, size > 1
+
+
+def _units(messages: list[Message]) -> int:
+    return sum(message.role != "tool" for message in messages)
+
+
+async def _apply(view: View, ctx: InvocationContext, messages: list[Message]) -> list[Message]:
     """What `view` keeps, and the result of each call that it keeps."""
-    kept = view(messages.copy(), ctx)
+    kept = view(messages.copy(), ctx) if takes_two(view) else view(messages.copy())
     kept = await kept if inspect.isawaitable(kept) else kept
     kept = list(kept) if isinstance(kept, Iterable) else [kept]
     if not all(isinstance(message, Message) for message in kept):

@@ -10,7 +10,7 @@ from retinue.agents.llm import history, prompts, template
 from retinue.agents.llm.toolbox import Answered, Toolbox
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import as_text, clean
-from retinue.kernel.errors import ModelError, UsageError
+from retinue.kernel.errors import AgentError, ContextOverflow, ModelError, UsageError
 from retinue.kernel.events import Warned
 from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
 from retinue.kernel.model import model_step
@@ -39,13 +39,19 @@ class Activation:
         self.offer = offer
         self.ctx = ctx
         self.start = 0 if agent.include_previous_history else len(ctx.messages)
+        self.halvings = 0  # How often a request has been too long for the model.
+        self.can_halve = agent.history is not None
 
     async def run(self) -> Reply | str:
         ctx, toolbox, strikes = self.ctx, self.offer.toolbox, 0
         while True:
             # The last chance fails inside its step, so that a resume asks the model again.
             check = self._last_chance if strikes >= FORGIVEN else None
-            response = await model_step(ctx, self._request, check=check)
+            try:
+                response = await model_step(ctx, self._request, check=check)
+            except AgentError as error:
+                self._shorten(error)
+                continue
             if response.tool_calls:
                 answered = await toolbox.answer(
                     ctx, response.tool_calls, self.agent.parallel_tool_calls
@@ -66,6 +72,19 @@ class Activation:
             if strikes > FORGIVEN:
                 raise gave_up("a filter refused its arguments.")
 
+    def _shorten(self, error: AgentError) -> None:
+        """Halve the history if `error` is an overflow and there is more to cut. Else fail."""
+        if error.type_name != "ContextOverflow":
+            raise error
+        if not self.can_halve:
+            fix = "Shorten the message, the instruction or the tools' results (max_result=)"
+            if self.agent.history is None:
+                fix = "Give the agent history=Summary() or Window(20)"
+            raise ContextOverflow(
+                f"{error.message} {fix}, or use a model with a larger context window."
+            ) from error.__cause__
+        self.halvings += 1
+
     async def _request(self, ctx: InvocationContext) -> ModelRequest:
         agent, (toolbox, guidance, schema, _) = self.agent, self.offer
         if isinstance(agent.instruction, str):
@@ -78,9 +97,12 @@ class Activation:
         messages = ctx.messages
         if not agent.include_previous_history:
             own = [message for message in messages[self.start :] if message.agent == agent.name]
-            messages = [Message("user", ctx.message), *own]
+            asked = next(m for m in reversed(messages) if m.role == "user" and not m.agent)
+            messages = [asked, *own]
         if agent.history is not None:
-            messages = await history.look(agent.history, ctx, messages)
+            messages, self.can_halve = await history.look(
+                agent.history, ctx, messages, self.halvings
+            )
         if guidance:
             instruction = f"{instruction}\n\n{guidance}" if instruction else guidance
         return ModelRequest(
