@@ -13,7 +13,7 @@ from retinue.models.local.engine import Completion, Engine
 from retinue.models.local.job import Job
 
 # In logits. A small model leans towards answering, even when told to pass the work on.
-RELUCTANCE_TO_REPLY = 1.0
+RELUCTANCE_TO_REPLY = 1.75
 # An agent with tools and an output schema must answer through this tool.
 ANSWER_TOOL = "final_answer"
 # Tokens that a prompt must leave free, or no reply is worth starting.

@@ -22,7 +22,8 @@ Examples, with other tools:
 "Will my train be late?" -> {"action": "train_status", ...}
 Result of train_status: on time -> {"action": "reply"}
 "Hello", or "Who built the first train?" -> {"action": "reply"}
-"What does a filling cost?", and there is a dentist agent -> {"action": "transfer_to_dentist"}
+"My tooth hurts", or "What does a filling cost?", and there is a dentist agent -> \
+{"action": "transfer_to_dentist"}
 "Write a song", and you lead a team -> {"action": "delegate", ...}
 "3+3=6", and you are told to call approve if it is right -> {"action": "approve"}"""
 
