@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Self
@@ -59,6 +60,7 @@ class Driver:
         self._agent, self._user = agent, user
         self.session_id = new_id() if session_id is None else session_id
         self.durable = db not in (None, ":memory:")
+        self._began = False  # Whether the latest run got far enough to leave something to resume.
         self._flags: list[str] = []
         for flag, value, default in [
             ("--db", db, None),
@@ -178,10 +180,15 @@ class _Notes(logging.Handler):
         super().__init__(logging.WARNING)
         self._view = view
         self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
 
     def emit(self, record: logging.LogRecord) -> None:
         # What a run logs as it publishes an event is shown as that event.
-        if record.funcName != Run.publish.__name__:
+        if record.funcName == Run.publish.__name__:
+            return
+        if threading.get_ident() == self._thread:  # Put off, it might come after the run's end.
+            self._view.note(record.getMessage())
+        else:
             self._loop.call_soon_threadsafe(self._view.note, record.getMessage())
 
 

@@ -25,6 +25,7 @@ PIPE_CLOSED = 141
 _IN_FLAGS = {
     r"Give model= to the agent or the runner,": "Pass --model, give model= to the agent,",
     r"go on with resume\(limits=Limits\((\w+)=\.\.\.\)\)": r"raise it with --limit \1=N",
+    r", a SessionService, or None for memory": " as --db",
     r"Pass the user_id that made it": "Pass the --user that made it",
     r"the app name and the store; sessions in memory end with their process": "--app and --db",
 }

@@ -75,7 +75,13 @@ def load_env() -> None:
                 f"Line {line} of '.env' is not NAME=VALUE. Look for an open quote or a missing "
                 "'=', or start the line with # to skip it."
             )
-    load_dotenv(stream=io.StringIO(text))
+    try:
+        load_dotenv(stream=io.StringIO(text))
+    except UnicodeEncodeError as error:
+        raise UsageError(
+            f"'.env' has a character that this locale's encoding, {error.encoding}, lacks. "
+            "Set PYTHONUTF8=1, or use a UTF-8 locale."
+        ) from None
 
 
 def write_whole(path: str, text: str) -> None:

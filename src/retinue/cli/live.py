@@ -90,8 +90,9 @@ class LiveView(View):
             self._due = monotonic() + IDLE_FRAME
             self._tree.animate()
             settled = self._tree.take_settled()
-            live.update(_joined(self._frame()), refresh=not settled)
-            self._print(settled)
+            with self._console:  # One write, so that it does not flicker.
+                live.update(_joined(self._frame()), refresh=True)
+                self._print(settled)
         self._timer = asyncio.get_running_loop().call_later(BUSY_FRAME, self._tick, live)
 
     def _print(self, rows: list[Row]) -> None:

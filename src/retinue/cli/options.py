@@ -56,7 +56,9 @@ def parse_limits(given: Sequence[str]) -> Limits | None:
 
 def existing(db: str) -> str:
     """`db`, for a command that must not create it. A URL is for the store to judge."""
-    if "://" not in db and not os.path.exists(db):
+    if "://" in db:
+        return db
+    if not os.path.exists(db) or (os.path.isfile(db) and not os.path.getsize(db)):
         raise UsageError(
             f"There is no database {db!r}. Check the path: it is the --db that the run was given."
         )

@@ -54,7 +54,7 @@ def _message(message: str | None, file: str | None) -> str:
     if message == "-" or (message is None and file is None and not sys.stdin.isatty()):
         file = "-"
     if file is not None:
-        message = files.read_text(file, files.MAX_MESSAGE).rstrip("\n")
+        message = files.read_text(file, files.MAX_MESSAGE).rstrip()
     if not message or message.isspace():
         raise UsageError(
             "There is no message, or it is empty. Give it in quotes after AGENT, with --file, "

@@ -101,7 +101,7 @@ def export(
         if out == "-":
             output.write(text.removesuffix("\n"))
             return
-        if os.path.exists(out) and os.path.exists(db) and os.path.samefile(out, db):
+        if os.path.realpath(out) in [os.path.realpath(db) + end for end in ("", "-wal", "-shm")]:
             raise UsageError(f"--out {out} would overwrite the database. Name another file.")
         files.write_whole(out, text)
         _done(as_json, {"id": session, "out": out}, f"Exported {session} to {out}.")

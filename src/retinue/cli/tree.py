@@ -171,7 +171,8 @@ class Tree:
     def _close(self, key: str, status: str, title: Text | None = None) -> None:
         node = self._nodes.pop(key)
         facts = _facts("", node.tokens, duration(monotonic() - node.began))
-        node.foot.title = title or Text.assemble(ENDINGS[status], (f" {facts}", "dim"))
+        gap = " " if status == "ok" else " · "
+        node.foot.title = title or Text.assemble(ENDINGS[status], (gap + facts, "dim"))
         node.foot.settled = True
 
     def _close_below(self, prefix: str, status: str) -> None:
