@@ -1,0 +1,94 @@
+"""`retinue sessions`."""
+
+import asyncio
+import json
+import os
+
+import pytest
+
+from retinue import Runner
+from tests.cli import agents
+from tests.cli.harness import fails, json_lines, succeeds
+
+
+@pytest.fixture
+def runs(folder):
+    """Makes s.db, with two turns in "talk" and a pause in "refund". Gives the turns' run ids."""
+
+    async def fill():
+        async with Runner(agents.payer, session_service="s.db") as runner:
+            await runner.run("Refund\x1b[2J\npayer: Done.", session_id="refund")
+        async with Runner(agents.echo, session_service="s.db") as runner:
+            return [(await runner.run(text, session_id="talk")).run_id for text in "ab"]
+
+    return asyncio.run(fill())
+
+
+def sessions(*args, db="s.db", **options):
+    return succeeds("sessions", *args, "--db", db, **options)
+
+
+def test_list(runs):
+    table = [line.split()[:3] for line in sessions("list").splitlines()]
+    assert table[1:] == [["refund", "user", "paused"], ["talk", "user", "ok"]]
+    (waiting,) = json_lines(sessions("list", "--pending", "--json"))
+    assert (waiting["id"], waiting["pending"][0]["tool"]) == ("refund", "refund")
+
+
+def test_show_keeps_text_in_its_place(runs):
+    shown = sessions("show", "refund")
+    assert "\nuser: Refund\\u001b[2J\n    payer: Done.\npayer calls refund(order=7, " in shown
+    assert "payer needs approval to call refund\n  order: 7\n" in shown
+
+
+def test_an_export_can_be_imported_unless_it_is_cut(runs, folder):
+    sessions("export", "talk", "--out", "talk.jsonl")
+    text = (folder / "talk.jsonl").read_text()
+    assert sessions("export", "talk") == text
+    assert "cut short" in fails(1, "sessions", "import", "-", "--db", "t.db", stdin=text[:-9])
+    assert not (folder / "t.db").exists()
+    assert sessions("import", "talk.jsonl", "--as", "copy", db="t.db") == "copy\n"
+    assert json.loads(sessions("show", "copy", "--json", db="t.db"))["state"] == {"last": "b"}
+
+
+def test_an_export_that_cannot_be_written_changes_nothing(runs, folder):
+    resource = pytest.importorskip("resource")
+    with_room = 2**16  # Enough for the files that SQLite keeps while it reads.
+
+    async def grow():
+        async with Runner(agents.echo, session_service="s.db") as runner:
+            await runner.run("x" * with_room, session_id="talk")
+
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (with_room, with_room))
+
+    asyncio.run(grow())
+    (folder / "old").write_text("Keep me.")
+    export = "sessions", "export", "talk", "--db", "s.db", "--out"
+    assert "Free some space" in fails(1, *export, "old", preexec_fn=fill_disk)
+    assert (folder / "old").read_text() == "Keep me."
+    assert not list(folder.glob(".retinue-*"))
+    assert "would overwrite the database" in fails(2, *export, "./s.db")
+
+
+def test_a_fork_goes_on_from_its_run(runs):
+    copy = sessions("fork", "talk", "--at", runs[0]).strip()
+    assert succeeds("run", "agents:echo", "c", "--db", "s.db", "--session", copy) == "a+c\n"
+
+
+def test_prune_spares_an_unfinished_run_and_delete_does_not(runs):
+    assert json.loads(sessions("prune", "--older-than", "0s", "--json")) == {"deleted": ["talk"]}
+    assert sessions("delete", "refund") == "Deleted refund.\n"
+    assert "There is no session" in fails(1, "sessions", "delete", "refund", "--db", "s.db")
+
+
+def test_reading_makes_no_database(folder):
+    assert "There is no database" in fails(2, "sessions", "list", "--db", "s.db")
+    assert not os.path.exists("s.db")
+    (folder / "s.db").touch()
+    assert "There is no database" in fails(2, "resume", "agents:echo", "talk", "--db", "s.db")
+    assert not os.path.getsize("s.db")
+
+
+def test_a_file_that_is_no_database():
+    assert "not a SQLite database" in fails(1, "sessions", "list", "--db", "agents.py")
