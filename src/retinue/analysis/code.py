@@ -1,0 +1,120 @@
+"""What can be told about a user's code without running it.
+
+It reads bytecode, which a lambda or a notebook's function has even when there is no source.
+"""
+
+from __future__ import annotations
+
+import dis
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice, pairwise
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from retinue.kernel.agent import BaseAgent
+
+STANDARD = os.path.dirname(os.__file__)
+MAX_OBJECTS = 2000  # Followed from the code of one agent.
+
+
+@dataclass
+class Code:
+    """What some code mentions, together with the user's functions and values that it refers to."""
+
+    texts: set[str] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)  # Of variables and attributes.
+    agents: list[BaseAgent] = field(default_factory=list)
+    computes_keys: bool = False  # Whether it may store under a key that it does not spell.
+
+    def mentions(self, *words: str) -> bool:
+        return not (self.names.isdisjoint(words) and self.texts.isdisjoint(words))
+
+
+def read_code(things: Iterable[object]) -> Code:
+    """Read `things`: functions, classes, their instances, and collections of these."""
+    code, waiting = Code(), deque(things)
+    seen: dict[int, object] = {}
+    while waiting and len(seen) < MAX_OBJECTS:
+        thing = waiting.popleft()
+        if id(thing) in seen:
+            continue
+        seen[id(thing)] = thing
+        # Not isinstance, which would wake a lazy proxy.
+        if issubclass(type(thing), str):
+            code.texts.add(str.__str__(thing))
+        elif issubclass(type(thing), BaseAgent):
+            code.agents.append(thing)  # type: ignore[arg-type]
+        elif type(thing) is FunctionType:
+            waiting += _read_function(thing, code)
+        else:
+            waiting += islice(_parts(thing), MAX_OBJECTS)
+    code.computes_keys |= bool(waiting)
+    return code
+
+
+def is_users(thing: object) -> bool:
+    """Whether a function or class comes from neither Retinue nor the standard library."""
+    package = str(getattr(thing, "__module__", "")).partition(".")[0]
+    if package == "retinue":
+        return False
+    # A user's file may be named as a standard module is, such as queue.py.
+    file = getattr(sys.modules.get(package), "__file__", None) or STANDARD
+    return package not in sys.stdlib_module_names or not file.startswith(STANDARD)
+
+
+def _read_function(fn: FunctionType, code: Code) -> Iterator[object]:
+    yield vars(fn).get("__wrapped__")
+    if not is_users(fn):
+        return
+    names: dict[str, None] = {}
+    blocks = [fn.__code__]
+    for block in blocks:
+        blocks += [inner for inner in block.co_consts if isinstance(inner, CodeType)]
+        names |= dict.fromkeys(block.co_names)
+        code.names.update(block.co_names, block.co_varnames)
+        code.computes_keys |= _computes_keys(block)
+        yield from block.co_consts
+    yield from (fn.__defaults__, fn.__kwdefaults__)
+    for cell in fn.__closure__ or ():
+        with suppress(ValueError):  # Its variable has no value yet.
+            yield cell.cell_contents
+    for name in names:
+        value = fn.__globals__.get(name)
+        if type(value) is ModuleType:
+            yield from (vars(value).get(attribute) for attribute in names)
+        else:
+            yield value
+
+
+def _computes_keys(block: CodeType) -> bool:
+    return "update" in block.co_names or any(
+        this.opname == "MAP_ADD" or (this.opname == "STORE_SUBSCR" and last.opname != "LOAD_CONST")
+        for last, this in pairwise(dis.get_instructions(block))
+    )
+
+
+def _parts(thing: Any) -> Iterable[object]:
+    kind = type(thing)
+    if kind in (list, tuple, set, frozenset):
+        return list(islice(thing, MAX_OBJECTS))
+    if kind is dict:
+        return [part for pair in islice(thing.items(), MAX_OBJECTS) for part in pair]
+    if kind is partial:
+        return thing.func, thing.args, thing.keywords
+    if kind is MethodType:
+        return thing.__func__, thing.__self__
+    if kind in (staticmethod, classmethod):
+        return [thing.__func__]
+    if issubclass(kind, type):
+        return [*vars(thing).values(), *thing.__bases__] if is_users(thing) else ()
+    if is_users(kind):
+        with suppress(AttributeError):
+            return kind, *object.__getattribute__(thing, "__dict__").values()
+        return [kind]
+    return ()

@@ -1,0 +1,64 @@
+"""`retinue check`: find mistakes before spending."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+from typer import Exit, Option, Typer
+
+from retinue.cli import diff, files, options, output, sessions
+from retinue.cli.errors import FAILED, reporting
+from retinue.cli.loading import load_agent
+from retinue.cli.text import command, count, safe
+from retinue.kernel.agent import BaseAgent
+
+
+def register(app: Typer) -> None:
+    app.command()(check)
+    sessions.app.command()(diff.diff)
+
+
+def check(
+    agent: options.Agent,
+    state: Annotated[
+        list[str] | None,
+        Option("--state", metavar="KEY", help="A state key that the caller gives."),
+    ] = None,
+    strict: Annotated[bool, Option("--strict", help="Fail on a warning too.")] = False,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Find mistakes in a system, with no model call."""
+    from retinue import analysis
+
+    with reporting(as_json, debug):
+        output.reserve()
+        files.load_env()
+        root, keys = load_agent(agent), state or []
+        findings = analysis.check(root, state=keys, defined=_beside(root))
+        errors = sum(finding.severity == "error" for finding in findings)
+        warnings = len(findings) - errors
+        if as_json:
+            again = command("check", *(f"--state={key}" for key in keys), "--", agent)
+            counts = {"errors": errors, "warnings": warnings}
+            output.write_json(
+                {"agent": root.name, **counts, "findings": findings, "command": again}
+            )
+        elif findings:
+            total = f"{count(errors, 'error')}, {count(warnings, 'warning')}."
+            output.write(safe("\n".join([*map(str, findings), total])))
+        else:
+            output.write(f"No mistakes found in {root.name}.")
+        if errors or (strict and warnings):
+            raise Exit(FAILED)
+
+
+def _beside(root: BaseAgent) -> list[BaseAgent]:
+    """The agents at the top level of each module that has `root` there."""
+    found: list[BaseAgent] = []
+    for module in list(sys.modules.values()):
+        values = list(getattr(module, "__dict__", {}).values())
+        if any(value is root for value in values):
+            found += [value for value in values if issubclass(type(value), BaseAgent)]
+    return found

@@ -1,0 +1,40 @@
+"""The command line, called in this process."""
+
+import io
+import json
+import shlex
+import sys
+from contextlib import redirect_stderr
+from typing import NamedTuple
+
+import pytest
+
+from retinue.cli import output
+from retinue.cli.app import app
+
+
+class Ran(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def json(self):
+        return json.loads(self.out)
+
+
+def retinue(*args):
+    out, err = io.StringIO(), io.StringIO()
+    with pytest.MonkeyPatch.context() as patch, redirect_stderr(err):
+        patch.setattr(output, "stdout", out)
+        patch.setattr(output, "reserve", lambda: None)
+        patch.setattr(sys, "path", sys.path.copy())
+        with pytest.raises(SystemExit) as ended:
+            app([str(arg) for arg in args], prog_name="retinue")
+    return Ran(ended.value.code, out.getvalue(), err.getvalue())
+
+
+def again(printed, *more):
+    """Run a command that another printed, as a shell would read it."""
+    program, *args = shlex.split(printed)
+    assert program == "retinue"
+    return retinue(*args, *more)
