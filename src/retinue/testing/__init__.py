@@ -1,5 +1,24 @@
 """Test a system of agents with no live model."""
 
+from retinue.analysis.messages import AgentMessage
+from retinue.testing.delegation import call_model, call_tool, delegate, delegate_async
+from retinue.testing.misses import ReplayMiss
 from retinue.testing.models import FunctionModel, ScriptedModel, call
+from retinue.testing.personas import Persona
+from retinue.testing.report import SystemReport
+from retinue.testing.system import run_multiagent
 
-__all__ = ["FunctionModel", "ScriptedModel", "call"]
+__all__ = [
+    "AgentMessage",
+    "FunctionModel",
+    "Persona",
+    "ReplayMiss",
+    "ScriptedModel",
+    "SystemReport",
+    "call",
+    "call_model",
+    "call_tool",
+    "delegate",
+    "delegate_async",
+    "run_multiagent",
+]

@@ -1,0 +1,64 @@
+"""A crew: the counterparties of a system test, by name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from retinue.kernel.agent import BaseAgent
+from retinue.kernel.errors import UsageError, choices
+from retinue.testing.files import File, parse_json, parse_yaml, read_text
+from retinue.testing.personas import Persona
+
+Crew = dict[str, Persona | BaseAgent]
+FIELDS = ("facts", "script", "default")
+REMARKS = ("name", "goal", "expected")  # For whoever reads the file. They change nothing.
+
+
+def load_crew(source: Mapping[str, Any] | File | None) -> Crew:
+    """The crew in a JSON or YAML file or a dict: `{name: persona}`, or that as "counterparties".
+
+    In a dict, a value may also be a `Persona`, or a real agent for a function to delegate to.
+    """
+    if not isinstance(source, str | os.PathLike):
+        return _crew({} if source is None else source)
+    text, name = read_text(source, "crew file"), os.fspath(source)
+    suffix = os.path.splitext(name)[1].lower()
+    is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and text.lstrip()[:1] == "{")
+    try:
+        return _crew(parse_json(text) if is_json else parse_yaml(text))
+    except UsageError as error:
+        raise UsageError(f"Cannot use the crew file {name!r}. {error}") from None
+
+
+def _crew(data: Any) -> Crew:
+    if isinstance(data, Mapping):
+        data = data.get("counterparties", data)
+    if not isinstance(data, Mapping):
+        raise UsageError(
+            'A crew maps names to personas, as in {"writer": {"default": "a draft"}}, '
+            f"and this is {data!r:.60}."
+        )
+    return {str(name): _member(str(name), value) for name, value in data.items()}
+
+
+def _member(name: str, value: Any) -> Persona | BaseAgent:
+    if not (name.strip() and name.isprintable()):
+        raise UsageError(f"{name!r:.80} cannot name a persona. Use one short line of text.")
+    if isinstance(value, Persona | BaseAgent):
+        return value
+    if not isinstance(value, Mapping | None):
+        raise UsageError(
+            f'The persona {name!r} is {value!r:.60}. Give its fields, as in {{"default": "..."}}.'
+        )
+    fields = value or {}
+    for field in fields:
+        if field not in FIELDS + REMARKS:
+            raise UsageError(
+                f"The persona {name!r} has no field {field!r}. {choices(field, FIELDS + REMARKS)}"
+            )
+    try:
+        return Persona(**{field: fields[field] for field in FIELDS if field in fields})
+    except UsageError as error:
+        raise UsageError(f"In the persona {name!r}: {error}") from None

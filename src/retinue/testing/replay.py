@@ -1,0 +1,180 @@
+"""Replay: the filter that answers for models, tools and remote agents from a recording."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec import structs
+
+from retinue.agents import RemoteA2aAgent
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.data import plain
+from retinue.kernel.errors import ToolError
+from retinue.kernel.filters import AgentRequest, BaseFilter, ToolRequest
+from retinue.kernel.messages import ModelRequest, ModelResponse, Reply
+from retinue.kernel.model import Model, ModelChoice
+from retinue.kernel.pending import Decision, Pending
+from retinue.testing.misses import ReplayMiss, missed
+from retinue.testing.models import FunctionModel
+from retinue.testing.recording import (
+    CALL_MODEL,
+    Question,
+    Recording,
+    ToolAnswer,
+    model_question,
+    person_question,
+)
+
+
+class Replay(BaseFilter):
+    """Equal calls take their recorded answers in order, once each.
+
+    A miss ends the run and is kept in `misses`. With `live`, that call and all after it are made
+    for real instead. With `live_tools`, tools always are.
+
+    The hooks swap the model or tool and go on, so that the system's own filters, permissions and
+    checks of arguments all still run. A journal holds an answer as those filters left it, so the
+    recorded one then goes to the agent as it is.
+    """
+
+    def __init__(self, recording: Recording, *, live: bool, live_tools: bool) -> None:
+        self.recording = recording
+        self.live = live
+        self.live_tools = live_tools
+        self.misses: list[ReplayMiss] = []
+        self.went_live: ReplayMiss | None = None
+        self._used: Counter[str] = Counter()
+        self._given: dict[tuple[str, ...], Any] = {}
+
+    def answer(self, ctx: InvocationContext, question: Question) -> Any:
+        """The recorded answer, or None if the call is to be made for real."""
+        if self.went_live:
+            return None
+        found = self._take(question, ctx.run_id, ctx._frame.key)
+        if found is not None:
+            return found
+        miss = missed(question, self.recording)
+        if self.live:
+            self.went_live = miss
+            return None
+        self.misses.append(miss)
+        raise ctx._frame.run.halt(miss)
+
+    def decision(self, pending: Pending) -> Decision | None:
+        """What a person decided when this was recorded. It never permits a live call."""
+        if pending.kind == "approval" and (self.live or self.live_tools):
+            return None
+        return self._take(person_question(pending), pending.id)  # type: ignore[no-any-return]
+
+    def _take(self, question: Question, *place: str) -> Any:
+        # A call that a crash cut short is made again, and must get the same answer.
+        key = question.key
+        answers = self.recording.answers.get(key, ())
+        if (key, *place) not in self._given and self._used[key] < len(answers):
+            self._given[key, *place] = answers[self._used[key]]
+            self._used[key] += 1
+        return self._given.get((key, *place))
+
+    async def agent(
+        self,
+        ctx: InvocationContext,
+        request: AgentRequest,
+        call_next: Callable[[AgentRequest], Awaitable[Reply]],
+    ) -> Reply | str:
+        if isinstance(request.agent, RemoteA2aAgent):
+            text = self.answer(ctx, Question("agent", request.agent.name, request.message))
+            if text is not None:
+                return str(text)
+        return await call_next(request)
+
+    async def model(
+        self,
+        ctx: InvocationContext,
+        request: ModelRequest,
+        call_next: Callable[[ModelRequest], Awaitable[ModelResponse]],
+    ) -> ModelResponse:
+        frame = ctx._frame
+        # A summary's own model is not the place's, so it cannot be swapped there.
+        own = getattr(getattr(ctx.agent, "history", None), "model", None) if frame.private else None
+        choice = _chosen(ctx, frame.place.model if own is None else own)
+        if own is not None:
+            question = model_question(ctx.agent.name, request)
+            recorded = None if isinstance(choice, FunctionModel) else self.answer(ctx, question)
+            return recorded or await call_next(request)
+        frame.place = copy.copy(frame.place)
+        if isinstance(choice, FunctionModel):
+            frame.place.model = choice
+            return await call_next(request)
+        frame.place.model = stand_in = _StandIn(self, choice)
+        response = await call_next(request)
+        return stand_in.recorded or response
+
+    async def tool(
+        self,
+        ctx: InvocationContext,
+        request: ToolRequest,
+        call_next: Callable[[ToolRequest], Awaitable[Any]],
+    ) -> Any:
+        tool = request.tool
+        is_own_code = tool.steers or tool.delegates or tool.reentrant
+        if is_own_code or (self.live_tools and tool.name != CALL_MODEL):
+            return await call_next(request)
+        question, replayed = Question("tool", tool.name, plain(request.arguments)), []
+
+        async def run(ctx: InvocationContext, arguments: Any) -> Any:
+            if (answer := self.answer(ctx, question)) is None:
+                return await tool.run(ctx, arguments)
+            replayed.append(_enact(ctx, answer))
+            return replayed[-1]
+
+        stand_in = copy.copy(tool)
+        stand_in.run = run  # type: ignore[method-assign]
+        output = await call_next(request.replace(tool=stand_in))
+        return replayed[-1] if replayed else output
+
+
+class _StandIn(Model):
+    """Takes the place of `choice` for one call, which is resolved only if it must go live."""
+
+    def __init__(self, replay: Replay, choice: Model | str | None) -> None:
+        self.replay = replay
+        self.choice = choice
+        self.recorded: ModelResponse | None = None
+        name = choice.name if isinstance(choice, Model) else choice
+        self.name = name or os.environ.get("RETINUE_MODEL") or "recording"
+
+    async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
+        self.recorded = self.replay.answer(ctx, model_question(ctx.agent.name, request))
+        if self.recorded is not None:
+            return self.recorded
+        if isinstance(self.choice, Model):
+            return await self.choice.generate(request, ctx)
+        return await ctx._frame.run.setup.resolve(self.choice).generate(request, ctx)
+
+
+def _chosen(ctx: InvocationContext, choice: ModelChoice | None) -> Model | str | None:
+    if isinstance(choice, _StandIn):  # A model filter called an agent, which inherited it.
+        return choice.choice
+    return choice if isinstance(choice, Model | str | None) else choice(ctx)
+
+
+def _enact(ctx: InvocationContext, answer: ToolAnswer) -> Any:
+    """Do to the run what the tool did, and return its output."""
+    for write in answer.writes:
+        ctx._frame.write(write)
+    if answer.is_error:
+        raise ToolError(answer.output)
+    if answer.actions:
+        ctx._frame.actions = structs.replace(answer.actions)
+    if len(answer.media) == 1 and answer.output == f"Attached: {answer.media[0].label}":
+        return answer.media[0]
+    if answer.media:
+        labels = {f"Attached: {media.label}": media for media in answer.media}
+        listed = json.loads(answer.output) if isinstance(answer.output, str) else answer.output
+        return [labels.get(item, item) if isinstance(item, str) else item for item in listed]
+    return answer.output

@@ -1,0 +1,137 @@
+"""Every run that begins during a system test, those of the orchestrator's own pools included."""
+
+from __future__ import annotations
+
+import copy
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from retinue.kernel.errors import UsageError
+from retinue.kernel.filters import BaseFilter, Hooks
+from retinue.kernel.records import Decided, Record, Requested, RunStart
+from retinue.kernel.requests import Requests, Sent
+from retinue.kernel.run import Run
+from retinue.sessions import export
+from retinue.sessions.codec import Codec
+from retinue.testing.recording import INNER
+
+_current: ContextVar[Watch | None] = ContextVar("system_test", default=None)
+_active: list[Watch] = []
+_lock = threading.Lock()
+_begin = Run.__init__
+
+
+class Seen:
+    """One run, over all its resumes. An `inner` one began after `position` calls of the outer."""
+
+    def __init__(self, *, inner: bool, position: int) -> None:
+        self.inner = inner
+        self.position = position
+        self.parts: list[Run] = []
+        self.records: list[tuple[Record, Sent]] = []
+
+    def follow(self, run: Run) -> None:
+        self.parts.append(run)
+        append, requests = run.append, run.writer.journal.requests
+
+        def tap(record: Record) -> None:
+            append(record)
+            self.records.append((record, requests.latest))
+
+        run.append = tap
+
+
+class Watch:
+    """Notes each run, and gives `filters` to those whose runner is not the test's own."""
+
+    def __init__(self, setup: object, filters: Sequence[BaseFilter], host: Any = None) -> None:
+        self.setup = setup
+        self.hooks = Hooks.of(filters)
+        self.host = host  # What serves a plain function's calls.
+        self.runs: dict[str, Seen] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        # The orchestrator makes its own runners and pools, so nothing can be passed to them.
+        token = _current.set(self)
+        with _lock:
+            _active.append(self)
+            Run.__init__ = _watched  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            with _lock:
+                _active.remove(self)
+                if not _active:
+                    Run.__init__ = _begin  # type: ignore[method-assign]
+
+    def add(self, run: Run) -> None:
+        inner = run.setup is not self.setup
+        if inner:
+            run.setup = copy.copy(run.setup)
+            pairs = zip(self.hooks, run.setup.hooks, strict=True)
+            run.setup.hooks = Hooks(*(ours + theirs for ours, theirs in pairs))
+        outer = [seen.parts[-1].turn for seen in list(self.runs.values()) if not seen.inner]
+        seen = Seen(inner=inner, position=sum(len(turn.called) for turn in outer))
+        self.runs.setdefault(run.turn.start.run_id, seen).follow(run)
+
+    def export(self) -> str:
+        """All that was seen as one exported session, with each inner run as a further turn."""
+        records = [record for seen in self.runs.values() for record in _whole(seen)]
+        rows, requests, codec = [], Requests(), Codec()
+        for record, sent in records:
+            if isinstance(record, Requested) and sent:
+                # It was stored as a change to earlier requests of its own session.
+                key, agent, usage = record.key, record.agent, record.usage
+                record = requests.record(
+                    key, agent, sent.model, sent.request, usage, record.rendered
+                )
+                requests.add(record)
+            elif isinstance(record, RunStart):
+                requests.by_call.clear()
+            rows.append(codec.encode(record))
+        cover = export.Cover(
+            app_name="app",
+            user_id="user",
+            id="recording",
+            last_update_time=time.time(),
+            shared={},
+            records=len(rows),
+            checksum=export.checksum({}, rows),
+        )
+        return export.dump(cover, rows)
+
+
+def _whole(seen: Seen) -> Iterator[tuple[Record, Sent | None]]:
+    """A run's records, with those that its runner wrote around them."""
+    turn = seen.parts[-1].turn
+    yield turn.start.replace(run_id=INNER * seen.inner + turn.start.run_id), None
+    yield from seen.records
+    for pending_id, decision in turn.decisions.items():
+        yield Decided(pending_id, decision, turn.start.time), None
+    if turn.stop:
+        yield turn.stop, None
+
+
+def current() -> Watch | None:
+    """The test that this code runs in. A function's worker threads have lost their context."""
+    if watch := _current.get():
+        return watch
+    hosts = [watch for watch in _active if watch.host]
+    if len(hosts) > 1:
+        raise UsageError(
+            "Several system tests are running, and this thread belongs to none. Run them one at "
+            "a time, or start the thread's work with contextvars.copy_context().run."
+        )
+    return hosts[0] if hosts else None
+
+
+def _watched(run: Run, *args: Any, **kwargs: Any) -> None:
+    _begin(run, *args, **kwargs)
+    if watch := current():
+        watch.add(run)
