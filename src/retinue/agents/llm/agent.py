@@ -22,9 +22,10 @@ from retinue.kernel.tool import BadCall, BaseTool
 from retinue.tools.function import FunctionTool
 from retinue.tools.permission import Permission, check_permission
 from retinue.tools.schema import Schema
+from retinue.tools.toolset import Toolset, list_tools
 
 Instruction = str | Callable[[InvocationContext], str | Awaitable[str]]
-Tools = Iterable[BaseTool | Callable[..., Any]]
+Tools = Iterable[BaseTool | Toolset | Callable[..., Any]]
 
 
 class LlmAgent(BaseAgent):
@@ -33,6 +34,7 @@ class LlmAgent(BaseAgent):
     Args:
         model: By default its caller's, then the runner's, then `RETINUE_MODEL`.
         instruction: Text in which `{key}` takes a state value, or a function of the context.
+        tools: Functions, tools and MCP servers.
         sub_agents: The agents to which it may transfer the conversation.
         output_schema: The type of its reply's `output`.
         input_schema: The type of its arguments when it is an `AgentTool`.
@@ -74,7 +76,7 @@ class LlmAgent(BaseAgent):
             raise UsageError(f"next_turn is {next_turn!r}. Give 'head' or 'last_agent'.")
         self.model = model
         self.instruction = instruction
-        self.tools: tuple[BaseTool, ...] = as_tools(tools)
+        self.tools, self.toolsets = _separate(name, as_tools(tools))
         self.output_schema = output_schema
         self.input_schema = input_schema
         self.include_previous_history = include_previous_history
@@ -93,6 +95,9 @@ class LlmAgent(BaseAgent):
         targets = transfer_targets(
             ctx, not self.disallow_transfer_to_parent, not self.disallow_transfer_to_peers
         )
+        if self.toolsets:
+            listed = await list_tools(ctx, self.toolsets)
+            return await Activation(self, self._offer(targets, listed), ctx).run()
         # A description may come late, as a remote agent's does.
         key = tuple((agent.name, agent.description) for agent in targets)
         if (offer := self._offers.get(key)) is None:
@@ -104,7 +109,9 @@ class LlmAgent(BaseAgent):
     def with_tools(self, tools: Tools) -> Self:
         """A copy that has `tools` as well."""
         other = copy.copy(self)
-        other.tools, other._offers = self.tools + as_tools(tools), {}
+        both: tuple[BaseTool | Toolset, ...] = (*self.tools, *self.toolsets, *as_tools(tools))
+        other.tools, other.toolsets = _separate(self.name, both)
+        other._offers = {}
         vars(other).pop("read_only", None)
         Toolbox(self.name, other.tools)
         return other
@@ -114,6 +121,8 @@ class LlmAgent(BaseAgent):
 
     @cached_property
     def read_only(self) -> bool:
+        if self.toolsets:  # What they hold is not known yet.
+            return False
         return all(t.read_only for t in self.tools) and all(a.read_only for a in self.sub_agents)
 
     def parse_output(self, data: Any) -> Any:
@@ -126,8 +135,9 @@ class LlmAgent(BaseAgent):
         """What follows the instruction, apart from the words on transfers and output."""
         return []
 
-    def _offer(self, targets: tuple[BaseAgent, ...]) -> Offer:
-        tools, guidance, schema, on_output = list(self.tools), self.guidance(), self._schema, ""
+    def _offer(self, targets: tuple[BaseAgent, ...], listed: Sequence[BaseTool] = ()) -> Offer:
+        tools = [*self.tools, *listed]
+        guidance, schema, on_output = self.guidance(), self._schema, ""
         if targets:
             tools.append(TransferTool(targets))
             default = prompts.TRANSFER.format(name=self.name, agents=roster(targets))
@@ -142,10 +152,23 @@ class LlmAgent(BaseAgent):
         return Offer(toolbox, "\n\n".join(filter(None, [*guidance, on_output])), schema, on_output)
 
 
-def as_tools(tools: Tools) -> tuple[BaseTool, ...]:
+def as_tools(tools: Tools) -> tuple[Any, ...]:
+    """`tools`, each as a `BaseTool` or a `Toolset`."""
     if isinstance(tools, str) or not isinstance(tools, Iterable):
         raise UsageError(f"tools must be a list of functions or tools, not {tools!r}.")
-    return tuple(tool if isinstance(tool, BaseTool) else FunctionTool(tool) for tool in tools)
+    return tuple(t if isinstance(t, BaseTool | Toolset) else FunctionTool(t) for t in tools)
+
+
+def _separate(
+    owner: str, tools: Sequence[BaseTool | Toolset]
+) -> tuple[tuple[BaseTool, ...], tuple[Toolset, ...]]:
+    toolsets: dict[str, Toolset] = {}
+    for tool in tools:
+        if isinstance(tool, Toolset) and toolsets.setdefault(tool.name, tool) is not tool:
+            raise UsageError(
+                f"The agent {owner!r} has two servers named {tool.name!r}. Rename one."
+            )
+    return tuple(t for t in tools if isinstance(t, BaseTool)), tuple(toolsets.values())
 
 
 def transfer_targets(

@@ -26,7 +26,7 @@ class Toolbox:
             if self.tools.setdefault(tool.name, tool) is not tool:
                 raise UsageError(
                     f"The agent {owner!r} has two tools named {tool.name!r}. "
-                    "Rename one: FunctionTool(fn, name=...)."
+                    "Rename one: FunctionTool(fn, name=...), or McpServer(..., prefix=...)."
                 )
 
     @cached_property

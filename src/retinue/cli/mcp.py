@@ -1,0 +1,192 @@
+"""`retinue mcp`: an agent as the one tool of an MCP server, on standard input and output."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any, TextIO
+
+import typer
+
+from retinue.cli import files, options, output, pauses
+from retinue.cli.errors import reporting
+from retinue.cli.loading import load_agent
+from retinue.cli.text import command
+from retinue.kernel.data import plain
+from retinue.kernel.errors import RetinueError, SessionPaused
+from retinue.kernel.pending import Pending
+from retinue.kernel.tool import identifier
+from retinue.runner import Runner
+from retinue.sessions.service import new_id
+from retinue.tools.mcp.endpoint import require_sdk
+
+if TYPE_CHECKING:
+    from mcp import types
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "message": {"type": "string", "description": "The whole task: it sees nothing else."},
+        "session_id": {
+            "type": "string",
+            "description": "From an earlier result, to go on with that conversation.",
+        },
+    },
+    "required": ["message"],
+    "additionalProperties": False,
+}
+
+
+def register(app: typer.Typer) -> None:
+    app.command("mcp")(serve)
+
+
+def serve(
+    agent: options.Agent,
+    model: options.Model = None,
+    db: options.OptionalDb = None,
+    user: options.User = "user",
+    app: options.App = "app",
+    limit: options.Limit = None,
+    debug: options.Debug = False,
+) -> None:
+    """Serve an agent as an MCP tool, on standard input and output."""
+    with reporting(debug=debug):
+        require_sdk("`retinue mcp`")
+        limits = options.parse_limits(limit or ())
+        # Before the user's code is loaded, so that none of it can read or write the protocol.
+        output.reserve()
+        requests = _reserve_input()
+        files.load_env()
+        runner = Runner(
+            load_agent(agent), app_name=app, session_service=db, model=model, limits=limits
+        )
+        resume = None
+        if db is not None and db != ":memory:":
+            resume = [agent, "--db", db, "--user", user, "--app", app]
+            resume += ["--model", model] if model else []
+        asyncio.run(_serve(Service(runner, user, resume), requests))
+
+
+class Service:
+    """It takes messages and no decisions, so a client cannot approve what it asked for.
+
+    `resume` holds the arguments with which `retinue resume` finds a paused run, if it can.
+    """
+
+    def __init__(self, runner: Runner, user: str, resume: list[str] | None) -> None:
+        self.runner = runner
+        self._name = identifier(runner.agent.name)
+        self._user = user
+        self._resume = resume
+
+    async def list_tools(self, *_: object) -> types.ListToolsResult:
+        from mcp import types
+
+        agent = self.runner.agent
+        description = agent.description or f"Ask {agent.name}."
+        tool = types.Tool(name=self._name, description=description, input_schema=PARAMETERS)
+        return types.ListToolsResult(tools=[tool])
+
+    async def call_tool(self, _: object, call: types.CallToolRequestParams) -> types.CallToolResult:
+        if fault := self._fault(call.name, arguments := call.arguments or {}):
+            return _result("refused", fault)
+        session_id = arguments.get("session_id") or new_id()
+        try:
+            result = await self.runner.run(
+                arguments["message"], session_id=session_id, user_id=self._user
+            )
+        except SessionPaused as error:
+            return self._paused(session_id, error.pending)
+        except RetinueError as error:
+            output.tell(f"Error: {error}")
+            return _result("failed", str(error), session_id)
+        if result.status == "paused":
+            return self._paused(session_id, result.pending)
+        return _result("ok", result.text, session_id, output=plain(result.output))
+
+    def _fault(self, name: str, arguments: dict[str, Any]) -> str | None:
+        if name != self._name:
+            return f"There is no tool {name!r}. The only one is {self._name!r}."
+        message = arguments.get("message")
+        if not (
+            isinstance(message, str)
+            and message.strip()
+            and isinstance(arguments.get("session_id"), str | None)
+            and set(arguments) <= {"message", "session_id"}
+        ):
+            return "Give a message, and optionally a session_id, each as text, and nothing else."
+        return None
+
+    def _paused(self, session_id: str, pending: list[Pending]) -> types.CallToolResult:
+        if self._resume is None:
+            how = "Nobody can decide, since the server was started without --db."
+        else:
+            agent, *flags = self._resume
+            how = "Whoever runs the server can decide, with `retinue resume`. You cannot."
+            output.tell(
+                pauses.instructions(
+                    pending, lambda *more: command("resume", agent, session_id, *flags, *more)
+                )
+            )
+        parts = ["The run is not finished: it waits for a person.", *map(pauses.describe, pending)]
+        return _result("paused", "\n\n".join([*parts, how]), session_id)
+
+
+def _result(status: str, text: str, session_id: str = "", **more: Any) -> types.CallToolResult:
+    from mcp import types
+
+    # Many clients show their model the text alone, so the session is named there too.
+    texts = [text, f"session_id: {session_id}"] if session_id else [text]
+    return types.CallToolResult(
+        content=[types.TextContent(type="text", text=plain(text)) for text in texts],
+        structured_content=plain({"status": status, "session_id": session_id, "text": text}) | more,
+        is_error=status != "ok",
+    )
+
+
+async def _serve(service: Service, requests: TextIO) -> None:
+    import anyio
+    from mcp.server import Server
+    from mcp.server.stdio import stdio_server
+
+    server = Server(
+        service.runner.agent.name,
+        version=version("retinue"),
+        on_list_tools=service.list_tools,
+        on_call_tool=service.call_tool,
+    )
+    incoming: Any = _lines(requests)
+    async with service.runner, stdio_server(incoming, anyio.wrap_file(output.stdout)) as streams:
+        reading, writing = streams
+        await server.run(reading, writing, server.create_initialization_options())
+
+
+async def _lines(file: TextIO) -> AsyncIterator[str]:
+    """The SDK's own reader cannot be stopped, so Ctrl-C would wait for one more line."""
+    loop, lines = asyncio.get_running_loop(), asyncio.Queue[str]()
+
+    def read() -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            with suppress(OSError):
+                for line in file:
+                    loop.call_soon_threadsafe(lines.put_nowait, line)
+            loop.call_soon_threadsafe(lines.put_nowait, "")
+
+    threading.Thread(target=read, daemon=True).start()
+    while line := await lines.get():
+        yield line
+
+
+def _reserve_input() -> TextIO:
+    """Take standard input for ourselves. Agents and their child processes find it empty."""
+    number = sys.stdin.fileno()
+    ours = os.fdopen(os.dup(number), encoding="utf-8", errors="replace", closefd=False)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), number)
+    return ours

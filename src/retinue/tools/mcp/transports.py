@@ -1,0 +1,139 @@
+"""The two ways to reach a server, and what a failure on each says about the request."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+import httpx2
+from mcp import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
+from mcp.types import PARSE_ERROR
+
+from retinue.tools.mcp.endpoint import Endpoint, Lost, McpError, Stale
+
+logger = logging.getLogger("retinue.mcp")
+
+MAX_EVENT = 64 * 2**20  # The SDK's own limit is too small for a photograph.
+REFUSALS = (401, 403, 407, 429)
+# The SDK words these as if the server had sent them, but each means that no answer came.
+UNANSWERED = (
+    "SSE stream",
+    "Server returned an error response",
+    "Unexpected content type",
+    "server answered a request with 202",
+)
+
+
+class Stdio:
+    """A child process. What it writes to standard error is logged, and the end of that is kept."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._tail: deque[str] = deque(maxlen=3)
+        self._replies: Any = None
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Any]:
+        (program, *args), env = self._endpoint.command, dict(self._endpoint.env)
+        server = StdioServerParameters(command=program, args=args, env=env, cwd=self._endpoint.cwd)
+        reading, writing = os.pipe()
+        listener = threading.Thread(target=self._listen, args=[reading], daemon=True)
+        listener.start()
+        try:
+            with os.fdopen(writing, "w") as errors:
+                async with stdio_client(server, errors) as streams:
+                    self._replies = streams[0]
+                    yield streams
+        finally:
+            # For its last words. A child of the server may hold the pipe open, so not for long.
+            listener.join(0.1)
+
+    @property
+    def ended(self) -> bool:
+        return bool(self._replies and not self._replies.statistics().open_send_streams)
+
+    def advice(self) -> str:
+        said = self._endpoint.mask(" | ".join(self._tail))[-600:]
+        fix = "Check that its command works in a terminal, and give what it needs in env=."
+        return f"{fix} Its last output: {said}" if said else fix
+
+    def _listen(self, pipe: int) -> None:
+        with open(pipe, encoding="utf-8", errors="replace") as lines:
+            while line := lines.readline(10_000):
+                if line := line.strip():
+                    self._tail.append(line)
+                    logger.info("%s: %s", self._endpoint.name, self._endpoint.mask(line))
+
+
+class Http:
+    ended = False  # Only a request can tell.
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Any]:
+        client = httpx2.AsyncClient(
+            headers=self._endpoint.headers,
+            timeout=httpx2.Timeout(None, connect=self._endpoint.connect_timeout),
+            limits=httpx2.Limits(max_connections=None),
+            event_hooks={"response": [_check_status]},
+        )
+        try:
+            async with streamable_http_client(
+                self._endpoint.url,
+                http_client=client,
+                max_sse_event_size=MAX_EVENT,
+                keep_open_on_network_error=True,
+            ) as streams:
+                yield streams
+        finally:
+            with anyio.CancelScope(shield=True):
+                await client.aclose()
+
+    def advice(self) -> str:
+        return "Check that it is running, its headers=, and its url=, which often ends in /mcp."
+
+
+class _Status(httpx2.RequestError):
+    def __init__(self, response: httpx2.Response) -> None:
+        super().__init__(f"HTTP {response.status_code}", request=response.request)
+        self.status = response.status_code
+
+
+async def _check_status(response: httpx2.Response) -> None:
+    """Raise for a status that matters, since the SDK's error would not say which it was."""
+    request, status = response.request, response.status_code
+    # The specification has 404 for an unknown session, and many servers answer 400.
+    forgotten = status in (400, 404) and MCP_SESSION_ID in request.headers
+    if request.method == "POST" and (forgotten or status in (*REFUSALS, 502, 503, 504)):
+        raise _Status(response)
+
+
+def classify(endpoint: Endpoint, error: MCPError) -> McpError:
+    """`Stale` if the request surely did not run, `Lost` if it may have, and else a refusal."""
+    cause = error.__cause__
+    if isinstance(cause, _Status) and cause.status in REFUSALS:
+        fix = "Try again later." if cause.status == 429 else "Check its headers=."
+        return McpError(endpoint.explain("refused the request", str(cause), fix))
+    if isinstance(cause, _Status) and cause.status < 500:
+        return Stale(endpoint.explain("does not know the session", str(cause)))
+    unreached = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout)
+    # A GET that fails to connect was only trying to pick up the answer.
+    if isinstance(cause, httpx2.RequestError) and unreached and cause.request.method == "POST":
+        return Stale(endpoint.explain("cannot be reached", str(cause)))
+    if (
+        isinstance(error, ConnectionClosedError)
+        or error.code == PARSE_ERROR
+        or error.message.startswith(UNANSWERED)
+    ):
+        return Lost(endpoint.explain("gave no answer", str(cause or "") or error.message))
+    return McpError(endpoint.explain("refused the request", error.message))
