@@ -31,7 +31,7 @@ _REFUSAL = re.compile(
     r".*(?:Choose from: |There are none to choose from)"
 )
 
-Placed = tuple[Sequence[float], "AgentMessage"]
+Placed = tuple[list[float], "AgentMessage"]
 
 
 class AgentMessage(Value, frozen=True):
@@ -75,7 +75,7 @@ def messages_in(turn: Turn, known: Collection[str] | None = None) -> list[AgentM
 
 def _calls(turn: Turn, known: Collection[str] | None) -> Iterator[Placed]:
     # A transfer is made as its agent ends, so it sorts after all that the agent did.
-    order: list[tuple[Sequence[float], str]] = [(key_order(key), key) for key in turn.called]
+    order: list[tuple[list[float], str]] = [([*key_order(key)], key) for key in turn.called]
     order += [([*key_order(key), math.inf], key) for key in turn.transfers]
     passed: dict[str, str] = {}  # target: source
     for place, key in sorted(order):
@@ -83,15 +83,15 @@ def _calls(turn: Turn, known: Collection[str] | None) -> Iterator[Placed]:
             passed[turn.transfers[key].target] = turn.transfers[key].source
             continue
         called, done = turn.called[key], turn.done.get(key)
-        name, sender = _name(called), _owner(turn, key)
+        name, sender = name_of(called), _owner(turn, key)
         kind = "delegation" if called.private else "call"
         if name in passed:
             sender, kind = passed.pop(name), "transfer"
-        yield place, AgentMessage(sender, name, _topic(turn, key), _reply(done), False, kind)
+        yield place, AgentMessage(sender, name, topic_of(turn, key), _reply(done), False, kind)
     if order and known is not None and turn.status == "ok":
         place, key = max(order)
         if place[-1] == math.inf and (last := turn.transfers[key]).target not in known:
-            topic = _topic(turn, key)
+            topic = topic_of(turn, key)
             yield place, AgentMessage(last.source, last.target, topic, None, True, "transfer")
 
 
@@ -120,7 +120,7 @@ def _refusals(turn: Turn) -> Iterator[Placed]:
 
 def _attempt(call: ToolCall | None, error: str) -> tuple[str, str] | None:
     """Whom `call` was meant for and its message, if `error` says that there is no such agent."""
-    meant = call and delegation(call.name, call.arguments)
+    meant = delegation(call.name, call.arguments) if call else None
     if (name := _refused(error)) is not None:
         return name, meant[1] if meant else ""
     if call and error.startswith(f"There is no tool {call.name!r}."):
@@ -148,7 +148,7 @@ def last_said(done: Done) -> Message | None:
     return next((e for e in reversed(done.effects) if isinstance(e, Message)), None)
 
 
-def _name(called: Called) -> str:
+def name_of(called: Called) -> str:
     name = called.what.removeprefix("call ")
     return name.rpartition(" #")[0] if called.private else name
 
@@ -156,11 +156,12 @@ def _name(called: Called) -> str:
 def _owner(turn: Turn, key: str) -> str:
     while key := key.rpartition(".")[0]:
         if key in turn.called:
-            return _name(turn.called[key])
+            return name_of(turn.called[key])
     return "user"
 
 
-def _topic(turn: Turn, key: str) -> str:
+def topic_of(turn: Turn, key: str) -> str:
+    """The message that the conversation at `key` answers."""
     while key:
         if key in turn.called and (message := turn.called[key].message) is not None:
             return message
@@ -181,8 +182,7 @@ def repeats(turn: Turn) -> list[str]:
         (said.agent, done.what, said.text)
         for key, done in sorted(turn.done.items(), key=lambda item: key_order(item[0]))
         if (said := last_said(done)) and said.role == "tool" and not said.quiet
-        if key not in callers and not (isinstance(done.result, dict) and "actions" in done.result)
-        if not getattr(done.result, "actions", None)
+        if key not in callers
     )
     return [
         f"no progress: {shown(agent)} repeated {shown(what[5:].rpartition(' #')[0])} "

@@ -115,7 +115,7 @@ def run(
         if report.traceback and not as_json:
             output.tell(report.traceback.rstrip())
         say = output.tell if as_json or mermaid else output.write
-        if record is not None:
+        if record is not None and report.error is None:
             say(f"multiagent: recording -> {record}")
         if out is not None:
             save(out, report.to_json() + "\n")
@@ -171,7 +171,7 @@ def load_orchestrator(spec: str) -> system.Orchestrator:
     if not (colon and name) or spec.endswith(".py"):
         return loading.load_agent(spec)
     module = loading._import(source)
-    found: Any = module
+    found: object = module
     for part in name.split("."):
         if not hasattr(found, part):
             valid = [key for key, value in vars(module).items() if _could_run(value, module)]

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 from retinue.analysis.messages import delegation, last_said
+from retinue.kernel import model
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import as_text, plain
 from retinue.kernel.errors import ToolError, UsageError, choices
 from retinue.kernel.messages import Message, ModelRequest, ToolCall, ToolSpec
-from retinue.kernel.model import resolve_model
 from retinue.kernel.threads import invoke
 from retinue.kernel.tool import BadCall, BaseTool, tool_step
 from retinue.testing import watch
@@ -26,12 +26,12 @@ def delegate(to: str, message: str) -> str:
 
     If there is none of that name, the text says so, the function goes on, and the test is broken.
     """
-    return _submit(partial(_delegate, to=to, message=message)).result()  # type: ignore[no-any-return]
+    return str(_submit(partial(_delegate, to=to, message=message)).result())
 
 
 async def delegate_async(to: str, message: str) -> str:
     """`delegate`, for async code."""
-    return await asyncio.wrap_future(_submit(partial(_delegate, to=to, message=message)))
+    return str(await asyncio.wrap_future(_submit(partial(_delegate, to=to, message=message))))
 
 
 def call_tool(
@@ -150,6 +150,6 @@ class _ModelCall(_Tool):
             for turn in turns
             if turn["role"] != "system"
         ]
-        model = resolve_model(ctx, f"{arguments['provider']}:{arguments['model']}".strip(":"))
+        live = model.resolve_model(ctx, f"{arguments['provider']}:{arguments['model']}".strip(":"))
         asked = ModelRequest(instruction="\n\n".join(rules), messages=messages)
-        return {"text": (await model.generate(asked, ctx)).text}
+        return {"text": (await model.ask_model(live, asked, ctx)).text}

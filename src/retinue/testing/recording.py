@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from retinue.analysis.messages import last_said, tool_calls
+from retinue.analysis.messages import last_said, name_of, tool_calls, topic_of
 from retinue.kernel.data import digest, plain
 from retinue.kernel.errors import StoreError, UsageError
 from retinue.kernel.journal import Journal
@@ -147,10 +147,11 @@ def _add_turn(
             continue
         said = last_said(done)
         if key in turn.called:
-            _add_agent(recording, turn, done)
+            question = Question("agent", name_of(turn.called[key]), topic_of(turn, key))
+            recording.add(question, done.result.get("text", ""))
         elif said and key in requests:
             question, usage = requests[key]
-            finish = done.result or "stop"
+            finish: Any = done.result or "stop"
             response = ModelResponse(said.text, said.tool_calls, usage, finish, said.opaque)
             recording.add(question, response)
         elif said and said.call_id in calls and key not in not_run:
@@ -165,17 +166,6 @@ def _tool_answer(done: Done, said: Message, result: ToolResult) -> ToolAnswer:
     writes = tuple(effect for effect in done.effects if isinstance(effect, Write))
     output = result.output if direct else said.text
     return ToolAnswer(output, said.is_error, writes, result.actions, said.media)
-
-
-def _add_agent(recording: Recording, turn: Turn, done: Done) -> None:
-    message, key = None, done.key
-    while key and message is None:
-        message = turn.called[key].message if key in turn.called else None
-        key = key.rpartition(".")[0]
-    name = done.what.removeprefix("call ")
-    name = name.rpartition(" #")[0] if done.private else name
-    question = Question("agent", name, turn.start.message if message is None else message)
-    recording.add(question, done.result.get("text", ""))
 
 
 class _Payload(msgspec.Struct):

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import structs
 
 from retinue.agents import RemoteA2aAgent
+from retinue.kernel import model
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import plain
 from retinue.kernel.errors import ToolError
@@ -19,6 +20,7 @@ from retinue.kernel.filters import AgentRequest, BaseFilter, ToolRequest
 from retinue.kernel.messages import ModelRequest, ModelResponse, Reply
 from retinue.kernel.model import Model, ModelChoice
 from retinue.kernel.pending import Decision, Pending
+from retinue.models.wrappers import Wrapper
 from retinue.testing.misses import ReplayMiss, missed
 from retinue.testing.models import FunctionModel
 from retinue.testing.recording import (
@@ -104,10 +106,10 @@ class Replay(BaseFilter):
         choice = _chosen(ctx, frame.place.model if own is None else own)
         if own is not None:
             question = model_question(ctx.agent.name, request)
-            recorded = None if isinstance(choice, FunctionModel) else self.answer(ctx, question)
+            recorded = self.answer(ctx, question) if is_live(choice) else None
             return recorded or await call_next(request)
         frame.place = copy.copy(frame.place)
-        if isinstance(choice, FunctionModel):
+        if not is_live(choice):
             frame.place.model = choice
             return await call_next(request)
         frame.place.model = stand_in = _StandIn(self, choice)
@@ -150,11 +152,18 @@ class _StandIn(Model):
 
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
         self.recorded = self.replay.answer(ctx, model_question(ctx.agent.name, request))
-        if self.recorded is not None:
+        if isinstance(self.recorded, ModelResponse):
             return self.recorded
-        if isinstance(self.choice, Model):
-            return await self.choice.generate(request, ctx)
-        return await ctx._frame.run.setup.resolve(self.choice).generate(request, ctx)
+        choice, resolve = self.choice, ctx._frame.run.setup.resolve
+        live = choice if isinstance(choice, Model) else resolve(choice)
+        return await model.ask_model(live, request, ctx)
+
+
+def is_live(choice: object) -> bool:
+    """Whether to ask `choice` may reach a real model, directly or through those that it wraps."""
+    if isinstance(choice, Wrapper):
+        return any(map(is_live, [choice.model, *getattr(choice, "others", ())]))
+    return not isinstance(choice, FunctionModel | _StandIn)
 
 
 def _chosen(ctx: InvocationContext, choice: ModelChoice | None) -> Model | str | None:

@@ -79,6 +79,19 @@ def run_multiagent(
     return SystemTest(orchestrator, counterparties, **options).run(filters=filters, record=record)
 
 
+def _save(trial: Trial, path: Path, *, failed: bool) -> list[str]:
+    """Write the recording, unless that would only do harm. Returns what there is to point out."""
+    if path.is_file():
+        if failed:  # A missing key must not cost a good recording.
+            return [f"the run failed, so {path} was left as it was"]
+        replayed = trial.test.options.get("recording")
+        same = isinstance(replayed, str | os.PathLike) and path.samefile(replayed)
+        if same and not trial.replay.went_live:
+            return []
+    path.write_bytes(trial.export().encode())
+    return []
+
+
 def _check_writable(path: Path) -> None:
     """Fail now, and not after the live calls have been paid for."""
     try:
@@ -128,7 +141,7 @@ class SystemTest:
             _check_writable(Path(record))
         report = bridge.wait_for(trial.run)
         if record is not None:
-            Path(record).write_bytes(trial.export().encode())
+            report.notes += _save(trial, Path(record), failed=report.error is not None)
         return report
 
     def trial(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -73,9 +72,8 @@ class Watch:
     def add(self, run: Run) -> None:
         inner = run.setup is not self.setup
         if inner:
-            run.setup = copy.copy(run.setup)
-            pairs = zip(self.hooks, run.setup.hooks, strict=True)
-            run.setup.hooks = Hooks(*(ours + theirs for ours, theirs in pairs))
+            pairs = zip(self.hooks, run.hooks, strict=True)
+            run.hooks = Hooks(*(ours + theirs for ours, theirs in pairs))
         outer = [seen.parts[-1].turn for seen in list(self.runs.values()) if not seen.inner]
         seen = Seen(inner=inner, position=sum(len(turn.called) for turn in outer))
         self.runs.setdefault(run.turn.start.run_id, seen).follow(run)
