@@ -41,8 +41,9 @@ orders = LlmAgent(
 )
 writer = LlmAgent(
     name="writer",
-    instruction="You are a shop's support agent. Reply to the customer in two or three short, "
-    "friendly sentences, with no greeting or signature. Use only the facts given.",
+    instruction="You are a shop's customer service. Reply to the customer in two or three short, "
+    "friendly sentences, with no greeting or signature. Tell them the facts that answer their "
+    "message, and stop there.",
 )
 critic = LlmAgent(
     name="critic",
