@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: test crash-matrix test-model lint format demo
+.PHONY: test fuzz crash-matrix test-model lint format demo
 
 test: .venv/.dev  ## Every test that needs no key and no large download.
 	$(BIN)/pytest
 
 crash-matrix: .venv/.dev  ## Every crash point and many random trees, of which `test` runs a sample.
 	RETINUE_TEST_WHOLE=1 $(BIN)/pytest --quiet tests/systems
+
+fuzz: .venv/.dev  ## Ten minutes of damaged streams through the parsers, of which `test` runs a sample.
+	RETINUE_FUZZ_SECONDS=600 $(BIN)/pytest --quiet --capture=no tests/models/test_fuzz.py
 
 test-model: .venv/.dev  ## A real small model, end to end.
 	$(BIN)/pytest -m real_model
