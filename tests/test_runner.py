@@ -137,6 +137,7 @@ async def test_with_no_model_the_error_lists_the_choices():
         (lambda: Runner(LlmAgent("a"), session_service="mysql://u:secret@h/db"), "mysql:// URLs"),
         (lambda: Runner(LlmAgent("a")).run_sync({"text": "Hi"}), "A message is text"),
         (lambda: Runner(LlmAgent("a")).run_sync("Hi", session_id=""), "session_id"),
+        (lambda: Runner(LlmAgent("a")).run_sync("Hi", session="s"), "Did you mean 'session_id'"),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(mistake, told):

@@ -52,12 +52,14 @@ from retinue.kernel.messages import (
 from retinue.kernel.model import Model
 from retinue.kernel.pending import Allow, Answer, Deny, Pending, Retry
 from retinue.models import ChatCompletionsModel
-from retinue.runner import Runner, RunResult, RunStream
+from retinue.models.wrappers import Fallback, Priced, Throttled
+from retinue.runner import Runner, RunResult, RunStream, Tracing
 from retinue.sessions import Session, SessionService
 from retinue.tools import (
     AgentTool,
     BaseTool,
     FunctionTool,
+    McpServer,
     Permission,
     Workspace,
     ask_user,
@@ -83,12 +85,14 @@ __all__ = [
     "Denied",
     "Deny",
     "Event",
+    "Fallback",
     "FunctionAgent",
     "FunctionTool",
     "InvocationContext",
     "LimitExceeded",
     "Limits",
     "LlmAgent",
+    "McpServer",
     "Media",
     "Message",
     "Model",
@@ -98,6 +102,7 @@ __all__ = [
     "ParallelAgent",
     "Pending",
     "Permission",
+    "Priced",
     "RemoteA2aAgent",
     "ReplayMismatch",
     "Reply",
@@ -117,10 +122,12 @@ __all__ = [
     "StoreError",
     "Summary",
     "TeamAgent",
+    "Throttled",
     "ToolCall",
     "ToolError",
     "ToolRequest",
     "ToolSpec",
+    "Tracing",
     "TransferAgent",
     "Usage",
     "UsageError",

@@ -203,3 +203,8 @@ async def test_a_handoff_graph_ignores_junk_and_lets_the_caller_choose():
     assert (await run(agent, state={"active_agent": "b"})).agent == "b"
     with pytest.raises(UsageError, match="Did you mean 'support'"):
         handoff_graph([llm("sales", tools=[handoff("suport")]), llm("support")])
+
+
+def test_a_function_node_with_an_agents_name_is_refused_before_any_run():
+    with pytest.raises(UsageError, match="named 'a'"):
+        CycleAgent("c", sub_agents=[graph("^a a$").compile(), llm("a")])

@@ -16,6 +16,7 @@ from retinue import (
     ParallelAgent,
     Runner,
     ToolCall,
+    exit_loop,
 )
 from retinue.testing import call
 from tests.parts import always, fails, llm, of_kind, read, results, run
@@ -33,7 +34,7 @@ STATE = {"a": "x", "n": {"k": [1, None]}, "user:u": "y", "loop": "{a}", "my-key"
         ("[{missing?}][{a?}]", "[][x]"),
         ("[{declared}]", "[]"),
         ("{{a}} {{missing}}", "{a} {missing}"),
-        ('{"a": {"b": 1}} {} {is this ok?} {3} {{ "a": 1 }} {a', None),
+        ('{"a": {"b": 1}} {} {is this ok?} {3} a{2?} {{ "a": 1 }} {a', None),
     ],
 )
 async def test_templates(template, filled):
@@ -218,3 +219,39 @@ async def test_a_refusal_fails_and_a_cut_text_warns():
         await run(llm("a", ModelResponse(finish="refusal")))
     result = await run(llm("a", ModelResponse("Half a", finish="length")))
     assert "cut short" in of_kind(result, "warning")[0].text
+
+
+class Price(pydantic.BaseModel, extra="forbid"):
+    cents: int = pydantic.Field(serialization_alias="amount")
+
+    @pydantic.field_validator("cents")
+    @classmethod
+    def from_euros(cls, euros):
+        return euros * 100
+
+
+async def test_output_is_validated_from_the_models_own_text_at_any_depth():
+    inner = ChainAgent("inner", sub_agents=[llm("a", '{"cents": 3}', output_schema=Price)])
+    result = await run(ChainAgent("outer", sub_agents=[inner], output_key="k"))
+    assert (result.output.cents, result.state) == (300, {"k": {"amount": 300}})
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "output"),
+    [(Verdict, '{"score": 1}', Verdict(score=1)), (list[Tag], '[{"word": "w"}]', [Tag("w")])],
+)
+async def test_output_stays_typed_when_its_agent_is_no_sub_agent(schema, text, output):
+    async def top(ctx):
+        return await ctx.call(llm("made", text, output_schema=schema))
+
+    runner = Runner(FunctionAgent(top))
+    await runner.run("Go", session_id="s")
+    assert (await runner.resume("s")).output == output
+
+
+async def test_only_typed_output_reaches_a_typed_agents_key():
+    prose = AgentTool(llm("prose", "Quite good"), skip_summarization=True)
+    script = [call("prose", request="Rate"), '{"score": 2}', ["Looks good", call("exit_loop")]]
+    agent = llm("a", *script, tools=[prose, exit_loop], output_schema=Verdict, output_key="k")
+    result = await run(CycleAgent("c", sub_agents=[agent]))
+    assert result.state == {"k": {"score": 2, "note": "none"}}

@@ -5,6 +5,7 @@ from retinue import (
     AgentTool,
     BaseFilter,
     ChainAgent,
+    CycleAgent,
     FunctionAgent,
     Reply,
     Runner,
@@ -193,3 +194,11 @@ async def test_a_proxy_gives_up_on_a_model_that_keeps_misnaming():
     proxy = TransferAgent(weather(), model=ScriptedModel([to("x")] * 4), sub_agents=[llm("a")])
     with pytest.raises(AgentError, match="4 malformed replies"):
         await run(proxy)
+
+
+async def test_last_agent_is_about_turns_and_not_about_a_cycles_rounds():
+    triage = always(
+        "triage", to("billing"), sub_agents=[always("billing", "Hi")], next_turn="last_agent"
+    )
+    result = await run(CycleAgent("c", sub_agents=[triage], max_iterations=2))
+    assert started(result)[1:] == ["triage", "billing"] * 2

@@ -92,3 +92,20 @@ def test_bad_filters_are_refused_when_they_are_given():
         LlmAgent("a", filters=[BaseFilter])
     with pytest.raises(UsageError, match="must be `async def tool"):
         LlmAgent("a", filters=[Sync()])
+
+
+async def test_changing_a_calls_arguments_in_place_changes_nothing_stored():
+    class Redact(BaseFilter):
+        async def model(self, ctx, request, call_next):
+            for message in request.messages:
+                for made in message.tool_calls:
+                    made.arguments["text"] = "#"
+            return await call_next(request)
+
+    agent = llm("a", call("echo", text="x"), OSError(), "Done", tools=[echo], filters=[Redact()])
+    runner = Runner(agent)
+    with pytest.raises(AgentError) as caught:
+        await runner.run("Go", session_id="s")
+    caught.value.result.messages[1].tool_calls[0].arguments.clear()
+
+    assert (await runner.resume("s")).messages[1].tool_calls[0].arguments == {"text": "x"}

@@ -130,3 +130,13 @@ async def test_usage_counts_nested_calls_once_and_only_this_run():
 def test_a_limit_must_be_a_number(limit):
     with pytest.raises(UsageError, match="is no limit"):
         Limits(**limit)
+
+
+async def test_a_resume_changes_only_the_limits_that_it_names():
+    cycle = CycleAgent("c", sub_agents=[always("a", costly())])
+    runner = Runner(cycle, limits=Limits(model_calls=1, tokens=60))
+    with pytest.raises(LimitExceeded, match="model_calls=1"):
+        await runner.run("Go", session_id="s")
+    for raised, reached in ({"model_calls": 9}, "tokens=60"), ({"tokens": None}, "model_calls=9"):
+        with pytest.raises(LimitExceeded, match=reached):
+            await runner.resume("s", limits=Limits(**raised))

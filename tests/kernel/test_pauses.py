@@ -235,7 +235,7 @@ async def test_a_failed_step_with_an_effect_is_in_doubt(decision, text, tries):
     assert (doubt.kind, doubt.tool, len(keys)) == ("in_doubt", "pay", 1)
 
     assert (await runner.resume("s", {doubt.id: decision})).text == text
-    assert keys == keys[:1] * tries
+    assert keys == [doubt.idempotency_key] * tries
 
 
 async def test_a_failed_idempotent_step_simply_runs_again():

@@ -182,3 +182,30 @@ async def test_a_change_in_place_under_a_reducer_is_refused():
     panel = ParallelAgent("p", sub_agents=[changer], reducers={"log": operator.add})
     with pytest.raises(AgentError, match="'log' was changed in place, but it has a reducer"):
         await run(panel, state={"log": []})
+
+
+async def test_what_a_step_changed_in_place_is_there_on_replay(store):
+    async def agent(ctx):
+        cart = ctx.state["cart"]
+        items = cart["items"]
+        await ctx.step("reserve", lambda: items.append("kettle"))
+        await ctx.ask("Go on?")
+        items.append("cup")
+        return cart
+
+    async with runner_of(agent, session_service=store) as runner:
+        paused = await runner.run("Go", state={"cart": {"items": []}})
+        result = await runner.resume(paused.session_id, {paused.pending[0].id: Answer(1)})
+    assert result.output == result.state["cart"] == {"items": ["kettle", "cup"]}
+
+
+async def test_a_reducer_that_changes_its_arguments_harms_no_branch():
+    def gather(current, update):
+        current[0].extend(update)
+        return current
+
+    seen = FunctionAgent(lambda ctx: ctx.state["k"], name="seen")
+    agents = [writes("a", k=[1]), writes("b", k=[2]), seen]
+    panel = ParallelAgent("p", sub_agents=agents, reducers={"k": gather})
+    result = await run(panel, state={"k": [[]]})
+    assert (result.state, result.output["seen"]) == ({"k": [[1, 2]]}, [[]])

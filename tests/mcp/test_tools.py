@@ -130,6 +130,19 @@ async def test_only_the_user_can_call_a_tool_read_only(web, options, allowed):
     assert not agent.read_only
 
 
+@pytest.mark.parametrize("only", [None, ["pay"]])
+async def test_a_permission_may_name_a_tool_of_a_server(web, only):
+    agent = llm("clerk", call("shop_pay"), "Sorry", tools=[web.http(prefix="shop_", only=only)])
+    await run(agent, filters=[Permission(deny_tools=["shop_pay"])])
+    assert "Permission denied" in results(agent)[0] and web.count("pay") == 0
+
+
+def test_a_mistyped_permission_is_refused_if_the_tools_are_known():
+    agent = LlmAgent("clerk", tools=[McpServer("shop", command=["a"], only=["pay"])])
+    with pytest.raises(RetinueError, match="Did you mean 'pay'"):
+        Runner(agent, filters=[Permission(deny_tools=["pya"])])
+
+
 async def test_filters_wrap_each_call(web):
     class Double(BaseFilter):
         async def tool(self, ctx, request, call_next):

@@ -12,6 +12,7 @@ from retinue import (
     RunCancelled,
     SessionBusy,
     SessionError,
+    SessionPaused,
     UsageError,
 )
 from retinue.pool import AgentPool, AgentTemplate, Permission
@@ -211,6 +212,8 @@ async def test_close_stops_late_work_and_resume_settles_its_doubt(payments, stra
         status = await pool.status("a")
         if strategy == "manual":
             assert (status.state, status.pending[0].kind) == ("PAUSED", "in_doubt")
+            with pytest.raises(SessionPaused, match=status.pending[0].id):
+                await agent.send("Pay")
         else:
             assert (status.state, len(pool.model.requests)) == ("READY", auto_run)
             await (agent.resume() if auto_run else agent.send("And?"))
@@ -300,3 +303,22 @@ async def test_an_agent_that_sends_to_itself_is_refused_and_does_not_hang():
     async with AgentPool([AgentTemplate(id="t", tools=[ask_myself])], model=model) as pool:
         await (await pool.create("a", template_id="t")).send("Go")
     assert model.requests[1].messages[-1].text == "Refused"
+
+
+async def test_loading_and_unloading_at_once_leave_a_live_agent(pool):
+    release = asyncio.Event()
+
+    async def slow(request):
+        await release.wait()
+        return "Late"
+
+    agent = await pool.create("a", template_id="plain", model=FunctionModel(slow))
+    sending = asyncio.create_task(agent.send("One"))
+    await asyncio.sleep(0)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(pool.destroy("a"), 0.01)
+    release.set()
+    assert (await agent.send("Two")).text == (await sending).text == "Late"
+
+    _, first, second = await asyncio.gather(pool.destroy("a"), pool.resume("a"), pool.resume("a"))
+    assert first is second and (await first.send("Three")).text == "Re: Three"

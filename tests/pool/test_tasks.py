@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from retinue import Allow, ChatCompletionsModel, FunctionTool, UsageError
+from retinue import AgentError, Allow, ChatCompletionsModel, FunctionTool, UsageError
 from retinue.pool import AgentPool, AgentTemplate, Permission, Subagents, task_run
 from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.parts import llm, results, run
@@ -94,6 +94,7 @@ async def test_inherit_config_says_whose_settings_a_child_delegates_under(inheri
         (Permission("readonly"), Permission("auto"), None, "denied"),
         (Permission("approval"), None, Permission("auto"), "paused"),
         (Permission("approval"), Permission("auto"), None, "written"),
+        (Permission("approval"), Permission(deny_tools=["bash_run"]), None, "paused"),
         (None, Permission("approval"), None, "paused"),
         (None, Permission("auto"), Permission("approval"), "paused"),
         (None, Permission(allow_tools=["fs_read"]), None, "denied"),
@@ -207,3 +208,26 @@ async def test_a_childs_failure_is_a_tool_error():
     child = template("child", OSError("down"), tools=[FunctionTool(lambda: 1, name="f")])
     await run(boss := llm("boss", task("child"), "Sorry", tools=[task_run([child])]))
     assert results(boss) == ["boss > child failed with OSError: down"]
+
+
+@pytest.mark.parametrize(("own", "status"), [("readonly", "ok"), ("auto", "paused")])
+async def test_a_child_that_inherits_may_still_only_add_to_its_childrens_rules(
+    tmp_path, own, status
+):
+    gate = Subagents(depth=2, permission=Permission("approval"))
+    below = Subagents(permission=Permission(own))
+    result = await send(
+        template("top", task("mid"), "Done", tools=["task_run"], subagents=gate),
+        template("mid", task("low"), "Done", tools=["task_run"], subagents=below),
+        template("low", WRITE, "Done", tools=["fs_write"]),
+        workspace=tmp_path,
+    )
+    assert (result.status, (tmp_path / "out.txt").exists()) == (status, False)
+
+
+async def test_delegate_task_is_denied_where_task_run_is():
+    top = template("top", permission=Permission(deny_tools=["task_run"]))
+    async with AgentPool([top, template("child", "Ran")]) as pool:
+        agent = await pool.create("a", template_id="top")
+        with pytest.raises(AgentError, match="Permission denied"):
+            await agent.delegate_task("Do it", "Please", "child")

@@ -16,9 +16,10 @@ from tests.systems import people
 from tests.systems.model import PureModel, request_token
 from tests.systems.world import TOKEN, World
 
-LIMITS = Limits(model_calls=5000, transfers=500)
+LIMITS = Limits(model_calls=5000, transfers=500, calls=10_000)
 SESSION = "s"
 TURNS = 2
+FLEETING = {"toggle", "temp:last"}  # The only keys that may leave the state.
 
 
 class Driver:
@@ -29,9 +30,14 @@ class Driver:
         self.world = world
         self.task: asyncio.Future[RunResult] | None = None
         self.entered: set[str] = set()
+        self.keys: set[str] = set()
 
     async def session(self) -> Session | None:
-        return await self.runner.session_service.get_session(session_id=SESSION)
+        session = await self.runner.session_service.get_session(session_id=SESSION)
+        if session:
+            assert self.keys <= set(session.state), "Finished work was lost."
+            self.keys = set(session.state) - FLEETING
+        return session
 
     async def finish(self, turns: int = TURNS) -> None:
         """Go on from wherever the session stands, until that many turns are over."""

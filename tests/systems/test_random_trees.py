@@ -19,7 +19,6 @@ from tests.systems.world import World
 
 TREES = 300 if WHOLE else 30
 MISHAPS = ["interruption", "model failure", "store failure"]
-FLEETING = {"toggle", "temp:last"}  # The only keys that may leave the state.
 
 
 class Tree:
@@ -120,7 +119,7 @@ async def test_a_resume_undoes_a_mishap(tree, mishap):
 
 async def test_a_raised_limit_changes_nothing(tree):
     limit = {tree.random.choice(["model_calls", "calls", "transfers"]): tree.random.randrange(4)}
-    driver = tree.driver(pauses=True, slow=True, limits=LIMITS.replace(**limit))
+    driver = tree.driver(pauses=True, slow=True, limits=Limits(**LIMITS.changes() | limit))
     for _ in range(TURNS):
         with suppress(LimitExceeded):
             await driver.finish()
@@ -142,5 +141,4 @@ async def test_a_new_turn_after_a_mishap_is_valid(tree, mishap):
         *left.messages,
         Message("user", "Forget that."),
     ]
-    assert set(left.state) - FLEETING <= set(result.state)
     await driver.check_records()

@@ -173,7 +173,6 @@ async def test_a_question_is_void_once_its_agent_has_failed_and_that_was_handled
     assert [item.prompt for item in (await runner.resume("s")).pending] == ["Second?"]
 
 
-@pytest.mark.xfail(strict=True, reason="A stop undoes the writes that replay has yet to reach.")
 async def test_leaving_a_resume_early_keeps_the_state_of_finished_work():
     async def ask(ctx):
         ctx.state["asking"] = True

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import datetime
 import functools
+import sys
 import threading
 from typing import Annotated, Literal
 
@@ -185,3 +186,12 @@ async def test_tools_that_cannot_work_are_refused():
         LlmAgent("a", tools=[book, book])
     with pytest.raises(UsageError, match="generator"):
         FunctionTool(lambda: (yield))
+
+
+async def test_sys_exit_in_a_tool_is_its_error():
+    assert "sys.exit(2)" in await told(lambda: sys.exit(2))
+
+
+async def test_a_rule_with_a_mistyped_parameter_runs_nothing():
+    tool = FunctionTool(lambda env: "Ran", requires_approval=lambda stage: stage == "prod")
+    assert "Name its parameter after one of them: env" in await told(tool, env="prod")

@@ -146,3 +146,14 @@ def test_a_mistyped_mode_or_tool_is_an_error():
     with pytest.raises(UsageError, match="Give it as Permission"):
         LlmAgent("a", permission="readonly")
     Runner(worker(permission=Permission(deny_tools=["bash_run"])))
+
+
+async def test_a_new_name_hides_a_tool_from_no_permission():
+    def wipe():
+        return "Wiped"
+
+    by_function = FunctionTool(wipe, name="burn"), Permission(deny_tools=[wipe])
+    guarded = FunctionTool(wipe, filters=[Permission("readonly")])
+    for tool, permission in by_function, (FunctionTool(guarded, name="burn"), None):
+        agent = llm("a", call("burn"), "Done", tools=[tool], permission=permission)
+        assert verdict(await run(agent)) == "deny"

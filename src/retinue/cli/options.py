@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from retinue.kernel.errors import UsageError, choices
-from retinue.kernel.limits import Limits
+from retinue.kernel.limits import NAMES, Limits
 
 Agent = Annotated[str, Argument(metavar="AGENT", help="file.py[:name] or module[:name].")]
 SessionId = Annotated[str, Argument(metavar="SESSION", help="The session's id.")]
@@ -39,7 +39,7 @@ def parse_limits(given: Sequence[str]) -> Limits | None:
     values: dict[str, Any] = {}
     for each in given:
         name, _, number = each.partition("=")
-        name, names = name.replace("-", "_"), Limits.__struct_fields__
+        name, names = name.replace("-", "_"), NAMES
         if name not in names:
             raise UsageError(f"There is no limit {name!r}. {choices(name, names)}")
         kind = float if name in ("cost", "seconds") else int

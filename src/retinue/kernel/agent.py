@@ -58,7 +58,7 @@ class BaseAgent(ABC):
         if output_key is not None and not (isinstance(output_key, str) and output_key):
             raise UsageError(f"The output_key of {name!r} must be a state key, such as 'draft'.")
         self.name = name
-        self.identity = object()  # Its variants share this, and so may share its name.
+        self.identity: object = object()  # Its variants share this, and so may share its name.
         self.description = description
         self.sub_agents = agents_in(sub_agents, f"sub_agents of {name!r}")
         self.output_key = output_key

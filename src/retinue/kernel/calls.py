@@ -32,7 +32,7 @@ async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Re
         lineage: Lineage = (head,)
         messages = caller.messages if message is None else [Message("user", message)]
         if head.next_turn == "last_agent" and message is None:
-            lineage = _below(lineage, caller.scope.values.get(ACTIVE + head.name)) or lineage
+            lineage = _below(lineage, run.writer.journal.values.get(ACTIVE + head.name)) or lineage
         while True:
             frame = _enter(caller, lineage, message, messages)
             done = await frame.perform(_activate)
@@ -94,7 +94,7 @@ async def _activate(frame: Frame) -> Reply:
     start = len(frame.messages)
     try:
         ctx = context.InvocationContext(frame)
-        hooks = run.setup.hooks.agent + place.agent.hooks.agent
+        hooks = run.hooks.agent + place.agent.hooks.agent
         if hooks:
             request = AgentRequest(place.agent, place.message)
             reply = await through(
@@ -127,13 +127,18 @@ async def _filtered(ctx: context.InvocationContext, request: AgentRequest) -> Re
     """Run the agent on the message as its filters left it. Its caller keeps the original."""
     frame = ctx._frame
     place, messages = frame.place, frame.messages
-    at = max(n for n, m in enumerate(messages) if m.role == "user" and not m.agent)
+    at = len(messages) - 1
+    while messages[at].role != "user" or messages[at].agent:
+        at -= 1
     original, message = messages[at], place.message
     if request.agent is not place.agent:
         raise UsageError("A filter cannot swap the agent. Use `return await ctx.call(other)`.")
     if request.message != message:
         place.message = clean(request.message)
         messages[at] = original.replace(text=place.message)
+    if frame.key in frame.run.repeats:
+        frame.run.repeats[frame.key] = frame.count
+    frame.run.repeats.setdefault(frame.key, 0)
     try:
         reply = _reply(frame, await place.agent.run(ctx))
     finally:

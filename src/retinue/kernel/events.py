@@ -69,6 +69,7 @@ class ModelEnd(BaseEvent, tag="model_end"):
     text: str
     tool_calls: tuple[ToolCall, ...]
     usage: Usage
+    model: str = ""
 
 
 class ToolCalled(BaseEvent, tag="tool_call"):

@@ -27,6 +27,7 @@ class ToolRequest(Value, frozen=True):
 
     tool: BaseTool
     arguments: dict[str, Any]
+    call_id: str = ""
 
     @property
     def name(self) -> str:
@@ -65,6 +66,11 @@ class BaseFilter:
         """Raise `ToolError` to refuse the call and tell the model why."""
         return await call_next(request)
 
+
+AFTER_THE_CALL = (
+    "A model or tool hook may use no verb after call_next, since a pause there would make the call "
+    "again. Use the verb before call_next, or in an agent hook."
+)
 
 Hook = Callable[[Any, Any, Any], Awaitable[Any]]
 _registry: dict[str, BaseFilter] = {}

@@ -57,6 +57,7 @@ class Frame:
     private = False
     branch = False
     types: Any = None
+    edited: tuple[str, ...] = ()
     state: State | None = None
     actions: Actions | None = None
     busy: str | None = None  # Why no verb may start now.
@@ -168,9 +169,7 @@ class Frame:
             if run.resumed and (left := run.turn.seen.get(child_key(self.key, self.count))):
                 raise self.mismatch(left, "nothing more")
             self.busy = ENDED
-            done = Done(
-                self.key, self.what, result, self.effects, self.private, self.actions, self.types
-            )
+            done = self._record(result)
             run.append(done)
             await run.commit()
             if run.stop:
@@ -219,8 +218,19 @@ class Frame:
 
         It replaces a result that a timeout overtook during its commit, which the parent never saw.
         """
-        done = Done(self.key, self.what, None, self.effects, self.private, self.actions)
-        self.parent.unsettled += (done.replace(failure=failure),)
+        self.parent.unsettled += (self._record(None).replace(failure=failure),)
+
+    def _record(self, result: Any) -> Done:
+        return Done(
+            self.key,
+            self.what,
+            result,
+            self.effects,
+            self.private,
+            self.actions,
+            self.types,
+            self.edited,
+        )
 
 
 def as_agent_error(error: BaseException, path: tuple[str, ...]) -> AgentError:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from retinue.kernel.data import as_text
+from retinue.kernel.data import as_text, plain
 from retinue.kernel.media import Media
 from retinue.kernel.messages import Message, ToolCall
 
@@ -52,6 +52,15 @@ def render(reader: str, messages: Sequence[Message]) -> list[Message]:
     if heard or not turns or turns[-1].role == "assistant":
         turns.append(Message("user", "\n\n".join(heard) or GO_ON, media=tuple(shown)))
     return turns
+
+
+def detached(messages: Sequence[Message]) -> list[Message]:
+    """`messages` for a user to keep. Changing a call's arguments then changes nothing stored."""
+    return [m.replace(tool_calls=copies(m.tool_calls)) if m.tool_calls else m for m in messages]
+
+
+def copies(calls: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
+    return tuple([call.replace(arguments=plain(call.arguments)) for call in calls])
 
 
 def _interrupted(agent: str, call: ToolCall) -> Message:

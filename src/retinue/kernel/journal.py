@@ -24,6 +24,8 @@ class Journal:
     def add(self, record: Record) -> None:
         if type(record) is Requested:
             self.requests.add(record)
+            if self.turn is not None:
+                self.turn.spent.append((record.agent, self.requests.latest.model, record.usage))
         if type(record) is RunStart:
             scope, self.messages = self.outcome()
             self.values = {k: v for k, v in scope.values.items() if not k.startswith("temp:")}

@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NoReturn, TypedDict, Unpack
 
-from retinue.kernel.errors import LimitExceeded, UsageError
-from retinue.kernel.messages import Value
+from retinue.kernel.errors import LimitExceeded, UsageError, choices
 
 
-class Limits(Value, frozen=True, kw_only=True):
+class Given(TypedDict, total=False):
+    model_calls: int | None
+    transfers: int | None
+    depth: int | None
+    calls: int | None
+    tokens: int | None
+    cost: float | None
+    seconds: float | None
+
+
+NAMES = tuple(Given.__annotations__)
+
+
+class Limits:
     """The most that one run may use, over all its resumes. None lifts a limit.
 
     `calls` counts agents run, and `depth` how deep they nest. `tokens` and `cost` are checked
@@ -23,15 +36,32 @@ class Limits(Value, frozen=True, kw_only=True):
     cost: float | None = None
     seconds: float | None = None
 
-    def __post_init__(self) -> None:
-        for name in self.__struct_fields__:
-            value = getattr(self, name)
+    def __init__(self, **given: Unpack[Given]) -> None:
+        for name, value in given.items():
+            if name not in NAMES:
+                raise UsageError(f"There is no limit {name!r}. {choices(name, NAMES)}")
             kinds = (int, float) if name in ("cost", "seconds") else (int,)
-            if value is not None and not (type(value) in kinds and 0 <= value < 2**63):
+            if value is not None and not (type(value) in kinds and 0 <= value < 2**63):  # type: ignore[operator]
                 raise UsageError(
                     f"Limits({name}={value!r}) is no limit. "
                     f"Give {'a' if float in kinds else 'a whole'} number from 0 up, or None."
                 )
+        vars(self).update(given)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("Limits cannot be changed. Make new ones.")
+
+    def __repr__(self) -> str:
+        return f"Limits({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Limits) and all(
+            getattr(self, n) == getattr(other, n) for n in NAMES
+        )
+
+    def changes(self) -> dict[str, int | float | None]:
+        """What a resume changes: the limits that were named, or with none named, all of them."""
+        return dict(vars(self)) or {name: getattr(self, name) for name in NAMES}
 
     def exceeded(self, name: str, trail: Sequence[str], path: tuple[str, ...]) -> LimitExceeded:
         """The error for the limit `name`. It shows the last loop in `trail`, if there is one."""

@@ -62,23 +62,33 @@ class ToolSpec(Value, frozen=True):
 
 
 class Usage(Value, frozen=True):
-    """What model calls used. Cached tokens are part of the input, reasoning of the output."""
+    """What model calls used. Cached tokens are part of the input, reasoning of the output.
+
+    `cost` is in US dollars. It is None if the price of any of the calls is unknown.
+    """
 
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
-    cost: float = 0.0
+    cost: float | None = None
+    cache_write_tokens: int = 0
 
     def __add__(self, other: Usage) -> Usage:
+        cost = None
+        if (self.cost is not None or not self.requests) and (
+            other.cost is not None or not other.requests
+        ):
+            cost = (self.cost or 0.0) + (other.cost or 0.0)
         return Usage(
             self.requests + other.requests,
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
             self.cached_tokens + other.cached_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
-            self.cost + other.cost,
+            cost,
+            self.cache_write_tokens + other.cache_write_tokens,
         )
 
 
@@ -100,7 +110,8 @@ class ModelResponse(Value, frozen=True):
     """What a model answered.
 
     `finish` is "length" if the reply was cut short, "refusal" if the provider withheld it, and
-    "malformed" if the provider could not parse its own model's tool call.
+    "malformed" if the provider could not parse its own model's tool call. The kernel fills in
+    `model`, the name of the model that answered.
     """
 
     text: str = ""
@@ -108,6 +119,7 @@ class ModelResponse(Value, frozen=True):
     usage: Usage = Usage()
     finish: Literal["stop", "length", "refusal", "malformed"] = "stop"
     opaque: dict[str, Any] | None = None
+    model: str = ""
 
 
 class Reply(Value, frozen=True):

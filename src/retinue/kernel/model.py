@@ -7,15 +7,15 @@ from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import clean, plain
 from retinue.kernel.errors import ModelError, StateError, UsageError
 from retinue.kernel.events import ModelEnd, ModelStart
-from retinue.kernel.filters import through
-from retinue.kernel.history import render
-from retinue.kernel.messages import Message, ModelRequest, ModelResponse, ToolCall
+from retinue.kernel.filters import AFTER_THE_CALL, through
+from retinue.kernel.history import copies, detached, render
+from retinue.kernel.messages import Message, ModelRequest, ModelResponse, ToolCall, Usage
 
 if TYPE_CHECKING:
     from retinue.kernel.frame import Frame
@@ -25,6 +25,7 @@ class Model(ABC):
     """A language model. One instance may serve many runs, loops and threads at once."""
 
     name: str = ""
+    vendor: str = ""  # The prefix of its string, by which it is priced.
 
     @abstractmethod
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
@@ -93,17 +94,23 @@ async def _ask(
         name = model.name or type(model).__name__
         _spend(frame)
         frame.emit(ModelStart(name))
+        run.asked[frame.key] = model
         filtered = request.messages != messages
         as_stored = request if filtered else request.replace(messages=stored.messages)
-        response = _tidy(frame, await model.generate(request, ctx))
-        usage = response.usage if response.usage.requests else response.usage.replace(requests=1)
-        requests = run.writer.journal.requests
+        response = _tidy(frame, await ask_model(model, request, ctx))
+        requests, name, usage = run.writer.journal.requests, response.model, response.usage
         run.append(requests.record(frame.key, agent.name, name, as_stored, usage, filtered))
-        frame.emit(ModelEnd(response.text, tuple(response.tool_calls), usage))
+        frame.emit(ModelEnd(response.text, copies(response.tool_calls), usage, name))
+        if usage.cost is None and run.limits.cost is not None:
+            run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
+        frame.busy = frame.busy or AFTER_THE_CALL
         return response
 
-    hooks = run.setup.hooks.model + agent.hooks.model
+    hooks = run.hooks.model + agent.hooks.model
+    if hooks:
+        request = request.replace(messages=detached(messages))
     response = await through(hooks, ctx, request, generate, lambda result: _tidy(frame, result))
+    frame.end_verb()
     frame.settle()
     if response.finish == "refusal":
         said = response.text or "The provider gave no reason."
@@ -113,6 +120,29 @@ async def _ask(
     calls = tuple(response.tool_calls)
     frame.say(Message("assistant", response.text, agent.name, calls, opaque=response.opaque))
     return None if response.finish == "stop" else str(response.finish)
+
+
+async def ask_model(
+    model: Model, request: ModelRequest, ctx: InvocationContext, *, priced: bool = False
+) -> ModelResponse:
+    """The model's response, named, counted and priced, unless it is `priced` by the caller."""
+    frame, name = ctx._frame, model.name or type(model).__name__
+    price = frame.run.setup.price
+    # OpenRouter's prices come with its answers. Any other vendor's can be checked before spending.
+    checks = frame.run.limits.cost is not None and model.vendor not in ("", "openrouter")
+    if checks and not priced and price(model, Usage(1, 1)) is None:
+        raise frame.run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
+    response = _response(await model.generate(request, ctx))
+    name, usage = response.model or name, response.usage  # One that it wraps may have answered.
+    cost = usage.cost if usage.cost or not model.vendor else price(model, usage)
+    return response.replace(
+        model=name, usage=usage.replace(requests=usage.requests or 1, cost=cost)
+    )
+
+
+def model_asked(ctx: InvocationContext) -> Model | None:
+    """For a model filter: the model that its `call_next` reached, if it reached one."""
+    return ctx._frame.run.asked.get(ctx._frame.key)
 
 
 def resolve_model(ctx: InvocationContext, choice: ModelChoice | None = None) -> Model:
@@ -128,10 +158,12 @@ def resolve_model(ctx: InvocationContext, choice: ModelChoice | None = None) -> 
 def _spend(frame: Frame) -> None:
     run = frame.run
     limits, usage = run.limits, run.turn.usage
+    if limits.cost is not None and usage.requests and usage.cost is None:
+        run.halt(_unpriced(frame, "The cost of this run so far is unknown"))
     for name, limit, used in (
         ("model_calls", limits.model_calls, run.model_calls),
         ("tokens", limits.tokens, usage.input_tokens + usage.output_tokens),
-        ("cost", limits.cost, usage.cost),
+        ("cost", limits.cost, usage.cost or 0),
     ):
         if limit is not None and used >= limit:
             trail = [*run.turn.trail, frame.place.agent.name]
@@ -141,12 +173,26 @@ def _spend(frame: Frame) -> None:
     run.model_calls += 1
 
 
-def _tidy(frame: Frame, response: Any) -> ModelResponse:
-    """`response` in a form that can be stored, with ids of our own on its calls."""
-    if isinstance(response, str):
-        response = ModelResponse(response)
-    if not isinstance(response, ModelResponse):
-        raise UsageError(f"A model or its filter must return a ModelResponse, not {response!r}.")
+def _unpriced(frame: Frame, fact: str) -> UsageError:
+    return UsageError(
+        f"{fact}, so Limits(cost=) cannot be kept. Install the price list with "
+        "pip install '.[cost]' in Retinue's checkout, give the model as "
+        "Priced(model, input=..., output=...), or limit tokens instead.",
+        path=frame.place.path,
+    )
+
+
+def _response(result: object) -> ModelResponse:
+    if isinstance(result, str):
+        return ModelResponse(result)
+    if not isinstance(result, ModelResponse):
+        raise UsageError(f"A model or its filter must return a ModelResponse, not {result!r}.")
+    return result
+
+
+def _tidy(frame: Frame, result: object) -> ModelResponse:
+    """`result` in a form that can be stored, with ids of our own on its calls."""
+    response = _response(result)
     if not response.tool_calls and not response.opaque and response.text.isascii():
         return response
     calls = tuple(_own(frame, n, call) for n, call in enumerate(response.tool_calls))

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import logging
+import re
+import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -11,13 +15,16 @@ from retinue.kernel.errors import StateError
 from retinue.kernel.messages import Reply
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
 
     from retinue.kernel.agent import BaseAgent
     from retinue.kernel.frame import Frame
     from retinue.kernel.records import Done
 
-Typed = dict[int, tuple[Any, str]]
+Typed = dict[int, tuple[Any, Any]]
+
+logger = logging.getLogger("retinue")
+_parsers: dict[str, Callable[[Any], Any]] = {}  # For each schema that this process has met.
 
 
 def as_reply(result: Any, agent: str) -> Reply:
@@ -47,7 +54,8 @@ def store(frame: Frame, reply: Reply) -> Reply:
         return reply.replace(text=text, output=None)
     data = _data(output, reply.agent)
     if agent.output_schema is not None and reply.agent == agent.name and type(output) is not str:
-        frame.types = agent.name
+        _parsers[schema := _name_of(agent.output_schema)] = agent.parse_output
+        frame.types = [agent.name, schema, text]
     elif frame.run.typed:
         frame.types = _types(output, frame.run.typed)
     return reply.replace(text=text, output=None if data == text else data)
@@ -71,7 +79,7 @@ def _data(output: Any, agent: str) -> Any:
 
 
 def _types(output: Any, typed: Typed) -> Any:
-    """An agent's name for a typed output, and a dict of such for data that contains some."""
+    """The origin of a typed output, and a dict of such for data that contains some."""
     if id(output) in typed:
         return typed[id(output)][1]
     if not isinstance(output, dict | list | tuple):
@@ -85,8 +93,44 @@ def _restore(data: Any, types: Any, agents: Mapping[str, BaseAgent], typed: Type
         for key, inner in types.items():
             at = int(key) if isinstance(data, list) else key
             data[at] = _restore(data[at], inner, agents, typed)
-    elif types in agents:
-        data = agents[types].parse_output(data)
+    elif types is not None:
+        data = _parse(data, agents, *types)
         if type(data) not in (str, int, float, bool, type(None)):
             typed[id(data)] = data, types
     return data
+
+
+def _parse(data: Any, agents: Mapping[str, BaseAgent], name: str, schema: str, text: str) -> Any:
+    """The instance of `schema` whose JSON form is `data`, which agent `name` gave as `text`."""
+    parse = _parser(agents.get(name), schema)
+    if parse is None:
+        logger.warning("%s is not defined in this process, so its JSON form is used.", schema)
+        return data
+    # The model's own JSON comes first, since a validator may change what it has made before.
+    original = None
+    with suppress(ValueError):
+        original = parse(msgspec.json.decode(text.strip().strip("`").removeprefix("json")))
+        if plain(original) == data:
+            return original
+    try:
+        return parse(data)
+    except ValueError:
+        if original is None:
+            raise
+        return original
+
+
+def _parser(agent: BaseAgent | None, schema: str) -> Callable[[Any], Any] | None:
+    if agent is not None and agent.output_schema is not None:
+        return agent.parse_output
+    # The agent was called from code that has finished, and so is not run again.
+    module, _, name = schema.partition(":")
+    if parse := getattr(getattr(sys.modules.get(module), name, None), "model_validate_json", None):
+        return lambda data: parse(msgspec.json.encode(data))
+    return _parsers.get(schema)
+
+
+def _name_of(schema: Any) -> str:
+    if isinstance(schema, type):
+        return f"{schema.__module__}:{schema.__qualname__}"
+    return re.sub(" at 0x[0-9a-fA-F]+", "", repr(schema))

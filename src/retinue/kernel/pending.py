@@ -8,7 +8,10 @@ from retinue.kernel.messages import Value
 
 
 class Pending(Value, frozen=True):
-    """One thing that a person must decide. Its `id` is unique and can be used once."""
+    """One thing that a person must decide. Its `id` is unique and can be used once.
+
+    A step in doubt has the `idempotency_key` that it ran with, by which to look for its effect.
+    """
 
     id: str
     kind: Literal["approval", "question", "in_doubt"]
@@ -17,6 +20,7 @@ class Pending(Value, frozen=True):
     prompt: str
     tool: str | None = None
     arguments: dict[str, Any] | None = None
+    idempotency_key: str | None = None
 
 
 class Allow(Value, frozen=True, tag="allow"):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
-from retinue.kernel.limits import Limits
 from retinue.kernel.media import Media
 from retinue.kernel.messages import Actions, Message, ToolSpec, Usage, Value
 from retinue.kernel.pending import Decision, Pending
@@ -56,7 +55,7 @@ class RunStart(Base, frozen=True, tag="run"):
 
 class Resumed(Base, frozen=True, tag="resume"):
     time: float
-    limits: Limits | None = None
+    limits: dict[str, int | float | None] = {}
 
 
 class RunStop(Base, frozen=True, tag="stop"):
@@ -89,6 +88,7 @@ class Attempt(Base, frozen=True, tag="attempt"):
     path: tuple[str, ...]
     tool: str
     arguments: dict[str, Any] | None = None
+    idempotency_key: str | None = None
 
 
 class Failure(Value, frozen=True):
@@ -101,7 +101,8 @@ class Failure(Value, frozen=True):
 class Done(Base, frozen=True, tag="done"):
     """A call or step finished, or failed in a way that its caller handled.
 
-    `types` says which agent's `output_schema` gives the result, or parts of it, their type.
+    `types` gives the origin of a typed result, or of its typed parts: [agent, schema, text].
+    `edited` names the state keys that a step changed in place.
     """
 
     key: str
@@ -111,6 +112,7 @@ class Done(Base, frozen=True, tag="done"):
     private: bool = False
     actions: Actions | None = None
     types: Any = None
+    edited: tuple[str, ...] = ()
     failure: Failure | None = None
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Rule(BaseFilter):
-    """It holds for its runner, agent or tool, and for all that they call or transfer to."""
+    """It holds for its runner, agent or tool, and for all their descendants."""
 
     relaxes = False  # Whether it lifts the need for approval that rules further out set.
 
@@ -33,9 +33,14 @@ def rules_in(filters: Iterable[BaseFilter]) -> list[Rule]:
 def check_rules(agents: Collection[BaseAgent], filters: Iterable[BaseFilter]) -> None:
     """Check `filters`, and those of `agents` and their tools, against the names of those tools."""
     tools = [tool for agent in agents for tool in agent.tools or () if hasattr(tool, "hooks")]
+    names = {tool.name for tool in tools}
+    for toolset in (found for agent in agents for found in getattr(agent, "toolsets", ())):
+        if toolset.tool_names is None:
+            return  # Any name may be one of its tools, which only a run can list.
+        names.update(toolset.tool_names)
     owners: list[BaseAgent | BaseTool] = [*agents, *tools]
     for rule in rules_in([*filters, *(found for owner in owners for found in owner.filters)]):
-        rule.check({tool.name for tool in tools})
+        rule.check(names)
 
 
 def binding(frame: Frame) -> list[Rule]:

@@ -14,6 +14,7 @@ from retinue.kernel.events import Event, Warned
 from retinue.kernel.filters import Hooks
 from retinue.kernel.journal import Journal
 from retinue.kernel.limits import Limits
+from retinue.kernel.messages import Usage
 from retinue.kernel.records import Record
 
 if TYPE_CHECKING:
@@ -43,12 +44,15 @@ class Setup(Protocol):
 
     agents: dict[str, BaseAgent]
     output_keys: frozenset[str]
-    hooks: Hooks
     rules: list[Rule]
     limits: Limits
     model: ModelChoice | None
 
     def resolve(self, model: str | None) -> Model: ...
+
+    def price(self, model: Model, usage: Usage) -> float | None: ...
+
+    def hooks_now(self) -> Hooks: ...
 
 
 class Run:
@@ -60,7 +64,10 @@ class Run:
         self.writer = writer
         self.append = writer.append
         self.turn = writer.journal.turn
-        self.limits = self.turn.limits or setup.limits
+        self.limits = setup.limits
+        if self.turn.limits:
+            self.limits = Limits(**vars(setup.limits) | self.turn.limits)
+        self.hooks = setup.hooks_now()
         self.deps = deps
         self.listener = listener
         self.events: list[Event] = []
@@ -68,8 +75,10 @@ class Run:
         self.model_calls = self.turn.usage.requests  # Unlike usage, it counts calls under way.
         self.frames = 0
         self.agents = setup.agents  # And those made during the run, once they are called.
-        self.typed: dict[int, tuple[Any, str]] = {}  # id(output): (output, its agent's name)
+        self.typed: dict[int, tuple[Any, Any]] = {}  # id(output): (output, its origin)
         self.tool_rules: dict[str, list[Rule]] = {}  # By the key of the call to their tool.
+        self.asked: dict[str, Model] = {}  # By the key of the model call.
+        self.repeats: dict[str, int] = {}  # key: its children before a filter ran it again
         self.stop: Halt | None = None
         self.warned: set[tuple[str, str]] = set()
         self.began = monotonic() - self.turn.seconds

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import msgspec
 
 from retinue.kernel.data import plain
 from retinue.kernel.records import Write
@@ -33,10 +36,20 @@ class Scope:
         elif key not in self.reducers:
             pass  # The parallel that owns the reducer has recorded the folded value.
         elif key in self.values:
-            self.values[key] = plain(self.reducers[key](plain(self.values[key]), plain(value)))
+            self.values[key] = _fold(self.reducers[key], self.values[key], value)
         else:
             self.values[key] = value
         self.changes.append(write)
+
+
+def _fold(reducer: Callable[[Any, Any], Any], current: Any, update: Any) -> Any:
+    """What `reducer` makes of the two. It shares with `current` the items that it leaves alone."""
+    if reducer in (operator.add, operator.or_) and type(current) is type(update) in (list, dict):
+        return reducer(current, update)  # These change neither, and make plain data of plain data.
+    folded = reducer(msgspec.json.decode(msgspec.json.encode(current)), plain(update))
+    if type(current) is type(folded) is list and same(current, folded[: len(current)]):
+        return current + plain(folded[len(current) :])
+    return plain(folded)
 
 
 def visible(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 from retinue.kernel.data import plain
@@ -89,15 +89,22 @@ class State(MutableMapping[str, Any]):
             self[key] = default
         return self[key]
 
-    def flush(self) -> None:
-        """Record the changes made in place."""
-        for key in list(self._lent):
-            self._keep(key)
+    def flush(self) -> tuple[str, ...]:
+        """Record the changes made in place, and return their keys."""
+        return tuple([key for key in list(self._lent) if self._keep(key)])
 
-    def _keep(self, key: str) -> None:
+    def refresh(self, keys: Iterable[str]) -> None:
+        """Repeat in this context's copies what a replayed step changed in place."""
+        for key in keys:
+            value = self._frame.scope.values.get(key)
+            if key in self._lent and type(copy := self._lent[key][0]) is type(value):
+                _overwrite(copy, plain(value))
+                self._lent[key] = copy, value
+
+    def _keep(self, key: str) -> bool:
         copy, original = self._lent[key]
         if same(copy, original):
-            return
+            return False
         del self._lent[key]
         scope = self._frame.scope
         if key in scope.reducers:
@@ -113,3 +120,17 @@ class State(MutableMapping[str, Any]):
         write = checked(key, copy)
         self._frame.write(write)
         self._lent[key] = copy, write.value
+        return True
+
+
+def _overwrite(old: Any, new: Any) -> Any:
+    """`new`, held in the lists and dicts of `old` as far as it has any, so that aliases see it."""
+    if type(old) is type(new) is list:
+        old[:] = map(_overwrite, old[:], new) if len(old) == len(new) else new
+    elif type(old) is type(new) is dict:
+        items = [(key, _overwrite(old.get(key), value)) for key, value in new.items()]
+        old.clear()
+        old.update(items)
+    else:
+        return new
+    return old

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any
 
 from msgspec import structs
@@ -14,7 +15,7 @@ from retinue.kernel.errors import Denied, Halt, StateError, UsageError
 from retinue.kernel.events import Waiting
 from retinue.kernel.frame import Frame
 from retinue.kernel.pending import Answer, Decision, Deny, Pending
-from retinue.kernel.records import Asked, Attempt
+from retinue.kernel.records import Asked, Attempt, key_order
 from retinue.kernel.threads import invoke
 
 
@@ -36,7 +37,7 @@ async def step(
                 frame.actions = structs.replace(caller.actions)
             try:
                 if caller.state is not None:
-                    caller.state.flush()
+                    frame.edited = caller.state.flush()
             finally:
                 caller.effects = effects
         try:
@@ -50,7 +51,11 @@ async def step(
         frame.expect(f"step {clean(name)} #{digest([_argument(arg) for arg in args])}")
         if (done := caller.run.turn.done.get(frame.key)) and done.actions:  # Even if it failed.
             caller.actions = structs.replace(done.actions)
-        return plain((await frame.perform(work)).result)
+        try:
+            return plain((await frame.perform(work)).result)
+        finally:
+            if done and caller.state is not None:
+                caller.state.refresh(done.edited)
     finally:
         caller.end_verb()
 
@@ -97,6 +102,11 @@ async def guard(
         decision = await _decide(frame, pending)
         if isinstance(decision, Answer | Deny):
             return _outcome(frame, decision)
+    if run.repeats and not idempotent and _is_repeat(frame):
+        prompt = f"A filter is about to run {name} a second time. Did the first take effect?"
+        decision = await _decide(frame, _pending(frame, "in_doubt", prompt, name, arguments))
+        if isinstance(decision, Answer | Deny):
+            return _outcome(frame, decision)
     if doubt := turn.doubt(frame.key):
         decision = await _decide(frame, doubt)
         if isinstance(decision, Answer | Deny):
@@ -104,19 +114,47 @@ async def guard(
     if run.stop:
         raise run.stop
     if doubt or not idempotent:
-        run.append(Attempt(frame.key, frame.what, frame.place.path, clean(name), arguments))
+        # A tool has a context of its own, and a step's function uses its caller's.
+        key = context.InvocationContext(
+            frame.parent if arguments is None else frame
+        ).idempotency_key
+        run.append(Attempt(frame.key, frame.what, frame.place.path, clean(name), arguments, key))
         await run.commit(sync=True)
-    if timeout is None:
-        return await work()
+    return await _attempt(frame, work, name, timeout)
+
+
+async def _attempt(
+    frame: Frame, work: Callable[[], Awaitable[Any]], name: str, timeout: float | None
+) -> Any:
+    """Do `work`. If it has an effect and any timeout cuts it short, it is in doubt."""
+    clock = None if timeout is None else asyncio.timeout(timeout)
     try:
-        async with asyncio.timeout(timeout) as clock:
-            return await work()
+        async with clock or nullcontext():
+            try:
+                return await work()
+            except asyncio.CancelledError:
+                if not frame.run.stop and (doubt := frame.run.turn.doubt(frame.key)):
+                    frame.waiting = True  # Whoever handles the timeout then meets the pause.
+                    frame.emit(Waiting(doubt.replace(arguments=plain(doubt.arguments))))
+                raise
     except TimeoutError:
-        if not clock.expired():
-            raise
-    if doubt := turn.doubt(frame.key):
-        await _decide(frame, doubt)
-    raise TimeoutError(f"{name} gave no result within {timeout:g} s")
+        if clock and clock.expired():
+            raise TimeoutError(f"{name} gave no result within {timeout:g} s") from None
+        raise
+
+
+def _is_repeat(frame: Frame) -> bool:
+    """Whether a filter above is running again what has made this same attempt before."""
+    run, above = frame.run, frame
+    while above.parent is not above:
+        below, above = above, above.parent
+        first_pass = run.repeats.get(above.key, 0)
+        if first_pass and key_order(below.key)[-1] >= first_pass:
+            starts = tuple(f"{above.key}.{number}." for number in range(first_pass))
+            for key, attempts in run.turn.attempts.items():
+                if attempts[0].what == frame.what and f"{key}.".startswith(starts):
+                    return True
+    return False
 
 
 def _pending(frame: Frame, kind: Any, prompt: str, *tool: Any) -> Pending:
@@ -133,7 +171,7 @@ async def _decide(frame: Frame, pending: Pending) -> Decision:
         raise frame.mismatch(f"approve {pending.tool} #{before}", f"approve {pending.tool} #{now}")
     if pending.id in turn.decisions:
         return turn.decisions[pending.id]
-    if not asked and pending.kind != "in_doubt":  # An attempt with no result is its own question.
+    if not asked and pending != turn.doubt(frame.key):  # Such an attempt is its own question.
         run.append(Asked(frame.key, frame.what, pending))
         await run.commit()
     frame.emit(Waiting(pending.replace(arguments=plain(pending.arguments))))

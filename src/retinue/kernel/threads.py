@@ -8,6 +8,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -20,15 +21,22 @@ async def invoke(
     ctx: InvocationContext, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Await `fn(*args, **kwargs)` if it is async, and else run it in a thread."""
-    if inspect.iscoroutinefunction(fn):
-        return await fn(*args, **kwargs)
+    try:
+        if inspect.iscoroutinefunction(fn):
+            return await fn(*args, **kwargs)
+        return await _in_thread(ctx, partial(fn, *args, **kwargs))
+    except SystemExit as exit:  # As argparse raises on a model's bad argument.
+        raise RuntimeError(f"It called sys.exit({exit.code!r}).") from exit
+
+
+async def _in_thread(ctx: InvocationContext, fn: Callable[[], Any]) -> Any:
     run = ctx._frame.run
     ended: asyncio.Future[tuple[Any, BaseException | None]] = run.loop.create_future()
 
     def target() -> None:
         outcome: tuple[Any, BaseException | None]
         try:
-            outcome = fn(*args, **kwargs), None
+            outcome = fn(), None
         except BaseException as error:
             outcome = None, error
         with suppress(RuntimeError):  # The loop has closed, and nobody waits.

@@ -13,7 +13,7 @@ from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import as_text, clean, digest, plain
 from retinue.kernel.errors import AgentError, Denied, StateError, ToolError, choices
 from retinue.kernel.events import ToolCalled, ToolExecuted
-from retinue.kernel.filters import BaseFilter, Hooks, ToolRequest, collect, through
+from retinue.kernel.filters import AFTER_THE_CALL, BaseFilter, Hooks, ToolRequest, collect, through
 from retinue.kernel.frame import Frame, as_agent_error
 from retinue.kernel.history import INTERRUPTED
 from retinue.kernel.media import split_media
@@ -131,18 +131,25 @@ async def _answer(
     raised: list[Exception] = []
 
     async def execute(request: ToolRequest) -> Any:
+        if frame.busy is AFTER_THE_CALL:
+            frame.end_verb()
+            frame.run.repeats[frame.key] = frame.count
         try:
             return await _execute(ctx, request)
         except Exception as error:
             raised.append(error)
             raise
+        finally:
+            frame.busy = frame.busy or AFTER_THE_CALL
 
     frame.emit(ToolCalled(call.name, plain(call.arguments), call.id))
     if tool.filters:
         frame.run.tool_rules[frame.key] = rules_in(tool.filters)
-    hooks = frame.run.setup.hooks.tool + agent.hooks.tool + tool.hooks.tool
+    hooks = frame.run.hooks.tool + agent.hooks.tool + tool.hooks.tool
     try:
-        output = await through(hooks, ctx, ToolRequest(tool, plain(call.arguments)), execute)
+        output = await through(
+            hooks, ctx, ToolRequest(tool, plain(call.arguments), call.id), execute
+        )
         output, media = split_media(output)
         output, result = _succeeded(frame, tool, output, targets)
         text = as_text(output)
@@ -151,6 +158,8 @@ async def _answer(
             raise
         output, text, media = None, _explain(frame, error), ()
         result = ToolResult(is_error=True, malformed=isinstance(error, BadCall))
+    if frame.busy is AFTER_THE_CALL:
+        frame.end_verb()
     frame.actions = None
     frame.settle()
     text = _capped(text, tool.max_result)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
 from retinue.kernel.data import digest
-from retinue.kernel.limits import Limits
 from retinue.kernel.messages import Message, Usage
 from retinue.kernel.pending import Decision, Pending
 from retinue.kernel.records import (
@@ -36,9 +36,10 @@ class Turn:
     def __init__(self, start: RunStart) -> None:
         self.start = start
         self.stop: RunStop | None = None
-        self.limits: Limits | None = None
+        self.limits: dict[str, Any] = {}  # Those that a resume changed.
         self.seconds = 0.0
         self.usage = Usage()
+        self.spent: list[tuple[str, str, Usage]] = []  # agent, model, usage
         self.seen: dict[str, str] = {}  # key: what
         self.done: dict[str, Done] = {}
         self.called: dict[str, Called] = {}
@@ -73,7 +74,7 @@ class Turn:
         elif type(record) is Transferred:
             self.transfers[record.key] = record
         elif type(record) is Resumed:
-            self.stop, self.limits = None, record.limits or self.limits
+            self.stop, self.limits = None, self.limits | record.limits
         elif type(record) is RunStop:
             self.stop, self.seconds = record, record.seconds
             self.loose.update((e.key, e) for e in record.effects if isinstance(e, Write))
@@ -98,9 +99,8 @@ class Turn:
         last = attempts[-1]
         prompt = f"{last.tool} was started and has no recorded result. Did it take effect?"
         pending_id = self.pending_id(key, f"attempt {len(attempts)}")
-        return Pending(
-            pending_id, "in_doubt", last.path[-1], last.path, prompt, last.tool, last.arguments
-        )
+        about = last.tool, last.arguments, last.idempotency_key
+        return Pending(pending_id, "in_doubt", last.path[-1], last.path, prompt, *about)
 
     def pending(self) -> list[Pending]:
         """What awaits a decision, in declared order. While a run is live, steps under way do."""

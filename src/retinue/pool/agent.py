@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from retinue.kernel.data import clean
-from retinue.kernel.errors import SessionError, UsageError
+from retinue.kernel.errors import SessionError, SessionPaused, UsageError
 from retinue.kernel.limits import Limits
 from retinue.kernel.messages import Value
 from retinue.kernel.model import ModelChoice, check_model
@@ -57,6 +57,7 @@ class PooledAgent:
         self._turn = asyncio.Lock()
         self._streams: set[RunStream] = set()
         self._asked = 0  # Runs under way or in the queue.
+        self._settled = False  # Whether its last run is known to have finished.
         self._unloaded = False
         self._stopped = False
 
@@ -65,7 +66,7 @@ class PooledAgent:
 
     async def send(self, message: str) -> RunResult:
         """Answer `message`, as `Runner.run` does."""
-        return await self._run(self._stream(message))
+        return await self._run(self._stream(message), self._refuse_if_paused)
 
     async def decide(self, pending_id: str, decision: Decision) -> RunResult:
         """Decide one pending item, the agent's own or a descendant's, and go on."""
@@ -103,7 +104,8 @@ class PooledAgent:
         live = None if isinstance(model, str | Mapping) else model
         check_model(live)
 
-        def choose_model() -> None:
+        async def choose_model() -> None:
+            await self._refuse_if_paused()
             self._root.task_models = {} if live is None else {task.message: live}
 
         result = await self._run(self._stream(task.message, {TASK: task}), choose_model)
@@ -136,6 +138,17 @@ class PooledAgent:
             raise SessionError(f"The agent {self.id!r} has been deleted from its store.")
         return session
 
+    async def _refuse_if_paused(self) -> None:
+        """A runner would close an interrupted run and its doubts. Here they must be decided."""
+        if self._settled:
+            return
+        if pending := (await self.session()).pending:
+            raise SessionPaused(
+                f"The agent {self.id!r} awaits a decision, so it takes no new message. Use "
+                f"agent.decide. Pending: {', '.join(f'{p.id} ({p.prompt})' for p in pending)}",
+                pending=pending,
+            )
+
     async def _remember(self, cue: str, text: str) -> None:
         """Add `text` to the conversation as its own answer to `cue`, with no model call."""
         await self._run(self._stream(cue, {SAID: text}))
@@ -150,6 +163,9 @@ class PooledAgent:
                 pass
         except TimeoutError:
             pass
+        except asyncio.CancelledError:
+            self._unloaded = False
+            raise
         self._stopped = True
         for stream in list(self._streams):
             await stream.stop()
@@ -157,7 +173,9 @@ class PooledAgent:
     def _stream(self, message: str, state: Mapping[str, Any] | None = None) -> RunStream:
         return self.runner.stream(message, session_id=self.id, state=state, deps=self._pool.deps)
 
-    async def _run(self, stream: RunStream, prepare: Callable[[], None] | None = None) -> RunResult:
+    async def _run(
+        self, stream: RunStream, prepare: Callable[[], Awaitable[None]] | None = None
+    ) -> RunResult:
         if self._unloaded:
             raise self._gone()
         self._asked += 1
@@ -168,13 +186,13 @@ class PooledAgent:
                 if self._stopped:
                     raise self._gone()
                 if prepare is not None:
-                    prepare()
+                    await prepare()
                 return await self._follow(stream)
         finally:
             self._asked -= 1
 
     async def _follow(self, stream: RunStream) -> RunResult:
-        outside = _in_a_run.get()
+        outside, self._settled = _in_a_run.get(), False
         _in_a_run.set(True)  # The run's task copies this, and the handlers do not.
         async with stream:
             _in_a_run.set(outside)
@@ -184,6 +202,7 @@ class PooledAgent:
                     self._handlers.notify(event)
             finally:
                 self._streams.discard(stream)
+        self._settled = stream.result.status == "ok"
         await asyncio.sleep(0)  # The handlers of the last events get to start.
         return stream.result
 

@@ -63,7 +63,7 @@ class AgentPool:
             session_service = SessionService(session_service)
         self.session_service = session_service
         self._agents: dict[str, PooledAgent] = {}
-        self._coming: set[str] = set()  # Ids that have a place, and no agent yet.
+        self._changing: dict[str, asyncio.Event] = {}  # Ids that are being loaded or unloaded.
         self._closed = False
 
     async def create(
@@ -123,6 +123,8 @@ class AgentPool:
         """
         if strategy not in (strategies := ("manual", "crash")):
             raise UsageError(f"There is no strategy {strategy!r}. {choices(strategy, strategies)}")
+        while id in self._changing:
+            await self._changing[id].wait()
         if (agent := self.get(id)) is None:
             with self._place_for(id):
                 origin = await self._origin(id)
@@ -143,18 +145,20 @@ class AgentPool:
     async def destroy(self, id: str) -> None:
         """Unload the agent once it has done what it was asked. Its data stays."""
         agent = self._loaded(id)
-        await agent._unload(None)
-        if self.get(id) is agent:
-            del self._agents[id]
+        with self._change(id):
+            await agent._unload(None)
+            if self.get(id) is agent:
+                del self._agents[id]
 
     async def delete(self, id: str) -> None:
         """Stop the agent, loaded or not, and erase its data. Its forks stay."""
-        if agent := self.get(id):
-            await agent._unload(0)
-            self._agents.pop(id, None)
-        else:
-            await self._origin(id)
-        await self.session_service.delete_session(app_name=self.app_name, session_id=id)
+        with self._change(id):
+            if agent := self.get(id):
+                await agent._unload(0)
+                self._agents.pop(id, None)
+            else:
+                await self._origin(id)
+            await self.session_service.delete_session(app_name=self.app_name, session_id=id)
 
     async def close(self, *, timeout: float | None = 30.0) -> None:
         """Give work under way `timeout` seconds, and unload. What is stopped can be resumed."""
@@ -228,15 +232,22 @@ class AgentPool:
             raise UsageError("The pool is closed. Make a new one on the same store.")
         if not isinstance(id, str):
             raise UsageError(f"An agent's id is text, and {id!r} is not.")
-        if id in self._agents or id in self._coming:
+        if id in self._agents or id in self._changing:
             raise UsageError(f"The pool has an agent {id!r} already. Use pool.get, or another id.")
-        if len(self._agents) + len(self._coming) >= self.max_agents:
+        if len(self._agents.keys() | self._changing.keys()) >= self.max_agents:
             raise UsageError(
                 f"The pool is full, with {self.max_agents} agents. "
                 "Unload one with pool.destroy, or raise max_agents."
             )
-        self._coming.add(id)
+        with self._change(id):
+            yield
+
+    @contextmanager
+    def _change(self, id: str) -> Iterator[None]:
+        over = self._changing[id] = asyncio.Event()
         try:
             yield
         finally:
-            self._coming.discard(id)
+            if self._changing.get(id) is over:
+                del self._changing[id]
+            over.set()

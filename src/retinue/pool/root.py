@@ -10,6 +10,7 @@ from retinue.agents import BaseAgent, LlmAgent
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.messages import Reply
 from retinue.kernel.model import ModelChoice
+from retinue.kernel.rules import judge
 from retinue.pool.tasks import Task, TaskTool
 
 # A run that starts with one of these keys is no message for the model. Being state, they are in the
@@ -29,6 +30,9 @@ class Root(LlmAgent):
         if SAID in ctx.state:
             return str(ctx.state.pop(SAID))
         if self.tasks and TASK in ctx.state:
+            judge(
+                ctx._frame, self.tasks
+            )  # A denial holds. The caller's own code needs no approval.
             task = msgspec.convert(ctx.state[TASK], Task)
             return await self.tasks.delegate(ctx, task, self.task_models.get(task.message))
         return await super().run(ctx)

@@ -10,6 +10,7 @@ from retinue.kernel.messages import Value
 from retinue.kernel.model import ModelChoice, check_model
 from retinue.kernel.tool import BaseTool
 from retinue.tools.permission import Permission, check_permission
+from retinue.tools.toolset import Toolset
 
 
 class Subagents(Value, frozen=True, kw_only=True):
@@ -38,8 +39,9 @@ class Subagents(Value, frozen=True, kw_only=True):
     def for_child(self, own: Subagents | None) -> Subagents:
         """The settings of a child whose template has `own`."""
         if self.inherit_config or own is None:
-            # The permission binds the child's whole subtree already.
-            return self.replace(depth=self.depth - 1, permission=None)
+            # This permission binds the whole subtree already. The child's may only add to it.
+            stricter = own and own.permission and own.permission.for_children(may_relax=False)
+            return self.replace(depth=self.depth - 1, permission=stricter or None)
         return own.replace(depth=min(own.depth, self.depth - 1))
 
 
@@ -55,7 +57,7 @@ class AgentTemplate(Value, frozen=True, kw_only=True):
     id: str
     system_prompt: str = ""
     when_to_use: str = ""
-    tools: Sequence[str | BaseTool | Callable[..., Any]] = ()
+    tools: Sequence[str | BaseTool | Toolset | Callable[..., Any]] = ()
     model: ModelChoice | None = None
     permission: Permission | None = None
     subagents: Subagents | None = None

@@ -13,10 +13,11 @@ from retinue.kernel.data import clean, plain
 from retinue.kernel.errors import Halt, RetinueError, RunCancelled, StoreError
 from retinue.kernel.events import Event
 from retinue.kernel.frame import Frame, Place, as_agent_error
+from retinue.kernel.history import detached
 from retinue.kernel.messages import Reply
 from retinue.kernel.records import RunStop, Status
 from retinue.kernel.run import Run
-from retinue.kernel.scope import Scope, difference, visible
+from retinue.kernel.scope import Scope, visible
 from retinue.runner.result import RunResult
 from retinue.sessions.hold import Hold
 from retinue.sessions.reading import published
@@ -108,7 +109,7 @@ class Execution:
         if status == "ok":
             hold.append(RunStop(status, seconds, root.effects))
         else:
-            own = difference(journal.outcome()[0].values, root.scope.values)
+            own = journal.unrecorded(root.scope)
             reason = clean(str(error or ""))
             hold.append(RunStop(status, seconds, [*own], reason))
         if run.turn.over:
@@ -174,10 +175,11 @@ def _result(run: Run, hold: Hold, status: str, root: Frame | None = None) -> Run
         output=reply.output,
         agent=reply.agent or (pending[0].agent if pending else ""),
         state=state,
-        messages=messages,
+        messages=detached(messages),
         pending=pending,
         usage=turn.usage,
         events=run.events,
         session_id=hold.session_id,
         run_id=turn.start.run_id,
+        _spent=turn.spent.copy(),
     )

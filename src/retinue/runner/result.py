@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -31,6 +32,16 @@ class RunResult(Struct, kw_only=True):
     session_id: str
     run_id: str
     error: str | None = None
+    _spent: Sequence[tuple[str, str, Usage]] = ()
+
+    @property
+    def usage_by_agent(self) -> dict[str, Usage]:
+        """What each agent's own model calls used."""
+        return _sums((agent, usage) for agent, _, usage in self._spent)
+
+    @property
+    def usage_by_model(self) -> dict[str, Usage]:
+        return _sums((model, usage) for _, model, usage in self._spent)
 
     def __str__(self) -> str:
         if self.status == "ok":
@@ -40,3 +51,10 @@ class RunResult(Struct, kw_only=True):
 
     def __repr__(self) -> str:
         return f"RunResult(status={self.status!r}, text={self.text!r}, agent={self.agent!r})"
+
+
+def _sums(parts: Iterable[tuple[str, Usage]]) -> dict[str, Usage]:
+    sums: dict[str, Usage] = {}
+    for name, usage in parts:
+        sums[name] = sums[name] + usage if name in sums else usage
+    return sums

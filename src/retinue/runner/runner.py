@@ -11,17 +11,20 @@ from typing import Any, Self, TypedDict, Unpack
 from retinue import models
 from retinue.kernel.agent import BaseAgent, agents_in, system
 from retinue.kernel.data import clean
-from retinue.kernel.errors import SessionBusy, UsageError
+from retinue.kernel.errors import SessionBusy, UsageError, choices
 from retinue.kernel.filters import BaseFilter, Hooks, collect
 from retinue.kernel.limits import Limits
 from retinue.kernel.media import Media, as_media
+from retinue.kernel.messages import Usage
 from retinue.kernel.model import Model, ModelChoice, check_model
 from retinue.kernel.pending import Decision
 from retinue.kernel.rules import check_rules, rules_in
-from retinue.runner import bridge, turns
+from retinue.models import prices
+from retinue.runner import bridge, tracing, turns
 from retinue.runner.execution import Execution
 from retinue.runner.result import RunResult
 from retinue.runner.stream import RunStream
+from retinue.runner.tracing import Tracing
 from retinue.sessions import SessionService, Store
 from retinue.sessions.service import new_id, state_writes
 
@@ -56,10 +59,20 @@ class Setup:
         self.output_keys = frozenset(a.output_key for a in self.agents.values() if a.output_key)
         self.model = model
         self.limits = limits
-        self.hooks = Hooks.of(filters)
+        self._hooks = Hooks.of(filters)
+        self._filters = filters
+        self._traced = any(isinstance(found, Tracing) for found in filters)
         self.rules = rules_in(filters)
         check_rules(self.agents.values(), filters)
         self._models: dict[str | None, Model] = {}
+
+    def price(self, model: Model, usage: Usage) -> float | None:
+        return prices.price(model, usage)
+
+    def hooks_now(self) -> Hooks:
+        if not self._traced and tracing.is_configured():
+            self._hooks, self._traced = Hooks.of([Tracing(), *self._filters]), True
+        return self._hooks
 
     def resolve(self, model: str | None) -> Model:
         if model not in self._models:
@@ -119,7 +132,7 @@ class Runner:
         """Go on with the session's paused, failed or crashed run. Finished work is not repeated.
 
         `decisions` maps pending ids to decisions; one that is unknown or used refuses them all.
-        `limits` replace the runner's for the rest of the run. A finished run gives its result.
+        Those named in `limits` change for the rest of the run. A finished run gives its result.
         """
         execution = self._resumption(session_id, decisions, **options)
         execution.start()
@@ -200,7 +213,9 @@ class Runner:
         state: Mapping[str, Any] | None = None,
         deps: Any = None,
         media: Iterable[Media | str | os.PathLike[str]] = (),
+        **unknown: Any,
     ) -> Execution:
+        _refuse(unknown, RunOptions)
         if not isinstance(message, str):
             raise UsageError(
                 f"A message is text, not {type(message).__name__}. Pass data as state."
@@ -222,12 +237,21 @@ class Runner:
         user_id: str = "user",
         deps: Any = None,
         limits: Limits | None = None,
+        **unknown: Any,
     ) -> Execution:
+        _refuse(unknown, ResumeOptions)
         if not isinstance(decisions, Mapping | None):
             raise UsageError("Decisions go by pending id: {result.pending[0].id: Allow()}.")
         find = partial(self.session_service.require, self.app_name, user_id, session_id)
         resume = partial(turns.resume, decisions=decisions or {}, limits=_limits(limits))
         return Execution(self, find, resume, deps)
+
+
+def _refuse(unknown: Mapping[str, Any], options: type) -> None:
+    for name in unknown:
+        raise UsageError(
+            f"There is no option {name!r} here. {choices(name, options.__annotations__)}"
+        )
 
 
 def _limits(limits: object) -> Limits | None:

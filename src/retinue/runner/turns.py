@@ -59,7 +59,7 @@ async def resume(hold: Hold, decisions: Mapping[str, Decision], limits: Limits |
     for record in [Decided(id, valid, now) for id, valid in _checked(turn, decisions).items()]:
         hold.append(record)
     if not turn.over:
-        hold.append(Resumed(now, limits))
+        hold.append(Resumed(now, limits.changes() if limits else {}))
         await hold.commit(sync=bool(decisions))
 
 

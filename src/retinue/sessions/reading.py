@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from retinue.kernel.errors import StoreError
+from retinue.kernel.history import detached
 from retinue.kernel.journal import Journal
 from retinue.kernel.messages import Message, Value
 from retinue.kernel.pending import Pending
@@ -90,7 +91,7 @@ class Reading:
             user_id=header.user_id,
             status=header.status,
             state=visible(values),
-            messages=messages,
+            messages=detached(messages),
             pending=pending,
             runs=list(self.ends),
             last_update_time=header.last_update_time,

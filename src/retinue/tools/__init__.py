@@ -5,6 +5,7 @@ from retinue.kernel.tool import BaseTool
 from retinue.tools.agent import AgentTool
 from retinue.tools.control import ask_user, exit_loop, handoff
 from retinue.tools.function import FunctionTool
+from retinue.tools.mcp import McpServer
 from retinue.tools.permission import Permission
 from retinue.tools.workspace import Workspace
 
@@ -13,6 +14,7 @@ __all__ = [
     "BaseTool",
     "FunctionTool",
     "InvocationContext",
+    "McpServer",
     "Permission",
     "Workspace",
     "ask_user",

@@ -9,7 +9,7 @@ from typing import Any
 
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.errors import UsageError
-from retinue.kernel.filters import BaseFilter
+from retinue.kernel.filters import BaseFilter, collect
 from retinue.kernel.messages import ToolSpec
 from retinue.kernel.threads import invoke
 from retinue.kernel.tool import BaseTool
@@ -51,7 +51,11 @@ class FunctionTool(BaseTool):
         if isinstance(fn, FunctionTool):
             name, description = name or fn.name, description or fn.description
             requires_approval = requires_approval or fn.requires_approval
-            read_only, reentrant, fn = read_only or fn.read_only, reentrant or fn.reentrant, fn.fn
+            read_only, idempotent = read_only or fn.read_only, idempotent or fn.idempotent
+            reentrant, return_direct = reentrant or fn.reentrant, return_direct or fn.return_direct
+            max_result = fn.max_result if max_result == BaseTool.max_result else max_result
+            timeout, filters = timeout or fn.timeout, (*collect(filters, ()), *fn.filters)
+            self.steers, fn = fn.steers, fn.fn
         if not callable(fn):
             raise UsageError(
                 f"{fn!r} is not a tool. Give a function, or an agent as AgentTool(agent)."
@@ -103,8 +107,23 @@ class FunctionTool(BaseTool):
         if own.issuperset(names):
             return lambda arguments: rule(**{name: arguments[name] for name in names})
         if len(names) == 1:
-            return lambda arguments: rule(dict(arguments))
+            return lambda arguments: rule(Arguments(arguments))
         raise UsageError(
             f"requires_approval of {self.name} takes {', '.join(names)}, but the tool's arguments "
             f"are {', '.join(sorted(own))}. Take some of those by name, or one dict."
         )
+
+
+class Arguments(dict[str, Any]):
+    """All of a call's arguments. A rule that takes them for one, by a mistyped name, must fail."""
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, dict):
+            raise UsageError(
+                "requires_approval compared all the arguments with one value. "
+                f"Name its parameter after one of them: {', '.join(self)}."
+            )
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other

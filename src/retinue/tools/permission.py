@@ -9,7 +9,6 @@ from typing import Any, Literal, Self
 from retinue.kernel.errors import ToolError, UsageError, choices
 from retinue.kernel.rules import Rule
 from retinue.kernel.tool import BaseTool
-from retinue.tools.function import FunctionTool
 from retinue.tools.workspace import Workspace
 
 Named = Iterable[str | BaseTool | Callable[..., Any]]
@@ -20,7 +19,7 @@ BUILT_IN = (*Workspace.NAMES, "task_run", "ask_user", "exit_loop", "transfer_to_
 class Permission(Rule):
     """Give it as `permission=` to an `LlmAgent`, or as a filter to any agent, tool or runner.
 
-    It binds all that they call or transfer to, and judges after every other filter.
+    It binds all their descendants, and judges after every other filter.
 
     Args:
         mode: "approval" asks for, and "readonly" denies, each tool that is not `read_only`.
@@ -32,15 +31,17 @@ class Permission(Rule):
 
     def __init__(
         self,
-        mode: Literal["auto", "approval", "readonly"] = "auto",
+        mode: Literal["auto", "approval", "readonly"] | None = None,
         *,
         allow_tools: Named | None = None,
         deny_tools: Named = (),
         require_approval_tools: Named = (),
     ) -> None:
-        if mode not in MODES:
+        if mode is not None and mode not in MODES:
             raise UsageError(f"There is no permission mode {mode!r}. {choices(mode, MODES)}")
-        self.mode = mode
+        self.mode = mode or "auto"
+        # One that only narrows the tools says nothing about approval, so it relaxes none.
+        self._may_relax = bool(mode or (allow_tools is None and not deny_tools))
         self._unchecked: set[str] = set()
         self.allow_tools = None if allow_tools is None else self._names(allow_tools)
         self.deny_tools = self._names(deny_tools)
@@ -48,12 +49,15 @@ class Permission(Rule):
 
     def needs_approval(self, tool: BaseTool) -> bool:
         name, allowed = tool.name, self.allow_tools
-        if name in self.deny_tools or not (allowed is None or name in allowed or tool.steers):
+        known_as = (name, getattr(tool, "fn", name))
+        if _among(known_as, self.deny_tools) or not (
+            allowed is None or tool.steers or _among(known_as, allowed)
+        ):
             raise ToolError(f"Permission denied: you may not use {name}. Do not try it again.")
         acts = not (tool.read_only or tool.steers or tool.delegates)
         if acts and self.mode == "readonly":
             raise ToolError(f"Permission denied: you may only read, and {name} can change things.")
-        return name in self.require_approval_tools or (acts and self.mode == "approval")
+        return _among(known_as, self.require_approval_tools) or (acts and self.mode == "approval")
 
     def check(self, tool_names: Collection[str]) -> None:
         # A name that one system has is not mistyped, so the same permission may serve others.
@@ -65,24 +69,29 @@ class Permission(Rule):
             )
         self._unchecked.clear()
 
-    def relaxing(self) -> Self:
-        """A copy that decides by itself what needs approval below it."""
+    def for_children(self, *, may_relax: bool = True) -> Self:
+        """A copy that, if it `may_relax`, decides by itself what needs approval below it."""
         other = copy.copy(self)
-        other.relaxes = True
+        other.relaxes = other._may_relax = may_relax and self._may_relax
         return other
 
-    def _names(self, tools: Named) -> frozenset[str]:
+    def _names(self, tools: Named) -> tuple[Any, ...]:
+        """Each tool's name. A function stays itself, since a tool made of it may have any name."""
         listed = (
             [tools] if isinstance(tools, str) or not isinstance(tools, Iterable) else list(tools)
         )
-        self._unchecked.update(tool for tool in listed if isinstance(tool, str))
-        return frozenset(map(_name, listed))
+        for tool in listed:
+            if isinstance(tool, str):
+                self._unchecked.add(tool)
+            elif not (isinstance(tool, BaseTool) or callable(tool)):
+                raise UsageError(
+                    f"A Permission lists tools or their names, and {tool!r} is neither."
+                )
+        return tuple(tool.name if isinstance(tool, BaseTool) else tool for tool in listed)
 
 
-def _name(tool: str | BaseTool | Callable[..., Any]) -> str:
-    if isinstance(tool, str):
-        return tool
-    return (tool if isinstance(tool, BaseTool) else FunctionTool(tool)).name
+def _among(known_as: tuple[Any, ...], listed: tuple[Any, ...]) -> bool:
+    return any(each in listed for each in known_as)
 
 
 def check_permission(permission: object) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Unpack, cast
 
@@ -20,6 +20,7 @@ from retinue.kernel.threads import invoke
 class FunctionNode(BaseAgent):
     def __init__(self, name: str, fn: Callable[..., Any]) -> None:
         super().__init__(name)
+        self.identity = FunctionNode  # So two graphs may use one name for theirs.
         self.fn = fn
         self._takes_context = takes_two(fn)
 
@@ -47,13 +48,15 @@ class GraphAgent(BaseAgent):
         reducers: Reducers,
         **options: Unpack[AgentOptions],
     ) -> None:
-        # Function nodes are left out of the system, so that two graphs may use one name for theirs.
         agents = [node for node in nodes.values() if not isinstance(node, FunctionNode)]
         super().__init__(name, sub_agents=dict.fromkeys(agents), **options)
-        system([self, *nodes.values()])
         self.nodes = dict(nodes)
         self.shape = shape
         self.reducers = dict(reducers)
+        system([self])
+
+    def uses(self) -> Sequence[BaseAgent]:
+        return list(self.nodes.values())
 
     @cached_property
     def read_only(self) -> bool:

@@ -43,7 +43,7 @@ class LlmAgent(BaseAgent):
         parallel_tool_calls: Run all the calls of a reply at once, not only read-only ones.
         default_transfer_message: Replaces the guidance on transfers that follows the instruction.
         next_turn: "last_agent" starts the user's next turn with whoever ended this one.
-        permission: What tools it, and all that it calls or transfers to, may use.
+        permission: What tools it and its descendants may use.
     """
 
     def __init__(

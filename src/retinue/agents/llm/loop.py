@@ -6,6 +6,8 @@ import inspect
 import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
+
 from retinue.agents.llm import history, prompts, template
 from retinue.agents.llm.toolbox import Answered, Toolbox
 from retinue.kernel.context import InvocationContext
@@ -52,25 +54,23 @@ class Activation:
             except AgentError as error:
                 self._shorten(error)
                 continue
-            if response.tool_calls:
+            try:
+                if not response.tool_calls:
+                    reply = self._reply(response)
+                    if response.finish == "length":
+                        ctx.emit(Warned("The reply was cut short at the model's token limit."))
+                    return reply
                 answered = await toolbox.answer(
                     ctx, response.tool_calls, self.agent.parallel_tool_calls
                 )
                 if (ending := self._ending(response, answered)) is not None:
                     return ending
                 strikes = strikes + 1 if any(result.malformed for _, result in answered) else 0
-            else:
-                try:
-                    reply = self._reply(response)
-                except BadCall as fault:
-                    ctx.say(Message("user", fault.message, self.agent.name))
-                    strikes += 1
-                else:
-                    if response.finish == "length":
-                        ctx.emit(Warned("The reply was cut short at the model's token limit."))
-                    return reply
+            except BadCall as fault:
+                ctx.say(Message("user", fault.message, self.agent.name))
+                strikes += 1
             if strikes > FORGIVEN:
-                raise gave_up("a filter refused its arguments.")
+                raise gave_up("its arguments or a direct result did not fit.")
 
     def _shorten(self, error: AgentError) -> None:
         """Halve the history if `error` is an overflow and there is more to cut. Else fail."""
@@ -122,8 +122,11 @@ class Activation:
         if schema is None:
             return text if text.strip() else ""
         fenced = FENCED.fullmatch(text.strip())
+        return self._typed(schema, text, fenced[1] if fenced else text)
+
+    def _typed(self, schema: Schema, text: str, json: str | bytes) -> Reply:
         try:
-            return Reply(text, schema.parse_json(fenced[1] if fenced else text))
+            return Reply(text, schema.parse_json(json))
         except BadCall as error:
             guidance = self.offer.on_output
             raise BadCall(prompts.BAD_OUTPUT.format(reason=error, guidance=guidance)) from None
@@ -136,11 +139,14 @@ class Activation:
         escalated = any(actions.escalate for _, actions, _ in acted)
         transfer = next((a.transfer_to_agent for _, a, _ in acted if a.transfer_to_agent), None)
         direct: list[Any] = [o for t, a, o in acted if a.skip_summarization and not t.transfers]
-        if not direct:
-            return Reply(response.text.strip() and response.text, None, "", escalated, transfer)
-        output = self.agent.parse_output(direct[0])
-        text = "" if direct[0] is None else as_text(direct[0])
-        return Reply(text, output, "", escalated, transfer)
+        schema = self.offer.schema
+        if not direct:  # A remark beside the call is no typed output.
+            reply = Reply(response.text if response.text.strip() and not schema else "")
+        elif schema:
+            reply = self._typed(schema, as_text(direct[0]), msgspec.json.encode(direct[0]))
+        else:
+            reply = Reply("" if direct[0] is None else as_text(direct[0]), direct[0])
+        return reply.replace(escalated=escalated, transfer=transfer)
 
     def _last_chance(self, response: ModelResponse) -> None:
         if fault := self.offer.toolbox.fault(response.tool_calls):

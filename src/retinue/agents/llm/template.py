@@ -25,7 +25,7 @@ def fill(template: str, ctx: InvocationContext) -> str:
         key = field.removesuffix("?")
         if key in ctx.state:
             return as_text(plain(ctx.state[key]))
-        if key != field or key in ctx.output_keys:
+        if key in ctx.output_keys or (key != field and KEY.fullmatch(key)):
             return ""
         if KEY.fullmatch(key):
             near = get_close_matches(key, sorted({*ctx.state, *ctx.output_keys}), n=1)

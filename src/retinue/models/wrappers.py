@@ -1,0 +1,156 @@
+"""Models made of other models: a fallback, a throttle, a price."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import threading
+from collections import deque
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from retinue.kernel.errors import ContextOverflow, ModelError, UsageError
+from retinue.kernel.events import ModelRetry
+from retinue.kernel.messages import ModelRequest, ModelResponse
+from retinue.kernel.model import Model, ask_model, check_model, resolve_model
+
+if TYPE_CHECKING:
+    from retinue.kernel.context import InvocationContext
+
+MINUTE = 60.0
+
+
+class Wrapper(Model):
+    """It goes by the name of `model`, which may be a string and is then resolved at first use."""
+
+    def __init__(self, model: Model | str) -> None:
+        self._wrap(_checked(model))
+
+    def with_name(self, name: str) -> Model:
+        other, inner = copy.copy(self), self.model
+        if isinstance(inner, str):
+            vendor, colon, _ = inner.partition(":")
+            other._wrap(vendor + colon + name if colon else name)
+        else:
+            other._wrap(inner.with_name(name))
+        return other
+
+    def _wrap(self, model: Model | str) -> None:
+        self.model = model
+        self.name = model if isinstance(model, str) else model.name
+
+
+class Fallback(Wrapper):
+    """Asks each model in turn until one answers. Each has first used up its own retries.
+
+    A mistake in the set-up, such as a missing key, is raised and not passed over.
+    """
+
+    def __init__(self, model: Model | str, *others: Model | str) -> None:
+        super().__init__(model)
+        self.others = tuple(map(_checked, others))
+
+    async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
+        errors: list[ModelError] = []
+        for choice in self.model, *self.others:
+            model = resolve_model(ctx, choice)
+            if errors:
+                ctx.emit(ModelRetry(f"Falling back to {model.name}. {errors[-1]}"))
+            try:
+                return await ask_model(model, request, ctx)
+            except ModelError as error:
+                errors.append(error)
+        # If one found the request too long, a shorter one is worth trying.
+        overflow = any(isinstance(error, ContextOverflow) for error in errors)
+        text = "\n".join(["Every model failed.", *(f"- {error}" for error in errors)])
+        raise (ContextOverflow if overflow else ModelError)(text, status=errors[-1].status)
+
+
+class Throttled(Wrapper):
+    """Makes requests wait their turn. All agents, loops and threads that share it share its limits.
+
+    A request counts once, however often its model retries it.
+    """
+
+    def __init__(
+        self,
+        model: Model | str,
+        *,
+        max_concurrency: int | None = None,
+        requests_per_minute: int | None = None,
+    ) -> None:
+        super().__init__(model)
+        for name, limit in (
+            ("max_concurrency", max_concurrency),
+            ("requests_per_minute", requests_per_minute),
+        ):
+            if limit is not None and (type(limit) is not int or limit < 1):
+                raise UsageError(f"{name} is {limit!r}. Give 1 or more, or None.")
+        self._most = max_concurrency or float("inf")
+        self._starts: deque[float] = deque(maxlen=requests_per_minute or 0)
+        self._running: set[asyncio.Future[None]] = set()
+        self._waiting: dict[asyncio.Future[None], None] = {}
+        self._lock = threading.Lock()
+
+    async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
+        ticket = asyncio.get_running_loop().create_future()
+        try:
+            with self._lock:
+                self._waiting[ticket] = None
+                self._admit()
+            await asyncio.wait([ticket])
+            await asyncio.sleep(self._book())
+            return await ask_model(resolve_model(ctx, self.model), request, ctx)
+        finally:
+            with self._lock:
+                self._waiting.pop(ticket, None)
+                self._running.discard(ticket)
+                self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._running) < self._most:
+            del self._waiting[ticket := next(iter(self._waiting))]
+            with suppress(RuntimeError):  # Its loop has closed.
+                ticket.get_loop().call_soon_threadsafe(ticket.set_result, None)
+                self._running.add(ticket)
+
+    def _book(self) -> float:
+        """Take the next start that keeps every minute within the limit. Returns the wait."""
+        with self._lock:
+            now, starts = monotonic(), self._starts
+            full = starts and len(starts) == starts.maxlen
+            start = max(now, starts[0] + MINUTE) if full else now
+            starts.append(start)
+        return start - now
+
+
+class Priced(Wrapper):
+    """`model` at your own prices, in US dollars for a million tokens."""
+
+    def __init__(
+        self, model: Model | str, *, input: float, output: float, cached: float | None = None
+    ) -> None:
+        super().__init__(model)
+        self._rates = input, input if cached is None else cached, output
+        if not all(type(rate) in (int, float) and rate >= 0 for rate in self._rates):
+            raise UsageError("Prices are numbers from 0 up: Priced(model, input=0.5, output=2).")
+
+    def with_name(self, name: str) -> Model:
+        inner = self.model  # These prices are not another model's.
+        return Fallback(inner).with_name(name)
+
+    async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
+        model = resolve_model(ctx, self.model)
+        response = await ask_model(model, request, ctx, priced=True)
+        usage = response.usage
+        counts = usage.input_tokens - usage.cached_tokens, usage.cached_tokens, usage.output_tokens
+        cost = sum(count * rate for count, rate in zip(counts, self._rates, strict=True)) / 1e6
+        return response.replace(usage=usage.replace(cost=cost))
+
+
+def _checked(model: Model | str) -> Model | str:
+    check_model(model)
+    if not isinstance(model, Model | str):
+        raise UsageError(f"Give a model or its string here, not {model!r}.")
+    return model

@@ -1,0 +1,174 @@
+"""OpenTelemetry spans, named as the GenAI conventions ask."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from retinue.kernel.context import InvocationContext
+from retinue.kernel.data import as_text, plain
+from retinue.kernel.errors import AgentError, Halt, StateError
+from retinue.kernel.filters import AgentRequest, BaseFilter, ToolRequest
+from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
+from retinue.kernel.model import model_asked
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span, TracerProvider
+
+CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+PROVIDERS = {"openai-responses": "openai", "gemini": "gcp.gemini"}
+
+
+def is_configured() -> bool:
+    """Whether the program has set a global tracer provider. Finding out imports nothing."""
+    trace = sys.modules.get("opentelemetry.trace")
+    if trace is None or not hasattr(trace, "get_tracer_provider"):
+        return False
+    idle = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
+    return not isinstance(trace.get_tracer_provider(), idle)
+
+
+class Tracing(BaseFilter):
+    """A span for each agent, model call and tool call.
+
+    A runner adds one by itself once the program has set a global tracer provider. Give your own to
+    choose the provider, or to record `content`: messages, arguments, results and errors' text.
+    """
+
+    def __init__(
+        self, *, content: bool | None = None, tracer_provider: TracerProvider | None = None
+    ) -> None:
+        from opentelemetry import trace
+
+        if content is None:
+            wanted = os.environ.get(CONTENT_VARIABLE, "").lower()
+            content = wanted in ("true", "span_only", "span_and_event")
+        self.content = content
+        self._trace = trace
+        self._tracer = trace.get_tracer("retinue", tracer_provider=tracer_provider)
+
+    async def agent(
+        self,
+        ctx: InvocationContext,
+        request: AgentRequest,
+        call_next: Callable[[AgentRequest], Awaitable[Reply]],
+    ) -> Reply:
+        agent = request.agent
+        with self._span(ctx, "invoke_agent", agent.name) as span:
+            if agent.description:
+                span.set_attribute("gen_ai.agent.description", agent.description)
+            self._record(span, "input.messages", lambda: [_turn(Message("user", request.message))])
+            reply = await call_next(request)
+            self._record(span, "output.messages", lambda: [_answer(ModelResponse(reply.text))])
+            return reply
+
+    async def model(
+        self,
+        ctx: InvocationContext,
+        request: ModelRequest,
+        call_next: Callable[[ModelRequest], Awaitable[ModelResponse]],
+    ) -> ModelResponse:
+        with self._span(ctx, "chat", "") as span:
+            self._record(span, "system_instructions", lambda: [_text(request.instruction)])
+            self._record(span, "input.messages", lambda: list(map(_turn, request.messages)))
+            try:
+                response = await call_next(request)
+            finally:
+                if model := model_asked(ctx):
+                    vendor = PROVIDERS.get(model.vendor, model.vendor) or type(model).__name__
+                    span.update_name(f"chat {model.name}")
+                    span.set_attribute("gen_ai.request.model", model.name)
+                    span.set_attribute("gen_ai.provider.name", vendor)
+            usage = response.usage
+            facts = {
+                "gen_ai.response.model": response.model,
+                "gen_ai.response.finish_reasons": [_finish(response)],
+                "gen_ai.usage.input_tokens": usage.input_tokens,
+                "gen_ai.usage.output_tokens": usage.output_tokens,
+                "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+                "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+                "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+                "retinue.cost": usage.cost,
+            }
+            span.set_attributes({name: fact for name, fact in facts.items() if fact})  # type: ignore[misc]
+            self._record(span, "output.messages", lambda: [_answer(response)])
+            return response
+
+    async def tool(
+        self,
+        ctx: InvocationContext,
+        request: ToolRequest,
+        call_next: Callable[[ToolRequest], Awaitable[Any]],
+    ) -> Any:
+        with self._span(ctx, "execute_tool", request.name) as span:
+            span.set_attribute("gen_ai.tool.name", request.name)
+            span.set_attribute("gen_ai.tool.call.id", request.call_id)
+            self._record(span, "tool.call.arguments", lambda: request.arguments)
+            result = await call_next(request)
+            self._record(span, "tool.call.result", lambda: result)
+            return result
+
+    @contextmanager
+    def _span(self, ctx: InvocationContext, operation: str, name: str) -> Iterator[Span]:
+        trace = self._trace
+        with self._tracer.start_as_current_span(
+            f"{operation} {name}".strip(),
+            kind=trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
+            attributes={
+                "gen_ai.operation.name": operation,
+                "gen_ai.agent.name": ctx.agent.name,
+                "gen_ai.conversation.id": ctx.session_id,
+                "retinue.run.id": ctx.run_id,
+            },
+            # An error's text may quote content, so it is recorded only with the rest.
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield span
+            except BaseException as raised:
+                error = raised.error if isinstance(raised, Halt) else raised
+                if error is None:
+                    span.set_attribute("retinue.paused", True)
+                else:
+                    kind = (
+                        error.type_name if isinstance(error, AgentError) else type(error).__name__
+                    )
+                    span.set_attribute("error.type", kind)
+                    span.set_status(trace.StatusCode.ERROR, str(error) if self.content else None)
+                raise
+
+    def _record(self, span: Span, name: str, content: Callable[[], Any]) -> None:
+        if self.content and span.is_recording():
+            with suppress(StateError):  # Tracing never fails the work.
+                span.set_attribute(f"gen_ai.{name}", as_text(plain(content(), lenient=True)))
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "content": text}
+
+
+def _turn(message: Message) -> dict[str, Any]:
+    parts = [_text(message.text)] if message.text else []
+    if message.role == "tool":
+        parts = [{"type": "tool_call_response", "id": message.call_id, "response": message.text}]
+    parts += [_text(f"[{media.label}]") for media in message.media]
+    parts += [
+        {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
+        for call in message.tool_calls
+    ]
+    return {"role": message.role, "parts": parts}
+
+
+def _answer(response: ModelResponse) -> dict[str, Any]:
+    message = Message("assistant", response.text, tool_calls=tuple(response.tool_calls))
+    return _turn(message) | {"finish_reason": _finish(response)}
+
+
+def _finish(response: ModelResponse) -> str:
+    names = {"refusal": "content_filter", "malformed": "error"}
+    usual = "tool_call" if response.tool_calls else "stop"
+    return usual if response.finish == "stop" else names.get(response.finish, response.finish)

@@ -1,0 +1,138 @@
+import subprocess
+import sys
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from retinue import (
+    AgentError,
+    Allow,
+    ChainAgent,
+    FunctionTool,
+    LlmAgent,
+    ParallelAgent,
+    Runner,
+    Tracing,
+)
+from retinue.testing import call
+from tests.parts import llm, run
+from tests.provider import Provider
+
+
+class Spans:
+    def __init__(self):
+        self.exporter, self.provider = (
+            InMemorySpanExporter(),
+            TracerProvider(shutdown_on_exit=False),
+        )
+        self.provider.add_span_processor(SimpleSpanProcessor(self.exporter))
+
+    def filters(self, **options):
+        return [Tracing(tracer_provider=self.provider, **options)]
+
+    def take(self):
+        """The finished spans, each under the names from the root down to it."""
+        spans = {span.context.span_id: span for span in self.exporter.get_finished_spans()}
+        self.exporter.clear()
+
+        def path(span):
+            return f"{path(spans[span.parent.span_id])} / {span.name}" if span.parent else span.name
+
+        return {path(span): span for span in spans.values()}
+
+
+@pytest.fixture
+def spans():
+    return Spans()
+
+
+async def test_spans_nest_as_the_run_does(spans):
+    def look_up():
+        with spans.provider.get_tracer("app").start_as_current_span("query"):
+            return "Sunny"
+
+    with Provider() as provider:
+        agents = [llm("a", call("look_up"), "Warm", tools=[look_up]), LlmAgent("b")]
+        runner = Runner(
+            ParallelAgent("p", sub_agents=agents), model=provider.model(), filters=spans.filters()
+        )
+        result = await runner.run("Go", session_id="s")
+
+    found = {path.replace("invoke_agent ", ""): span for path, span in spans.take().items()}
+    assert sorted(found) == [
+        "p",
+        "p / a",
+        "p / a / chat scripted",
+        "p / a / execute_tool look_up",
+        "p / a / execute_tool look_up / query",
+        "p / b",
+        "p / b / chat test-model",
+    ]
+    assert dict(found["p / b / chat test-model"].attributes) == {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.agent.name": "b",
+        "gen_ai.conversation.id": "s",
+        "gen_ai.provider.name": "openai",
+        "gen_ai.request.model": "test-model",
+        "gen_ai.response.model": "test-model",
+        "gen_ai.response.finish_reasons": ("stop",),
+        "gen_ai.usage.input_tokens": 10,
+        "gen_ai.usage.output_tokens": 5,
+        "retinue.run.id": result.run_id,
+    }
+    tool = found["p / a / execute_tool look_up"]
+    assert tool.attributes["gen_ai.tool.call.id"] == result.messages[2].call_id
+
+
+@pytest.mark.parametrize("content", [None, True])
+async def test_content_is_recorded_only_when_asked(spans, content):
+    tool = FunctionTool(lambda text: "secret-result", name="f")
+    script = [["secret-reply", call("f", text="secret-argument")], OSError("secret-error")]
+    agent = llm("a", *script, instruction="secret-instruction", tools=[tool])
+    with pytest.raises(AgentError):
+        await run(agent, "secret-message", filters=spans.filters(content=content))
+
+    found = spans.take()
+    text = "".join(span.to_json() for span in found.values())
+    for part in "message", "instruction", "reply", "argument", "result", "error":
+        assert (f"secret-{part}" in text) == bool(content), part
+    assert found["invoke_agent a"].attributes["error.type"] == "OSError"
+    assert not found["invoke_agent a"].status.is_ok
+
+
+async def test_a_pause_is_no_error_and_replayed_work_makes_no_spans(spans):
+    pay = FunctionTool(lambda: "Paid", name="pay", requires_approval=True)
+    chain = ChainAgent(
+        "c", sub_agents=[llm("first", "One"), llm("payer", call("pay"), "Done", tools=[pay])]
+    )
+    runner = Runner(chain, filters=spans.filters())
+
+    paused = await runner.run("Go", session_id="s")
+    root = spans.take()["invoke_agent c"]
+    assert root.status.is_ok and root.attributes["retinue.paused"]
+
+    await runner.resume("s", {paused.pending[0].id: Allow()})
+    names = [span.name for span in spans.exporter.get_finished_spans()]
+    assert names == ["execute_tool pay", "chat scripted", "invoke_agent payer", "invoke_agent c"]
+
+
+def test_a_global_provider_turns_tracing_on_and_without_one_nothing_is_loaded():
+    code = """
+import sys
+from retinue import FunctionAgent, Runner
+runner = Runner(FunctionAgent(lambda ctx: "Hi", name="a"))
+runner.run_sync("Go")
+print("opentelemetry.trace" in sys.modules)
+
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider, export
+trace.set_tracer_provider(provider := TracerProvider())
+exporter = export.ConsoleSpanExporter(formatter=lambda span: span.name)
+provider.add_span_processor(export.SimpleSpanProcessor(exporter))
+runner.run_sync("Go")
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], text=True) == "False\ninvoke_agent a"
+    )
