@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
@@ -120,6 +121,8 @@ def run(
         if out is not None:
             save(out, report.to_json() + "\n")
             say(f"multiagent: report -> {out}")
+        if (report.error or "").startswith("TimeoutError") and _threads_remain():
+            os._exit(BROKEN)  # Python would wait for the orchestrator's stuck workers.
         if not report.healthy:
             raise typer.Exit(BROKEN)
 
@@ -187,6 +190,12 @@ def save(path: str, text: str) -> None:
     with suppress(OSError):  # Writing the file then says what is wrong.
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     files.write_whole(path, text)
+
+
+def _threads_remain() -> bool:
+    others = set(threading.enumerate()) - {threading.main_thread()}
+    # An executor's threads are waited for even if they are daemons.
+    return any(not t.daemon or t.name.startswith(("ThreadPoolExecutor", "asyncio")) for t in others)
 
 
 def _could_run(value: object, module: Any) -> bool:

@@ -49,11 +49,13 @@ class Host(BaseAgent):
         self.returned: Any = None
 
     async def run(self, ctx: InvocationContext) -> Reply:
-        line = Line()
-        self.line = line
+        line = self.line = Line()
         context = contextvars.copy_context()
         context.run(_line.set, line)
-        work = partial(self.fn, *copy.deepcopy(self.arguments))
+        arguments = self.arguments
+        with suppress(TypeError):  # A live object, such as a lock, cannot be copied.
+            arguments = copy.deepcopy(arguments)
+        work = partial(self.fn, *arguments)
         threading.Thread(target=context.run, args=[line.carry, work], daemon=True).start()
         result = await line.serve(ctx)
         try:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -15,7 +17,7 @@ from retinue.kernel.filters import BaseFilter
 from retinue.kernel.limits import Limits
 from retinue.kernel.model import ModelChoice
 from retinue.kernel.pending import Decision, Pending
-from retinue.runner import Runner, RunResult, bridge
+from retinue.runner import Runner, RunResult
 from retinue.sessions import SessionService, Store
 from retinue.sessions.service import new_id
 from retinue.testing import verdict
@@ -31,6 +33,7 @@ from retinue.testing.watch import Watch
 Orchestrator = BaseAgent | Callable[..., Any]
 Counterparties = Mapping[str, Any] | File | None
 TIMEOUT = 60.0
+PATIENCE = 5.0  # Seconds after the timeout for a run to stop in order.
 
 
 class Options(TypedDict, total=False):
@@ -139,7 +142,7 @@ class SystemTest:
         trial = self.trial(filters=filters)
         if record is not None:
             _check_writable(Path(record))
-        report = bridge.wait_for(trial.run)
+        report = trial.run_sync()
         if record is not None:
             report.notes += _save(trial, Path(record), failed=report.error is not None)
         return report
@@ -212,6 +215,32 @@ class Trial:
                 self.failure = TimeoutError(f"it had not finished after {self.test.timeout:g} s")
             elif isinstance(error, RetinueError):
                 self.result = error.result or self.result
+        return verdict.judge(self)
+
+    def run_sync(self) -> SystemReport:
+        """`run` on a loop of its own, so that code which blocks that loop still times out."""
+        loop = asyncio.new_event_loop()
+        task, timeout = loop.create_task(self.run()), self.test.timeout
+
+        def serve() -> None:
+            while not task.done():
+                with suppress(BaseException):  # asyncio lets a SystemExit escape from any task.
+                    loop.run_until_complete(task)
+            loop.run_until_complete(loop.shutdown_asyncgens())  # This closes the connection pool.
+            loop.close()
+
+        thread = threading.Thread(target=serve, daemon=True)
+        thread.start()
+        try:
+            thread.join(timeout and min(timeout + PATIENCE, threading.TIMEOUT_MAX))
+        except BaseException:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(task.cancel)
+            thread.join(PATIENCE)
+            raise
+        if task.done():
+            return task.result()
+        self.failure = TimeoutError(f"after {timeout:g} s its code still blocked the event loop")
         return verdict.judge(self)
 
     def export(self) -> str:

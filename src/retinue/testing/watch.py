@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from retinue.kernel.errors import UsageError
 from retinue.kernel.filters import BaseFilter, Hooks
 from retinue.kernel.records import Decided, Record, Requested, RunStart
 from retinue.kernel.requests import Requests, Sent
-from retinue.kernel.run import Run
+from retinue.kernel.run import Run, Setup
 from retinue.sessions import export
 from retinue.sessions.codec import Codec
 from retinue.testing.recording import INNER
@@ -45,9 +46,9 @@ class Seen:
 
 
 class Watch:
-    """Notes each run, and gives `filters` to those whose runner is not the test's own."""
+    """Notes each run, and gives `filters` and the test's model to those of other runners."""
 
-    def __init__(self, setup: object, filters: Sequence[BaseFilter], host: Any = None) -> None:
+    def __init__(self, setup: Setup, filters: Sequence[BaseFilter], host: Any = None) -> None:
         self.setup = setup
         self.hooks = Hooks.of(filters)
         self.host = host  # What serves a plain function's calls.
@@ -72,6 +73,9 @@ class Watch:
     def add(self, run: Run) -> None:
         inner = run.setup is not self.setup
         if inner:
+            if run.setup.model is None:
+                run.setup = copy.copy(run.setup)
+                run.setup.model = self.setup.model
             pairs = zip(self.hooks, run.hooks, strict=True)
             run.hooks = Hooks(*(ours + theirs for ours, theirs in pairs))
         outer = [seen.parts[-1].turn for seen in list(self.runs.values()) if not seen.inner]

@@ -1,0 +1,206 @@
+"""Record a system on a live model, and replay it with none."""
+
+from pathlib import Path
+
+import pytest
+
+from retinue import (
+    AgentTool,
+    Allow,
+    BaseFilter,
+    ChainAgent,
+    FunctionTool,
+    LlmAgent,
+    Media,
+    ParallelAgent,
+    Permission,
+    Runner,
+    StoreError,
+    Summary,
+    UsageError,
+)
+from retinue.models.wrappers import Fallback
+from retinue.pool import AgentPool, AgentTemplate
+from retinue.sessions import MemoryStore
+from retinue.testing import FunctionModel, ScriptedModel, call, run_multiagent
+from retinue.testing.system import SystemTest
+
+FILE = "run.jsonl"
+pytestmark = pytest.mark.usefixtures("folder")
+
+
+def desk(ran, instruction="Be brief.", **options):
+    def look(city: str, tool_context) -> dict:
+        ran.append(city)
+        tool_context.state["city"] = city
+        return {"sky": "clear"}
+
+    tools = [FunctionTool(look, **options)]
+    guide = LlmAgent(name="guide", tools=tools, output_key="weather")
+    return ChainAgent(
+        name="desk", sub_agents=[guide, LlmAgent(name="poet", instruction=instruction)]
+    )
+
+
+def recorded(provider, ran, **options):
+    provider.script = [call("look", city="Porto"), "Clear", "A clear sky"]
+    return run_multiagent(
+        desk(ran, **options), input="Porto?", record=FILE, decide=lambda _: Allow()
+    ).assert_healthy()
+
+
+@pytest.mark.parametrize("options", [{}, {"requires_approval": True}])
+def test_a_replay_needs_no_model_and_runs_no_tool(options, provider, monkeypatch):
+    live = recorded(provider, ran := [], **options)
+    for name in provider.env:
+        monkeypatch.delenv(name)
+
+    assert run_multiagent(desk(ran, **options), recording=FILE) == live
+    assert live.state == {"city": "Porto", "weather": "Clear"}
+    assert (ran, len(provider.requests)) == (["Porto"], 3)
+
+
+def test_a_recorded_approval_permits_no_live_call(provider):
+    recorded(provider, ran := [], requires_approval=True)
+    report = run_multiagent(desk(ran, requires_approval=True), recording=FILE, live_tools=True)
+    assert (report.error[:6], ran) == ("Paused", ["Porto"])
+
+
+def test_a_miss_shows_what_changed_and_calls_nobody(provider):
+    recorded(provider, [])
+    report = run_multiagent(desk([], "Be bold."), recording=FILE)
+    assert report.error.splitlines()[1:] == [
+        "It differs from the nearest recorded one:",
+        "  instruction",
+        "    - 'Be brief.'",
+        "    + 'Be bold.'",
+    ]
+    assert (report.verdict, len(report.misses), len(provider.requests)) == ("broken", 1, 3)
+
+
+def test_it_goes_live_at_the_first_change_and_the_new_recording_is_whole(provider):
+    recorded(provider, ran := [])
+    provider.script = lambda body: "A BOLD SKY"
+    report = run_multiagent(desk(ran, "Be bold."), recording=FILE, record=FILE)
+
+    assert (report.final_output, ran, len(provider.requests)) == ("A BOLD SKY", ["Porto"], 4)
+    assert "'Be bold.'" in report.notes[0]
+    assert run_multiagent(desk(ran, "Be bold."), recording=FILE).final_output == "A BOLD SKY"
+
+
+def test_a_recording_is_kept_if_the_run_fails_or_asks_nothing_new(provider):
+    recorded(provider, [])
+    before = Path(FILE).read_bytes()
+    assert run_multiagent(desk([]), recording=FILE, record=FILE).healthy
+    failed = run_multiagent(desk([]), record=FILE, model="anthropic:no-key")
+    assert "left as it was" in failed.notes[-1]
+    assert Path(FILE).read_bytes() == before
+
+
+def test_no_pattern_can_swallow_a_miss(provider):
+    inner = LlmAgent(name="inner")
+    model = ScriptedModel([call("inner", request="go"), "All is well"])
+    for top in (
+        ParallelAgent(name="top", sub_agents=[inner], on_error="continue"),
+        LlmAgent(name="top", tools=[AgentTool(inner.with_tools([]))], model=model),
+    ):
+        top.uses()[0].model = "openai:m"
+        assert run_multiagent(top).error.startswith("ReplayMiss")
+    assert not provider.requests
+
+
+def test_a_scripted_model_is_no_live_call_but_a_tool_is():
+    def model():
+        return ScriptedModel([call("look", city="Porto"), "Clear", "Sky"])
+
+    assert "the tool 'look'" in run_multiagent(desk(ran := []), model=model()).error
+    assert not ran
+    assert run_multiagent(desk(ran), model=Fallback(model()), live_tools=True).healthy
+    mixed = Fallback(model(), "openai:m")
+    assert "the model call of 'guide'" in run_multiagent(desk(ran), model=mixed).error
+
+
+async def test_any_stored_session_is_a_recording_with_its_turns_and_state(provider, write):
+    agent = LlmAgent(name="guide", instruction="Serve a {tier} guest.")
+    provider.script = ["Hello", "Goodbye"]
+    runner = Runner(agent)
+    await runner.run("Hi", session_id="s", state={"tier": "gold"})
+    await runner.run("Bye", session_id="s")
+    text = await runner.session_service.export_session(session_id="s")
+
+    write(FILE, text.replace("\n", "\r\n").encode("utf-16"))
+    assert run_multiagent(agent, recording=FILE).final_output == "Goodbye"
+    assert run_multiagent(agent, recording=FILE, input="Hi").final_output == "Hello"
+    with pytest.raises(UsageError, match="cut short"):
+        run_multiagent(agent, recording=write(FILE, text[:-20]))
+
+
+def test_the_systems_own_filters_and_permissions_still_apply(provider):
+    class Polite(BaseFilter):
+        async def model(self, ctx, request, call_next):
+            response = await call_next(request.replace(instruction="Be polite."))
+            return response.replace(text=f"{response.text}, please")
+
+    agent = LlmAgent(name="guide", filters=[Polite()])
+    live = run_multiagent(agent, input="Hi", record="polite.jsonl")
+    assert run_multiagent(agent, recording="polite.jsonl").final_output == "OK, please"
+    assert live.final_output == "OK, please"
+
+    recorded(provider, [])
+    denied = run_multiagent(desk([]), recording=FILE, filters=[Permission(deny_tools=["look"])])
+    assert "is_error" in denied.error
+
+
+def test_a_summarys_own_model_is_replayed_too(provider):
+    history = Summary(model=provider.model(), after=2, keep=1)
+    agent = LlmAgent(name="guide", model=FunctionModel(lambda request: "Yes"), history=history)
+    turns = ["one", "two", "three"]
+    assert run_multiagent(agent, input=turns).error.startswith("ReplayMiss")
+    assert not provider.requests
+    run_multiagent(agent, input=turns, record=FILE).assert_healthy()
+    asked = len(provider.requests)
+    run_multiagent(agent, recording=FILE).assert_healthy()
+    assert len(provider.requests) == asked > 0
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_tools_image_is_replayed(listed, provider):
+    def photo():
+        image = Media.from_bytes(b"\x89PNG\r\n\x1a\n", "sky.png")
+        return ["The sky", image] if listed else image
+
+    provider.script = [call("photo"), "Blue"]
+    agent = LlmAgent(name="guide", tools=[photo])
+    run_multiagent(agent, input="Look", record=FILE).assert_healthy()
+    assert run_multiagent(agent, recording=FILE).assert_healthy().final_output == "Blue"
+
+
+def test_a_pool_that_a_function_makes_is_recorded(provider):
+    async def run():
+        async with AgentPool([AgentTemplate(id="poet")]) as pool:
+            one, two = [await pool.create(name, template_id="poet") for name in "12"]
+            return [(await agent.send("Go")).text for agent in (one, two, one)]
+
+    provider.script = ["a", "b", "c"]
+    run_multiagent(run, record=FILE).assert_healthy()
+    assert run_multiagent(run, recording=FILE).final_output == ["a", "b", "c"]
+    assert len(provider.requests) == 3
+
+
+async def test_a_trial_that_crashed_goes_on_at_the_same_place_in_its_script():
+    class Crashing(MemoryStore):
+        left = 2
+
+        async def append(self, lease, batch):
+            self.left -= 1
+            if self.left == 0:
+                raise StoreError("The disk is gone.")
+            await super().append(lease, batch)
+
+    poet = LlmAgent(name="poet")
+    test = SystemTest(
+        ChainAgent(name="top", sub_agents=[poet] * 3), {"poet": {"script": [1, 2, 3]}}
+    )
+    trial = test.trial(store=Crashing())
+    assert (await trial.run()).error.startswith("StoreError")
+    assert [m.reply for m in (await trial.run()).assert_healthy().messages] == ["1", "2", "3"]
