@@ -101,7 +101,7 @@ def _run(
     yield Step(number, "", (), "the run starts", start)
     found: list[tuple[list[float], str, str, dict[str, Any]]] = []
     for key, called in turn.called.items():
-        what = f"{_name(called.what)} is called"
+        what = f"{name_in(called.what)} is called"
         found.append(([*key_order(key)], key, what, _some(message=called.message)))
     for key, request in requests.items():
         found.append(([*key_order(key)], key, "the model is asked", _request(request)))
@@ -117,7 +117,8 @@ def _run(
     yield Step(number, "", (), "the run stops", end)
 
 
-def _name(what: str) -> str:
+def name_in(what: str) -> str:
+    """The name of the agent, tool or step in a record's `what`."""
     name = what.partition(" ")[2]
     return name[:-14] if name[-14:-12] == " #" else name  # The digest of its arguments follows.
 
@@ -126,14 +127,14 @@ def _ending(done: Done) -> str:
     verb = done.what.partition(" ")[0]
     if verb in ("model", "ask"):
         return "the model answers" if verb == "model" else "a person answers"
-    name = _name(done.what)
+    name = name_in(done.what)
     return f"{name} replies" if verb == "call" else f"the {verb} {name} ends"
 
 
 def _path(turn: Turn, key: str) -> tuple[str, ...]:
     numbers = key.split(".")
     above = (".".join(numbers[: end + 1]) for end in range(len(numbers)))
-    return tuple(_name(turn.called[place].what) for place in above if place in turn.called)
+    return tuple(name_in(turn.called[place].what) for place in above if place in turn.called)
 
 
 def _request(request: ModelRequest) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -65,7 +65,7 @@ def parting(found: Difference) -> Iterator[str]:
             yield f"  {name}: {_cut(literal(value))}"
 
 
-def contrast(a: dict[str, Any], b: dict[str, Any], sides: str = "AB") -> Iterator[str]:
+def contrast(a: dict[str, Any], b: dict[str, Any], sides: Sequence[str] = "AB") -> Iterator[str]:
     """For each entry in which `a` and `b` differ, the first place inside it where they do."""
     for name in {**a, **b}:
         one, other = a.get(name, ABSENT), b.get(name, ABSENT)

@@ -1,0 +1,192 @@
+"""Explore: a system test in each order in which its parallel work can go."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from random import Random
+from typing import NamedTuple, Unpack
+
+from msgspec import Struct
+
+from retinue.analysis.runs import Difference, diff
+from retinue.kernel.errors import UsageError
+from retinue.runner.bridge import wait_for
+from retinue.testing.chaos_bench import Bench, Outcome, Rebuild, check_counts, pick, unequal
+from retinue.testing.explore_gates import Choose, Gates, Lines
+from retinue.testing.personas import Persona
+from retinue.testing.report import SystemReport
+from retinue.testing.system import Counterparties, Options, Orchestrator, Trial
+
+MAX_ORDERS = 200
+SAMPLES = 100
+PATIENCE = 0.5
+FREE = "free"  # The order of a run in which nothing is held.
+
+
+class Order(Struct):
+    """One order: its `id`, the `calls` of its branches, and what is special in its `outcome`."""
+
+    id: str
+    calls: list[str]
+    outcome: Outcome
+
+
+class Disagreement(Struct):
+    """Two orders with different outcomes, and the first step at which their runs part."""
+
+    a: Order
+    b: Order
+    difference: Difference | None
+
+
+class ExploreReport(Struct, kw_only=True):
+    """It is "broken" if two orders disagree, or if the `baseline`, with nothing held, is broken.
+
+    `orders` counts those that were tried, and `complete` says whether that was all of them.
+    """
+
+    verdict: str
+    baseline: SystemReport
+    orders: int
+    complete: bool
+    disagreement: Disagreement | None
+    notes: list[str]
+
+    @property
+    def healthy(self) -> bool:
+        return self.verdict == "healthy"
+
+
+def run_explore(
+    orchestrator: Orchestrator,
+    counterparties: Counterparties = None,
+    *,
+    rebuild: Rebuild = None,
+    orders: Iterable[str] = (),
+    max_orders: int = MAX_ORDERS,
+    samples: int = SAMPLES,
+    seed: int = 0,
+    patience: float = PATIENCE,
+    **options: Unpack[Options],
+) -> ExploreReport:
+    """Run a system test in each order, until two disagree. Tools really run, every time.
+
+    Args:
+        rebuild: Makes a new copy of the orchestrator for each run.
+        orders: Try only the orders with these ids.
+        max_orders: If there are more orders than this, `samples` more are drawn by `seed`.
+        patience: Seconds to wait for a branch to reach its next call.
+
+    The other options are those of `run_multiagent`.
+    """
+    check_counts(max_orders=max_orders, samples=samples)
+    if not (isinstance(patience, int | float) and patience > 0):
+        raise UsageError(f"patience is {patience!r}. Give seconds above 0.")
+    plans = [_plan(id) for id in ([orders] if isinstance(orders, str) else orders) if id != FREE]
+    search = Search(Bench(orchestrator, counterparties, rebuild, options), patience)
+    tried = search.these(plans) if plans else search.all(max_orders, samples, Random(seed))
+    return search.run(tried)
+
+
+class Tried(NamedTuple):
+    gates: Gates
+    trial: Trial
+    report: SystemReport
+
+    @property
+    def plan(self) -> list[int]:
+        return [chosen for chosen, _ in self.gates.choices]
+
+    @property
+    def id(self) -> str:
+        return FREE if self.gates.choose is None else ",".join(map(str, self.plan)) or "0"
+
+
+class Search:
+    def __init__(self, bench: Bench, patience: float) -> None:
+        self.bench = bench
+        self.patience = patience
+        self.lines: Lines = {}
+        self.complete = False
+        self.notes: list[str] = []
+
+    def run(self, orders: Iterator[Tried]) -> ExploreReport:
+        free = self._try(None)
+        first = next(orders)
+        again = self._try(_following(first.plan))
+        self.notes += self.bench.calibrate(first.report, again.report)
+        ids, found = {first.id}, None
+        for other in orders:
+            ids.add(other.id)
+            if found := self._compare(first, other):
+                break
+        # Last, as only a held order is sure to come again. It can show a race between two gates.
+        found = found or self._compare(first, free)
+        if free.trial.host:
+            self.notes.append("the order of a plain function's own threads and tasks is not varied")
+        sound = all(tried.report.healthy for tried in (free, first, again))
+        if free.report.healthy and first.report.healthy and not sound:
+            self.notes.append(f"a second run in the same order was broken:\n{again.report}")
+        return ExploreReport(
+            verdict="healthy" if sound and not found else "broken",
+            baseline=free.report,
+            orders=len(ids),
+            complete=self.complete,
+            disagreement=found,
+            notes=list(dict.fromkeys(self.notes)),
+        )
+
+    def these(self, plans: list[list[int]]) -> Iterator[Tried]:
+        for plan in plans:
+            yield self._try(_following(plan))
+
+    def all(self, most: int, samples: int, random: Random) -> Iterator[Tried]:
+        """The orders one by one, as an odometer counts; if there are too many, then samples."""
+        plan: list[int] = []
+        for _ in range(max(most, 1)):
+            yield (tried := self._try(_following(plan)))
+            choices = tried.gates.choices.copy()
+            while choices and choices[-1][0] + 1 == choices[-1][1]:
+                choices.pop()
+            if not choices:
+                self.complete = True
+                return
+            plan = [*tried.plan[: len(choices) - 1], choices[-1][0] + 1]
+        for _ in range(samples):
+            yield self._try(lambda _, count: random.randrange(count))
+
+    def _try(self, choose: Choose | None) -> Tried:
+        test = self.bench.test
+        # A function's calls have no fixed places, since its threads decide their order.
+        crew = {} if callable(test.orchestrator) else test.crew
+        scripted = [name for name, p in crew.items() if isinstance(p, Persona) and p.script]
+        gates = Gates(choose, self.patience, scripted, self.lines)
+        trial = self.bench.trial(gates)
+        report = wait_for(trial.run)
+        if gates.lost_patience:
+            self.notes.append(
+                f"a branch reached no call within {self.patience:g} s and the next was let go, "
+                "so some orders may not have been tried"
+            )
+        return Tried(gates, trial, report)
+
+    def _compare(self, one: Tried, other: Tried) -> Disagreement | None:
+        a, b = self.bench.outcome(one.report), self.bench.outcome(other.report)
+        if not (differing := unequal(a, b)):
+            return None
+        return Disagreement(
+            Order(one.id, one.gates.trail, pick(a, differing)),
+            Order(other.id, other.gates.trail, pick(b, differing)),
+            diff(one.trial.export(), other.trial.export()),
+        )
+
+
+def _following(plan: Sequence[int]) -> Choose:
+    return lambda number, _: plan[number] if number < len(plan) else 0
+
+
+def _plan(id: str) -> list[int]:
+    if not (isinstance(id, str) and re.fullmatch(r"\d{1,6}(,\d{1,6})*", id)):
+        raise UsageError(f"{id!r:.60} is no order. Give one as explore prints it, such as 0,1,0.")
+    return [int(part) for part in id.split(",")]
