@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cli.harness import Terminal, advised, succeeds
-from tests.provider import Raw, delta
+from tests.provider import Raw, Say, delta
 
 pytest.importorskip("termios")
 
@@ -150,3 +150,10 @@ def test_ctrl_c_at_a_prompt_in_chat_frees_the_session():
         terminal.answer("\n> ", "/exit")
         assert terminal.wait() == 0
     assert "\n'red'\n" in terminal.text
+
+
+def test_the_cost_is_shown_where_it_is_known(provider):
+    provider.script = [Say("Hi", input_tokens=1000, output_tokens=100)]
+    with Terminal("run", "agents.py:hosted", "Hi", "--model", "openai:gpt-4o") as terminal:
+        assert terminal.wait() == 0
+    assert terminal.text.endswith("1,000 tokens in, 100 out · $0.0035 · T")

@@ -81,6 +81,7 @@ class LiveView(View):
             result.agent,
             count(usage.requests, "model call"),
             f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out",
+            _cost(result),
             duration(self._seconds),
         ]
         self._console.print(Text(safe(" · ".join(filter(None, facts))), "dim"))
@@ -147,3 +148,12 @@ def _end(prose: str, lines: int, room: int) -> str:
 
 def _joined(lines: list[Line]) -> Segments:
     return Segments([segment for line in lines for segment in (Segment.line(), *line)][1:])
+
+
+def _cost(result: RunResult) -> str:
+    """The run's cost, or the part of it that is known. With no prices, or all at 0, nothing."""
+    costs = {name: usage.cost for name, usage in result.usage_by_model.items()}
+    if not (known := sum(filter(None, costs.values()))):
+        return ""
+    unknown = [name for name, cost in costs.items() if cost is None]
+    return f"${known:.4f}" + (f" and an unknown cost on {', '.join(unknown)}" if unknown else "")

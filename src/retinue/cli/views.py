@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 
 from retinue.cli import output
 from retinue.kernel.data import plain
 from retinue.kernel.events import Event, ModelRetry, Progress, Warned
+from retinue.kernel.messages import Usage
 from retinue.runner import RunResult
 
 
@@ -60,11 +62,18 @@ class JsonView(View):
                 "state": result.state,
                 "pending": result.pending,
                 "usage": msgspec.structs.asdict(result.usage),
+                "usage_by_agent": _whole(result.usage_by_agent),
+                "usage_by_model": _whole(result.usage_by_model),
                 "session_id": result.session_id,
                 "run_id": result.run_id,
                 "resume": resume,
             }
         )
+
+
+def _whole(usages: dict[str, Usage]) -> dict[str, dict[str, Any]]:
+    """With every field, so that an unknown cost is null and not missing."""
+    return {name: msgspec.structs.asdict(usage) for name, usage in usages.items()}
 
 
 def retrying(event: ModelRetry) -> str:
