@@ -14,6 +14,7 @@ from retinue import (
     Media,
     ParallelAgent,
     Permission,
+    RemoteA2aAgent,
     Runner,
     StoreError,
     Summary,
@@ -185,6 +186,19 @@ def test_a_pool_that_a_function_makes_is_recorded(provider):
     run_multiagent(run, record=FILE).assert_healthy()
     assert run_multiagent(run, recording=FILE).final_output == ["a", "b", "c"]
     assert len(provider.requests) == 3
+
+
+def test_a_remote_agent_is_recorded():
+    sent = []
+
+    class Far(RemoteA2aAgent):
+        async def run(self, ctx):
+            sent.append(ctx.message)
+            return "Hello from afar"
+
+    top = ChainAgent(name="top", sub_agents=[Far(name="far", agent_base_url="http://127.0.0.1:9")])
+    run_multiagent(top, input="Hi", record=FILE).assert_healthy()
+    assert (run_multiagent(top, recording=FILE).final_output, sent) == ("Hello from afar", ["Hi"])
 
 
 async def test_a_trial_that_crashed_goes_on_at_the_same_place_in_its_script():

@@ -102,7 +102,7 @@ def load_recording(source: Recording | File | None) -> Recording:
         return source or Recording()
     text = read_text(source, "recording")
     try:
-        if re.match(r'\s*\{\s*"retinue"', text):
+        if re.match(r'\s*\{(?=.*"checksum").*"retinue"', text):
             return _from_export(text)
         return _from_steps(parse_json(text))
     except (UsageError, StoreError, ValueError, LookupError, TypeError) as error:
