@@ -97,6 +97,8 @@ class Provider:
     `hung_up` when a client leaves in the middle of a reply.
     """
 
+    route = "chat/completions"
+
     def __init__(
         self, script: Sequence[Any] | Callable[[Body], Any] | None = None, *, key: str | None = None
     ) -> None:
@@ -143,11 +145,20 @@ class Provider:
         options = {"base_url": self.url, "api_key": self.key or KEY, **options}
         return ChatCompletionsModel(name, **options)
 
+    def given_key(self, headers: Mapping[str, str]) -> str:
+        return headers.get("api-key") or headers.get("Authorization", "").removeprefix("Bearer ")
+
+    def check(self, request: Received) -> None:
+        check(request.body)
+
+    def render(self, reply: Say) -> bytes:
+        return _render(reply)
+
     async def _serve(self, listener: socket.socket, ready: threading.Event) -> None:
         self._loop = asyncio.get_running_loop()
         self._stop = asyncio.Event()
         app = web.Application(client_max_size=2**28)
-        app.router.add_post("/{prefix:.*}chat/completions", self._handle)
+        app.router.add_post("/{prefix:.*}" + self.route, self._handle)
         runner = web.AppRunner(
             app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None
         )
@@ -160,26 +171,28 @@ class Provider:
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         body = await request.json()
         port = request.get_extra_info("peername")[1]
-        self.received.append(Received(body, request.headers.copy(), request.raw_path, port))
+        received = Received(body, request.headers.copy(), request.raw_path, port)
+        self.received.append(received)
         self.asked.set()
         try:
-            return await _write(request, await self._answer(request, body))
+            return await _write(request, await self._answer(received))
         except (asyncio.CancelledError, ConnectionError):
             self.hung_up.set()
             raise asyncio.CancelledError from None
 
-    async def _answer(self, request: web.Request, body: Body) -> Raw:
-        given = request.headers.get("Authorization", "").removeprefix("Bearer ")
+    async def _answer(self, request: Received) -> Raw:
+        given = self.given_key(request.headers)
         if self.key and given != self.key:
             return error(401, f"Incorrect API key provided: {given}", code="invalid_api_key")
         try:
-            check(body)
+            self.check(request)
         except (AssertionError, LookupError, TypeError, ValueError) as fault:
             self.refused.append(f"{type(fault).__name__}: {fault}")
             return error(400, self.refused[-1], type="invalid_request_error")
         try:
-            reply = self._next(body)
-            return _render(await reply if inspect.isawaitable(reply) else reply)
+            reply = self._next(request.body)
+            reply = await reply if inspect.isawaitable(reply) else reply
+            return reply if isinstance(reply, Raw) else Raw(self.render(_as_say(reply)))
         except Exception as fault:
             return error(400, f"The test's script failed: {fault!r}")
 
@@ -245,17 +258,23 @@ def _check_call(each: Body) -> None:
     assert isinstance(json.loads(function["arguments"]), dict), "arguments are not an object"
 
 
-def _render(reply: Any) -> Raw:
-    if isinstance(reply, Raw):
+def _as_say(reply: Any) -> Say:
+    if isinstance(reply, Say):
         return reply
-    if not isinstance(reply, Say):
-        parts = reply if isinstance(reply, list | tuple) else [reply]
-        text = "".join(part for part in parts if isinstance(part, str))
-        reply = Say(text, [part for part in parts if not isinstance(part, str)])
+    parts = reply if isinstance(reply, list | tuple) else [reply]
+    text = "".join(part for part in parts if isinstance(part, str))
+    return Say(text, [part for part in parts if not isinstance(part, str)])
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\s*\S+|\s+", text)
+
+
+def _render(reply: Say) -> bytes:
     events = [delta(role="assistant", content="")]
     if reply.reasoning:
         events.append(delta(reasoning_content=reply.reasoning))
-    events += [delta(content=word) for word in re.findall(r"\s*\S+|\s+", reply.text)]
+    events += [delta(content=word) for word in words(reply.text)]
     for index, each in enumerate(reply.calls):
         arguments = json.dumps(each.arguments) if each.raw is None else each.raw
         # No client may send this id back: it is too long, and it recurs in every reply.
@@ -265,7 +284,7 @@ def _render(reply: Any) -> Raw:
             events.append(delta(tool_calls=[{"index": index, "function": {"arguments": piece}}]))
     usage = {"prompt_tokens": reply.input_tokens, "completion_tokens": reply.output_tokens}
     events.append(delta(reply.finish or ("tool_calls" if reply.calls else "stop")))
-    return Raw(b"".join([*events, event({"choices": [], "usage": usage}), DONE]))
+    return b"".join([*events, event({"choices": [], "usage": usage}), DONE])
 
 
 async def _write(request: web.Request, raw: Raw) -> web.StreamResponse:

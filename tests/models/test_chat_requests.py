@@ -3,15 +3,13 @@
 import pytest
 
 from retinue.kernel.errors import ModelError, UsageError
-from retinue.kernel.messages import Message, ToolCall, ToolSpec
+from retinue.kernel.messages import Message, ToolCall
 from retinue.models import ChatCompletionsModel
-from tests.models.harness import HELLO, Recorder, ask
-from tests.provider import DONE, KEY, Provider, Raw, Say, delta
+from tests.models.harness import HELLO, IMAGE, PDF, SCHEMA, WEATHER, Recorder, ask
+from tests.provider import DONE, KEY, Provider, Raw, Say, delta, error
 
 pytestmark = pytest.mark.usefixtures("clean_environment")
 
-SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
-WEATHER = ToolSpec("weather", "Today's weather.", SCHEMA)
 ID = "abc123XYZ"
 
 
@@ -165,6 +163,42 @@ async def test_deepseek_gets_blank_reasoning_on_the_turns_of_other_models():
     with Provider() as provider:
         await ask(provider.model(vendor="deepseek"), *exchange(ToolCall("weather", id=ID)))
     assert provider.requests[0]["messages"][1]["reasoning_content"] == ""
+
+
+async def test_geminis_compatible_endpoint_gets_a_stand_in_for_a_missing_signature():
+    with Provider() as provider:
+        model = posing_as("generativelanguage.googleapis.com/v1beta/openai", provider)
+        await ask(model, *exchange(ToolCall("weather", id=ID)))
+    [made] = provider.requests[0]["messages"][1]["tool_calls"]
+    assert made["extra_content"]["google"]["thought_signature"].startswith("skip_")
+
+
+async def test_the_media_of_a_result_follows_it_in_a_user_turn():
+    hello, said, result = exchange(ToolCall("weather", id=ID))
+    with Provider() as provider:
+        await ask(
+            provider.model(), hello.replace(media=(PDF,)), said, result.replace(media=(IMAGE,))
+        )
+    first, _, answered, last = provider.requests[0]["messages"]
+    file = {"filename": "file.pdf", "file_data": f"data:application/pdf;base64,{PDF.data}"}
+    assert first["content"] == [{"type": "text", "text": "Hello"}, {"type": "file", "file": file}]
+    assert (answered["content"], last["role"]) == ("Sunny", "user")
+    note, image = last["content"]
+    assert "map.png" in note["text"]
+    assert image["image_url"] == {"url": f"data:image/png;base64,{IMAGE.data}"}
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (error(400, "unknown variant `image_url`"), "holds image/png, which this model may not"),
+        (error(500, "image input is not supported"), "cannot read images"),
+    ],
+)
+async def test_a_model_that_takes_no_media_says_so(reply, words):
+    with Provider([reply]) as provider, pytest.raises(ModelError, match=words):
+        await ask(provider.model(), HELLO.replace(media=(IMAGE,)))
+    assert len(provider.requests) == 1
 
 
 async def test_a_call_written_as_text_is_warned_of_and_not_run():

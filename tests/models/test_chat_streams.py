@@ -1,31 +1,15 @@
 """What each dialect of Chat Completions is read as."""
 
 import json
-import random
-from itertools import pairwise
-from pathlib import Path
 
 import pytest
 
 from retinue.kernel.errors import ModelError
 from retinue.kernel.messages import ToolCall, Usage
-from retinue.models.sse import EventParser
-from tests.models.harness import Recorder, answer, ask
-from tests.provider import DONE, Provider, Raw, Say, call, delta, error, event
+from tests.models.harness import Recorder, answer, parse, split
+from tests.provider import DONE, Raw, Say, call, delta, error, event
 
 pytestmark = pytest.mark.usefixtures("clean_environment")
-
-WIRE = Path(__file__).parents[3] / "shared" / "wire"
-RECORDED = sorted(path.name for path in WIRE.glob("chat/*.sse"))
-
-
-def split(body, cuts):
-    return [body[start:end] for start, end in pairwise([0, *sorted(cuts), len(body)])]
-
-
-def parse(pieces):
-    parser = EventParser()
-    return [payload for piece in pieces for payload in parser.feed(piece)] + parser.close()
 
 
 def stream(*events):
@@ -34,31 +18,6 @@ def stream(*events):
 
 def piece(name=None, arguments=None, **fields):
     return delta(tool_calls=[{"function": {"name": name, "arguments": arguments}, **fields}])
-
-
-@pytest.mark.parametrize("name", RECORDED)
-async def test_a_recorded_stream_gives_its_expected_value(name):
-    body = (WIRE / "chat" / name).read_bytes()
-    expected = json.loads((WIRE / "expected.json").read_bytes())[f"chat/{name}"]
-    assert parse(split(body, range(1, len(body)))) == parse([body])
-
-    pieces = split(body, random.Random(name).sample(range(1, len(body)), 20))
-    script = [Raw(body), Raw([part for each in pieces for part in (each, 0.001)])]
-    with Provider(script) as provider:
-        for _ in script:
-            events = Recorder()
-            try:
-                response = await ask(provider.model(), events=events)
-            except ModelError as failure:
-                assert expected["error"] in str(failure)
-                continue
-            if response.finish == "malformed":
-                assert response.text.startswith(expected["error"])
-                continue
-            assert response.text == "".join(events.texts("text_delta")) == expected["text"]
-            assert response.tool_calls == tuple(ToolCall(**each) for each in expected["tool_calls"])
-            assert response.usage.input_tokens == expected["usage"]["input_tokens"]
-            assert response.usage.output_tokens == expected["usage"]["output_tokens"]
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
@@ -143,6 +102,11 @@ async def test_the_last_usage_counts_and_empty_chunks_are_passed_over():
         event({"choices": [{"index": 0}], "usage": None}),
     )
     assert (await answer(reply)).usage == Usage(1, 30, 70, 20, 58, 0.25)
+
+
+async def test_an_absurd_cost_is_passed_over():
+    reply = stream(delta("stop", content="Hi"), event({"usage": {"cost": 10**400}}))
+    assert not (await answer(reply)).usage.cost
 
 
 @pytest.mark.parametrize(

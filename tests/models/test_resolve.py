@@ -3,8 +3,9 @@
 import pytest
 
 from retinue.kernel.errors import UsageError
-from retinue.models import ChatCompletionsModel, resolve
+from retinue.models import ChatCompletionsModel, OpenAIResponsesModel, resolve
 from tests.models.harness import ask
+from tests.protocols import AnthropicProvider, GeminiProvider, ResponsesProvider
 from tests.provider import KEY, Provider
 
 pytestmark = pytest.mark.usefixtures("clean_environment")
@@ -87,6 +88,91 @@ def test_a_bare_name_goes_to_its_vendor_only_if_that_has_a_key(name, url, monkey
     monkeypatch.setenv("OPENAI_BASE_URL", GATEWAY)
     monkeypatch.setenv("DASHSCOPE_API_KEY", KEY)
     assert repr(resolve(name)) == described(name, url)
+
+
+GEMINI = "/v1beta/models/gemini-3-pro-image-preview:streamGenerateContent"
+
+
+@pytest.mark.parametrize(
+    ("spec", "vendor", "url"),
+    [
+        ("anthropic:any", "anthropic", "https://api.anthropic.com/v1/messages"),
+        ("claude-haiku-4-5", "anthropic", "https://api.anthropic.com/v1/messages"),
+        ("openai-responses:gpt-5", "openai-responses", f"{OPENAI}/responses"),
+        ("gemini-3-pro-image-preview", "gemini", f"generativelanguage.googleapis.com{GEMINI}"),
+        ("gemini:models/gemini-3-pro-image-preview", "gemini", GEMINI),
+    ],
+)
+def test_the_other_protocols(spec, vendor, url):
+    model = resolve(spec)
+    assert model.vendor == vendor
+    assert repr(model).endswith(f"{url}>")
+
+
+@pytest.mark.parametrize("versioned", [False, True])
+@pytest.mark.parametrize(
+    ("server", "vendor", "url", "key", "target"),
+    [
+        (AnthropicProvider, "anthropic", "ANTHROPIC", "ANTHROPIC", "/v1/messages"),
+        (ResponsesProvider, "openai-responses", "OPENAI", "OPENAI", "/v1/responses"),
+        (ResponsesProvider, "openai-responses", "OPENAI_RESPONSES", "OPENAI", "/v1/responses"),
+        (GeminiProvider, "gemini", "GEMINI", "GEMINI", f"{GEMINI}?alt=sse"),
+        (GeminiProvider, "gemini", "GEMINI", "GOOGLE", f"{GEMINI}?alt=sse"),
+    ],
+)
+async def test_they_read_their_own_variables(
+    server, vendor, url, key, target, versioned, monkeypatch
+):
+    with server(key=KEY) as provider:
+        version = f"/{target.split('/')[1]}" if versioned else ""
+        monkeypatch.setenv(f"{url}_BASE_URL", provider.address + version)
+        monkeypatch.setenv(f"{key}_API_KEY", KEY)
+        assert (await ask(resolve(f"{vendor}:gemini-3-pro-image-preview"))).text == "OK"
+    assert provider.received[0].target == target
+
+
+@pytest.mark.parametrize(
+    ("server", "given", "target"),
+    [
+        (Provider, "/", "/openai/v1/chat/completions"),
+        (Provider, "/openai/v1/", "/openai/v1/chat/completions"),
+        (Provider, "?api-version=1", "/openai/deployments/ours/chat/completions?api-version=1"),
+        (
+            Provider,
+            "/openai/deployments/other?api-version=1",
+            "/openai/deployments/other/chat/completions?api-version=1",
+        ),
+        (ResponsesProvider, "", "/openai/v1/responses"),
+        (ResponsesProvider, "/openai?api-version=1", "/openai/responses?api-version=1"),
+    ],
+)
+async def test_azure(server, given, target, monkeypatch):
+    with server(key=KEY) as provider:
+        monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", provider.address + given)
+        monkeypatch.setenv("AZURE_OPENAI_API_KEY", KEY)
+        on_responses = OpenAIResponsesModel("ours", vendor="azure")
+        await ask(resolve("azure:ours") if server is Provider else on_responses)
+    [request] = provider.received
+    assert (request.target, request.headers["api-key"]) == (target, KEY)
+    assert "Authorization" not in request.headers
+
+
+async def test_azure_is_known_by_its_path_and_takes_a_token_as_a_bearer():
+    with Provider() as provider:
+        url = f"{provider.address}/openai/deployments/ours?api-version=1"
+        await ask(provider.model(base_url=url, max_tokens=9))
+        await ask(provider.model(base_url=url, api_key="eyJhbGciOi.x.y"))
+    keyed, signed_in = provider.received
+    assert (keyed.headers["api-key"], keyed.body["max_completion_tokens"]) == (KEY, 9)
+    assert signed_in.headers["Authorization"] == "Bearer eyJhbGciOi.x.y"
+
+
+def test_azure_is_known_by_its_host_and_has_no_default(monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://ours.openai.azure.com")
+    assert repr(resolve("openai:a")) == described("a", "https://ours.openai.azure.com/openai/v1")
+    monkeypatch.delenv("AZURE_OPENAI_ENDPOINT", raising=False)
+    with pytest.raises(UsageError, match="Set AZURE_OPENAI_ENDPOINT"):
+        resolve("azure:a")
 
 
 def test_none_means_the_variable(monkeypatch):

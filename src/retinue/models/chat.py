@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from retinue.kernel.errors import UsageError
 from retinue.kernel.events import Warned
+from retinue.kernel.media import Media
 from retinue.kernel.messages import Message, ModelRequest, ModelResponse, ToolCall, ToolSpec
-from retinue.kernel.model import Model
 from retinue.models.chat_reader import ChatReader
-from retinue.models.http import Endpoint
-from retinue.models.redact import host_of
-from retinue.models.vendors import find_access
+from retinue.models.gemini import UNSIGNED
+from retinue.models.hosted import Emit, HostedModel, Json
+from retinue.models.turns import data_url, fit_to_send, is_image, media_after_results
 
 if TYPE_CHECKING:
     from retinue.kernel.context import InvocationContext
@@ -24,7 +23,7 @@ _CALL_MARKUP = re.compile(r"<tool_call>|<function=|\[TOOL_CALLS\]")
 _NO_SCHEMA_MODE = re.compile(r"gpt-3|gpt-4($|-)|gpt-4o-2024-05|chatgpt|o1-(mini|preview)")
 
 
-class ChatCompletionsModel(Model):
+class ChatCompletionsModel(HostedModel):
     """A model behind a Chat Completions API.
 
         ChatCompletionsModel("deepseek-chat", vendor="deepseek", temperature=0)
@@ -37,120 +36,51 @@ class ChatCompletionsModel(Model):
     to are sent one. `proxy` is a URL, True for the environment's, or False for none.
     """
 
-    _options: dict[str, Any]
+    _PROTOCOL = "chat"
+    _VENDOR = "openai"
+    _ROUTE = "/chat/completions"
 
-    def __new__(cls, name: str = "", **options: Any) -> Self:
-        model = super().__new__(cls)
-        model._options = options  # For `with_name`: much is derived from the name.
-        return model
+    def _at(self, domain: str) -> bool:
+        return (self._access.url.hostname or "").endswith(f".{domain}")
 
-    def __init__(
-        self,
-        name: str,
-        *,
-        vendor: str = "openai",
-        api_key: str | None = None,
-        base_url: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        temperature: float | None = None,
-        top_p: float | None = None,
-        max_tokens: int | None = None,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        reasoning_effort: str | None = None,
-        extra_body: Mapping[str, Any] | None = None,
-        native_schema: bool | None = None,
-        proxy: str | bool = True,
-        retries: int = 3,
-        connect_timeout: float = 10.0,
-        first_byte_timeout: float = 300.0,
-        stall_timeout: float = 120.0,
-    ) -> None:
-        if not isinstance(name, str) or not name.strip():
-            raise UsageError("A model needs its name, as in ChatCompletionsModel('gpt-5-mini').")
-        self.name = name
-        self.vendor = vendor
-        access = find_access(vendor, "/chat/completions", api_key=api_key, base_url=base_url)
-        self._missing_key = "" if headers else access.missing_key
-        authorization = {"Authorization": f"Bearer {access.key}"} if access.key else {}
-        self._endpoint = Endpoint(
-            access.url,
-            model=name,
-            headers={**authorization, **(headers or {})},
-            key_setting=access.key_setting,
-            url_setting=access.url_setting,
-            proxy=proxy,
-            retries=retries,
-            connect_timeout=connect_timeout,
-            first_byte_timeout=first_byte_timeout,
-            stall_timeout=stall_timeout,
-        )
-        host = access.url.hostname or ""
-        at_openai = host.endswith((".openai.com", ".openai.azure.com"))
-        if native_schema is None:
-            native_schema = vendor == "ollama" or (
-                host.endswith(".openai.com") and not _NO_SCHEMA_MODE.match(name)
-            )
-        self._native_schema = native_schema
-        self._at_deepseek = vendor == "deepseek" or host.endswith(".deepseek.com")
-        self._at_ollama = vendor == "ollama"
-        # A gateway serves many vendors' models, and a signature is good for one of them only.
-        self._origin = f"chat:{host_of(access.url)}/{name}"
-        settings = {
-            "temperature": temperature,
-            "top_p": top_p,
-            # OpenAI's newer models refuse the old name, and other servers ignore the new one.
-            "max_completion_tokens" if at_openai else "max_tokens": max_tokens,
-            "seed": seed,
-            "stop": stop,
-            "reasoning_effort": reasoning_effort,
-        }
-        given = {key: value for key, value in settings.items() if value is not None}
-        try:
-            self._settings = msgspec.to_builtins({**given, **(extra_body or {})})
-        except TypeError as error:
-            raise UsageError(f"The settings of model {name!r} must be JSON: {error}.") from None
+    def _takes_schema(self) -> bool:
+        at_openai = self._at("openai.com") and not _NO_SCHEMA_MODE.match(self.name)
+        return at_openai or self._access.at_azure or self.vendor == "ollama"
 
-    def __repr__(self) -> str:
-        return f"<ChatCompletionsModel {self.name!r} at {self._endpoint}>"
+    def _fields(self) -> dict[str, str]:
+        same = ("temperature", "top_p", "seed", "stop", "reasoning_effort")
+        # OpenAI's newer models refuse the old name, and other servers ignore the new one.
+        renamed = self._at("openai.com") or self._access.at_azure
+        limit = "max_completion_tokens" if renamed else "max_tokens"
+        return {name: name for name in same} | {"max_tokens": limit}
 
-    def with_name(self, name: str) -> Model:
-        return type(self)(name, **self._options)
+    def _read(self, emit: Emit) -> ChatReader:
+        return ChatReader(self._origin, emit)
 
-    async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
-        if self._missing_key:
-            raise UsageError(f"Model {self.name!r} has no API key. {self._missing_key}")
-        body = self._body(request)
-        response = await self._endpoint.post(body, lambda: ChatReader(self._origin, ctx.emit), ctx)
+    async def _ask(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
+        response = await super()._ask(request, ctx)
         if doubt := self._doubt(request, response):
             ctx.emit(Warned(f"Model {self.name!r} {doubt}"))
         return response
 
-    def _body(self, request: ModelRequest) -> dict[str, Any]:
-        body: dict[str, Any] = {"model": self.name, "messages": self._messages(request)}
-        body["stream"] = self._settings.get("stream", True)
-        if body["stream"]:
+    def _body(self, request: ModelRequest) -> Json:
+        system = [{"role": "system", "content": request.instruction}] if request.instruction else []
+        messages = [*system, *self._messages(request.messages)]
+        body: Json = {"model": self.name, "messages": messages, "stream": True}
+        if self._settings.get("stream", True):
             body["stream_options"] = {"include_usage": True}
-        schema = request.output_schema
         if request.tools:
             body["tools"] = [_tool(tool) for tool in request.tools]
-        elif self._native_schema and schema and schema.get("type") == "object":
-            # Never beside tools: some servers refuse the pair, and others stop calling them.
+        if (schema := request.output_schema) and schema.get("type") == "object":
             named = {"name": "output", "schema": schema}
             body["response_format"] = {"type": "json_schema", "json_schema": named}
-        body.update(self._settings)
-        if not request.tools:
-            # One model serves agents with tools and without, and these are refused on their own.
-            body["tool_choice"] = body["parallel_tool_calls"] = None
-        return {key: value for key, value in body.items() if value is not None}
+        return body
 
-    def _messages(self, request: ModelRequest) -> list[dict[str, Any]]:
-        turns: list[dict[str, Any]] = []
-        if request.instruction:
-            turns.append({"role": "system", "content": request.instruction})
+    def _messages(self, messages: Sequence[Message]) -> list[Json]:
+        turns: list[Json] = []
         names: dict[str, str] = {}
-        for message in request.messages:
-            turn: dict[str, Any] = {"role": message.role, "content": message.text}
+        for message in media_after_results(messages):
+            turn: Json = {"role": message.role, "content": message.text}
             if message.role == "tool":
                 turn["tool_call_id"] = message.call_id
                 if message.call_id in names:
@@ -159,15 +89,21 @@ class ChatCompletionsModel(Model):
                 turn.update(self._assistant_fields(message))
                 for call in turn.get("tool_calls", ()):
                     names[call["id"]] = call["function"]["name"]
+            elif message.media:
+                text = [{"type": "text", "text": message.text}] if message.text else []
+                turn["content"] = [*text, *map(_media, message.media)]
             turns.append(turn)
         return turns
 
-    def _assistant_fields(self, message: Message) -> dict[str, Any]:
+    def _assistant_fields(self, message: Message) -> Json:
         # While it thinks, DeepSeek refuses a turn without this field, even one of another model.
-        fields: dict[str, Any] = {"reasoning_content": ""} if self._at_deepseek else {}
+        at_deepseek = self.vendor == "deepseek" or self._at("deepseek.com")
+        fields: Json = {"reasoning_content": ""} if at_deepseek else {}
         if message.opaque:
             fields.update(message.opaque.get(self._origin, ()))
         extras = fields.pop("calls", ())
+        if not (extras or "extra_content" in fields) and self._at("googleapis.com"):
+            extras = [{"google": {"thought_signature": UNSIGNED}}]
         if message.tool_calls:
             calls = [_call(call) for call in message.tool_calls]
             for call, extra in zip(calls, extras, strict=False):
@@ -183,7 +119,7 @@ class ChatCompletionsModel(Model):
                 "wrote a tool call as text, so it was not run. Its server did not parse the call:"
                 " check the server's tool parser and chat template."
             )
-        if self._at_ollama and (tokens := response.usage.input_tokens):
+        if self.vendor == "ollama" and (tokens := response.usage.input_tokens):
             size = len(request.instruction) + sum(len(each.text) for each in request.messages)
             # Text comes to about four characters a token, so eight means that much is missing.
             if size > 8 * max(tokens, 1000):
@@ -194,13 +130,18 @@ class ChatCompletionsModel(Model):
         return ""
 
 
-def _tool(tool: ToolSpec) -> dict[str, Any]:
+def _tool(tool: ToolSpec) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
 
 
-def _call(call: ToolCall) -> dict[str, Any]:
-    """A past call in a form that no server refuses, whatever the model made up."""
-    name = re.sub(r"[^A-Za-z0-9_-]|^(?=[0-9-]|$)", "_", call.name)[:64]
-    arguments = msgspec.json.encode(call.arguments).decode()
+def _call(call: ToolCall) -> Json:
+    name, arguments = fit_to_send(call).name, msgspec.json.encode(call.arguments).decode()
     return {"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _media(media: Media) -> Json:
+    if is_image(media):
+        return {"type": "image_url", "image_url": {"url": data_url(media)}}
+    file = {"filename": media.name or "file.pdf", "file_data": data_url(media)}
+    return {"type": "file", "file": file}

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from retinue.kernel.events import Event, ReasoningDelta, TextDelta
-from retinue.kernel.messages import ModelResponse, ToolCall, Usage
-from retinue.models.failure import Failure, reported
+from retinue.kernel.events import ReasoningDelta, TextDelta
+from retinue.kernel.messages import ModelResponse, Usage
+from retinue.models.failure import Failure, reported, unfinished
+from retinue.models.hosted import Emit
+from retinue.models.turns import Finish, as_object, parse_call
 
 # Every field is optional, because for each there is a server that leaves it out or sends null.
 
@@ -52,6 +53,7 @@ class _Choice(Struct, gc=False):
 
 class _Details(Struct, gc=False):
     cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
 
 
@@ -83,10 +85,8 @@ class _Call(Struct):
 
 
 _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
-_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
-_Finish = Literal["stop", "length", "refusal", "malformed"]
-_FINISHES: dict[str, _Finish] = {
+_FINISHES: dict[str, Finish] = {
     "length": "length",
     "max_tokens": "length",
     "model_length": "length",
@@ -106,7 +106,7 @@ class ChatReader:
     message under their own names, and under "calls", the `extra_content` of each call.
     """
 
-    def __init__(self, origin: str, emit: Callable[[Event], object]) -> None:
+    def __init__(self, origin: str, emit: Emit) -> None:
         self._origin = origin
         self._emit = emit
         self._text: list[str] = []
@@ -152,18 +152,13 @@ class ChatReader:
         return False
 
     def response(self) -> ModelResponse:
-        if not self._answered:
-            detail = self._unread.decode(errors="replace")
-            raise Failure("sent no reply", detail, retry=True)
-        if not (self._ended or self._finish):
-            raise Failure("ended its stream in the middle of the reply", retry=True)
+        if not (self._answered and (self._ended or self._finish)):
+            raise unfinished(self._answered, self._unread)
         if self._finish in _ABORTS:
             raise Failure("gave up in the middle of the reply", self._finish, retry=True)
-        finish: _Finish = "refusal" if self._refused else _FINISHES.get(self._finish, "stop")
-        calls = [_parse(call) for call in self._calls]
-        if finish == "length" and calls and not "".join(self._calls[-1].pieces).strip():
-            # Cut before its arguments began, which is not the same as having none.
-            calls[-1] = ToolCall(calls[-1].name, raw="")
+        finish: Finish = "refusal" if self._refused else _FINISHES.get(self._finish, "stop")
+        cut = self._calls[-1] if self._calls and finish == "length" else None
+        calls = [parse_call(c.name, "".join(c.pieces), cut=c is cut) for c in self._calls]
         kept = self._kept
         if self._reasoning_field and "reasoning_details" not in kept:
             kept[self._reasoning_field] = "".join(self._reasoning)
@@ -239,20 +234,7 @@ class ChatReader:
         repeated = delta.id and function.name == call.name and not function.arguments
         if not (function.name and call.name) or repeated:
             return call
-        return call if _as_object("".join(call.pieces)) is None else None
-
-
-def _as_object(text: str) -> dict[str, Any] | None:
-    try:
-        return _decode_object(text)
-    except (msgspec.DecodeError, RecursionError):
-        return None
-
-
-def _parse(call: _Call) -> ToolCall:
-    text = "".join(call.pieces)
-    arguments = {} if text.strip() in ("", "null") else _as_object(text)
-    return ToolCall(call.name, raw=text) if arguments is None else ToolCall(call.name, arguments)
+        return call if as_object("".join(call.pieces)) is None else None
 
 
 def _merge_detail(details: list[dict[str, Any]], piece: dict[str, Any]) -> None:
@@ -270,12 +252,15 @@ def _merge_detail(details: list[dict[str, Any]], piece: dict[str, Any]) -> None:
 
 def _count(usage: _Usage) -> Usage:
     prompt = usage.prompt_tokens or 0
+    cache = usage.prompt_tokens_details or _Details()
+    priced = isinstance(usage.cost, int | float) and 0 < usage.cost < 1e9
     return Usage(
         requests=1,
         input_tokens=prompt,
         # Some servers count reasoning in the total alone.
         output_tokens=max(usage.completion_tokens or 0, (usage.total_tokens or 0) - prompt),
-        cached_tokens=(usage.prompt_tokens_details or _Details()).cached_tokens or 0,
+        cached_tokens=cache.cached_tokens or 0,
+        cache_write_tokens=cache.cache_write_tokens or 0,
         reasoning_tokens=(usage.completion_tokens_details or _Details()).reasoning_tokens or 0,
-        cost=float(usage.cost) if isinstance(usage.cost, int | float) else 0.0,
+        cost=float(usage.cost) if priced else 0.0,
     )

@@ -10,20 +10,31 @@ from typing import Any
 
 import msgspec
 
+# Few providers have a code for it, so these are their words.
+_OVERFLOW = re.compile(
+    r"context[_ ](length|size|window|limit)|(prompt|input) is too long|maximum prompt length"
+    r"|input token count.{0,40}exceeds|reduce the length of the messages|range of input length"
+    r"|exceeded model token limit|input tokens exceed|request_too_large",
+    re.I,
+)
 # Waiting cures none of these, whatever status they come with.
 _LASTING = {
-    r"insufficient[_ ](quota|balance|credits)|arrearage|perday|per day": (
+    r"insufficient[_ ](quota|balance|credits)|arrearage|perday|per day|billing_(error|hard_limit)"
+    r"|credit balance|credits are depleted|spend(ing)?[_ ](cap|limit)|api usage limits": (
         "The account is out of credit or over its quota: check its billing and limits."
-    ),
-    r"context[_ ](length|size|window)|prompt is too long": (
-        "The request does not fit the model's context: send less history or shorter tool results,"
-        " or use a model with a larger context."
     ),
     r"jinja|chat[_ ]template|roles must alternate": (
         "The server's chat template refused the conversation: use a model and a template that"
         " support system messages and tools."
     ),
+    r"image input is not supported|support image input|not a multimodal model": (
+        "This model cannot read images: choose one that can, or send text."
+    ),
 }
+# Inside a stream there is no status to say that the request itself is at fault.
+_REQUEST_FAULT = re.compile(
+    r"invalid_(request|prompt|image)|_policy|(authentication|permission|not_found)_error"
+)
 
 
 class Failure(Exception):
@@ -31,7 +42,8 @@ class Failure(Exception):
 
     `fact` completes the sentence "The model ...". `detail` is text from outside, which may hold a
     key and is shown only once redacted. `wait` is the delay that the provider asked for.
-    `malformed` means that the provider rejected its own model's tool call.
+    `malformed` means that the provider rejected its own model's tool call, and `overflow` that
+    the request is too long for the model.
     """
 
     def __init__(
@@ -44,6 +56,7 @@ class Failure(Exception):
         retry: bool = False,
         wait: float | None = None,
         malformed: bool = False,
+        overflow: bool = False,
     ) -> None:
         super().__init__(fact)
         self.fact = fact
@@ -53,6 +66,14 @@ class Failure(Exception):
         self.retry = retry
         self.wait = wait
         self.malformed = malformed
+        self.overflow = overflow
+
+
+def unfinished(began: bool, last: bytes) -> Failure:
+    """A stream ended without its end mark. If no reply `began`, its `last` event may say why."""
+    if began:
+        return Failure("ended its stream in the middle of the reply", retry=True)
+    return Failure("sent no reply", last.decode(errors="replace"), retry=True)
 
 
 def reported(
@@ -68,18 +89,21 @@ def reported(
     if status:
         retry = status in (408, 409, 429) or (status >= 500 and status != 501)
     else:
-        retry = "invalid_request" not in text
+        retry = not _REQUEST_FAULT.search(text)
     if "x-should-retry" in headers:
         retry = headers["x-should-retry"] == "true"
     fix = next((fix for sign, fix in _LASTING.items() if re.search(sign, text, re.I)), "")
+    # A rate limit may speak of tokens too.
+    overflow = not fix and status != 429 and bool(_OVERFLOW.search(text))
     return Failure(
         fact,
         headers.get("location") or _message(error) or text,
         fix=fix,
         status=status,
-        retry=retry and not fix,
+        retry=retry and not (fix or overflow),
         wait=_wait(headers, text),
         malformed=error.get("code") == "tool_use_failed",
+        overflow=overflow,
     )
 
 

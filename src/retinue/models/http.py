@@ -14,7 +14,7 @@ from urllib.parse import SplitResult, urlsplit
 
 import msgspec
 
-from retinue.kernel.errors import ModelError, UsageError
+from retinue.kernel.errors import ContextOverflow, ModelError, UsageError
 from retinue.kernel.events import ModelRetry
 from retinue.kernel.messages import ModelResponse, Usage
 from retinue.models.connections import shared_session
@@ -33,6 +33,8 @@ FIRST_BACKOFF = 0.5
 MAX_BACKOFF = 8.0
 MAX_WAIT = 60.0
 DRAIN_SECONDS = 0.25
+
+_is_ping = re.compile(rb'{\s*"type":\s*"(ping|keepalive)"').match
 
 
 class Reader(Protocol):
@@ -58,7 +60,7 @@ class Endpoint:
     """A URL that streams a model's replies.
 
     `key_setting` and `url_setting` name what the user should change if the key or the URL turns
-    out wrong. Every value in `headers` is treated as a secret.
+    out wrong. Every value in `headers` is treated as a secret, but for an API's version.
     """
 
     def __init__(
@@ -90,7 +92,8 @@ class Endpoint:
         self._stall_timeout = stall_timeout
         self._url = url._replace(netloc=host_of(url), fragment="")
         self._headers = {"content-type": "application/json", "user-agent": "retinue"}
-        self._secrets = list(url_secrets(url))
+        # A long name of a model, in the path, looks like a token.
+        self._secrets = [secret for secret in url_secrets(url) if secret not in model]
         for name, value in headers.items():
             if not isinstance(value, str) or not re.fullmatch(
                 r"[!-9;-~]+:[ -~]*", f"{name}:{value}"
@@ -100,7 +103,8 @@ class Endpoint:
                     f" Check {key_setting} and headers= for a stray character."
                 )
             self._headers[name.lower()] = value
-            self._secrets += [value.removeprefix("Bearer ").removeprefix("Basic ")]
+            if not name.endswith("-version"):
+                self._secrets += [value.removeprefix("Bearer ").removeprefix("Basic ")]
         if url.username is not None:
             self._headers["authorization"] = f"Basic {basic_token(url)}"
 
@@ -131,7 +135,8 @@ class Endpoint:
                 backoff = min(MAX_BACKOFF, FIRST_BACKOFF * 2 ** min(attempts - 1, 10))
                 delay = backoff * random.uniform(0.5, 1)
             if not failure.retry or attempts > self._retries or delay > MAX_WAIT:
-                raise ModelError(self._explain(failure, reason, attempts), status=failure.status)
+                kind = ContextOverflow if failure.overflow else ModelError
+                raise kind(self._explain(failure, reason, attempts), status=failure.status)
             ctx.emit(ModelRetry(f"Model {self._model!r} {reason}", delay))
             await asyncio.sleep(delay)
 
@@ -191,8 +196,8 @@ class Endpoint:
             if size > MAX_STREAM_BYTES:
                 fact = f"sent a reply of more than {MAX_STREAM_BYTES // 2**20} MiB"
                 raise Failure(fact, fix="It may be looping: set max_tokens=.")
-            # Only an event counts as progress. A keep-alive comment says nothing of the model.
-            if events := parser.feed(chunk):
+            # A keep-alive comment or a ping says nothing of the model, so it is no progress.
+            if not all(map(_is_ping, events := parser.feed(chunk))):
                 if self._deliver(events, reader):
                     deadline.reschedule(None)
                     return await _drain(response)
@@ -258,7 +263,10 @@ class Endpoint:
         return " ".join([*sentences, failure.fix or self._advise(failure)])
 
     def _advise(self, failure: Failure) -> str:
-        match failure.status:
+        if failure.overflow:
+            return "The request does not fit the model's context window."
+        # Gemini answers a wrong key with a 400.
+        match 401 if "API key not valid" in failure.detail else failure.status:
             case 401:
                 return f"The key is missing, wrong or revoked: check {self._key_setting}."
             case 402:

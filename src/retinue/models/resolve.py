@@ -7,9 +7,18 @@ import re
 
 from retinue.kernel.errors import UsageError, choices
 from retinue.kernel.model import Model
+from retinue.models.anthropic import AnthropicModel
 from retinue.models.chat import ChatCompletionsModel
+from retinue.models.gemini import GeminiModel
+from retinue.models.hosted import HostedModel
+from retinue.models.responses import OpenAIResponsesModel
 from retinue.models.vendors import VENDORS
 
+_PROTOCOLS: dict[str, type[HostedModel]] = {
+    "anthropic": AnthropicModel,
+    "gemini": GeminiModel,
+    "openai-responses": OpenAIResponsesModel,
+}
 # A colon does not always follow a vendor: "qwen3:8b", "mistral:latest", "ft:gpt-4.1:acme::x".
 _NAME_WITH_COLON = re.compile(r"ft:|[^:]*[\d/.][^:]*:|[^:]+:(\d|latest$)")
 
@@ -35,13 +44,17 @@ def resolve(spec: str | None) -> Model:
     if prefix in VENDORS:
         if not name:
             raise UsageError(f"{spec!r} names a vendor and no model. Write it as {prefix}:NAME.")
-        return ChatCompletionsModel(name, vendor=prefix)
+        return _hosted(prefix, name)
     if colon and not _NAME_WITH_COLON.match(spec):
         raise UsageError(
             f"There is no model vendor {prefix!r}. {choices(prefix, [*VENDORS, 'local'])}"
             f" For a model of that name at OPENAI_BASE_URL, write openai:{spec}."
         )
-    return ChatCompletionsModel(spec, vendor=_vendor_of(spec))
+    return _hosted(_vendor_of(spec), spec)
+
+
+def _hosted(vendor: str, name: str) -> Model:
+    return _PROTOCOLS.get(vendor, ChatCompletionsModel)(name, vendor=vendor)
 
 
 def _vendor_of(name: str) -> str:
