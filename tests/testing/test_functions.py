@@ -90,7 +90,8 @@ def test_unreached_alone_is_healthy():
 
 
 def test_an_error_has_its_traceback():
-    assert "in <lambda>" in run_multiagent(lambda: 1 / 0).traceback
+    lines = run_multiagent(lambda: 1 / 0).traceback.splitlines()
+    assert lines[1].endswith("in <lambda>")
 
 
 def test_any_output_can_be_saved():

@@ -11,7 +11,7 @@ from typing import Any
 from retinue.analysis.messages import delegation, last_said
 from retinue.kernel import model
 from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import as_text, plain
+from retinue.kernel.data import as_text, clean, plain
 from retinue.kernel.errors import ToolError, UsageError, choices
 from retinue.kernel.messages import Message, ModelRequest, ToolCall, ToolSpec
 from retinue.kernel.threads import invoke
@@ -84,7 +84,7 @@ def _members(ctx: InvocationContext) -> Mapping[str, Any]:
 
 
 async def _delegate(ctx: InvocationContext, to: str, message: Any) -> str:
-    members, to, text = _members(ctx), str(to), as_text(plain(message, lenient=True))
+    members, to, text = _members(ctx), clean(str(to)), as_text(plain(message, lenient=True))
     if to in members:
         return (await ctx.call(members[to], text)).text
     refusal = f"There is no agent {to!r}. {choices(to, members)}"

@@ -17,6 +17,8 @@ from retinue.testing.watch import Seen
 if TYPE_CHECKING:
     from retinue.testing.system import Trial
 
+_PLUMBING = ("retinue.", "asyncio.", "concurrent.")
+
 
 def judge(trial: Trial) -> SystemReport:
     test, result, messages = trial.test, trial.result, _messages(trial)
@@ -60,9 +62,12 @@ def _reason(failure: BaseException) -> str:
 def _traceback(failure: BaseException | None) -> str | None:
     """Where the system's own code failed. Retinue's refusals say all in their message."""
     cause = failure.__cause__ if isinstance(failure, AgentError) else failure
-    if cause is None or cause.__traceback__ is None or isinstance(cause, RetinueError):
+    if cause is None or isinstance(cause, RetinueError):
         return None
-    return clean("".join(traceback.format_exception(cause)))
+    place = cause.__traceback__
+    while place and place.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        place = place.tb_next
+    return clean("".join(traceback.format_exception(type(cause), cause, place))) if place else None
 
 
 def _messages(trial: Trial) -> list[AgentMessage]:
@@ -77,7 +82,8 @@ def _messages(trial: Trial) -> list[AgentMessage]:
             placed += [(seen.position + 0.5, message) for message in _inner(trial, seen, found)]
             continue
         for message in found:
-            calls += not message.unknown
+            # An unknown name starts no call, but one that ended the run comes after all else.
+            calls += not message.unknown or (message is found[-1] and bool(trial.failure))
             if (message.frm, message.to) != ("user", root) or root in trial.test.crew:
                 placed.append((calls, message))
     return [message for _, message in sorted(placed, key=lambda pair: pair[0])]
