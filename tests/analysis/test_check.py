@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from pydantic import TypeAdapter
 
 from retinue import (
     END,
@@ -152,7 +153,7 @@ def test_code_that_computes_its_keys_leaves_no_certainty():
         ctx.state.update(ctx.deps)
 
     def count(ctx):
-        ctx.state["count"] = 1
+        ctx.state["count"] = TypeAdapter(int).validate_python("1")
 
     for fn, severity in (load, "warning"), (count, "error"):
         system = chain(writer(), FunctionAgent(fn), reader("{drafts}"))

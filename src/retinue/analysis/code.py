@@ -19,7 +19,7 @@ from typing import Any
 
 from retinue.kernel.agent import BaseAgent
 
-STANDARD = os.path.dirname(os.__file__)
+STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 MAX_OBJECTS = 2000  # Followed from the code of one agent.
 
 
@@ -40,6 +40,7 @@ def read_code(things: Iterable[object]) -> Code:
     """Read `things`: functions, classes, their instances, and collections of these."""
     code, waiting = Code(), deque(things)
     seen: dict[int, object] = {}
+    own = set(map(_package, waiting))
     while waiting and len(seen) < MAX_OBJECTS:
         thing = waiting.popleft()
         if id(thing) in seen:
@@ -50,6 +51,8 @@ def read_code(things: Iterable[object]) -> Code:
             code.texts.add(str.__str__(thing))
         elif issubclass(type(thing), BaseAgent):
             code.agents.append(thing)  # type: ignore[arg-type]
+        elif (package := _package(thing)) not in own and "-packages" in _file(package):
+            continue  # An installed library spells many words, and knows none of the user's keys.
         elif type(thing) is FunctionType:
             waiting += _read_function(thing, code)
         else:
@@ -60,12 +63,22 @@ def read_code(things: Iterable[object]) -> Code:
 
 def is_users(thing: object) -> bool:
     """Whether a function or class comes from neither Retinue nor the standard library."""
-    package = str(getattr(thing, "__module__", "")).partition(".")[0]
-    if package == "retinue":
-        return False
+    package = _package(thing)
     # A user's file may be named as a standard module is, such as queue.py.
-    file = getattr(sys.modules.get(package), "__file__", None) or STANDARD
-    return package not in sys.stdlib_module_names or not file.startswith(STANDARD)
+    standard = package in sys.stdlib_module_names and _file(package).startswith(STANDARD)
+    return package != "retinue" and not standard
+
+
+def _package(thing: Any) -> str:
+    while type(thing) in (partial, MethodType):
+        thing = thing.func if type(thing) is partial else thing.__func__
+    defined = thing if issubclass(type(thing), FunctionType | type) else type(thing)
+    return str(defined.__module__).partition(".")[0]
+
+
+def _file(package: str) -> str:
+    """Where a package was loaded from. A built-in one counts as in the standard library."""
+    return getattr(sys.modules.get(package), "__file__", None) or STANDARD
 
 
 def _read_function(fn: FunctionType, code: Code) -> Iterator[object]:

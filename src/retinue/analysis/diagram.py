@@ -112,6 +112,8 @@ def _details(part: Part) -> Iterator[str]:
         yield f"starts at {_targets(part, START)}"
     if tools := [tool.name for tool in part.tools if not tool.agents]:
         yield f"tools: {', '.join(tools)}"
+    if servers := [toolset.name for toolset in getattr(agent, "toolsets", ())]:
+        yield f"tools from: {', '.join(servers)}"
     if agent.output_key:
         yield f"writes {agent.output_key}"
 

@@ -91,14 +91,14 @@ def chaos(
 
 def _lines(report: ChaosReport, commands: Mapping[str, str]) -> Iterator[str]:
     for found in report.findings:
-        yield glimpse(f"{'BROKEN' if found.breaks else 'look'}: {found.what}: {found.effect}")
+        yield glimpse(f"{'BROKEN' if found.breaks else 'warning'}: {found.what}: {found.effect}")
         if found.effect == "swallowed":
             yield "  The run gave its usual answer, and tried nothing again."
         yield from contrast(found.before, found.after, ("usually", "now    "))
         yield f"  reproduce: {commands[found.fault]}"
     effects = Counter(result.effect for result in report.results)
     if effects["not judged"]:
-        yield "note: a fault is not judged if, for one, it leads to a call that is not recorded"
+        yield "note: not judged are faults that led where the recording or the personas do not go"
     tally = ", ".join(f"{number} {effect}" for effect, number in effects.most_common())
     yield count(len(report.results), "fault") + (f": {tally}" if tally else "")
 

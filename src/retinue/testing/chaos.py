@@ -86,6 +86,8 @@ def run_chaos(
     check_counts(max_faults=max_faults)
     chaos = Chaos(Bench(orchestrator, counterparties, rebuild, options), seed, strict)
     wanted = [faults] if isinstance(faults, str) else list(faults)
+    if rebuild is None and "crash" in wanted:
+        raise UsageError("A crash needs a new copy of the system. Give rebuild=, or try 'outage'.")
     return chaos.run(wanted, max_faults)
 
 
@@ -104,8 +106,9 @@ class Chaos:
         sound = baseline.healthy
         if sound:
             again = wait_for(bench.trial(Saboteur()).run)
-            self.notes += bench.calibrate(baseline, again)
-            if not (sound := again.healthy):
+            if sound := again.healthy:
+                self.notes += bench.calibrate(baseline, again)
+            else:
                 self.notes.append(f"a second undisturbed run was broken:\n{again}")
         if sound:
             crashes, others = self._crashes(trial, store), sorted(self.usual.faults)

@@ -136,6 +136,7 @@ class Saboteur(Steady):
         model = ScriptedModel([error if fails else cut.replace(finish="length"), known])
         swap_model(ctx, model)
         response = await call_next(request)
+        self.struck = bool(model.requests)  # A filter, or a summary's own model, may have answered.
         if len(model.requests) < 2:
             return response
         self.calls["model", ctx.agent.name] += 1  # A filter has asked again.

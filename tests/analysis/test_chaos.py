@@ -1,0 +1,242 @@
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from uuid import uuid4
+
+import pytest
+
+from retinue import (
+    AgentError,
+    Allow,
+    BaseFilter,
+    ChainAgent,
+    FunctionAgent,
+    FunctionTool,
+    LlmAgent,
+    ModelError,
+    ParallelAgent,
+    Runner,
+    UsageError,
+)
+from retinue.testing import FunctionModel, ScriptedModel, call, delegate
+from retinue.testing.chaos import run_chaos
+from tests.analysis.command import again, retinue
+
+
+def effects(report):
+    return {result.fault: result.effect for result in report.results}
+
+
+def says(name, text="Fine", **options):
+    return LlmAgent(name, model=FunctionModel(lambda request: text), **options)
+
+
+def test_a_crash_at_every_write_repeats_no_effect():
+    paid = []
+
+    def pay(tool_context) -> str:
+        paid.append(tool_context.idempotency_key)
+        return "Paid"
+
+    def build():
+        tool = FunctionTool(pay, requires_approval=True)
+        return LlmAgent("till", model=ScriptedModel([call("pay"), "Thanks"]), tools=[tool])
+
+    report = run_chaos(
+        build(),
+        rebuild=build,
+        faults="crash",
+        decide=lambda p: Allow() if p.kind == "approval" else None,
+    )
+    assert effects(report) == {
+        "crash:start:run:1": "survived",
+        "crash:end:0.0:1": "survived",
+        "crash:ask:0.1:1": "survived",
+        "crash:end:run:1": "survived",
+        "crash:resumption:run:1": "survived",
+        "crash:start:0.1:1": "survived",
+        "crash:end:0.1:1": "in doubt",
+        "crash:end:0.2:1": "survived",
+        "crash:end:0:1": "survived",
+        "crash:end:run:2": "survived",
+    }
+    assert report.healthy
+    assert len(set(paid)) == len(paid) == len(report.results) + 2
+
+
+def test_every_turn_is_crashed():
+    report = run_chaos(says("echo"), input=["One", "Two"], faults="outage")
+    assert set(effects(report).values()) == {"survived"}
+    assert "outage:end:0.0:2" in effects(report)
+
+
+def test_a_request_that_a_crash_changes_is_a_finding():
+    def build():
+        kept = []
+        note = FunctionAgent(lambda ctx: kept.append("tea"), name="note")
+        model = ScriptedModel(["Tea it is"])
+        waiter = LlmAgent("waiter", model=model, instruction=lambda ctx: f"Bring {kept}")
+        return ChainAgent("cafe", sub_agents=[note, waiter])
+
+    (found,) = run_chaos(build(), rebuild=build, faults="crash").findings
+    assert found.breaks and found.after["error"].startswith("ReplayMiss")
+
+
+def test_a_miss_after_a_fault_is_not_judged():
+    def look() -> str:
+        return "Sunny"
+
+    agent = LlmAgent("forecast", model=ScriptedModel([call("look"), "Sunny"]), tools=[look])
+    report = run_chaos(agent, faults="tool-error", strict=True)
+    assert effects(report) == {"tool-error:look:1": "not judged"}
+    assert report.healthy
+
+
+class Catching(BaseFilter):
+    def __init__(self, instead):
+        self.instead = instead
+
+    async def model(self, ctx, request, call_next):
+        try:
+            return await call_next(request)
+        except ModelError as error:
+            return await call_next(request) if self.instead is None else self.instead.format(error)
+
+
+@pytest.mark.parametrize(
+    ("filters", "effect", "breaks"),
+    [
+        ([], "failed", False),
+        ([Catching(None)], "recovered", False),
+        ([Catching("Sorry: {}")], "reported", False),
+        ([Catching("Try later")], "changed", False),
+        ([Catching("Fine")], "swallowed", True),
+    ],
+)
+def test_what_becomes_of_a_model_error(filters, effect, breaks):
+    agent = says("nurse", filters=filters)
+    (result,) = run_chaos(agent, faults="model-error").results
+    assert (result.effect, result.breaks) == (effect, breaks)
+    strict = run_chaos(agent, faults="model-error", strict=True)
+    assert strict.healthy is (effect not in ("changed", "swallowed"))
+
+
+def test_a_fault_that_never_reaches_the_model_is_not_judged():
+    class Cached(BaseFilter):
+        async def model(self, ctx, request, call_next):
+            return "Fine"
+
+    report = run_chaos(says("nurse", filters=[Cached()]), faults="model-error")
+    assert effects(report) == {"model-error:nurse:1": "not judged"}
+
+
+def test_agent_code_that_tries_again_has_recovered():
+    async def insist(ctx):
+        try:
+            return await ctx.call("nurse", "Well?")
+        except AgentError:
+            return await ctx.call("nurse", "Well?")
+
+    nurse = LlmAgent("nurse", model=ScriptedModel(["Fine"]))
+    report = run_chaos(FunctionAgent(insist, sub_agents=[nurse]), faults="model-error")
+    assert effects(report) == {"model-error:nurse:1": "recovered"}
+
+
+def test_the_seed_decides_the_cut_and_the_sample():
+    text = "A long enough answer to be cut in many places"
+    panel = ParallelAgent("panel", sub_agents=[says(name, text) for name in "abc"])
+
+    def tried(seed):
+        report = run_chaos(panel, faults=["cut-stream", "garbage"], max_faults=4, seed=seed)
+        assert report.notes == [f"tried 4 of 6 faults, picked by seed {seed}"]
+        return report.results
+
+    assert tried(1) == tried(1) != tried(2)
+    (cut,) = run_chaos(panel, faults="cut-stream:b@0.1:1").results
+    assert text.startswith(cut.after["output"]["b"]) and cut.after["output"]["b"] != text
+
+
+def test_what_differs_from_run_to_run_is_left_out():
+    async def stamp(ctx):
+        ctx.state["id"] = await ctx.step("id", uuid4, idempotent=True)
+        return "Stamped"
+
+    report = run_chaos(FunctionAgent(stamp))
+    assert set(effects(report).values()) == {"survived"}
+    assert report.notes == ["not compared, as it differs between two like runs: state 'id'"]
+
+
+def test_a_test_that_cannot_be_repeated_is_broken():
+    stock = ["last one"]
+    report = run_chaos(FunctionAgent(lambda ctx: stock.pop(), name="shop"))
+    assert (report.verdict, report.results) == ("broken", [])
+    assert "IndexError" in report.notes[0]
+
+
+def test_a_function_with_threads_or_runs_of_its_own_raises_no_false_alarm():
+    def threads():
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(delegate, "abc", "xyz"))
+
+    def runs():
+        return Runner(LlmAgent("a")).run_sync("Hello").text
+
+    crew = {name: {"script": [name]} for name in "abc"}
+    assert run_chaos(threads, crew).healthy
+    report = run_chaos(runs, crew)
+    assert effects(report) == {"empty:a:1": "changed", "garbage:a:1": "changed"}
+    assert report.notes[0].startswith("no crashes")
+
+
+def test_bad_options():
+    with pytest.raises(UsageError, match="Did you mean 'tool-error'"):
+        run_chaos(says("a"), faults=["tool_error"])
+    with pytest.raises(UsageError, match="Give rebuild="):
+        run_chaos(says("a"), faults="crash")
+    with pytest.raises(UsageError, match="max_faults is -1"):
+        run_chaos(says("a"), max_faults=-1)
+
+
+SYSTEM = """
+from retinue import ChainAgent, FunctionAgent
+from chaos_till import till
+
+def count(ctx):
+    till.append(ctx.message)
+
+agent = ChainAgent("shop", sub_agents=[
+    FunctionAgent(count), FunctionAgent(lambda ctx: repr(till), name="it's $(late)")
+])
+"""
+
+
+def test_the_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chaos_till.py").write_text("till = []")
+    (tmp_path / "my shop.py").write_text(SYSTEM)
+    ran = retinue(
+        "chaos", "--agent", "my shop.py", "-i", "--a\n\x1b[2J'", "--out", "out/report.json"
+    )
+    assert ran.code == 9
+    assert ran.err.startswith("chaos: function tools really run")
+    assert all(line.isprintable() for line in ran.out.split("\n"))
+
+    saved = json.loads((tmp_path / "out/report.json").read_text())
+    assert saved["notes"] == []  # The module that it imports began afresh in each run.
+    printed = [
+        line.partition("reproduce: ")[2] for line in ran.out.split("\n") if "reproduce" in line
+    ]
+    assert len(printed) == 4
+    for command in printed:
+        del sys.modules["chaos_till"]  # A new process would not have it.
+        (result,) = again(command, "--json").json()["results"]
+        assert result in saved["results"]
+
+
+def test_a_run_that_is_broken_anyway_is_not_disturbed(tmp_path):
+    (path := tmp_path / "live.py").write_text("from retinue import LlmAgent\nagent = LlmAgent('a')")
+    ran = retinue("chaos", "--orchestrator", path)
+    assert ran.code == 9
+    assert "left alone\nchaos:   error: ReplayMiss" in ran.out
+    assert ran.out.endswith("0 faults -> BROKEN\n")
+    assert retinue("chaos", "--orchestrator", path, "--recording", tmp_path / "none").code == 2
