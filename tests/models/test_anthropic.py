@@ -116,6 +116,14 @@ async def test_a_server_that_does_not_stream_is_understood():
     assert (response.text, response.finish) == ("Hi", "length")
 
 
+async def test_a_call_may_come_whole_in_the_first_event_and_be_repeated_in_deltas():
+    use = {"type": "tool_use", "id": "toolu_7", "name": "a", "input": {"x": 1}}
+    start, stop = typed("message_start", message={"content": [use]}), typed("message_stop")
+    again = typed("content_block_delta", index=0, delta={"partial_json": '{"x": 1}'})
+    for body in (start + stop, start + again + stop):
+        assert (await answer(Raw(body))).tool_calls == (call("a", x=1),)
+
+
 class Stop(BaseModel):
     nights: int = Field(ge=1)
 

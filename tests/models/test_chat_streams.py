@@ -116,6 +116,7 @@ async def test_an_absurd_cost_is_passed_over():
         (Say(), "stop"),
         (Say("Hi", finish="length"), "length"),
         (Say(finish="content_filter"), "refusal"),
+        (Say(finish="content_filter: RECITATION"), "refusal"),
         (stream(delta("stop", refusal="No.")), "refusal"),
         (Say(finish="MALFORMED_FUNCTION_CALL"), "malformed"),
         (error(400, "Bad call", code="tool_use_failed"), "malformed"),

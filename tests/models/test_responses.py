@@ -105,6 +105,11 @@ async def test_the_text_is_found_and_emitted_once_wherever_it_comes(reply):
     assert [(await answer(reply, events=events)).text] == events.texts("text_delta") == ["Hi"]
 
 
+async def test_a_reply_that_used_every_token_was_cut_whatever_the_server_says():
+    reply = Say("Half", output_tokens=20)
+    assert [(await answer(reply, max_tokens=n)).finish for n in (20, 21)] == ["length", "stop"]
+
+
 async def test_a_refusal_and_a_call_that_never_finished():
     refused = await answer(stream(message(refusal="No.")))
     assert (refused.finish, refused.text) == ("refusal", "No.")

@@ -106,7 +106,7 @@ class AnthropicReader:
             case "content_block_start" if event.content_block:
                 self._open(event.index, event.content_block)
             case "message_start" if isinstance(event.message, _Event):
-                self._count(event.message.usage)
+                self._begin(event.message)
             case "message_delta":
                 self._count(event.usage)
                 if event.delta and event.delta.stop_reason:
@@ -114,9 +114,7 @@ class AnthropicReader:
             case "message_stop":
                 self._ended = True
             case "message":  # The server did not stream.
-                for index, block in enumerate(event.content or ()):
-                    self._open(index, block)
-                self._count(event.usage)
+                self._begin(event)
                 self._stop = msgspec.json.decode(payload, type=_Fields)
                 self._ended = True
         return self._ended
@@ -141,6 +139,8 @@ class AnthropicReader:
         for block in self._blocks:
             start, head, joined = block.start, block.head, "".join(block.pieces)
             cut = self._stop.stop_reason == "max_tokens" and block is self._blocks[-1]
+            if not joined and start.get("input"):
+                joined = msgspec.json.encode(start["input"]).decode()
             if head.type == "text":
                 pieces.append((joined, {}))
             elif head.type == "tool_use":
@@ -158,12 +158,15 @@ class AnthropicReader:
                 pieces.append((None, start | streamed))
         return pieces
 
+    def _begin(self, message: _Event) -> None:
+        for index, block in enumerate(message.content or ()):
+            self._open(index, block)
+        self._count(message.usage)
+
     def _open(self, index: int | None, start: Json) -> None:
         block = self._by_index[index] = _Block(start, msgspec.convert(start, _Fields))
         self._blocks.append(block)
         self._add(block, block.head)
-        if start.get("input"):
-            block.pieces.append(msgspec.json.encode(start["input"]).decode())
 
     def _add(self, block: _Block, delta: _Fields) -> None:
         if delta.text and block.head.type == "text":

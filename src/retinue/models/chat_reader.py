@@ -90,11 +90,15 @@ _FINISHES: dict[str, Finish] = {
     "length": "length",
     "max_tokens": "length",
     "model_length": "length",
+    "model_context_window_exceeded": "length",
     "content_filter": "refusal",
     "refusal": "refusal",
     "safety": "refusal",
     "sensitive": "refusal",
+    "recitation": "refusal",
+    "prohibited_content": "refusal",
     "malformed_function_call": "malformed",
+    "function_call_filter": "malformed",
 }
 _ABORTS = ("error", "abort", "network_error", "insufficient_system_resource")
 
@@ -148,7 +152,8 @@ class ChatReader:
             self._add(choice.message)
             self._ended = True
         if choice.finish_reason:
-            self._finish = choice.finish_reason.lower()
+            # Gemini's compatible endpoint adds its own reason, after a colon.
+            self._finish = choice.finish_reason.lower().partition(":")[0]
         return False
 
     def response(self) -> ModelResponse:

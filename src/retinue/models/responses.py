@@ -37,7 +37,7 @@ class OpenAIResponsesModel(HostedModel):
         return same | {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
 
     def _read(self, emit: Emit) -> ResponsesReader:
-        return ResponsesReader(self._origin, emit)
+        return ResponsesReader(self._origin, emit, limit=self._settings.get("max_output_tokens"))
 
     async def _ask(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
         try:

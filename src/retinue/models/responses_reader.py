@@ -69,7 +69,8 @@ _ENDS = ("response.completed", "response.incomplete", "response.failed")
 class ResponsesReader:
     """Builds one response. Deltas are only emitted, since the finished item repeats them."""
 
-    def __init__(self, origin: str, emit: Emit) -> None:
+    def __init__(self, origin: str, emit: Emit, *, limit: int | None) -> None:
+        self._limit = limit
         self._origin = origin
         self._emit = emit
         self._text: list[str] = []
@@ -117,7 +118,10 @@ class ResponsesReader:
             self._emit(TextDelta(text))
 
     def _end(self, status: str, final: _Response) -> ModelResponse:
-        finish = _finish(final.status or status if status == "completed" else status, final)
+        finish = _finish((final.status or status) if status == "completed" else status, final)
+        usage = _count(final.usage or _Usage())
+        if finish == "stop" and usage.output_tokens == self._limit:
+            finish = "length"  # llama.cpp calls every reply complete.
         # The last event repeats the items, and may hold one that was cut before its own end.
         items = max(self._items, final.output or [], key=len)
         # An id ties an item to its reasoning, and nothing is stored for an id alone to find.
@@ -136,7 +140,6 @@ class ResponsesReader:
         # A call that began and never finished must not pass for a reply without calls.
         ended = sum(isinstance(content, ToolCall) for content, _ in pieces)
         pieces += [(ToolCall(name, raw=""), {}) for name in self._begun[ended:]]
-        usage = _count(final.usage or _Usage())
         return assemble(self._origin, pieces, usage, "refusal" if self._refused else finish)
 
     def _piece(self, raw: Json, *, linked: bool, cut: bool) -> Piece:
