@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from retinue.testing.chaos_faults import KINDS
 from tests.analysis.command import retinue
 from tests.provider import Provider
 from tests.test_docs import try_the_first_tool
@@ -23,7 +24,9 @@ def test_an_agent(path, tmp_path, monkeypatch):
     assert ran.code == 0, ran.out + ran.err
     assert ran.out.endswith("which is all -> HEALTHY\n")
 
-    ran = retinue("chaos", *flags, "--recording", "run.jsonl")
+    # An outage is a crash that keeps the globals, and no example changes one.
+    kinds = [f"--fault={kind}" for kind in KINDS if kind != "outage"]
+    ran = retinue("chaos", *flags, *kinds, "--recording", "run.jsonl")
     assert ran.code == 0, ran.out + ran.err
     assert "survived" in ran.out
 

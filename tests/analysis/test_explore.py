@@ -15,7 +15,10 @@ def panel(agents, name="panel", **options):
 
 
 def noting(log, names):
-    return [FunctionAgent(lambda ctx: log.append(ctx.agent.name), name=name) for name in names]
+    async def note(ctx):
+        log.append(ctx.agent.name)
+
+    return [FunctionAgent(note, name=name) for name in names]
 
 
 def orders_of(build, **options):
