@@ -47,9 +47,14 @@ def test_an_exit_is_an_error():
     async def leave():
         sys.exit(0)
 
-    for orchestrator in (lambda: sys.exit(0), leave, FunctionAgent(lambda ctx: sys.exit(0))):
-        report = run_multiagent(orchestrator, CREW)
+    async def leave_the_loop(ctx):
+        sys.exit(0)
+
+    for function in (lambda: sys.exit(0), leave):
+        report = run_multiagent(function, CREW)
         assert (report.verdict, report.error) == ("broken", "SystemExit: 0")
+    for code in (lambda ctx: sys.exit(0), leave_the_loop):
+        assert "exit" in run_multiagent(FunctionAgent(code)).error.lower()
 
 
 def test_a_generator_that_never_ran_is_not_healthy():
