@@ -51,7 +51,7 @@ from retinue.kernel.messages import (
 )
 from retinue.kernel.model import Model
 from retinue.kernel.pending import Allow, Answer, Deny, Pending, Retry
-from retinue.models import ChatCompletionsModel
+from retinue.models import AnthropicModel, ChatCompletionsModel, GeminiModel, OpenAIResponsesModel
 from retinue.models.wrappers import Fallback, Priced, Throttled
 from retinue.runner import Runner, RunResult, RunStream, Tracing
 from retinue.sessions import Session, SessionService
@@ -75,6 +75,7 @@ __all__ = [
     "AgentTool",
     "Allow",
     "Answer",
+    "AnthropicModel",
     "BaseAgent",
     "BaseFilter",
     "BaseTool",
@@ -88,6 +89,7 @@ __all__ = [
     "Fallback",
     "FunctionAgent",
     "FunctionTool",
+    "GeminiModel",
     "InvocationContext",
     "LimitExceeded",
     "Limits",
@@ -99,6 +101,7 @@ __all__ = [
     "ModelError",
     "ModelRequest",
     "ModelResponse",
+    "OpenAIResponsesModel",
     "ParallelAgent",
     "Pending",
     "Permission",

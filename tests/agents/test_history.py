@@ -82,9 +82,7 @@ def small_window(most):
     return FunctionModel(answer)
 
 
-@pytest.mark.parametrize(
-    "history", [Window(99), lambda messages: messages, Summary(model=FunctionModel(lambda r: "S"))]
-)
+@pytest.mark.parametrize("history", [Window(99), list, Summary(model=FunctionModel(lambda r: "S"))])
 async def test_a_request_that_overflows_is_shortened_by_the_history(history):
     runner = Runner(agent := LlmAgent("a", model=small_window(5), history=history))
     for number in range(8):

@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from retinue.cli import chat, output, resume, run, sessions
+from retinue.cli import (
+    chaos,
+    chat,
+    check,
+    diff,
+    explore,
+    graph,
+    mcp,
+    multiagent,
+    output,
+    resume,
+    run,
+    sessions,
+)
 from retinue.cli.errors import report, reporting
 
 app = typer.Typer(
@@ -21,6 +34,13 @@ app.command()(run.run)
 app.command()(chat.chat)
 app.command()(resume.resume)
 app.add_typer(sessions.app, name="sessions")
+sessions.app.command()(diff.diff)
+app.command()(check.check)
+app.command()(graph.graph)
+multiagent.register(app)
+app.command()(chaos.chaos)
+app.command()(explore.explore)
+app.command("mcp")(mcp.serve)
 
 
 def _show_version(wanted: bool) -> None:
@@ -39,7 +59,7 @@ def _retinue(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Run, pause and resume systems of LLM agents."""
+    """Run, pause, resume and test systems of LLM agents."""
 
 
 def main() -> None:

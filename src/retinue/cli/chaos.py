@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
-from typer import Context, Exit, Option, Typer
+from typer import Context, Exit, Option
 
 from retinue.cli import multiagent, options, output
 from retinue.cli.diff import contrast
-from retinue.cli.errors import _LIBRARIES, reporting
+from retinue.cli.errors import LIBRARIES, reporting
 from retinue.cli.text import command, count, glimpse, safe
 
 if TYPE_CHECKING:
@@ -28,10 +28,6 @@ TEST = (
     *("orchestrator", "counterparties", "input", "expect", "recording", "live", "real"),
     *("approve", "timeout", "model", "limit"),
 )
-
-
-def register(app: Typer) -> None:
-    app.command()(chaos)
 
 
 def chaos(
@@ -168,7 +164,7 @@ class Setup:
         for name in set(sys.modules) - self._modules:
             file = str(getattr(sys.modules[name], "__file__", None) or "")
             package = name.partition(".")[0]
-            installed = package == "retinue" or file.startswith(_LIBRARIES) or "-packages" in file
+            installed = package == "retinue" or file.startswith(LIBRARIES) or "-packages" in file
             if file.endswith(".py") and (package == own or not installed):
                 del sys.modules[name]
         sys.path[:] = self._path

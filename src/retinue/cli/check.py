@@ -5,18 +5,13 @@ from __future__ import annotations
 import sys
 from typing import Annotated
 
-from typer import Exit, Option, Typer
+from typer import Exit, Option
 
-from retinue.cli import diff, files, options, output, sessions
+from retinue.cli import files, options, output
 from retinue.cli.errors import FAILED, reporting
 from retinue.cli.loading import load_agent
 from retinue.cli.text import command, count, safe
 from retinue.kernel.agent import BaseAgent
-
-
-def register(app: Typer) -> None:
-    app.command()(check)
-    sessions.app.command()(diff.diff)
 
 
 def check(

@@ -41,7 +41,7 @@ def diff(
         ]
 
     with reporting(as_json, debug):
-        first, second = sessions._using(options.existing(db), export)
+        first, second = sessions.with_service(options.existing(db), export)
         found = analysis.diff(first, second, run_a=run_a, run_b=run_b)
         if as_json:
             output.write_json({"same": found is None, "difference": found})

@@ -29,7 +29,7 @@ _IN_FLAGS = {
     r"Pass the user_id that made it": "Pass the --user that made it",
     r"the app name and the store; sessions in memory end with their process": "--app and --db",
 }
-_LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
 class Interrupted(RetinueError):
@@ -83,7 +83,7 @@ def origin(error: BaseException) -> str:
     """The innermost line of the user's own code that `error` passed, as " (FILE, line N)"."""
     package = f"{Path(__file__).parents[1]}{os.sep}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith((package, *_LIBRARIES)):
+        if not frame.filename.startswith((package, *LIBRARIES)):
             return f" ({frame.filename}, line {frame.lineno})"
     return ""
 

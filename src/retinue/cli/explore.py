@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
-from typer import Context, Option, Typer
+from typer import Context, Option
 
 from retinue.cli import multiagent, options
 from retinue.cli.chaos import Seed, repeating
@@ -16,10 +16,6 @@ from retinue.cli.text import count, glimpse
 
 if TYPE_CHECKING:
     from retinue.testing.explore import ExploreReport
-
-
-def register(app: Typer) -> None:
-    app.command()(explore)
 
 
 def explore(

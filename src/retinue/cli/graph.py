@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Option
 
 from retinue.cli import files, options, output
 from retinue.cli.errors import reporting
@@ -12,10 +12,6 @@ from retinue.cli.loading import load_agent
 from retinue.kernel.errors import UsageError, choices
 
 FORMATS = ("tree", "mermaid", "dot")
-
-
-def register(app: Typer) -> None:
-    app.command()(graph)
 
 
 def graph(

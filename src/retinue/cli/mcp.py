@@ -11,8 +11,6 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, TextIO
 
-import typer
-
 from retinue.cli import files, options, output, pauses
 from retinue.cli.errors import reporting
 from retinue.cli.loading import load_agent
@@ -40,10 +38,6 @@ PARAMETERS = {
     "required": ["message"],
     "additionalProperties": False,
 }
-
-
-def register(app: typer.Typer) -> None:
-    app.command("mcp")(serve)
 
 
 def serve(

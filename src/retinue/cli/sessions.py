@@ -47,7 +47,7 @@ def list_(
         return await select(app_name=app, user_id=user, after=after, limit=limit)
 
     with reporting(as_json, debug):
-        found = _using(options.existing(db), find)
+        found = with_service(options.existing(db), find)
         if as_json:
             for session in found:
                 output.write_json(_summary(session))
@@ -73,7 +73,7 @@ def show(
         return await service.get_session(app_name=app, user_id=user, session_id=session)
 
     with reporting(as_json, debug):
-        found = _using(options.existing(db), get)
+        found = with_service(options.existing(db), get)
         if found is None:
             raise SessionError(f"Session {session!r} was deleted meanwhile.")
         if as_json:
@@ -94,7 +94,7 @@ def export(
 ) -> None:
     """Write a whole session as JSON lines."""
     with reporting(as_json, debug):
-        text = _using(
+        text = with_service(
             options.existing(db),
             lambda service: service.export_session(app_name=app, user_id=user, session_id=session),
         )
@@ -120,7 +120,7 @@ def import_(
     """Store an exported session, and print its id."""
     with reporting(as_json, debug):
         data = files.read_bytes(file, files.MAX_IMPORT)
-        made = _using(
+        made = with_service(
             db,
             lambda service: service.import_session(
                 data, app_name=app, user_id=user, session_id=new_id
@@ -144,7 +144,7 @@ def fork(
 ) -> None:
     """Copy a session, and print the copy's id."""
     with reporting(as_json, debug):
-        made = _using(
+        made = with_service(
             options.existing(db),
             lambda service: service.fork_session(
                 app_name=app, user_id=user, session_id=session, at=at, new_session_id=new_id
@@ -169,7 +169,7 @@ def delete(
         await service.delete_session(app_name=app, user_id=user, session_id=session)
 
     with reporting(as_json, debug):
-        _using(options.existing(db), erase)
+        with_service(options.existing(db), erase)
         _done(as_json, {"deleted": [session]}, f"Deleted {session}.")
 
 
@@ -185,14 +185,14 @@ def prune(
     """Erase old sessions, but none with an unfinished run."""
     with reporting(as_json, debug):
         age = _age(older_than)
-        erased = _using(
+        erased = with_service(
             options.existing(db),
             lambda service: service.prune_sessions(older_than=age, app_name=app, user_id=user),
         )
         _done(as_json, {"deleted": erased}, f"Deleted {count(len(erased), 'session')}.")
 
 
-def _using(db: str, work: Callable[[SessionService], Awaitable[T]]) -> T:
+def with_service(db: str, work: Callable[[SessionService], Awaitable[T]]) -> T:
     async def main() -> T:
         service = SessionService(db)
         try:

@@ -1,7 +1,9 @@
 """Test a system of agents with no live model."""
 
 from retinue.analysis.messages import AgentMessage
+from retinue.testing.chaos import ChaosReport, run_chaos
 from retinue.testing.delegation import call_model, call_tool, delegate, delegate_async
+from retinue.testing.explore import ExploreReport, run_explore
 from retinue.testing.misses import ReplayMiss
 from retinue.testing.models import FunctionModel, ScriptedModel, call
 from retinue.testing.personas import Persona
@@ -10,6 +12,8 @@ from retinue.testing.system import run_multiagent
 
 __all__ = [
     "AgentMessage",
+    "ChaosReport",
+    "ExploreReport",
     "FunctionModel",
     "Persona",
     "ReplayMiss",
@@ -20,5 +24,7 @@ __all__ = [
     "call_tool",
     "delegate",
     "delegate_async",
+    "run_chaos",
+    "run_explore",
     "run_multiagent",
 ]

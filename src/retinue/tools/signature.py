@@ -11,13 +11,19 @@ from types import SimpleNamespace
 from typing import Annotated, Any, get_type_hints
 
 from retinue.kernel.context import InvocationContext
+from retinue.kernel.errors import UsageError
 from retinue.tools.schema import Schema, unusable
 
 
 class Signature:
     def __init__(self, fn: Callable[..., Any], owner: str) -> None:
         self.owner = owner
-        self.parameters = list(inspect.signature(fn).parameters.values())
+        try:
+            self.parameters = list(inspect.signature(fn).parameters.values())
+        except ValueError:
+            raise UsageError(
+                f"{fn!r} has no signature. Call it from a function of yours."
+            ) from None
         bound: set[str] = set()  # What a partial has fixed is not the model's to change.
         while isinstance(fn, partial):
             bound.update(fn.keywords)

@@ -89,7 +89,10 @@ def check_history(history: History | None) -> View | None:
 
 def takes_two(fn: Callable[..., Any]) -> bool:
     """Whether `fn` asks for the context after its first argument."""
-    parameters = inspect.signature(fn).parameters.values()
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except ValueError:  # A built-in, such as `list`.
+        return False
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return any(p.default is p.empty or p.name == "ctx" for p in positional[1:2])
 
