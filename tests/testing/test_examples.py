@@ -40,6 +40,12 @@ def test_chain():
     assert report.state == {"decisions": "Three quotes by May"}
 
 
+def test_chain_on_a_recording_of_the_local_model():
+    report = sound(example("chain"), recording=EXAMPLES / "system_test/chain.jsonl")
+    assert "3 quotes by May" in report.state["decisions"]
+    assert report.final_output.startswith("Subject: Roof Leaks")
+
+
 def test_composition():
     crew = {"sights": None, "meals": None, "planner": {"script": ["word " * 90, "Tram and lunch"]}}
     report = sound(example("composition"), crew, input="Porto", expect="tram")
