@@ -78,7 +78,8 @@ async def test_others_turns_and_calls_are_labelled_user_text():
 async def test_roles_alternate_when_an_agent_follows_itself():
     agent = llm("a", "One", "Two", "Three")
     await run(CycleAgent("c", sub_agents=[agent], max_iterations=3))
-    assert read(agent) == [("user", "Hello"), ("assistant", "One\n\nTwo"), ("user", "Go on.")]
+    assert [text for _, text in read(agent)] == ["Hello", "One", "Go on.", "Two", "Go on."]
+    assert read(agent)[:3] == read(agent, 1)
 
 
 async def test_without_previous_history_it_reads_the_message_and_its_own_calls():

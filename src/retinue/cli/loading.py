@@ -24,7 +24,7 @@ def load_agent(spec: str) -> BaseAgent:
     source, colon, name = spec.rpartition(":")
     if not colon or spec.endswith(".py"):  # The colon of a drive is part of the path.
         source, name = spec, ""
-    members = vars(_import(source))
+    members = vars(import_source(source))
     agents = {key: value for key, value in members.items() if isinstance(value, BaseAgent)}
     if not name:
         return _root(source, agents)
@@ -55,7 +55,7 @@ def _root(source: str, agents: dict[str, BaseAgent]) -> BaseAgent:
     raise UsageError(f"{source} has several agents that could be the root. Name one: {candidates}")
 
 
-def _import(source: str) -> ModuleType:
+def import_source(source: str) -> ModuleType:
     is_file = source.endswith(".py")
     if is_file and not os.path.isfile(source):
         nearby = sorted(str(path) for path in Path(source).parent.glob("*.py"))

@@ -173,7 +173,7 @@ def load_orchestrator(spec: str) -> system.Orchestrator:
     source, colon, name = spec.rpartition(":")
     if not (colon and name) or spec.endswith(".py"):
         return loading.load_agent(spec)
-    module = loading._import(source)
+    module = loading.import_source(source)
     found: object = module
     for part in name.split("."):
         if not hasattr(found, part):

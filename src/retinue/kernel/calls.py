@@ -102,7 +102,7 @@ async def _activate(frame: Frame) -> Reply:
             )
         else:
             reply = _reply(frame, await place.agent.run(ctx))
-            _take_conversation(frame)
+            take_conversation(frame)
         frame.settle()
         reply = _conclude(frame, reply, start)
     except BaseException as error:
@@ -143,7 +143,7 @@ async def _filtered(ctx: context.InvocationContext, request: AgentRequest) -> Re
         reply = _reply(frame, await place.agent.run(ctx))
     finally:
         messages[at], place.message = original, message
-    _take_conversation(frame)
+    take_conversation(frame)
     return reply
 
 
@@ -151,7 +151,7 @@ def _reply(frame: Frame, result: Any) -> Reply:
     return outputs.as_reply(result, frame.place.agent.name)
 
 
-def _take_conversation(frame: Frame) -> None:
+def take_conversation(frame: Frame) -> None:
     """Note where the next turn starts. An agent that a filter skipped never gets here."""
     head, name = frame.place.lineage[0], frame.place.agent.name
     sticky = head.next_turn == "last_agent" and not frame.private

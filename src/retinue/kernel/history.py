@@ -41,11 +41,10 @@ def render(reader: str, messages: Sequence[Message]) -> list[Message]:
                     heard.append(_narrate(author, call, result))
                     shown += result.media if result else ()
         elif text.strip() or message.tool_calls:
-            if heard or not turns:
+            # "Go on." stays between two turns of its own, so that requests keep their prefix.
+            if heard or not turns or turns[-1].role == "assistant":
                 turns.append(Message("user", "\n\n".join(heard) or GO_ON, media=tuple(shown)))
                 heard, shown = [], []
-            elif turns[-1].role == "assistant":
-                message = message.replace(text=f"{turns.pop().text}\n\n{text}".rstrip())
             turns.append(message)
             for call in message.tool_calls:
                 turns.append(results.get(call.id) or _interrupted(reader, call))

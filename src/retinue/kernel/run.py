@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("retinue")
 
+# Each sees every run before it starts. A system test reaches the runners that its subject makes so.
+observers: list[Callable[[Run], None]] = []
+
 
 class Writer(Protocol):
     """The hold on a session: the only way to add to its journal."""
@@ -84,6 +87,8 @@ class Run:
         self.began = monotonic() - self.turn.seconds
         self.loop = asyncio.get_running_loop()
         self.thread = threading.get_ident()
+        for observe in observers:
+            observe(self)
 
     def halt(self, error: RetinueError) -> Halt:
         """Let no more work start anywhere in the tree. The first reason given stands."""

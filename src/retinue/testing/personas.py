@@ -145,5 +145,5 @@ async def _act(ctx: InvocationContext, line: Line) -> Reply:
                 f"{agent.name!r} has an output_schema, but its persona said {line.text[:80]!r}. "
                 "Give the persona data that fits the schema."
             ) from None
-    calls._take_conversation(ctx._frame)
+    calls.take_conversation(ctx._frame)
     return Reply(line.text, output, escalated=line.escalate, transfer=transfer)

@@ -14,7 +14,7 @@ from retinue.kernel.errors import UsageError
 from retinue.kernel.filters import BaseFilter, Hooks
 from retinue.kernel.records import Decided, Record, Requested, RunStart
 from retinue.kernel.requests import Requests, Sent
-from retinue.kernel.run import Run, Setup
+from retinue.kernel.run import Run, Setup, observers
 from retinue.sessions import export
 from retinue.sessions.codec import Codec
 from retinue.testing.recording import INNER
@@ -22,7 +22,6 @@ from retinue.testing.recording import INNER
 _current: ContextVar[Watch | None] = ContextVar("system_test", default=None)
 _active: list[Watch] = []
 _lock = threading.Lock()
-_begin = Run.__init__
 
 
 class Seen:
@@ -60,15 +59,12 @@ class Watch:
         token = _current.set(self)
         with _lock:
             _active.append(self)
-            Run.__init__ = _watched  # type: ignore[method-assign,assignment]
         try:
             yield
         finally:
             _current.reset(token)
             with _lock:
                 _active.remove(self)
-                if not _active:
-                    Run.__init__ = _begin  # type: ignore[method-assign]
 
     def add(self, run: Run) -> None:
         inner = run.setup is not self.setup
@@ -133,7 +129,9 @@ def current() -> Watch | None:
     return hosts[0] if hosts else None
 
 
-def _watched(run: Run, *args: Any, **kwargs: Any) -> None:
-    _begin(run, *args, **kwargs)
-    if watch := current():
+def _observe(run: Run) -> None:
+    if _active and (watch := current()):
         watch.add(run)
+
+
+observers.append(_observe)
