@@ -55,7 +55,7 @@ critic = LlmAgent(
 
 async def refine(ctx):
     facts = f"Facts: {ctx.state['order']} {ctx.state['policy']}"
-    task = f"Customer: {ctx.message}\n\n{facts}"
+    task = f"{ctx.message}\n\n{facts}"
     draft = await ctx.call(writer, task)
     review = (await ctx.call(critic, f"{facts}\n\nReply: {draft}")).output
     if review.verdict == "contradicts":
