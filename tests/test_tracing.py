@@ -10,15 +10,17 @@ from retinue import (
     AgentError,
     Allow,
     ChainAgent,
+    Fallback,
     FunctionTool,
     LlmAgent,
     ParallelAgent,
     Runner,
+    Throttled,
     Tracing,
 )
 from retinue.testing import call
 from tests.parts import llm, run
-from tests.provider import Provider
+from tests.provider import Provider, error
 
 
 class Spans:
@@ -136,3 +138,18 @@ runner.run_sync("Go")
     assert (
         subprocess.check_output([sys.executable, "-c", code], text=True) == "False\ninvoke_agent a"
     )
+
+
+async def test_a_span_names_the_model_inside_a_wrapper(spans):
+    with Provider(["OK", "OK", error(400), "OK"]) as provider:
+        first = provider.model()
+        second = first.with_name("second")
+        for model, answered in (
+            (Throttled(first, max_concurrency=1), first),
+            (Fallback(first, second), first),
+            (Fallback(first, second), second),
+        ):
+            await Runner(LlmAgent("a"), model=model, filters=spans.filters()).run("Hi")
+            (span,) = [s for s in spans.take().values() if s.name.startswith("chat")]
+            assert span.attributes["gen_ai.provider.name"] == "openai"
+            assert span.attributes["gen_ai.request.model"] == answered.name

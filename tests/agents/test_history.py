@@ -1,7 +1,16 @@
 import pytest
 
-from retinue import AgentError, ChainAgent, ContextOverflow, LlmAgent, Runner, Summary, Window
-from retinue.testing import FunctionModel, call
+from retinue import (
+    AgentError,
+    ChainAgent,
+    ContextOverflow,
+    LlmAgent,
+    ModelResponse,
+    Runner,
+    Summary,
+    Window,
+)
+from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.parts import always, fails, read, run
 from tests.provider import Provider
 
@@ -97,3 +106,13 @@ async def test_a_request_that_cannot_be_shortened_fails_and_can_be_resumed(histo
         await runner.run("Go", session_id="s")
     agent.model = small_window(9)
     assert (await runner.resume("s")).text == "Hi"
+
+
+async def test_a_summary_that_was_cut_fails_and_a_resume_asks_again():
+    writer = ScriptedModel([ModelResponse("They said", finish="length"), "They said hello"])
+    runner = Runner(agent := always("a", "Hi", history=Summary(model=writer, after=2, keep=1)))
+    await runner.run("One", session_id="s")
+    with pytest.raises(AgentError, match="summary was cut"):
+        await runner.run("Two", session_id="s")
+    await runner.resume("s")
+    assert "They said hello" in str(read(agent))

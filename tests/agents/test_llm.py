@@ -222,6 +222,13 @@ async def test_a_refusal_fails_and_a_cut_text_warns():
     assert "cut short" in of_kind(result, "warning")[0].text
 
 
+async def test_a_cut_reply_warns_beside_a_whole_call_too():
+    cut = ModelResponse("", [call("look_up", city="Faro")], finish="length")
+    result = await run(llm("a", cut, "Warm", tools=[look_up]))
+    (warning,) = of_kind(result, "warning")
+    assert "cut short" in warning.text and result.text == "Warm"
+
+
 class Price(pydantic.BaseModel, extra="forbid"):
     cents: int = pydantic.Field(serialization_alias="amount")
 

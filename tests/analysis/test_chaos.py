@@ -163,7 +163,7 @@ def test_what_differs_from_run_to_run_is_left_out():
 
     report = run_chaos(FunctionAgent(stamp))
     assert set(effects(report).values()) == {"survived"}
-    assert report.notes == ["not compared, as it differs between two like runs: state 'id'"]
+    assert report.notes == ["state 'id' not compared, as it differs between two like runs"]
 
 
 def test_a_test_that_cannot_be_repeated_is_broken():
@@ -240,3 +240,20 @@ def test_a_run_that_is_broken_anyway_is_not_disturbed(tmp_path):
     assert "left alone\nchaos:   error: ReplayMiss" in ran.out
     assert ran.out.endswith("0 faults -> BROKEN\n")
     assert retinue("chaos", "--orchestrator", path, "--recording", tmp_path / "none").code == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "verdict"),
+    [("explore", 0, "HEALTHY"), ("chaos", 0, "HEALTHY"), ("chaos --strict", 9, "BROKEN")],
+)
+def test_it_says_when_the_output_was_not_compared(command, code, verdict, tmp_path):
+    file = tmp_path / "ticket.py"
+    file.write_text(
+        "from uuid import uuid4\nfrom retinue import FunctionAgent\n"
+        "agent = FunctionAgent(lambda ctx: uuid4().hex, name='ticket')\n"
+    )
+    args = [*command.split(), "--agent", file, "-i", "Go"]
+    ran, data = retinue(*args), retinue(*args, "--json").json()
+    assert ran.code == code and ran.out.endswith(f"; output not compared -> {verdict}\n")
+    assert data["not_compared"] == ["output"]
+    assert data["notes"][0].startswith("output not compared")

@@ -104,6 +104,14 @@ def test_what_is_no_field_is_left_alone():
     assert found(reader('{{draft}} {"a": 1} {a b} {3} {a:b} {later?}')) == []
 
 
+def test_a_near_miss_of_a_key_written_later_or_beside_is_an_error():
+    agents = [reader("{drfat}"), writer()]
+    for system in chain(*agents), ParallelAgent("both", sub_agents=agents):
+        assert found(system) == [("error", "misspelt-key", "reader")]
+    own = LlmAgent("reader", instruction="{notes}", output_key="note")
+    assert found(own) == [("warning", "unwritten-key", "reader")]
+
+
 def test_an_optional_near_miss_is_a_warning():
     assert found(chain(writer(), reader("{drfat?}"))) == [("warning", "misspelt-key", "reader")]
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 
-from retinue import FunctionTool, LlmAgent
+from retinue import FunctionTool, LlmAgent, ModelResponse
 from retinue.testing import FunctionModel, call
 
 print("Loading")
@@ -30,6 +30,8 @@ def answer(request):
     text = request.messages[-1].text
     if text == "Dawdle":
         return dawdle()
+    if text == "Ramble":
+        return ModelResponse("Half a", finish="length")
     if text == "Break":
         raise ValueError("It broke")
     return call("refund", euros=80) if text == "Refund" else f"{len(request.messages)}: {text}"

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from retinue import Allow, BaseFilter, LlmAgent, Permission, RetinueError, Runner, TeamAgent
-from retinue.testing import FunctionModel, ScriptedModel, call
+from retinue.testing import FunctionModel, ScriptedModel, call, run_multiagent
 from retinue.tools.mcp import McpServer
 from tests.mcp.harness import alive
 from tests.parts import llm, results, run
@@ -212,3 +212,14 @@ Runner(LlmAgent("clerk", tools=[McpServer("shop", command=["a"])])).run_sync("Hi
 """
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert ran.stderr.endswith("In Retinue's checkout, run: pip install '.[mcp]'\n")
+
+
+def test_a_replay_needs_no_server(web, tmp_path):
+    def clerk(server):
+        return LlmAgent("clerk", tools=[server], model=calls_once("whoami"))
+
+    file, server = tmp_path / "run.jsonl", web.http()
+    live = run_multiagent(clerk(server), input="Hi", record=file).assert_healthy()
+    asyncio.run(server.close())
+    gone = McpServer("shop", command=[tmp_path / "gone"])
+    assert run_multiagent(clerk(gone), recording=file) == live

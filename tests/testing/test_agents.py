@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pydantic import BaseModel
@@ -18,8 +19,10 @@ from retinue import (
     LlmAgent,
     ParallelAgent,
     RemoteA2aAgent,
+    Runner,
     TeamAgent,
     TransferAgent,
+    UsageError,
     handoff,
     handoff_graph,
 )
@@ -272,3 +275,29 @@ def test_importing_it_loads_no_heavy_library():
     heavy = "{'pytest', 'yaml', 'pydantic', 'typer', 'rich', 'aiohttp'}"
     code = f"import sys, retinue.testing; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_runner_in_an_agents_worker_thread_is_in_the_test(provider):
+    def fan_out(ctx):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(lambda: Runner(a).run_sync("Hi").text).result()
+
+    report = run_multiagent(FunctionAgent(fan_out), {"a": {"default": "A persona"}}, input="Go")
+    assert (report.final_output, provider.requests) == ("A persona", [])
+
+
+def test_an_unknown_name_breaks_even_if_the_caller_catches_it():
+    async def top(ctx):
+        try:
+            return await ctx.call("typo", "Go")
+        except UsageError:
+            return "Never mind"
+
+    report = run_multiagent(FunctionAgent(top, sub_agents=[a]), input="Go")
+    assert (report.verdict, report.error, edges(report)) == ("broken", None, "top>!typo")
+
+
+def test_a_key_in_json_text_meets_no_expectation():
+    crew = {"a": {"default": {"draft": 'Say "hi"'}}}
+    report = run_multiagent(a, crew, input="Go", expect=["draft", 'say "hi"'])
+    assert report.missed == ["draft"]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.analysis.command import retinue as in_process
 from tests.cli.harness import retinue
 
 CREW = {
@@ -195,3 +196,12 @@ def test_bad_input_is_exit_2_and_no_verdict(args, said, multiagent, write):
     assert code == 2
     assert said in err
     assert "multiagent:" not in out
+
+
+@pytest.mark.parametrize("command", ["check", "graph", "multiagent run", "chaos", "explore"])
+def test_a_file_that_runs_at_import_reaches_no_live_model(command, provider, write):
+    code = "from retinue import *\nagent = LlmAgent('poet')\nRunner(agent).run_sync('Hi')\n"
+    flags = [] if command in ("check", "graph") else ["-i", "Hi", "--agent"]
+    ran = in_process(*command.split(), *flags, write("eager.py", code))
+    assert (ran.code, provider.requests) == (2, [])
+    assert "asks a live model when it is imported" in ran.err

@@ -263,3 +263,15 @@ def test_delegate_says_where_it_works():
 def test_a_mistyped_option_is_refused():
     with pytest.raises(UsageError, match="Did you mean 'expect'"):
         run_multiagent(lambda: None, expected=["draft"])
+
+
+def test_a_function_that_outlives_its_timeout_reaches_no_live_model(provider):
+    over, said = threading.Event(), queue.Queue()
+
+    def late():
+        over.wait()
+        said.put(Runner(LlmAgent(name="writer")).run_sync("write").text)
+
+    report = run_multiagent(late, CREW, timeout=0.3)
+    over.set()
+    assert (report.verdict, said.get(timeout=60), provider.requests) == ("broken", "a draft", [])

@@ -7,7 +7,9 @@ from pathlib import Path
 
 TESTS = """
 import pytest
-from retinue import ChainAgent, LlmAgent, Runner
+from retinue import ChainAgent, FunctionAgent, LlmAgent, Message, ModelRequest, Runner
+from retinue.models import ChatCompletionsModel
+from retinue.models.local import LocalModel
 from retinue.testing import ScriptedModel
 
 poet = LlmAgent(name="poet")
@@ -26,6 +28,18 @@ def test_scripted():
 def test_swallowed():
     with pytest.raises(Exception):
         Runner(poet).run_sync("Hi")
+
+@pytest.mark.parametrize("kind", ["hosted", "local"])
+def test_direct(kind, tmp_path):
+    (file := tmp_path / "empty.gguf").touch()
+    model = ChatCompletionsModel("m") if kind == "hosted" else LocalModel(str(file))
+
+    async def ask(ctx):
+        request = ModelRequest(instruction="", messages=[Message("user", "Hi")])
+        await model.generate(request, ctx)
+
+    with pytest.raises(Exception):
+        Runner(FunctionAgent(ask)).run_sync("Hi")
 
 @pytest.mark.live_models
 def test_exempt():
@@ -53,6 +67,8 @@ def test_a_project_records_replays_and_guards(provider, write):
     assert "FAILED tests/test_desk.py::test_replaced" in out
     assert "-> poet           'Tides' => 'A verse'" in out
     assert "ERROR tests/test_desk.py::test_swallowed - Failed: 'poet' asked the live model" in out
+    for kind in "hosted", "local":
+        assert f"::test_direct[{kind}] - Failed: 'ask' asked the live model" in out
     assert len(provider.requests) == 2  # One to record, and the exempt one.
 
 

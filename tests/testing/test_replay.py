@@ -25,6 +25,7 @@ from retinue.pool import AgentPool, AgentTemplate
 from retinue.sessions import MemoryStore
 from retinue.testing import FunctionModel, ScriptedModel, call, run_multiagent
 from retinue.testing.system import SystemTest
+from tests.provider import error
 
 FILE = "run.jsonl"
 pytestmark = pytest.mark.usefixtures("folder")
@@ -218,3 +219,18 @@ async def test_a_trial_that_crashed_goes_on_at_the_same_place_in_its_script():
     trial = test.trial(store=Crashing())
     assert (await trial.run()).error.startswith("StoreError")
     assert [m.reply for m in (await trial.run()).assert_healthy().messages] == ["1", "2", "3"]
+
+
+def test_a_capped_result_is_not_cut_again(provider):
+    live = recorded(provider, [], max_result=5)
+    assert "Cut after 5 of" in str(provider.requests[1])
+    assert run_multiagent(desk([], max_result=5), recording=FILE) == live
+
+
+def test_a_model_failure_that_was_handled_is_replayed(provider):
+    provider.script = lambda body: error(400, "No") if "Fail" in str(body) else "Fine"
+    agents = [LlmAgent(name="a", instruction="Fail"), LlmAgent(name="b")]
+    top = ParallelAgent(name="top", sub_agents=agents, on_error="continue")
+    live = run_multiagent(top, input="Go", record=FILE).assert_healthy()
+    assert run_multiagent(top, recording=FILE) == live
+    assert len(provider.requests) == 2

@@ -81,7 +81,9 @@ def _unwritten(
 ) -> Iterator[Finding]:
     declare = f"If the caller gives it, check with --state {key}."
     fact = f"The instruction reads {{{key}{'?' * optional}}}, which no agent is seen to write."
-    if meant := next((real for real in sorted(there) if _is_slip(key, real)), None):
+    # It may read {notes} and write `note`, or read both.
+    others = sorted(anywhere - {part.agent.output_key, *_fields(part)})
+    if meant := next((real for real in [*sorted(there), *others] if _is_slip(key, real)), None):
         sure, fix = not optional and ANY not in there, f"Did you mean {{{meant}}}? {declare}"
         yield Finding("error" if sure else "warning", "misspelt-key", part.path, fact, fix)
     elif not optional:

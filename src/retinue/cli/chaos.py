@@ -56,7 +56,9 @@ def chaos(
         int, Option(metavar="N", min=0, help="Sample this many faults, crashes aside (200).")
     ] = 200,
     seed: Seed = 0,
-    strict: Annotated[bool, Option("--strict", help="Every finding breaks the system.")] = False,
+    strict: Annotated[
+        bool, Option("--strict", help="Break on every finding, and on an output not compared.")
+    ] = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
@@ -148,6 +150,8 @@ class Setup:
             output.write_json(data)
         else:
             *findings, tally = lines
+            if "output" in data["not_compared"]:
+                tally += "; output not compared"
             if data["baseline"]["verdict"] != "healthy":
                 findings[:0] = _broken(data["baseline"], self.command())
             notes = [line for note in data["notes"] for line in f"note: {note}".splitlines()]

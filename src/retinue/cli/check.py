@@ -9,7 +9,7 @@ from typer import Exit, Option
 
 from retinue.cli import files, options, output
 from retinue.cli.errors import FAILED, reporting
-from retinue.cli.loading import load_agent
+from retinue.cli.loading import load_agent, offline
 from retinue.cli.text import command, count, safe
 from retinue.kernel.agent import BaseAgent
 
@@ -27,7 +27,7 @@ def check(
     """Find mistakes in a system, with no model call."""
     from retinue import analysis
 
-    with reporting(as_json, debug):
+    with reporting(as_json, debug), offline(agent):
         output.reserve()
         files.load_env()
         root, keys = load_agent(agent), state or []

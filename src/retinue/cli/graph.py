@@ -8,7 +8,7 @@ from typer import Option
 
 from retinue.cli import files, options, output
 from retinue.cli.errors import reporting
-from retinue.cli.loading import load_agent
+from retinue.cli.loading import load_agent, offline
 from retinue.kernel.errors import UsageError, choices
 
 FORMATS = ("tree", "mermaid", "dot")
@@ -25,7 +25,7 @@ def graph(
     """Draw a system as a tree, Mermaid or DOT."""
     from retinue.analysis import Diagram
 
-    with reporting(as_json, debug):
+    with reporting(as_json, debug), offline(agent):
         if form not in FORMATS:
             raise UsageError(f"There is no format {form!r}. {choices(form, FORMATS)}")
         output.reserve()

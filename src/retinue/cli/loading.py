@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -36,6 +38,34 @@ def load_agent(spec: str) -> BaseAgent:
             f"one. {choices('', agents)}"
         )
     raise UsageError(f"{source} has no variable {name!r}. {choices(name, agents)}")
+
+
+@contextmanager
+def offline(spec: str) -> Iterator[None]:
+    """While `spec` is imported, a run that it starts reaches no live model or remote agent."""
+    from retinue.kernel.filters import Hooks
+    from retinue.kernel.run import Run, observers
+    from retinue.testing.recording import Recording
+    from retinue.testing.replay import Replay
+
+    replay = Replay(Recording(), live=False, live_tools=True)
+
+    def guard(run: Run) -> None:
+        run.hooks = Hooks(*(a + b for a, b in zip(Hooks.of([replay]), run.hooks, strict=True)))
+
+    observers.append(guard)
+    try:
+        yield
+    except UsageError:
+        if not replay.misses:
+            raise
+    finally:
+        observers.remove(guard)
+    if replay.misses:
+        raise UsageError(
+            f"Cannot load {spec}: it asks a live model when it is imported. "
+            'Move what it does as a script under `if __name__ == "__main__":`.'
+        )
 
 
 def _root(source: str, agents: dict[str, BaseAgent]) -> BaseAgent:

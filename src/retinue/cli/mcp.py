@@ -17,6 +17,7 @@ from retinue.cli.loading import load_agent
 from retinue.cli.text import command
 from retinue.kernel.data import plain
 from retinue.kernel.errors import RetinueError, SessionPaused
+from retinue.kernel.events import Warned
 from retinue.kernel.pending import Pending
 from retinue.kernel.tool import identifier
 from retinue.runner import Runner
@@ -102,7 +103,11 @@ class Service:
             return _result("failed", str(error), session_id)
         if result.status == "paused":
             return self._paused(session_id, result.pending)
-        return _result("ok", result.text, session_id, output=plain(result.output))
+        answer = _result("ok", result.text, session_id, output=plain(result.output))
+        # Such as that the reply was cut short. Standard error does not reach the client's model.
+        warnings = [f"warning: {e.text}" for e in result.events if isinstance(e, Warned)]
+        answer.content[1:1] = [answer.content[0].model_copy(update={"text": w}) for w in warnings]
+        return answer
 
     def _fault(self, name: str, arguments: dict[str, Any]) -> str | None:
         if name != self._name:

@@ -151,7 +151,7 @@ def load_test(
     crew, root = load_crew(counterparties), load_orchestrator(orchestrator)
     if real and isinstance(root, BaseAgent):
         raise UsageError("--real is for a function. An agent's own are real unless in the crew.")
-    crew |= {agent.name: agent for agent in map(loading.load_agent, real or ())}
+    crew |= {agent.name: agent for agent in map(_load_agent, real or ())}
     settings = system.Options(
         name=orchestrator,
         input=_parse_input(input, root),
@@ -172,8 +172,9 @@ def load_orchestrator(spec: str) -> system.Orchestrator:
     """The agent or function that `spec` names. With no name it is the file's root agent."""
     source, colon, name = spec.rpartition(":")
     if not (colon and name) or spec.endswith(".py"):
-        return loading.load_agent(spec)
-    module = loading.import_source(source)
+        return _load_agent(spec)
+    with loading.offline(spec):
+        module = loading.import_source(source)
     found: object = module
     for part in name.split("."):
         if not hasattr(found, part):
@@ -190,6 +191,11 @@ def save(path: str, text: str) -> None:
     with suppress(OSError):  # Writing the file then says what is wrong.
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     files.write_whole(path, text)
+
+
+def _load_agent(spec: str) -> BaseAgent:
+    with loading.offline(spec):
+        return loading.load_agent(spec)
 
 
 def _threads_remain() -> bool:

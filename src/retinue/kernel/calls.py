@@ -52,6 +52,7 @@ def find(caller: Frame, agent: BaseAgent | str) -> BaseAgent:
     if isinstance(agent, str):
         named = {sub.name: sub for sub in caller.place.agent.uses()}
         if agent not in named:
+            caller.run.unknown.append((caller.place.agent.name, agent))
             raise UsageError(f"There is no sub-agent {agent!r}. {choices(agent, named)}")
         return named[agent]
     run = caller.run

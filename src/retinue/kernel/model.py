@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import clean, plain
 from retinue.kernel.errors import ModelError, StateError, UsageError
-from retinue.kernel.events import ModelEnd, ModelStart
+from retinue.kernel.events import ModelEnd, ModelStart, Warned
 from retinue.kernel.filters import AFTER_THE_CALL, through
 from retinue.kernel.history import copies, detached, render
 from retinue.kernel.messages import Message, ModelRequest, ModelResponse, ToolCall, Usage
@@ -94,7 +94,6 @@ async def _ask(
         name = model.name or type(model).__name__
         _spend(frame)
         frame.emit(ModelStart(name))
-        run.asked[frame.key] = model
         filtered = request.messages != messages
         as_stored = request if filtered else request.replace(messages=stored.messages)
         response = _tidy(frame, await ask_model(model, request, ctx))
@@ -115,6 +114,8 @@ async def _ask(
     if response.finish == "refusal":
         said = response.text or "The provider gave no reason."
         raise ModelError(f"The model's provider refused to answer: {said}")
+    if response.finish == "length":
+        frame.emit(Warned("The reply was cut short at the model's token limit."))
     if check is not None:
         check(response)
     calls = tuple(response.tool_calls)
@@ -132,6 +133,7 @@ async def ask_model(
     checks = frame.run.limits.cost is not None and model.vendor not in ("", "openrouter")
     if checks and not priced and price(model, Usage(1, 1)) is None:
         raise frame.run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
+    frame.run.asked[frame.key] = model  # In the end the innermost, which a span names.
     response = _response(await model.generate(request, ctx))
     name, usage = response.model or name, response.usage  # One that it wraps may have answered.
     cost = usage.cost if usage.cost or not model.vendor else price(model, usage)

@@ -82,7 +82,9 @@ class Run:
         self.tool_rules: dict[str, list[Rule]] = {}  # By the key of the call to their tool.
         self.asked: dict[str, Model] = {}  # By the key of the model call.
         self.repeats: dict[str, int] = {}  # key: its children before a filter ran it again
+        self.unknown: list[tuple[str, str]] = []  # (caller, a name that matched no sub-agent)
         self.stop: Halt | None = None
+        self.listings: dict[str, str] = {}  # Recorded ones, by toolset: a system test fills it.
         self.warned: set[tuple[str, str]] = set()
         self.began = monotonic() - self.turn.seconds
         self.loop = asyncio.get_running_loop()

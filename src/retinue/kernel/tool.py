@@ -213,9 +213,12 @@ def _succeeded(
     return output, ToolResult(output if direct else None, actions=actions if acted else None)
 
 
+_CUT = re.compile(r"\n\[Cut after [\d,]{1,20} of [\d,]{1,20} characters\. Ask for less\.\]")
+
+
 def _capped(text: str, limit: int | None) -> str:
-    if limit is None or len(text) <= limit:
-        return text
+    if limit is None or len(text) <= limit or _CUT.fullmatch(text, limit):
+        return text  # A recorded result has been cut already.
     return f"{text[:limit]}\n[Cut after {limit:,} of {len(text):,} characters. Ask for less.]"
 
 

@@ -44,11 +44,15 @@ class FaultResult(Struct, kw_only=True):
 
 
 class ChaosReport(Struct, kw_only=True):
-    """It is "broken" if the undisturbed `baseline` is or cannot be repeated, or a result breaks."""
+    """It is "broken" if the undisturbed `baseline` is or cannot be repeated, or a result breaks.
+
+    `not_compared` names the parts of the outcome, such as "output", that differ with no fault.
+    """
 
     verdict: str
     baseline: SystemReport
     results: list[FaultResult]
+    not_compared: list[str]
     notes: list[str]
 
     @property
@@ -79,7 +83,7 @@ def run_chaos(
         rebuild: Makes a new copy of the orchestrator, for each run and after each crash.
         faults: Try only these: kinds such as "tool-error", or the `fault` of a result.
         max_faults: Beyond this many, crashes aside, `seed` picks a sample.
-        strict: Every finding breaks.
+        strict: Every finding breaks, and so does an output that cannot be compared.
 
     The other options are those of `run_multiagent`.
     """
@@ -114,9 +118,15 @@ class Chaos:
             crashes, others = self._crashes(trial, store), sorted(self.usual.faults)
             for fault in self._choose(crashes + others, wanted, max_faults):
                 results.append(self._try(fault, bench.outcome(baseline)))
-        broken = not sound or any(result.breaks for result in results)
-        verdict = "broken" if broken else "healthy"
-        return ChaosReport(verdict=verdict, baseline=baseline, results=results, notes=self.notes)
+        blind = self.strict and "output" in bench.unsteady
+        broken = not sound or blind or any(result.breaks for result in results)
+        return ChaosReport(
+            verdict="broken" if broken else "healthy",
+            baseline=baseline,
+            results=results,
+            not_compared=bench.unsteady,
+            notes=self.notes,
+        )
 
     def _crashes(self, trial: Trial, store: FailingStore) -> list[Fault]:
         if trial.host and any(seen.inner for seen in trial.watch.runs.values()):

@@ -66,11 +66,11 @@ class Bench:
             trial.host.fn = root
 
     def calibrate(self, one: SystemReport, other: SystemReport) -> list[str]:
-        """Leave out from now on what differs between two like trials. Returns a note on that."""
+        """Leave out from now on what differs between two like trials. Returns notes on that."""
         a, b = self.outcome(one), self.outcome(other)
         self.unsteady = unequal(a, b)
-        listed = ", ".join(self.unsteady)
-        return [f"not compared, as it differs between two like runs: {listed}"] if listed else []
+        why = "as it differs between two like runs"
+        return [f"{name} not compared, {why}" for name in self.unsteady]
 
     def outcome(self, report: SystemReport) -> Outcome:
         """How a trial ended, as far as that is the same each time."""

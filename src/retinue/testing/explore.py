@@ -44,6 +44,7 @@ class ExploreReport(Struct, kw_only=True):
     """It is "broken" if two orders disagree, or if the `baseline`, with nothing held, is broken.
 
     `orders` counts those that were tried, and `complete` says whether that was all of them.
+    `not_compared` names the parts of the outcome, such as "output", that differ in one order.
     """
 
     verdict: str
@@ -51,6 +52,7 @@ class ExploreReport(Struct, kw_only=True):
     orders: int
     complete: bool
     disagreement: Disagreement | None
+    not_compared: list[str]
     notes: list[str]
 
     @property
@@ -134,6 +136,7 @@ class Search:
             orders=len(ids),
             complete=self.complete,
             disagreement=found,
+            not_compared=self.bench.unsteady,
             notes=list(dict.fromkeys(self.notes)),
         )
 

@@ -38,23 +38,36 @@ class _GuardAll:
 def no_live_models(request: pytest.FixtureRequest) -> Iterator[None]:
     """Refuse each model that is not scripted, and fail the test even if it catches the refusal."""
     from retinue.kernel import model
+    from retinue.kernel.context import InvocationContext
     from retinue.kernel.errors import UsageError
+    from retinue.models.hosted import HostedModel
+    from retinue.models.local import LocalModel
     from retinue.testing.replay import is_live
 
     ask, refused = model.ask_model, []
 
+    def refusal(asked: model.Model, ctx: Any, fix: str) -> BaseException:
+        in_run = isinstance(ctx, InvocationContext)
+        who = repr(ctx.agent.name) if in_run else "The test"
+        refused.append(
+            f"{who} asked the live model {asked.name!r}. {fix}, or mark the test with live_models."
+        )
+        error = UsageError(refused[-1])
+        return ctx._frame.run.halt(error) if in_run else error
+
+    async def refuse(self: model.Model, request: Any, ctx: Any) -> Any:
+        raise refusal(self, ctx, "A direct call of generate is not replayed. Use a ScriptedModel")
+
     async def guarded(asked: model.Model, question: Any, ctx: Any, **options: Any) -> Any:
         if is_live(asked):
-            refused.append(
-                f"{ctx.agent.name!r} asked the live model {asked.name!r}. Give it a persona, a "
-                "recording or a ScriptedModel, or mark the test with live_models."
-            )
-            raise ctx._frame.run.halt(UsageError(refused[-1]))
+            raise refusal(asked, ctx, "Give it a persona, a recording or a ScriptedModel")
         return await ask(asked, question, ctx, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         if not (request.config.getoption(RECORD) and "system_test" in request.fixturenames):
             patch.setattr(model, "ask_model", guarded)
+            for kind in HostedModel, LocalModel:  # Agent code may call `generate` itself.
+                patch.setattr(kind, "generate", refuse)
         yield
     if refused:
         pytest.fail(refused[0], pytrace=False)

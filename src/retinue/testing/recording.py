@@ -16,7 +16,7 @@ from retinue.kernel.journal import Journal
 from retinue.kernel.media import Media
 from retinue.kernel.messages import Actions, Message, ModelRequest, ModelResponse, Usage, Value
 from retinue.kernel.pending import Answer, Decision, Deny, Pending
-from retinue.kernel.records import Done, Requested, RunStart, Write
+from retinue.kernel.records import Done, Failure, Requested, RunStart, Write
 from retinue.kernel.scope import visible
 from retinue.kernel.tool import ToolResult
 from retinue.kernel.turn import Turn
@@ -88,7 +88,10 @@ class Recording:
     def __init__(self) -> None:
         self.questions: dict[str, Question] = {}
         self.answers: dict[str, list[Any]] = defaultdict(list)  # By key, in order.
+        self.listings: dict[str, str] = {}  # By toolset.
         self.openings: list[Opening] = []
+        # A failed model call leaves no request, so it goes by its turn's message, key and agent.
+        self.failures: dict[tuple[str, str, str], Failure] = {}
 
     def add(self, question: Question, answer: Any) -> None:
         key = question.key
@@ -143,10 +146,15 @@ def _add_turn(
     # In the order in which they began, where that is known, as that is how a replay asks.
     for key in [*requests, *(key for key in turn.seen if key not in requests)]:
         done = turn.done.get(key)
+        failure = done.failure if done and done.what == "model" else None
+        if failure and failure.type_name in ("ModelError", "ContextOverflow"):
+            recording.failures[turn.start.message, key, failure.path[-1]] = failure
         if done is None or done.failure:
             continue
         said = last_said(done)
-        if key in turn.called:
+        if done.what.startswith("step list tools"):
+            recording.listings |= done.result
+        elif key in turn.called:
             question = Question("agent", name_of(turn.called[key]), topic_of(turn, key))
             recording.add(question, done.result.get("text", ""))
         elif said and key in requests:

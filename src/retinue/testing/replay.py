@@ -15,7 +15,7 @@ from retinue.agents import RemoteA2aAgent
 from retinue.kernel import model
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import plain
-from retinue.kernel.errors import ToolError
+from retinue.kernel.errors import ContextOverflow, ModelError, ToolError
 from retinue.kernel.filters import AgentRequest, BaseFilter, ToolRequest
 from retinue.kernel.messages import ModelRequest, ModelResponse, Reply
 from retinue.kernel.model import Model, ModelChoice
@@ -60,6 +60,12 @@ class Replay(BaseFilter):
         found = self._take(question, ctx.run_id, ctx._frame.key)
         if found is not None:
             return found
+        place = ctx._frame.run.turn.start.message, ctx._frame.key, question.name
+        if question.kind == "model" and (failure := self.recording.failures.get(place)):
+            if failure.type_name == "ContextOverflow":
+                raise ContextOverflow(failure.message)
+            if not self.live:
+                raise ModelError(failure.message)
         miss = missed(question, self.recording)
         if self.live:
             self.went_live = miss
@@ -88,6 +94,8 @@ class Replay(BaseFilter):
         request: AgentRequest,
         call_next: Callable[[AgentRequest], Awaitable[Reply]],
     ) -> Reply | str:
+        if not (self.live or self.live_tools):
+            ctx._frame.run.listings = self.recording.listings
         if isinstance(request.agent, RemoteA2aAgent):
             text = self.answer(ctx, Question("agent", request.agent.name, request.message))
             if text is not None:

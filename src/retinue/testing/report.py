@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Self
 
 import msgspec
@@ -113,6 +114,9 @@ def missing(markers: list[str], output: Any) -> list[str]:
 
 
 def _values(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        with suppress(msgspec.DecodeError, RecursionError):  # Data that was said as JSON.
+            value = msgspec.json.decode(value)
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _values(item)

@@ -78,6 +78,10 @@ def _messages(trial: Trial) -> list[AgentMessage]:
         run = seen.parts[-1]
         known = {*run.agents, *(n for a in run.agents.values() for n in getattr(a, "nodes", ()))}
         found = messages_in(run.turn, known)
+        # The journal holds nothing of a refusal that its caller caught.
+        noted = {(m.frm, m.to) for m in found if m.unknown}
+        caught = {attempt for part in seen.parts for attempt in part.unknown} - noted
+        found += [AgentMessage(frm, to, "", None, True) for frm, to in sorted(caught)]
         if seen.inner:
             placed += [(seen.position + 0.5, message) for message in _inner(trial, seen, found)]
             continue

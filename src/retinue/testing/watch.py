@@ -121,6 +121,7 @@ def current() -> Watch | None:
     if watch := _current.get():
         return watch
     hosts = [watch for watch in _active if watch.host]
+    hosts = hosts or (_active[:] if len(_active) == 1 else [])  # An agent's code has threads too.
     if len(hosts) > 1:
         raise UsageError(
             "Several system tests are running, and this thread belongs to none. Run them one at "
@@ -130,7 +131,7 @@ def current() -> Watch | None:
 
 
 def _observe(run: Run) -> None:
-    if _active and (watch := current()):
+    if watch := current():  # Even one that has ended: its function's thread may run on.
         watch.add(run)
 
 

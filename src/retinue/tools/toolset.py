@@ -28,8 +28,11 @@ class Toolset(ABC):
 async def list_tools(ctx: InvocationContext, toolsets: Sequence[Toolset]) -> list[BaseTool]:
     """The tools of `toolsets`. This is a step, so a resume sees the tools that the run saw."""
 
+    async def ask(toolset: Toolset) -> str:
+        return ctx._frame.run.listings.get(toolset.name) or await toolset.listing(ctx)
+
     async def ask_all() -> dict[str, str]:
-        asked = (toolset.listing(ctx) for toolset in toolsets)
+        asked = map(ask, toolsets)
         found = {}
         answers = await asyncio.gather(*asked, return_exceptions=True)
         for toolset, answer in zip(toolsets, answers, strict=True):

@@ -71,6 +71,8 @@ class Summary:
             return ModelRequest(instruction=self.instruction, messages=render("", messages))
 
         def check(response: ModelResponse) -> None:
+            if response.finish == "length":
+                raise ModelError("The summary was cut at the token limit. Raise max_tokens=.")
             if not response.text.strip():
                 raise ModelError("The model wrote an empty summary. Resume, or try another model.")
 

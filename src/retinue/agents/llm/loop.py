@@ -13,7 +13,6 @@ from retinue.agents.llm.toolbox import Answered, Toolbox
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import as_text, clean
 from retinue.kernel.errors import AgentError, ContextOverflow, ModelError, UsageError
-from retinue.kernel.events import Warned
 from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
 from retinue.kernel.model import model_step
 from retinue.kernel.tool import BadCall
@@ -56,10 +55,7 @@ class Activation:
                 continue
             try:
                 if not response.tool_calls:
-                    reply = self._reply(response)
-                    if response.finish == "length":
-                        ctx.emit(Warned("The reply was cut short at the model's token limit."))
-                    return reply
+                    return self._reply(response)
                 answered = await toolbox.answer(
                     ctx, response.tool_calls, self.agent.parallel_tool_calls
                 )
