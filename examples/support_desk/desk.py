@@ -43,7 +43,7 @@ writer = LlmAgent(
     name="writer",
     instruction="You are a shop's customer service. Reply to the customer in two or three short, "
     "friendly sentences, with no greeting or signature. Tell them the facts that answer their "
-    "message, and stop there.",
+    "message, and stop there. You cannot change an order, so tell them what they can do.",
 )
 critic = LlmAgent(
     name="critic",

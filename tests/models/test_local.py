@@ -12,7 +12,9 @@ import pytest
 from pydantic import BaseModel
 
 from retinue import (
+    ContextOverflow,
     LlmAgent,
+    Media,
     Message,
     ModelError,
     ModelRequest,
@@ -212,7 +214,7 @@ async def test_cancelling_stops_the_model_and_frees_it(path):
 
 
 async def test_a_conversation_that_does_not_fit(path):
-    with pytest.raises(ModelError, match=r"has 50\d\d tokens.*holds 4096.*history="):
+    with pytest.raises(ContextOverflow, match=r"has 50\d\d tokens.*holds 4096.*context="):
         await local(path).generate(question("x" * 5000), Listener())
 
 
@@ -258,3 +260,9 @@ speaking.wait(60)
 """
     done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
+
+
+async def test_media_is_refused_and_never_dropped(path):
+    request = ModelRequest(messages=[Message("user", "Look", media=(Media("image/png", ""),))])
+    with pytest.raises(ModelError, match="reads only text"):
+        await local(path).generate(request, Listener())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from retinue.kernel.errors import ModelError
+from retinue.kernel.errors import ContextOverflow
 from retinue.kernel.events import TextDelta, Warned
 from retinue.kernel.messages import ModelRequest, ModelResponse, ToolCall, ToolSpec, Usage
 from retinue.models.local import grammar, prompt
@@ -35,10 +35,10 @@ class Decoder:
 
     def respond(self) -> ModelResponse:
         if len(self.prompt) + LEAST_ROOM > self.engine.context:
-            raise ModelError(
+            raise ContextOverflow(
                 f"The conversation has {len(self.prompt)} tokens, and the local model's context "
-                f"holds {self.engine.context}, the reply included. Shorten it with the agent's "
-                "history=, or give LocalModel a larger context=."
+                f"holds {self.engine.context}, the reply included. "
+                "LocalModel(context=) sets that."
             )
         if tool := self.choose():
             call = self.write_call(tool)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel.errors import ModelError, UsageError
 from retinue.kernel.messages import ModelRequest, ModelResponse
 from retinue.kernel.model import Model
 from retinue.models.local.job import Job
@@ -33,6 +33,8 @@ class LocalModel(Model):
     their calls take turns.
     """
 
+    vendor = "local"
+
     def __init__(
         self,
         name_or_path: str | os.PathLike[str] = DEFAULT,
@@ -56,6 +58,10 @@ class LocalModel(Model):
         self.name = "local" if self._source == DEFAULT else f"local:{self._source}"
 
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
+        if shown := [media.label for message in request.messages for media in message.media]:
+            raise ModelError(
+                f"The local model reads only text, and was sent {shown[0]}. Use a hosted model."
+            )
         return await Job(ctx.emit).run(lambda job: self._respond(request, job))
 
     def _respond(self, request: ModelRequest, job: Job) -> ModelResponse:
