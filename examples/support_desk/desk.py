@@ -41,7 +41,7 @@ orders = LlmAgent(
 )
 writer = LlmAgent(
     name="writer",
-    instruction="You are a shop's customer service. Reply to the customer in two or three short, "
+    instruction="You are a shop's customer service. Reply to the customer in two short, "
     "friendly sentences, with no greeting or signature. Tell them the facts that answer their "
     "message, and stop there. You cannot change an order, so tell them what they can do.",
 )
