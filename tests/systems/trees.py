@@ -24,6 +24,7 @@ from retinue import (
     Window,
     handoff_graph,
 )
+from retinue.pool import AgentTemplate, task_run
 from tests.systems import moves, tools
 from tests.systems.model import FRAGILE, SHELTERED
 from tests.systems.validity import SUMMARISE
@@ -44,6 +45,7 @@ PATTERNS = [
     "proxy",
     "graph",
     "handoffs",
+    "task_run",
 ]
 LEAVES = ["llm", "llm", "llm", "typed", "summary", "function"] * 3 + ["remote"]
 BRANCHES = PATTERNS[4:]
@@ -138,6 +140,14 @@ class Place:
 
     def team(self, name: str, **options: Any) -> BaseAgent:
         return self.llm(name, kind=TeamAgent, members=self.children(shelter=True), **options)
+
+    def task_run(self, name: str, **options: Any) -> BaseAgent:
+        templates = []
+        for _ in range(self.random.choice([1, 2])):
+            self.names.append(id := f"child{len(self.names)}{SHELTERED}")
+            own = [self.random.choice(tools.EFFECTS), *self.random.sample(tools.READS, 1)]
+            templates.append(AgentTemplate(id=id, system_prompt=f"You are {id}.", tools=own))
+        return self.llm(name, extra=[task_run(templates)], **options)
 
     def proxy(self, name: str, **options: Any) -> BaseAgent:
         target = self.child()
