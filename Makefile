@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: test fuzz crash-matrix test-model lint format demo
+.PHONY: test test-slow fuzz crash-matrix test-model lint format demo
 
 test: .venv/.dev  ## Every test that needs no key and no large download.
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
+
+test-slow: .venv/.dev  ## Tests that install the package, or wait for real timeouts.
+	$(BIN)/pytest -m slow
 
 crash-matrix: .venv/.dev  ## Every crash point and many random trees, of which `test` runs a sample.
 	RETINUE_TEST_WHOLE=1 $(BIN)/pytest --quiet tests/systems
