@@ -90,7 +90,9 @@ async def _activate(frame: Frame) -> Reply:
     delegated = place.message if frame.private else None
     if frame.key not in run.turn.called:
         _check_limits(frame)
-        run.append(Called(frame.key, frame.what, frame.private, delegated))
+        above = place.path[-len(place.lineage) : -1]
+        branch = frame.parent.branch
+        run.append(Called(frame.key, frame.what, frame.private, delegated, above, branch))
     frame.emit(AgentStart(delegated, frame.parent.branch))
     start = len(frame.messages)
     try:

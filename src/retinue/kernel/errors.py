@@ -94,6 +94,10 @@ class SessionBusy(SessionError):
     """Another run holds the session."""
 
 
+class RunExists(SessionError):
+    """The session has had a run with that `run_id`, so the message was not taken again."""
+
+
 class SessionPaused(SessionError):
     """A new message came while `pending` still awaits decisions."""
 

@@ -25,6 +25,25 @@ class BaseEvent(Struct, kw_only=True, tag_field="kind"):
     seq: int = 0
 
 
+class RunStarted(BaseEvent, tag="run_start"):
+    """A run began, or was `resumed`. Only those who follow a session get this."""
+
+    kind = "run_start"
+    run_id: str
+    message: str
+    resumed: bool = False
+
+
+class RunEnded(BaseEvent, tag="run_end"):
+    """A run stopped, with the `status` of its result. Only those who follow a session get this."""
+
+    kind = "run_end"
+    run_id: str
+    status: str
+    text: str = ""
+    error: str = ""
+
+
 class AgentStart(BaseEvent, tag="agent_start"):
     """An agent began. `message` is set for a delegation, and `parallel` for a branch."""
 
@@ -125,7 +144,9 @@ class Warned(BaseEvent, tag="warning"):
 
 
 Event = (
-    AgentStart
+    RunStarted
+    | RunEnded
+    | AgentStart
     | AgentEnd
     | ModelStart
     | TextDelta

@@ -54,6 +54,7 @@ class Frame:
     # Defaults live on the class, since most frames never change them.
     what = ""
     count = 0  # How many children it has had.
+    began = 0
     private = False
     branch = False
     types: Any = None
@@ -157,6 +158,7 @@ class Frame:
         run = self.run
         if run.resumed and (done := run.turn.done.get(self.key)):
             return self._replay(done)
+        self.began = run.now()
         try:
             # Work that never waits must still let a stream's reader and other tasks have a turn.
             run.frames += 1
@@ -230,6 +232,9 @@ class Frame:
             self.actions,
             self.types,
             self.edited,
+            None,
+            self.began,
+            self.run.now(),
         )
 
 

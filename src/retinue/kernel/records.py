@@ -43,6 +43,7 @@ class RunStart(Base, frozen=True, tag="run"):
     """A turn began. It closes the turn before it, if that was left unfinished.
 
     `shared` brings the `user:` and `app:` keys up to date, and `writes` are the caller's.
+    `agent` names the root.
     """
 
     run_id: str
@@ -51,6 +52,7 @@ class RunStart(Base, frozen=True, tag="run"):
     shared: list[Write] = []
     writes: list[Write] = []
     media: tuple[Media, ...] = ()
+    agent: str = ""
 
 
 class Resumed(Base, frozen=True, tag="resume"):
@@ -72,12 +74,22 @@ class RunStop(Base, frozen=True, tag="stop"):
 
 
 class Called(Base, frozen=True, tag="call"):
-    """An agent began. If it is `private`, what it says stays out of its caller's conversation."""
+    """An agent began. If it is `private`, what it says stays out of its caller's conversation.
+
+    `above` names the agents above it in its transfer group, and `parallel` marks a branch.
+    """
 
     key: str
     what: str
     private: bool = False
     message: str | None = None
+    above: tuple[str, ...] = ()
+    parallel: bool = False
+
+    @property
+    def name(self) -> str:
+        name = self.what.removeprefix("call ")
+        return name.rpartition(" #")[0] if self.private else name
 
 
 class Attempt(Base, frozen=True, tag="attempt"):
@@ -102,7 +114,8 @@ class Done(Base, frozen=True, tag="done"):
     """A call or step finished, or failed in a way that its caller handled.
 
     `types` gives the origin of a typed result, or of its typed parts: [agent, schema, text].
-    `edited` names the state keys that a step changed in place.
+    `edited` names the state keys that a step changed in place. `began` and `ended` are
+    milliseconds of the run's running time.
     """
 
     key: str
@@ -114,6 +127,8 @@ class Done(Base, frozen=True, tag="done"):
     types: Any = None
     edited: tuple[str, ...] = ()
     failure: Failure | None = None
+    began: int = 0
+    ended: int = 0
 
 
 class Requested(Base, frozen=True, tag="request"):

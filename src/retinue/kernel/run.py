@@ -92,6 +92,10 @@ class Run:
         for observe in observers:
             observe(self)
 
+    def now(self) -> int:
+        """Milliseconds of running time, over all resumes."""
+        return int((monotonic() - self.began) * 1000)
+
     def halt(self, error: RetinueError) -> Halt:
         """Let no more work start anywhere in the tree. The first reason given stands."""
         self.stop = self.stop or Halt(error)

@@ -8,18 +8,17 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from retinue.kernel import calls, outputs
-from retinue.kernel.data import clean, plain
+from retinue.kernel import calls
+from retinue.kernel.data import clean
 from retinue.kernel.errors import Halt, RetinueError, RunCancelled, StoreError
 from retinue.kernel.events import Event
 from retinue.kernel.frame import Frame, Place, as_agent_error
-from retinue.kernel.history import detached
-from retinue.kernel.messages import Reply
 from retinue.kernel.records import RunStop, Status
 from retinue.kernel.run import Run
-from retinue.kernel.scope import Scope, visible
-from retinue.runner.result import RunResult
+from retinue.kernel.scope import Scope
+from retinue.runner.result import RunResult, result_of
 from retinue.sessions.hold import Hold
+from retinue.sessions.news import Announcer
 from retinue.sessions.reading import published
 
 if TYPE_CHECKING:
@@ -44,6 +43,7 @@ class Execution:
         self._run: Run | None = None
         self._stopped: tuple[Status, RetinueError] | None = None
         self._cancellable = False
+        self._begun: asyncio.Future[tuple[str, str]] | None = None
 
     def start(self, listener: Callable[[Event], None] | None = None) -> None:
         self.task = asyncio.create_task(self._main(listener))
@@ -55,6 +55,21 @@ class Execution:
             await self.interrupt()
             raise
         return self.task.result()
+
+    async def submit(self) -> tuple[str, str]:
+        """Start, and wait only until the run has begun. Returns its session's id and its own."""
+        self._begun = asyncio.get_running_loop().create_future()
+        self.start()
+        self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        try:
+            either: list[asyncio.Future[Any]] = [self._begun, self.task]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            await self.interrupt()
+            raise
+        if not self._begun.done():
+            self.task.result()
+        return self._begun.result()
 
     async def interrupt(self) -> None:
         """Stop the tree and wait until nothing of it is left. The run can still be resumed."""
@@ -89,9 +104,16 @@ class Execution:
                 self._cancellable = False
                 await self._prepare(hold)
                 run = self._run = Run(self._runner.setup, hold, self._deps, listener)
-                if run.turn.over:
-                    return _result(run, hold, "ok")
-                return await self._drive(run, hold)
+                if self._begun is None:
+                    return await self._drive(run, hold)
+                self._begun.set_result((hold.session_id, run.turn.start.run_id))
+                announcer = Announcer(hold, run.turn.start.run_id)
+                run.listener = announcer.hear
+                try:
+                    return await self._drive(run, hold)
+                finally:
+                    run.listener = None
+                    await announcer.close()
         except asyncio.CancelledError:
             if self._stopped is None:
                 raise
@@ -100,6 +122,8 @@ class Execution:
             self._cancellable = False
 
     async def _drive(self, run: Run, hold: Hold) -> RunResult:
+        if run.turn.over:
+            return _result(run, hold, "ok")
         agent, journal = self._runner.agent, hold.journal
         place = Place((agent,), (), run.turn.start.message, 0, run.setup.model, False)
         root = Frame(run, None, "", place, Scope(journal.values.copy()), journal.messages.copy())
@@ -156,30 +180,7 @@ class Execution:
 
 
 def _result(run: Run, hold: Hold, status: str, root: Frame | None = None) -> RunResult:
-    turn, reply = run.turn, Reply()
-    if root is not None and status == "ok":
-        scope, messages = root.scope, root.messages
-    else:
-        scope, messages = hold.journal.outcome()
-    if status == "ok":
-        assert turn.stop is not None
-        last = max(effect for effect in turn.stop.effects if isinstance(effect, int))
-        reply = outputs.load(turn.done[str(last)], run.agents, run.typed)
-    state = visible(scope.values)
-    if turn.over:
-        state = {key: value for key, value in state.items() if not key.startswith("temp:")}
-    pending = [item.replace(arguments=plain(item.arguments)) for item in turn.pending()]
-    return RunResult(
-        status=status,
-        text=reply.text,
-        output=reply.output,
-        agent=reply.agent or (pending[0].agent if pending else ""),
-        state=state,
-        messages=detached(messages),
-        pending=pending,
-        usage=turn.usage,
-        events=run.events,
-        session_id=hold.session_id,
-        run_id=turn.start.run_id,
-        _spent=turn.spent.copy(),
-    )
+    outcome = (root.scope, root.messages) if root and status == "ok" else None
+    result = result_of(hold.journal, hold.session_id, status, run.agents, outcome)
+    result.events = run.events
+    return result

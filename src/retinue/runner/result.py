@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 
+from retinue.kernel import outputs
+from retinue.kernel.agent import BaseAgent
+from retinue.kernel.data import plain
 from retinue.kernel.events import Event
-from retinue.kernel.messages import Message, Usage
+from retinue.kernel.history import detached
+from retinue.kernel.journal import Journal
+from retinue.kernel.messages import Message, Reply, Usage
 from retinue.kernel.pending import Pending
+from retinue.kernel.scope import Scope, visible
 
 
 class RunResult(Struct, kw_only=True):
@@ -51,6 +57,45 @@ class RunResult(Struct, kw_only=True):
 
     def __repr__(self) -> str:
         return f"RunResult(status={self.status!r}, text={self.text!r}, agent={self.agent!r})"
+
+
+def result_of(
+    journal: Journal,
+    session_id: str,
+    status: str,
+    agents: Mapping[str, BaseAgent],
+    outcome: tuple[Scope, list[Message]] | None = None,
+) -> RunResult:
+    """The result of the journal's latest run. A live run knows its `outcome` already."""
+    turn, reply = journal.turn, Reply()
+    assert turn is not None
+    scope, messages = outcome or journal.outcome()
+    if turn.stop and status == "ok":
+        last = max(effect for effect in turn.stop.effects if isinstance(effect, int))
+        reply = outputs.load(turn.done[str(last)], agents, {})
+    state = visible(scope.values)
+    if turn.over:
+        state = {key: value for key, value in state.items() if not key.startswith("temp:")}
+    pending = [
+        item.replace(arguments=plain(item.arguments))
+        for item in turn.pending()
+        if status != "running" or item.kind != "in_doubt"
+    ]
+    return RunResult(
+        status=status,
+        text=reply.text,
+        output=reply.output,
+        agent=reply.agent or (pending[0].agent if pending else ""),
+        state=state,
+        messages=detached(messages),
+        pending=pending,
+        usage=turn.usage,
+        events=[],
+        session_id=session_id,
+        run_id=turn.start.run_id,
+        error=(turn.stop and turn.stop.error) or None,
+        _spent=turn.spent.copy(),
+    )
 
 
 def _sums(parts: Iterable[tuple[str, Usage]]) -> dict[str, Usage]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -18,15 +19,17 @@ from retinue.kernel.media import Media, as_media
 from retinue.kernel.messages import Usage
 from retinue.kernel.model import Model, ModelChoice, check_model
 from retinue.kernel.pending import Decision
+from retinue.kernel.records import RunStart
 from retinue.kernel.rules import check_rules, rules_in
 from retinue.models import prices
 from retinue.runner import bridge, tracing, turns
 from retinue.runner.execution import Execution
-from retinue.runner.result import RunResult
+from retinue.runner.job import LocalJob
+from retinue.runner.result import RunResult, result_of
 from retinue.runner.stream import RunStream
 from retinue.runner.tracing import Tracing
 from retinue.sessions import SessionService, Store
-from retinue.sessions.service import new_id, state_writes
+from retinue.sessions.service import check_name, new_id, state_writes
 
 Decisions = Mapping[str, Decision] | None
 
@@ -34,6 +37,7 @@ Decisions = Mapping[str, Decision] | None
 class RunOptions(TypedDict, total=False):
     session_id: str | None
     user_id: str
+    run_id: str | None
     state: Mapping[str, Any] | None
     deps: Any
     media: Iterable[Media | str | os.PathLike[str]]
@@ -108,13 +112,15 @@ class Runner:
         if not isinstance(session_service, SessionService):
             session_service = SessionService(session_service)
         self.session_service = session_service
+        self._jobs: set[LocalJob] = set()
 
     async def run(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
         """Answer `message`, on a new session unless `session_id` names one.
 
         `state` is written first. `deps` reaches agents and tools as `ctx.deps`, and is never
-        stored. `media` attaches images and PDFs. A failure raises a `RetinueError` whose `.result`
-        is the run so far.
+        stored. `media` attaches images and PDFs. A `run_id` of your own makes a retry safe: one
+        that the session has had raises `RunExists`. A failure raises a `RetinueError` whose
+        `.result` is the run so far.
         """
         execution = self._turn(message, **options)
         execution.start()
@@ -147,6 +153,26 @@ class Runner:
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
     ) -> RunStream:
         return RunStream(self._resumption(session_id, decisions, **options))
+
+    async def submit(self, message: str, **options: Unpack[RunOptions]) -> LocalJob:
+        """Begin a run, and let it go on in the background until it ends or the runner closes."""
+        return await self._submit(self._turn(message, **options))
+
+    async def submit_resume(
+        self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
+    ) -> LocalJob:
+        return await self._submit(self._resumption(session_id, decisions, **options))
+
+    async def result(
+        self, session_id: str, run_id: str | None = None, *, user_id: str = "user"
+    ) -> RunResult:
+        """A run as it stands, by default the latest. It waits for nothing, and runs nothing.
+
+        Its status may also be "running", "crashed", "interrupted", "failed" or "cancelled".
+        """
+        header = await self.session_service.require(self.app_name, user_id, session_id)
+        journal, status = await self.session_service.read_run(header, run_id)
+        return result_of(journal, session_id, status, self.setup.agents)
 
     async def cancel(self, session_id: str, *, user_id: str = "user") -> bool:
         """End the session's run, in whatever process, and void what is pending.
@@ -194,7 +220,9 @@ class Runner:
         return copy.id
 
     async def close(self) -> None:
-        """Close the store, if this runner opened it."""
+        """Interrupt the submitted runs, and close the store if this runner opened it."""
+        if self._jobs:
+            await asyncio.gather(*[job.stop() for job in self._jobs.copy()])
         if not self._borrowed:
             await self.session_service.close()
 
@@ -204,12 +232,19 @@ class Runner:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _submit(self, execution: Execution) -> LocalJob:
+        job = LocalJob(execution, *await execution.submit())
+        self._jobs.add(job)
+        execution.task.add_done_callback(lambda _: self._jobs.discard(job))
+        return job
+
     def _turn(
         self,
         message: str,
         *,
         session_id: str | None = None,
         user_id: str = "user",
+        run_id: str | None = None,
         state: Mapping[str, Any] | None = None,
         deps: Any = None,
         media: Iterable[Media | str | os.PathLike[str]] = (),
@@ -224,10 +259,10 @@ class Runner:
         find = partial(
             self.session_service.require, self.app_name, user_id, session_id, create=True
         )
-        begin = partial(
-            turns.begin, message=clean(message), writes=state_writes(state), media=as_media(media)
-        )
-        return Execution(self, find, begin, deps)
+        run_id = new_id() if run_id is None else check_name("run_id", run_id)
+        writes, attached = state_writes(state), as_media(media)
+        start = RunStart(run_id, clean(message), 0, [], writes, attached, self.agent.name)
+        return Execution(self, find, partial(turns.begin, start=start), deps)
 
     def _resumption(
         self,

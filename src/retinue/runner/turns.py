@@ -8,23 +8,27 @@ from collections.abc import Mapping
 from retinue.kernel.data import clean, plain
 from retinue.kernel.errors import (
     RunCancelled,
+    RunExists,
     SessionError,
     SessionPaused,
     StateError,
     UsageError,
 )
 from retinue.kernel.limits import Limits
-from retinue.kernel.media import Media
 from retinue.kernel.pending import ACCEPTED, Answer, Decision, Deny
-from retinue.kernel.records import Decided, Resumed, RunStart, RunStop, Write
+from retinue.kernel.records import Decided, Resumed, RunStart, RunStop
 from retinue.kernel.scope import difference
 from retinue.kernel.turn import Turn
 from retinue.sessions.hold import Hold
 from retinue.sessions.reading import SHARED, decoded
-from retinue.sessions.service import new_id
 
 
-async def begin(hold: Hold, message: str, writes: list[Write], media: tuple[Media, ...]) -> None:
+async def begin(hold: Hold, start: RunStart) -> None:
+    if start.run_id in hold.reading.ends:
+        raise RunExists(
+            f"Session {hold.session_id!r} has had run {start.run_id!r} already, so nothing was "
+            "run. Read it with runner.result, or resume it."
+        )
     turn = hold.journal.turn
     if turn and not turn.over:
         pending = turn.pending()
@@ -41,7 +45,7 @@ async def begin(hold: Hold, message: str, writes: list[Write], media: tuple[Medi
     values = hold.journal.outcome()[0].values if turn else {}
     known = {key: value for key, value in values.items() if key.startswith(SHARED)}
     news = difference(known, decoded({**shared, **hold.publish}))
-    hold.append(RunStart(new_id(), message, round(time.time(), 3), news, writes, media))
+    hold.append(start.replace(time=round(time.time(), 3), shared=news))
     await hold.commit()
 
 

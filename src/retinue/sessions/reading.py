@@ -19,13 +19,14 @@ from retinue.sessions.codec import Codec
 from retinue.sessions.store import Header
 
 SHARED = ("user:", "app:")
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class Session(Value, frozen=True, kw_only=True):
     """A session as it was when it was read. Changing it changes nothing that is stored.
 
     `status` is "new", "running", "crashed", or how the latest run stopped. `runs` holds the id
-    of each run, oldest first.
+    of each run, oldest first, and `agent` names the root of the latest.
     """
 
     id: str
@@ -37,6 +38,7 @@ class Session(Value, frozen=True, kw_only=True):
     pending: list[Pending]
     runs: list[str]
     last_update_time: float
+    agent: str = ""
 
 
 class Reading:
@@ -61,11 +63,8 @@ class Reading:
             try:
                 records.append(self.codec.decode(row) if self.codec else row)
                 self.add(records[-1])
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-                raise StoreError(
-                    f"Record {self.count + 1} of session {session_id!r} is damaged ({error}). "
-                    "Nothing was changed. Restore the session from a backup or an export."
-                ) from error
+            except DAMAGE as error:
+                raise damaged(self.count, session_id, error) from error
             if not self.count % 1000:
                 await asyncio.sleep(0)
         return records
@@ -95,6 +94,7 @@ class Reading:
             pending=pending,
             runs=list(self.ends),
             last_update_time=header.last_update_time,
+            agent=turn.start.agent if turn else "",
         )
 
     def unpublished(self) -> dict[str, bytes | None]:
@@ -102,6 +102,13 @@ class Reading:
         assert self.journal.turn is not None
         scope, _ = self.journal.outcome()
         return published(self.journal.turn.start.writes + scope.changes, scope.values)
+
+
+def damaged(row: int, session_id: str, error: Exception) -> StoreError:
+    return StoreError(
+        f"Record {row + 1} of session {session_id!r} is damaged ({error}). "
+        "Nothing was changed. Restore the session from a backup or an export."
+    )
 
 
 def published(writes: Sequence[Write], values: Mapping[str, Any]) -> dict[str, bytes | None]:

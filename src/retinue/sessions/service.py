@@ -6,17 +6,19 @@ import os
 import re
 import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 import msgspec
 
 from retinue.kernel.errors import SessionBusy, SessionError, UsageError, choices
-from retinue.kernel.records import Record, Seed, Write
+from retinue.kernel.journal import Journal
+from retinue.kernel.records import Record, RunStart, Seed, Write
 from retinue.kernel.state import checked
 from retinue.sessions import export
 from retinue.sessions.codec import Codec
+from retinue.sessions.feed import Feed
 from retinue.sessions.holds import Holds
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.reading import SHARED, Reading, Session, decoded, published
@@ -94,6 +96,20 @@ class SessionService:
             if (session := await self._session(header)) and session.pending:
                 found.append(session)
         return found
+
+    @asynccontextmanager
+    async def follow(
+        self, *, app_name: str = "app", user_id: str = "user", session_id: str
+    ) -> AsyncIterator[Feed]:
+        """The session's events, past and live, whichever process runs it.
+
+        It need not exist yet: enter the block before you submit a run, to miss none of its deltas.
+        """
+        _check_names(app_name, user_id, session_id)
+        feed = Feed(self.store, app_name, user_id, session_id)
+        async with self.store.listen(app_name, session_id, feed.receive):
+            await feed.open()
+            yield feed
 
     async def delete_session(
         self, *, app_name: str = "app", user_id: str = "user", session_id: str
@@ -219,6 +235,22 @@ class SessionService:
             )
         return header
 
+    async def read_run(self, header: Header, run_id: str | None) -> tuple[Journal, str]:
+        """The journal up to the end of a run, by default the latest, and that run's status."""
+        reading, records = await self._read(header)
+        turn = reading.journal.turn
+        if turn is None or run_id not in (None, *reading.ends):
+            which = "yet" if run_id is None else f"{run_id!r:.80}"
+            raise SessionError(f"Session {header.id!r} has no run {which}. Check the ids.")
+        if run_id in (None, turn.start.run_id):
+            return reading.journal, (await self._current(header, reading)).status
+        starts = [n for n, record in enumerate(records) if type(record) is RunStart]
+        earlier = Reading(header.uid, encoded=False)
+        await earlier.read(records[: starts[[*reading.ends].index(run_id) + 1]], header.id)
+        turn = earlier.journal.turn
+        assert turn is not None
+        return earlier.journal, "interrupted" if turn.status == "running" else turn.status
+
     async def _find(self, app_name: str, user_id: str, session_id: str) -> Header | None:
         _check_names(app_name, user_id, session_id)
         header = await self.store.header(app_name, session_id)
@@ -236,13 +268,17 @@ class SessionService:
             reading, _ = await self._read(header)
         except SessionError:
             return None
-        turn = reading.journal.turn
-        if turn and not reading.agrees_with(header):
-            # A writer came after the header was read, or there is none and the run has crashed.
-            now = await self.store.header(header.app_name, header.id) or header
-            crashed = turn.status == "running" and now.status == "crashed"
-            header = now.replace(status="crashed" if crashed else turn.status)
+        header = await self._current(header, reading)
         return reading.session(header, await self.store.shared(header.app_name, header.user_id))
+
+    async def _current(self, header: Header, reading: Reading) -> Header:
+        turn = reading.journal.turn
+        if turn is None or reading.agrees_with(header):
+            return header
+        # A writer came after the header was read, or there is none and the run has crashed.
+        now = await self.store.header(header.app_name, header.id) or header
+        crashed = turn.status == "running" and now.status == "crashed"
+        return now.replace(status="crashed" if crashed else turn.status)
 
     async def _create(
         self, header: Header, records: Sequence[Record], publish: Mapping[str, bytes | None]
@@ -293,11 +329,17 @@ def state_writes(state: Mapping[str, Any] | None) -> list[Write]:
 
 
 def _check_names(app_name: str, user_id: str, session_id: str) -> None:
-    for kind, name in ("app_name", app_name), ("user_id", user_id), ("session_id", session_id):
-        if not (isinstance(name, str) and 0 < len(name) <= MAX_ID and name.isprintable()):
-            raise UsageError(
-                f"{name!r:.80} cannot be a {kind}. Give a line of 1 to {MAX_ID} characters."
-            )
+    check_name("app_name", app_name)
+    check_name("user_id", user_id)
+    check_name("session_id", session_id)
+
+
+def check_name(kind: str, name: str) -> str:
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_ID and name.isprintable()):
+        raise UsageError(
+            f"{name!r:.80} cannot be a {kind}. Give a line of 1 to {MAX_ID} characters."
+        )
+    return name
 
 
 def _check_page(app_name: str, user_id: str | None, after: str, limit: int | None) -> None:

@@ -5,12 +5,17 @@ It knows nothing of what the rows mean: `SessionService` does the rest, once for
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 from retinue.kernel.errors import StoreError
 from retinue.kernel.messages import Value
+
+_listeners: dict[tuple[str, str, str], list[Callable[[bytes], None]]] = {}
+_listening = threading.Lock()
 
 
 class Header(Value, frozen=True, kw_only=True):
@@ -116,6 +121,33 @@ class Store(ABC):
     @abstractmethod
     async def flag_cancel(self, header: Header) -> None:
         """Tell the present holder to cancel, if the latest run is still `header.run_id`."""
+
+    async def announce(self, app_name: str, session_id: str, news: bytes) -> None:
+        """Pass `news`, a line of JSON, to whoever listens to the session now. It is not stored.
+
+        It keeps its order, and may be lost. By default it reaches this process alone.
+        """
+        for receive in _listeners.get((self.location, app_name, session_id), ()):
+            receive(news)
+
+    @asynccontextmanager
+    async def listen(
+        self, app_name: str, session_id: str, receive: Callable[[bytes], None]
+    ) -> AsyncIterator[None]:
+        """Call `receive`, from any thread, with what is announced while the block lasts."""
+        key = self.location, app_name, session_id
+        with _listening:
+            _listeners[key] = [*_listeners.get(key, ()), receive]
+        try:
+            yield
+        finally:
+            with _listening:
+                others = _listeners[key].copy()
+                others.remove(receive)
+                if others:
+                    _listeners[key] = others
+                else:
+                    del _listeners[key]
 
     async def close(self) -> None:  # noqa: B027
         """Free connections and threads. A later call opens them again."""
