@@ -1,14 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+UV := $(BIN)/uv --quiet
+ENVS ?= build
 
-.PHONY: test test-slow fuzz crash-matrix test-model lint format demo
+.PHONY: test test-slow test-lowest test-python fuzz crash-matrix test-model lint format demo
 
 test: .venv/.dev  ## Every test that needs no key and no large download.
 	$(BIN)/pytest --numprocesses 2
 
 test-slow: .venv/.dev  ## Tests that install the package, or wait for real timeouts.
 	$(BIN)/pytest -m slow
+
+# With --no-deps each pin is the declared bound itself, so one that cannot be met fails.
+test-lowest: .venv/.dev  ## `test`, with the lowest version that we declare of each dependency.
+	$(UV) venv --clear --python $(BIN)/python $(ENVS)/lowest
+	$(UV) pip compile --resolution lowest-direct --no-deps --all-extras pyproject.toml \
+		--output-file $(ENVS)/lowest/pins.txt
+	$(call test-in,$(ENVS)/lowest,--constraint $(ENVS)/lowest/pins.txt)
+
+test-python: .venv/.dev  ## `test`, on another Python: a version, a command or a path, as in ON=3.13.
+	$(UV) venv --clear --python $(or $(ON),$(error Name a Python, as in ON=3.13)) $(ENVS)/python
+	$(call test-in,$(ENVS)/python)
+
+define test-in
+$(UV) pip install --python $1 --constraint constraints.txt $2 --editable '.[all]' --group test
+$1/bin/pytest --numprocesses 2 $(TESTS)
+endef
 
 crash-matrix: .venv/.dev  ## Every crash point and many random trees, of which `test` runs a sample.
 	RETINUE_TEST_WHOLE=1 $(BIN)/pytest --quiet tests/systems
