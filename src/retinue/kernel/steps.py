@@ -92,13 +92,15 @@ async def guard(
     *,
     arguments: dict[str, Any] | None = None,
     needs_approval: bool = False,
+    caution: Callable[[], Awaitable[str]] | None = None,
     timeout: float | None = None,
 ) -> Any:
     """Do `work` once it is approved and not in doubt, or give what a person decided instead."""
     run, turn = frame.run, frame.run.turn
     # An approval that was asked for is waited for, even if today's code would not ask.
     if needs_approval or (turn.asked and turn.pending_id(frame.key, "approval") in turn.asked):
-        pending = _pending(frame, "approval", f"Allow {name}?", name, arguments)
+        prompt = f"Allow {name}? {await caution() if caution else ''}".rstrip()
+        pending = _pending(frame, "approval", prompt, name, arguments)
         decision = await _decide(frame, pending)
         if isinstance(decision, Answer | Deny):
             return _outcome(frame, decision)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -50,6 +50,7 @@ class BaseTool(ABC):
     timeout: float | None = None
     max_result: int | None = 100_000
     agents: Sequence[BaseAgent] = ()  # The agents that it may run.
+    _caution: Callable[[], Awaitable[str]] | None = None  # What to tell whoever is to approve it.
 
     def __init__(
         self,
@@ -190,6 +191,7 @@ async def _execute(ctx: InvocationContext, request: ToolRequest) -> Any:
         tool.idempotent or tool.read_only or tool.reentrant,
         arguments=plain(request.arguments),
         needs_approval=judge(frame, tool) or await tool.needs_approval(arguments),
+        caution=tool._caution,
         timeout=tool.timeout,
     )
 

@@ -55,7 +55,7 @@ class FunctionTool(BaseTool):
             reentrant, return_direct = reentrant or fn.reentrant, return_direct or fn.return_direct
             max_result = fn.max_result if max_result == BaseTool.max_result else max_result
             timeout, filters = timeout or fn.timeout, (*collect(filters, ()), *fn.filters)
-            self.steers, fn = fn.steers, fn.fn
+            self.steers, self._caution, fn = fn.steers, fn._caution, fn.fn
         if not callable(fn):
             raise UsageError(
                 f"{fn!r} is not a tool. Give a function, or an agent as AgentTool(agent)."
