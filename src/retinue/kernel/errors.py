@@ -73,6 +73,8 @@ class ToolError(RetinueError):
 class LimitExceeded(RetinueError):
     """The run used up one of its `Limits`."""
 
+    _reached: tuple[str, float] | None = None  # The limit's name and value.
+
 
 class ReplayMismatch(RetinueError):
     """On resume, the code asked for something other than what the journal holds."""

@@ -70,8 +70,11 @@ class Limits:
             if trail[start] == trail[-1]:
                 loop = f" The last loop: {' -> '.join(list(trail)[start:])}."
                 break
-        return LimitExceeded(
+        error = LimitExceeded(
             f"The run reached its limit of {name}={getattr(self, name)}.{loop} "
-            f"If it is not stuck, go on with resume(limits=Limits({name}=...)).",
+            f"If it is not stuck, raise it with --limit {name}=N, or in Python "
+            f"resume(limits=Limits({name}=N)).",
             path=path,
         )
+        error._reached = name, getattr(self, name)
+        return error

@@ -231,7 +231,7 @@ class SessionService:
         if header.user_id != user_id:
             raise SessionError(
                 f"Session {session_id!r} does not belong to user {user_id!r}. "
-                "Pass the user_id that made it, or use another session id."
+                "Name the user who made it, or use another session id."
             )
         return header
 
