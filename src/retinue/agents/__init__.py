@@ -3,7 +3,9 @@
 from retinue.agents.chain import ChainAgent
 from retinue.agents.cycle import CycleAgent
 from retinue.agents.function import FunctionAgent
-from retinue.agents.graph import END, START, StateGraph, handoff_graph
+from retinue.agents.graph.builder import StateGraph
+from retinue.agents.graph.handoffs import handoff_graph
+from retinue.agents.graph.shape import END, START
 from retinue.agents.llm import LlmAgent, Summary, Window
 from retinue.agents.parallel import ParallelAgent
 from retinue.agents.remote import RemoteA2aAgent

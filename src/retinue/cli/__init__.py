@@ -1,5 +1,3 @@
 """The `retinue` command. Modules that need rich are imported late, so that it starts quickly."""
 
-from retinue.cli.app import main
-
-__all__ = ["main"]
+from retinue.cli.app import main as main

@@ -3,13 +3,18 @@
 from retinue.models.anthropic import AnthropicModel
 from retinue.models.chat import ChatCompletionsModel
 from retinue.models.gemini import GeminiModel
-from retinue.models.resolve import resolve
+from retinue.models.local import LocalModel
+from retinue.models.resolve import resolve as resolve
 from retinue.models.responses import OpenAIResponsesModel
+from retinue.models.wrappers import Fallback, Priced, Throttled
 
 __all__ = [
     "AnthropicModel",
     "ChatCompletionsModel",
+    "Fallback",
     "GeminiModel",
+    "LocalModel",
     "OpenAIResponsesModel",
-    "resolve",
+    "Priced",
+    "Throttled",
 ]

@@ -11,6 +11,7 @@ from retinue.models.anthropic import AnthropicModel
 from retinue.models.chat import ChatCompletionsModel
 from retinue.models.gemini import GeminiModel
 from retinue.models.hosted import HostedModel
+from retinue.models.local import LocalModel
 from retinue.models.responses import OpenAIResponsesModel
 from retinue.models.vendors import VENDORS
 
@@ -38,8 +39,6 @@ def resolve(spec: str | None) -> Model:
         )
     prefix, colon, name = spec.partition(":")
     if prefix == "local":
-        from retinue.models.local import LocalModel
-
         return LocalModel(name) if name else LocalModel()
     if prefix in VENDORS:
         if not name:

@@ -94,12 +94,10 @@ class AgentPool:
         agent = self.get(id)
         return await agent.status() if agent else None
 
-    async def fork(
-        self, id: str, snapshot: str | None = None, *, new_id: str | None = None
-    ) -> PooledAgent:
+    async def fork(self, id: str, snapshot: str | None = None) -> PooledAgent:
         """An agent of its own that starts from `snapshot`, or from the latest finished run."""
         parent = self._loaded(id)
-        new_id = f"{id[:200]}-fork-{os.urandom(4).hex()}" if new_id is None else new_id
+        new_id = f"{id[:200]}-fork-{os.urandom(4).hex()}"
         with self._place_for(new_id):
             agent = self._build(new_id, parent.template_id, parent.runner.setup.model)
             if snapshot == BEGINNING:

@@ -43,7 +43,7 @@ class TaskTool(BaseTool):
         super().__init__(TASK_RUN)
         self.catalog = catalog
         self.subagents = subagents
-        self.rules = [permission.for_children()] if permission else []
+        self.rules = [permission._for_children()] if permission else []
         listed = catalog.templates if subagents.templates is None else subagents.templates
         self.allowed = {template_id: catalog.find(template_id) for template_id in listed}
 
@@ -119,7 +119,7 @@ class TaskTool(BaseTool):
         child = self.catalog.build(
             LlmAgent,
             template,
-            self.subagents.for_child(template.subagents),
+            self.subagents._for_child(template.subagents),
             model=_beside_parent(ctx, choice) if isinstance(choice, str) else choice,
             filters=self.rules,
         )

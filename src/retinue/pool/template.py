@@ -36,11 +36,11 @@ class Subagents(Value, frozen=True, kw_only=True):
             raise UsageError(f"Subagents takes a list of ids: templates=[{self.templates!r}].")
         check_permission(self.permission)
 
-    def for_child(self, own: Subagents | None) -> Subagents:
+    def _for_child(self, own: Subagents | None) -> Subagents:
         """The settings of a child whose template has `own`."""
         if self.inherit_config or own is None:
             # This permission binds the whole subtree already. The child's may only add to it.
-            stricter = own and own.permission and own.permission.for_children(may_relax=False)
+            stricter = own and own.permission and own.permission._for_children(may_relax=False)
             return self.replace(depth=self.depth - 1, permission=stricter or None)
         return own.replace(depth=min(own.depth, self.depth - 1))
 

@@ -52,7 +52,7 @@ class Persona:
         self.script = [_line(value) for value in script or ()]
         self.default = _line(NOT_SURE if default is None else default)
 
-    def fact(self, heard: Iterable[str]) -> Line | None:
+    def _fact(self, heard: Iterable[str]) -> Line | None:
         """The first fact that matches the first text in `heard` that matches any."""
         for text in map(str.casefold, heard):
             for keyword, line in self.facts.items():
@@ -112,7 +112,7 @@ class Personas(BaseFilter):
 
     def _choose(self, name: str, heard: list[str]) -> Line:
         persona = self.personas[name]
-        if line := persona.fact(heard):
+        if line := persona._fact(heard):
             return line
         self._used[name] += 1
         at = self._used[name] - 1

@@ -17,11 +17,11 @@ class Toolset(ABC):
     tool_names: Collection[str] | None = None  # All that it may offer, if that is known early.
 
     @abstractmethod
-    async def listing(self, ctx: InvocationContext) -> str:
+    async def _listing(self, ctx: InvocationContext) -> str:
         """What there is now, as text: a session stores a text once, however often it comes."""
 
     @abstractmethod
-    def tools(self, listing: str) -> Sequence[BaseTool]:
+    def _tools(self, listing: str) -> Sequence[BaseTool]:
         """The tools that `listing` describes, made with no I/O."""
 
 
@@ -29,7 +29,7 @@ async def list_tools(ctx: InvocationContext, toolsets: Sequence[Toolset]) -> lis
     """The tools of `toolsets`. This is a step, so a resume sees the tools that the run saw."""
 
     async def ask(toolset: Toolset) -> str:
-        return ctx._frame.run.listings.get(toolset.name) or await toolset.listing(ctx)
+        return ctx._frame.run.listings.get(toolset.name) or await toolset._listing(ctx)
 
     async def ask_all() -> dict[str, str]:
         asked = map(ask, toolsets)
@@ -44,4 +44,4 @@ async def list_tools(ctx: InvocationContext, toolsets: Sequence[Toolset]) -> lis
     listings = await ctx.step("list tools", ask_all, idempotent=True)
     # One that was added while the run was paused has no listing until the next activation.
     listed = (toolset for toolset in toolsets if toolset.name in listings)
-    return [tool for toolset in listed for tool in toolset.tools(listings[toolset.name])]
+    return [tool for toolset in listed for tool in toolset._tools(listings[toolset.name])]

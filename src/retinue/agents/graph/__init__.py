@@ -1,5 +1,1 @@
-from retinue.agents.graph.builder import StateGraph
-from retinue.agents.graph.handoffs import handoff_graph
-from retinue.agents.graph.shape import END, START
-
-__all__ = ["END", "START", "StateGraph", "handoff_graph"]
+"""Graphs of agents and functions."""

@@ -112,8 +112,8 @@ class McpServer(Toolset):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def listing(self, ctx: InvocationContext) -> str:
-        tools = await host().use(await self.endpoint(ctx), lambda found: found.list_tools())
+    async def _listing(self, ctx: InvocationContext) -> str:
+        tools = await host().use(await self._endpoint_for(ctx), lambda found: found.list_tools())
         named = {tool.name: tool for tool in tools}
         if self._headers is None:  # Otherwise this user may rightly lack some.
             self._check_names(named)
@@ -121,11 +121,11 @@ class McpServer(Toolset):
         offered = [named[name] for name in sorted(named) if self._offers(name)]
         return msgspec.json.encode(offered).decode()
 
-    def tools(self, listing: str) -> list[McpTool]:
+    def _tools(self, listing: str) -> list[McpTool]:
         tools = msgspec.json.decode(listing, type=list[Listed])
         return [McpTool(self, tool) for tool in tools if self._offers(tool.name)]
 
-    async def endpoint(self, ctx: InvocationContext) -> Endpoint:
+    async def _endpoint_for(self, ctx: InvocationContext) -> Endpoint:
         if self._headers is None:
             return self._endpoint
         try:

@@ -70,7 +70,7 @@ class McpTool(BaseTool):
         return bool(await verdict if inspect.isawaitable(verdict) else verdict)
 
     async def run(self, ctx: InvocationContext, arguments: dict[str, Any]) -> Any:
-        endpoint, name = await self._server.endpoint(ctx), self._listed.name
+        endpoint, name = await self._server._endpoint_for(ctx), self._listed.name
         try:
             return await host().use(endpoint, lambda connection: connection.call(name, arguments))
         except Lost:

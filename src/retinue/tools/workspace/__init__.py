@@ -1,5 +1,3 @@
 """Tools for the files of one folder, and a shell in it."""
 
-from retinue.tools.workspace.workspace import Workspace
-
-__all__ = ["Workspace"]
+from retinue.tools.workspace.workspace import Workspace as Workspace
