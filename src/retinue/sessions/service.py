@@ -25,6 +25,7 @@ from retinue.sessions.reading import SHARED, Reading, Session, decoded, publishe
 from retinue.sessions.store import Header, Store
 
 MAX_ID = 256
+REMOTE = re.compile(r"^([A-Za-z][\w+.-]+):/|://|(?i:\bpassword\s*=)")  # Meant as no file's name.
 UNFINISHED = ("running", "paused", "failed", "interrupted")
 
 
@@ -353,15 +354,22 @@ def _open(store: Store | str | os.PathLike[str] | None) -> Store:
         return MemoryStore()
     if isinstance(store, Store):
         return store
+    # A URL may hold a password, so no more than its scheme is shown.
     if not isinstance(store, str | os.PathLike) or not os.fspath(store):
+        shown = repr(store) if isinstance(store, str | int) else f"A {type(store).__name__}"
         raise UsageError(
-            f"{store!r} is no place for sessions. Give the path of a SQLite file, a "
-            "SessionService, or None for memory."
+            f"{shown} is no place for sessions. Give the path of a SQLite file, a postgresql:// "
+            "URL, a SessionService, or None for memory."
         )
-    if scheme := re.match(r"([A-Za-z][\w+.-]+):/", os.fspath(store)):
-        # The rest of a URL may hold a password, so only the scheme is shown.
+    if re.match(r"(?i)postgres(ql)?:/", os.fspath(store)):
+        from retinue.sessions.postgres import PostgresStore
+
+        return PostgresStore(os.fspath(store))
+    if remote := REMOTE.search(os.fspath(store)):
+        kind = f"{remote[1]}:// URLs" if remote[1] else "a connection string of this form"
         raise UsageError(
-            f"There is no store for {scheme[1]}:// URLs. For SQLite give a plain path: 'desk.db'."
+            f"There is no store for {kind}. Give a URL that starts with postgresql://, or for "
+            "SQLite a plain path: 'desk.db'."
         )
     if os.fspath(store) == ":memory:":
         return MemoryStore()

@@ -1,0 +1,150 @@
+"""Passing news between machines with LISTEN and NOTIFY, on one connection for all sessions.
+
+A session has a channel. News travels in base64, cut to fit NOTIFY. The pieces are sent in one
+transaction, so they arrive together and in order.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import blake2b
+from itertools import count
+from time import monotonic
+
+from retinue.sessions.postgres.pool import Server
+from retinue.sessions.postgres.schema import Connection, answering
+
+Receive = Callable[[bytes], None]
+
+PIECE = 7900  # A payload must be under 8,000 bytes.
+MAX_NEWS = 16 << 20  # Larger news reaches only this store's own listeners.
+ANSWER = 10.0
+RETRY = 0.5
+NOTIFY = "SELECT count(pg_notify(c, p)) FROM unnest(%b::text[], %b::text[]) AS news (c, p)"
+
+
+def channel_of(app_name: str, session_id: str) -> str:
+    return f"retinue_{blake2b(ascii((app_name, session_id)).encode(), digest_size=16).hexdigest()}"
+
+
+class Relay:
+    """It belongs to one event loop. What is asked of it meanwhile shares the next round trip."""
+
+    def __init__(self, server: Server) -> None:
+        self.listeners: dict[str, list[Receive]] = {}
+        self.wake = asyncio.Event()
+        self._server = server
+        self._db: Connection | None = None
+        self._retry_at = 0.0
+        self._listening: set[str] = set()
+        self._name = os.urandom(8).hex()
+        self._serial = count()  # PostgreSQL drops a payload that equals another in its transaction.
+        self._outbox: list[tuple[str, str]] = []
+        self._pieces: list[str] = []
+        self._round = asyncio.Event()
+
+    async def announce(self, channel: str, news: bytes) -> None:
+        self._deliver(channel, news)
+        if len(news) <= MAX_NEWS:
+            text = b64encode(news).decode()
+            for at in range(0, len(text) or 1, PIECE):
+                head = f"{self._name} {next(self._serial)} {at} {len(text)}"
+                self._outbox.append((channel, f"{head} {text[at : at + PIECE]}"))
+            await self._next_round()
+
+    async def add(self, channel: str, receive: Receive) -> None:
+        self.listeners.setdefault(channel, []).append(receive)
+        await self._next_round()
+
+    async def remove(self, channel: str, receive: Receive) -> None:
+        with suppress(KeyError, ValueError):  # A forked child never added it.
+            self.listeners[channel].remove(receive)
+            if not self.listeners[channel]:
+                del self.listeners[channel]
+                self.wake.set()
+
+    async def serve(self, stop: asyncio.Event) -> None:
+        while not stop.is_set():
+            self.wake.clear()
+            outbox, done = self._outbox, self._round
+            self._outbox, self._round = [], asyncio.Event()
+            try:
+                await self._exchange(outbox)
+            except Exception:  # News may be lost, and is never sent twice.
+                await self._disconnect()
+            done.set()
+            await self._wait()
+        await self._disconnect()
+
+    async def _next_round(self) -> None:
+        self.wake.set()
+        await self._round.wait()
+
+    async def _exchange(self, outbox: list[tuple[str, str]]) -> None:
+        if self._db is not None:
+            try:
+                self._collect(self._db)
+            except Exception:  # It broke while idle, and nothing of `outbox` has been sent.
+                await self._disconnect()
+        if self._db is None:
+            if not (outbox or self.listeners) or monotonic() < self._retry_at:
+                return
+            try:
+                self._db = await self._server.connect()
+            finally:
+                self._retry_at = monotonic() + RETRY
+            self._db.add_notify_handler(lambda note: self._hear(note.channel, note.payload))
+        db, wanted = self._db, set(self.listeners)
+        changes = [f"LISTEN {channel}" for channel in wanted - self._listening]
+        changes += [f"UNLISTEN {channel}" for channel in self._listening - wanted]
+        with answering(db, ANSWER):
+            if changes:
+                await db.execute(";".join(changes), prepare=False)
+                self._listening = wanted
+            if outbox:
+                await db.execute(NOTIFY, [list(column) for column in zip(*outbox, strict=True)])
+        self._collect(db)
+
+    async def _wait(self) -> None:
+        if self._db is None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(RETRY if self.listeners else None):
+                    await self.wake.wait()
+            return
+        # psycopg's `notifies()` keeps the connection to itself, and it has more to do.
+        loop, socket = asyncio.get_running_loop(), self._db.fileno()
+        loop.add_reader(socket, self.wake.set)
+        try:
+            await self.wake.wait()
+        finally:
+            loop.remove_reader(socket)
+
+    def _collect(self, db: Connection) -> None:
+        db.pgconn.consume_input()
+        while note := db.pgconn.notifies():
+            self._hear(note.relname.decode(), note.extra.decode(errors="replace"))
+
+    def _hear(self, channel: str, payload: str) -> None:
+        with suppress(ValueError):  # Another program's.
+            sender, _, at, size, piece = payload.split(" ")
+            if at == "0":
+                self._pieces = []
+            if sender != self._name and int(at) == PIECE * len(self._pieces):
+                self._pieces.append(piece)
+                if int(at) + len(piece) == int(size):
+                    text, self._pieces = "".join(self._pieces), []
+                    self._deliver(channel, b64decode(text))
+
+    def _deliver(self, channel: str, news: bytes) -> None:
+        for receive in self.listeners.get(channel, ()):
+            with suppress(Exception):  # The other listeners depend on this task.
+                receive(news)
+
+    async def _disconnect(self) -> None:
+        db, self._db, self._listening = self._db, None, set()
+        if db is not None:
+            await db.close()

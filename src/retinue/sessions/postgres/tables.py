@@ -1,0 +1,268 @@
+"""Reading and writing the tables.
+
+Each write is one statement, so it takes one round trip, and no suspended process keeps a lock.
+Each is safe to repeat. A row of `batches` holds the records of one commit, a line each, and how
+many records the session then had.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Collection, Mapping, Sequence
+from hashlib import blake2b
+from typing import Any
+
+from retinue.kernel.errors import StoreError
+from retinue.sessions.postgres.leases import AGE, Held
+from retinue.sessions.postgres.schema import SETTLED, UNSETTLED, USER, Connection
+from retinue.sessions.sqlite.leases import EXPIRE, is_alive, this_system
+from retinue.sessions.store import Batch, Header, Lease, lost
+
+Row = tuple[Any, ...]
+
+HEADER = "app_name, user_id, id, uid, status, run_id, updated"
+# Clones of a machine share a name, so a process id counts only from the same address too.
+HOLDER = (
+    f"token, CASE WHEN address IS NOT DISTINCT FROM inet_client_addr() THEN system END, pid, {AGE}"
+)
+THE_SESSION = "app_name = %(app)s AND id = %(id)s AND uid = %(uid)s"
+OURS = "number = %(number)s AND fence = %(fence)s AND token = %(token)s"
+
+# These follow a statement named `session`, and do nothing unless it gave a row.
+ADD = """, added AS (
+    INSERT INTO retinue.batches SELECT number, records, %(lines)b FROM session
+)"""
+PUBLISH = """, changes AS (
+    SELECT owner, digest, key, value FROM session, unnest(
+        %(owners)b::text[], %(digests)b::bytea[], %(keys)b::bytea[], %(values)b::bytea[]
+    ) AS change (owner, digest, key, value)
+), dropped AS (
+    DELETE FROM retinue.shared USING changes WHERE changes.value IS NULL
+    AND app_name = %(app)s AND user_id = owner AND shared.digest = changes.digest
+), published AS (
+    INSERT INTO retinue.shared SELECT %(app)s, * FROM changes WHERE value IS NOT NULL
+    ON CONFLICT (app_name, user_id, digest) DO UPDATE SET value = excluded.value
+)"""
+
+
+async def create(
+    db: Connection, header: Header, rows: Sequence[bytes], publish: Mapping[str, bytes | None]
+) -> bool:
+    statement = (
+        f"INSERT INTO retinue.sessions ({HEADER}, records) VALUES"
+        " (%(app)s, %(user)s, %(id)s, %(uid)s, %(status)s, %(run)s, %(time)s, %(count)s)"
+        " ON CONFLICT (app_name, id) DO NOTHING"
+    )
+    values: dict[str, Any] = {"user": header.user_id, "status": header.status, "count": len(rows)}
+    values |= {"run": header.run_id, "time": header.last_update_time}
+    return await _write(db, statement, values, header, rows, publish)
+
+
+async def exists(db: Connection, header: Header) -> bool:
+    return bool(await _ask(db, f"SELECT 1 FROM retinue.sessions WHERE {THE_SESSION}", _key(header)))
+
+
+async def header(db: Connection, app_name: str, session_id: str) -> Header | None:
+    found = await _headers(db, "app_name = %(app)s AND id = %(id)s", app=app_name, id=session_id)
+    return found[0] if found else None
+
+
+async def headers(
+    db: Connection,
+    app_name: str,
+    user_id: str | None,
+    statuses: Collection[str] | None,
+    after: str,
+    limit: int | None,
+) -> list[Header]:
+    where = "app_name = %(app)s AND id > %(after)s"
+    if user_id is not None:
+        where += f" AND {USER} = {USER.replace('user_id', '%(user)s')} AND user_id = %(user)s"
+    if statuses is not None:
+        where += " AND status = ANY(%(statuses)s::text[])"
+        if set(statuses).isdisjoint(SETTLED):
+            where += f" AND {UNSETTLED}"
+    return await _headers(
+        db,
+        f"{where} ORDER BY id LIMIT %(limit)s",
+        app=app_name,
+        after=after,
+        user=user_id,
+        statuses=list(statuses or ()),
+        limit=None if limit is None else min(limit, 2**62),
+    )
+
+
+async def rows(db: Connection, header: Header, start: int) -> list[bytes] | None:
+    found = await _ask(
+        db,
+        "SELECT sessions.records, batches.records, lines FROM retinue.sessions"
+        " LEFT JOIN retinue.batches ON session = number AND batches.records > %(start)s"
+        f" WHERE {THE_SESSION} ORDER BY batches.records",
+        _key(header) | {"start": start},
+    )
+    if not found:
+        return None
+    read: list[bytes] = []
+    for _, records, data in found:
+        if data is not None:
+            lines, wanted = data.split(b"\n"), records - start - len(read)
+            if not 0 < wanted <= len(lines):
+                raise _damaged(header, start + len(read))
+            read += lines[-wanted:]
+    if len(read) != max(found[0][0] - start, 0):
+        raise _damaged(header, min(found[0][0], start + len(read)))
+    return read
+
+
+async def shared(db: Connection, app_name: str, user_id: str) -> dict[str, bytes]:
+    found = await _ask(
+        db,
+        "SELECT key, value FROM retinue.shared"
+        " WHERE app_name = %(app)s AND user_id IN ('', %(user)s) ORDER BY user_id, key",
+        {"app": app_name, "user": user_id},
+    )
+    return {key.decode(): value for key, value in found}
+
+
+async def acquire(db: Connection, header: Header, held: Held) -> Lease | None:
+    """The lease, if the session is free. `held` is then filled in."""
+    statement = (
+        "UPDATE retinue.sessions SET token = %(token)s, renewed = now(), system = %(system)s,"
+        " address = inet_client_addr(), pid = %(pid)s,"
+        " fence = fence + (token IS DISTINCT FROM %(token)s)::int,"
+        " cancelled = cancelled AND token IS NOT DISTINCT FROM %(token)s"
+        f" WHERE {THE_SESSION}"
+        f" AND (token IS NULL OR token IN (%(token)s, %(dead)s) OR {AGE} >= {EXPIRE})"
+        f" RETURNING {HEADER}, number, fence, records"
+    )
+    values = _key(header) | {"token": held.token, "system": this_system(), "pid": os.getpid()}
+    taken = await _ask(db, statement, values | {"dead": held.token})
+    if not taken:
+        holder = await _ask(
+            db, f"SELECT {HOLDER} FROM retinue.sessions WHERE {THE_SESSION}", values
+        )
+        if holder and _has_ended(holder[0]):
+            taken = await _ask(db, statement, values | {"dead": holder[0][0]})
+    if not taken:
+        return None
+    held.number, held.fence, held.records = taken[0][-3:]
+    return Lease(_header(taken[0]), held.fence)
+
+
+async def append(db: Connection, lease: Lease, held: Held, batch: Batch) -> None:
+    """The count of records makes a repeat do nothing, however late it reaches the server."""
+    statement = (
+        "UPDATE retinue.sessions SET records = %(after)s, status = %(status)s, run_id = %(run)s,"
+        f" updated = %(time)s, renewed = now() WHERE {OURS} AND records = %(before)s"
+    )
+    after = held.records + len(batch.rows)
+    values = _ours(held) | {"before": held.records, "after": after}
+    values |= {"status": batch.status, "run": batch.run_id, "time": batch.time}
+    if not await _write(db, statement, values, lease.header, batch.rows, batch.publish):
+        found = await _ask(db, f"SELECT records FROM retinue.sessions WHERE {OURS}", values)
+        if not found:
+            raise lost(lease)
+        if found != [(after,)]:
+            raise StoreError(
+                f"Session {lease.header.id!r} has {found[0][0]} records, and this writer stored "
+                f"{held.records}, so it stored nothing more. The database probably went back to a "
+                "backup or a lagging standby. Read the session to see where it stands."
+            )
+    held.records = after
+
+
+async def release(db: Connection, held: Held) -> None:
+    await db.execute(
+        "UPDATE retinue.sessions SET token = NULL, renewed = NULL, system = NULL, address = NULL,"
+        f" pid = NULL WHERE {OURS}",
+        _ours(held),
+    )
+
+
+async def delete(db: Connection, held: Held) -> bool:
+    statement = (
+        f"WITH session AS (DELETE FROM retinue.sessions WHERE {OURS} RETURNING number), erased AS"
+        " (DELETE FROM retinue.batches USING session WHERE batches.session = number)"
+        " SELECT 1 FROM session"
+    )
+    return bool(await _ask(db, statement, _ours(held)))
+
+
+async def flag_cancel(db: Connection, header: Header) -> None:
+    await db.execute(
+        f"UPDATE retinue.sessions SET cancelled = true WHERE {THE_SESSION}"
+        " AND run_id = %(run)s AND token IS NOT NULL",
+        _key(header) | {"run": header.run_id},
+    )
+
+
+async def _write(
+    db: Connection,
+    statement: str,
+    values: dict[str, Any],
+    header: Header,
+    rows: Sequence[bytes],
+    publish: Mapping[str, bytes | None],
+) -> bool:
+    """Store `rows` and `publish` if `statement` writes the session's row."""
+    query, values = (
+        f"WITH session AS ({statement} RETURNING number, records)",
+        values | _key(header),
+    )
+    if rows:
+        query += ADD
+        values["lines"] = b"\n".join(rows)
+    if publish:
+        query += PUBLISH
+        keys = sorted(publish)  # Writers that lock in one order seldom deadlock.
+        values["owners"] = [header.user_id if key.startswith("user:") else "" for key in keys]
+        values["keys"] = [key.encode() for key in keys]
+        values["digests"] = [blake2b(key, digest_size=16).digest() for key in values["keys"]]
+        values["values"] = [publish[key] for key in keys]
+    return bool(await _ask(db, f"{query} SELECT 1 FROM session", values))
+
+
+async def _headers(db: Connection, where: str, **values: Any) -> list[Header]:
+    query = f"SELECT {HEADER}, {HOLDER} FROM retinue.sessions WHERE {where}"
+    found = await _ask(db, query, values)
+    # A holder that is gone by now may have finished its run since the rows were read.
+    if ended := {row[-4] for row in found if row[4] == "running" and _has_ended(row)}:
+        found = await _ask(db, query, values)
+    return [
+        _header(row).replace(status="crashed")
+        if row[4] == "running" and (row[-4] is None or row[-4] in ended or row[-1] >= EXPIRE)
+        else _header(row)
+        for row in found
+    ]
+
+
+async def _ask(db: Connection, query: str, values: Mapping[str, Any]) -> list[Row]:
+    return await (await db.execute(query, values, binary=True)).fetchall()
+
+
+def _has_ended(row: Row) -> bool:
+    """Whether the holder was on this machine, and is certainly gone."""
+    token, system, pid, _ = row[-4:]
+    return token is not None and not is_alive(token, system, pid, time.time())
+
+
+def _key(header: Header) -> dict[str, Any]:
+    return {"app": header.app_name, "id": header.id, "uid": header.uid}
+
+
+def _ours(held: Held) -> dict[str, Any]:
+    return {"number": held.number, "fence": held.fence, "token": held.token}
+
+
+def _header(row: Row) -> Header:
+    return Header(**dict(zip(Header.__struct_fields__, row, strict=False)))
+
+
+def _damaged(header: Header, intact: int) -> StoreError:
+    return StoreError(
+        f"Session {header.id!r} is damaged: the commit that holds record {intact + 1} is missing "
+        "or uncounted. The tables were probably edited, or restored in part. Nothing was changed. "
+        "Restore the database from a backup, or the session from an export."
+    )
