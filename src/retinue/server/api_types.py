@@ -1,0 +1,157 @@
+"""What the API takes and gives. Its OpenAPI document is made from these same types."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, structs
+
+from retinue.kernel.data import plain
+from retinue.kernel.messages import Message, Usage
+from retinue.kernel.pending import Decision, Pending
+from retinue.runner import RunResult
+
+Id = Annotated[str, Meta(min_length=1, max_length=256)]
+Seq = Annotated[int, Meta(ge=0, le=2**53)]
+RunStatus = Literal["running", "ok", "paused", "failed", "cancelled", "interrupted", "crashed"]
+
+
+class Body(Struct, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Attachment(Body):
+    """A PNG, JPEG, GIF or WebP image, or a PDF. `data` is its content, in base64."""
+
+    data: bytes
+    name: Annotated[str, Meta(max_length=256)] = ""
+
+
+class Modes(Body, kw_only=True):
+    stream: Annotated[bool, Meta(description="Answer with server-sent events.")] = False
+    wait: Annotated[bool, Meta(description="With false, answer 202 once it has begun.")] = True
+
+
+class RunRequest(Modes, kw_only=True):
+    """`agent` names the root, and is needed only for a new session among several roots."""
+
+    message: str
+    agent: str | None = None
+    state: dict[str, Any] | None = None
+    media: Annotated[list[Attachment], Meta(max_length=100)] = []
+
+
+class ResumeRequest(Modes, kw_only=True):
+    """`decisions` go by pending id. With none, a failed or interrupted run is tried again."""
+
+    decisions: dict[str, Decision] = {}
+
+
+class ForkRequest(Body, kw_only=True):
+    """`at` is the id of a finished run, by default the latest."""
+
+    at: Id | None = None
+
+
+class Page(Struct):
+    after: Annotated[str, Meta(max_length=256, description="The page before's `next`.")] = ""
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+
+
+class Cursor(Struct):
+    after: Annotated[Seq, Meta(description="The last `seq` seen. Last-Event-ID overrides it.")] = 0
+
+
+class AgentInfo(Struct):
+    name: str
+    description: str
+
+
+class Agents(Struct):
+    agents: list[AgentInfo]
+
+
+class SessionInfo(Struct):
+    """`status` is "new", or that of the latest run, whose id is `run_id`."""
+
+    id: str
+    status: Literal["new"] | RunStatus
+    run_id: str
+    last_update_time: float
+
+
+class Sessions(Struct):
+    """`next` is the `after` of the next page, or null on the last."""
+
+    sessions: list[SessionInfo]
+    next: str | None
+
+
+class SessionDetail(SessionInfo):
+    """`agent` names the root of the latest run, and `runs` has the ids of all, oldest first."""
+
+    agent: str
+    state: dict[str, Any]
+    messages: list[Message]
+    pending: list[Pending]
+    runs: list[str]
+
+
+class PausedSession(SessionInfo):
+    agent: str
+    pending: list[Pending]
+
+
+class Inbox(Struct):
+    """The sessions that await a decision. It pages as the list of sessions does."""
+
+    sessions: list[PausedSession]
+    next: str | None
+
+
+class Totals(Usage, frozen=True, omit_defaults=False):
+    """What a run's model calls used. `cost` is in US dollars, or null if a price is unknown."""
+
+
+class Result(Struct, tag_field="kind", tag="result"):
+    """A run as it stands. `agent` names who replied, and `error` says why it failed."""
+
+    session_id: str
+    run_id: str
+    status: RunStatus
+    text: str
+    output: Any
+    agent: str
+    state: dict[str, Any]
+    pending: list[Pending]
+    usage: Totals
+    error: str | None
+
+
+class Accepted(Struct):
+    """A run that has begun. The Location header says where to read it."""
+
+    session_id: str
+    run_id: str
+
+
+class Cancelled(Struct):
+    """`cancelled` is false if there was no run to end."""
+
+    cancelled: bool
+
+
+def as_result(run: RunResult) -> Result:
+    status: Any = run.status
+    return Result(
+        session_id=run.session_id,
+        run_id=run.run_id,
+        status=status,
+        text=run.text,
+        output=plain(run.output, lenient=True),
+        agent=run.agent,
+        state=run.state,
+        pending=run.pending,
+        usage=Totals(**structs.asdict(run.usage)),
+        error=run.error,
+    )

@@ -1,0 +1,330 @@
+"""What every protocol shares: the roots, the sessions, and the rules for starting a run."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+from time import monotonic
+from typing import Any
+from weakref import WeakValueDictionary
+
+from starlette.requests import HTTPConnection
+
+from retinue.kernel.data import digest
+from retinue.kernel.errors import RetinueError, RunExists, SessionBusy, SessionError, choices
+from retinue.kernel.media import Media
+from retinue.kernel.pending import Decision
+from retinue.kernel.scope import HIDDEN
+from retinue.runner import Runner, RunResult
+from retinue.runner.job import Dispatcher
+from retinue.server.errors import (
+    BadRequest,
+    Forbidden,
+    KeyReused,
+    NotFound,
+    Overloaded,
+    TooLarge,
+    logger,
+)
+from retinue.server.guard import USER
+from retinue.server.jobs import Jobs, Submit, Ticket
+from retinue.sessions import Header, Session, SessionService
+from retinue.sessions.feed import Feed
+from retinue.sessions.service import check_name, state_writes
+
+MAX_MESSAGE = 4 << 20
+POLL = 0.25
+LEASE_SECONDS = 15.0  # Every store ends a dead holder's lease well within this.
+CUT_SHORT = ("crashed", "interrupted")
+
+
+class Hub:
+    """Every method acts for one `user`, to whom another's session is `NotFound`.
+
+    A refusal is a `RetinueError`, and `errors.status_of` gives its HTTP status. `secured` says
+    that requests need credentials, and `many_users` that these tell users apart.
+    """
+
+    def __init__(
+        self,
+        dispatchers: Mapping[str, Dispatcher],
+        session_service: SessionService,
+        *,
+        app_name: str,
+        deps: Any,
+        max_runs: int,
+        secured: bool,
+        many_users: bool,
+    ) -> None:
+        self.dispatchers = dispatchers
+        self.session_service = session_service
+        self.app_name = app_name
+        self.secured = secured
+        self.many_users = many_users
+        self.jobs = Jobs(max_runs)
+        self._deps = {} if deps is None else {"deps": deps}
+        self._gates: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        self._recovery: asyncio.Task[None] | None = None
+
+    def user(self, request: HTTPConnection) -> str:
+        """Who sent it. A request for a public route has no user."""
+        user: str = request.scope[USER]
+        return user
+
+    def root(self, name: str | None = None) -> Dispatcher:
+        """The dispatcher of the root `name`, which may be left out if there is only one."""
+        if name is None and len(self.dispatchers) == 1:
+            return next(iter(self.dispatchers.values()))
+        if name is None:
+            listed = choices("", self.dispatchers)
+            raise BadRequest(f"This server has several agents, so name one as 'agent'. {listed}")
+        if name not in self.dispatchers:
+            raise NotFound(f"No agent {name!r:.200} is served. {choices(name, self.dispatchers)}")
+        return self.dispatchers[name]
+
+    async def header(self, user: str, session_id: str) -> Header:
+        header = await self._find(user, session_id)
+        if header is None:
+            raise _no_session(session_id)
+        return header
+
+    async def session(self, user: str, session_id: str) -> Session:
+        session = await self.session_service.get_session(
+            app_name=self.app_name, user_id=user, session_id=session_id
+        )
+        if session is None:
+            raise _no_session(session_id)
+        return session
+
+    def follow(self, user: str, session_id: str) -> AbstractAsyncContextManager[Feed]:
+        """Enter it before `start` or `resume`, to miss none of the run's passing events."""
+        return self.session_service.follow(
+            app_name=self.app_name, user_id=user, session_id=session_id
+        )
+
+    async def result(self, user: str, session_id: str, run_id: str | None = None) -> RunResult:
+        """A run as it stands, by default the latest."""
+        await self.header(user, session_id)
+        # Any root can read any run. Its own adds only the type of the output, which JSON drops.
+        reader = next(iter(self.dispatchers.values()))
+        try:
+            return await reader.result(session_id, run_id, user_id=user)
+        except SessionError as error:
+            raise NotFound(error.message) from None
+
+    async def start(
+        self,
+        user: str,
+        session_id: str,
+        message: str,
+        *,
+        agent: str | None = None,
+        state: Mapping[str, Any] | None = None,
+        media: Sequence[Media] = (),
+        run_id: str | None = None,
+        key: str | None = None,
+    ) -> Ticket:
+        """Begin a run, and make the session if need be. `agent` defaults to the session's last.
+
+        With an idempotency `key`, a repeat gets the first request's run. With a `run_id` of the
+        caller's, a repeat raises `RunExists`.
+        """
+        self._check_input(message, state or {}, media)
+        if key is not None:
+            # The id holds both digests, so the journal alone can tell a retry from a misuse.
+            body = [message, agent, sorted(state_writes(state)), [m.data for m in media]]
+            run_id = f"{digest([session_id, key], 10)}-{digest(body)}"
+        async with self._gate(user, session_id):
+            header = await self._find(user, session_id)
+            if header and (run_id is not None or (agent is None and len(self.dispatchers) > 1)):
+                session = await self.session(user, session_id)
+                if key is not None and run_id and _is_retry(run_id, session.runs):
+                    return self.watch(user, session_id, run_id)
+                if run_id in session.runs:
+                    raise RunExists(f"Session {session_id!r} has had run {run_id!r} already.")
+                if agent is None and session.agent in self.dispatchers:
+                    agent = session.agent
+            submit = partial(self.root(agent).submit, message, session_id=session_id, user_id=user)
+            submit = partial(submit, run_id=run_id, state=state, media=media, **self._deps)
+            _check_free(header)
+            try:
+                return await self._add(user, session_id, submit)
+            except RunExists:  # Another server took the same request a moment ago.
+                if key is None or run_id is None:
+                    raise
+                return self.watch(user, session_id, run_id)
+
+    async def resume(
+        self, user: str, session_id: str, decisions: Mapping[str, Decision] | None = None
+    ) -> Ticket:
+        """Go on with the latest run. If just these decisions were made already, it is a retry."""
+        async with self._gate(user, session_id):
+            header = await self.header(user, session_id)
+            if header.status == "new":
+                raise SessionError(f"Session {session_id!r} has no run to resume. Send a message.")
+            turn = (await self.session_service.read_run(header, None))[0].turn
+            assert turn is not None
+            if decisions and all(_same(turn.decisions.get(id), d) for id, d in decisions.items()):
+                return self.watch(user, session_id, turn.start.run_id)
+            _check_free(header)
+            waiting = [item.id for item in turn.pending()]
+            for id in decisions or ():
+                if id not in (*waiting, *turn.decisions, *turn.asked):
+                    raise NotFound(f"{id!r:.80} is not a pending id. {choices('', waiting)}")
+            root = self.root(turn.start.agent or None)
+            submit = partial(root.submit_resume, session_id, decisions, user_id=user, **self._deps)
+            return await self._add(user, session_id, submit)
+
+    async def cancel(self, user: str, session_id: str) -> bool:
+        """End the session's run and void what is pending. Says whether there was one to end."""
+        session = await self.session(user, session_id)
+        root = self.dispatchers.get(session.agent) or next(iter(self.dispatchers.values()))
+        return await root.cancel(session_id, user_id=user)
+
+    async def delete(self, user: str, session_id: str) -> None:
+        async with self._gate(user, session_id):
+            _check_free(await self.header(user, session_id))
+            await self.session_service.delete_session(
+                app_name=self.app_name, user_id=user, session_id=session_id
+            )
+
+    def watch(self, user: str, session_id: str, run_id: str) -> Ticket:
+        """A ticket for a run that began earlier, in whatever process."""
+        return Ticket(session_id, run_id, partial(self._await_run, user, session_id, run_id))
+
+    async def catch_up(self, header: Header) -> None:
+        """If start-up is about to resume this session, do it now, for a client that follows it."""
+        if header.status in CUT_SHORT and self._recovery and not self._recovery.done():
+            with suppress(RetinueError):
+                await self._revive(header)
+
+    def open(self) -> None:
+        """Begin, once, to resume the runs that were cut short. It does not wait for them."""
+        if self._recovery is None:
+            # The request that happens to come first must lend these runs nothing of its own.
+            self._recovery = asyncio.create_task(self._recover(), context=contextvars.Context())
+
+    async def drain(self, seconds: float) -> None:
+        """Take no more runs, and after `seconds` interrupt those that are left."""
+        self.jobs.draining = True
+        if self._recovery is not None:
+            self._recovery.cancel()
+            await asyncio.wait([self._recovery])
+        await self.jobs.drain(seconds)
+
+    def reopen(self) -> None:
+        if self.jobs.draining:
+            self.jobs.draining, self._recovery = False, None
+        self.open()
+
+    def _check_input(self, message: str, state: Mapping[str, Any], media: Sequence[Media]) -> None:
+        if not (message.strip() or media):
+            raise BadRequest("The message is empty. Say something, or attach media.")
+        if len(message) > MAX_MESSAGE:
+            raise TooLarge(f"The message is over {MAX_MESSAGE:,} characters. Send a part of it.")
+        if not all(isinstance(item, Media) for item in media):  # A runner would open a path.
+            raise BadRequest("Media must be sent as content. The server reads no path or URL.")
+        for name in state:
+            if name.startswith(HIDDEN):
+                raise BadRequest(f"The state key {name!r:.80} is Retinue's own. Use another.")
+            if name.startswith("app:") and self.many_users:
+                raise Forbidden(
+                    f"All users share the state key {name!r:.80}, so a request may not set it. "
+                    "Use a user: key, or set it in an agent."
+                )
+
+    def _gate(self, user: str, session_id: str) -> asyncio.Lock:
+        """Held from the look at a session until its run has begun, so that one of two wins."""
+        return self._gates.setdefault((user, session_id), asyncio.Lock())
+
+    async def _find(self, user: str, session_id: str) -> Header | None:
+        check_name("session id", session_id)
+        header = await self.session_service.store.header(self.app_name, session_id)
+        if header and header.user_id != user:
+            raise _no_session(session_id)
+        return header
+
+    async def _add(self, user: str, session_id: str, submit: Submit) -> Ticket:
+        try:
+            return await self.jobs.add(submit, partial(self.result, user, session_id))
+        except SessionError:
+            await self.header(user, session_id)  # Another user may have taken the id meanwhile.
+            raise
+
+    async def _await_run(self, user: str, session_id: str, run_id: str) -> RunResult:
+        while (header := await self.header(user, session_id)).run_id == run_id:
+            if header.status in CUT_SHORT and (ticket := await self._revive(header)):
+                return await ticket.result()
+            if (await self.header(user, session_id)).status != "running":
+                break
+            await asyncio.sleep(POLL)
+        return await self.result(user, session_id, run_id)
+
+    async def _revive(self, header: Header) -> Ticket | None:
+        """Resume the run if it is still cut short, and is this server's to resume."""
+        user, session_id = header.user_id, header.id
+        async with self._gate(user, session_id):
+            session = await self.session(user, session_id)
+            root = self.dispatchers.get(session.agent)
+            # Workers take up their own runs again.
+            if session.status not in CUT_SHORT or not isinstance(root, Runner):
+                return None
+            submit = partial(root.submit_resume, session_id, user_id=user, **self._deps)
+            ticket = await self._add(user, session_id, submit)
+        logger.info("Resumed the %s run in session %r.", session.status, session_id)
+        return ticket
+
+    async def _recover(self) -> None:
+        store, deadline = self.session_service.store, monotonic() + LEASE_SECONDS
+        try:
+            found = await store.headers(self.app_name, statuses=("running", "interrupted"))
+            while found:
+                last = monotonic() > deadline
+                found = [h for h in found if await self._look_again(h, last)]
+                await asyncio.sleep(POLL * 2 if found else 0)
+        except RetinueError as error:
+            logger.error("The runs that were cut short could not be resumed: %s", error)
+
+    async def _look_again(self, earlier: Header, last: bool) -> bool:
+        """Resume the session if it is time to. Says whether it may yet need that."""
+        try:
+            header = await self.header(earlier.user_id, earlier.id)
+            if header.status in CUT_SHORT:
+                await self._revive(header)
+            return header.status == "running" and not last
+        except Overloaded:
+            return True
+        except NotFound:
+            return False
+        except RetinueError as error:
+            logger.error("Session %r could not be resumed: %s", earlier.id, error)
+            return False
+
+
+def _no_session(session_id: str) -> NotFound:
+    return NotFound(f"You have no session {session_id!r}. Check the id, or use another.")
+
+
+def _check_free(header: Header | None) -> None:
+    if header and header.status == "running":
+        raise SessionBusy(
+            f"Session {header.id!r} is busy with run {header.run_id!r}. "
+            "Try again when that has ended, or cancel it."
+        )
+
+
+def _is_retry(run_id: str, runs: Sequence[str]) -> bool:
+    key = run_id.partition("-")[0]
+    if run_id not in runs and any(other.startswith(f"{key}-") for other in runs):
+        raise KeyReused(
+            "This idempotency key came with another request in this session, so nothing was run. "
+            "Use a new key for each message."
+        )
+    return run_id in runs
+
+
+def _same(made: Decision | None, asked: Decision) -> bool:
+    return made == asked and digest(made) == digest(asked)  # To ==, true is 1.

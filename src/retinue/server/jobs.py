@@ -1,0 +1,112 @@
+"""The runs that a server has under way. They belong to it, and not to any request."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from retinue.kernel.errors import RetinueError
+from retinue.runner import RunResult
+from retinue.runner.job import Job, LocalJob
+from retinue.server.errors import Overloaded, ShuttingDown, logger
+
+Submit = Callable[[], Awaitable[Job]]
+Read = Callable[[str], Awaitable[RunResult]]
+
+
+class Ticket:
+    """A job whose `result()` never raises the run's failure: the result's `status` tells it."""
+
+    def __init__(self, session_id: str, run_id: str, wait: Callable[[], Awaitable[RunResult]]):
+        self.session_id = session_id
+        self.run_id = run_id
+        self._wait = wait
+
+    async def result(self) -> RunResult:
+        """Wait until the run stops. Giving up the wait does not stop the run."""
+        return await self._wait()
+
+
+class Jobs:
+    """At most `limit` at once, and none after `drain`."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.draining = False
+        self._tasks: dict[asyncio.Task[RunResult], Job | None] = {}  # None until it has begun.
+
+    def check_open(self) -> None:
+        if self.draining:
+            raise ShuttingDown("The server is shutting down. Try again when it is back.")
+
+    async def add(self, submit: Submit, read: Read) -> Ticket:
+        """Returns once the run has begun. `read` gives a run's stored result, by its id."""
+        self.check_open()
+        if len(self._tasks) >= self.limit:
+            raise Overloaded(
+                f"The server is at its limit of {self.limit:,} runs at once. Try again shortly, "
+                "or raise --max-runs."
+            )
+        begun: asyncio.Future[Job] = asyncio.get_running_loop().create_future()
+        task = asyncio.create_task(self._see_through(submit, read, begun))
+        self._tasks[task] = None
+        task.add_done_callback(self._forget)
+        either: list[asyncio.Future[Job] | asyncio.Task[RunResult]] = [begun, task]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not begun.done():
+            await _outcome(task)  # It raises the refusal.
+        job = begun.result()
+        return Ticket(job.session_id, job.run_id, partial(_outcome, task))
+
+    async def drain(self, seconds: float) -> None:
+        """Give the runs in this process `seconds` to stop by themselves, then interrupt them."""
+        self.draining = True
+        ours = [t for t, job in self._tasks.items() if job is None or isinstance(job, LocalJob)]
+        if ours:
+            await asyncio.wait(ours, timeout=seconds)
+        stops = []
+        for task, job in self._tasks.items():
+            if isinstance(job, LocalJob):
+                stops.append(job.stop())
+            else:  # A worker's run goes on without this server.
+                task.cancel()
+        await asyncio.gather(*stops)
+        if self._tasks:
+            await asyncio.wait(list(self._tasks))
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    async def _see_through(
+        self, submit: Submit, read: Read, begun: asyncio.Future[Job]
+    ) -> RunResult:
+        job = await submit()
+        task = asyncio.current_task()
+        assert task is not None
+        self._tasks[task] = job
+        begun.set_result(job)
+        try:
+            return await job.result()
+        except RetinueError as error:
+            if isinstance(error.result, RunResult) and error.result.status == "failed":
+                logger.warning("The run in session %r failed: %s", job.session_id, error)
+                return error.result
+        except asyncio.CancelledError:
+            if task.cancelling():  # Otherwise it is the agent's own code that raised it.
+                raise
+        except Exception:
+            logger.exception("The run in session %r broke off.", job.session_id)
+        return await read(job.run_id)
+
+    def _forget(self, task: asyncio.Task[RunResult]) -> None:
+        del self._tasks[task]
+        if not task.cancelled():
+            task.exception()  # Seen, so asyncio does not log it.
+
+
+async def _outcome(task: asyncio.Task[RunResult]) -> RunResult:
+    await asyncio.wait([task])
+    if task.cancelled():
+        raise ShuttingDown("The server is shutting down. Ask for the run again when it is back.")
+    return task.result()
