@@ -73,7 +73,7 @@ def test_a_wrong_command(command, told):
 @pytest.mark.parametrize(
     ("name", "content", "told"),
     [
-        ("note", "Hi".encode("utf-16"), "Save it as UTF-8"),
+        ("note", "Hi".encode("utf-16-le"), "Save it as UTF-8"),
         ("note", b"x" * (4 * 2**20 + 1), "limit of 4 MiB"),
         (".env", b"#" * (2**20 + 1), "limit of 1 MiB"),
         (".env", b"A=1\n\nKEY='s3cret\n", "Line 3 of '.env'"),

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from retinue.cli.output import cannot_write
+from retinue.kernel import decoding
+from retinue.kernel.decoding import MIB
 from retinue.kernel.errors import UsageError
 
-MIB = 2**20
+if TYPE_CHECKING:
+    from dotenv.parser import Binding
+
 MAX_ENV = 1 * MIB
 MAX_MESSAGE = 4 * MIB
 MAX_IMPORT = 256 * MIB
@@ -19,43 +26,23 @@ MAX_IMPORT = 256 * MIB
 
 def read_bytes(path: str, limit: int) -> bytes:
     """The content of `path`, where "-" is standard input."""
-    try:
-        if path == "-":
-            data = sys.stdin.buffer.read(limit + 1)
-        else:
-            with open(path, "rb") as file:
-                data = file.read(limit + 1)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot read {_named(path)}: {error.strerror}. "
-            "Check that it is a file and that you may read it."
-        ) from error
-    return within(data, path, limit)
-
-
-def within(data: bytes, path: str, limit: int) -> bytes:
-    if len(data) > limit:
-        raise UsageError(
-            f"There is more in {_named(path)} than the limit of {limit // MIB} MiB. "
-            "Check that it is the right input, or make it smaller."
-        )
-    return data
-
-
-def decode(data: bytes, path: str) -> str:
-    try:
-        if b"\0" not in data:
-            return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError:
-        pass
-    raise UsageError(
-        f"Cannot read {_named(path)} as text: it is binary, or in an encoding such as UTF-16. "
-        "Save it as UTF-8."
-    )
+    return decoding.read_bytes(sys.stdin.buffer if path == "-" else path, _named(path), limit)
 
 
 def read_text(path: str, limit: int) -> str:
-    return decode(read_bytes(path, limit), path)
+    return decoding.decode(read_bytes(path, limit), _named(path))
+
+
+def read_message(path: str) -> str:
+    """The text of `path`, less the blank lines around it. The first line keeps its indent."""
+    text = read_text(path, MAX_MESSAGE).rstrip()
+    return text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
+
+
+def read_messages() -> Iterator[str]:
+    """Each line of standard input that is not blank, as it arrives."""
+    lines = decoding.read_lines(sys.stdin.buffer, _named("-"), MAX_MESSAGE)
+    return filter(None, map(str.strip, lines))
 
 
 def load_env() -> None:
@@ -68,13 +55,10 @@ def load_env() -> None:
     text = read_text(".env", MAX_ENV)
     # A skipped line might be the base URL, and then the key would go to another host.
     for entry in parse_stream(io.StringIO(text)):
-        if entry.error or "=" in (entry.key or ""):
+        if fault := _fault(entry):
             source = entry.original.string
             line = entry.original.line + source.removesuffix(source.lstrip()).count("\n")
-            raise UsageError(
-                f"Line {line} of '.env' is not NAME=VALUE. Look for an open quote or a missing "
-                "'=', or start the line with # to skip it."
-            )
+            raise UsageError(f"Line {line} of '.env' {fault}")
     try:
         load_dotenv(stream=io.StringIO(text))
     except UnicodeEncodeError as error:
@@ -82,6 +66,25 @@ def load_env() -> None:
             f"'.env' has a character that this locale's encoding, {error.encoding}, lacks. "
             "Set PYTHONUTF8=1, or use a UTF-8 locale."
         ) from None
+
+
+def _fault(entry: Binding) -> str | None:
+    """Why dotenv would skip a line or misread it. It quotes none of it, since that may be a key."""
+    if entry.key is None and not entry.error:
+        return None
+    if entry.error or entry.value is None or not re.fullmatch(r"[\w.:-]+", entry.key or ""):
+        return (
+            "is not NAME=VALUE. Look for an open quote, a missing '=' or a stray character, "
+            "or start the line with # to skip it."
+        )
+    written = entry.original.string.partition("=")[2].lstrip()
+    if re.match("[\u2018\u201c\u201e]", written):
+        return "starts its value with a curly quote, as a word processor types. Use a straight one."
+    if re.match(r'"([A-Za-z]:|\.\.?)\\', written) and not entry.value.isprintable():
+        return (
+            "has a Windows path in double quotes, where \\n or \\t is an escape. Use single ones."
+        )
+    return None
 
 
 def write_whole(path: str, text: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from retinue.kernel.decoding import decode
 from retinue.kernel.errors import StoreError, UsageError
 from retinue.kernel.records import FORMAT
 
@@ -37,7 +38,11 @@ def parse(export: str | bytes) -> tuple[Cover, list[bytes]]:
     if not isinstance(export, str | bytes):
         raise UsageError(f"An export is text, not {type(export).__name__}. Read the file first.")
     data = export.encode(errors="replace") if isinstance(export, str) else export
-    lines = [line for line in data.removeprefix(b"\xef\xbb\xbf").splitlines() if line.strip()]
+    try:
+        text = decode(data, "the export")
+    except UsageError as error:
+        raise StoreError(f"This is not an exported session, or was saved badly. {error}") from None
+    lines = [line for raw in text.encode().splitlines() if (line := raw.strip())]
     try:
         first = msgspec.json.decode(lines[0])
         if first["retinue"] > FORMAT:
@@ -49,7 +54,7 @@ def parse(export: str | bytes) -> tuple[Cover, list[bytes]]:
     except (ValueError, LookupError, TypeError, RecursionError):
         raise StoreError(
             "This is not an exported session, or it was cut short in its first line. "
-            "Give UTF-8 text as `retinue sessions export` writes it."
+            "Give the text as `retinue sessions export` writes it."
         ) from None
     if len(rows) != cover.records:
         raise StoreError(

@@ -1,4 +1,4 @@
-"""Crew files and recordings as text, however an editor or a shell saved them."""
+"""Crew files and recordings, as text and as data."""
 
 from __future__ import annotations
 
@@ -7,26 +7,16 @@ import os
 import re
 from typing import Any
 
+from retinue.kernel.decoding import MIB, decode, read_bytes
 from retinue.kernel.errors import UsageError
 
 File = str | os.PathLike[str]
-MAX_BYTES = 256 * 2**20
+MAX_BYTES = 256 * MIB
 
 
 def read_text(path: File, what: str) -> str:
     named = f"the {what} {os.fspath(path)!r}"
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise UsageError(
-                f"There is more than {MAX_BYTES >> 20} MiB in {named}. Check the path."
-            )
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise UsageError(f"Cannot read {named}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"Cannot read {named} as text. Save it as UTF-8.") from None
+    return decode(read_bytes(path, named, MAX_BYTES), named)
 
 
 def parse_json(text: str) -> Any:

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from retinue.kernel.decoding import UNDECODED
 from retinue.kernel.errors import ToolError
 from retinue.tools.workspace import matcher
 from retinue.tools.workspace.deadline import Deadline
 from retinue.tools.workspace.finding import Stopped, Walk
 from retinue.tools.workspace.root import Root, explained
-from retinue.tools.workspace.text import BLOCK, UNDECODED, decoded, known, next_block
+from retinue.tools.workspace.text import BLOCK, decoded, known, next_block
 
 MAX_LINE = 1_000_000  # Characters of one line that are searched.
 EXCERPT = 300  # Characters of one line that are shown.

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TextIO
 
+from retinue.kernel.decoding import UNDECODED
 from retinue.kernel.errors import ToolError
 from retinue.tools.workspace.deadline import Deadline
 from retinue.tools.workspace.root import Root, explained
-from retinue.tools.workspace.text import UNDECODED, decoded, legible, next_block, noted, undecoded
+from retinue.tools.workspace.text import decoded, legible, next_block, noted, undecoded
 
 
 def read(

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import codecs
-import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, TextIO
 
+from retinue.kernel.decoding import UNDECODED, as_text
 from retinue.kernel.errors import ToolError
 
 BLOCK = 65_536  # Characters that are read at a time.
-KEEP = "surrogateescape"  # A byte that does not decode survives, so that an edit can put it back.
-UNDECODED = re.compile("[\udc80-\udcff]")
-MARK = "\ufeff"
-# UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
-MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 
 
 class NotText(ToolError):
@@ -40,25 +34,14 @@ def known(encoding: str) -> str:
     return {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(name, name)
 
 
-def split_mark(head: bytes, encoding: str) -> tuple[bytes, str]:
-    """The byte-order mark that a file starts with, and its encoding. A mark has the last word."""
-    for marked in MARKED:
-        if head.startswith(mark := MARK.encode(marked)):
-            return mark, marked
-    return b"", known(encoding)
-
-
 @contextmanager
 def decoded(file: BinaryIO, name: str, encoding: str) -> Iterator[TextIO]:
     """`file` as text, without its mark, and with every kind of line end as a newline."""
-    with file:
-        mark, encoding = split_mark(file.read(4), encoding)
-        file.seek(len(mark))
-        with io.TextIOWrapper(file, encoding, KEEP) as text:
-            try:
-                yield text
-            except UnicodeError:
-                raise NotText(name, encoding) from None
+    with file, as_text(file, known(encoding)) as text:
+        try:
+            yield text
+        except UnicodeError:
+            raise NotText(name, text.encoding) from None
 
 
 def next_block(text: TextIO, name: str) -> str:

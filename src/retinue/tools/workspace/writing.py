@@ -10,9 +10,10 @@ from array import array
 from bisect import bisect_left
 from pathlib import Path
 
+from retinue.kernel.decoding import KEEP, UNDECODED, split_mark
 from retinue.kernel.errors import ToolError
 from retinue.tools.workspace.root import Root, explained
-from retinue.tools.workspace.text import KEEP, UNDECODED, NotText, split_mark, undecoded
+from retinue.tools.workspace.text import NotText, known, undecoded
 
 MAX_EDIT = 10_000_000  # Bytes. An edit holds the whole file in memory.
 
@@ -64,7 +65,7 @@ def _decode(data: bytes, path: str, encoding: str) -> tuple[bytes, str, str]:
             f"{path} is over {MAX_EDIT // 10**6} MB, which is too large to edit. "
             "Change it with a command."
         )
-    mark, encoding = split_mark(data, encoding)
+    mark, encoding = split_mark(data, known(encoding))
     try:
         text = data[len(mark) :].decode(encoding, KEEP)
         faithful = mark + text.encode(encoding, KEEP) == data
