@@ -9,8 +9,8 @@ import subprocess
 
 import pytest
 
-from retinue import Allow, Deny, Runner
-from retinue.testing import call
+from retinue import Allow, Deny, FunctionTool, Permission, Runner
+from retinue.testing import call, run_multiagent
 from retinue.tools.workspace import Workspace
 from tests.parts import llm, results
 from tests.tools.test_workspace_files import under
@@ -121,6 +121,8 @@ async def assert_it_asks_first(workspace):
         result = await runner.run("Go")
         [pending] = result.pending
         assert (pending.kind, pending.arguments) == ("approval", {"command": ">made"})
+        assert pending.prompt.startswith("Allow bash_run? It runs unconfined")
+        assert pending.prompt.endswith(workspace.sandbox_problem())
         await runner.resume(result.session_id, {pending.id: decision})
         assert (workspace.root / "made").exists() == isinstance(decision, Allow)
 
@@ -191,3 +193,27 @@ async def test_opting_out_asks_nobody(tmp_path):
     assert (await Runner(agent).run("Go")).status == "ok"
     assert results(agent) == ["hi\n"]
     assert "sandbox=False" in workspace.sandbox_problem()
+
+
+def asking_worker(workspace):
+    [bash] = workspace.tools("bash_run")
+    script = call("bash_run", command="echo hi"), "Done"
+    tools = [FunctionTool(bash, timeout=60)]
+    return llm("worker", *script, tools=tools, permission=Permission("approval"))
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+async def test_an_approval_that_a_permission_asks_for_says_if_it_is_unconfined(
+    tmp_path, permitted, sandbox
+):
+    [pending] = (
+        await Runner(asking_worker(Workspace(tmp_path, sandbox=sandbox))).run("Go")
+    ).pending
+    assert ("unconfined" not in pending.prompt) == (sandbox and permitted)
+
+
+def test_a_recorded_approval_holds_on_a_machine_with_another_sandbox(tmp_path):
+    here, there = Workspace(tmp_path, sandbox=False), Workspace(tmp_path)
+    file = tmp_path / "run.jsonl"
+    run_multiagent(asking_worker(here), input="Go", record=file, decide=lambda _: Allow())
+    run_multiagent(asking_worker(there), recording=file).assert_healthy()

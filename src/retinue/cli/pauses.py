@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from retinue.cli import output
-from retinue.cli.text import label, literal
+from retinue.cli.text import glimpse, label, literal
 from retinue.kernel.pending import Allow, Answer, Decision, Deny, Pending, Retry
 
 # For each kind of pending item: what a person may want, and the flag that says so.
@@ -30,6 +30,8 @@ def describe(item: Pending) -> str:
     tool = label(item.tool or "")
     if item.kind == "approval":
         head = f"{who} needs approval to call {tool}"
+        if caution := item.prompt.removeprefix(f"Allow {item.tool}?").strip():
+            head += f". {glimpse(caution)}"
     else:
         head = f"{who} started {tool}, which left no result. Did it take effect?"
     arguments = (item.arguments or {}).items()

@@ -71,7 +71,9 @@ def model_question(agent: str, request: ModelRequest) -> Question:
 
 
 def person_question(pending: Pending) -> Question:
-    return Question("person", pending.agent, [pending.kind, pending.prompt, pending.arguments])
+    # An approval's prompt may hold a caution that is true of one machine only.
+    subject = pending.tool if pending.kind == "approval" else pending.prompt
+    return Question("person", pending.agent, [pending.kind, subject, pending.arguments])
 
 
 def _whole_numbers(value: Any) -> Any:

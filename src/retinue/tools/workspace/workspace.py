@@ -78,6 +78,7 @@ class Workspace:
             FunctionTool(self._bash, name="bash_run", requires_approval=sandbox and self._exposed),
         ]
         self._tools = {tool.name: tool for tool in tools}
+        self._tools["bash_run"]._caution = self._caution
 
     def __repr__(self) -> str:
         return f"Workspace({str(self.root)!r})"
@@ -100,6 +101,11 @@ class Workspace:
 
     async def _exposed(self, command: str) -> bool:
         return await asyncio.to_thread(self.sandbox_problem) is not None
+
+    async def _caution(self) -> str:
+        if problem := await asyncio.to_thread(self.sandbox_problem):
+            return f"It runs unconfined, with all the rights of this process. {problem}"
+        return ""
 
     async def _read(
         self,
