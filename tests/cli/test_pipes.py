@@ -1,10 +1,12 @@
 """`run`, `chat` and `resume` as a script sees them."""
 
 import os
+import shlex
 import signal
 
 import pytest
 
+from retinue.cli.launch import Launch
 from tests.cli.agents import HOSTILE
 from tests.cli.harness import advised, fails, json_lines, retinue, start, succeeds
 
@@ -106,6 +108,39 @@ def test_a_limit_can_be_raised_on_resume():
     told = fails(1, "run", "agents.py:triage", "Hi", "--db", "s.db", "--limit", "model_calls=4")
     assert "raise it with --limit model_calls=N" in told
     assert succeeds(*advised(told, "To go on")) == "It is on its way.\n"
+
+
+def test_the_advice_doubles_a_limit_that_is_a_fraction():
+    told = fails(1, "run", "agents.py:echo", "wait", "--db", "s.db", "--limit", "seconds=0.25")
+    assert advised(told, "To go on")[-2:] == ["--limit", "seconds=0.5"]
+
+
+@pytest.mark.parametrize(
+    ("db", "shown"),
+    [
+        ("postgresql://ann:hu%2Fsh@db:5432/desk", "postgresql://ann@db:5432/desk"),
+        ("postgresql://db/desk?password=hush&port=1", "postgresql://db/desk?port=1"),
+        ("postgresql://db/desk?sslpassword=hush", "postgresql://db/desk"),
+        ("postgresql://db:5432/desk?user=a@b", "postgresql://db:5432/desk?user=a@b"),
+        ("what?password=.db", "what?password=.db"),
+    ],
+)
+def test_a_printed_command_holds_no_password(db, shown):
+    launch = Launch("desk.py", None, db, "user", "app", None)
+    for printed in launch.resume_command("s"), launch.chat_command("s"):
+        assert shlex.split(printed)[-2:] == ["--db", shown]
+
+
+def test_an_approval_says_that_a_command_is_unconfined(folder):
+    (folder / "shell.py").write_text(
+        "from agents import LlmAgent, call, uses\n"
+        "from retinue import Permission, Workspace\n"
+        "tools = Workspace('work', sandbox=False).tools()\n"
+        "model = uses(call('bash_run', command='ls'))\n"
+        "agent = LlmAgent('coder', model=model, tools=tools, permission=Permission('approval'))\n"
+    )
+    told = retinue("run", "shell.py", "Go").stderr
+    assert "coder needs approval to call bash_run. It runs unconfined" in told
 
 
 @posix

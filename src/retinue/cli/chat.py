@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
-
 from retinue.cli import files, options, output
 from retinue.cli.driver import Driver
 from retinue.cli.errors import Interrupted, report, reporting
+from retinue.cli.launch import Launch
 from retinue.cli.pauses import read_line
 from retinue.kernel.errors import AgentError, LimitExceeded
 
@@ -23,25 +22,16 @@ def chat(
     debug: options.Debug = False,
 ) -> None:
     """Talk with an agent. From a pipe, each line is a message."""
-    with (
-        reporting(as_json, debug),
-        Driver(
-            agent,
-            model=model,
-            db=db,
-            session_id=session,
-            user=user,
-            app=app,
-            limits=limit,
-            as_json=as_json,
-        ) as driver,
-    ):
-        if driver.durable and not as_json:
-            output.tell(f"To come back to this conversation: {driver.chat_command()}")
+    launch = Launch(agent, model, db, user, app, limit)
+    with reporting(as_json, debug), Driver(launch, session, as_json=as_json) as driver:
+        if launch.durable and not as_json:
+            again = launch.chat_command(driver.session_id)
+            output.tell(f"To come back to this conversation: {again}")
         if driver.interactive:
             _converse(driver, debug)
         else:
-            _answer_lines(driver)
+            for message in files.read_messages():
+                driver.send(message)
 
 
 def _converse(driver: Driver, debug: bool) -> None:
@@ -65,9 +55,3 @@ def _next_message() -> str:
         return read_line("> ")
     except EOFError:
         return "/exit"
-
-
-def _answer_lines(driver: Driver) -> None:
-    while line := sys.stdin.buffer.readline(files.MAX_MESSAGE + 1):
-        if message := files.decode(files.within(line, "-", files.MAX_MESSAGE), "-").strip():
-            driver.send(message)

@@ -5,25 +5,22 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
-import re
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self
 
 import typer
 
-from retinue.cli import files, output, pauses
+from retinue.cli import output, pauses
 from retinue.cli.errors import PAUSED, Interrupted
-from retinue.cli.loading import load_agent
-from retinue.cli.options import parse_limits
-from retinue.cli.text import command
+from retinue.cli.launch import Launch
 from retinue.cli.views import JsonView, View
 from retinue.kernel.errors import LimitExceeded, RetinueError, SessionPaused
 from retinue.kernel.pending import Decision
 from retinue.kernel.run import Run
-from retinue.runner import Runner, RunResult, RunStream
+from retinue.runner import RunResult, RunStream
 from retinue.sessions.service import new_id
 
 
@@ -34,44 +31,19 @@ class Driver:
     in a run is asyncio's cancellation, on every system.
     """
 
-    def __init__(
-        self,
-        agent: str,
-        *,
-        model: str | None,
-        db: str | None,
-        session_id: str | None,
-        user: str,
-        app: str,
-        limits: Sequence[str] | None,
-        as_json: bool,
-    ) -> None:
-        self._limits = parse_limits(limits or ())
+    def __init__(self, launch: Launch, session_id: str | None, *, as_json: bool) -> None:
+        self._launch = launch
         self._as_json = as_json
         self._terminal = output.stdout.isatty() and not as_json
         self.interactive = self._terminal and sys.stdin.isatty()
         if not self._terminal:
             output.reserve()
-        files.load_env()
-        self._runner = Runner(
-            load_agent(agent), app_name=app, session_service=db, model=model, limits=self._limits
-        )
+        self._runner = launch.runner()
         self._loop = asyncio.Runner()
-        self._agent, self._user = agent, user
+        self._user = launch.user
         self.session_id = new_id() if session_id is None else session_id
-        self.durable = db not in (None, ":memory:")
         self._began = False  # Whether the latest run got far enough to leave something to resume.
-        self._flags: list[str] = []
-        for flag, value, default in [
-            ("--db", db, None),
-            ("--model", model, None),
-            ("--user", user, "user"),
-            ("--app", app, "app"),
-            *(("--limit", limit, None) for limit in limits or ()),
-        ]:
-            if value is not None and value != default:
-                self._flags += [flag, value]
-        if session_id is not None and not self.durable:
+        if session_id is not None and not launch.durable:
             output.tell("Warning: without --db, the session ends with this command.")
 
     def __enter__(self) -> Self:
@@ -91,20 +63,12 @@ class Driver:
     def cancel(self) -> bool:
         return self._loop.run(self._runner.cancel(self.session_id, user_id=self._user))
 
-    def resume_command(self, *flags: str) -> str:
-        names, options = [self._agent, self.session_id], [*self._flags, *flags]
-        if self._as_json:
-            options.append("--json")
-        if any(name.startswith("-") for name in names):
-            return command("resume", *options, "--", *names)
-        return command("resume", *names, *options)
-
-    def chat_command(self) -> str:
-        return command("chat", self._agent, "--session", self.session_id, *self._flags)
+    def _resume_command(self, *flags: str) -> str:
+        return self._launch.resume_command(self.session_id, *flags, *["--json"] * self._as_json)
 
     def _resumption(self, decisions: Mapping[str, Decision]) -> RunStream:
         return self._runner.resume_stream(
-            self.session_id, decisions, user_id=self._user, limits=self._limits
+            self.session_id, decisions, user_id=self._user, limits=self._launch.limits
         )
 
     def _drive(self, stream: RunStream) -> None:
@@ -113,10 +77,10 @@ class Driver:
             result = self._loop.run(self._watch(stream, view))
             while result.status == "paused" and (decisions := self._ask(result)):
                 result = self._loop.run(self._watch(self._resumption(decisions), view))
-            resumable = result.status == "paused" and self.durable
-            view.finish(result, self.resume_command() if resumable else None)
+            resumable = result.status == "paused" and self._launch.durable
+            view.finish(result, self._resume_command() if resumable else None)
         except RetinueError as error:
-            if self.durable and (advice := self._advice(error)):
+            if self._launch.durable and (advice := self._advice(error)):
                 error.add_note(advice)
             raise
         if result.status == "paused":
@@ -158,21 +122,23 @@ class Driver:
         return decisions
 
     def _paused(self, result: RunResult) -> str:
-        if self.durable:
-            return "The run is paused.\n" + pauses.instructions(result.pending, self.resume_command)
+        if self._launch.durable:
+            return "The run is paused.\n" + pauses.instructions(
+                result.pending, self._resume_command
+            )
         head = "The run paused, and without --db it cannot be resumed."
         fix = "Run it again with --db FILE to decide later, or in a terminal to decide in place."
         return "\n\n".join([head, *map(pauses.describe, result.pending), fix])
 
     def _advice(self, error: RetinueError) -> str | None:
         if isinstance(error, SessionPaused):
-            return pauses.instructions(error.pending, self.resume_command)
-        reached = re.search(r"limit of (\w+)=(\d+)", error.message)
-        if isinstance(error, LimitExceeded) and reached:
-            raised = f"{reached[1]}={max(2 * int(reached[2]), 2)}"
-            return f"To go on: {self.resume_command('--limit', raised)}"
+            return pauses.instructions(error.pending, self._resume_command)
+        if isinstance(error, LimitExceeded) and error._reached:
+            name, value = error._reached
+            raised = f"{name}={2 * value or 2}"
+            return f"To go on: {self._resume_command('--limit', raised)}"
         cancelled = error.result is not None and error.result.status == "cancelled"
-        return f"To go on: {self.resume_command()}" if self._began and not cancelled else None
+        return f"To go on: {self._resume_command()}" if self._began and not cancelled else None
 
 
 class _Notes(logging.Handler):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -21,14 +20,6 @@ PAUSED = 3
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
-# The library names its fixes in Python. These are the same fixes on the command line.
-_IN_FLAGS = {
-    r"Give model= to the agent or the runner,": "Pass --model, give model= to the agent,",
-    r"go on with resume\(limits=Limits\((\w+)=\.\.\.\)\)": r"raise it with --limit \1=N",
-    r", a SessionService, or None for memory": " as --db",
-    r"Pass the user_id that made it": "Pass the --user that made it",
-    r"the app name and the store; sessions in memory end with their process": "--app and --db",
-}
 LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
@@ -94,11 +85,9 @@ def _explain(error: BaseException) -> str:
         return f"The agent's code called sys.exit{origin(error)}. Raise an error there instead."
     if not isinstance(error, RetinueError):
         return f"Unexpected {type(error).__name__}: {error}{origin(error)}. {more}"
-    text, cause = str(error), error.__cause__
+    cause = error.__cause__
     if isinstance(error, AgentError) and isinstance(cause, RetinueError):
-        text = f"{' > '.join(error.path)}: {error.message}"
-    elif isinstance(error, AgentError) and cause is not None:
-        text = f"{text.rstrip('.')}{origin(cause)}. {more}"
-    for python, flags in _IN_FLAGS.items():
-        text = re.sub(python, flags, text)
-    return text
+        return f"{' > '.join(error.path)}: {error.message}"
+    if isinstance(error, AgentError) and cause is not None:
+        return f"{str(error).rstrip('.')}{origin(cause)}. {more}"
+    return str(error)

@@ -8,19 +8,18 @@ import sys
 import threading
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, TextIO
 
-from retinue.cli import files, options, output, pauses
+from retinue.cli import options, output, pauses
 from retinue.cli.errors import reporting
-from retinue.cli.loading import load_agent
-from retinue.cli.text import command
+from retinue.cli.launch import Launch
 from retinue.kernel.data import plain
 from retinue.kernel.errors import RetinueError, SessionPaused
 from retinue.kernel.events import Warned
 from retinue.kernel.pending import Pending
 from retinue.kernel.tool import identifier
-from retinue.runner import Runner
 from retinue.sessions.service import new_id
 from retinue.tools.mcp.endpoint import require_sdk
 
@@ -53,32 +52,19 @@ def serve(
     """Serve an agent as an MCP tool, on standard input and output."""
     with reporting(debug=debug):
         require_sdk("`retinue mcp`")
-        limits = options.parse_limits(limit or ())
         # Before the user's code is loaded, so that none of it can read or write the protocol.
         output.reserve()
         requests = _reserve_input()
-        files.load_env()
-        runner = Runner(
-            load_agent(agent), app_name=app, session_service=db, model=model, limits=limits
-        )
-        resume = None
-        if db is not None and db != ":memory:":
-            resume = [agent, "--db", db, "--user", user, "--app", app]
-            resume += ["--model", model] if model else []
-        asyncio.run(_serve(Service(runner, user, resume), requests))
+        asyncio.run(_serve(Service(Launch(agent, model, db, user, app, limit)), requests))
 
 
 class Service:
-    """It takes messages and no decisions, so a client cannot approve what it asked for.
+    """It takes messages and no decisions, so a client cannot approve what it asked for."""
 
-    `resume` holds the arguments with which `retinue resume` finds a paused run, if it can.
-    """
-
-    def __init__(self, runner: Runner, user: str, resume: list[str] | None) -> None:
-        self.runner = runner
-        self._name = identifier(runner.agent.name)
-        self._user = user
-        self._resume = resume
+    def __init__(self, launch: Launch) -> None:
+        self.runner = launch.runner()
+        self._launch = launch
+        self._name = identifier(self.runner.agent.name)
 
     async def list_tools(self, *_: object) -> types.ListToolsResult:
         from mcp import types
@@ -94,7 +80,7 @@ class Service:
         session_id = arguments.get("session_id") or new_id()
         try:
             result = await self.runner.run(
-                arguments["message"], session_id=session_id, user_id=self._user
+                arguments["message"], session_id=session_id, user_id=self._launch.user
             )
         except SessionPaused as error:
             return self._paused(session_id, error.pending)
@@ -123,16 +109,12 @@ class Service:
         return None
 
     def _paused(self, session_id: str, pending: list[Pending]) -> types.CallToolResult:
-        if self._resume is None:
-            how = "Nobody can decide, since the server was started without --db."
-        else:
-            agent, *flags = self._resume
+        if self._launch.durable:
             how = "Whoever runs the server can decide, with `retinue resume`. You cannot."
-            output.tell(
-                pauses.instructions(
-                    pending, lambda *more: command("resume", agent, session_id, *flags, *more)
-                )
-            )
+            resume = partial(self._launch.resume_command, session_id)
+            output.tell(pauses.instructions(pending, resume))
+        else:
+            how = "Nobody can decide, since the server was started without --db."
         parts = ["The run is not finished: it waits for a person.", *map(pauses.describe, pending)]
         return _result("paused", "\n\n".join([*parts, how]), session_id)
 

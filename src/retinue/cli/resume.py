@@ -11,6 +11,7 @@ from typer import Option
 from retinue.cli import options, output
 from retinue.cli.driver import Driver
 from retinue.cli.errors import reporting
+from retinue.cli.launch import Launch
 from retinue.kernel.errors import UsageError
 from retinue.kernel.pending import Allow, Answer, Decision, Deny, Retry
 
@@ -48,16 +49,8 @@ def resume(
             decisions[id] = decision
         if cancel and decisions:
             raise UsageError("--cancel voids what is pending. Give it or decisions, not both.")
-        with Driver(
-            agent,
-            model=model,
-            db=options.existing(db),
-            session_id=session,
-            user=user,
-            app=app,
-            limits=limit,
-            as_json=as_json,
-        ) as driver:
+        launch = Launch(agent, model, options.existing(db), user, app, limit)
+        with Driver(launch, session, as_json=as_json) as driver:
             if cancel:
                 _cancel(driver, as_json)
             else:

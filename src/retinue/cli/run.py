@@ -10,6 +10,7 @@ from typer import Argument, Option
 from retinue.cli import files, options, output
 from retinue.cli.driver import Driver
 from retinue.cli.errors import reporting
+from retinue.cli.launch import Launch
 from retinue.kernel.errors import UsageError
 
 
@@ -33,18 +34,10 @@ def run(
     """Send an agent one message and show its reply."""
     with reporting(as_json, debug):
         text = _message(message, file)
-        with Driver(
-            agent,
-            model=model,
-            db=db,
-            session_id=session,
-            user=user,
-            app=app,
-            limits=limit,
-            as_json=as_json,
-        ) as driver:
+        launch = Launch(agent, model, db, user, app, limit)
+        with Driver(launch, session, as_json=as_json) as driver:
             driver.send(text)
-            if driver.durable and session is None and not as_json:
+            if launch.durable and session is None and not as_json:
                 output.tell(f"Session: {driver.session_id}")
 
 
@@ -54,7 +47,7 @@ def _message(message: str | None, file: str | None) -> str:
     if message == "-" or (message is None and file is None and not sys.stdin.isatty()):
         file = "-"
     if file is not None:
-        message = files.read_text(file, files.MAX_MESSAGE).rstrip()
+        message = files.read_message(file)
     if not message or message.isspace():
         raise UsageError(
             "There is no message, or it is empty. Give it in quotes after AGENT, with --file, "

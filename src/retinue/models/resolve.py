@@ -34,8 +34,9 @@ def resolve(spec: str | None) -> Model:
     if not spec:
         hosted = ", ".join(f"{vendor}:NAME" for vendor in VENDORS)
         raise UsageError(
-            "No model is chosen. Give model= to the agent or the runner, or set RETINUE_MODEL."
-            f" Choose from: {hosted}, or local, which needs no key and downloads a model."
+            "No model is chosen. Pass --model, give model= to the agent or the runner, or set"
+            f" RETINUE_MODEL. Choose from: {hosted}, or local, which needs no key and downloads"
+            " a model."
         )
     prefix, colon, name = spec.partition(":")
     if prefix == "local":
