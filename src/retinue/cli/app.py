@@ -16,6 +16,7 @@ from retinue.cli import (
     graph,
     mcp,
     multiagent,
+    new,
     output,
     resume,
     run,
@@ -24,12 +25,12 @@ from retinue.cli import (
 from retinue.cli.errors import report, reporting
 
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command()(new.new)
 app.command()(run.run)
 app.command()(chat.chat)
 app.command()(resume.resume)

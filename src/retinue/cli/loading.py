@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
+from typing import Any
 
 from retinue.cli.errors import origin
 from retinue.kernel.agent import BaseAgent, system
+from retinue.kernel.decoding import decode, split_mark
 from retinue.kernel.errors import RetinueError, UsageError, choices
 
-FORMS = "Give AGENT as file.py, file.py:name or module:name."
+FORMS = (
+    "Give AGENT as file.py, file.py, file.py:name, module:name, or a folder that holds agent.py."
+)
+BADLY_SAVED = (
+    r"^source code .*null bytes|^\(unicode error\) 'utf-8'|^Non-UTF-8|^invalid or missing enc"
+)
 
 
 def load_agent(spec: str) -> BaseAgent:
-    """The agent that `file.py[:name]` or `module[:name]` names.
+    """The agent that `file.py[:name]`, `module[:name]` or `folder[:name]` names.
 
     With no name it is `agent`, else `root_agent`, else the one agent that no other uses.
     """
@@ -86,6 +95,8 @@ def _root(source: str, agents: dict[str, BaseAgent]) -> BaseAgent:
 
 
 def import_source(source: str) -> ModuleType:
+    if _is_project(source):
+        source = os.path.join(source, "agent.py")
     is_file = source.endswith(".py")
     if is_file and not os.path.isfile(source):
         nearby = sorted(str(path) for path in Path(source).parent.glob("*.py"))
@@ -102,6 +113,21 @@ def import_source(source: str) -> ModuleType:
         raise UsageError(_explain(source, error)) from error
 
 
+def _is_project(source: str) -> bool:
+    """Whether `source` is a folder with agent.py, and not the name of a package."""
+    package = source.isidentifier() and os.path.isfile(os.path.join(source, "__init__.py"))
+    return os.path.isfile(os.path.join(source, "agent.py")) and not package
+
+
+class _Loader(SourceFileLoader):
+    """Also takes UTF-16, which PowerShell saves and Python does not read."""
+
+    def source_to_code(self, data: Any, path: Any, **options: Any) -> CodeType:  # type: ignore[override]
+        # With no mark, the file's own coding line may name another encoding.
+        source = decode(data, "it") if split_mark(data)[0] else data
+        return super().source_to_code(source, path, **options)
+
+
 def _import_file(path: Path) -> ModuleType:
     top, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
     while (top / "__init__.py").is_file() and top.name.isidentifier():
@@ -112,7 +138,7 @@ def _import_file(path: Path) -> ModuleType:
         return importlib.import_module(".".join(parts))
     # Under its own name if that is free, so that a sibling which imports it gets the same agents.
     name = f"_retinue_{path.stem}" if path.stem in sys.modules else path.stem
-    spec = spec_from_file_location(name, path)
+    spec = spec_from_file_location(name, path, loader=_Loader(name, str(path)))
     assert spec and spec.loader
     module = sys.modules[name] = module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -121,6 +147,13 @@ def _import_file(path: Path) -> ModuleType:
 
 def _explain(source: str, error: BaseException) -> str:
     start, place = f"Cannot load {source}", origin(error)
+    # Before 3.11.4, a NUL is a ValueError.
+    if isinstance(error, SyntaxError | ValueError) and re.search(BADLY_SAVED, str(error)):
+        where = getattr(error, "filename", None) or "it, or a file that it imports,"
+        return (
+            f"{start}: {where} is not UTF-8. It was probably saved as UTF-16 or Windows-1252. "
+            "Save it as UTF-8."
+        )
     if isinstance(error, SyntaxError):
         place = f" ({error.filename}, line {error.lineno})" if error.lineno else ""
         return f"{start}: it is not valid Python: {error.msg}{place}. Correct the code."
