@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from retinue.analysis.runs import name_in
 from retinue.kernel.data import as_text
 from retinue.kernel.messages import Message, Reply, ToolCall, Value
-from retinue.kernel.records import Called, Done, key_order
+from retinue.kernel.records import Done, key_order
 from retinue.kernel.turn import Turn
 
 _TARGET = ("to", "agent", "target", "name")
@@ -83,7 +84,7 @@ def _calls(turn: Turn, known: Collection[str] | None) -> Iterator[Placed]:
             passed[turn.transfers[key].target] = turn.transfers[key].source
             continue
         called, done = turn.called[key], turn.done.get(key)
-        name, sender = name_of(called), _owner(turn, key)
+        name, sender = called.name, _owner(turn, key)
         kind = "delegation" if called.private else "call"
         if name in passed:
             sender, kind = passed.pop(name), "transfer"
@@ -148,15 +149,10 @@ def last_said(done: Done) -> Message | None:
     return next((e for e in reversed(done.effects) if isinstance(e, Message)), None)
 
 
-def name_of(called: Called) -> str:
-    name = called.what.removeprefix("call ")
-    return name.rpartition(" #")[0] if called.private else name
-
-
 def _owner(turn: Turn, key: str) -> str:
     while key := key.rpartition(".")[0]:
         if key in turn.called:
-            return name_of(turn.called[key])
+            return turn.called[key].name
     return "user"
 
 
@@ -185,7 +181,7 @@ def repeats(turn: Turn) -> list[str]:
         if key not in callers
     )
     return [
-        f"no progress: {shown(agent)} repeated {shown(what[5:].rpartition(' #')[0])} "
+        f"no progress: {shown(agent)} repeated {shown(name_in(what))} "
         f"{count} times, with the same arguments and result"
         for (agent, what, _), count in counts.items()
         if count > 1
@@ -216,6 +212,11 @@ def stalls(messages: Sequence[AgentMessage]) -> list[str]:
 def shown(name: str) -> str:
     """A name as it is, or quoted if it holds anything that a terminal would act on."""
     return name if name.isprintable() and name else repr(name)
+
+
+def inert(text: str) -> str:
+    """`text` on one line, with whatever cannot be seen spelled as an escape."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def as_lines(messages: Sequence[AgentMessage], root: str = "") -> list[str]:

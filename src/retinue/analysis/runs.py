@@ -49,11 +49,8 @@ def diff(
     `run_a` and `run_b` each pick one run by its id. Steps go in declared order, so timing is no
     difference. Nor are ids, usage, the model's name, or a crash that was resumed.
     """
-    return first_difference(steps(_records(a), run_a), steps(_records(b), run_b))
-
-
-def first_difference(a: Iterable[Step], b: Iterable[Step]) -> Difference | None:
-    for shared, (one, other) in enumerate(zip_longest(a, b)):
+    pairs = zip_longest(steps(records_in(a), run_a), steps(records_in(b), run_b))
+    for shared, (one, other) in enumerate(pairs):
         if one is None or other is None or _content(one) != _content(other):
             return Difference(shared, one, other)
     return None
@@ -81,7 +78,8 @@ def steps(records: Iterable[Record], run_id: str | None = None) -> list[Step]:
     ]
 
 
-def _records(exported: str | bytes) -> Iterator[Record]:
+def records_in(exported: str | bytes) -> Iterator[Record]:
+    """The journal of an exported session."""
     cover, rows = export.parse(exported)
     try:
         yield from map(Codec().decode, rows)
@@ -101,7 +99,7 @@ def _run(
     yield Step(number, "", (), "the run starts", start)
     found: list[tuple[list[float], str, str, dict[str, Any]]] = []
     for key, called in turn.called.items():
-        what = f"{name_in(called.what)} is called"
+        what = f"{called.name} is called"
         found.append(([*key_order(key)], key, what, _some(message=called.message)))
     for key, request in requests.items():
         found.append(([*key_order(key)], key, "the model is asked", _request(request)))
@@ -134,7 +132,7 @@ def _ending(done: Done) -> str:
 def _path(turn: Turn, key: str) -> tuple[str, ...]:
     numbers = key.split(".")
     above = (".".join(numbers[: end + 1]) for end in range(len(numbers)))
-    return tuple(name_in(turn.called[place].what) for place in above if place in turn.called)
+    return tuple(turn.called[place].name for place in above if place in turn.called)
 
 
 def _request(request: ModelRequest) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import msgspec
 from typer import Context, Option
 
 from retinue.cli import multiagent, options
-from retinue.cli.chaos import Seed, repeating
 from retinue.cli.diff import contrast, parting
 from retinue.cli.errors import reporting
+from retinue.cli.repeating import Seed, repeating
 from retinue.cli.text import count, glimpse
 
 if TYPE_CHECKING:

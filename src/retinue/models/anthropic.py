@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from retinue.kernel.errors import ModelError
@@ -98,8 +99,10 @@ class AnthropicModel(HostedModel):
         if system := _text(request.instruction):
             body["system"] = system
         body["messages"] = self._messages(request.messages)
-        if request.output_schema and (schema := _closed(request.output_schema)):
-            body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        if request.output_schema:
+            with suppress(ValueError):  # The instruction holds the schema too.
+                schema = _close(request.output_schema)
+                body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
         if self._cache:
             # One mark for what all of an agent's conversations share, and one to write this
             # request. The third is where the last request ended: the provider looks back only
@@ -157,19 +160,12 @@ def _result(message: Message, call_id: str) -> Json:
     return block
 
 
-def _closed(schema: Json) -> Json | None:
-    """`schema` in the subset that the provider enforces, or None if that would change its shape.
+def _close(schema: Any) -> Json:
+    """`schema` in the subset that the provider enforces. `ValueError` if that changes its shape.
 
     Objects must be closed, which would leave a mapping no keys. Bounds and formats are dropped:
     the agent checks those.
     """
-    try:
-        return _close(schema)
-    except ValueError:
-        return None
-
-
-def _close(schema: Any) -> Json:
     if not isinstance(schema, dict) or schema.get("additionalProperties"):
         raise ValueError
     closed = {key: schema[key] for key in _KEPT_KEYWORDS if key in schema}

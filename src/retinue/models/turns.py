@@ -8,7 +8,6 @@ not stored twice, and what a filter makes of them is what the provider sees.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -16,6 +15,7 @@ import msgspec
 
 from retinue.kernel.media import Media
 from retinue.kernel.messages import Message, ModelResponse, ToolCall, Usage
+from retinue.kernel.tool import identifier
 
 Finish = Literal["stop", "length", "refusal", "malformed"]
 # Some text, a call or neither, and what else the provider said of it.
@@ -113,5 +113,5 @@ def is_image(media: Media) -> bool:
 
 def fit_to_send(call: ToolCall) -> ToolCall:
     """A past call under a name that no server refuses, whatever the model made up."""
-    name = re.sub(r"[^A-Za-z0-9_-]|^(?=[0-9-]|$)", "_", call.name)[:64]
+    name = identifier(call.name)
     return call if name == call.name else call.replace(name=name)

@@ -30,9 +30,8 @@ class Root(LlmAgent):
         if SAID in ctx.state:
             return str(ctx.state.pop(SAID))
         if self.tasks and TASK in ctx.state:
-            judge(
-                ctx._frame, self.tasks
-            )  # A denial holds. The caller's own code needs no approval.
+            # A denial holds. The caller's own code needs no approval.
+            judge(ctx._frame, self.tasks)
             task = msgspec.convert(ctx.state[TASK], Task)
             return await self.tasks.delegate(ctx, task, self.task_models.get(task.message))
         return await super().run(ctx)

@@ -95,9 +95,8 @@ class TaskTool(BaseTool):
                 named = model["provider"]
                 raise UsageError(f"There is no provider {named!r}. {choices(named, providers)}")
             given["model"] = f"{model['provider']}:{model['model']}"
-        if not set(REQUIRED) <= set(given) <= set(FIELDS) or set(map(type, given.values())) != {
-            str
-        }:
+        all_text = all(type(value) is str for value in given.values())
+        if not (all_text and set(REQUIRED) <= set(given) <= set(FIELDS)):
             raise UsageError(
                 f"A task takes {', '.join(REQUIRED)}, and may take context and model, each as text."
             )

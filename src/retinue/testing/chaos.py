@@ -11,7 +11,7 @@ from msgspec import Struct
 from retinue.kernel.data import as_text
 from retinue.kernel.errors import ReplayMismatch, UsageError, choices
 from retinue.runner.bridge import wait_for
-from retinue.testing.chaos_bench import Bench, Outcome, Rebuild, check_counts, pick, unequal
+from retinue.testing.bench import Bench, Outcome, Rebuild, check_counts, pick, unequal
 from retinue.testing.chaos_faults import (
     CRASHES,
     INJECTED,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from random import Random
@@ -17,9 +16,10 @@ from retinue.kernel.messages import ModelRequest, ModelResponse, Reply
 from retinue.kernel.records import Asked, Attempt, Done, Record, RunStart, RunStop
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.store import Batch, Lease
-from retinue.testing.chaos_bench import AskModel, Steady, frames, swap_model
+from retinue.testing.bench import AskModel, Steady, frames
 from retinue.testing.models import ScriptedModel
 from retinue.testing.recording import CALL_MODEL
+from retinue.testing.replay import swap_model, swap_tool
 
 INJECTED = "fault injected by chaos"
 RAISED = ("model-error", "tool-error")
@@ -164,9 +164,7 @@ class Saboteur(Steady):
             raise ToolError(f"The provider is unavailable: {INJECTED}.")
         if tool.name == CALL_MODEL or tool.steers or tool.delegates:
             return await call_next(request)
-        stand_in = copy.copy(tool)
-        stand_in.run = run  # type: ignore[method-assign]
-        return await call_next(request.replace(tool=stand_in))
+        return await call_next(swap_tool(request, run))
 
     def _place(self, ctx: InvocationContext, verb: str, name: str) -> str:
         """Count a call. Calls are numbered within their branch, where timing has no say."""

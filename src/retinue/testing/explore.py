@@ -12,7 +12,7 @@ from msgspec import Struct
 from retinue.analysis.runs import Difference, diff
 from retinue.kernel.errors import UsageError
 from retinue.runner.bridge import wait_for
-from retinue.testing.chaos_bench import Bench, Outcome, Rebuild, check_counts, pick, unequal
+from retinue.testing.bench import Bench, Outcome, Rebuild, check_counts, pick, unequal
 from retinue.testing.explore_gates import Choose, Gates, Lines
 from retinue.testing.personas import Persona
 from retinue.testing.report import SystemReport

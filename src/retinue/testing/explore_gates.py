@@ -12,7 +12,7 @@ from retinue.kernel.data import digest
 from retinue.kernel.filters import AgentRequest, ToolRequest
 from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
 from retinue.kernel.records import Effect, Write, key_order
-from retinue.testing.chaos_bench import AskModel, Steady, frames, position
+from retinue.testing.bench import AskModel, Steady, frames, position
 
 Choose = Callable[[int, int], int]  # Of the choice's number, and of how many there are to pick.
 Lines = dict[object, tuple[Reply, list[Effect]]]

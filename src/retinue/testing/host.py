@@ -49,15 +49,15 @@ class Host(BaseAgent):
         self.returned: Any = None
 
     async def run(self, ctx: InvocationContext) -> Reply:
-        line = self.line = Line()
+        channel = self.channel = Channel()
         context = contextvars.copy_context()
-        context.run(_line.set, line)
+        context.run(_channel.set, channel)
         arguments = self.arguments
         with suppress(TypeError):  # A live object, such as a lock, cannot be copied.
             arguments = copy.deepcopy(arguments)
         work = partial(self.fn, *arguments)
-        threading.Thread(target=context.run, args=[line.carry, work], daemon=True).start()
-        result = await line.serve(ctx)
+        threading.Thread(target=context.run, args=[channel.carry, work], daemon=True).start()
+        result = await channel.serve(ctx)
         try:
             self.returned = plain(result, lenient=True)
         except StateError:
@@ -65,11 +65,11 @@ class Host(BaseAgent):
         return Reply(output=self.returned)
 
     def submit(self, verb: Verb) -> Future[Any]:
-        # A thread from before a resume keeps its own line, which is closed.
-        return _line.get(self.line).submit(verb)
+        # A thread from before a resume keeps its own channel, which is closed.
+        return _channel.get(self.channel).submit(verb)
 
 
-class Line:
+class Channel:
     """From the function's threads to the run, for one activation."""
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class Line:
         return answer
 
     def carry(self, work: Callable[[], Any]) -> None:
-        """Do `work` in this thread, and send its outcome as the last thing on the line."""
+        """Do `work` in this thread, and send its outcome as the last thing on the channel."""
         outcome: Future[Any] = Future()
         try:
             result = work()
@@ -140,7 +140,7 @@ class Line:
                 self.cancel()
 
 
-_line: contextvars.ContextVar[Line] = contextvars.ContextVar("line")
+_channel: contextvars.ContextVar[Channel] = contextvars.ContextVar("channel")
 
 
 def _arguments(fn: Callable[..., Any], payload: Any) -> tuple[Any, ...]:

@@ -69,16 +69,15 @@ def _line(value: Any) -> Line:
     if not isinstance(value, dict | list):
         return Line("" if value is None else str(value))
     fields = Line.__struct_fields__
-    keys = list(value) if isinstance(value, dict) else []
-    if not any(get_close_matches(key, fields, cutoff=0.85) for key in keys):
+    if isinstance(value, list) or not any(get_close_matches(k, fields, cutoff=0.85) for k in value):
         return Line(as_text(value))
-    if wrong := [key for key in keys if key not in fields]:
+    if wrong := [key for key in value if key not in fields]:
         raise UsageError(
             f"A reply has no field {wrong[0]!r}. {choices(wrong[0], fields)} "
             'If it is all data, give it as {"text": {...}}.'
         )
     try:
-        return msgspec.convert({**dict(value), "text": as_text(dict(value).get("text", ""))}, Line)
+        return msgspec.convert({**value, "text": as_text(value.get("text", ""))}, Line)
     except msgspec.ValidationError as error:
         raise UsageError(f"The reply {as_text(value):.80} is not valid: {error}.") from None
 

@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from retinue.analysis.messages import last_said, name_of, tool_calls, topic_of
+from retinue.analysis.messages import last_said, tool_calls, topic_of
+from retinue.analysis.runs import records_in
 from retinue.kernel.data import digest, plain
 from retinue.kernel.errors import StoreError, UsageError
 from retinue.kernel.journal import Journal
@@ -20,8 +21,6 @@ from retinue.kernel.records import Done, Failure, Requested, RunStart, Write
 from retinue.kernel.scope import visible
 from retinue.kernel.tool import ToolResult
 from retinue.kernel.turn import Turn
-from retinue.sessions import export
-from retinue.sessions.codec import Codec
 from retinue.testing.files import File, parse_json, read_text
 
 CALL_MODEL = "call_model"  # The tool that stands for a plain function's model call.
@@ -111,15 +110,15 @@ def load_recording(source: Recording | File | None) -> Recording:
             return _from_export(text)
         return _from_steps(parse_json(text))
     except (UsageError, StoreError, ValueError, LookupError, TypeError) as error:
-        reason = re.sub("Nothing was imported; export the session", "Record it", str(error))
-        raise UsageError(f"Cannot use the recording {os.fspath(source)!r}. {reason}") from None
+        fix = " Or record it again." if isinstance(error, StoreError) else ""
+        raise UsageError(f"Cannot use the recording {os.fspath(source)!r}. {error}{fix}") from None
 
 
 def _from_export(text: str) -> Recording:
-    recording, journal, codec = Recording(), Journal(), Codec()
+    recording, journal = Recording(), Journal()
     turns: list[tuple[Turn, dict[str, tuple[Question, Usage]]]] = []
-    for row in export.parse(text)[1]:
-        journal.add(record := codec.decode(row))
+    for record in records_in(text):
+        journal.add(record)
         if isinstance(record, RunStart) and journal.turn:
             turns.append((journal.turn, {}))
             if not record.run_id.startswith(INNER):
@@ -157,7 +156,7 @@ def _add_turn(
         if done.what.startswith("step list tools"):
             recording.listings |= done.result
         elif key in turn.called:
-            question = Question("agent", name_of(turn.called[key]), topic_of(turn, key))
+            question = Question("agent", turn.called[key].name, topic_of(turn, key))
             recording.add(question, done.result.get("text", ""))
         elif said and key in requests:
             question, usage = requests[key]

@@ -111,16 +111,15 @@ class Replay(BaseFilter):
         frame = ctx._frame
         # A summary's own model is not the place's, so it cannot be swapped there.
         own = getattr(getattr(ctx.agent, "history", None), "model", None) if frame.private else None
-        choice = _chosen(ctx, frame.place.model if own is None else own)
+        choice = chosen(ctx, frame.place.model if own is None else own)
         if own is not None:
             question = model_question(ctx.agent.name, request)
             recorded = self.answer(ctx, question) if is_live(choice) else None
             return recorded or await call_next(request)
-        frame.place = copy.copy(frame.place)
         if not is_live(choice):
-            frame.place.model = choice
+            swap_model(ctx, choice)
             return await call_next(request)
-        frame.place.model = stand_in = _StandIn(self, choice)
+        swap_model(ctx, stand_in := _StandIn(self, choice))
         response = await call_next(request)
         return stand_in.recorded or response
 
@@ -142,9 +141,7 @@ class Replay(BaseFilter):
             replayed.append(_enact(ctx, answer))
             return replayed[-1]
 
-        stand_in = copy.copy(tool)
-        stand_in.run = run  # type: ignore[method-assign]
-        output = await call_next(request.replace(tool=stand_in))
+        output = await call_next(swap_tool(request, run))
         return replayed[-1] if replayed else output
 
 
@@ -167,6 +164,20 @@ class _StandIn(Model):
         return await model.ask_model(live, request, ctx)
 
 
+def swap_model(ctx: InvocationContext, choice: ModelChoice | None) -> None:
+    """Have `choice` answer this one call, inside every filter."""
+    frame = ctx._frame
+    frame.place = copy.copy(frame.place)
+    frame.place.model = choice
+
+
+def swap_tool(request: ToolRequest, run: Callable[..., Any]) -> ToolRequest:
+    """`request`, with `run` to do its tool's work, inside every filter and check."""
+    stand_in = copy.copy(request.tool)
+    stand_in.run = run  # type: ignore[method-assign]
+    return request.replace(tool=stand_in)
+
+
 def is_live(choice: object) -> bool:
     """Whether to ask `choice` may reach a real model, directly or through those that it wraps."""
     if isinstance(choice, Wrapper):
@@ -174,7 +185,7 @@ def is_live(choice: object) -> bool:
     return not isinstance(choice, FunctionModel | _StandIn)
 
 
-def _chosen(ctx: InvocationContext, choice: ModelChoice | None) -> Model | str | None:
+def chosen(ctx: InvocationContext, choice: ModelChoice | None) -> Model | str | None:
     if isinstance(choice, _StandIn):  # A model filter called an agent, which inherited it.
         return choice.choice
     return choice if isinstance(choice, Model | str | None) else choice(ctx)

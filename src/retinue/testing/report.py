@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import msgspec
 
-from retinue.analysis.messages import AgentMessage, as_lines, as_mermaid, shown
+from retinue.analysis.messages import AgentMessage, as_lines, as_mermaid, inert, shown
 from retinue.kernel.data import as_text
 
 
@@ -53,10 +53,10 @@ class SystemReport(msgspec.Struct, kw_only=True):
         if self.unknown_agents:
             lines.append(f"unknown agent(s): {', '.join(map(shown, self.unknown_agents))}")
         if self.error is not None:
-            lines += map(_inert, f"orchestrator errored - {self.error}".splitlines())
+            lines += map(inert, f"orchestrator errored - {self.error}".splitlines())
         if self.missed:
             lines.append(f"missed expectation(s): {', '.join(map(repr, self.missed))}")
-        lines += [_inert(line) for note in self.notes for line in f"note: {note}".splitlines()]
+        lines += [inert(line) for note in self.notes for line in f"note: {note}".splitlines()]
         lines.append(f"{self.delegations} delegation(s), goal_met={self.goal_met} -> {verdict}")
         return "\n".join(f"multiagent: {line}" for line in lines)
 
@@ -103,7 +103,7 @@ class SystemReport(msgspec.Struct, kw_only=True):
     def _check(self, holds: bool, complaint: str) -> Self:
         __tracebackhide__ = True
         if not holds:
-            raise AssertionError("\n".join([*map(_inert, complaint.splitlines()), str(self)]))
+            raise AssertionError("\n".join([*map(inert, complaint.splitlines()), str(self)]))
         return self
 
 
@@ -122,7 +122,3 @@ def _values(value: Any) -> Iterator[str]:
             yield from _values(item)
     elif value is not None:
         yield as_text(value)
-
-
-def _inert(line: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

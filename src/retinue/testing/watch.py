@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +20,6 @@ from retinue.testing.recording import INNER
 
 _current: ContextVar[Watch | None] = ContextVar("system_test", default=None)
 _active: list[Watch] = []
-_lock = threading.Lock()
 
 
 class Seen:
@@ -57,14 +55,12 @@ class Watch:
     def watching(self) -> Iterator[None]:
         # The orchestrator makes its own runners and pools, so nothing can be passed to them.
         token = _current.set(self)
-        with _lock:
-            _active.append(self)
+        _active.append(self)
         try:
             yield
         finally:
             _current.reset(token)
-            with _lock:
-                _active.remove(self)
+            _active.remove(self)
 
     def add(self, run: Run) -> None:
         inner = run.setup is not self.setup

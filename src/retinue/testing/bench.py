@@ -13,12 +13,12 @@ from retinue.kernel.errors import UsageError
 from retinue.kernel.filters import BaseFilter
 from retinue.kernel.frame import Frame
 from retinue.kernel.messages import ModelRequest, ModelResponse
-from retinue.kernel.model import Model
 from retinue.models.wrappers import Wrapper
 from retinue.sessions import Store
 from retinue.testing.misses import ReplayMiss
 from retinue.testing.models import FunctionModel, ScriptedModel
 from retinue.testing.recording import model_question
+from retinue.testing.replay import chosen, swap_model
 from retinue.testing.report import SystemReport
 from retinue.testing.system import Counterparties, Options, Orchestrator, SystemTest, Trial
 
@@ -118,13 +118,6 @@ class Steady(BaseFilter):
         return self.tape.get(here) or (self.tape.get(anywhere) if _is_scripted(ctx) else None)
 
 
-def swap_model(ctx: InvocationContext, model: Model) -> None:
-    """Have `model` answer this one call, inside every filter."""
-    frame = ctx._frame
-    frame.place = copy.copy(frame.place)
-    frame.place.model = model
-
-
 def position(ctx: InvocationContext) -> tuple[int, str]:
     """The turn and the key of a call, which are the same in every trial."""
     return ctx._frame.run.writer.journal.turns, ctx._frame.key
@@ -159,9 +152,7 @@ def _keys(ctx: InvocationContext, request: ModelRequest) -> tuple[object, object
 
 
 def _is_scripted(ctx: InvocationContext) -> bool:
-    choice = ctx._frame.place.model
-    if not isinstance(choice, Model | str | None):
-        choice = choice(ctx)
+    choice = chosen(ctx, ctx._frame.place.model)
     while isinstance(choice, Wrapper):
         choice = choice.model
     return isinstance(choice, ScriptedModel)
