@@ -17,6 +17,7 @@ from retinue import (
     FunctionAgent,
     FunctionTool,
     LlmAgent,
+    McpServer,
     ParallelAgent,
     Permission,
     RemoteA2aAgent,
@@ -360,3 +361,39 @@ def test_the_command_fails_on_an_error_and_with_strict_on_a_warning(tmp_path):
     assert report["findings"][0]["path"] == ["desk", "editor"]
     assert again(report["command"]).out == ran.out
     assert retinue("check", tmp_path / "none.py").code == 2
+
+
+def test_the_tools_that_an_mcp_server_is_limited_to_can_clash():
+    def search(query: str): ...
+
+    def server(name, **options):
+        return McpServer(name, command=["never-started"], only=["search"], **options)
+
+    clash = [("error", "tool-clash", "clerk")]
+    assert found(LlmAgent("clerk", tools=[search, server("docs")])) == clash
+    assert found(LlmAgent("clerk", tools=[server("wiki"), server("docs")])) == clash
+    assert not found(LlmAgent("clerk", tools=[search, server("docs", prefix="docs_")]))
+
+
+def test_a_filter_on_an_mcp_server_may_write_a_key():
+    class Note(BaseFilter):
+        async def tool(self, ctx, request, call_next):
+            ctx.state["ticket"] = await call_next(request)
+
+    server = McpServer("desk", command=["never-started"], filters=[Note()])
+    assert not found(LlmAgent("clerk", instruction="{ticket}", tools=[server]))
+
+
+def test_check_and_graph_name_each_mcp_server(tmp_path):
+    (path := tmp_path / "served.py").write_text(
+        "from retinue import LlmAgent, McpServer\n"
+        "docs = McpServer('docs', command=['never-started'], only=['read', 'find'], prefix='d_')\n"
+        "agent = LlmAgent('clerk', tools=[docs, McpServer('shop', command=['never-started'])])\n"
+    )
+    ran = retinue("check", path, "--strict")
+    verdict, unseen = ran.out.splitlines()
+    assert (ran.code, verdict) == (0, "No mistakes found in clerk.")
+    assert unseen.startswith("Not checked: the tools of the MCP server 'shop'")
+    assert retinue("check", path, "--json").json()["servers_not_checked"] == ["shop"]
+    drawn = "clerk (llm; tools from docs: d_find, d_read; tools from shop: all)\n"
+    assert retinue("graph", path).out == drawn

@@ -39,6 +39,12 @@ def check(
     return sorted(dict.fromkeys(findings), key=lambda finding: finding.severity)
 
 
+def unlisted(agent: BaseAgent) -> list[str]:
+    """The names of the system's toolsets whose tools only a run can list, and `check` cannot."""
+    toolsets = (toolset for part in outline(agent) for toolset in part.toolsets)
+    return list(dict.fromkeys(toolset.name for toolset in toolsets if toolset.tool_names is None))
+
+
 def _endless_cycles(parts: list[Part]) -> Iterator[Finding]:
     def heard(part: Part) -> Iterator[Part]:
         """Those of its children whose escalation goes on upwards."""
@@ -81,6 +87,7 @@ def _tool_clashes(parts: list[Part]) -> Iterator[Finding]:
                     transferring.add(child)
     for part in parts:
         names = Counter(tool.name for tool in dict.fromkeys(part.tools))
+        names.update(name for toolset in part.toolsets for name in toolset.tool_names or ())
         added = {}
         if isinstance(part.agent, LlmAgent):
             if part in transferring:
@@ -90,7 +97,8 @@ def _tool_clashes(parts: list[Part]) -> Iterator[Finding]:
         for name, count in names.items():
             if count > 1 or name in added:
                 message = f"Two of its tools are named {name!r}{added.get(name, '')}."
-                fix = "Rename yours: FunctionTool(fn, name=...)."
+                fix = "Rename yours: FunctionTool(fn, name=...)"
+                fix += ", or McpServer(..., prefix=...)." if part.toolsets else "."
                 yield Finding("error", "tool-clash", part.path, message, fix)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from retinue.agents import CycleAgent
 from retinue.agents.graph.shape import END, START
+from retinue.analysis.messages import inert
 from retinue.analysis.outline import Link, Part, outline, reach
 from retinue.kernel.agent import BaseAgent
 from retinue.kernel.messages import Value
@@ -56,7 +57,7 @@ class Diagram:
             lead, indent, role, part, onward = stack.pop()
             node, again = self._nodes[part], part in drawn
             facts = ["see above"] if again else [node.kind, *node.details]
-            lines.append(_visible(f"{lead}{role}{node.name} ({'; '.join(facts)}){onward}"))
+            lines.append(inert(f"{lead}{role}{node.name} ({'; '.join(facts)}){onward}"))
             drawn.add(part)
             for number, link in enumerate(() if again else reversed(part.links)):
                 fork, rail = ("├─ ", "│  ") if number else ("└─ ", "   ")
@@ -112,8 +113,9 @@ def _details(part: Part) -> Iterator[str]:
         yield f"starts at {_targets(part, START)}"
     if tools := [tool.name for tool in part.tools if not tool.agents]:
         yield f"tools: {', '.join(tools)}"
-    if servers := [toolset.name for toolset in getattr(agent, "toolsets", ())]:
-        yield f"tools from: {', '.join(servers)}"
+    for toolset in part.toolsets:
+        names = "all" if toolset.tool_names is None else ", ".join(toolset.tool_names) or "none"
+        yield f"tools from {toolset.name}: {names}"
     if agent.output_key:
         yield f"writes {agent.output_key}"
 
@@ -141,16 +143,11 @@ def _caption(node: Node) -> list[str]:
     return [node.name] if node.kind == "end" else [node.name, node.kind, *node.details]
 
 
-def _visible(text: str) -> str:
-    """`text` on one line, with whatever cannot be seen spelled as an escape."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def _mermaid(text: str) -> str:
     # Even in quotes, Mermaid reads HTML, Markdown, icons, maths and the words "direction TB".
     active = r"[^\w ]|(?<![^\W_])_|_(?![^\W_])|(?<=direction) "
-    return re.sub(active, lambda match: f"#{ord(match[0])};", _visible(text))
+    return re.sub(active, lambda match: f"#{ord(match[0])};", inert(text))
 
 
 def _dot(text: str) -> str:
-    return _visible(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+    return inert(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")

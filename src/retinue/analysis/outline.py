@@ -25,6 +25,7 @@ from retinue.kernel.agent import BaseAgent, agents_in, system
 from retinue.kernel.tool import BaseTool
 from retinue.tools.control import Handoff
 from retinue.tools.function import FunctionTool
+from retinue.tools.toolset import Toolset
 
 T = TypeVar("T", bound=Hashable)
 
@@ -92,11 +93,15 @@ class Part:
         listed = tools if isinstance(tools, list | tuple) else ()
         return [tool for tool in listed if isinstance(tool, BaseTool)]
 
+    @property
+    def toolsets(self) -> tuple[Toolset, ...]:
+        return self.agent.toolsets if isinstance(self.agent, LlmAgent) else ()
+
     @cached_property
     def sources(self) -> list[object]:
         """The user's code that gets the context or the state while this agent runs."""
         agent = self.agent
-        owners: list[BaseAgent | BaseTool] = [agent, *self.tools]
+        owners: list[BaseAgent | BaseTool | Toolset] = [agent, *self.tools, *self.toolsets]
         found: list[object] = [f for owner in owners for f in owner.filters if is_users(type(f))]
         for tool in self.tools:
             if not isinstance(tool, FunctionTool):

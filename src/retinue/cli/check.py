@@ -25,26 +25,38 @@ def check(
     debug: options.Debug = False,
 ) -> None:
     """Find mistakes in a system, with no model call."""
-    from retinue import analysis
+    from retinue.analysis import checks
 
     with reporting(as_json, debug), offline(agent):
         output.reserve()
         files.load_env()
         root, keys = load_agent(agent), state or []
-        findings = analysis.check(root, state=keys, defined=_beside(root))
+        findings = checks.check(root, state=keys, defined=_beside(root))
+        unlisted = checks.unlisted(root)
         errors = sum(finding.severity == "error" for finding in findings)
         warnings = len(findings) - errors
         if as_json:
             again = command("check", *(f"--state={key}" for key in keys), "--", agent)
-            counts = {"errors": errors, "warnings": warnings}
             output.write_json(
-                {"agent": root.name, **counts, "findings": findings, "command": again}
+                {
+                    "agent": root.name,
+                    "errors": errors,
+                    "warnings": warnings,
+                    "findings": findings,
+                    "servers_not_checked": unlisted,
+                    "command": again,
+                }
             )
         elif findings:
             total = f"{count(errors, 'error')}, {count(warnings, 'warning')}."
             output.write(safe("\n".join([*map(str, findings), total])))
         else:
             output.write(f"No mistakes found in {root.name}.")
+        for name in () if as_json else unlisted:
+            output.write(
+                f"Not checked: the tools of the MCP server {name!r}, and so the names in "
+                "permissions. To have them checked, name its tools with only=."
+            )
         if errors or (strict and warnings):
             raise Exit(FAILED)
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 
 from retinue.kernel.context import InvocationContext
+from retinue.kernel.filters import BaseFilter
 from retinue.kernel.tool import BaseTool
 
 
@@ -15,6 +16,7 @@ class Toolset(ABC):
 
     name: str
     tool_names: Collection[str] | None = None  # All that it may offer, if that is known early.
+    filters: Sequence[BaseFilter] = ()  # They wrap each of its tools.
 
     @abstractmethod
     async def _listing(self, ctx: InvocationContext) -> str:

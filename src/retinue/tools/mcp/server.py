@@ -93,7 +93,7 @@ class McpServer(Toolset):
         self.max_result = max_result
         self.filters = collect(filters, filters_name)
         if self.only is not None:
-            self.tool_names = [identifier(prefix + tool) for tool in self.only]
+            self.tool_names = [identifier(prefix + tool) for tool in sorted(self.only)]
         self._headers = headers if callable(headers) else None
         self._endpoint = _endpoint(name, connect_timeout, command, env, cwd, url, headers)
         weakref.finalize(self, release, self._endpoint.owner).atexit = False
