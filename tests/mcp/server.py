@@ -104,6 +104,8 @@ def serve_http(port):
             return await inner(scope, receive, send)
         headers, path = dict(scope["headers"]), scope["path"]
         method, session = headers.get(b"mcp-method"), headers.get(b"mcp-session-id")
+        if path == "/old" and scope["method"] == "DELETE":
+            log(f"closed-{headers.get(b'authorization', b'').decode()}")
         if session and logged("forget") and not forgotten:
             forgotten.add(session)
         if b"expired" in headers.get(b"authorization", b""):

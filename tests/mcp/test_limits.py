@@ -1,0 +1,50 @@
+"""How many connections are kept, for how long, and how long a list may be."""
+
+import pytest
+
+from retinue import LlmAgent, RetinueError, Runner
+from retinue.tools.mcp import connection, host
+from tests.mcp.harness import until
+from tests.mcp.test_tools import calls_once
+
+
+def by_user(web):
+    """A server with sessions, which logs whose session a client ends."""
+    return web.http("/old", headers=lambda ctx: {"Authorization": ctx.user_id})
+
+
+async def visit(server, *users):
+    runner = Runner(LlmAgent("clerk", model=calls_once("whoami"), tools=[server]))
+    for user in users:
+        assert (await runner.run("Hi", user_id=user)).text == user
+
+
+async def test_past_the_limit_the_connection_unused_for_longest_is_closed(web, monkeypatch):
+    monkeypatch.setattr(host, "MAX_USERS", 2)
+    async with by_user(web) as server:
+        await visit(server, "ann", "bob", "ann", "cy")
+        await until(lambda: web.count("closed-bob"))
+        await visit(server, "ann", "cy")
+        assert not web.count("closed-ann") and not web.count("closed-cy")
+        await visit(server, "bob")
+        await until(lambda: web.count("closed-ann"))
+
+
+async def test_a_users_idle_connection_is_closed_and_a_shared_one_is_kept(web, monkeypatch):
+    monkeypatch.setattr(connection, "IDLE", 0.2)
+    async with web.http("/old", headers={"Authorization": "all"}) as shared, by_user(web) as own:
+        await visit(shared, "all")
+        for _ in range(2):
+            web.log.write_text("")
+            await visit(own, "ann")
+            await until(lambda: web.count("closed-ann"))
+            assert not web.count("closed-all")
+
+
+async def test_a_list_may_have_so_many_pages_and_no_more(web, monkeypatch):
+    async with web.http(headers={"Authorization": "ann"}) as server:
+        monkeypatch.setattr(connection, "MAX_PAGES", 5)  # As many as the shop has.
+        await visit(server, "ann")
+        monkeypatch.setattr(connection, "MAX_PAGES", 4)
+        with pytest.raises(RetinueError, match="has a list that goes on past 4 pages"):
+            await visit(server, "ann")
