@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from retinue.kernel.errors import UsageError, choices
 from retinue.kernel.limits import NAMES, Limits
+from retinue.sessions.service import REMOTE
 
 Agent = Annotated[str, Argument(metavar="AGENT", help="file.py[:name] or module[:name].")]
 SessionId = Annotated[str, Argument(metavar="SESSION", help="The session's id.")]
@@ -17,9 +18,10 @@ Model = Annotated[
     str | None,
     Option("--model", metavar="MODEL", help="For agents that name none: openai:NAME, local, ..."),
 ]
-Db = Annotated[str, Option("--db", metavar="FILE", help="The SQLite file with the sessions.")]
+Db = Annotated[str, Option("--db", metavar="DB", help="A SQLite file or postgresql:// URL.")]
 OptionalDb = Annotated[
-    str | None, Option("--db", metavar="FILE", help="Keep the session in this SQLite file.")
+    str | None,
+    Option("--db", metavar="DB", help="Keep the session in this SQLite file or postgresql:// URL."),
 ]
 Session = Annotated[
     str | None, Option("--session", metavar="ID", help="Continue or begin this session.")
@@ -56,7 +58,7 @@ def parse_limits(given: Sequence[str]) -> Limits | None:
 
 def existing(db: str) -> str:
     """`db`, for a command that must not create it. A URL is for the store to judge."""
-    if "://" in db:
+    if REMOTE.search(db):
         return db
     if not os.path.exists(db) or (os.path.isfile(db) and not os.path.getsize(db)):
         raise UsageError(

@@ -30,7 +30,7 @@ UNFINISHED = ("running", "paused", "failed", "interrupted")
 
 
 class SessionService:
-    """The sessions in `store`: a SQLite path, a `Store`, or by default memory.
+    """The sessions in `store`: a SQLite path, a postgresql:// URL, a `Store`, or else memory.
 
     A session's id is unique in its app, and it belongs to the user who made it. A writer waits up
     to `wait` seconds for a session that another holds.
@@ -358,8 +358,8 @@ def _open(store: Store | str | os.PathLike[str] | None) -> Store:
     if not isinstance(store, str | os.PathLike) or not os.fspath(store):
         shown = repr(store) if isinstance(store, str | int) else f"A {type(store).__name__}"
         raise UsageError(
-            f"{shown} is no place for sessions. Give the path of a SQLite file, a postgresql:// "
-            "URL, a SessionService, or None for memory."
+            f"{shown} is no place for sessions. Give a postgresql:// URL, the path of a SQLite "
+            "file, a SessionService, or None for memory."
         )
     if re.match(r"(?i)postgres(ql)?:/", os.fspath(store)):
         from retinue.sessions.postgres import PostgresStore

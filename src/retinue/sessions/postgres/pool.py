@@ -27,11 +27,12 @@ class Server:
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.reached = False
+        self.reached = False  # Whether it has ever taken a connection that could write.
 
     async def connect(self) -> Connection:
         db = await schema.connect(self.address)
-        self.reached = True
+        standby = map(db.info.parameter_status, ["in_hot_standby", "default_transaction_read_only"])
+        self.reached = self.reached or "on" not in standby
         return db
 
 

@@ -6,7 +6,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -14,11 +13,9 @@ from psycopg.conninfo import conninfo_to_dict
 from retinue.kernel.errors import UsageError
 
 POOL_SIZE = 10
-SECRETS = re.compile(r".*(password|secret|_key)")
-# An "@" or "?" out of place would make libpq take part of a password for a name, and print it.
+# An @, ? or = out of place would make libpq take part of a password for a name, and print it.
 SHAPE = re.compile(
-    r"(?P<scheme>postgres(?:ql)?://)(?:(?P<user>[^@/?:]*)(?::[^@/?]*)?@)?"
-    r"(?P<place>[^@?]*)(?:\?(?P<query>[^@]*))?",
+    r"postgres(?:ql)?://(?P<place>(?:[^@/?:=]*(?::[^@/?]*)?@)?[^@?=]*)(?:\?(?P<query>[^@]*))?",
     re.IGNORECASE,
 )
 DEFAULTS = {
@@ -39,7 +36,9 @@ class Address:
 
 
 def parse(url: str) -> Address:
-    parts = _parts(url)
+    parts = SHAPE.fullmatch(url) if isinstance(url, str) and url.isprintable() else None
+    if parts is None:
+        raise _malformed()
     pairs = [pair for pair in (parts["query"] or "").split("&") if pair]
     sizes = [pair for pair in pairs if pair.startswith("pool_size=")]
     size = sizes[-1].removeprefix("pool_size=") if sizes else str(POOL_SIZE)
@@ -48,8 +47,7 @@ def parse(url: str) -> Address:
     query = "&".join(pair for pair in pairs if pair not in sizes)
     given: dict[str, Any] | None = None
     with suppress(psycopg.Error, ValueError):  # libpq's own words quote the URL.
-        rest = url[parts.end("scheme") : parts.end("place")]
-        given = conninfo_to_dict(f"postgresql://{rest}?{query}")
+        given = conninfo_to_dict(f"postgresql://{parts['place']}?{query}")
     if given is None or not re.fullmatch("[0-9]{0,5}(,[0-9]{0,5})*", given.get("port", "")):
         raise _malformed()
     host, port = given.get("host", given.get("hostaddr", "")), given.get("port", "5432")
@@ -59,25 +57,9 @@ def parse(url: str) -> Address:
     return Address(f"postgresql://{host}:{port}/{name}{service}", int(size), parameters)
 
 
-def without_password(url: str) -> str:
-    """A URL that reaches the same database, given PGPASSWORD or a password file."""
-    parts = _parts(url)
-    pairs = (parts["query"] or "").split("&")
-    query = "&".join(p for p in pairs if not SECRETS.fullmatch(unquote(p.partition("=")[0])))
-    user = f"{parts['user']}@" if parts["user"] else ""
-    return f"{parts['scheme']}{user}{parts['place']}{'?' if query else ''}{query}"
-
-
-def _parts(url: str) -> re.Match[str]:
-    parts = SHAPE.fullmatch(url) if isinstance(url, str) and url.isprintable() else None
-    if parts is None:
-        raise _malformed()
-    return parts
-
-
 def _malformed() -> UsageError:
     return UsageError(
         "The PostgreSQL URL is malformed or has an unknown parameter. It is not shown, as it may "
         "hold a password. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, and percent-encode "
-        "any @ / ? & % or space within a part: %40 for @."
+        "any @ / ? & = % or space within a part: %40 for @."
     )
