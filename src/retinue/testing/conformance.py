@@ -14,6 +14,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from queue import SimpleQueue
 from typing import Any
 
 from retinue.agents import FunctionAgent
@@ -247,6 +248,43 @@ async def a_cancel_reaches_only_the_holder_of_that_run(t: Trial) -> None:
     await t.store.append(leases[2], batch(b"1", status="cancelled"))
     for lease in leases:
         await t.store.release(lease)
+
+
+@check
+async def news_reaches_those_who_listen_to_its_session_in_order(t: Trial) -> None:
+    news = [b"1", b"1", '"ação 🙂 \\u0000"'.encode(), b'"%s"' % ("é" * 50_000).encode(), b"2"]
+    near, far, others = (SimpleQueue[bytes]() for _ in range(3))
+
+    async def heard(queue: SimpleQueue[bytes], count: int) -> list[bytes]:
+        while queue.qsize() < count:  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+        return [queue.get() for _ in range(queue.qsize())]
+
+    async with t.other.listen(t.app, "S", others.put), t.other.listen(t.app + "2", "s", others.put):
+        async with t.store.listen(t.app, "s", near.put), t.other.listen(t.app, "s", far.put):
+            for each in news:
+                await t.store.announce(t.app, "s", each)
+            expect(await heard(near, len(news)), news, "A store hears its own news, once")
+            expect(await heard(far, len(news)), news, "Another store hears it whole and in order")
+        await t.store.announce(t.app, "s", b"3")
+        await t.store.announce(t.app, "S", b"4")
+        expect(await heard(others, 1), [b"4"], "News reaches no other session's listeners")
+    expect(near.qsize() + far.qsize(), 0, "A listener that has left hears nothing")
+
+
+@check
+async def any_name_and_key_is_kept(t: Trial) -> None:
+    def longest() -> str:  # Four bytes a character, which do not compress.
+        return "".join(chr(0x20000 + int.from_bytes(os.urandom(2)) % 40_000) for _ in range(256))
+
+    header = t.header(longest(), app_name=longest(), user_id=longest())
+    keys = {"app:\0": b"1", "app:'%s\\": b"2", "user:" + longest() + longest(): b"3"}
+    expect(await t.store.create(header, [], keys), True, "Names may have 256 characters")
+    found = await t.other.headers(header.app_name, user_id=header.user_id)
+    expect(found, [header], "Long names are kept")
+    found = await t.other.headers(header.app_name, user_id=header.user_id[:-1] + "x")
+    expect(found, [], "Long names are compared whole")
+    expect(dict(await t.other.shared(header.app_name, header.user_id)), keys, "Any key is kept")
 
 
 @check
