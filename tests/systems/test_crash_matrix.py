@@ -13,8 +13,9 @@ from random import Random
 
 import pytest
 
+from retinue import SessionService
 from retinue.kernel.agent import system
-from retinue.sessions.sqlite import SqliteStore
+from tests.postgres.server import MISSING, Postgres, sql
 from tests.systems.driver import Driver
 from tests.systems.scale import WHOLE
 from tests.systems.trees import PATTERNS, grow
@@ -28,6 +29,24 @@ SYSTEMS = {pattern: (1, pattern) for pattern in PATTERNS} | {
     "nested in a team": (3, "team"),
     "nested in a graph": (3, "graph"),
 }
+CASES = [("SQLite", name) for name in SYSTEMS] + [
+    ("PostgreSQL", name) for name in (SYSTEMS if WHOLE else Random(0).sample(list(SYSTEMS), 4))
+]
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    if MISSING:
+        pytest.skip(MISSING)
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def db(store, tmp_path, request):
+    if store == "SQLite":
+        return str(tmp_path / "run" / "sessions.db")
+    return request.getfixturevalue("postgres").database()
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +56,8 @@ def spawn(remote):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as parent:
 
-        def spawn(tree, folder, timing, kill_after=None):
-            job = [tree, str(folder / "world.log"), remote, timing, kill_after]
+        def spawn(tree, db, folder, timing, kill_after=None):
+            job = [tree, db, str(folder / "world.log"), remote, timing, kill_after]
             print(json.dumps(job), file=parent.stdin, flush=True)
             return int(parent.stdout.readline())
 
@@ -63,17 +82,17 @@ async def pick(depth, pattern, folder, remote):
     raise AssertionError(f"No tree of {pattern} is fit for the matrix.")
 
 
-async def outcome(tree, folder):
-    store = SqliteStore(folder / "sessions.db")
+async def outcome(tree, db, folder):
+    store = SessionService(db).store
     try:
         return await Driver(grow(*tree), World(folder / "world.log"), store).outcome()
     finally:
         await store.close()
 
 
-@pytest.mark.parametrize("name", SYSTEMS)
+@pytest.mark.parametrize(("store", "name"), CASES)
 async def test_a_killed_run_ends_as_an_undisturbed_one(
-    name, spawn, remote, tmp_path, record_property
+    store, name, db, spawn, remote, tmp_path, record_property
 ):
     if name == "remote" and not remote:
         pytest.skip("It needs the a2a extra.")
@@ -85,11 +104,13 @@ async def test_a_killed_run_ends_as_an_undisturbed_one(
         """Returns whether the process was killed: it may make fewer writes than that."""
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        code = spawn(tree, folder, 0, moment)
+        if store == "PostgreSQL" and moment is not None:  # The first run makes the tables.
+            sql(db, "TRUNCATE retinue.sessions, retinue.batches, retinue.shared")
+        code = spawn(tree, db, folder, 0, moment)
         assert code in (0, -signal.SIGKILL), f"It failed before moment {moment}."
         if code:
-            assert spawn(tree, folder, moment) == 0, f"It could not go on from moment {moment}."
-        assert await outcome(tree, folder) == expected, f"It was killed at moment {moment}."
+            assert spawn(tree, db, folder, moment) == 0, f"It could not go on from moment {moment}."
+        assert await outcome(tree, db, folder) == expected, f"It was killed at moment {moment}."
         doubts.extend(World(folder / "world.log").notes("doubt"))
         return bool(code)
 
@@ -107,4 +128,4 @@ async def test_a_killed_run_ends_as_an_undisturbed_one(
     else:
         crashes = sum([await crash_at(m) for m in Random(name).sample(range(moments), SAMPLE)])
     assert crashes
-    record_property("crash points", crashes)
+    record_property(f"crash points on {store}", crashes)

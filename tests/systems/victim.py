@@ -1,7 +1,7 @@
 """A process that forks a child for each job that it reads, and prints how the child ended.
 
 It has imported everything and has one thread, so a new process is cheap and safe. A job takes a
-session on SQLite as far as it can, or until the moment at which it is to be killed.
+session in a store as far as it can, or until the moment at which it is to be killed.
 """
 
 import asyncio
@@ -13,41 +13,38 @@ import signal
 import sys
 import traceback
 import warnings
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 
-from retinue.sessions.sqlite import SqliteStore
+from retinue import SessionService
+from retinue.sessions import Store
+from tests.postgres.server import MISSING
 from tests.systems.driver import Driver
 from tests.systems.remote import HAS_A2A
 from tests.systems.trees import grow
 from tests.systems.world import World
 
 
-class DoomedStore(SqliteStore):
+def doomed(db: str, world: World) -> Store:
     """There is a moment before and a moment after each write."""
 
-    def __init__(self, path: Path, world: World) -> None:
-        super().__init__(path)
-        self.world = world
-
-    async def create(self, *args):
-        return await self._write(super().create, *args)
-
-    async def append(self, *args):
-        return await self._write(super().append, *args)
-
-    async def _write(self, write, *args):
-        self.world.moment("store")
+    async def between_moments(write, *args):
+        world.moment("store")
         result = await write(*args)
-        self.world.moment("store")
+        world.moment("store")
         return result
 
+    store = SessionService(db).store
+    store.create = partial(between_moments, store.create)
+    store.append = partial(between_moments, store.append)
+    return store
 
-async def work(agent, world: World, kill_after: int | None) -> None:
+
+async def work(agent, db: str, world: World, kill_after: int | None) -> None:
     if kill_after is not None:
         world.set_alarm("store", kill_after, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    store = DoomedStore(world.log.with_name("sessions.db"), world)
+    store = doomed(db, world)
     driver = Driver(agent, world, store)
     await driver.write_off()
     await driver.finish()
@@ -61,16 +58,17 @@ def main() -> None:
         warnings.filterwarnings("ignore", "Legacy A2A tracing", DeprecationWarning)
         import_module("retinue.agents.remote.wire").certificates()
         import_module("retinue.agents.remote.peer")
+    import_module("retinue.sessions.sqlite" if MISSING else "retinue.sessions.postgres")
     gc.freeze()  # Or each child's collector would touch, and so copy, every page.
     grown = cache(grow)
     for line in sys.stdin:
-        tree, log, remote, timing, kill_after = json.loads(line)
+        tree, db, log, remote, timing, kill_after = json.loads(line)
         agent = grown(*tree)
         if not (child := os.fork()):
             try:
                 signal.alarm(120)  # A child that hangs must not outlive the tests.
                 world = World(Path(log), timing=timing, pauses=True, remote=remote)
-                asyncio.run(work(agent, world, kill_after))
+                asyncio.run(work(agent, db, world, kill_after))
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()
