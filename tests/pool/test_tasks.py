@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from retinue import AgentError, Allow, ChatCompletionsModel, FunctionTool, UsageError
+from retinue import AgentError, Allow, ChatCompletionsModel, FunctionTool, Throttled, UsageError
 from retinue.pool import AgentPool, AgentTemplate, Permission, Subagents, task_run
 from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.parts import llm, results, run
@@ -177,13 +177,15 @@ async def test_delegate_task_keeps_the_same_limits_and_the_parent_hears_of_it():
         ("object", "tiny", ("other", "object")),
     ],
 )
-async def test_the_ways_to_give_a_child_its_model(given, own, asked, monkeypatch):
+@pytest.mark.parametrize("wrap", [lambda model: model, Throttled])
+async def test_the_ways_to_give_a_child_its_model(given, own, asked, wrap, monkeypatch):
     with Provider(key="sk-parent-key") as parent, Provider(key="sk-other-key") as other:
+        monkeypatch.setenv("OPENAI_BASE_URL", other.url)
         monkeypatch.setenv("DEEPSEEK_BASE_URL", other.url)
         monkeypatch.setenv("DEEPSEEK_API_KEY", "sk-other-key")
         model = ChatCompletionsModel("big", base_url=parent.url, api_key="sk-parent-key")
         async with AgentPool([template("top"), AgentTemplate(id="child", model=own)]) as pool:
-            agent = await pool.create("a", template_id="top", model=model)
+            agent = await pool.create("a", template_id="top", model=wrap(model))
             choice = other.model("object") if given == "object" else given
             await agent.delegate_task("Do it", "Please", "child", model=choice)
 
@@ -191,6 +193,21 @@ async def test_the_ways_to_give_a_child_its_model(given, own, asked, monkeypatch
     assert [(name, r["model"]) for name, server in servers.items() for r in server.requests] == [
         asked
     ]
+
+
+@pytest.mark.parametrize(
+    ("spec", "vendor"), [("qwen3:8b", "OPENAI"), ("deepseek-chat", "DEEPSEEK")]
+)
+async def test_a_bare_name_keeps_the_provider_of_a_wrapped_string(spec, vendor, monkeypatch):
+    with Provider(key="sk-parent-key") as parent, Provider() as other:
+        monkeypatch.setenv("OPENAI_BASE_URL", other.url)
+        monkeypatch.setenv(f"{vendor}_BASE_URL", parent.url)
+        monkeypatch.setenv(f"{vendor}_API_KEY", "sk-parent-key")
+        async with AgentPool([template("top"), template("child")], model=Throttled(spec)) as pool:
+            agent = await pool.create("a", template_id="top")
+            await agent.delegate_task("Do it", "Please", "child", model="small")
+
+    assert [request["model"] for request in parent.requests] == ["small"]
 
 
 async def test_a_model_cannot_start_a_download():

@@ -14,6 +14,7 @@ from retinue.kernel.errors import ContextOverflow, ModelError, UsageError
 from retinue.kernel.events import ModelRetry
 from retinue.kernel.messages import ModelRequest, ModelResponse
 from retinue.kernel.model import Model, ask_model, check_model, resolve_model
+from retinue.models.resolve import resolve
 
 if TYPE_CHECKING:
     from retinue.kernel.context import InvocationContext
@@ -29,11 +30,7 @@ class Wrapper(Model):
 
     def with_name(self, name: str) -> Model:
         other, inner = copy.copy(self), self.model
-        if isinstance(inner, str):
-            vendor, colon, _ = inner.partition(":")
-            other._wrap(vendor + colon + name if colon else name)
-        else:
-            other._wrap(inner.with_name(name))
+        other._wrap((resolve(inner) if isinstance(inner, str) else inner).with_name(name))
         return other
 
     def _wrap(self, model: Model | str) -> None:

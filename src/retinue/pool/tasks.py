@@ -10,9 +10,10 @@ from retinue.agents import BaseAgent, LlmAgent
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.errors import ToolError, UsageError, choices
 from retinue.kernel.messages import Reply, ToolSpec, Value
-from retinue.kernel.model import Model, ModelChoice, resolve_model
+from retinue.kernel.model import ModelChoice, resolve_model
 from retinue.kernel.tool import BadCall, BaseTool
 from retinue.models.vendors import VENDORS
+from retinue.models.wrappers import Wrapper
 from retinue.pool.template import Subagents
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ class TaskTool(BaseTool):
 
     async def run(self, ctx: InvocationContext, arguments: Task) -> dict[str, str]:
         # A name at the provider "local" is a file to load or a download, so only code may pick it.
-        if arguments.model and _provider(resolve_model(ctx)) == "local":
+        if arguments.model and _provider(ctx) == "local":
             raise ToolError("There is no other model to choose here. Leave `model` out.")
         reply = await self.delegate(ctx, arguments)
         return {"status": "ok", "template": arguments.template_id, "text": reply.text}
@@ -132,9 +133,13 @@ def _beside_parent(ctx: InvocationContext, spec: str) -> ModelChoice:
         return spec
     parent = resolve_model(ctx)
     if provider not in VENDORS:
-        return f"local:{spec}" if _provider(parent) == "local" else parent.with_name(spec)
-    return parent.with_name(name) if name and provider == _provider(parent) else spec
+        return f"local:{spec}" if _provider(ctx) == "local" else parent.with_name(spec)
+    return parent.with_name(name) if name and provider == _provider(ctx) else spec
 
 
-def _provider(model: Model) -> str | None:
-    return "local" if model.name.partition(":")[0] == "local" else getattr(model, "vendor", None)
+def _provider(ctx: InvocationContext) -> str | None:
+    """The vendor of the parent's model, whatever wraps it."""
+    model = resolve_model(ctx)
+    while isinstance(model, Wrapper):
+        model = resolve_model(ctx, model.model)
+    return model.vendor
