@@ -234,3 +234,23 @@ def test_a_model_failure_that_was_handled_is_replayed(provider):
     live = run_multiagent(top, input="Go", record=FILE).assert_healthy()
     assert run_multiagent(top, recording=FILE) == live
     assert len(provider.requests) == 2
+
+
+def test_a_full_disk_costs_no_recording(provider):
+    resource = pytest.importorskip("resource")
+    recorded(provider, [])
+    good, limits = Path(FILE).read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    files = set(Path().iterdir())
+    provider.requests.clear()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) // 2, limits[1]))
+    try:
+        with pytest.raises(UsageError, match=r"Cannot record to 'run\.jsonl'"):
+            recorded(provider, [])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert Path(FILE).read_bytes() == good and set(Path().iterdir()) == files
+
+
+def test_a_timeout_that_is_no_number_is_refused():
+    with pytest.raises(UsageError, match="Give seconds above 0"):
+        run_multiagent(desk([]), timeout="60")

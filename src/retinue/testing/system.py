@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -29,6 +29,7 @@ from retinue.testing.recording import Opening, Recording, load_recording
 from retinue.testing.replay import Replay
 from retinue.testing.report import SystemReport
 from retinue.testing.watch import Watch
+from retinue.tools.workspace.root import Root
 
 Orchestrator = BaseAgent | Callable[..., Any]
 Counterparties = Mapping[str, Any] | File | None
@@ -91,18 +92,29 @@ def _save(trial: Trial, path: Path, *, failed: bool) -> list[str]:
         same = isinstance(replayed, str | os.PathLike) and path.samefile(replayed)
         if same and not trial.replay.went_live:
             return []
-    path.write_bytes(trial.export().encode())
+    data, real = trial.export().encode(), path.resolve()
+    with _recording_to(path):
+        if path.exists() and not path.is_file():  # A device or a pipe.
+            path.write_bytes(data)
+        else:
+            Root(real.parent).replace(real, data)  # Whole, or else the old one stays.
     return []
 
 
 def _check_writable(path: Path) -> None:
     """Fail now, and not after the live calls have been paid for."""
-    try:
+    with _recording_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         existed = os.path.lexists(path)
         path.open("ab").close()
         if not existed:
             path.unlink()
+
+
+@contextmanager
+def _recording_to(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UsageError(f"Cannot record to {str(path)!r}: {error.strerror}.") from None
 
@@ -131,7 +143,9 @@ class SystemTest:
         expect = options.get("expect") or ()
         self.expect = [clean(str(m)) for m in ([expect] if isinstance(expect, str) else expect)]
         self.timeout = options.get("timeout", None if options.get("live") else TIMEOUT)
-        if self.timeout is not None and not self.timeout > 0:
+        if not (
+            self.timeout is None or (isinstance(self.timeout, int | float) and self.timeout > 0)
+        ):
             raise UsageError(f"The timeout is {self.timeout!r}. Give seconds above 0.")
         self.openings = self._openings()
 
