@@ -1,0 +1,130 @@
+"""A run as a pytest file, which replays the session up to that run's end."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from retinue.analysis.messages import messages_in
+from retinue.kernel.agent import BaseAgent
+from retinue.kernel.data import plain
+from retinue.kernel.errors import UsageError
+from retinue.server.studio.runs import Run
+from retinue.sessions import export
+from retinue.sessions.codec import Codec
+
+# Whatever comes from a run or a file name enters only as a `repr`, and so cannot become code.
+FILE = '''\
+"""A conversation saved from the Retinue Studio.
+
+It runs today's agents against the recorded answers of models, tools and people, so it needs no
+key. It fails if a request, the route or the reply has changed.
+"""
+
+import {loader}
+from pathlib import Path
+
+from retinue.testing import run_multiagent
+
+SOURCE = {source!r}
+
+
+def {name}(tmp_path, monkeypatch, no_live_models):
+    folders = [*Path(__file__).resolve().parents, Path.cwd()]
+    found = [folder / SOURCE for folder in folders if (folder / SOURCE).exists()]
+    assert found, f"There is no {{SOURCE}} here. Move this file into its project, or edit SOURCE."
+    monkeypatch.syspath_prepend(found[0].parents[{levels}])
+    agent = {load}
+    recording = tmp_path / "recording.jsonl"
+    recording.write_text("\\n".join(RECORDING), encoding="utf-8")
+
+    report = run_multiagent(agent, recording=recording)
+
+    {verdict}
+{order}    assert report.final_output == {output!r}
+
+
+# An exported session, with the whole conversation and its state. Read it before you commit it.
+# ruff: noqa: E501
+# fmt: off
+RECORDING = [
+{lines}]
+'''
+
+
+def as_test(agent: BaseAgent, runs: Sequence[Run], output: Any) -> tuple[str, str]:
+    """The name and text of a file that tests `runs`, a session's first, ending in `output`."""
+    module, variable = _home(agent)
+    path = Path(str(module.__file__)).resolve()
+    if module.__package__ and module.__spec__:  # It may have relative imports.
+        loader, levels = "importlib", module.__package__.count(".") + 1
+        load = f"vars(importlib.import_module({module.__spec__.name!r}))[{variable!r}]"
+    else:
+        loader, levels, load = "runpy", 0, f"runpy.run_path(str(found[0]))[{variable!r}]"
+    messages = [message for run in runs for message in messages_in(run.turn)]
+    route = [m.to for m in messages if not m.unknown and (m.frm, m.to) != ("user", agent.name)]
+    # A model that named an unknown agent and then corrected itself would be judged broken.
+    healthy = not any(message.unknown for message in messages)
+    words = re.findall(r"[a-z0-9]+", runs[-1].turn.start.message[:200].lower())
+    name = f"test_{'_'.join(words[:6])[:60] or 'conversation'}"
+    here = Path.cwd().resolve()
+    return f"{name}.py", FILE.format(
+        loader=loader,
+        source=(path.relative_to(here) if path.is_relative_to(here) else path).as_posix(),
+        name=name,
+        levels=levels,
+        load=load,
+        verdict="report.assert_healthy()" if healthy else "assert report.error is None, report",
+        order=f"    report.assert_order({', '.join(map(repr, route))})\n" if route else "",
+        output=plain(output, lenient=True),
+        lines="".join(f"    {line!r},\n" for line in _recording(runs[-1]).split("\n")[:-1]),
+    )
+
+
+def check_replayable(runs: Sequence[Run]) -> None:
+    for number, run in enumerate(runs, 1):
+        if run.status != "ok":
+            raise UsageError(
+                f"Turn {number} did not finish (it is {run.status}), and a test replays every turn "
+                "up to the one that you save. Resume it, save an earlier turn, or fork before it."
+            )
+        if run.turn.start.agent != runs[0].turn.start.agent:
+            raise UsageError(
+                f"Turn {number} went to another agent than turn 1, and a test has one root. "
+                "Save an earlier turn, or start a new chat."
+            )
+
+
+def _recording(run: Run) -> str:
+    rows = list(map(Codec().encode, run.records[: run.end]))
+    cover = export.Cover(
+        app_name="app",
+        user_id="user",
+        id="saved",
+        last_update_time=run.turn.start.time,
+        shared={},
+        records=len(rows),
+        checksum=export.checksum({}, rows),
+    )
+    return export.dump(cover, rows)
+
+
+def _home(agent: BaseAgent) -> tuple[ModuleType, str]:
+    """A module that has `agent` at its top level, and the variable's name."""
+    found = [
+        (module, variable)
+        for module in list(sys.modules.values())
+        if type(module) is ModuleType and vars(module).get("__file__")
+        for variable, value in list(vars(module).items())
+        if value is agent
+    ]
+    if not found:
+        raise UsageError(
+            f"A test cannot import {agent.name!r}, since no module holds it in a top-level "
+            "variable. Give it one, outside any function: agent = ..."
+        )
+    return min(found, key=lambda pair: pair[0].__name__ == "__main__")

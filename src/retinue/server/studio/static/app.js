@@ -1,0 +1,69 @@
+// The frame of the page. The address after # picks the view, and the sidebar polls for news.
+
+import { get, sleep, studio } from "./api.js";
+import { Compare } from "./compare.js";
+import { fill, h, iconButton } from "./dom.js";
+import { Inbox } from "./inbox.js";
+import { Session } from "./session.js";
+import { Sidebar } from "./sidebar.js";
+
+const POLL = 1500;
+const RECENT = 600; // Seconds. A session as fresh as this opens first, as that of --demo should.
+
+const main = h("main");
+const offline = h(".offline", { role: "status" });
+let view = null;
+
+// What the views share. `listing` is the server's latest answer about the sessions.
+const app = {
+  agents: [],
+  listing: { sessions: [], more: false, waiting: 0 },
+  limit: 50,
+  poll,
+  link: (name, query) => `#${name}?${new URLSearchParams(query)}`,
+  menu: () => iconButton("menu", "Sessions", () => sidebar.open(), ".menu"),
+};
+const sidebar = new Sidebar(app);
+
+function route() {
+  const [name, search] = location.hash.slice(1).split("?");
+  const query = Object.fromEntries(new URLSearchParams(search));
+  view?.close();
+  view = new ({ inbox: Inbox, compare: Compare }[name] ?? Session)(app, query);
+  fill(main, view.element);
+  sidebar.close();
+  sidebar.draw();
+  view.open();
+}
+
+let polls = 0;
+
+async function poll() {
+  const mine = ++polls;
+  try {
+    // After a restart the server may have other agents.
+    if (!app.agents.length || offline.textContent) app.agents = (await get("api/agents")).agents;
+    const listing = await studio("sessions", { limit: app.limit });
+    if (mine !== polls) return;
+    app.listing = listing;
+    offline.textContent = "";
+    sidebar.draw();
+    view?.polled?.();
+  } catch (error) {
+    offline.textContent = `${error.message} Trying again…`;
+  }
+}
+
+document.body.append(sidebar.element, main, offline);
+for (await poll(); !app.agents.length; await poll()) await sleep(POLL);
+
+const [latest] = app.listing.sessions;
+if (!location.hash && latest && (latest.status === "running" || Date.now() / 1000 - latest.updated < RECENT)) {
+  history.replaceState(null, "", app.link("chat", { id: latest.id }));
+}
+addEventListener("hashchange", route);
+route();
+for (;;) {
+  await sleep(POLL);
+  if (!document.hidden) await poll();
+}

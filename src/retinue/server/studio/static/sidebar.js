@@ -1,0 +1,92 @@
+// The list of sessions, newest first. In a narrow window it is a drawer.
+
+import { button, fill, h, icon, iconButton } from "./dom.js";
+import { ago, facts } from "./format.js";
+
+const THEME = "retinue-theme";
+const NOTED = { running: "running", paused: "waiting", failed: "failed", crashed: "crashed" };
+
+export class Sidebar {
+  constructor(app) {
+    this.app = app;
+    this.links = new Map();
+    this.waiting = h("span.count");
+    this.list = h(".sessions");
+    this.more = button(".bare.more", null, "Show older sessions", () => {
+      app.limit += 100;
+      app.poll();
+    });
+    this.fixed = [
+      h("a.link", { href: "#new" }, icon("plus"), "New chat"),
+      h("a.link", { href: "#inbox" }, icon("inbox"), "Inbox", this.waiting),
+      h("a.link", { href: "#compare" }, icon("compare"), "Compare"),
+    ];
+    this.element = h(
+      "nav",
+      {
+        "aria-label": "Sessions",
+        onkeydown: (event) => event.key === "Escape" && this.close(),
+        onclick: (event) => event.target.closest("a") && this.close(),
+      },
+      h(
+        ".brand",
+        h("img", { src: "studio/icon.svg", alt: "" }),
+        h("span", "Retinue ", h("span.muted", "Studio")),
+        iconButton("theme", "Switch between light and dark", switchTheme),
+        iconButton("close", "Close the list", () => this.close(), ".menu"),
+      ),
+      this.fixed,
+      h("h2.label", "Sessions"),
+      h(".scroll", this.list, this.more),
+    );
+    if (localStorage.getItem(THEME)) document.documentElement.dataset.theme = localStorage.getItem(THEME);
+  }
+
+  open() {
+    this.element.classList.add("open");
+    this.fixed[0].focus();
+  }
+
+  close() {
+    if (this.element.classList.contains("open")) document.querySelector("main .menu")?.focus();
+    this.element.classList.remove("open");
+  }
+
+  draw() {
+    const { sessions, more, waiting } = this.app.listing;
+    this.waiting.textContent = waiting || "";
+    this.more.hidden = !more;
+    // Links are kept from one poll to the next, so that focus and a click under way survive it.
+    this.links = new Map(sessions.map((session) => [session.id, this.link(session)]));
+    const links = [...this.links.values()];
+    if (links.length !== this.list.children.length || links.some((a, n) => a !== this.list.children[n])) {
+      const focused = document.activeElement;
+      fill(this.list, links);
+      if (links.includes(focused)) focused.focus();
+    }
+    for (const link of [...this.fixed, ...links]) {
+      const here = link.hash === (link.hash === "#compare" ? location.hash.split("?")[0] : location.hash);
+      link.ariaCurrent = here ? "page" : null;
+    }
+  }
+
+  link(session) {
+    const { id, title, agent, status, updated, fork } = session;
+    const link = this.links.get(id) ?? h("a.session", { href: this.app.link("chat", { id }) });
+    const about = facts(fork && "fork", agent, ago(updated));
+    const drawn = JSON.stringify([title, about, status]);
+    if (link.drawn === drawn) return link;
+    link.drawn = drawn;
+    const dot = NOTED[status] && h("span.dot", { "data-status": status, role: "img", "aria-label": NOTED[status] });
+    return fill(link, h("span.title", title || id), dot, h("span.about", about));
+  }
+}
+
+function switchTheme() {
+  const root = document.documentElement;
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  root.dataset.theme = (root.dataset.theme ?? system) === "dark" ? "light" : "dark";
+  if (root.dataset.theme !== system) return localStorage.setItem(THEME, root.dataset.theme);
+  delete root.dataset.theme; // Back to following the system.
+  localStorage.removeItem(THEME);
+}
