@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Annotated
 
@@ -20,7 +21,9 @@ from retinue.cli import (
     output,
     resume,
     run,
+    serve,
     sessions,
+    worker,
 )
 from retinue.cli.errors import report, reporting
 
@@ -41,7 +44,9 @@ app.command()(graph.graph)
 multiagent.register(app)
 app.command()(chaos.chaos)
 app.command()(explore.explore)
+app.command()(serve.serve)
 app.command("mcp")(mcp.serve)
+app.command()(worker.worker)
 
 
 def _show_version(wanted: bool) -> None:
@@ -63,7 +68,14 @@ def _retinue(
     """Run, pause, resume and test systems of LLM agents."""
 
 
+def _leave_ascii() -> None:
+    """Start again in UTF-8 mode, if in this locale no argument, path or variable can have an é."""
+    if sys.getfilesystemencoding() == "ascii" and "utf8" not in sys._xoptions:
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
 def main() -> None:
+    _leave_ascii()
     output.prepare()
     try:
         app(prog_name="retinue")

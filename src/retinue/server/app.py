@@ -20,7 +20,7 @@ from retinue.kernel.limits import Limits
 from retinue.kernel.model import ModelChoice
 from retinue.runner import Runner
 from retinue.runner.job import Dispatcher
-from retinue.server import api, studio
+from retinue.server import a2a, agui, api, studio
 from retinue.server.errors import on_error
 from retinue.server.guard import Authenticate, Guard, bearer, host_names, origin_names
 from retinue.server.hub import Hub
@@ -35,6 +35,8 @@ def _routes(hub: Hub) -> list[BaseRoute]:
     """All need the token, but for those that `guard.public` has marked."""
     return [
         *api.routes(hub),
+        *a2a.routes(hub),
+        *agui.routes(hub),
         *studio.routes(hub),
     ]
 

@@ -36,13 +36,15 @@ class Jobs:
         self.draining = False
         self._tasks: dict[asyncio.Task[RunResult], Job | None] = {}  # None until it has begun.
 
-    def check_open(self) -> None:
-        if self.draining:
-            raise ShuttingDown("The server is shutting down. Try again when it is back.")
+    @property
+    def local(self) -> list[asyncio.Task[RunResult]]:
+        """Those that run in this process, or have yet to begin."""
+        return [task for task, job in self._tasks.items() if isinstance(job, LocalJob | None)]
 
     async def add(self, submit: Submit, read: Read) -> Ticket:
         """Returns once the run has begun. `read` gives a run's stored result, by its id."""
-        self.check_open()
+        if self.draining:
+            raise ShuttingDown("The server is shutting down. Try again when it is back.")
         if len(self._tasks) >= self.limit:
             raise Overloaded(
                 f"The server is at its limit of {self.limit:,} runs at once. Try again shortly, "
@@ -62,9 +64,8 @@ class Jobs:
     async def drain(self, seconds: float) -> None:
         """Give the runs in this process `seconds` to stop by themselves, then interrupt them."""
         self.draining = True
-        ours = [t for t, job in self._tasks.items() if job is None or isinstance(job, LocalJob)]
-        if ours:
-            await asyncio.wait(ours, timeout=seconds)
+        if self.local:
+            await asyncio.wait(self.local, timeout=seconds)
         stops = []
         for task, job in self._tasks.items():
             if isinstance(job, LocalJob):
@@ -74,9 +75,6 @@ class Jobs:
         await asyncio.gather(*stops)
         if self._tasks:
             await asyncio.wait(list(self._tasks))
-
-    def __len__(self) -> int:
-        return len(self._tasks)
 
     async def _see_through(
         self, submit: Submit, read: Read, begun: asyncio.Future[Job]

@@ -1,0 +1,116 @@
+"""An app as a process of its own: its socket, its signals and its end."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import signal
+import socket
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from retinue.kernel.errors import UsageError
+from retinue.server.app import DRAIN_SECONDS, App
+from retinue.server.errors import logger
+from retinue.server.guard import is_loopback
+from retinue.server.hub import Hub
+
+
+def listen(host: str, port: int, *, secured: bool) -> socket.socket:
+    """A listening socket. Unless requests are `secured`, it must be on loopback."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise UsageError(
+            f"{host!r} is no address. Give --host one of this machine's, such as 127.0.0.1."
+        ) from None
+    family, *_, address = min(found, key=lambda one: one[0])  # IPv4 first: all clients try it.
+    if not (secured or is_loopback(str(address[0]))):
+        raise UsageError(
+            f"On {host} other machines could run your agents and read their sessions. "
+            "Set RETINUE_TOKEN to a long secret first, or leave --host out."
+        )
+    try:
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            fact = f"Port {port} is in use, perhaps by another server. Stop that, or pass --port."
+        else:
+            reason = str(error.strerror).partition(" (while")[0]
+            fact = f"Cannot listen on {host}, port {port}: {reason}. Pass another --host or --port."
+        raise UsageError(fact) from None
+    # Connections inherit it. Without it, each small write may wait 40 ms for the one before.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """SIGTERM drains. Ctrl-C, or a second signal, interrupts the runs at once.
+
+    `ready` is run once requests are taken. `interrupted` says whether Ctrl-C ended it.
+    """
+
+    def __init__(self, app: App, ready: Callable[[Hub], Coroutine[Any, Any, None]]) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="on",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                timeout_keep_alive=75,  # Longer than proxies keep theirs, so that they close first.
+                timeout_graceful_shutdown=5,
+            )
+        )
+        self.interrupted = False
+        self._hub = app._hub
+        self._ready = ready
+        self._hurried = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        _allow_many_files()
+        # A store that cannot be used ends the command here, and not each request later.
+        await self._hub.session_service.list_sessions(app_name=self._hub.app_name, limit=1)
+        await super().startup(sockets)
+        self._greeting = asyncio.create_task(self._ready(self._hub))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Requests are still served meanwhile, so a client can follow or cancel its run.
+        jobs, loop = self._hub.jobs, asyncio.get_running_loop()
+        jobs.draining, deadline = True, loop.time() + DRAIN_SECONDS
+        if jobs.local and not self._hurried:
+            logger.info("Stopping. Runs under way have %g s to end.", DRAIN_SECONDS)
+        while jobs.local and not self._hurried and loop.time() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        if jobs.local:
+            logger.info("Runs interrupted: %d. The next start resumes them.", len(jobs.local))
+        await self._hub.drain(0)
+        await super().shutdown(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.interrupted |= sig == signal.SIGINT
+        self._hurried = self.should_exit or self.interrupted
+        self.should_exit = True
+
+
+def _allow_many_files() -> None:
+    """A streamed run takes two sockets, and the usual limit is 1,024, or 256 on macOS."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+        if 0 <= soft < wanted:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
