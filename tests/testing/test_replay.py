@@ -241,11 +241,11 @@ def test_a_full_disk_costs_no_recording(provider):
     recorded(provider, [])
     good, limits = Path(FILE).read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     files = set(Path().iterdir())
-    provider.requests.clear()
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) // 2, limits[1]))
+    provider.script = lambda body: "Cloudy"
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
         with pytest.raises(UsageError, match=r"Cannot record to 'run\.jsonl'"):
-            recorded(provider, [])
+            run_multiagent(desk([]), input="Porto?", record=FILE)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert Path(FILE).read_bytes() == good and set(Path().iterdir()) == files
