@@ -1,6 +1,8 @@
 import pytest
 
-from tests.postgres.server import MISSING, Postgres
+from tests.postgres.proxy import Proxy
+from tests.postgres.server import MISSING, Postgres, sql
+from tests.sessions.conftest import spawn  # noqa: F401
 
 
 @pytest.fixture(scope="package")
@@ -13,7 +15,9 @@ def server():
 
 @pytest.fixture
 def url(server):
-    return server.database()
+    url = server.database()
+    yield url
+    sql(server.url(), f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
 
 @pytest.fixture
@@ -30,3 +34,15 @@ async def open_store(url):
     yield open_store
     for store in stores:
         await store.close()
+
+
+@pytest.fixture
+def proxy(server):
+    with Proxy(server.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def proxied(open_store, server, url, proxy):
+    """A store on the test's database, behind the proxy."""
+    return open_store(url.replace(f":{server.port}/", f":{proxy.port}/") + "?sslmode=disable")
