@@ -127,3 +127,19 @@ class Command:
         """Send SIGTERM, and return the exit code."""
         self.process.terminate()
         return self.process.wait(PATIENCE)
+
+
+def send(server, message, session="s", headers=None, **body):
+    path = f"/api/sessions/{session}/runs"
+    return server.http.post(path, json={"message": message, **body}, headers=headers)
+
+
+def status(server, session="s"):
+    return server.http.get(f"/api/sessions/{session}").json()["status"]
+
+
+def refused(response, code, kind):
+    """The message of a refusal."""
+    assert response.status_code == code, response.text
+    assert response.json()["error"]["type"] == kind
+    return response.json()["error"]["message"]

@@ -75,7 +75,7 @@ def create_app(
     token = (os.environ.get("RETINUE_TOKEN") or None) if token is None else token
     check = authenticate or (None if token is None else bearer(token))
 
-    roots = list(agents) if isinstance(agents, Iterable) else [agents]
+    roots = [agents] if isinstance(agents, str) or not isinstance(agents, Iterable) else [*agents]
     ready = next((root for root in roots if hasattr(root, "session_service")), None)
     if session_service is None:
         session_service = getattr(ready, "session_service", None)

@@ -1,0 +1,124 @@
+"""`retinue serve` as a user runs it: discovery, options and mistakes."""
+
+import socket
+import sys
+
+import httpx
+import pytest
+
+from tests.cli.harness import fails
+from tests.provider import Provider
+from tests.server.harness import Command, refused, send, until
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"from retinue import *\n{text}\n")
+
+
+def says(text, name="echo"):
+    return f"agent = FunctionAgent(lambda ctx: {text!r}, name={name!r})"
+
+
+def served(server):
+    return [agent["name"] for agent in server.http.get("/api/agents").json()["agents"]]
+
+
+def test_a_folder_gives_its_roots_and_a_broken_file_is_reported(tmp_path):
+    own_tools = "from tools import NAME\nagent = FunctionAgent(lambda ctx: NAME, name=NAME)"
+    write(
+        tmp_path / "team",
+        {
+            "billing.py": says("Paid", "billing"),
+            "desk.py": "import billing, shipping\n"
+            "agent = ChainAgent(name='desk', sub_agents=[billing.agent, shipping.agent])",
+            "shipping.py": says("Sent", "shipping"),
+            "two.py": "a = LlmAgent(name='a')\nb = LlmAgent(name='b', tools=[AgentTool(a)])\n"
+            "c = alias = LlmAgent(name='c')",
+            "broken.py": "agent = (",
+            "script.py": "Runner(LlmAgent(name='s')).run_sync('Hi')",
+            "test_desk.py": "raise SystemExit",
+            "east/agent.py": own_tools,
+            "east/tools.py": "NAME = 'east'",
+            "west/agent.py": own_tools,
+            "west/tools.py": "NAME = 'west'",
+            "kit/__init__.py": "from .agent import agent as root",
+            "kit/agent.py": says("Kit", "kit"),
+        },
+    )
+    with (
+        Provider() as provider,
+        Command("team", "--db", "team.db", cwd=tmp_path, env=provider.env) as server,
+    ):
+        assert served(server) == ["desk", "east", "kit", "b", "c", "west"]
+        assert send(server, "hi", agent="desk").json()["text"] == "Sent"
+        assert not provider.requests
+        warnings = [line for line in server.log.splitlines() if line.startswith("Warning")]
+    assert len(warnings) == 2
+    assert "broken.py, line 2" in warnings[0] and "script.py" in warnings[1]
+    assert (tmp_path / "team.db").exists() and not (tmp_path / "retinue.db").exists()
+
+
+def test_named_agents_the_model_the_demo_and_a_token_from_dot_env(tmp_path):
+    write(tmp_path, {"pair.py": "a = LlmAgent(name='a')\nb = LlmAgent(name='b', sub_agents=[a])"})
+    (tmp_path / ".env").write_text("RETINUE_TOKEN=a-long-secret\nRETINUE_DEMO=Good day\n")
+    with Provider(["Hello \x1b[2J"]) as provider:
+        args = "pair.py:a", "pair:b", "--model", "openai:chosen"
+        with Command(*args, cwd=tmp_path, env=provider.env) as server:
+            server.expect(r"a: Hello \\u001b")
+            refused(server.http.get("/api/agents"), 401, "Unauthorized")
+            server.http.headers["Authorization"] = "Bearer a-long-secret"
+            assert served(server) == ["a", "b"]
+            assert len(server.http.get("/api/sessions").json()["sessions"]) == 1
+            assert "a-long-secret" not in server.log
+    (request,) = provider.requests
+    assert (request["model"], request["messages"][-1]["content"]) == ("chosen", "Good day")
+    assert (tmp_path / "retinue.db").exists()
+
+
+@pytest.mark.parametrize(
+    ("args", "code", "reason"),
+    [
+        (["a.py", "--host", "0.0.0.0"], 2, "Set RETINUE_TOKEN"),
+        (["a.py", "b.py"], 2, "a.py:agent and b.py:agent are both named 'echo'"),
+        (["empty"], 2, "No agent was found in empty"),
+        (["a.py", "--db", "b.py"], 1, "b.py"),
+    ],
+)
+def test_a_mistake_is_one_line(args, code, reason, tmp_path):
+    write(tmp_path, {"a.py": says("A"), "b.py": says("B"), "empty/nothing.py": ""})
+    (line,) = fails(code, "serve", *args, "--port", "0", cwd=tmp_path).splitlines()
+    assert reason in line
+
+
+def test_a_port_in_use_is_one_line(tmp_path):
+    write(tmp_path, {"a.py": says("A")})
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        (line,) = fails(2, "serve", "a.py", "--port", port, cwd=tmp_path).splitlines()
+    assert f"Port {port} is in use" in line
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="It sends signals.")
+def test_reload_follows_edits_and_outlives_a_broken_one(tmp_path):
+    def answer():
+        try:
+            return send(server, "hi").json().get("text")
+        except httpx.TransportError:
+            return None
+
+    write(tmp_path, {"a.py": says("one")})
+    with Command("a.py", "--reload", "--demo", "Hello", cwd=tmp_path) as server:
+        try:
+            server.expect("echo: one")
+            write(tmp_path, {"a.py": "agent = ("})
+            server.expect("not valid Python.*\nWaiting for an edit")
+            write(tmp_path, {"a.py": says("two")})
+            until(lambda: answer() == "two")
+        finally:
+            server.stop()
+        assert answer() is None
+        assert server.log.count("Demo") == 1
+        assert "Traceback" not in server.log

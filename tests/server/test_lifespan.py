@@ -1,0 +1,127 @@
+"""Mounting, crashes, restarts and drains."""
+
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from retinue import Runner
+from retinue.server import create_app
+from tests.server import api_agents
+from tests.server.api_agents import agent, cashier, noted
+from tests.server.harness import Command, Served, events, refused, send, status, until
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="It sends signals.")
+KEY = {"Idempotency-Key": "k"}
+
+
+async def interrupt(db, gate):
+    async with (
+        Runner(agent, session_service=db) as runner,
+        runner.stream(f"wait {gate}", session_id="s") as run,
+    ):
+        async for event in run:
+            if event.kind == "text_delta":
+                break
+
+
+@pytest.mark.parametrize("wired", [True, False])
+async def test_a_mounted_app_works_under_its_prefix_and_resumes_runs(wired, tmp_path):
+    db, gate = tmp_path / "s.db", tmp_path / "gate"
+    await interrupt(db, gate)
+    gate.touch()
+    runner = Runner(agent, session_service=db)
+    inner = create_app([runner, cashier()])
+
+    @asynccontextmanager
+    async def lifespan(_):
+        async with inner if wired else runner:
+            yield
+
+    with Served(Starlette(routes=[Mount("/agents", inner)], lifespan=lifespan)) as server:
+        server.http.base_url = f"{server.url}/agents"
+        if wired:
+            until(lambda: "after" in noted(f"{gate}.log"))  # With no request to start it.
+        assert list(events(server.http.get("/api/sessions/s/events")))[-1]["status"] == "ok"
+        assert noted(f"{gate}.log") == ["before", "after"]
+        location = send(server, "hi", wait=False).headers["location"]
+        assert location.startswith("/agents/api/sessions/s/runs/")
+        until(lambda: server.http.get(server.url + location).json()["status"] == "ok")
+        assert server.http.get("/api/openapi.json").json()["servers"] == [{"url": "/agents"}]
+
+
+async def test_a_run_of_an_agent_that_is_not_served_is_left_alone(tmp_path):
+    await interrupt(tmp_path / "s.db", tmp_path / "gate")
+    with Served(create_app(cashier(), session_service=tmp_path / "s.db")) as server:
+        assert list(events(server.http.get("/api/sessions/s/events")))
+        assert "'desk'" in refused(server.http.post("/api/sessions/s/resume"), 404, "NotFound")
+        assert status(server) == "interrupted"
+
+
+def begin(server, gate, session="s"):
+    """Start a run, and read its stream until it waits for `gate`."""
+    path, body = f"/api/sessions/{session}/runs", {"message": f"wait {gate}", "stream": True}
+    with server.http.stream("POST", path, json=body, headers=KEY) as response:
+        next(event for event in events(response) if event["kind"] == "text_delta")
+
+
+@posix
+@pytest.mark.parametrize("how", ["SIGKILL", "SIGINT"])
+def test_a_restart_resumes_runs_and_remembers_keys_and_questions(how, tmp_path):
+    gate, other = tmp_path / "gate", tmp_path / "other"
+    with Command(api_agents.__file__, cwd=tmp_path) as server:
+        begin(server, gate)
+        begin(server, other, "unwatched")
+        (pending,) = send(server, "ask q", "asking").json()["pending"]
+        server.process.send_signal(getattr(signal, how))
+        assert server.process.wait(60) == {"SIGKILL": -9, "SIGINT": 130}[how]
+        assert "Traceback" not in server.log
+        gate.touch()
+        other.touch()
+        server.start()
+
+        assert send(server, f"wait {gate}", headers=KEY).json()["status"] == "ok"
+        until(lambda: status(server, "unwatched") == "ok")
+        assert noted(f"{gate}.log") == noted(f"{other}.log") == ["before", "after"]
+        refused(send(server, "another", headers=KEY), 422, "KeyReused")
+        told = list(events(server.http.get("/api/sessions/s/events")))
+        assert [e["status"] for e in told if e["kind"] == "run_end"] == ["interrupted", "ok"]
+        decisions = {pending["id"]: {"type": "answer", "value": "red"}}
+        resumed = server.http.post("/api/sessions/asking/resume", json={"decisions": decisions})
+        assert resumed.json()["text"] == "You chose red."
+
+
+@posix
+def test_sigterm_lets_runs_end_and_a_second_interrupts_the_rest(tmp_path):
+    quick, slow = tmp_path / "quick", tmp_path / "slow"
+    with Command(api_agents.__file__, cwd=tmp_path) as server, ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(send, server, f"wait {quick}", "quick")
+        until(lambda: noted(f"{quick}.log"))
+        body = {"message": f"wait {slow}", "stream": True}
+        with server.http.stream("POST", "/api/sessions/s/runs", json=body) as response:
+            server.process.terminate()
+            server.expect("Stopping")
+            refused(send(server, "hi", "late"), 503, "ShuttingDown")
+            quick.touch()
+            assert waiting.result().json()["status"] == "ok"
+            assert server.stop() == 0
+            assert list(events(response))[-1]["status"] == "interrupted"
+        assert "Traceback" not in server.log
+
+
+@posix
+@pytest.mark.slow
+def test_a_suspended_servers_run_is_taken_over_once_its_lease_ends(tmp_path):
+    gate = tmp_path / "gate"
+    with Command(api_agents.__file__, cwd=tmp_path) as first:
+        begin(first, gate)
+        with Command(api_agents.__file__, cwd=tmp_path) as second:
+            refused(send(second, "hi"), 409, "SessionBusy")
+            first.process.send_signal(signal.SIGSTOP)
+            gate.touch()
+            until(lambda: status(second) == "ok")
+    assert noted(f"{gate}.log") == ["before", "after"]
