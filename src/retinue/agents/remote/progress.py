@@ -144,7 +144,7 @@ def _content(parts: Iterable[Part], midline: bool) -> str:
 
 def _text(part: Part) -> str:
     if part.HasField("data"):
-        return as_text(_whole(MessageToDict(part.data)))
+        return as_text(whole(MessageToDict(part.data)))
     if not part.HasField("raw"):
         return part.text or part.url
     if part.media_type.startswith("text/"):
@@ -152,10 +152,10 @@ def _text(part: Part) -> str:
     return f"[{part.filename or 'file'}: {len(part.raw)} bytes, not kept]"
 
 
-def _whole(value: Any) -> Any:
+def whole(value: Any) -> Any:
     """Protobuf has made every number a float, and an order number should not read 7.0."""
     if isinstance(value, dict):
-        return {key: _whole(value[key]) for key in sorted(value)}
+        return {key: whole(value[key]) for key in sorted(value)}
     if isinstance(value, list):
-        return [_whole(item) for item in value]
+        return [whole(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value

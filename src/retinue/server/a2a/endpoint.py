@@ -1,0 +1,93 @@
+"""Where HTTP meets the SDK: the card, and the JSON-RPC calls."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from importlib.metadata import version
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
+from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill
+from sse_starlette import EventSourceResponse
+from starlette.requests import Request
+from starlette.responses import Response
+
+from retinue.kernel.agent import BaseAgent
+from retinue.kernel.media import SIGNATURES
+from retinue.server.a2a.handler import Handler
+from retinue.server.errors import NotFound
+from retinue.server.hub import Hub
+from retinue.server.sse import EventStream, frame
+
+CACHE = "max-age=300"
+REMEMBERED_ANSWERS = 10_000
+
+
+class Endpoint:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._version = version("retinue")
+        self._answers: deque[str] = deque(maxlen=REMEMBERED_ANSWERS)
+
+    async def card(self, request: Request) -> Response:
+        """The card of the root that the path names, or else of the first."""
+        name = request.path_params.get("agent", next(iter(self._hub.dispatchers)))
+        if name not in self._hub.dispatchers:  # Anyone may ask, so the others are not listed.
+            raise NotFound(f"No agent {name!r:.200} is served. /api/agents lists those that are.")
+        origin = f"{request.scope['scheme']}://{request.headers['host']}"
+        url = f"{origin}{quote(request.scope.get('root_path', ''))}/a2a/{quote(name, safe='')}"
+        card = self._describe(self._hub.root(name).agent, url)
+        (route,) = create_agent_card_routes(card, cache_control=CACHE)
+        response: Response = await route.endpoint(request)
+        return response
+
+    async def call(self, request: Request) -> Response:
+        hub = self._hub
+        name = hub.root(request.path_params["agent"]).agent.name
+        handler = Handler(hub, name, hub.user(request), self._answers)
+        (route,) = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
+        response: Response = await route.endpoint(request)
+        if isinstance(response, EventSourceResponse):
+            # The SDK's own response would drop its client at SIGTERM, and never a stalled one.
+            return EventStream(_frames(response.body_iterator, handler))
+        handler.raise_overload()
+        return response
+
+    def _describe(self, agent: BaseAgent, url: str) -> AgentCard:
+        description = agent.description or f"The agent {agent.name}"
+        skill = AgentSkill(id=agent.name, name=agent.name, description=description, tags=["agent"])
+        card = AgentCard(
+            name=agent.name,
+            description=description,
+            version=self._version,
+            supported_interfaces=[
+                AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version=number)
+                for number in ("1.0", "0.3")
+            ],
+            capabilities=AgentCapabilities(streaming=True, push_notifications=False),
+            default_input_modes=[
+                *("text/plain", "application/json", "image/webp"),
+                *SIGNATURES.values(),
+            ],
+            default_output_modes=["text/plain"],
+            skills=[skill],
+        )
+        if self._hub.secured and not self._hub.many_users:  # An app's own scheme is unknown here.
+            card.security_schemes["bearer"].http_auth_security_scheme.scheme = "Bearer"
+            card.security_requirements.add().schemes["bearer"].SetInParent()
+        return card
+
+
+async def _frames(events: Any, handler: Handler) -> AsyncGenerator[bytes]:
+    async with aclosing(handler), aclosing(events):
+        async for event in events:
+            handler.raise_overload()
+            data = msgspec.json.decode(event["data"])
+            result = data.get("result", {})
+            if result.get("kind") == "status-update":  # In 0.3 a pause is `final` too.
+                result["final"] = result["status"]["state"] != "working"
+            yield frame(data, event=event.get("event", ""))

@@ -1,0 +1,262 @@
+"""The protocol's operations, done through the hub. A handler serves one request."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from time import monotonic
+from typing import Any, NoReturn
+
+from a2a import types
+from a2a.server.context import ServerCallContext as Context
+from a2a.server.events import Event
+from a2a.server.request_handlers import RequestHandler
+from a2a.utils import errors
+from a2a.utils.proto_utils import validate_proto_required_fields
+from a2a.utils.task import apply_history_length, validate_history_length
+
+from retinue.kernel.data import digest
+from retinue.kernel.errors import RunExists, SessionBusy, SessionPaused, UsageError
+from retinue.kernel.events import RunStarted
+from retinue.server.a2a import listing, parts
+from retinue.server.a2a.draft import Draft
+from retinue.server.a2a.tasks import Run, read_runs, run_id_for, split_id
+from retinue.server.errors import NotFound, Overloaded, ShuttingDown, describe, status_of
+from retinue.server.hub import POLL, Hub
+from retinue.server.jobs import Ticket
+from retinue.sessions.feed import Feed
+from retinue.sessions.service import new_id
+
+TURN_SECONDS = 60.0  # How long a message waits for the task before it in its context.
+
+
+class Handler(RequestHandler):
+    """Acts for `user` on the tasks of the root `agent`. `answers` marks those taken lately."""
+
+    def __init__(self, hub: Hub, agent: str, user: str, answers: deque[str]) -> None:
+        self._hub = hub
+        self._agent = agent
+        self._user = user
+        self._answers = answers
+        self._overload: Exception | None = None
+        self._stream: AsyncGenerator[Event] | None = None
+
+    def raise_overload(self) -> None:
+        """JSON-RPC has no code for it, and only an HTTP status tells a client to try again."""
+        if overload := self._overload:
+            self._overload = None
+            raise overload
+
+    async def aclose(self) -> None:
+        """The SDK leaves a stream open when its client goes."""
+        if self._stream:
+            await self._stream.aclose()
+
+    async def on_message_send(
+        self, params: types.SendMessageRequest, context: Context
+    ) -> types.Task:
+        with self._translated():
+            ticket = await self._send(params, await self._context(params))
+            if not params.configuration.return_immediately:
+                await ticket.result()
+            run = await self._run(ticket.session_id, ticket.run_id)
+            return apply_history_length(run.task(), params.configuration)
+
+    def on_message_send_stream(
+        self, params: types.SendMessageRequest, context: Context
+    ) -> AsyncGenerator[Event]:
+        self._stream = self._send_stream(params)
+        return self._stream
+
+    def on_subscribe_to_task(
+        self, params: types.SubscribeToTaskRequest, context: Context
+    ) -> AsyncGenerator[Event]:
+        self._stream = self._subscribe(params.id)
+        return self._stream
+
+    async def on_get_task(self, params: types.GetTaskRequest, context: Context) -> types.Task:
+        with self._translated():
+            validate_history_length(params)
+            return apply_history_length((await self._task(params.id)).task(), params)
+
+    async def on_list_tasks(
+        self, params: types.ListTasksRequest, context: Context
+    ) -> types.ListTasksResponse:
+        with self._translated():
+            return await listing.page(self._hub, self._agent, self._user, params)
+
+    async def on_cancel_task(self, params: types.CancelTaskRequest, context: Context) -> types.Task:
+        with self._translated():
+            run = await self._task(params.id)
+            if not run.over:
+                await self._hub.cancel(self._user, run.session_id)
+                if (run := await self._task(params.id)).status == "cancelled":
+                    return run.task()
+            raise errors.TaskNotCancelableError("The task has ended already.")
+
+    async def _no_push(self, params: Any, context: Context) -> NoReturn:
+        raise errors.PushNotificationNotSupportedError
+
+    on_create_task_push_notification_config = on_get_task_push_notification_config = _no_push
+    on_list_task_push_notification_configs = on_delete_task_push_notification_config = _no_push
+
+    async def on_get_extended_agent_card(self, params: Any, context: Context) -> NoReturn:
+        raise errors.UnsupportedOperationError("There is no extended card. Use the public one.")
+
+    async def _send_stream(self, params: types.SendMessageRequest) -> AsyncGenerator[Event]:
+        with self._translated():
+            session_id = await self._context(params)
+            async with self._hub.follow(self._user, session_id) as feed:
+                ticket = await self._send(params, session_id)
+                run = await self._run(session_id, ticket.run_id)
+                yield apply_history_length(run.working(), params.configuration)
+                async with aclosing(self._updates(feed, run, ticket.result())) as updates:
+                    async for update in updates:
+                        yield update
+
+    async def _subscribe(self, task_id: str) -> AsyncGenerator[Event]:
+        with self._translated():
+            run = await self._task(task_id)
+            async with self._hub.follow(self._user, run.session_id) as feed:
+                if run.over:
+                    raise errors.UnsupportedOperationError("The task has ended. Get it instead.")
+                yield run.task()
+                async with aclosing(self._updates(feed, run, self._next_stop(run))) as updates:
+                    async for update in updates:
+                        yield update
+
+    async def _next_stop(self, run: Run) -> None:
+        """Wait until the run stops. One that waits must first be answered, by whoever."""
+        hub, seen, now = self._hub, None, run
+        while now.waits and now.stops == run.stops:
+            if hub.jobs.draining:
+                return
+            await asyncio.sleep(POLL)
+            if seen != (header := await hub.header(self._user, run.session_id)):
+                seen, now = header, await self._task(run.task_id)
+        await hub.watch(self._user, run.session_id, run.id).result()
+
+    async def _updates(self, feed: Feed, run: Run, until: Any) -> AsyncGenerator[Event]:
+        draft = Draft(run)
+        async with aclosing(feed.events(run_id=run.id, until=until)) as events:
+            async for event in events:
+                past = 0 < event.seq <= feed.last
+                if isinstance(event, RunStarted) and not past:
+                    yield _news(run.working())
+                elif update := draft.hear(event, past=past):
+                    yield update
+        run = await self._task(run.task_id)
+        if update := draft.finish(run.reply):
+            yield update
+        yield _news(run.task())
+
+    async def _context(self, params: types.SendMessageRequest) -> str:
+        """Check the request, and give the id of its session."""
+        validate_proto_required_fields(params)
+        validate_history_length(params.configuration)
+        message = params.message
+        if params.configuration.HasField("task_push_notification_config"):
+            raise errors.PushNotificationNotSupportedError
+        if message.role != types.Role.ROLE_USER:
+            raise errors.InvalidParamsError("A message to an agent has the user's role.")
+        if not message.task_id:
+            return message.context_id or new_id()
+        session_id = (await self._task(message.task_id)).session_id
+        if message.context_id not in ("", session_id):
+            raise errors.InvalidParamsError("The task is in another context. Leave out contextId.")
+        return session_id
+
+    async def _send(self, params: types.SendMessageRequest, session_id: str) -> Ticket:
+        if params.message.task_id:
+            return await self._answer(params.message)
+        deadline = monotonic() + TURN_SECONDS
+        while True:
+            try:
+                return await self._start(params.message, session_id)
+            except SessionBusy:
+                if monotonic() > deadline:
+                    raise
+            header = await self._hub.header(self._user, session_id)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(deadline - monotonic()):
+                    await self._hub.watch(self._user, session_id, header.run_id).result()
+
+    async def _start(self, message: types.Message, session_id: str) -> Ticket:
+        """A repeated message gets the task that it began, unless that failed or was cancelled."""
+        hub, (text, media) = self._hub, parts.content(message)
+        runs = await self._runs(session_id) if message.context_id else []
+        lost = {run.id for run in runs if run.over and run.status != "ok"}
+        about: list[object] = [self._user, self._agent, session_id, text, [m.data for m in media]]
+        while (run_id := run_id_for(message.message_id, *about)) in lost:
+            about.append("again")
+        try:
+            return await hub.start(
+                self._user, session_id, text, agent=self._agent, media=media, run_id=run_id
+            )
+        except RunExists:
+            return hub.watch(self._user, session_id, run_id)
+        except SessionPaused:
+            waiting = (await self._runs(session_id))[-1].task_id
+            raise errors.UnsupportedOperationError(
+                f"The task {waiting} awaits input, so its context takes no new one. "
+                "Answer with its taskId, or cancel it."
+            ) from None
+
+    async def _answer(self, message: types.Message) -> Ticket:
+        run = await self._task(message.task_id)
+        # Text names no pending id, so a "yes" that is sent twice would also decide the next one.
+        mark = digest([run.task_id, message.message_id, parts.content(message)[0]], 12)
+        if mark in self._answers:
+            return self._hub.watch(self._user, run.session_id, run.id)
+        if not run.waits:
+            raise errors.UnsupportedOperationError(
+                "The task has ended. Leave out taskId to begin another in its context."
+                if run.over
+                else "The task is at work, and takes a message only when it asks for one."
+            )
+        decisions = parts.decisions(message, run.turn.pending())
+        ticket = await self._hub.resume(self._user, run.session_id, decisions)
+        self._answers.append(mark)
+        return ticket
+
+    async def _task(self, task_id: str) -> Run:
+        if not task_id:
+            raise errors.InvalidParamsError("The task's id is missing.")
+        return await self._run(*split_id(task_id))
+
+    async def _run(self, session_id: str, run_id: str) -> Run:
+        for run in await self._runs(session_id):
+            if run.id == run_id and run.turn.start.agent == self._agent:
+                return run
+        raise errors.TaskNotFoundError("You have no such task with this agent. Check its id.")
+
+    async def _runs(self, session_id: str) -> list[Run]:
+        try:
+            header = await self._hub.header(self._user, session_id)
+        except (NotFound, UsageError):
+            return []
+        return await read_runs(self._hub.session_service.store, header)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        """The SDK would show a client the text of any other error, a store's included."""
+        try:
+            yield
+        except errors.A2AError:
+            raise
+        except Exception as error:
+            if isinstance(error, Overloaded | ShuttingDown):
+                self._overload = error
+            status, message = status_of(error), describe(error).error.message
+            if status == 409:
+                raise errors.UnsupportedOperationError(message) from None
+            kind = errors.InternalError if status >= 429 else errors.InvalidParamsError
+            raise kind(message) from None
+
+
+def _news(task: types.Task) -> Event:
+    return types.TaskStatusUpdateEvent(
+        task_id=task.id, context_id=task.context_id, status=task.status
+    )

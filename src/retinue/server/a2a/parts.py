@@ -1,0 +1,87 @@
+"""What a message's parts mean: a new turn, or decisions on a task that waits."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from a2a.types import Message
+from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
+from google.protobuf.json_format import MessageToDict
+
+from retinue.agents.remote.progress import whole
+from retinue.kernel.data import as_text
+from retinue.kernel.errors import UsageError
+from retinue.kernel.media import Media
+from retinue.kernel.pending import Allow, Answer, Decision, Deny, Pending, Retry
+
+HOW = {
+    "approval": 'Answer "allow" or "deny".',
+    "in_doubt": 'Answer "retry" to run it again, or "deny" to go on without it.',
+}
+# Only the whole answer counts, so "yes, but only half" is no yes. A step in doubt asks whether it
+# took effect, so neither "yes" nor "no" may decide it.
+GO: dict[str, tuple[str, Decision]] = {
+    "approval": ("allow|approve|yes", Allow()),
+    "in_doubt": ("retry", Retry()),
+}
+STOP = {"approval": "deny|reject|no", "in_doubt": "deny"}
+
+
+def question(pending: Sequence[Pending]) -> str:
+    """The text that asks about the first of `pending`, which is the one that text decides."""
+    first = pending[0]
+    if first.kind == "question":
+        return first.prompt
+    arguments = [f"Arguments: {as_text(first.arguments)}"] if first.arguments else []
+    return "\n".join([first.prompt, *arguments, HOW[first.kind]])
+
+
+def content(message: Message) -> tuple[str, list[Media]]:
+    """The message as text, with its images and PDFs."""
+    texts, media = [], []
+    for part in message.parts:
+        kind = part.WhichOneof("content")
+        if kind == "text":
+            texts.append(part.text)
+        elif kind == "data":
+            texts.append(as_text(whole(MessageToDict(part.data))))
+        elif kind == "raw" and part.media_type.startswith(("text/", "application/json")):
+            texts.append(part.raw.decode(errors="replace"))
+        elif kind == "raw":
+            try:
+                media.append(Media.from_bytes(part.raw, part.filename))
+            except UsageError as error:
+                raise ContentTypeNotSupportedError(error.message) from None
+        elif kind == "url":
+            raise ContentTypeNotSupportedError("This agent fetches no URL. Send the file's bytes.")
+        else:
+            raise InvalidParamsError("A part is empty. Give it text, data or raw.")
+    return "\n".join(texts), media
+
+
+def decisions(message: Message, pending: Sequence[Pending]) -> dict[str, Decision]:
+    """What the message decides. If that is not plain it decides nothing, and is asked again."""
+    text, media = content(message)
+    if media:
+        raise ContentTypeNotSupportedError("An answer takes no file. Send text or data.")
+    data: list[Any] = [whole(MessageToDict(p.data)) for p in message.parts if p.HasField("data")]
+    if named := [item["decisions"] for item in data if type(item) is dict and "decisions" in item]:
+        try:
+            found = msgspec.convert(named, list[dict[str, Decision]])
+        except msgspec.ValidationError as error:
+            raise InvalidParamsError(
+                f'The decisions do not fit: {error}. Give {{PENDING_ID: {{"type": "allow"}}}}.'
+            ) from None
+        return {id: decision for each in found for id, decision in each.items()}
+    first = pending[0]
+    if first.kind == "question":
+        return {first.id: Answer(data[0] if data and len(message.parts) == 1 else text)}
+    words, go = GO[first.kind]
+    if re.fullmatch(rf"({words})[.!]?", text.strip().lower()):
+        return {first.id: go}
+    if no := re.fullmatch(rf"(?is)(?:{STOP[first.kind]})(?:[.,:;!](.*))?", text.strip()):
+        return {first.id: Deny((no[1] or "").strip())}
+    return {}

@@ -1,0 +1,180 @@
+"""One request: begin or resume a run, and tell it until it stops."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from typing import Any
+
+from ag_ui import core as ui
+from ag_ui.encoder import EventEncoder
+from pydantic import ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
+
+from retinue.kernel.data import digest, plain
+from retinue.kernel.errors import RetinueError, RunExists, SessionError, SessionPaused
+from retinue.kernel.journal import Journal
+from retinue.kernel.media import Media
+from retinue.kernel.scope import visible
+from retinue.runner import RunResult
+from retinue.server.agui import interrupts
+from retinue.server.agui.telling import Telling
+from retinue.server.errors import BadRequest, NotFound, describe, status_of
+from retinue.server.hub import Hub
+from retinue.server.jobs import Ticket
+from retinue.server.sse import EventStream
+from retinue.sessions.reading import SHARED
+
+_encode = EventEncoder().encode
+
+
+async def respond(hub: Hub, request: Request) -> Response:
+    name = request.path_params.get("agent")
+    if name is None and len(hub.dispatchers) > 1:
+        raise BadRequest("This server has several agents, so post to /agui/NAME.")
+    agent = hub.root(name).agent.name
+    try:
+        asked = ui.RunAgentInput.model_validate_json(await request.body())
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "body"
+        raise BadRequest(f"This is no RunAgentInput. At {place}: {first['msg']}.") from None
+    return EventStream(Exchange(hub, hub.user(request), agent, asked).frames())
+
+
+class Exchange:
+    def __init__(self, hub: Hub, user: str, agent: str, asked: ui.RunAgentInput) -> None:
+        self._hub = hub
+        self._user = user
+        self._agent = agent
+        self._asked = asked
+        self._thread = asked.thread_id
+        self._replays = True  # Whether the client has yet to see the run's earlier events.
+
+    async def frames(self) -> AsyncGenerator[bytes]:
+        """A refusal that concerns the thread's runs is an event. Any other is an HTTP error."""
+        started = _frame(ui.RunStartedEvent(thread_id=self._thread, run_id=self._asked.run_id))
+        async with self._hub.follow(self._user, self._thread) as feed:
+            try:
+                ticket = await self._begin()
+            except RetinueError as error:
+                if not (self._asked.resume and status_of(error) == 400) and status_of(error) != 409:
+                    raise
+                yield started + _frame(_error(error))
+                return
+            yield started
+            telling = Telling(ticket.run_id, self._asked.messages)
+            try:
+                events = feed.events(run_id=ticket.run_id, until=ticket.result())
+                async with aclosing(events):
+                    async for event in events:
+                        told = list(telling.tell(event))
+                        if told and (self._replays or not 0 < event.seq <= feed.last):
+                            yield b"".join(map(_frame, told))
+                yield b"".join(map(_frame, self._end(telling, await ticket.result())))
+            except Exception as error:
+                yield _frame(_error(error))
+
+    async def _begin(self) -> Ticket:
+        hub, asked, journal = self._hub, self._asked, await self._journal()
+        last = asked.messages[-1] if asked.messages else None
+        text, media = _content(last) if isinstance(last, ui.UserMessage) else (None, [])
+        if asked.resume and (turn := journal.turn):
+            decisions = interrupts.decisions(asked.resume, turn)
+            if text in (None, turn.start.message):
+                self._replays = False
+                if decisions:
+                    return await hub.resume(self._user, self._thread, decisions)
+                return hub.watch(self._user, self._thread, turn.start.run_id)
+            # The person has typed on instead of answering.
+            if any(e.status == "resolved" for e in asked.resume if e.interrupt_id in decisions):
+                raise SessionPaused("A run takes answers or a new message. Send the answers first.")
+            if decisions:
+                await hub.cancel(self._user, self._thread)
+        elif asked.resume:
+            raise SessionError(f"Thread {self._thread!r} has no run to resume. Check its id.")
+        if last is None or text is None:
+            raise BadRequest("There is nothing to answer. End the messages with the user's.")
+        run_id = digest([self._user, self._thread, asked.run_id, last.id, text], 12)
+        state = _changes(asked.state, journal)
+        try:
+            return await hub.start(
+                self._user,
+                self._thread,
+                text,
+                agent=self._agent,
+                state=state,
+                media=media,
+                run_id=run_id,
+            )
+        except RunExists:
+            return hub.watch(self._user, self._thread, run_id)
+
+    async def _journal(self) -> Journal:
+        try:
+            header = await self._hub.header(self._user, self._thread)
+        except NotFound:
+            return Journal()
+        if header.status == "new":
+            return Journal()
+        return (await self._hub.session_service.read_run(header, None))[0]
+
+    def _end(self, telling: Telling, result: RunResult) -> Iterator[ui.BaseEvent]:
+        yield from telling.close()
+        if result.status not in ("ok", "paused", "cancelled"):
+            message = result.error or "The run was cut short. Send the request again to follow it."
+            yield ui.RunErrorEvent(message=message, code=result.status)
+            return
+        start = max(n for n, m in enumerate(result.messages) if m.role == "user" and not m.agent)
+        yield from telling.settle(result.messages[start:], snapshot=result.status == "paused")
+        yield ui.StateSnapshotEvent(snapshot=_own(result.state))
+        end = ui.RunFinishedEvent(thread_id=self._thread, run_id=self._asked.run_id)
+        if result.status == "ok":
+            end.outcome, end.result = ui.RunFinishedSuccessOutcome(), plain(result.output)
+        elif result.status == "paused":
+            waiting = [interrupts.interrupt(p, telling.call_of(p)) for p in result.pending]
+            end.outcome = ui.RunFinishedInterruptOutcome(interrupts=waiting)
+        else:
+            end.outcome = ui.RunFinishedCancelledOutcome()
+        yield end
+
+
+def _content(message: ui.UserMessage) -> tuple[str, list[Media]]:
+    if isinstance(message.content, str):
+        return message.content, []
+    texts, media = [], []
+    for part in message.content:
+        if isinstance(part, ui.TextPart):
+            texts.append(part.text)
+        elif isinstance(part.source, ui.DataSource):
+            try:
+                content = base64.b64decode(part.source.value, validate=True)
+            except ValueError:
+                raise BadRequest("A part's data is not base64. Encode the file's bytes.") from None
+            media.append(Media.from_bytes(content))
+        else:
+            raise BadRequest("This agent fetches no URL or file id. Send the bytes as data.")
+    return "\n".join(texts), media
+
+
+def _own(state: dict[str, Any]) -> dict[str, Any]:
+    """A client sends its state back, and its stale copy must not undo other sessions' writes."""
+    return {key: value for key, value in state.items() if not key.startswith((*SHARED, "temp:"))}
+
+
+def _changes(state: Any, journal: Journal) -> dict[str, Any]:
+    if not isinstance(state, dict | None):
+        raise BadRequest("The state must be an object, whose keys become the session's.")
+    known = visible(journal.outcome()[0].values)
+    return {k: v for k, v in _own(state or {}).items() if k not in known or known[k] != v}
+
+
+def _error(error: Exception) -> ui.RunErrorEvent:
+    problem = describe(error).error
+    return ui.RunErrorEvent(message=problem.message, code=problem.type)
+
+
+def _frame(event: ui.BaseEvent) -> bytes:
+    return _encode(event).encode()

@@ -1,0 +1,79 @@
+"""What is pending as interrupts, and a client's answers to them as decisions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ag_ui.core import Interrupt, ResumeEntry
+
+from retinue.kernel.data import plain
+from retinue.kernel.errors import SessionError, UsageError
+from retinue.kernel.pending import Allow, Answer, Decision, Deny, Pending, Retry
+from retinue.kernel.turn import Turn
+
+FLAGS = {"approval": "approved", "in_doubt": "retry"}
+REASONS = {"approval": "confirmation", "question": "input_required", "in_doubt": "retinue:in_doubt"}
+
+
+def interrupt(pending: Pending, call_id: str | None) -> Interrupt:
+    """`call_id` names the tool call that it is about, if the client was shown one."""
+    schema: dict[str, Any] | None = None
+    if flag := FLAGS.get(pending.kind):
+        properties = {flag: {"type": "boolean"}, "note": {"type": "string"}}
+        schema = {"type": "object", "properties": properties, "required": [flag]}
+    return Interrupt(
+        id=pending.id,
+        reason="tool_call" if call_id and pending.kind == "approval" else REASONS[pending.kind],
+        message=pending.prompt,
+        tool_call_id=call_id,
+        response_schema=schema,
+        metadata={"pending": plain(pending)},
+    )
+
+
+def decisions(entries: Sequence[ResumeEntry], turn: Turn) -> dict[str, Decision]:
+    """The decisions among `entries` that are new. They cover all that is pending, or nothing.
+
+    A client must answer each interrupt that it knows of before it may go on, and its first try may
+    have arrived. So an entry that repeats a decision, or drops a stale interrupt, is no error.
+    """
+    pending = {item.id: item for item in turn.pending()}
+    new: dict[str, Decision] = {}
+    for entry in entries:
+        id = entry.interrupt_id
+        if id in new:
+            raise UsageError(f"The interrupt {id} is answered twice. Give one entry for each.")
+        if id in pending:
+            new[id] = _decision(entry, pending[id].kind)
+        elif entry.status != "cancelled":
+            kind = turn.asked[id].pending.kind if id in turn.asked else "in_doubt"
+            if id not in turn.decisions or turn.decisions[id] != _decision(entry, kind):
+                raise SessionError(
+                    f"The interrupt {id!r:.80} is not open: it is unknown, void, or was decided "
+                    'otherwise. Nothing was resumed. Send it with the status "cancelled".'
+                )
+    if new and (missing := [id for id in pending if id not in new]):
+        raise UsageError(f"A resume answers every interrupt. It lacks {', '.join(missing)}.")
+    return new
+
+
+def _decision(entry: ResumeEntry, kind: str) -> Decision:
+    payload = entry.payload
+    if entry.status == "cancelled":
+        return Deny()
+    if kind == "question":
+        if payload is None:
+            raise UsageError(f"The answer to {entry.interrupt_id} is missing. Give it as payload.")
+        return Answer(payload)
+    flag = FLAGS[kind]
+    fields = payload if isinstance(payload, dict) else {flag: payload}
+    if fields.get(flag) is False:
+        return Deny(str(fields.get("note") or ""))
+    # With `editedArgs`, the person said yes to another call than the one that would run.
+    if fields.get(flag) is True and fields.get("editedArgs") is None:
+        return Allow() if kind == "approval" else Retry()
+    raise UsageError(
+        f'The interrupt {entry.interrupt_id} takes the payload {{"{flag}": true}} or '
+        f'{{"{flag}": false}}, and no edits. Nothing was resumed.'
+    )
