@@ -1,0 +1,166 @@
+"""Waiting for a request that Temporal has taken."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+from retinue.kernel.errors import RetinueError, RunCancelled, SessionError, StoreError
+from retinue.runner import Runner, RunResult
+from retinue.sessions import Header
+from retinue.temporal.connection import Connection, DispatchError
+from retinue.temporal.tickets import BEGUN, Tickets
+
+FIRST_CHECK = 3.0  # Seconds of waiting before Temporal is asked why. The gaps then double.
+MAX_CHECK = 60.0
+MAX_PAUSE = 2.0  # Seconds between looks at a ticket of which nothing is announced.
+
+logger = logging.getLogger("retinue")
+
+
+@dataclass(frozen=True)
+class Remote:
+    """What a client has of the cluster. Its `runner` reads and cancels, and runs nothing."""
+
+    runner: Runner
+    tickets: Tickets
+    connection: Connection
+
+
+class RemoteJob:
+    """A run that workers have been given. It goes on whatever becomes of this process."""
+
+    def __init__(self, remote: Remote, session: Header, ticket: Header) -> None:
+        self.session_id = session.id
+        self.run_id = ticket.run_id
+        self._remote = remote
+        self._session = session
+        self._ticket = ticket
+
+    async def result(self) -> RunResult:
+        """Wait for what `run` would return or raise. Giving up the wait does not stop the run."""
+        await self._watch(until_begun=False)
+        failure = await self._remote.tickets.failure(self._ticket.id)
+        if failure and not failure.begun:
+            raise failure.error()
+        result = await _read(self._remote, self._session, self.run_id)
+        if failure:
+            raise _with_result(failure.error(), result)
+        if result.status in ("ok", "paused"):
+            return result
+        return await outcome(self._remote, self._session, self.run_id)
+
+    async def stop(self) -> None:
+        """Interrupt the run, which can be resumed. One that has not begun is withdrawn."""
+        await self._remote.tickets.withdraw(self._ticket)
+
+    async def _begun(self) -> None:
+        """Wait until the run has begun, or raise why it was refused."""
+        if not await self._watch(until_begun=True):
+            failure = await self._remote.tickets.failure(self._ticket.id)
+            if failure and not failure.begun:
+                raise failure.error()
+
+    async def _watch(self, *, until_begun: bool) -> bool:
+        """Wait for the ticket to go, or just for its run to begin. Returns whether it is there."""
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: bytes) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(changed.set)
+
+        patience = self._remote.runner.session_service.wait
+        began = answered = monotonic()
+        pause, check = 0.1, FIRST_CHECK
+        async with self._remote.tickets.listen(self._ticket, wake):
+            while True:
+                changed.clear()
+                try:
+                    ticket = await self._remote.tickets.get(self._ticket.id)
+                except StoreError:
+                    if monotonic() - answered > patience:
+                        raise
+                else:
+                    answered = monotonic()
+                    if ticket is None or (until_begun and ticket.status == BEGUN):
+                        return ticket is not None
+                    if (waited := answered - began) >= check:
+                        await self._check(give_up=until_begun and waited >= patience)
+                        check = waited + min(waited, MAX_CHECK)
+                        check = min(check, patience) if waited < patience else check
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(pause := min(pause * 2, MAX_PAUSE)):
+                        await changed.wait()
+
+    async def _check(self, *, give_up: bool) -> None:
+        """Raise if the wait would be for ever, and warn if it may be."""
+        connection, tickets = self._remote.connection, self._remote.tickets
+        try:
+            scheduled = await connection.is_scheduled(self._session.uid)
+            if scheduled and await connection.has_worker():
+                return
+            if not scheduled and await tickets.get(self._ticket.id) is None:  # It has just ended.
+                return
+        except StoreError as error:
+            logger.warning("Run %r is still awaited. %s", self.run_id, error)
+            return
+        nobody = f"No worker takes runs from task queue {connection.task_queue!r}"
+        fix = "Start `retinue worker` with this Temporal, namespace and task queue."
+        if not scheduled:
+            why = DispatchError(
+                f"Temporal no longer has run {self.run_id!r}, and no worker saw it to its end. "
+                "Check that the workers use this database, and that nobody ended the workflow. "
+                "Then send the message again, or resume the run if it had begun."
+            )
+        elif give_up:
+            why = DispatchError(f"{nobody}, so the request was withdrawn. {fix}")
+        else:
+            logger.warning("%s, so run %r waits. %s", nobody, self.run_id, fix)
+            return
+        await tickets.withdraw(self._ticket, why)
+        raise why
+
+
+async def outcome(remote: Remote, session: Header, run_id: str) -> RunResult:
+    """What `run` would return or raise for a run, once no request about it is left."""
+    while True:
+        for ticket in await remote.tickets.open(session):
+            if ticket.run_id == run_id:
+                await RemoteJob(remote, session, ticket)._watch(until_begun=False)
+        failures = await remote.tickets.failures(session, run_id)
+        try:
+            result = await _read(remote, session, run_id)
+        except SessionError:
+            if failures:
+                raise failures[-1].error() from None
+            raise
+        if result.status in ("ok", "paused"):
+            return result
+        if result.status != "running":
+            raise _with_result(_error(result, [f.error() for f in failures if f.begun]), result)
+        await asyncio.sleep(0.5)  # It has been resumed since, or it runs outside the workers.
+
+
+async def _read(remote: Remote, session: Header, run_id: str) -> RunResult:
+    return await remote.runner.result(session.id, run_id, user_id=session.user_id)
+
+
+def _error(result: RunResult, kept: list[RetinueError]) -> RetinueError:
+    """The error that stopped a run. The journal has its text, and for a day its type is `kept`."""
+    if result.status == "cancelled":
+        return RunCancelled("The run was cancelled.")
+    if result.status == "failed":
+        same = [error for error in kept if str(error) == result.error]
+        return same[-1] if same else RetinueError(result.error or "The run failed.")
+    if kept and isinstance(kept[-1], StoreError):
+        return kept[-1]
+    return RunCancelled("The run was interrupted. It can be resumed.")
+
+
+def _with_result(error: RetinueError, result: RunResult) -> RetinueError:
+    result.status = "cancelled" if isinstance(error, RunCancelled) else "failed"
+    error.result, result.error = result, str(error)
+    return error

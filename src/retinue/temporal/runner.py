@@ -1,0 +1,229 @@
+"""The way in to a cluster: a runner whose runs happen on workers."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self, Unpack, cast
+
+from temporalio.client import Client
+
+from retinue.kernel.agent import BaseAgent
+from retinue.kernel.data import clean, plain
+from retinue.kernel.errors import RetinueError, SessionError, StateError, UsageError, choices
+from retinue.kernel.limits import Limits
+from retinue.kernel.media import as_media
+from retinue.kernel.pending import Answer, Decision, Deny
+from retinue.runner import Runner, RunResult, RunStream, bridge
+from retinue.runner.execution import Execution
+from retinue.runner.runner import Decisions, ResumeOptions, RunOptions
+from retinue.sessions import SessionService, Store
+from retinue.sessions.hold import finish
+from retinue.sessions.service import check_name, new_id, state_writes
+from retinue.temporal.connection import Connection
+from retinue.temporal.job import Remote, RemoteJob, outcome
+from retinue.temporal.stream import RemoteExecution
+from retinue.temporal.tickets import BEGUN, Request, Tickets
+from retinue.temporal.worker import shareable
+
+
+class TemporalRunner:
+    """A `Runner`'s methods, with each run of `agent` carried out by a worker that has it.
+
+    `temporal` is HOST:PORT, or a connected client. `session_service` must be the workers' store.
+    The model, limits, filters and `deps` are the worker's. Closing this stops no run.
+    """
+
+    def __init__(
+        self,
+        agent: BaseAgent,
+        *,
+        temporal: str | Client,
+        session_service: SessionService | Store | str | os.PathLike[str],
+        app_name: str = "app",
+        task_queue: str = "retinue",
+    ) -> None:
+        connection = Connection(temporal, task_queue)
+        runner = Runner(agent, app_name=app_name, session_service=session_service)
+        self.agent = runner.agent
+        self.app_name = app_name
+        self.session_service = shareable(runner.session_service)
+        self._remote = Remote(runner, Tickets(self.session_service), connection)
+
+    async def run(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
+        return await self._execution(*self._turn(message, options)).wait()
+
+    def run_sync(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
+        return bridge.wait_for(lambda: self.run(message, **options))
+
+    def stream(self, message: str, **options: Unpack[RunOptions]) -> RunStream:
+        return RunStream(cast(Execution, self._execution(*self._turn(message, options))))
+
+    async def resume(
+        self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
+    ) -> RunResult:
+        return await self._execution(self._resumption(session_id, decisions, options)).wait()
+
+    def resume_sync(
+        self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
+    ) -> RunResult:
+        return bridge.wait_for(lambda: self.resume(session_id, decisions, **options))
+
+    def resume_stream(
+        self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
+    ) -> RunStream:
+        execution = self._execution(self._resumption(session_id, decisions, options))
+        return RunStream(cast(Execution, execution))
+
+    async def submit(self, message: str, **options: Unpack[RunOptions]) -> RemoteJob:
+        """Return once a worker has begun the run. With no worker, it gives up after a minute."""
+        return await self._submit(*self._turn(message, options))
+
+    async def submit_resume(
+        self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
+    ) -> RemoteJob:
+        return await self._submit(self._resumption(session_id, decisions, options))
+
+    async def enqueue(self, message: str, **options: Unpack[RunOptions]) -> RemoteJob:
+        """Return as soon as Temporal has the run. A refusal is raised by the job's `result`."""
+        return await self._send(*self._turn(message, options))
+
+    async def wait(
+        self, session_id: str, run_id: str | None = None, *, user_id: str = "user"
+    ) -> RunResult:
+        """Wait for what `run` would return or raise, whichever process sent the run.
+
+        By default it is the last one sent. Giving up the wait does not stop it.
+        """
+        session = await self.session_service.require(self.app_name, user_id, session_id)
+        if run_id is None and (tickets := await self._remote.tickets.open(session)):
+            run_id = tickets[-1].run_id
+        if run_id is None:
+            run_id = (await self.result(session_id, user_id=user_id)).run_id
+        return await outcome(self._remote, session, run_id)
+
+    async def result(
+        self, session_id: str, run_id: str | None = None, *, user_id: str = "user"
+    ) -> RunResult:
+        """A run that has begun, as it stands. It waits for nothing."""
+        return await self._remote.runner.result(session_id, run_id, user_id=user_id)
+
+    async def cancel(self, session_id: str, *, user_id: str = "user") -> bool:
+        """End the session's run, and withdraw its requests that no worker has begun."""
+        session = await self.session_service.require(self.app_name, user_id, session_id)
+        waiting = [
+            each for each in await self._remote.tickets.open(session) if each.status != BEGUN
+        ]
+        for ticket in reversed(waiting):  # Or each withdrawal would let the next one begin.
+            await self._remote.tickets.withdraw(ticket)
+        return await self._remote.runner.cancel(session_id, user_id=user_id) or bool(waiting)
+
+    async def connect(self) -> None:
+        """Reach the store and Temporal now, and not at first use, to find a wrong setting early."""
+        await self._remote.tickets.get("none")
+        await self._remote.connection.has_worker()
+
+    async def close(self) -> None:
+        """Close the store, if this runner opened it."""
+        await self._remote.runner.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _execution(self, request: Request, run_id: str | None = None) -> RemoteExecution:
+        follow = partial(
+            self.session_service.follow,
+            app_name=self.app_name,
+            user_id=request.user_id,
+            session_id=request.session_id,
+        )
+        return RemoteExecution(follow, partial(self._submit, request, run_id))
+
+    async def _submit(self, request: Request, run_id: str | None = None) -> RemoteJob:
+        job = await self._send(request, run_id)
+        try:
+            await job._begun()
+        except asyncio.CancelledError:
+            with suppress(RetinueError):
+                await finish(job.stop)
+            raise
+        return job
+
+    async def _send(self, request: Request, run_id: str | None) -> RemoteJob:
+        tickets, connection = self._remote.tickets, self._remote.connection
+        await connection.client()
+        session = await self.session_service.require(
+            self.app_name, request.user_id, request.session_id, create=run_id is not None
+        )
+        if run_id is None and not session.run_id:
+            raise SessionError(f"Session {session.id!r} has no run to resume. Send it a message.")
+        ticket = await tickets.new(session, run_id or session.run_id)
+        try:
+            await finish(partial(tickets.create, ticket, request))
+            await connection.send(session.uid, ticket.id)
+        except BaseException:  # Temporal may have it all the same, and the caller is told no.
+            with suppress(RetinueError):
+                await finish(partial(tickets.withdraw, ticket))
+            raise
+        return RemoteJob(self._remote, session, ticket)
+
+    def _turn(self, message: str, options: RunOptions) -> tuple[Request, str]:
+        if not isinstance(message, str):
+            raise UsageError(
+                f"A message is text, not {type(message).__name__}. Pass data as state."
+            )
+        session_id, run_id = options.get("session_id"), options.get("run_id")
+        request = self._request(new_id() if session_id is None else session_id, options, RunOptions)
+        request = request.replace(
+            message=clean(message),
+            state={write.key: write.value for write in state_writes(options.get("state"))},
+            media=as_media(options.get("media", ())),
+        )
+        return request, new_id() if run_id is None else check_name("run_id", run_id)
+
+    def _resumption(self, session_id: str, decisions: Decisions, options: ResumeOptions) -> Request:
+        request, limits = self._request(session_id, options, ResumeOptions), options.get("limits")
+        if not isinstance(decisions, Mapping | None):
+            raise UsageError("Decisions go by pending id: {result.pending[0].id: Allow()}.")
+        if not isinstance(limits, Limits | None):
+            raise UsageError(f"limits is {limits!r}. Give it as Limits(model_calls=50).")
+        return request.replace(
+            decisions={clean(str(id)): _storable(id, it) for id, it in (decisions or {}).items()},
+            limits=limits and limits.changes(),
+        )
+
+    def _request(self, session_id: str, options: Mapping[str, Any], known: type) -> Request:
+        for name in options.keys() - known.__annotations__:
+            raise UsageError(
+                f"There is no option {name!r} here. {choices(name, known.__annotations__)}"
+            )
+        if options.get("deps") is not None:
+            raise UsageError(
+                "deps are live objects, which cannot be sent to a worker. Give them to it as "
+                "Worker(deps=...), and pass data as state."
+            )
+        return Request(
+            agent=self.agent.name,
+            app_name=self.app_name,
+            user_id=options.get("user_id", "user"),
+            session_id=session_id,
+        )
+
+
+def _storable(id: str, decision: Decision) -> Decision:
+    if not isinstance(decision, Decision):
+        raise UsageError(
+            f"{id!r:.80} takes Allow(), Retry(), Answer(...) or Deny(...), not {decision!r:.80}."
+        )
+    if isinstance(decision, Deny):
+        return Deny(clean(str(decision.note)))
+    try:
+        return Answer(plain(decision.value)) if isinstance(decision, Answer) else decision
+    except StateError as error:
+        raise StateError(f"The answer to {id} cannot be stored: {error}.") from None

@@ -1,0 +1,275 @@
+"""A client and a worker that stay alive: all is as with a runner."""
+
+import asyncio
+from uuid import uuid4
+
+import pytest
+
+from retinue import (
+    AgentError,
+    Allow,
+    Answer,
+    Deny,
+    LimitExceeded,
+    Limits,
+    Media,
+    RunCancelled,
+    RunExists,
+    Runner,
+    SessionError,
+    SessionPaused,
+    StateError,
+    UsageError,
+)
+from tests.postgres.server import sql
+from tests.temporal import agents
+from tests.temporal.conftest import at_gate, names
+from tests.temporal.servers import Cluster
+
+
+@pytest.fixture(scope="module")
+def cluster(servers, tmp_path_factory):
+    postgres, temporal = servers
+    folder, db = tmp_path_factory.mktemp("cluster"), postgres.database()
+    with Cluster(folder, db, temporal.address, uuid4().hex) as cluster:
+        cluster.worker("steps", "broken", "echo", "desk", flags=("--slots", 1))
+        yield cluster
+
+
+async def test_a_stream_pause_and_resume_are_as_in_one_process(cluster, tmp_path):
+    async def story(runner):
+        async with runner:
+            async with runner.stream(str(tmp_path), state={"tier": "gold"}) as first:
+                events = [event async for event in first]
+            decisions = {first.result.pending[0].id: Allow()}
+            async with runner.resume_stream(first.result.session_id, decisions) as second:
+                events += [event async for event in second]
+        end = second.result
+        assert end.events == events[-len(end.events) :]
+        return first.result.status, end.output, end.state, end.usage, [e.kind for e in events]
+
+    remote, local = await story(cluster.client(agents.desk)), await story(Runner(agents.desk))
+
+    assert remote[:4] == local[:4]
+    assert remote[1] == agents.Receipt(outcome="paid")
+    assert set(remote[4]) == set(local[4]) >= {"text_delta", "pending", "tool_executed"}
+    assert remote[4][-4:] == local[4][-4:]
+
+
+def test_the_sync_methods_work(cluster, tmp_path):
+    client = cluster.client(agents.desk)
+    paused = client.run_sync(str(tmp_path))
+    result = client.resume_sync(paused.session_id, {paused.pending[0].id: Answer("in cash")})
+    asyncio.run(client.close())
+
+    assert (result.output.outcome, names(tmp_path)) == ("in cash", [])
+
+
+async def test_any_text_and_media_reach_the_worker(cluster):
+    text, image = "NUL \0, a half \ud83d, " + "x" * 3_000_000, Media.from_bytes(b"GIF89a")
+    async with cluster.client(agents.echo) as client:
+        result = await client.run(text, session_id="名 /" * 80, user_id="zoë", media=[image])
+
+    assert result.output == (await Runner(agents.echo).run(text)).output
+    assert result.messages[0].media == (image,)
+
+
+async def test_a_sessions_runs_keep_their_order_in_a_bounded_history(cluster, tmp_path):
+    from temporalio.client import Client
+
+    sent = [str(n) for n in range(30)]
+    async with cluster.client(agents.steps) as slow, cluster.client(agents.echo) as client:
+        session_id = (await slow.submit(str(tmp_path))).session_id
+        for message in sent:
+            await client.enqueue(message, session_id=session_id)
+        (tmp_path / "open").touch()
+        assert (await client.wait(session_id)).output["said"][1:] == sent
+        header = await client.session_service.store.header("app", session_id)
+
+    temporal = await Client.connect(cluster.address)
+    history = await temporal.get_workflow_handle(f"retinue-{header.uid}").fetch_history()
+    assert history.events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+    assert len(history.events) < 60
+
+
+async def test_a_paused_run_holds_no_slot(cluster, tmp_path):
+    async with cluster.client(agents.desk) as client:
+        paused = await asyncio.gather(*[client.run(str(tmp_path)) for _ in range(3)])
+        for each in paused:
+            await client.resume(each.session_id, {each.pending[0].id: Allow()})
+
+    assert names(tmp_path) == ["paid"] * 3
+
+
+async def test_another_client_comes_back_by_ids(cluster, tmp_path):
+    async with cluster.client(agents.steps) as client:
+        job = await client.submit(str(tmp_path))
+        queued = await client.enqueue(str(tmp_path), run_id="mine")
+    async with cluster.client(agents.steps) as client:
+        assert (await client.result(job.session_id)).status == "running"
+        waits = [client.wait(each.session_id, each.run_id) for each in (job, queued)]
+        waiting = asyncio.gather(*waits)
+        (tmp_path / "open").touch()
+        assert [(each.run_id, each.text) for each in await waiting] == [
+            (job.run_id, "done"),
+            ("mine", "done"),
+        ]
+        with pytest.raises(SessionError, match="has no run 'other'"):
+            await client.wait(job.session_id, "other")
+
+
+async def test_an_agents_failure_is_reported_once_as_a_runner_raises_it(cluster, tmp_path):
+    async with cluster.client(agents.broken) as client:
+        with pytest.raises(AgentError) as remote:
+            await client.run(str(tmp_path))
+        with pytest.raises(AgentError) as later:
+            await client.wait(remote.value.result.session_id)
+    assert names(tmp_path) == ["tried"]
+    with pytest.raises(AgentError) as local:
+        await Runner(agents.broken).run(str(tmp_path))
+
+    for error in remote.value, later.value:
+        assert (str(error), error.type_name) == (str(local.value), "KeyError")
+        assert (error.path, error.result.status) == (("broken",), "failed")
+    assert 'raise KeyError("the-error-text")' in cluster.commands[0].log.read_text()
+
+
+async def test_an_agent_that_exits_does_not_end_the_worker(cluster):
+    async with cluster.client(agents.broken) as client:
+        with pytest.raises(AgentError, match="exit|Exit"):
+            await client.run("exit")
+    async with cluster.client(agents.echo) as client:
+        assert (await client.run("Still there?")).status == "ok"
+
+
+async def test_limits_travel_with_a_resume(cluster, tmp_path):
+    async with cluster.client(agents.desk) as client:
+        paused = await client.run(str(tmp_path))
+        allow, session_id = {paused.pending[0].id: Allow()}, paused.session_id
+        with pytest.raises(LimitExceeded, match="model_calls=1"):
+            await client.resume(session_id, allow, limits=Limits(model_calls=1))
+        assert (await client.resume(session_id, limits=Limits(model_calls=5))).status == "ok"
+
+    assert names(tmp_path) == ["paid"]
+
+
+async def test_a_refusal_is_raised_by_submit_and_changes_nothing(cluster, tmp_path):
+    async with cluster.client(agents.desk) as client:
+        paused = await client.run(str(tmp_path))
+        session_id, allow = paused.session_id, {paused.pending[0].id: Allow()}
+        with pytest.raises(SessionPaused) as refused:
+            await client.submit("Another", session_id=session_id)
+        assert refused.value.pending == paused.pending
+        with pytest.raises(RunExists):
+            await client.submit("Again", session_id=session_id, run_id=paused.run_id)
+        with pytest.raises(SessionError, match="does not belong"):
+            await client.submit_resume(session_id, allow, user_id="other")
+        with pytest.raises(SessionError, match="not a pending id"):
+            await client.submit_resume(session_id, {"wrong": Allow()})
+        late = await client.enqueue("Another", session_id=session_id)
+        with pytest.raises(SessionPaused):
+            await client.wait(session_id, late.run_id)
+        assert (await client.wait(session_id)).status == "paused"
+
+        both = [client.resume(session_id, allow) for _ in range(2)]
+        outcomes = sorted(map(str, await asyncio.gather(*both, return_exceptions=True)), key=len)
+
+    assert "paid" in outcomes[0] and "used already" in outcomes[1]
+    assert names(tmp_path) == ["paid"]
+
+
+async def test_bad_input_is_refused_before_anything_is_sent(cluster):
+    async with cluster.client(agents.echo, task_queue="nobody") as client:
+        for call, error, text in [
+            (lambda: client.run(7), UsageError, "A message is text"),
+            (lambda: client.run("a", deps=object()), UsageError, r"Worker\(deps="),
+            (lambda: client.run("a", sesion_id="s"), UsageError, "Did you mean 'session_id'"),
+            (lambda: client.run("a", session_id=""), UsageError, "cannot be a session_id"),
+            (lambda: client.enqueue("a", run_id="\n"), UsageError, "cannot be a run_id"),
+            (lambda: client.run("a", state={"k": object()}), StateError, "'k'"),
+            (lambda: client.resume("none"), SessionError, "There is no session"),
+            (lambda: client.resume("s", [Allow()]), UsageError, "go by pending id"),
+            (lambda: client.resume("s", {"a": True}), UsageError, r"takes Allow\(\)"),
+            (lambda: client.resume("s", {"a": Answer(object())}), StateError, "cannot be stored"),
+            (lambda: client.resume("s", limits=5), UsageError, "limits is 5"),
+        ]:
+            with pytest.raises(error, match=text):
+                await call()
+
+
+async def test_a_cancel_reaches_the_worker_and_withdraws_what_waits(cluster, tmp_path):
+    async with cluster.client(agents.steps) as client, cluster.client(agents.steps) as other:
+        job = await client.submit(str(tmp_path))
+        queued = await client.enqueue(str(tmp_path), session_id=job.session_id)
+        await at_gate(tmp_path)
+
+        assert await other.cancel(job.session_id)
+
+        with pytest.raises(RunCancelled, match="cancelled") as cancelled:
+            await job.result()
+        assert cancelled.value.result.status == "cancelled"
+        with pytest.raises(RunCancelled, match="withdrawn"):
+            await queued.result()
+        assert not await other.cancel(job.session_id)
+    assert names(tmp_path) == ["first", "gate"]
+
+
+@pytest.mark.parametrize("how", ["leaving the stream", "cancelling the task"])
+async def test_a_caller_that_leaves_interrupts_the_run(cluster, tmp_path, how):
+    async with cluster.client(agents.steps) as client:
+        if how == "leaving the stream":
+            async with client.stream(str(tmp_path), session_id=how):
+                await at_gate(tmp_path)
+        else:
+            running = asyncio.create_task(client.run(str(tmp_path), session_id=how))
+            await at_gate(tmp_path)
+            running.cancel()
+            await asyncio.wait([running])
+        assert (await client.result(how)).status == "interrupted"
+        with pytest.raises(RunCancelled, match="interrupted"):
+            await client.wait(how)
+
+        (tmp_path / "open").touch()
+        assert (await client.resume(how)).text == "done"
+    assert names(tmp_path) == ["first", "gate", "gate", "last"]
+
+
+async def test_a_worker_that_lacks_the_agent_says_so(cluster):
+    from retinue.temporal import DispatchError
+
+    async with cluster.client(agents.risky) as client:
+        with pytest.raises(DispatchError, match=r"no agent 'risky'.*Choose from: steps, broken"):
+            await client.run("Hello")
+    async with cluster.client(agents.echo, app_name="shop") as client:
+        with pytest.raises(DispatchError, match=r"in app 'shop'\. It serves the app 'app'"):
+            await client.run("Hello")
+    assert "no agent 'risky'" in cluster.commands[0].log.read_text()
+
+
+async def test_temporal_sees_only_ids_and_no_request_stays_in_the_database(cluster, tmp_path):
+    from temporalio.client import Client
+
+    who, folder = {"session_id": "the-session", "user_id": "the-user"}, str(tmp_path)
+    async with cluster.client(agents.desk) as desk, cluster.client(agents.broken) as broken:
+        paused = await desk.run(folder, state={"the-key": "the-value"}, **who)
+        with pytest.raises(SessionPaused):
+            await desk.run("the-refused", **who)
+        decisions = {paused.pending[0].id: Deny("the-note")}
+        assert "the-note" in (await desk.resume(decisions=decisions, **who)).text
+        with pytest.raises(AgentError, match="the-error-text"):
+            await broken.run(folder, **who)
+        header = await desk.session_service.store.header("app", "the-session")
+
+    temporal, seen = await Client.connect(cluster.address), b""
+    async with asyncio.timeout(120):  # Its listings lag.
+        while seen.count(b"retinue.run") < 4:
+            seen = b""
+            async for run in temporal.list_workflows(f"WorkflowId = 'retinue-{header.uid}'"):
+                handle = temporal.get_workflow_handle(run.id, run_id=run.run_id)
+                seen += run.raw_info.SerializeToString()
+                seen += b"".join(
+                    [e.SerializeToString() async for e in handle.fetch_history_events()]
+                )
+    for text in "the-", folder, "refund", "KeyError", "desk":
+        assert text.encode() not in seen
+    assert not sql(cluster.db, "SELECT 1 FROM retinue.sessions WHERE app_name = 'retinue:requests'")
