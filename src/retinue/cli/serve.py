@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from retinue.cli import files, options, output
+from retinue.cli import files, options, output, worker
 from retinue.cli.discovery import discover, watched
 from retinue.cli.errors import INTERRUPTED, reporting
 from retinue.cli.text import glimpse
-from retinue.kernel.errors import RetinueError
+from retinue.kernel.errors import RetinueError, UsageError
 from retinue.sessions.service import new_id
 
 if TYPE_CHECKING:
@@ -42,6 +42,9 @@ Origins = Annotated[
 MaxRuns = Annotated[
     int, Option("--max-runs", metavar="N", min=1, help="Past this many at once, answer 429.")
 ]
+Temporal = Annotated[
+    str | None, Option("--temporal", metavar="ADDRESS", help="Hand runs to workers: HOST:PORT.")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +60,8 @@ class Settings:
     hosts: list[str]
     origins: list[str]
     max_runs: int
+    temporal: str | None
+    task_queue: str
     debug: bool
 
 
@@ -73,6 +78,8 @@ def serve(
     allow_host: Hosts = None,
     allow_origin: Origins = None,
     max_runs: MaxRuns = 1000,
+    temporal: Temporal = None,
+    task_queue: worker.TaskQueue = "retinue",
     debug: options.Debug = False,
 ) -> None:
     """Serve agents over HTTP, A2A and AG-UI, with the Studio."""
@@ -90,6 +97,8 @@ def serve(
             hosts=allow_host or [],
             origins=allow_origin or [],
             max_runs=max_runs,
+            temporal=temporal,
+            task_queue=task_queue,
             debug=debug,
         )
         if reload:
@@ -123,10 +132,18 @@ def _serve(settings: Settings) -> None:
 def _app(settings: Settings, hosts: list[str]) -> App:
     from retinue.server import create_app
 
+    if settings.temporal is not None and (settings.model or settings.limit):
+        raise UsageError("With --temporal, workers run the agents. Give them --model and --limit.")
+    agents = discover(settings.agents, lambda fault: output.tell(f"Warning: {fault}"))
+    clients = None
+    if settings.temporal is not None:
+        clients = worker.clients(
+            agents, settings.db, settings.app, settings.temporal, settings.task_queue
+        )
     return create_app(
-        discover(settings.agents, lambda fault: output.tell(f"Warning: {fault}")),
+        clients or agents,
         app_name=settings.app,
-        session_service=settings.db,
+        session_service=None if clients else settings.db,
         model=settings.model,
         limits=options.parse_limits(settings.limit),
         allow_hosts=hosts,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import signal
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,7 +18,8 @@ from retinue.runner import Runner
 from retinue.sessions import SessionService
 
 if TYPE_CHECKING:
-    from retinue.temporal import Worker
+    from retinue.kernel.agent import BaseAgent
+    from retinue.temporal import TemporalRunner, Worker
 
 SIGNALS = signal.SIGTERM, signal.SIGINT
 
@@ -62,6 +64,24 @@ def worker(
                 with suppress(SystemExit):  # One agent's sys.exit must not end the others' runs.
                     loop.run_until_complete(main)
             main.result()
+
+
+def clients(
+    agents: Iterable[BaseAgent], db: str, app: str, temporal: str, task_queue: str
+) -> list[TemporalRunner]:
+    """For `retinue serve`: one for each agent, once the database and Temporal have answered."""
+    from retinue.temporal import TemporalRunner
+
+    service = SessionService(db, wait=15)  # A request over HTTP should not wait a minute.
+    made = [
+        TemporalRunner(
+            agent, temporal=temporal, session_service=service, app_name=app, task_queue=task_queue
+        )
+        for agent in agents
+    ]
+    for client in made:
+        asyncio.run(client.connect())
+    return made
 
 
 async def _work(worker: Worker, service: SessionService) -> None:
