@@ -71,9 +71,10 @@ class Execution:
             self.task.result()
         return self._begun.result()
 
-    async def interrupt(self) -> None:
+    async def interrupt(self, reason: str = "") -> None:
         """Stop the tree and wait until nothing of it is left. The run can still be resumed."""
-        self._stop("interrupted", RunCancelled("The run was interrupted. It can be resumed."))
+        reason = reason or "The run was interrupted. It can be resumed."
+        self._stop("interrupted", RunCancelled(reason))
         while not self.task.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([self.task])

@@ -59,10 +59,14 @@ class LocalJob:
         await asyncio.wait([self._execution.task])
         return self._execution.task.result()
 
-    async def stop(self) -> None:
-        """Interrupt the run, and wait until nothing of it is left. It can be resumed."""
+    async def stop(self, *, reason: str = "") -> None:
+        """Interrupt the run, and wait until nothing of it is left. It can be resumed.
+
+        `reason` becomes the `error` of its result.
+        """
         loop = self._execution.task.get_loop()
         if loop is asyncio.get_running_loop():
-            await self._execution.interrupt()
+            await self._execution.interrupt(reason)
         elif loop.is_running():
-            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.stop(), loop))
+            stopping = asyncio.run_coroutine_threadsafe(self.stop(reason=reason), loop)
+            await asyncio.wrap_future(stopping)
