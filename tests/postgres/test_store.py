@@ -15,6 +15,7 @@ from retinue import (
     Allow,
     FunctionAgent,
     LlmAgent,
+    RunCancelled,
     Runner,
     SessionService,
     StoreError,
@@ -22,7 +23,7 @@ from retinue import (
 )
 from tests.cli.harness import AGENTS, advised, fails, retinue, succeeds
 from tests.postgres.server import PASSWORD, sql
-from tests.sessions.agents import counter, desk
+from tests.sessions.agents import Gate, counter, desk
 from tests.sessions.test_feed import Speller
 
 CONNECTIONS = (
@@ -138,6 +139,29 @@ async def test_a_plain_role_needs_only_its_schema(url):
     sql(url, "CREATE SCHEMA retinue AUTHORIZATION plain")
     async with Runner(counter, session_service=plain) as runner:
         assert (await runner.run("Add")).text == "1"
+
+
+async def test_a_server_with_one_connection_to_spare_serves_runs_and_cancels(url, open_store):
+    sql(url, f"CREATE ROLE frugal LOGIN CONNECTION LIMIT 1 PASSWORD '{PASSWORD}'")
+    sql(url, "CREATE SCHEMA retinue AUTHORIZATION frugal")
+    store, gate = open_store(url.replace("//retinue:", "//frugal:")), Gate()
+    held = asyncio.create_task(Runner(gate.agent, session_service=store).run("Go", session_id="s"))
+    await gate.reached.wait()
+    runner = Runner(counter, session_service=store)
+    results = await asyncio.gather(*(runner.run("Add") for _ in range(5)))
+    assert [result.text for result in results] == ["1"] * 5
+    assert await Runner(gate.agent, session_service=open_store()).cancel("s")
+    with pytest.raises(RunCancelled):
+        await held
+
+
+async def test_a_commit_past_the_limit_is_refused(open_store, monkeypatch):
+    monkeypatch.setattr("retinue.sessions.postgres.tables.MAX_COMMIT", 1000)
+    service = SessionService(open_store())
+    for key in "own", "user:shared":
+        with pytest.raises(StoreError, match="the limit is 1,000"):
+            await service.create_session(state={key: "x" * 1000})
+    assert await service.list_sessions() == []
 
 
 async def test_a_strict_default_isolation_changes_nothing(url, open_store):

@@ -105,7 +105,7 @@ async def test_a_killed_run_ends_as_an_undisturbed_one(
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         if store == "PostgreSQL" and moment is not None:  # The first run makes the tables.
-            sql(db, "TRUNCATE retinue.sessions, retinue.batches, retinue.shared")
+            sql(db, ";".join(f"DELETE FROM retinue.{t}" for t in ("sessions", "batches", "shared")))
         code = spawn(tree, db, folder, 0, moment)
         assert code in (0, -signal.SIGKILL), f"It failed before moment {moment}."
         if code:

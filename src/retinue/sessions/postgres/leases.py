@@ -10,8 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import psycopg
+
 from retinue.sessions.postgres.pool import Pool, Server
-from retinue.sessions.postgres.schema import Connection
+from retinue.sessions.postgres.schema import FULL, Connection
 
 TICK = 0.4  # How often the leases are looked after.
 RENEW = 2.0
@@ -53,9 +55,10 @@ class Held:
 class Leases:
     """The leases of one store, by session uid and fencing number."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, common: Pool) -> None:
         self.held: dict[tuple[str, int], Held] = {}
-        self.pool = Pool(server, 1)  # Its own, so that a queue of commits delays no renewal.
+        self._own = Pool(server, 1)  # So that a queue of commits delays no renewal.
+        self._common = common
 
     async def keep(self, stop: asyncio.Event) -> None:
         while not stop.is_set():
@@ -63,11 +66,19 @@ class Leases:
                 del self.held[key]
             if self.held:
                 with suppress(Exception):  # The next tick tries again.
-                    await self.pool.attempt(self._tend, ANSWER)
+                    await self._attempt()
             with suppress(TimeoutError):
                 async with asyncio.timeout(TICK):
                     await stop.wait()
-        await self.pool.close()
+        await self._own.close()
+
+    async def _attempt(self) -> None:
+        try:
+            await self._own.attempt(self._tend, ANSWER)
+        except psycopg.Error as error:
+            if not FULL.search(str(error)):
+                raise
+            await self._common.attempt(self._tend, ANSWER)
 
     async def _tend(self, db: Connection) -> None:
         """Renew those that are due, and tell the holders that are cancelled or replaced."""

@@ -20,7 +20,8 @@ Connection = psycopg.AsyncConnection[tuple[Any, ...]]
 
 SETTLED = ("new", "ok", "cancelled")
 UNSETTLED = f"status NOT IN {SETTLED}"
-# Three names of the greatest length would not fit in an entry of an index.
+# Three names of the greatest length would not fit in an entry of an index. It comes first
+# there, or a planner with no statistics might read that whole index to find one id.
 USER = "left(user_id, 64)"
 
 # One statement, so a process that is suspended halfway through leaves nothing locked.
@@ -52,7 +53,7 @@ CREATE TABLE retinue.sessions (
     cancelled boolean NOT NULL DEFAULT false,
     UNIQUE (app_name, id)
 ) WITH (fillfactor = 80);
-CREATE INDEX sessions_by_user ON retinue.sessions (app_name, {USER}, id);
+CREATE INDEX sessions_by_user ON retinue.sessions ({USER}, app_name, id);
 CREATE INDEX sessions_unsettled ON retinue.sessions (app_name, id) WHERE {UNSETTLED};
 CREATE TABLE retinue.batches (
     session bigint NOT NULL,
@@ -82,7 +83,8 @@ WHERE current_setting('synchronous_commit') = 'off'
 VERSION = "SELECT max(version) FROM retinue.format"
 
 # A refused connection has words, and no code.
-NOT_NOW = re.compile("the database system is|too many c|connection slots")
+FULL = re.compile("too many c|connection slots")
+NOT_NOW = re.compile(f"the database system is|{FULL.pattern}")
 
 
 async def connect(address: Address) -> Connection:

@@ -21,6 +21,8 @@ from retinue.sessions.store import Batch, Header, Lease, lost
 
 Row = tuple[Any, ...]
 
+MAX_COMMIT = 512 << 20  # Near 1 GB the server hangs up, which would look like an outage.
+
 HEADER = "app_name, user_id, id, uid, status, run_id, updated"
 # Clones of a machine share a name, so a process id counts only from the same address too.
 HOLDER = (
@@ -211,6 +213,11 @@ async def _write(
         f"WITH session AS ({statement} RETURNING number, records)",
         values | _key(header),
     )
+    if (size := sum(map(len, [*rows, *filter(None, publish.values())]))) > MAX_COMMIT:
+        raise StoreError(
+            f"Session {header.id!r} would store {size:,} bytes at once, and the limit is "
+            f"{MAX_COMMIT:,}. Nothing was stored. Keep large data in files, and their names here."
+        )
     if rows:
         query += ADD
         values["lines"] = b"\n".join(rows)

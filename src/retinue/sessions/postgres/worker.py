@@ -15,6 +15,7 @@ from contextvars import Context
 from time import monotonic
 from typing import Any, TypeVar
 
+from retinue.kernel.errors import StoreError
 from retinue.sessions.postgres.leases import Leases
 from retinue.sessions.postgres.pool import Pool, Server
 from retinue.sessions.postgres.relay import Relay
@@ -33,7 +34,7 @@ class Worker:
 
     def __init__(self, server: Server) -> None:
         self.pool = Pool(server, server.address.pool_size - 2)
-        self.leases = Leases(server)
+        self.leases = Leases(server, self.pool)
         self.relay = Relay(server)
         self.loop = asyncio.SelectorEventLoop()
         self.thread = threading.Thread(target=self._run, name="retinue-postgres", daemon=True)
@@ -78,8 +79,8 @@ class Worker:
             self.nudge.clear()
         stop.set()
         self.relay.wake.set()
-        await self.pool.close()
         await chores
+        await self.pool.close()
 
     def _retire(self) -> bool:
         with _roster:
@@ -94,9 +95,7 @@ def submit(server: Server, work: Callable[[Worker], Awaitable[T]]) -> asyncio.Fu
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     with _roster:
         if (worker := _workers.get(server)) is None:
-            worker = Worker(server)
-            worker.thread.start()
-            _workers[server] = worker
+            worker = _workers[server] = _start(server)
         worker.closing = False
         worker.jobs.add(future)
     worker.loop.call_soon_threadsafe(worker.begin, work, future, context=Context())
@@ -112,6 +111,18 @@ async def close(server: Server) -> None:
         worker.loop.call_soon_threadsafe(worker.nudge.set)
     while worker.thread.is_alive() and worker.closing and not worker.in_use:  # noqa: ASYNC110
         await asyncio.sleep(0.001)
+
+
+def _start(server: Server) -> Worker:
+    try:
+        worker = Worker(server)
+        worker.thread.start()
+    except (OSError, RuntimeError) as error:
+        raise StoreError(
+            f"{server.address.location} cannot be used: {error}. This process is probably out of "
+            "files or threads. Raise its limits."
+        ) from error
+    return worker
 
 
 def _settle(future: asyncio.Future[Any], result: Any, failure: Exception | None) -> None:
