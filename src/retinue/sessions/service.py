@@ -25,7 +25,7 @@ from retinue.sessions.reading import SHARED, Reading, Session, decoded, publishe
 from retinue.sessions.store import Header, Store
 
 MAX_ID = 256
-REMOTE = re.compile(r"^([A-Za-z][\w+.-]+):/|://|(?i:\bpassword\s*=)")  # Meant as no file's name.
+REMOTE = re.compile(r"^([A-Za-z][\w+.-]+):/|\w\w://|(?i:\bpassword\s*=)")  # No path of a file.
 UNFINISHED = ("running", "paused", "failed", "interrupted")
 
 
