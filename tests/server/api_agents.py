@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import os
 from pathlib import Path
 
 from retinue import FunctionAgent, FunctionTool, LlmAgent
@@ -33,6 +34,8 @@ async def desk(ctx):
         return f"You chose {answer}."
     elif verb == "fail":
         raise ValueError(rest or "It broke.")
+    elif verb == "die":
+        os._exit(7)
     elif verb == "deps":
         return str(ctx.deps)
     elif verb == "media":

@@ -290,3 +290,35 @@ def test_a_client_that_reads_nothing_holds_up_no_run_and_misses_only_deltas(serv
     assert len(received) < 25_000_000  # Of 50 MB. Nearly all of this sat in the kernel's buffers.
     for part in b"id: 1\n", b"id: 2\n", b"id: 3\n", b"id: 4\n", b"event: result\n":
         assert part in received
+
+
+def test_a_quiet_stream_is_kept_alive_and_one_that_is_left_or_stalled_is_freed(gate, monkeypatch):
+    monkeypatch.setattr("retinue.server.sse.PING_SECONDS", 0.05)
+    app, open_requests = create_app(agent), []
+
+    async def counting(scope, receive, send):
+        open_requests.append(scope["type"])
+        await app(scope, receive, send)
+        open_requests.remove(scope["type"])
+
+    with Served(counting) as server:
+        body = {"message": f"wait {gate}", "stream": True}
+        with server.http.stream("POST", "/api/sessions/s/runs", json=body) as response:
+            assert ": ping" in response.iter_lines()
+        until(lambda: "http" not in open_requests)
+        assert status(server) == "running"
+        gate.touch()
+
+        monkeypatch.setattr("retinue.server.sse.STALL_SECONDS", 0.05)
+        body = {"message": "flood 300", "stream": True}
+        with server.http.stream("POST", "/api/sessions/stalled/runs", json=body):
+            until(lambda: "http" not in open_requests)
+        until(lambda: status(server, "stalled") == "ok")
+
+
+def test_a_store_that_fails_is_503_and_its_path_stays_in_the_log(tmp_path, caplog):
+    with Served(create_app(agent, session_service=tmp_path / "missing" / "s.db")) as server:
+        assert "missing" not in refused(send(server, "hi"), 503, "StoreError")
+        (tmp_path / "missing").mkdir()
+        assert send(server, "hi").json()["status"] == "ok"
+    assert "missing" in caplog.text

@@ -1,5 +1,6 @@
 """Mounting, crashes, restarts and drains."""
 
+import asyncio
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from starlette.routing import Mount
 
 from retinue import Runner
 from retinue.server import create_app
+from retinue.sessions import SessionService
 from tests.server import api_agents
 from tests.server.api_agents import agent, cashier, noted
 from tests.server.harness import Command, Served, events, refused, send, status, until
@@ -29,10 +31,20 @@ async def interrupt(db, gate):
                 break
 
 
+async def abandon(db, gate):
+    """Leave a run behind as the loop closes, as a mounted app with no lifespan does."""
+    service = SessionService(db)
+    async with service.follow(session_id="s") as feed:
+        job = await Runner(agent, session_service=service).submit(f"wait {gate}", session_id="s")
+        async for event in feed.events(until=job.result()):
+            if event.kind == "text_delta":
+                return service
+
+
 @pytest.mark.parametrize("wired", [True, False])
 async def test_a_mounted_app_works_under_its_prefix_and_resumes_runs(wired, tmp_path):
     db, gate = tmp_path / "s.db", tmp_path / "gate"
-    await interrupt(db, gate)
+    await (await asyncio.to_thread(asyncio.run, abandon(db, gate))).close()
     gate.touch()
     runner = Runner(agent, session_service=db)
     inner = create_app([runner, cashier()])
@@ -54,8 +66,17 @@ async def test_a_mounted_app_works_under_its_prefix_and_resumes_runs(wired, tmp_
         assert server.http.get("/api/openapi.json").json()["servers"] == [{"url": "/agents"}]
 
 
-async def test_a_run_of_an_agent_that_is_not_served_is_left_alone(tmp_path):
+async def test_a_run_that_its_caller_stopped_is_resumed_only_on_request(tmp_path):
     await interrupt(tmp_path / "s.db", tmp_path / "gate")
+    (tmp_path / "gate").touch()
+    with Served(create_app(agent, session_service=tmp_path / "s.db")) as server:
+        assert list(events(server.http.get("/api/sessions/s/events")))[-1]["seq"] == 4
+        assert status(server) == "interrupted"
+        assert server.http.post("/api/sessions/s/resume").json()["status"] == "ok"
+
+
+async def test_a_run_of_an_agent_that_is_not_served_is_left_alone(tmp_path):
+    await (await asyncio.to_thread(asyncio.run, abandon(tmp_path / "s.db", tmp_path / "g"))).close()
     with Served(create_app(cashier(), session_service=tmp_path / "s.db")) as server:
         assert list(events(server.http.get("/api/sessions/s/events")))
         assert "'desk'" in refused(server.http.post("/api/sessions/s/resume"), 404, "NotFound")
@@ -124,4 +145,32 @@ def test_a_suspended_servers_run_is_taken_over_once_its_lease_ends(tmp_path):
             first.process.send_signal(signal.SIGSTOP)
             gate.touch()
             until(lambda: status(second) == "ok")
+    assert noted(f"{gate}.log") == ["before", "after"]
+
+
+@pytest.mark.slow
+def test_a_run_that_kills_its_server_is_given_up(tmp_path):
+    with Command(api_agents.__file__, "--demo", "die", cwd=tmp_path) as server:
+        assert server.process.wait(60) == 7
+    for _ in range(5):
+        with Command(api_agents.__file__, cwd=tmp_path) as server:
+            assert server.process.wait(60) == 7
+    with Command(api_agents.__file__, cwd=tmp_path) as server:
+        server.expect("crashed on each of 5 resumes")
+        assert send(server, "hi").json()["status"] == "ok"
+
+
+@posix
+@pytest.mark.slow
+def test_a_drain_ends_by_itself_whatever_its_clients_do_and_the_next_start_goes_on(tmp_path):
+    gate, body = tmp_path / "gate", {"message": "flood 300", "stream": True}
+    with Command(api_agents.__file__, cwd=tmp_path) as server:
+        begin(server, gate)
+        with server.http.stream("POST", "/api/sessions/unread/runs", json=body):
+            assert server.stop() == 0
+        assert "Runs interrupted: 1." in server.log
+        assert "Traceback" not in server.log
+        gate.touch()
+        server.start()
+        until(lambda: status(server) == "ok")
     assert noted(f"{gate}.log") == ["before", "after"]

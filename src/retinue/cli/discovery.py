@@ -103,7 +103,8 @@ def _forget_namesakes(here: Path, top: Path) -> None:
     for path in here.glob("*.py"):
         file = _file_of(sys.modules.get(path.stem))
         if file and file.parent.parent == top.resolve() and file != path.resolve():
-            del sys.modules[path.stem]
+            # Set aside and not dropped: the Studio looks among the modules for an agent's file.
+            sys.modules[f"_retinue_{file.parent.name}_{path.stem}"] = sys.modules.pop(path.stem)
 
 
 def _import(source: str) -> ModuleType:

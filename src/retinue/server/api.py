@@ -119,8 +119,8 @@ async def _answer(call: Call, modes: types.Modes, begin: Begin, after: int | Non
     """Begin a run, and answer in the way that was asked. A stream starts `after` that event."""
     if modes.stream and not modes.wait:
         raise BadRequest("A stream lasts as long as the run. Drop either 'stream' or 'wait'.")
+    seen = call.last_event_id()
     if modes.stream or (modes.wait and _wants_events(call.request.headers.get("accept", ""))):
-        seen = call.last_event_id()
         return EventStream(_run_frames(call, begin, after if seen is None else seen))
     job = await begin()
     if modes.wait:

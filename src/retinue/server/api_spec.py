@@ -21,7 +21,7 @@ from retinue.server.hub import Hub
 
 T = TypeVar("T")
 
-HEADERS = {
+HEADERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Idempotency-Key": (
         "Makes a retry safe: the same key and message get the same run.",
         {"type": "string", "minLength": 1, "maxLength": 256},

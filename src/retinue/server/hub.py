@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
-from time import monotonic
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -25,20 +23,19 @@ from retinue.server.errors import (
     Forbidden,
     KeyReused,
     NotFound,
-    Overloaded,
+    ShuttingDown,
     TooLarge,
     logger,
 )
 from retinue.server.guard import USER
 from retinue.server.jobs import Jobs, Submit, Ticket
+from retinue.server.recovery import CUT_SHORT, Recovery, root_to_resume
 from retinue.sessions import Header, Session, SessionService
 from retinue.sessions.feed import Feed
 from retinue.sessions.service import check_name, state_writes
 
 MAX_MESSAGE = 4 << 20
 POLL = 0.25
-LEASE_SECONDS = 15.0  # Every store ends a dead holder's lease well within this.
-CUT_SHORT = ("crashed", "interrupted")
 
 
 class Hub:
@@ -67,7 +64,7 @@ class Hub:
         self.jobs = Jobs(max_runs)
         self._deps = {} if deps is None else {"deps": deps}
         self._gates: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
-        self._recovery: asyncio.Task[None] | None = None
+        self._recovery: Recovery | None = None
 
     def user(self, request: HTTPConnection) -> str:
         """Who sent it. A request for a public route has no user."""
@@ -197,25 +194,24 @@ class Hub:
 
     async def catch_up(self, header: Header) -> None:
         """If start-up is about to resume this session, do it now, for a client that follows it."""
-        if header.status in CUT_SHORT and self._recovery and not self._recovery.done():
+        if header.status in CUT_SHORT and self._recovery and self._recovery.covers(header.id):
             with suppress(RetinueError):
                 await self._revive(header)
 
     def open(self) -> None:
         """Begin, once, to resume the runs that were cut short. It does not wait for them."""
         if self._recovery is None:
-            # The request that happens to come first must lend these runs nothing of its own.
-            self._recovery = asyncio.create_task(self._recover(), context=contextvars.Context())
+            self._recovery = Recovery(self.session_service.store, self.app_name, self._revive)
 
     async def drain(self, seconds: float) -> None:
         """Take no more runs, and after `seconds` interrupt those that are left."""
         self.jobs.draining = True
         if self._recovery is not None:
-            self._recovery.cancel()
-            await asyncio.wait([self._recovery])
+            await self._recovery.stop()
         await self.jobs.drain(seconds)
 
     def reopen(self) -> None:
+        """As `open`, and after a drain too: tests enter one app many times."""
         if self.jobs.draining:
             self.jobs.draining, self._recovery = False, None
         self.open()
@@ -256,10 +252,14 @@ class Hub:
 
     async def _await_run(self, user: str, session_id: str, run_id: str) -> RunResult:
         while (header := await self.header(user, session_id)).run_id == run_id:
-            if header.status in CUT_SHORT and (ticket := await self._revive(header)):
-                return await ticket.result()
-            if (await self.header(user, session_id)).status != "running":
+            if header.status in CUT_SHORT:
+                if ticket := await self._revive(header):
+                    return await ticket.result()
+                header = await self.header(user, session_id)  # Another may have resumed it.
+            if header.status != "running":
                 break
+            if self.jobs.draining and not self.jobs.local:
+                raise ShuttingDown("The server is shutting down. Ask again when it is back.")
             await asyncio.sleep(POLL)
         return await self.result(user, session_id, run_id)
 
@@ -267,41 +267,15 @@ class Hub:
         """Resume the run if it is still cut short, and is this server's to resume."""
         user, session_id = header.user_id, header.id
         async with self._gate(user, session_id):
-            session = await self.session(user, session_id)
-            root = self.dispatchers.get(session.agent)
-            # Workers take up their own runs again.
-            if session.status not in CUT_SHORT or not isinstance(root, Runner):
+            header = await self.header(user, session_id)
+            name = await root_to_resume(self.session_service.store, header)
+            root = self.dispatchers.get(name)
+            if not isinstance(root, Runner):  # Workers take up their own runs again.
                 return None
             submit = partial(root.submit_resume, session_id, user_id=user, **self._deps)
             ticket = await self._add(user, session_id, submit)
-        logger.info("Resumed the %s run in session %r.", session.status, session_id)
+        logger.info("Resumed the %s run in session %r.", header.status, session_id)
         return ticket
-
-    async def _recover(self) -> None:
-        store, deadline = self.session_service.store, monotonic() + LEASE_SECONDS
-        try:
-            found = await store.headers(self.app_name, statuses=("running", "interrupted"))
-            while found:
-                last = monotonic() > deadline
-                found = [h for h in found if await self._look_again(h, last)]
-                await asyncio.sleep(POLL * 2 if found else 0)
-        except RetinueError as error:
-            logger.error("The runs that were cut short could not be resumed: %s", error)
-
-    async def _look_again(self, earlier: Header, last: bool) -> bool:
-        """Resume the session if it is time to. Says whether it may yet need that."""
-        try:
-            header = await self.header(earlier.user_id, earlier.id)
-            if header.status in CUT_SHORT:
-                await self._revive(header)
-            return header.status == "running" and not last
-        except Overloaded:
-            return True
-        except NotFound:
-            return False
-        except RetinueError as error:
-            logger.error("Session %r could not be resumed: %s", earlier.id, error)
-            return False
 
 
 def _no_session(session_id: str) -> NotFound:

@@ -11,6 +11,9 @@ from retinue.runner import RunResult
 from retinue.runner.job import Job, LocalJob
 from retinue.server.errors import Overloaded, ShuttingDown, logger
 
+# Journals hold this text, and start-up knows by it which runs to resume. So it must not change.
+SHUTDOWN = "The server shut down. It resumes this run when it starts again."
+
 Submit = Callable[[], Awaitable[Job]]
 Read = Callable[[str], Awaitable[RunResult]]
 
@@ -69,7 +72,7 @@ class Jobs:
         stops = []
         for task, job in self._tasks.items():
             if isinstance(job, LocalJob):
-                stops.append(job.stop())
+                stops.append(job.stop(reason=SHUTDOWN))
             else:  # A worker's run goes on without this server.
                 task.cancel()
         await asyncio.gather(*stops)

@@ -20,6 +20,8 @@ from retinue.server.errors import logger
 from retinue.server.guard import is_loopback
 from retinue.server.hub import Hub
 
+FAREWELL_SECONDS = 2.0  # For the last answers to reach their clients.
+
 
 def listen(host: str, port: int, *, secured: bool) -> socket.socket:
     """A listening socket. Unless requests are `secured`, it must be on loopback."""
@@ -96,7 +98,13 @@ class Server(uvicorn.Server):
         if jobs.local:
             logger.info("Runs interrupted: %d. The next start resumes them.", len(jobs.local))
         await self._hub.drain(0)
+        loop.call_later(FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        """On the clients that have stalled, or that follow another process's run."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.interrupted |= sig == signal.SIGINT
