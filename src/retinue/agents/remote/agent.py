@@ -90,8 +90,9 @@ class RemoteA2aAgent(BaseAgent):
 
         async def send() -> Outcome:
             nonlocal refusal
+            message_id = f"{digest(ctx.run_id)}-{ctx.idempotency_key}"
             try:
-                return await (await self._load()).send(text, ctx.idempotency_key, last, ctx.emit)
+                return await (await self._load()).send(text, message_id, last, ctx.emit)
             except NotSent as error:
                 refusal = error.message
                 return Outcome(sent=False)

@@ -15,6 +15,7 @@ from a2a.types import (
     AgentCard,
     CancelTaskRequest,
     GetTaskRequest,
+    ListTasksRequest,
     Message,
     Part,
     Role,
@@ -24,6 +25,7 @@ from a2a.types import (
     TaskState,
     TaskStatus,
 )
+from a2a.utils.errors import UnsupportedOperationError
 
 from retinue.agents.remote import wire
 from retinue.agents.remote.address import CARD_PATH, Address, NotSent, RemoteError
@@ -67,7 +69,10 @@ class Peer:
         raise RemoteError(self._address.explain(f"gave no usable card at {CARD_PATH}", detail))
 
     async def send(self, text: str, message_id: str, last: Outcome, emit: Emit) -> Outcome:
-        """Send `text` and wait until the task has completed or asks. If not, cancel the task."""
+        """Send `text` and wait until the task has completed or asks. If not, cancel the task.
+
+        The ids of one run's messages are alike up to their first hyphen.
+        """
         try:
             card = await self.find_card()
         except RemoteError as error:
@@ -135,7 +140,9 @@ class Peer:
             return NotSent(self._address.explain(fact, wire.reason(error)))
         if not progress.state:
             error = await _deliver(client, message, progress)
-            if error and wire.never_arrived(error):
+            if _refused(error, progress) and await self._clear(client, message):
+                error = await _deliver(client, message, progress)
+            if error and (wire.never_arrived(error) or _refused(error, progress)):
                 return NotSent(self._address.explain("took no message", wire.reason(error)))
             if isinstance(error, wire.Unreadable) or not progress.task:
                 return self._error("gave no answer", wire.reason(error) if error else "")
@@ -144,6 +151,24 @@ class Peer:
                 if not progress.state:
                     return self._error("gave no answer", wire.reason(error))
         return await self._poll(client, progress)
+
+    async def _clear(self, client: Client, message: Message) -> bool:
+        """Cancel the tasks that earlier runs left waiting in the context. Were there any?
+
+        Cancelling a paused run runs no code, so only now can the remote be told.
+        """
+        run, cleared = message.message_id.partition("-")[0], False
+        waiting = ListTasksRequest(
+            context_id=message.context_id, status=TaskState.TASK_STATE_INPUT_REQUIRED
+        )
+        with suppress(Exception):
+            async with asyncio.timeout(self._connect_timeout):
+                for task in (await client.list_tasks(waiting)).tasks if message.context_id else ():
+                    runs = {told.message_id.partition("-")[0] for told in task.history}
+                    if task.context_id == message.context_id and runs and run not in runs:
+                        await client.cancel_task(CancelTaskRequest(id=task.id))
+                        cleared = True
+        return cleared
 
     async def _poll(self, client: Client, progress: Progress) -> RemoteError | None:
         """Unlike a new subscription, this works on every server, and on a task that has ended."""
@@ -186,6 +211,10 @@ async def _deliver(client: Client, message: Message, progress: Progress) -> Exce
     except Exception as error:
         return error
     return None
+
+
+def _refused(error: Exception | None, progress: Progress) -> bool:
+    return isinstance(error, UnsupportedOperationError) and not progress.task
 
 
 def _client(card: AgentCard, http: httpx.AsyncClient) -> Client:
