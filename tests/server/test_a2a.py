@@ -378,7 +378,15 @@ def test_error_codes(server):
     found = [(m, p, rpc(server, m, p).json()["error"]["code"]) for m, p, _ in cases]
     assert found == cases
     assert rpc(server, "GetTask", {"id": done}, version="2.0").json()["error"]["code"] == -32009
-    for body, code in ("{", -32700), ("[" * 100_000, -32700), ("{}", -32600):
+    unreadable = [
+        "{",
+        "[" * 100_000,
+        '{"id": NaN}',
+        '{"id": 1e999}',
+        '{"id": "\\ud800"}',
+        b'"\xff"',
+    ]
+    for body, code in [*((body, -32700) for body in unreadable), ("{}", -32600)]:
         assert server.http.post("/a2a/shop", content=body).json()["error"]["code"] == code
     assert len(server.http.get("/api/sessions").json()["sessions"]) == 1
 

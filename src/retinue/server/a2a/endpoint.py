@@ -10,6 +10,8 @@ from typing import Any
 from urllib.parse import quote
 
 import msgspec
+from a2a.server.jsonrpc_models import JSONParseError
+from a2a.server.request_handlers.response_helpers import build_error_response
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill
 from sse_starlette import EventSourceResponse
@@ -19,7 +21,7 @@ from starlette.responses import Response
 from retinue.kernel.agent import BaseAgent
 from retinue.kernel.media import SIGNATURES
 from retinue.server.a2a.handler import Handler
-from retinue.server.errors import NotFound
+from retinue.server.errors import Json, NotFound
 from retinue.server.hub import Hub
 from retinue.server.sse import EventStream, frame
 
@@ -48,6 +50,10 @@ class Endpoint:
     async def call(self, request: Request) -> Response:
         hub = self._hub
         name = hub.root(request.path_params["agent"]).agent.name
+        try:  # The SDK's parser lets in NaN and half a surrogate pair, on which it later fails.
+            msgspec.json.decode(await request.body())
+        except (ValueError, RecursionError) as error:
+            return Json(build_error_response(None, JSONParseError(message=str(error))))
         handler = Handler(hub, name, hub.user(request), self._answers)
         (route,) = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
         response: Response = await route.endpoint(request)

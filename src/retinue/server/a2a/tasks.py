@@ -114,7 +114,9 @@ class Run:
         if self.waits:
             pending = self.turn.pending()
             message = self._message(f"status.{self.stops}", parts.question(pending))
-            message.metadata.update({"pending": plain(pending)})
+            # The arguments go as text, since protobuf would round their large numbers.
+            listed = [{"id": p.id, "kind": p.kind, "text": parts.question([p])} for p in pending]
+            message.metadata.update({"pending": listed})
             return message
         if self.state == TaskState.TASK_STATE_FAILED:
             error = self.turn.stop.error if self.turn.stop else ""

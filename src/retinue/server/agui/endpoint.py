@@ -15,6 +15,7 @@ from starlette.responses import Response
 
 from retinue.kernel.data import digest, plain
 from retinue.kernel.errors import RetinueError, RunExists, SessionError, SessionPaused
+from retinue.kernel.events import RunStarted, Waiting
 from retinue.kernel.journal import Journal
 from retinue.kernel.media import Media
 from retinue.kernel.scope import visible
@@ -25,6 +26,7 @@ from retinue.server.errors import BadRequest, NotFound, describe, status_of
 from retinue.server.hub import Hub
 from retinue.server.jobs import Ticket
 from retinue.server.sse import EventStream
+from retinue.sessions.feed import Feed
 from retinue.sessions.reading import SHARED
 
 _encode = EventEncoder().encode
@@ -51,7 +53,8 @@ class Exchange:
         self._agent = agent
         self._asked = asked
         self._thread = asked.thread_id
-        self._replays = True  # Whether the client has yet to see the run's earlier events.
+        self._resumes = False  # If so, the client has seen the run up to its pause.
+        self._repeats = False  # Whether the resume had been made already.
 
     async def frames(self) -> AsyncGenerator[bytes]:
         """A refusal that concerns the thread's runs is an event. Any other is an HTTP error."""
@@ -67,15 +70,25 @@ class Exchange:
             yield started
             telling = Telling(ticket.run_id, self._asked.messages)
             try:
-                events = feed.events(run_id=ticket.run_id, until=ticket.result())
-                async with aclosing(events):
-                    async for event in events:
-                        told = list(telling.tell(event))
-                        if told and (self._replays or not 0 < event.seq <= feed.last):
-                            yield b"".join(map(_frame, told))
+                async with aclosing(self._news(feed, ticket, telling)) as news:
+                    async for told in news:
+                        yield b"".join(map(_frame, told))
                 yield b"".join(map(_frame, self._end(telling, await ticket.result())))
             except Exception as error:
                 yield _frame(_error(error))
+
+    async def _news(
+        self, feed: Feed, ticket: Ticket, telling: Telling
+    ) -> AsyncGenerator[list[ui.BaseEvent]]:
+        """`telling` hears the whole run, and the client what follows the pause that it answers."""
+        answered = {entry.interrupt_id for entry in self._asked.resume or () if self._repeats}
+        new, asked = not self._resumes, False
+        async with aclosing(feed.events(run_id=ticket.run_id, until=ticket.result())) as events:
+            async for event in events:
+                asked = asked or (isinstance(event, Waiting) and event.pending.id in answered)
+                new = new or (isinstance(event, RunStarted) and (asked or event.seq > feed.last))
+                if (told := list(telling.tell(event))) and new:
+                    yield told
 
     async def _begin(self) -> Ticket:
         hub, asked, journal = self._hub, self._asked, await self._journal()
@@ -84,7 +97,7 @@ class Exchange:
         if asked.resume and (turn := journal.turn):
             decisions = interrupts.decisions(asked.resume, turn)
             if text in (None, turn.start.message):
-                self._replays = False
+                self._resumes, self._repeats = True, not decisions
                 if decisions:
                     return await hub.resume(self._user, self._thread, decisions)
                 return hub.watch(self._user, self._thread, turn.start.run_id)
@@ -128,7 +141,8 @@ class Exchange:
             yield ui.RunErrorEvent(message=message, code=result.status)
             return
         start = max(n for n, m in enumerate(result.messages) if m.role == "user" and not m.agent)
-        yield from telling.settle(result.messages[start:], snapshot=result.status == "paused")
+        snapshot = self._repeats or result.status == "paused"
+        yield from telling.settle(result.messages[start:], snapshot=snapshot)
         yield ui.StateSnapshotEvent(snapshot=_own(result.state))
         end = ui.RunFinishedEvent(thread_id=self._thread, run_id=self._asked.run_id)
         if result.status == "ok":
