@@ -20,7 +20,7 @@ from retinue.kernel.decoding import decode, split_mark
 from retinue.kernel.errors import RetinueError, UsageError, choices
 
 FORMS = (
-    "Give AGENT as file.py, file.py, file.py:name, module:name, or a folder that holds agent.py."
+    "Give AGENT as file.py, file.py:name, module:name, or a folder that holds agent.py."
 )
 BADLY_SAVED = (
     r"^source code .*null bytes|^\(unicode error\) 'utf-8'|^Non-UTF-8|^invalid or missing enc"
@@ -33,7 +33,7 @@ def load_agent(spec: str) -> BaseAgent:
     With no name it is `agent`, else `root_agent`, else the one agent that no other uses.
     """
     source, colon, name = spec.rpartition(":")
-    if not colon or spec.endswith(".py"):  # The colon of a drive is part of the path.
+    if not colon or spec.lower().endswith(".py"):  # The colon of a drive is part of the path.
         source, name = spec, ""
     members = vars(import_source(source))
     agents = {key: value for key, value in members.items() if isinstance(value, BaseAgent)}
@@ -97,7 +97,7 @@ def _root(source: str, agents: dict[str, BaseAgent]) -> BaseAgent:
 def import_source(source: str) -> ModuleType:
     if _is_project(source):
         source = os.path.join(source, "agent.py")
-    is_file = source.endswith(".py")
+    is_file = source.lower().endswith(".py")
     if is_file and not os.path.isfile(source):
         nearby = sorted(str(path) for path in Path(source).parent.glob("*.py"))
         fix = choices(source, nearby) if nearby else "Check the path and the working directory."

@@ -41,7 +41,7 @@ def parse(export: str | bytes) -> tuple[Cover, list[bytes]]:
     try:
         text = decode(data, "the export")
     except UsageError as error:
-        raise StoreError(f"This is not an exported session, or was saved badly. {error}") from None
+        raise StoreError(f"This is no exported session, or was cut short. {error}") from None
     lines = [line for raw in text.encode().splitlines() if (line := raw.strip())]
     try:
         first = msgspec.json.decode(lines[0])

@@ -12,6 +12,13 @@ from retinue.kernel.errors import UsageError
 
 File = str | os.PathLike[str]
 MAX_BYTES = 256 * MIB
+_STRAY = {
+    "`": "it has a Markdown fence. Remove the lines with ```",
+    "\t": "a tab cannot stand here. Use spaces, or \\t within double quotes",
+    "\xa0": "this is a no-break space, as a web page gives. Type a plain one",
+    **dict.fromkeys("/#", "JSON has no comments. Remove it"),
+    **dict.fromkeys("'\u201c\u201d\u201e", "JSON takes only straight double quotes"),
+}
 
 
 def read_text(path: File, what: str) -> str:
@@ -24,7 +31,8 @@ def parse_json(text: str) -> Any:
         return json.loads(text, object_pairs_hook=_once_each)
     except json.JSONDecodeError as error:
         raise UsageError(
-            f"It is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}."
+            f"It is not valid JSON at line {error.lineno}, column {error.colno}: "
+            f"{_stray(text, error.pos) or error.msg}."
         ) from None
     except RecursionError:
         raise UsageError("It is nested too deeply.") from None
@@ -55,9 +63,22 @@ def parse_yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise UsageError(f"It is not valid YAML{place}: {error.problem}.") from None
+        stray = mark and text[mark.index : mark.index + 1]
+        problem = _STRAY[stray] if stray in ("`", "\t") else error.problem
+        raise UsageError(f"It is not valid YAML{place}: {problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"It is not valid YAML: {error}") from None
+
+
+def _stray(text: str, place: int) -> str | None:
+    """What a person probably did, for JSON to break at `place`."""
+    if not text.strip():
+        return "the file is empty"
+    # Python 3.13 points at the comma, and earlier ones at the bracket.
+    before, after = text[:place].rstrip(), text[place:]
+    if re.match(r",\s*[]}]", before[-1:] + after) or re.match(r",\s*[]}]", after):
+        return "a comma cannot follow the last item. Remove it"
+    return _STRAY.get(after[:1])
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,225 @@
+"""Each file that is read gives one result however it was saved, or an error with the cause."""
+
+import os
+import sqlite3
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from retinue import LlmAgent, Runner, SessionService, StoreError, UsageError
+from retinue.testing import ScriptedModel, delegate, run_multiagent
+from tests.cli.harness import COMMAND, PATIENCE, fails, start, succeeds
+from tests.tools.test_workspace import use
+
+WORDS = "crème 日本語 Привет 🙂"
+AGENT = f"""\
+import os
+from retinue import FunctionAgent
+agent = FunctionAgent(lambda ctx: f"{{ctx.message}}|{{os.getenv('SAID')}}|{WORDS}", name="echo")
+"""
+ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+# The mark, the encoding, the line end, and the blank lines around the text.
+FORMS = {
+    "notepad": ("\ufeff", "utf-8", "\r\n", ""),
+    "powershell": ("\ufeff", "utf-16-le", "\r\n", ""),
+    "utf-16-be": ("\ufeff", "utf-16-be", "\n", ""),
+    "utf-32": ("\ufeff", "utf-32-le", "\n", ""),
+    "cr-and-blank-lines": ("", "utf-8", "\r", "\n  \n"),
+}
+every_form = pytest.mark.parametrize("form", FORMS)
+UNREADABLE = {
+    "cp1252": ("A=1\nB=é\n".encode("cp1252"), "line 2 is not UTF-8"),
+    "unmarked": ("A=1\n".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+    "appended": (b"A=1\n" + "B=2\n".encode("utf-16-le"), "as PowerShell's >> leaves"),
+    "cut": ("A=1\n".encode("utf-16")[:-1], "It was probably cut short"),
+    "binary": (b"\x89PNG\r\n\x1a\n\0\0\0\r", "probably binary"),
+}
+
+
+def saved(text, form):
+    mark, encoding, end, blank = FORMS[form]
+    return (mark + blank + text + blank).replace("\n", end).encode(encoding)
+
+
+def save(name, content):
+    path = Path("mes données", name)
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content)
+    return str(path)
+
+
+def piped(*args, stdin=b""):
+    """The output, in a locale that has nothing but ASCII."""
+    done = subprocess.run(
+        [*COMMAND, *args],
+        input=stdin,
+        env=os.environ | ASCII,
+        capture_output=True,
+        timeout=PATIENCE,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.decode()
+
+
+async def exported():
+    async with Runner(LlmAgent(name="cook"), model=ScriptedModel([WORDS])) as runner:
+        await runner.run("café", session_id="s")
+        return await runner.session_service.export_session(
+            app_name="app", user_id="user", session_id="s"
+        )
+
+
+@every_form
+def test_an_agent_its_env_and_a_message(form):
+    Path(".env").write_bytes(saved(f'# Clés\nSAID="{WORDS}\nagain"\n', form))
+    agent = save("mon agent.PY", saved(AGENT, form))
+    note = save("note à lire.txt", saved(f"  {WORDS}\nagain\n", form))
+    assert piped("run", agent, "--file", note) == f"  {WORDS}\nagain|{WORDS}\nagain|{WORDS}\n"
+
+
+@pytest.mark.parametrize("form", ["notepad", "powershell", "cr-and-blank-lines"])
+def test_standard_input(form):
+    stdin = saved(f"{WORDS}\n\n\u010a\u0a01 hold a newline's byte\n", form)
+    lines = [WORDS, "\u010a\u0a01 hold a newline's byte"]
+    assert piped("run", "agents.py:echo", stdin=stdin) == "\n\n".join(lines) + "\n"
+    assert piped("chat", "agents.py:echo", stdin=stdin).splitlines() == [lines[0], "+".join(lines)]
+
+
+def test_chat_answers_a_line_that_is_shorter_than_a_mark_at_once():
+    with start("chat", "agents.py:echo") as process:
+        print("y", file=process.stdin, flush=True)
+        assert process.stdout.readline() == "y\n"
+        process.communicate(timeout=PATIENCE)
+
+
+def test_chat_answers_the_lines_before_one_that_is_not_text():
+    done = subprocess.run(
+        [*COMMAND, "chat", "agents.py:echo"], input=b"one\n\ncaf\xe9\n", capture_output=True
+    )
+    assert (done.returncode, done.stdout) == (2, b"one\n")
+    assert b"line 3 is not UTF-8" in done.stderr
+
+
+def test_arguments_keep_their_accents_in_an_ascii_locale():
+    assert piped("run", "agents.py:echo", WORDS, "--db", "é.db", "--session", "é") == f"{WORDS}\n"
+
+
+@every_form
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("crew.json", f'{{"cook":\n {{"facts": {{"café": "{WORDS}"}}}}}}\n'),
+        ("crew.yaml", f"cook:\n  facts:\n    café: {WORDS}\n"),
+    ],
+    ids=["json", "yaml"],
+)
+def test_a_crew_file(form, name, text):
+    report = run_multiagent(lambda: delegate("cook", "Un café"), save(name, saved(text, form)))
+    assert report.final_output == WORDS
+
+
+@every_form
+async def test_an_export_as_an_import_and_as_a_recording(form):
+    data = saved((await exported()).replace("\n", " \n"), form)
+    session = await SessionService().import_session(data)
+    assert [message.text for message in session.messages] == ["café", WORDS]
+    report = run_multiagent(LlmAgent(name="cook"), recording=save("run.jsonl", data))
+    assert report.final_output == WORDS
+
+
+async def test_an_import_from_powershell():
+    data = saved(await exported(), "powershell")
+    assert piped("sessions", "import", "-", "--db", "s.db", stdin=data) == "s\n"
+    assert WORDS in piped("sessions", "show", "s", "--db", "s.db")
+
+
+@every_form
+async def test_a_workspace_file(form, folder):
+    path = save("note à lire.txt", saved(f"{WORDS}\nagain\n", form))
+    assert (await use(folder, "fs_read", path=path)).strip() == f"{WORDS}\nagain"
+    assert (await use(folder, "fs_grep", pattern="🙂$", path=path)).endswith(f":{WORDS}")
+    await use(folder, "fs_edit", path=path, old_string="🙂\nagain", new_string="é\nonce")
+    assert Path(path).read_bytes() == saved(f"{WORDS[:-1]}é\nonce\n", form)
+
+
+@pytest.mark.parametrize("kind", UNREADABLE)
+async def test_what_is_not_text_is_refused_with_its_cause(kind):
+    content, cause = UNREADABLE[kind]
+    path = save("file", content)
+    for option in "counterparties", "recording":
+        with pytest.raises(UsageError, match=cause):
+            run_multiagent(lambda: None, **{option: path})
+    with pytest.raises(StoreError, match=cause):
+        await SessionService().import_session(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "told"),
+    [
+        (b"A=1\nKEY=s3cret\xe9", "line 2 is not UTF-8"),
+        (b"A=1\nKEY:s3cret", "Line 2 of '.env' is not NAME=VALUE"),
+        ("\u200bKEY=s3cret".encode(), "Line 1 of '.env' is not NAME=VALUE"),
+        ("A=1\r\n".encode("utf-16") + b"KEY=s3cret\r\n", "Line 2 of '.env' is not NAME=VALUE"),
+        ("KEY=\u201cs3cret\u201d".encode(), "curly quote"),
+        (rb'KEY="C:\temp\s3cret"', "Use single ones"),
+    ],
+    ids=["cp1252", "colon", "invisible", "utf-8-after-utf-16", "curly", "windows-path"],
+)
+def test_an_env_line_is_never_skipped_or_misread(content, told):
+    Path(".env").write_bytes(content)
+    message = fails(2, "run", "agents.py:echo", "Hi")
+    assert told in message
+    assert "s3cret" not in message
+
+
+def test_env_files_that_were_joined():
+    Path(".env").write_bytes(saved("A=1\n", "notepad") + saved(r"SAID='C:\temp'", "notepad"))
+    assert piped("run", save("a.py", AGENT.encode()), "Hi") == f"Hi|C:\\temp|{WORDS}\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_an_imported_file_that_python_cannot_read(encoding):
+    Path("words.py").write_text("word = 'café'", encoding)
+    Path("a.py").write_text("import words")
+    assert "Save it as UTF-8" in fails(2, "run", "a.py", "Hi")
+
+
+def test_a_coding_line_holds():
+    code = "# coding: cp1252\n" + AGENT.replace(WORDS, "crème")
+    assert succeeds("run", save("a.py", code.encode("cp1252")), "Hi") == "Hi|None|crème\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("c.json", '{"cook": {},\n}', "a comma cannot follow the last item"),
+        ("c.json", '{"cook": {"script": ["a", ]}}', "a comma cannot follow the last item"),
+        ("c.json", '// Ours\n{"cook": {}}', "JSON has no comments"),
+        ("c.json", "{\u201ccook\u201d: {}}", "straight double quotes"),
+        ("c.json", '{"cook":\xa0{}}', "no-break space"),
+        ("c.json", '```json\n{"cook": {}}\n```', "Markdown fence"),
+        ("c.json", "\n", "the file is empty"),
+        ("c.yaml", "```yaml\ncook:\n```", "Markdown fence"),
+        ("c.yaml", "cook:\n\tdefault: a", "a tab cannot stand here"),
+    ],
+)
+def test_a_slip_of_the_hand_is_named(name, text, cause):
+    with pytest.raises(UsageError, match=cause):
+        run_multiagent(lambda: None, save(name, text.encode()))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"\n", b"Some notes\n", "CREATE TABLE theirs (a)", "PRAGMA journal_mode = WAL"],
+)
+def test_listing_writes_nothing_to_a_file_that_is_not_ours(content):
+    path = Path(save("file", content if isinstance(content, bytes) else b""))
+    if isinstance(content, str):
+        with closing(sqlite3.connect(path)) as db:
+            db.execute(content)
+    before = path.read_bytes()
+    assert path.name in fails(1 if before else 2, "sessions", "list", "--db", str(path))
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
