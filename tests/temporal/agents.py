@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from retinue import FunctionAgent, FunctionTool, LlmAgent
+from retinue import FunctionAgent, FunctionTool, LlmAgent, Model, ModelResponse
 from retinue.testing import FunctionModel, call
 
 
@@ -73,6 +73,38 @@ def _answer(request):
     return call("refund", folder=last.text)
 
 
+async def _effect(folder: str, name: str) -> str:
+    await asyncio.sleep(0.05)  # So that a kill may come just before it, or just after.
+    mark(folder, name)
+    await asyncio.sleep(0.05)
+    return name
+
+
+async def reserve(folder: str, order: str) -> str:
+    """Set the goods aside."""
+    return await _effect(folder, f"reserve-{order}")
+
+
+async def charge(folder: str, order: str) -> str:
+    """Take the money."""
+    return await _effect(folder, f"charge-{order}")
+
+
+class Clerk(Model):
+    async def generate(self, request, ctx):
+        await asyncio.sleep(0.2)
+        order, folder = request.messages[0].text.split(" ", 1)
+        done = [message.text for message in request.messages if message.role == "tool"]
+        if len(done) == 2:
+            return ModelResponse(" ".join(done))
+        return ModelResponse(
+            "", [call(["reserve", "charge"][len(done)], folder=folder, order=order)]
+        )
+
+
+shop = LlmAgent(
+    name="shop", model=Clerk(), tools=[reserve, FunctionTool(charge, requires_approval=True)]
+)
 steps = FunctionAgent(_steps, name="steps")
 risky = FunctionAgent(_risky, name="risky")
 broken = FunctionAgent(_broken, name="broken")

@@ -1,6 +1,7 @@
 """A client and a worker that stay alive: all is as with a runner."""
 
 import asyncio
+from datetime import timedelta
 from uuid import uuid4
 
 import pytest
@@ -124,11 +125,15 @@ async def test_an_agents_failure_is_reported_once_as_a_runner_raises_it(cluster,
             await client.run(str(tmp_path))
         with pytest.raises(AgentError) as later:
             await client.wait(remote.value.result.session_id)
+        service = client.session_service
+        assert await service.prune_sessions(older_than=timedelta(0), app_name="retinue:errors")
+        with pytest.raises(AgentError) as much_later:
+            await client.wait(remote.value.result.session_id)
     assert names(tmp_path) == ["tried"]
     with pytest.raises(AgentError) as local:
         await Runner(agents.broken).run(str(tmp_path))
 
-    for error in remote.value, later.value:
+    for error in remote.value, later.value, much_later.value:
         assert (str(error), error.type_name) == (str(local.value), "KeyError")
         assert (error.path, error.result.status) == (("broken",), "failed")
     assert 'raise KeyError("the-error-text")' in cluster.commands[0].log.read_text()
@@ -136,7 +141,7 @@ async def test_an_agents_failure_is_reported_once_as_a_runner_raises_it(cluster,
 
 async def test_an_agent_that_exits_does_not_end_the_worker(cluster):
     async with cluster.client(agents.broken) as client:
-        with pytest.raises(AgentError, match="exit|Exit"):
+        with pytest.raises(AgentError, match=r"exit|Exit"):
             await client.run("exit")
     async with cluster.client(agents.echo) as client:
         assert (await client.run("Still there?")).status == "ok"

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from retinue.cli import files, options, output
+from retinue.cli.discovery import discover
 from retinue.cli.errors import reporting
-from retinue.cli.loading import load_agent
 from retinue.runner import Runner
 from retinue.sessions import SessionService
 
@@ -30,7 +30,7 @@ TaskQueue = Annotated[
 
 def worker(
     agents: Annotated[
-        list[str], Argument(metavar="AGENT...", help="Each is file.py[:name] or module[:name].")
+        list[str], Argument(metavar="AGENT...", help="A folder, file.py[:name] or module[:name].")
     ],
     db: Annotated[str, Option("--db", metavar="URL", help="The database that all workers share.")],
     temporal: Annotated[str, Option("--temporal", metavar="ADDRESS", help="Temporal's HOST:PORT.")],
@@ -53,7 +53,7 @@ def worker(
         service = SessionService(db)
         runners = [
             Runner(agent, app_name=app, session_service=service, model=model, limits=limits)
-            for agent in map(load_agent, agents)
+            for agent in discover(agents, lambda fault: output.tell(f"Warning: {fault}"))
         ]
         taker = Worker(runners, temporal=temporal, task_queue=task_queue, slots=slots, drain=drain)
         _log_to_standard_error()

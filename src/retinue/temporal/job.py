@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from retinue.kernel.errors import RetinueError, RunCancelled, SessionError, StoreError
+from retinue.kernel.errors import (
+    AgentError,
+    LimitExceeded,
+    RetinueError,
+    RunCancelled,
+    SessionError,
+    StoreError,
+)
 from retinue.runner import Runner, RunResult
 from retinue.sessions import Header
 from retinue.temporal.connection import Connection, DispatchError
@@ -149,15 +157,22 @@ async def _read(remote: Remote, session: Header, run_id: str) -> RunResult:
 
 
 def _error(result: RunResult, kept: list[RetinueError]) -> RetinueError:
-    """The error that stopped a run. The journal has its text, and for a day its type is `kept`."""
+    """The error that stopped a run. The journal has its text, and for a day it is `kept` whole."""
     if result.status == "cancelled":
         return RunCancelled("The run was cancelled.")
     if result.status == "failed":
         same = [error for error in kept if str(error) == result.error]
-        return same[-1] if same else RetinueError(result.error or "The run failed.")
+        return same[-1] if same else _from_text(result.error or "The run failed.")
     if kept and isinstance(kept[-1], StoreError):
         return kept[-1]
     return RunCancelled("The run was interrupted. It can be resumed.")
+
+
+def _from_text(text: str) -> RetinueError:
+    """The reverse of `str(error)`, for when the error itself is no longer kept."""
+    if found := re.fullmatch(r"([^:]+?) failed with (\w+)(?:: (.*))?", text, re.DOTALL):
+        return AgentError(found[3] or "", type_name=found[2], path=tuple(found[1].split(" > ")))
+    return LimitExceeded(text) if "The run reached its limit of" in text else RetinueError(text)
 
 
 def _with_result(error: RetinueError, result: RunResult) -> RetinueError:
