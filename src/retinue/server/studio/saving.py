@@ -28,24 +28,33 @@ key. It fails if a request, the route or the reply has changed.
 import {loader}
 from pathlib import Path
 
+import pytest
+
 from retinue.testing import run_multiagent
 
 SOURCE = {source!r}
 
 
-def {name}(tmp_path, monkeypatch, no_live_models):
-    folders = [*Path(__file__).resolve().parents, Path.cwd()]
-    found = [folder / SOURCE for folder in folders if (folder / SOURCE).exists()]
-    assert found, f"There is no {{SOURCE}} here. Move this file into its project, or edit SOURCE."
-    monkeypatch.syspath_prepend(found[0].parents[{levels}])
-    agent = {load}
-    recording = tmp_path / "recording.jsonl"
-    recording.write_text("\\n".join(RECORDING), encoding="utf-8")
-
+def {name}(agent, recording, no_live_models):
     report = run_multiagent(agent, recording=recording)
 
     {verdict}
 {order}    assert report.final_output == {output!r}
+
+
+@pytest.fixture
+def agent(monkeypatch):
+    folders = [*Path(__file__).resolve().parents, Path.cwd()]
+    found = [folder / SOURCE for folder in folders if (folder / SOURCE).exists()]
+    assert found, f"There is no {{SOURCE}}. Move this file into its project, or edit SOURCE."
+{paths}    return {load}
+
+
+@pytest.fixture
+def recording(tmp_path):
+    path = tmp_path / "recording.jsonl"
+    path.write_text("\\n".join(RECORDING), encoding="utf-8")
+    return path
 
 
 # An exported session, with the whole conversation and its state. Read it before you commit it.
@@ -61,22 +70,25 @@ def as_test(agent: BaseAgent, runs: Sequence[Run], output: Any) -> tuple[str, st
     module, variable = _home(agent)
     path = Path(str(module.__file__)).resolve()
     if module.__package__ and module.__spec__:  # It may have relative imports.
-        loader, levels = "importlib", module.__package__.count(".") + 1
+        loader, top = "importlib", module.__package__.count(".") + 1
         load = f"vars(importlib.import_module({module.__spec__.name!r}))[{variable!r}]"
     else:
-        loader, levels, load = "runpy", 0, f"runpy.run_path(str(found[0]))[{variable!r}]"
+        loader, top, load = "runpy", 0, f"runpy.run_path(str(found[0]))[{variable!r}]"
     messages = [message for run in runs for message in messages_in(run.turn)]
     route = [m.to for m in messages if not m.unknown and (m.frm, m.to) != ("user", agent.name)]
     # A model that named an unknown agent and then corrected itself would be judged broken.
     healthy = not any(message.unknown for message in messages)
     words = re.findall(r"[a-z0-9]+", runs[-1].turn.start.message[:200].lower())
     name = f"test_{'_'.join(words[:6])[:60] or 'conversation'}"
-    here = Path.cwd().resolve()
+    here, searched = Path.cwd().resolve(), {Path(folder).resolve() for folder in sys.path}
+    # The folders from which it may import, nearest last so that it is searched first.
+    above = [n for n, p in enumerate(path.parents) if p in searched and p.is_relative_to(here)]
+    levels = sorted({top, *(n for n in above if n > top)}, reverse=True)
     return f"{name}.py", FILE.format(
         loader=loader,
         source=(path.relative_to(here) if path.is_relative_to(here) else path).as_posix(),
         name=name,
-        levels=levels,
+        paths="".join(f"    monkeypatch.syspath_prepend(found[0].parents[{n}])\n" for n in levels),
         load=load,
         verdict="report.assert_healthy()" if healthy else "assert report.error is None, report",
         order=f"    report.assert_order({', '.join(map(repr, route))})\n" if route else "",

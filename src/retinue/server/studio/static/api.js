@@ -14,26 +14,33 @@ export class ApiError extends Error {
 
 export const sessionUrl = (id, action = "") => `api/sessions/${encodeURIComponent(id)}${action}`;
 
-export const get = async (url, signal) => (await request(url, { signal })).json();
+const lost = () => {
+  throw new ApiError("The server does not answer. Check that retinue serve is running.", 0);
+};
+
+/** A whole number too long for a double keeps its digits: it may be an id that someone approves. */
+function parse(text) {
+  const exact = (_, value, context) =>
+    Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value;
+  return JSON.parse(text, JSON.rawJSON && /[:,[]-?\d{16}/.test(text) ? exact : undefined);
+}
+
+export const get = async (url, signal) => parse(await (await request(url, { signal })).text().catch(lost));
 
 export const studio = (what, query, signal) => get(`api/studio/${what}?${new URLSearchParams(query)}`, signal);
 
-export const post = (url, body = {}, signal) =>
+export const post = (url, body = {}) =>
   request(url, {
     method: "POST",
     body: JSON.stringify(body),
     headers: { "Content-Type": "application/json" },
-    signal,
   });
 
 export async function request(url, options) {
   for (;;) {
     const token = sessionStorage.getItem(TOKEN);
     const headers = { ...options.headers, ...(token && { Authorization: `Bearer ${token}` }) };
-    const response = await fetch(url, { ...options, headers, cache: "no-store" }).catch((error) => {
-      if (options.signal?.aborted) throw error;
-      throw new ApiError("The server does not answer. Check that retinue serve is running.", 0);
-    });
+    const response = await fetch(url, { ...options, headers, cache: "no-store" }).catch(lost);
     if (response.ok) return response;
     const body = await response.json().catch(() => null);
     const message = body?.error?.message ?? `The server answered ${response.status}.`;
@@ -43,17 +50,19 @@ export async function request(url, options) {
 }
 
 /** The events of a response. EventSource cannot send a token, so they are read from a fetch. */
-export async function* events(response) {
+export async function* events(response, signal) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const hangUp = () => reader.cancel().catch(() => {});
+  signal.addEventListener("abort", hangUp); // A browser has only six connections to a server.
   let rest = "";
   let rested = performance.now();
   try {
-    for (let chunk; !(chunk = await reader.read()).done; ) {
+    for (let chunk; !(chunk = await reader.read().catch(lost)).done; ) {
       const lines = chunk.value.split("\n");
       lines[0] = rest + lines[0];
       rest = lines.pop();
       for (const line of lines) {
-        if (line.startsWith("data:")) yield JSON.parse(line.slice(5));
+        if (line.startsWith("data:")) yield parse(line.slice(5));
         if (performance.now() - rested > 8) {
           await sleep(0); // A long replay must leave room for frames and keys.
           rested = performance.now();
@@ -61,7 +70,7 @@ export async function* events(response) {
       }
     }
   } finally {
-    reader.cancel().catch(() => {});
+    hangUp();
   }
 }
 

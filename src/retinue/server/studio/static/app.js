@@ -58,9 +58,8 @@ document.body.append(sidebar.element, main, offline);
 for (await poll(); !app.agents.length; await poll()) await sleep(POLL);
 
 const [latest] = app.listing.sessions;
-if (!location.hash && latest && (latest.status === "running" || Date.now() / 1000 - latest.updated < RECENT)) {
-  history.replaceState(null, "", app.link("chat", { id: latest.id }));
-}
+const fresh = latest && (latest.status === "running" || Date.now() / 1000 - latest.updated < RECENT);
+if (!location.hash) history.replaceState(null, "", fresh ? app.link("chat", { id: latest.id }) : "#new");
 addEventListener("hashchange", route);
 route();
 for (;;) {

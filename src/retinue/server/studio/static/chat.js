@@ -45,9 +45,11 @@ export class Chat {
     if (event.kind === "run_end") this.spoken.textContent = event.text || `The run is ${event.status}.`;
   }
 
-  update({ runs, pending }) {
-    for (const [n, turn] of this.turns.entries()) {
-      if (runs[n]) turn.update(runs[n], n === runs.length - 1 ? pending : []);
+  /** If events are still `coming`, the last turn may be ahead of `runs` or behind. */
+  update({ runs, pending }, coming) {
+    for (const [n, turn] of this.turns.slice(0, runs.length).entries()) {
+      if (coming && turn === this.turns.at(-1)) turn.takeDecisions(runs[n]);
+      else turn.update(runs[n], n === runs.length - 1 ? pending : []);
     }
   }
 }

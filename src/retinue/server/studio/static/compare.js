@@ -96,7 +96,7 @@ function parting(difference) {
   return h(
     "section.parting",
     h("h2", shared ? `They part after ${count(shared, "equal step")}` : "They part at the start"),
-    alike ? h("p.muted", place(a)) : h(".pair", h("p.muted", place(a)), h("p.muted", place(b))),
+    alike ? shared > 0 && h("p.muted", place(a)) : h(".pair", h("p.muted", place(a)), h("p.muted", place(b))),
     found.slice(0, 8).map(([name, one, other]) => [h("code", name), h(".pair", marked("a", one, other), marked("b", other, one))]),
     found.length > 8 && h("p.muted", `They differ in ${count(found.length - 8, "more place")}.`),
   );

@@ -31,6 +31,15 @@ export function fill(element, ...children) {
   return element;
 }
 
+/** Give an element these children, without touching those that are in their place already. */
+export function arrange(element, children) {
+  const wanted = new Set(children);
+  for (const child of [...element.children]) if (!wanted.has(child)) child.remove();
+  for (const [n, child] of children.entries()) {
+    if (element.children[n] !== child) element.insertBefore(child, element.children[n] ?? null);
+  }
+}
+
 const ICONS = {
   plus: "M8 3v10M3 8h10",
   inbox: "M2 9l1.8-5.5h8.4L14 9v3.5H2zM2 9h3.5l1 1.5h3l1-1.5H14",
@@ -89,7 +98,7 @@ export function dialog(spec, title, ...content) {
   const head = h("header", h("h2", title), iconButton("close", "Close", () => box.close()));
   const box = h(`dialog${spec}`, { onclose: () => box.remove() }, head, h(".body", content));
   box.setAttribute("aria-label", head.firstChild.textContent);
-  box.addEventListener("mousedown", (event) => event.target === box && box.close());
+  box.addEventListener("pointerdown", (event) => event.target === box && box.close());
   document.body.append(box);
   box.showModal();
   return box;

@@ -16,7 +16,7 @@ export const tokens = (usage) => (usage?.input_tokens ?? 0) + (usage?.output_tok
 
 /** Empty if the price is unknown, which is not the same as free. */
 export function cost(usage) {
-  if (usage?.cost == null) return "";
+  if (!usage?.requests || usage.cost == null) return "";
   if (usage.cost > 0 && usage.cost < 0.0001) return "<$0.0001";
   return `$${usage.cost.toFixed(usage.cost && usage.cost < 1 ? 4 : 2)}`;
 }
@@ -36,9 +36,11 @@ export function ago(time) {
 
 export const cut = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 
-export const json = (value) => JSON.stringify(value, null, 2);
+/** Characters that reorder text are spelled out, so that a value is what it looks like. */
+export const json = (value, indent = 2) =>
+  JSON.stringify(value, null, indent).replace(/[\u202a-\u202e\u2066-\u2069]/g, (c) => `\\u${c.charCodeAt(0).toString(16)}`);
 
 export const signature = (args) =>
   Object.entries(args ?? {})
-    .map(([name, value]) => `${name}=${JSON.stringify(value)}`)
+    .map(([name, value]) => `${name}=${json(value, 0)}`)
     .join(", ");

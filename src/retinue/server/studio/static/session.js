@@ -1,6 +1,6 @@
 // One session: its chat beside the system and the timeline of one of its runs.
 
-import { events, post, request, sessionUrl, sleep, studio } from "./api.js";
+import { ApiError, events, post, request, sessionUrl, sleep, studio } from "./api.js";
 import { Chat } from "./chat.js";
 import { Composer } from "./composer.js";
 import { badge, button, dialog, empty, fill, h, iconButton, problem, reporting } from "./dom.js";
@@ -111,7 +111,7 @@ export class Session {
           this.fail(error);
           break;
         }
-        if (!("status" in error || error instanceof TypeError)) throw error;
+        if (!(error instanceof ApiError)) throw error;
         await sleep(1000);
       }
       response = null;
@@ -121,7 +121,7 @@ export class Session {
 
   /** Returns false if the stream skips stored events, as that of a single run may. */
   async read(response, signal) {
-    for await (const event of events(response)) {
+    for await (const event of events(response, signal)) {
       if (signal.aborted || event.seq > this.last + 1) return false;
       if (event.seq && event.seq <= this.last) continue;
       this.last = event.seq || this.last;
@@ -138,10 +138,18 @@ export class Session {
       this.composer.agent = event.agent;
       this.setStatus("running");
       this.inspect(turn);
+      clearTimeout(this.timer);
+      this.timer = setTimeout(() => this.glance(), 300);
     } else if (event.seq && turn === this.inspected) {
       this.system.light();
       this.timeline.reload();
     }
+  }
+
+  /** Earlier turns need not wait for the end of a live run to get their totals and decisions. */
+  async glance() {
+    const session = this.reading && !this.closed && (await studio("session", { id: this.id }).catch(() => null));
+    if (session && this.reading) this.chat.update(session, true);
   }
 
   /** Take from the journal what events do not tell: decisions, totals, and a crash. */

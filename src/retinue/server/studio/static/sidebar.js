@@ -1,6 +1,6 @@
 // The list of sessions, newest first. In a narrow window it is a drawer.
 
-import { button, fill, h, icon, iconButton } from "./dom.js";
+import { arrange, button, fill, h, icon, iconButton } from "./dom.js";
 import { ago, facts } from "./format.js";
 
 const THEME = "retinue-theme";
@@ -59,11 +59,7 @@ export class Sidebar {
     // Links are kept from one poll to the next, so that focus and a click under way survive it.
     this.links = new Map(sessions.map((session) => [session.id, this.link(session)]));
     const links = [...this.links.values()];
-    if (links.length !== this.list.children.length || links.some((a, n) => a !== this.list.children[n])) {
-      const focused = document.activeElement;
-      fill(this.list, links);
-      if (links.includes(focused)) focused.focus();
-    }
+    arrange(this.list, links);
     for (const link of [...this.fixed, ...links]) {
       const here = link.hash === (link.hash === "#compare" ? location.hash.split("?")[0] : location.hash);
       link.ariaCurrent = here ? "page" : null;

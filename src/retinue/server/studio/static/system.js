@@ -2,7 +2,7 @@
 
 import { studio } from "./api.js";
 import { dialog, fill, h, hue, iconButton, perFrame, svg } from "./dom.js";
-import { cut } from "./format.js";
+import { count, cut, facts } from "./format.js";
 import { layout } from "./layout.js";
 import { Trail } from "./trail.js";
 
@@ -39,7 +39,10 @@ export class System {
     ruler.font = `600 12px ${getComputedStyle(document.body).fontFamily}`;
     const byId = new Map(nodes.map((node) => [node.id, node]));
     for (const node of nodes) {
-      node.width = node.kind === "end" ? 44 : Math.max(ruler.measureText(cut(node.name, 22)).width + 22, 66);
+      const tools = node.details.find((detail) => detail.startsWith("tools: "))?.split(", ");
+      node.caption = facts(cut(node.kind, 20), tools && count(tools.length, "tool"));
+      const text = Math.max(ruler.measureText(cut(node.name, 22)).width, 0.8 * ruler.measureText(node.caption).width);
+      node.width = node.kind === "end" ? 44 : text + 22;
     }
     for (const edge of edges) Object.assign(edge, { from: byId.get(edge.source), to: byId.get(edge.target) });
     Object.assign(this, { nodes, edges, size: layout(nodes, edges), extras: svg("g"), wires: svg("g") });
@@ -108,7 +111,7 @@ export class System {
   }
 }
 
-function drawNode({ name, kind, details, x, y, width, height }) {
+function drawNode({ name, kind, caption, details, x, y, width, height }) {
   if (kind === "end") {
     return svg("g.node.end", svg("rect", { x, y: y - 12, width: 44, height: 24, rx: 12 }), svg("text.kind", { x: x + 22, y: y + 3.5 }, "end"));
   }
@@ -118,7 +121,7 @@ function drawNode({ name, kind, details, x, y, width, height }) {
     svg("title", [`${name} (${kind})`, ...details].join("\n")),
     svg("rect", { x, y: y - height / 2, width, height, rx: 9 }),
     svg("text.title", { x: x + 11, y: y - 2 }, cut(name, 22)),
-    svg("text.kind", { x: x + 11, y: y + 12 }, cut(kind, Math.floor((width - 18) / 5.5))),
+    svg("text.kind", { x: x + 11, y: y + 12 }, caption),
   );
 }
 

@@ -1,12 +1,14 @@
 // A run's call tree, with time, tokens and cost. Only the rows in sight exist as elements.
 
 import { sleep, studio } from "./api.js";
-import { button, fill, h, hue, icon, perFrame, problem, svg } from "./dom.js";
+import { arrange, button, fill, h, hue, icon, perFrame, problem, svg } from "./dom.js";
 import { cost, duration, number, tokens } from "./format.js";
 import { openStep } from "./step.js";
 
 const ROW = 28; // Pixels, as in inspect.css.
 const SPARE = 8; // Rows drawn beyond each edge.
+
+const keyAt = ({ target }) => target.closest(".call")?.dataset.key;
 
 export class Timeline {
   constructor(session) {
@@ -14,6 +16,8 @@ export class Timeline {
     this.all = [];
     this.rows = []; // Those that no folded row hides.
     this.folded = new Set();
+    this.drawn = new Map(); // The elements of the rows in sight, by all that decides their look.
+    [this.above, this.below] = [0, 1].map(() => svg("svg.room", { width: 1, "aria-hidden": "true" }));
     this.redraw = perFrame(() => this.draw());
     this.title = h("h2.label", "Timeline");
     this.state = button(".bare", null, "State", () => openStep(session, this.run, ""));
@@ -25,7 +29,8 @@ export class Timeline {
       onscroll: this.redraw,
       onkeydown: (event) => this.key(event),
       // Not on click, since a live run may replace the row between press and release.
-      onpointerup: (event) => event.button === 0 && this.press(event),
+      onpointerdown: (event) => (this.pressed = event.button === 0 && keyAt(event)),
+      onpointerup: (event) => this.release(event),
     });
     const heads = h(".call.heads", { "aria-hidden": "true" }, ["Step", "", "Time", "Tokens", "Cost"].map((text) => h("span", text)));
     this.element = h("section.timeline.blank", h("header", this.title, this.state), this.notice, heads, this.tree);
@@ -95,11 +100,17 @@ export class Timeline {
     const { scrollTop, clientHeight } = this.tree;
     const end = Math.min(Math.ceil((scrollTop + clientHeight) / ROW) + SPARE, this.rows.length);
     const start = Math.max(end - Math.ceil(clientHeight / ROW) - 2 * SPARE, 0);
-    // An attribute gives the height, as the content security policy allows no inline style.
-    const room = (rows) => svg("svg.room", { width: 1, height: rows * ROW, "aria-hidden": "true" });
     this.current ??= this.rows[0]?.key;
-    const shown = this.rows.slice(start, end).map((row) => this.drawRow(row));
-    this.tree.replaceChildren(room(start), ...shown, room(this.rows.length - end));
+    const before = this.drawn;
+    this.drawn = new Map();
+    for (const row of this.rows.slice(start, end)) {
+      const look = JSON.stringify([row, this.span, row.key === this.current, this.folded.has(row.key)]);
+      this.drawn.set(look, before.get(look) ?? this.drawRow(row));
+    }
+    arrange(this.tree, [this.above, ...this.drawn.values(), this.below]);
+    // An attribute gives the height, as the content security policy allows no inline style.
+    this.above.setAttribute("height", start * ROW);
+    this.below.setAttribute("height", (this.rows.length - end) * ROW);
     this.tree.setAttribute("aria-activedescendant", `call-${this.current}`);
   }
 
@@ -134,11 +145,12 @@ export class Timeline {
     );
   }
 
-  press({ target }) {
-    const row = this.rows.find(({ key }) => key === target.closest(".call")?.dataset.key);
+  release(event) {
+    const row = this.rows.find(({ key }) => key === this.pressed && key === keyAt(event));
+    this.pressed = null;
     if (!row) return;
     this.current = row.key;
-    if (target.closest(".twist")) return this.fold(row);
+    if (event.target.closest(".twist")) return this.fold(row);
     this.redraw();
     openStep(this.session, this.run, row.key);
   }

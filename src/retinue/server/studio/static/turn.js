@@ -67,6 +67,8 @@ export class Turn {
     this.run = null;
     this.element.dataset.status = "running";
     for (const card of this.cards.values()) card.update("busy");
+    for (const key of this.speeches.keys()) this.on_model_retry({ key }); // They are asked again.
+    this.speeches.clear();
   }
 
   on_run_end({ status, error }) {
@@ -75,19 +77,18 @@ export class Turn {
 
   on_agent_start({ key, agent, message, parallel }) {
     if (!this.agents.has(key)) {
-      const lane = parallel && this.lane(parentOf(key));
+      const lane = parallel ? this.lane(parentOf(key)) : null;
       const outer = this.flowAt(key);
-      let box = null;
       if (message != null) {
         const flow = this.flows.set(key, new Flow()).get(key);
         const head = h("summary", icon("chevron"), "Delegated to", agentName(agent), h("span.gist", cut(message, 200)));
-        box = outer.put(null, h(`details.delegation.${hue(agent)}`, { open: true }, head, flow.element));
+        outer.put(null, h(`details.delegation.${hue(agent)}`, { open: true }, head, flow.element));
         flow.speaker = agent;
       } else if (lane && !lane.flow.page) {
         lane.element.classList.add(hue(agent));
         lane.flow.put(agent, "");
       }
-      this.agents.set(key, { lane, box });
+      this.agents.set(key, { lane });
     }
     const { lane } = this.agents.get(key);
     if (lane) lane.group.open.add(key);
@@ -216,6 +217,11 @@ export class Turn {
       card.update(pending.some((item) => item.id === id) ? "open" : "closed", run.decisions[id]);
     }
     this.redraw();
+  }
+
+  /** While the run is live, only its decisions are certain. */
+  takeDecisions({ decisions }) {
+    for (const [id, decision] of Object.entries(decisions)) this.cards.get(id)?.update("closed", decision);
   }
 
   /** A later run has begun, so this one can no longer be resumed. */
