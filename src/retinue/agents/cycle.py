@@ -50,7 +50,7 @@ class CycleAgent(Workflow):
                 reply = await ctx.call(agent)
                 if reply.text and agent.name == self.reply_from:
                     result = reply
-                if reply.escalated or await self._is_done(ctx):
+                if reply.escalated or (self.until and await _holds(self.until, ctx)):
                     ctx.emit(CycleEnd("escalated" if reply.escalated else "until", iteration))
                     return result
             if iteration == self.max_iterations:
@@ -58,6 +58,7 @@ class CycleAgent(Workflow):
         ctx.emit(CycleEnd("max_iterations", iteration))
         return result
 
-    async def _is_done(self, ctx: InvocationContext) -> bool:
-        verdict = self.until is not None and self.until(ctx.state)
-        return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+
+async def _holds(until: Callable[[Mapping[str, Any]], Any], ctx: InvocationContext) -> bool:
+    verdict = until(ctx.state)
+    return bool(await verdict if inspect.isawaitable(verdict) else verdict)

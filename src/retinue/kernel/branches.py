@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from functools import partial
+from contextvars import copy_context
 from typing import Any, TypeAlias
+
+from msgspec import Struct
 
 from retinue.kernel import calls, context, outputs
 from retinue.kernel.agent import BaseAgent
@@ -20,7 +22,6 @@ Branch: TypeAlias = (
     "BaseAgent | str | tuple[BaseAgent | str, str]"
     " | Callable[[context.InvocationContext], Awaitable[Any]]"
 )
-Work = Callable[[Frame], Awaitable[Reply]]
 
 # A timeout of the caller's own is recorded after the branches, since some may never have begun.
 TIMEOUT = "timeout of parallel"
@@ -49,94 +50,124 @@ async def parallel(
     try:
         # An enclosing reducer wins, since it is the one that will fold these updates in the end.
         reducers = {**reducers, **parent.scope.reducers} if reducers else parent.scope.reducers
-        frames = [_fork(parent, name, reducers) for name, _ in plans]
+        frames = [_fork(parent, plan.name, reducers) for plan in plans]
         ends: dict[str, Done | BaseException] = {}
         turn = parent.run.turn
-        queue: Iterator[tuple[Frame, Work]] = zip(frames, (w for _, w in plans), strict=True)
+        queue: Iterator[tuple[Frame, Plan]] = zip(frames, plans, strict=True)
         if timed_out := turn.seen.get(child_key(parent.key, parent.count)) == TIMEOUT:
             queue = (pair for pair in queue if pair[0].key in turn.done)
         try:
-            width = min(max_concurrency or len(frames), len(frames))
-            await _together([partial(_work_through, queue, ends)] * width)
+            await Crew(queue, ends, min(max_concurrency or len(frames), len(frames))).work()
         except asyncio.CancelledError:
             if not parent.run.stop:
-                mark = parent.child()
-                mark.expect(TIMEOUT)
+                mark = parent.child(TIMEOUT, parent.place)
                 mark.report(Failure("TimeoutError", "", parent.place.path, timed_out=True))
             raise
         finally:
-            _merge(parent, frames, [name for name, _ in plans], reducers)
+            _merge(parent, frames, [plan.name for plan in plans], reducers)
         if timed_out:
-            parent.child()
+            parent.child(TIMEOUT, parent.place)
             raise TimeoutError
         return _replies(parent, [ends[frame.key] for frame in frames])
     finally:
         parent.end_verb()
 
 
-def _plan(parent: Frame, branch: Any, forgiving: bool) -> tuple[str, Work]:
-    """A branch's name, and the work that yields its stored reply."""
+class Plan(Struct):
+    """A branch: an `agent`, perhaps with a `message`, or else a `function`."""
+
+    name: str
+    forgiving: bool
+    agent: BaseAgent | None = None
+    message: str | None = None
+    function: Any = None
+
+
+def _plan(parent: Frame, branch: Any, forgiving: bool) -> Plan:
     agent, message = branch if isinstance(branch, tuple) and len(branch) == 2 else (branch, None)
-    if isinstance(agent, BaseAgent | str):
+    if hasattr(agent, "sub_agents") or isinstance(agent, BaseAgent | str):
         agent = calls.find(parent, agent)
-        name = agent.name
-    elif callable(branch):
-        agent, name = None, parent.place.agent.name
-    else:
-        raise UsageError(
-            f"{branch!r} cannot be a branch. Give an agent, an (agent, message) pair, "
-            "or an async function of the context."
-        )
+        return Plan(agent.name, forgiving, agent, message)
+    if callable(branch):
+        return Plan(parent.place.agent.name, forgiving, function=branch)
+    raise UsageError(
+        f"{branch!r} cannot be a branch. Give an agent, an (agent, message) pair, "
+        "or an async function of the context."
+    )
 
-    async def work(frame: Frame) -> Reply:
-        try:
-            if agent is not None:
-                reply = await calls.call(frame, agent, message)
-            else:
-                reply = outputs.as_reply(await branch(context.InvocationContext(frame)), name)
-            # Stored as nobody's, since the output_schema of the agent that forked does not apply.
-            return outputs.store(frame, reply.replace(agent="")).replace(agent=reply.agent)
-        except Exception as error:
-            if not forgiving:
-                raise
-            reason = as_agent_error(error, frame.place.path).reason
-            text = f"{name} failed with {reason}"
-            if message is None:
-                frame.say(Message("assistant", text, name))
-            return Reply(text, {"error": reason}, name, error=reason, said=message is None)
 
-    return name, work
+async def _work(frame: Frame, plan: Plan) -> Reply:
+    """The branch's reply, as it is stored."""
+    try:
+        if plan.agent is not None:
+            reply = await calls.call(frame, plan.agent, plan.message)
+        else:
+            result = await plan.function(context.InvocationContext(frame))
+            reply = outputs.as_reply(result, plan.name)
+        if reply.output is reply.text:
+            return outputs.store(frame, reply)
+        # Stored as nobody's, since the output_schema of the agent that forked does not apply.
+        return outputs.store(frame, reply.replace(agent="")).replace(agent=reply.agent)
+    except Exception as error:
+        if not plan.forgiving:
+            raise
+        reason = as_agent_error(error, frame.place.path).reason
+        text = f"{plan.name} failed with {reason}"
+        if plan.message is None:
+            frame.say(Message("assistant", text, plan.name))
+        return Reply(text, {"error": reason}, plan.name, error=reason, said=plan.message is None)
 
 
 def _fork(parent: Frame, name: str, reducers: Reducers) -> Frame:
-    frame = parent.child()
+    frame = parent.child(f"branch {name}", parent.place)
     frame.branch = True
-    frame.expect(f"branch {name}")
     frame.scope, frame.messages = Scope(parent.scope.values.copy(), reducers), parent.messages[:]
     return frame
 
 
-async def _work_through(
-    queue: Iterator[tuple[Frame, Work]], ends: dict[str, Done | BaseException]
-) -> None:
-    for frame, work in queue:
-        frame.task = asyncio.current_task()
-        try:
-            ends[frame.key] = await frame.perform(work)
-        except asyncio.CancelledError:
-            raise
-        except BaseException as error:
-            ends[frame.key] = error
+class Crew:
+    """Up to `width` tasks that work through `queue`. None outlives `work`, whatever cancels it.
 
+    A task costs more than a branch that never waits, so more are hired only as all become busy.
+    """
 
-async def _together(workers: list[Callable[[], Any]]) -> None:
-    """Run `workers` at once. None of them outlives this call, however often it is cancelled."""
-    if len(workers) == 1:
-        await workers[0]()
-        return
-    async with asyncio.TaskGroup() as group:
-        for worker in workers:
-            group.create_task(worker())
+    def __init__(
+        self, queue: Iterator[tuple[Frame, Plan]], ends: dict[str, Done | BaseException], width: int
+    ) -> None:
+        self._queue = queue
+        self._ends = ends
+        self._width = width
+        self._hired = self._idle = 0
+        self._context = copy_context()
+        self._group = asyncio.TaskGroup()
+
+    async def work(self) -> None:
+        async with self._group:
+            self._hire(1)
+
+    def _hire(self, count: int) -> None:
+        for _ in range(count):
+            self._group.create_task(self._work_through(), context=self._context.copy())
+        self._hired += count
+        self._idle += count
+
+    async def _work_through(self) -> None:
+        task, inherited = asyncio.current_task(), self._context
+        self._idle -= 1
+        for frame, plan in self._queue:
+            if not self._idle and self._hired < self._width:
+                self._hire(min(self._hired, self._width - self._hired))
+            frame.task = task
+            try:
+                self._ends[frame.key] = await frame.perform(_work, plan)
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:
+                self._ends[frame.key] = error
+            for variable, value in copy_context().items():
+                if inherited.get(variable, inherited) is not value:
+                    self._hired -= 1  # The branch left a context variable set. Start afresh.
+                    return self._hire(1)
 
 
 def _merge(parent: Frame, frames: list[Frame], names: list[str], reducers: Reducers) -> None:
@@ -163,7 +194,7 @@ def _merge(parent: Frame, frames: list[Frame], names: list[str], reducers: Reduc
                     f"({names[number]}) both wrote {key!r}, and the later one wins. "
                     "Give the key a reducer, or give each branch a key of its own."
                 )
-                parent.emit(Warned(text))
+                parent.run.publish(parent, Warned(text))
     for key in writers:
         # A reducer is code, so its result is recorded for those who read the journal without it.
         if key in folded.values:

@@ -21,26 +21,25 @@ ACTIVE = HIDDEN + "active:"
 
 
 async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Reply:
-    head = find(caller, agent)
-    if message is not None:
-        if not isinstance(message, str):
-            raise UsageError(f"A message is text, not {type(message).__name__}. Use reply.text?")
-        message = clean(message)
+    run, head = caller.run, find(caller, agent)
+    lineage: Lineage = (head,)
+    if message is None:
+        messages = caller.messages
+        if head.next_turn == "last_agent":
+            lineage = _below(lineage, run.writer.journal.values.get(ACTIVE + head.name)) or lineage
+    elif isinstance(message, str):
+        messages = [Message("user", message := clean(message))]
+    else:
+        raise UsageError(f"A message is text, not {type(message).__name__}. Use reply.text?")
     caller.begin_verb()
     try:
-        run = caller.run
-        lineage: Lineage = (head,)
-        messages = caller.messages if message is None else [Message("user", message)]
-        if head.next_turn == "last_agent" and message is None:
-            lineage = _below(lineage, run.writer.journal.values.get(ACTIVE + head.name)) or lineage
         while True:
             frame = _enter(caller, lineage, message, messages)
-            done = await frame.perform(_activate)
-            reply = outputs.load(done, run.agents, run.typed)
+            reply = outputs.load(await frame.perform(_activate, lineage[-1]), run.agents, run.typed)
             if reply.transfer is None:
                 break
             lineage = _follow(lineage, reply.transfer)
-        if head.output_key and reply.text and frame.place.agent is not head:
+        if lineage[-1] is not head and head.output_key and reply.text:
             _keep(caller, head.output_key, reply)
         return reply.replace(said=False) if reply.said and message is not None else reply
     finally:
@@ -49,81 +48,79 @@ async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Re
 
 def find(caller: Frame, agent: BaseAgent | str) -> BaseAgent:
     """The agent that `agent` is or names, made known to the run."""
+    run = caller.run
+    if run.agents.get(getattr(agent, "name", "")) is agent is not None:
+        return agent
     if isinstance(agent, str):
         named = {sub.name: sub for sub in caller.place.agent.uses()}
         if agent not in named:
-            caller.run.unknown.append((caller.place.agent.name, agent))
+            run.unknown.append((caller.place.agent.name, agent))
             raise UsageError(f"There is no sub-agent {agent!r}. {choices(agent, named)}")
         return named[agent]
-    run = caller.run
-    if run.agents.get(getattr(agent, "name", "")) is not agent:
-        # It was made during the run. Such agents may reuse a name, but not one of the system's.
-        made = system(agents_in([agent], "things that are called"))
-        system([agent, *(run.setup.agents[name] for name in made if name in run.setup.agents)])
-        if run.agents is run.setup.agents:
-            run.agents = dict(run.agents)
-        run.agents.update(made)
+    # It was made during the run. Such agents may reuse a name, but not one of the system's.
+    made = system(agents_in([agent], "things that are called"))
+    system([agent, *(run.setup.agents[name] for name in made if name in run.setup.agents)])
+    if run.agents is run.setup.agents:
+        run.agents = dict(run.agents)
+    run.agents.update(made)
     return agent
 
 
 def _enter(caller: Frame, lineage: Lineage, message: str | None, messages: list[Message]) -> Frame:
-    above, agent = caller.place, lineage[-1]
+    above = caller.place
     model, path = above.model, above.path
-    for member in lineage:
-        path += (member.name,)
-        if member.model is not None:
-            model = member.model
-    frame = caller.child()
-    frame.messages, frame.private = messages, message is not None
+    for agent in lineage:
+        path += (agent.name,)
+        if agent.model is not None:
+            model = agent.model
     if message is None:
-        catching = above.catching or (above.depth > 0 and above.agent.catches_escalation)
-        frame.place = Place(lineage, path, above.message, above.depth + 1, model, catching)
-        frame.expect(f"call {agent.name}")
-    else:
-        frame.place = Place(lineage, path, message, above.depth + 1, model, False)
-        frame.expect(f"call {agent.name} #{digest(message)}")
+        catching = above.catching or (above.agent.catches_escalation and above.depth > 0)
+        place = Place(agent, lineage, path, above.message, above.depth + 1, model, catching)
+        return caller.child(f"call {agent.name}", place)
+    place = Place(agent, lineage, path, messages[0], above.depth + 1, model)
+    frame = caller.child(f"call {agent.name} #{digest(message)}", place)
+    frame.messages, frame.private = messages, True
     return frame
 
 
-async def _activate(frame: Frame) -> Reply:
-    run, place = frame.run, frame.place
-    delegated = place.message if frame.private else None
-    if frame.key not in run.turn.called:
-        _check_limits(frame)
+async def _activate(frame: Frame, agent: BaseAgent) -> Reply:
+    run, place, branch = frame.run, frame.place, frame.parent.branch
+    delegated = place.message.text if frame.private else None
+    if frame.key not in (called := run.turn.called):
+        if place.depth > run.max_depth or len(called) >= run.max_calls:
+            raise _exceeded(frame)
         above = place.path[-len(place.lineage) : -1]
-        branch = frame.parent.branch
         run.append(Called(frame.key, frame.what, frame.private, delegated, above, branch))
-    frame.emit(AgentStart(delegated, frame.parent.branch))
-    start = len(frame.messages)
+    frame.emit(AgentStart(delegated, branch))
+    start, ctx = len(frame.messages), context.InvocationContext(frame)
     try:
-        ctx = context.InvocationContext(frame)
-        hooks = run.hooks.agent + place.agent.hooks.agent
-        if hooks:
-            request = AgentRequest(place.agent, place.message)
+        if hooks := run.hooks.agent + agent.hooks.agent:
+            request = AgentRequest(agent, place.message.text)
             reply = await through(
                 hooks, ctx, request, lambda r: _filtered(ctx, r), lambda r: _reply(frame, r)
             )
         else:
-            reply = _reply(frame, await place.agent.run(ctx))
-            take_conversation(frame)
-        frame.settle()
+            reply = outputs.as_reply(await agent.run(ctx), agent.name)
+            if place.lineage[0].next_turn == "last_agent":
+                take_conversation(frame)
+        if frame.halt or frame.unsettled or frame.waiting or frame.lent:
+            frame.settle()
         reply = _conclude(frame, reply, start)
     except BaseException as error:
         frame.emit(AgentEnd(status=_status(frame.halt or error)))
         raise
     frame.emit(AgentEnd(reply.text))
+    if place.depth == 1:  # The end of the run comes next.
+        frame.hurried = reply.transfer is None and run.listener is None
     return reply
 
 
-def _check_limits(frame: Frame) -> None:
-    run, place = frame.run, frame.place
-    limits, called = run.limits, run.turn.called
-    if limits.depth is not None and place.depth > limits.depth:
-        raise run.halt(limits.exceeded("depth", place.path, place.path))
-    if limits.calls is not None and len(called) >= limits.calls:
-        whats = [record.what for record in list(called.values())[-64:]] + [frame.what]
-        trail = [what.removeprefix("call ").split(" #")[0] for what in whats]
-        raise run.halt(limits.exceeded("calls", trail, place.path))
+def _exceeded(frame: Frame) -> Halt:
+    run, path = frame.run, frame.place.path
+    if frame.place.depth > run.max_depth:
+        return run.halt(run.limits.exceeded("depth", path, path))
+    trail = [called.name for called in run.turn.called.values()][-64:]
+    return run.halt(run.limits.exceeded("calls", [*trail, path[-1]], path))
 
 
 async def _filtered(ctx: context.InvocationContext, request: AgentRequest) -> Reply:
@@ -131,21 +128,20 @@ async def _filtered(ctx: context.InvocationContext, request: AgentRequest) -> Re
     frame = ctx._frame
     place, messages = frame.place, frame.messages
     at = len(messages) - 1
-    while messages[at].role != "user" or messages[at].agent:
+    while messages[at] is not place.message:
         at -= 1
-    original, message = messages[at], place.message
+    original = place.message
     if request.agent is not place.agent:
         raise UsageError("A filter cannot swap the agent. Use `return await ctx.call(other)`.")
-    if request.message != message:
-        place.message = clean(request.message)
-        messages[at] = original.replace(text=place.message)
+    if request.message != original.text:
+        messages[at] = place.message = original.replace(text=clean(request.message))
     if frame.key in frame.run.repeats:
         frame.run.repeats[frame.key] = frame.count
     frame.run.repeats.setdefault(frame.key, 0)
     try:
         reply = _reply(frame, await place.agent.run(ctx))
     finally:
-        messages[at], place.message = original, message
+        messages[at] = place.message = original
     take_conversation(frame)
     return reply
 
@@ -164,8 +160,8 @@ def take_conversation(frame: Frame) -> None:
 
 def _conclude(frame: Frame, reply: Reply, start: int) -> Reply:
     """Do with a reply what holds for every agent, and return its stored form."""
-    place, agent, actions = frame.place, frame.place.agent, frame.actions
-    if reply.escalated or actions:
+    place, agent = frame.place, frame.place.agent
+    if (actions := frame.actions) or reply.escalated:
         escalated = reply.escalated and not agent.catches_escalation
         escalated = (escalated or bool(actions and actions.escalate)) and place.catching
         transfer = reply.transfer or (actions.transfer_to_agent if actions else None)
@@ -173,9 +169,12 @@ def _conclude(frame: Frame, reply: Reply, start: int) -> Reply:
         frame.actions = None
     stored = outputs.store(frame, reply)
     if text := stored.text:
-        new = reversed(frame.messages[start:])
-        if not (stored.said or any(m.text == text and m.role == "assistant" for m in new)):
-            frame.say(Message("assistant", text, stored.agent))
+        if not stored.said:
+            for said in reversed(frame.messages[start:]):
+                if said.text == text and said.role == "assistant":
+                    break
+            else:
+                frame.say(Message("assistant", text, stored.agent))
         if agent.output_key:
             _keep(frame, agent.output_key, reply)
     if reply.transfer is not None:
@@ -185,8 +184,7 @@ def _conclude(frame: Frame, reply: Reply, start: int) -> Reply:
 
 
 def _keep(frame: Frame, key: str, reply: Reply) -> None:
-    write = checked(key, reply.output)
-    frame.write(write._replace(how="update") if key in frame.scope.reducers else write)
+    frame.write(checked(key, reply.output, "update" if key in frame.scope.reducers else "set"))
 
 
 def note_transfer(frame: Frame, target: str) -> None:

@@ -73,7 +73,8 @@ class InvocationContext:
 
     def emit(self, event: Event | str) -> None:
         """Send an event to the run's stream, from any thread. Text is sent as a text delta."""
-        self._frame.emit(TextDelta(event) if isinstance(event, str) else event)
+        frame = self._frame
+        frame.run.publish(frame, TextDelta(event) if isinstance(event, str) else event)
 
     def note_transfer(self, target: str) -> None:
         """Count and narrate a transfer that your own routing carries out, as a handoff is."""
@@ -82,7 +83,7 @@ class InvocationContext:
     @property
     def message(self) -> str:
         """The user's message, or inside a delegation the delegated one."""
-        return self._frame.place.message
+        return self._frame.place.message.text
 
     @property
     def messages(self) -> list[Message]:
@@ -91,10 +92,7 @@ class InvocationContext:
 
     @property
     def state(self) -> State:
-        frame = self._frame
-        if frame.state is None:
-            frame.state = State(frame)
-        return frame.state
+        return State(self._frame)
 
     @property
     def actions(self) -> Actions:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from hashlib import blake2b
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -12,8 +13,10 @@ from retinue.kernel.errors import StateError
 
 MAX_NESTING = 100
 
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
 
-def plain(value: Any, *, lenient: bool = False, _depth: int = 0) -> Any:
+
+def plain(value: Any, lenient: bool = False, _depth: int = 0) -> Any:
     """A fresh copy of `value` made of dicts, lists, text, numbers, booleans and None.
 
     What has no JSON form raises `StateError`, or with `lenient` becomes its `str`.
@@ -27,14 +30,17 @@ def plain(value: Any, *, lenient: bool = False, _depth: int = 0) -> Any:
         raise StateError(f"it is nested more than {MAX_NESTING} deep, or contains itself")
     depth = _depth + 1
     if isinstance(value, dict):
-        copy = {_key(k): plain(v, lenient=lenient, _depth=depth) for k, v in value.items()}
+        copy = {}
+        for key, item in value.items():
+            key = key if type(key) is str and key.isascii() else _key(key)
+            copy[key] = plain(item, lenient, depth)
         if len(copy) < len(value):
             raise StateError("two of its keys are the same once they are text")
         return copy
-    if isinstance(value, list | tuple):
-        return [plain(item, lenient=lenient, _depth=depth) for item in value]
-    if isinstance(value, set | frozenset):  # A set's own order differs between processes.
-        return sorted((plain(item, lenient=lenient, _depth=depth) for item in value), key=_rank)
+    if isinstance(value, (list, tuple)):
+        return [*map(plain, value, repeat(lenient), repeat(depth))]
+    if isinstance(value, (set, frozenset)):  # A set's own order differs between processes.
+        return sorted(map(plain, value, repeat(lenient), repeat(depth)), key=_rank)
     try:
         simpler = _simplify(value)
     except (TypeError, ValueError, RecursionError) as error:
@@ -42,7 +48,7 @@ def plain(value: Any, *, lenient: bool = False, _depth: int = 0) -> Any:
             return clean(str(value))
         what = repr(value) if kind is float else f"a value of type {kind.__name__}"
         raise StateError(f"{what} has no JSON form") from error
-    return plain(simpler, lenient=lenient, _depth=depth)
+    return plain(simpler, lenient, depth)
 
 
 def _simplify(value: Any) -> Any:
@@ -94,4 +100,4 @@ def as_text(data: Any) -> str:
 
 def digest(data: Any, size: int = 6) -> str:
     """A short fingerprint of a plain value, whatever the order of its keys."""
-    return blake2b(msgspec.json.encode(data, order="sorted"), digest_size=size).hexdigest()
+    return blake2b(_sorted_json(data), digest_size=size).hexdigest()

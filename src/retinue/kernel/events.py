@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import Struct
 
 from retinue.kernel.messages import ToolCall, Usage
 from retinue.kernel.pending import Pending
+
+if TYPE_CHECKING:
+    from retinue.kernel.frame import Place
 
 
 class BaseEvent(Struct, kw_only=True, tag_field="kind"):
@@ -161,3 +164,21 @@ Event = (
     | Progress
     | Warned
 )
+
+
+class EventLog(list[tuple[Event, "Place", str]]):
+    """Events as they are emitted, with their place and key. Most are never read, so wait."""
+
+    _read: list[Event] | None = None
+
+    def read(self) -> list[Event]:
+        """Every event so far, filled in."""
+        if self._read is None:
+            self._read = []
+        read = self._read
+        for event, place, key in self:
+            event.agent, event.path, event.key = place.agent.name, place.path, key
+            event.seq = len(read)
+            read.append(event)
+        self.clear()
+        return read

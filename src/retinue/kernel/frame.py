@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+from asyncio import current_task
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from time import monotonic, monotonic_ns
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import Struct
 
 from retinue.kernel.errors import AgentError, Denied, Halt, ReplayMismatch, RetinueError, UsageError
 from retinue.kernel.messages import Actions, Message
 from retinue.kernel.records import Done, Effect, Failure, Write, child_key
+from retinue.kernel.state import State
 
 if TYPE_CHECKING:
     from retinue.kernel.agent import BaseAgent
@@ -18,7 +22,8 @@ if TYPE_CHECKING:
     from retinue.kernel.model import ModelChoice
     from retinue.kernel.run import Run
     from retinue.kernel.scope import Scope
-    from retinue.kernel.state import State
+
+T = TypeVar("T")
 
 ONE_AT_A_TIME = (
     "A context runs one verb at a time, so that replay finds the same order. "
@@ -27,70 +32,56 @@ ONE_AT_A_TIME = (
 ENDED = "This context has ended. Do not keep it beyond the agent or tool that it was given to."
 
 
-class Place:
+class Place(Struct, eq=False):
     """Where an agent stands. Its steps and branches stand there too."""
 
-    __slots__ = ("agent", "catching", "depth", "lineage", "message", "model", "path")
-
-    def __init__(
-        self,
-        lineage: tuple[BaseAgent, ...],  # From the head of its transfer group down to itself.
-        path: tuple[str, ...],
-        message: str,
-        depth: int,
-        model: ModelChoice | None,
-        catching: bool,  # Whether an ancestor within the delegation catches an escalation.
-    ) -> None:
-        self.agent = lineage[-1]
-        self.lineage = lineage
-        self.path = path
-        self.message = message
-        self.depth = depth
-        self.model = model
-        self.catching = catching
+    agent: BaseAgent
+    lineage: tuple[BaseAgent, ...]  # From the head of its transfer group down to itself.
+    path: tuple[str, ...]
+    message: Message  # The user's, or the delegated one.
+    depth: int = 0
+    model: ModelChoice | None = None
+    catching: bool = False  # Whether an ancestor within the delegation catches an escalation.
 
 
-class Frame:
-    # Defaults live on the class, since most frames never change them.
-    what = ""
-    count = 0  # How many children it has had.
-    began = 0
-    private = False
-    branch = False
+class Frame(Struct, eq=False):
+    run: Run
+    parent: Frame  # The root is its own.
+    key: str
+    what: str
+    place: Place
+    scope: Scope
+    messages: list[Message]
+    task: asyncio.Task[Any] | None
+    effects: list[Effect] = []
+    count: int = 0  # How many children it has had.
+    private: bool = False
+    branch: bool = False
+    hurried: bool = False  # Its caller commits at once, so its own record need not be.
     types: Any = None
     edited: tuple[str, ...] = ()
-    state: State | None = None
+    lent: dict[str, tuple[Any, Any]] | None = None  # State that may be changed in place.
     actions: Actions | None = None
     busy: str | None = None  # Why no verb may start now.
     verb_task: asyncio.Task[Any] | None = None
     halt: BaseException | None = None  # Once raised here, it is raised again whatever caught it.
     unsettled: tuple[Done, ...] = ()  # Failures below that are not yet known to be handled.
-    waiting = False  # A branch paused beside one that failed.
+    waiting: bool = False  # A branch paused beside one that failed.
+    began: int = 0
 
-    def __init__(
-        self,
-        run: Run,
-        parent: Frame | None,
-        key: str,
-        place: Place,
-        scope: Scope,
-        messages: list[Message],
-    ) -> None:
-        self.run = run
-        self.parent = parent or self
-        self.key = key
-        self.place = place
-        self.scope = scope
-        self.messages = messages
-        self.effects: list[Effect] = []
-        self.task = parent.verb_task if parent else asyncio.current_task()
+    def __repr__(self) -> str:
+        return f"Frame({self.key!r}, {self.what!r})"
 
-    def child(self) -> Frame:
-        number = self.count
-        self.count += 1
+    def child(self, what: str, place: Place) -> Frame:
+        """The next frame below this one. `what` is checked against the journal."""
+        run, number = self.run, self.count
+        self.count = number + 1
         self.effects.append(number)
-        key = child_key(self.key, number)
-        return Frame(self.run, self, key, self.place, self.scope, self.messages)
+        key = f"{self.key}.{number}" if self.key else f"{number}"
+        frame = Frame(run, self, key, what, place, self.scope, self.messages, self.verb_task)
+        if run.resumed and (recorded := run.turn.seen.get(key, what)) != what:
+            raise frame.mismatch(recorded, what)
+        return frame
 
     def write(self, write: Write) -> None:
         if self.busy is ENDED:
@@ -105,18 +96,22 @@ class Frame:
         self.effects.append(message)
 
     def emit(self, event: Event) -> None:
-        event.agent, event.path, event.key = self.place.agent.name, self.place.path, self.key
-        self.run.publish(event)
+        run = self.run
+        run.log.append((event, self.place, self.key))
+        if run.listener is not None:
+            run.listener(run.events[-1])
 
     def begin_verb(self) -> None:
         if self.busy:
             raise UsageError(self.busy)
         run = self.run
-        if run.limits.seconds is not None and monotonic() - run.began > run.limits.seconds:
+        if run.deadline and monotonic() > run.deadline:
             run.halt(run.limits.exceeded("seconds", run.turn.trail, self.place.path))
-        self.halt = self.halt or run.stop
-        self.settle()
-        self.busy, self.verb_task = ONE_AT_A_TIME, asyncio.current_task()
+        if run.stop or self.halt or self.unsettled or self.waiting or self.lent:
+            self.halt = self.halt or run.stop
+            self.settle()
+        self.busy = ONE_AT_A_TIME
+        self.verb_task = current_task(run.loop)
 
     def end_verb(self) -> None:
         if self.busy is not ENDED:
@@ -133,15 +128,8 @@ class Frame:
         if self.waiting:
             self.halt = Halt()
             raise self.halt
-        if self.state is not None:
-            self.state.flush()
-
-    def expect(self, what: str) -> None:
-        """Name what the code asks for here, and check it against the journal."""
-        self.what = what
-        recorded = self.run.turn.seen.get(self.key, what)
-        if recorded != what:
-            raise self.mismatch(recorded, what)
+        if self.lent:
+            State(self).flush()
 
     def mismatch(self, recorded: str, asked: str) -> Halt:
         detail = " (its arguments differ)" if recorded.split("#")[0] == asked.split("#")[0] else ""
@@ -153,27 +141,28 @@ class Frame:
         )
         return self.run.halt(error)
 
-    async def perform(self, work: Callable[[Frame], Awaitable[Any]]) -> Done:
+    async def perform(self, work: Callable[[Frame, T], Awaitable[Any]], given: T) -> Done:
         """The record of this frame: from the journal if it is there, else by doing `work`."""
         run = self.run
         if run.resumed and (done := run.turn.done.get(self.key)):
             return self._replay(done)
-        self.began = run.now()
+        self.began = monotonic_ns() // 1_000_000 - run.epoch
         try:
             # Work that never waits must still let a stream's reader and other tasks have a turn.
-            run.frames += 1
-            if run.listener or not run.frames % 256 or self.task is not self.parent.task:
-                await asyncio.sleep(0)
-            result = await work(self)
+            run.stride -= 1
+            if run.stride < 0 or (self.task is not self.parent.task and not self.branch):
+                await run.breathe()
+            result = await work(self, given)
             if self.busy:
                 raise UsageError("A verb was left running. Await each verb where it is used.")
-            self.settle()
+            if self.halt or self.unsettled or self.waiting or self.lent:
+                self.settle()
             if run.resumed and (left := run.turn.seen.get(child_key(self.key, self.count))):
                 raise self.mismatch(left, "nothing more")
             self.busy = ENDED
-            done = self._record(result)
-            run.append(done)
-            await run.commit()
+            run.append(done := self._record(result))
+            if run.durable and not self.hurried:
+                await run.commit()
             if run.stop:
                 raise run.stop
         except BaseException as error:
@@ -196,9 +185,8 @@ class Frame:
         if self.busy is ONE_AT_A_TIME and self.verb_task and self.verb_task is not self.task:
             self.verb_task.cancel()  # A verb that was started in a task of its own.
             await asyncio.wait([self.verb_task])
-        if self.state is not None:
-            with suppress(RetinueError):
-                self.state.flush()
+        with suppress(RetinueError):
+            State(self).flush()
         self.busy = ENDED
         parent, error = self.parent, self.halt or error
         cancelled = isinstance(error, asyncio.CancelledError)
@@ -227,14 +215,14 @@ class Frame:
             self.key,
             self.what,
             result,
-            self.effects,
+            tuple(self.effects),
             self.private,
             self.actions,
             self.types,
             self.edited,
             None,
             self.began,
-            self.run.now(),
+            monotonic_ns() // 1_000_000 - self.run.epoch,
         )
 
 

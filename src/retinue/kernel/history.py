@@ -53,6 +53,39 @@ def render(reader: str, messages: Sequence[Message]) -> list[Message]:
     return turns
 
 
+class Views:
+    """`render` for a session, which goes over a long conversation once for each reader."""
+
+    def __init__(self) -> None:
+        self._begun: dict[str, tuple[list[Message], list[Message]]] = {}  # messages, their turns
+
+    def render(self, reader: str, messages: Sequence[Message]) -> list[Message]:
+        if len(messages) == 1 and _is_plain(messages[0]):
+            return [messages[0]]
+        if len(messages) < 16:
+            return render(reader, messages)
+        before, turns = self._begun.get(reader) or ([], [])
+        if messages[: len(before)] != before:
+            before, turns = [], []
+        new = messages[len(before) :]
+        # What follows the reader's own answer does not change how all before it reads.
+        end = next((n for n in range(len(new), 0, -1) if _is_answer(new[n - 1], reader)), 0)
+        called = {call.id for message in new[:end] for call in message.tool_calls}
+        if end and called <= {message.call_id for message in new[:end]}:
+            before, turns = [*before, *new[:end]], turns + render(reader, new[:end])[:-1]
+            self._begun[reader], new = (before, turns), new[end:]
+        return turns + render(reader, new)
+
+
+def _is_plain(message: Message) -> bool:
+    return message.role == "user" and not message.agent and bool(message.text.strip())
+
+
+def _is_answer(message: Message, reader: str) -> bool:
+    own = message.role == "assistant" and message.agent == reader
+    return own and not (message.tool_calls or message.transfer) and bool(message.text.strip())
+
+
 def detached(messages: Sequence[Message]) -> list[Message]:
     """`messages` for a user to keep. Changing a call's arguments then changes nothing stored."""
     return [m.replace(tool_calls=copies(m.tool_calls)) if m.tool_calls else m for m in messages]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from retinue.kernel.history import Views
 from retinue.kernel.messages import Message
 from retinue.kernel.records import Record, Requested, RunStart, Seed, Write
 from retinue.kernel.requests import Requests
@@ -20,20 +21,21 @@ class Journal:
         self.turn: Turn | None = None
         self.turns = 0
         self.requests = Requests()
+        self.views = Views()
 
     def add(self, record: Record) -> None:
         if type(record) is Requested:
             self.requests.add(record)
-            if self.turn is not None:
-                self.turn.spent.append((record.agent, self.requests.latest.model, record.usage))
         if type(record) is RunStart:
-            scope, self.messages = self.outcome()
-            self.values = {k: v for k, v in scope.values.items() if not k.startswith("temp:")}
+            if self.turn is not None or self.values:
+                scope, self.messages = self.outcome()
+                self.values = {k: v for k, v in scope.values.items() if not k.startswith("temp:")}
             self.messages.append(Message("user", record.message, media=record.media))
-            self.turn = Turn(record)
+            self.turn = Turn(record, self.requests)
             self.turns += 1
             self.requests.by_call.clear()
-            self._write(record.shared + record.writes)
+            if record.shared or record.writes:
+                self._write(record.shared + record.writes)
         elif type(record) is Seed:
             self._write(record.writes)
         elif self.turn is not None:

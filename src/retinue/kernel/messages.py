@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from msgspec import Struct, structs
+from msgspec.structs import astuple
 
 from retinue.kernel.media import Media
 
@@ -18,7 +19,7 @@ class Value(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         return structs.replace(self, **changes)
 
 
-class ToolCall(Value, frozen=True):
+class ToolCall(Value, frozen=True, gc=False):
     """A model's request to run a tool.
 
     The kernel sets `id`: nine letters and digits, which every provider accepts. If the model's
@@ -31,7 +32,7 @@ class ToolCall(Value, frozen=True):
     raw: str | None = None
 
 
-class Message(Value, frozen=True):
+class Message(Value, frozen=True, gc=False):
     """One turn of a conversation.
 
     `agent` names the author of an assistant or tool message, or the only reader of a user message.
@@ -61,7 +62,7 @@ class ToolSpec(Value, frozen=True):
     parameters: dict[str, Any]
 
 
-class Usage(Value, frozen=True):
+class Usage(Value, frozen=True, gc=False):
     """What model calls used. Cached tokens are part of the input, reasoning of the output.
 
     `cost` is in US dollars. It is None if the price of any of the calls is unknown.
@@ -76,20 +77,16 @@ class Usage(Value, frozen=True):
     cache_write_tokens: int = 0
 
     def __add__(self, other: Usage) -> Usage:
-        cost = None
-        if (self.cost is not None or not self.requests) and (
-            other.cost is not None or not other.requests
-        ):
-            cost = (self.cost or 0.0) + (other.cost or 0.0)
-        return Usage(
-            self.requests + other.requests,
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            self.cached_tokens + other.cached_tokens,
-            self.reasoning_tokens + other.reasoning_tokens,
-            cost,
-            self.cache_write_tokens + other.cache_write_tokens,
-        )
+        return total([self, other])
+
+
+def total(usages: Sequence[Usage]) -> Usage:
+    requests, given, made, cached, reasoning, costs, written = zip(*map(astuple, usages))  # noqa: B905
+    known = all(cost is not None or not n for cost, n in zip(costs, requests))  # noqa: B905
+    cost = sum(filter(None, costs), 0.0) if known else None
+    return Usage(
+        sum(requests), sum(given), sum(made), sum(cached), sum(reasoning), cost, sum(written)
+    )
 
 
 class ModelRequest(Value, frozen=True, kw_only=True):

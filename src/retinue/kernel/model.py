@@ -6,15 +6,18 @@ import copy
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
+from functools import partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING, TypeAlias
+
+from msgspec.structs import replace
 
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import clean, plain
 from retinue.kernel.errors import ModelError, StateError, UsageError
 from retinue.kernel.events import ModelEnd, ModelStart, Warned
 from retinue.kernel.filters import AFTER_THE_CALL, through
-from retinue.kernel.history import copies, detached, render
+from retinue.kernel.history import copies, detached
 from retinue.kernel.messages import Message, ModelRequest, ModelResponse, ToolCall, Usage
 
 if TYPE_CHECKING:
@@ -39,6 +42,8 @@ class Model(ABC):
 
 
 ModelChoice: TypeAlias = "Model | str | Callable[[InvocationContext], Model | str]"
+Build = Callable[[InvocationContext], Awaitable[ModelRequest]]
+Check = Callable[[ModelResponse], None]
 
 
 def check_model(model: object) -> None:
@@ -51,71 +56,49 @@ def check_model(model: object) -> None:
 
 async def model_step(
     ctx: InvocationContext,
-    build: Callable[[InvocationContext], Awaitable[ModelRequest]],
+    build: Build,
     *,
     model: ModelChoice | None = None,
     private: bool = False,
-    check: Callable[[ModelResponse], None] | None = None,
+    check: Check | None = None,
+    final: bool = False,
 ) -> ModelResponse:
     """Ask the agent's model, or `model`, and add its answer to the conversation unless `private`.
 
     `build` makes the request, from messages as they are stored; replay does not call it.
     If `check` raises, the step fails, so a resume asks again. The usage is counted for the run,
-    and left out of the response.
+    and left out of the response. If an answer in text is `final`, it shares its agent's commit.
     """
     caller = ctx._frame
     caller.begin_verb()
     try:
-        frame = caller.child()
-        frame.expect("model")
+        frame = caller.child("model", caller.place)
         if private:
             frame.private, frame.messages = True, frame.messages.copy()
-        done = await frame.perform(lambda frame: _ask(frame, build, model, check))
+        done = await frame.perform(_ask, (build, model, check, final))
     finally:
         caller.end_verb()
-    said = done.effects[-1]
-    assert isinstance(said, Message)
+    said: Message = done.effects[-1]  # type: ignore[assignment]
     return ModelResponse(said.text, said.tool_calls, finish=done.result or "stop")
 
 
 async def _ask(
-    frame: Frame,
-    build: Callable[[InvocationContext], Awaitable[ModelRequest]],
-    choice: ModelChoice | None,
-    check: Callable[[ModelResponse], None] | None,
+    frame: Frame, how: tuple[Build, ModelChoice | None, Check | None, bool]
 ) -> str | None:
+    build, choice, check, final = how
     run, agent, ctx = frame.run, frame.place.agent, InvocationContext(frame)
     stored = await build(ctx)
-    messages = render(agent.name, stored.messages)
-    request = stored.replace(messages=messages.copy())
-
-    async def generate(request: ModelRequest) -> ModelResponse:
-        model = resolve_model(ctx, choice)
-        name = model.name or type(model).__name__
-        _spend(frame)
-        frame.emit(ModelStart(name))
-        filtered = request.messages != messages
-        as_stored = request if filtered else request.replace(messages=stored.messages)
-        response = _tidy(frame, await ask_model(model, request, ctx))
-        requests, name, usage = run.writer.journal.requests, response.model, response.usage
-        run.append(requests.record(frame.key, agent.name, name, as_stored, usage, filtered))
-        frame.emit(ModelEnd(response.text, copies(response.tool_calls), usage, name))
-        if usage.cost is None and run.limits.cost is not None:
-            run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
-        frame.busy = frame.busy or AFTER_THE_CALL
-        return response
-
-    hooks = run.hooks.model + agent.hooks.model
-    if hooks:
-        request = request.replace(messages=detached(messages))
-    response = await through(hooks, ctx, request, generate, lambda result: _tidy(frame, result))
-    frame.end_verb()
-    frame.settle()
-    if response.finish == "refusal":
-        said = response.text or "The provider gave no reason."
-        raise ModelError(f"The model's provider refused to answer: {said}")
-    if response.finish == "length":
-        frame.emit(Warned("The reply was cut short at the model's token limit."))
+    messages = run.journal.views.render(agent.name, stored.messages)
+    if run.hooks.model or agent.hooks.model:
+        response = await _filtered(ctx, choice, stored, messages)
+    else:
+        response = await _generate(ctx, choice, replace(stored, messages=messages), stored, False)
+    if frame.halt or frame.unsettled or frame.waiting or frame.lent:
+        frame.settle()
+    if response.finish != "stop":
+        _unusual(ctx, response)
+    elif run.durable and final and not response.tool_calls:
+        frame.hurried = not (run.listener or run.hooks.agent or agent.hooks.agent)
     if check is not None:
         check(response)
     calls = tuple(response.tool_calls)
@@ -123,23 +106,80 @@ async def _ask(
     return None if response.finish == "stop" else str(response.finish)
 
 
+async def _filtered(
+    ctx: InvocationContext, choice: ModelChoice | None, stored: ModelRequest, sent: list[Message]
+) -> ModelResponse:
+    frame = ctx._frame
+
+    async def generate(request: ModelRequest) -> ModelResponse:
+        same = request.messages == sent
+        kept = request.replace(messages=stored.messages if same else list(request.messages))
+        response = await _generate(ctx, choice, request, kept, not same)
+        frame.busy = frame.busy or AFTER_THE_CALL
+        return response
+
+    hooks = frame.run.hooks.model + frame.place.agent.hooks.model
+    request = stored.replace(messages=detached(sent))
+    response: ModelResponse = await through(hooks, ctx, request, generate, partial(_tidy, frame))
+    frame.end_verb()
+    return response
+
+
+async def _generate(
+    ctx: InvocationContext,
+    choice: ModelChoice | None,
+    request: ModelRequest,
+    stored: ModelRequest,
+    rendered: bool,
+) -> ModelResponse:
+    """Send `request`, and record it as `stored`."""
+    frame = ctx._frame
+    run, model = frame.run, resolve_model(ctx, choice)
+    if run.metered or run.stop or run.model_calls >= run.max_model_calls:
+        _check_budget(frame)
+    run.model_calls += 1
+    frame.emit(ModelStart(model.name or type(model).__name__))
+    response = _tidy(frame, await ask_model(model, request, ctx))
+    name, usage, calls = response.model, response.usage, response.tool_calls
+    requests = run.journal.requests
+    run.append(requests.record(frame.key, frame.place.agent.name, name, stored, usage, rendered))
+    frame.emit(ModelEnd(response.text, copies(calls) if calls else (), usage, name))
+    if usage.cost is None and run.limits.cost is not None:
+        run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
+    return response
+
+
+def _unusual(ctx: InvocationContext, response: ModelResponse) -> None:
+    if response.finish == "refusal":
+        said = response.text or "The provider gave no reason."
+        raise ModelError(f"The model's provider refused to answer: {said}")
+    if response.finish == "length":
+        ctx.emit(Warned("The reply was cut short at the model's token limit."))
+
+
 async def ask_model(
     model: Model, request: ModelRequest, ctx: InvocationContext, *, priced: bool = False
 ) -> ModelResponse:
     """The model's response, named, counted and priced, unless it is `priced` by the caller."""
-    frame, name = ctx._frame, model.name or type(model).__name__
-    price = frame.run.setup.price
+    frame = ctx._frame
+    run, name = frame.run, model.name or type(model).__name__
     # OpenRouter's prices come with its answers. Any other vendor's can be checked before spending.
-    checks = frame.run.limits.cost is not None and model.vendor not in ("", "openrouter")
-    if checks and not priced and price(model, Usage(1, 1)) is None:
-        raise frame.run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
-    frame.run.asked[frame.key] = model  # In the end the innermost, which a span names.
-    response = _response(await model.generate(request, ctx))
-    name, usage = response.model or name, response.usage  # One that it wraps may have answered.
-    cost = usage.cost if usage.cost or not model.vendor else price(model, usage)
-    return response.replace(
-        model=name, usage=usage.replace(requests=usage.requests or 1, cost=cost)
-    )
+    checks = run.metered and run.limits.cost is not None and model.vendor not in ("", "openrouter")
+    if checks and not priced and run.setup.price(model, Usage(1, 1)) is None:
+        raise run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
+    run.asked[frame.key] = model  # In the end the innermost, which a span names.
+    response = await model.generate(request, ctx)
+    if type(response) is not ModelResponse:
+        response = _response(response)
+    usage = response.usage
+    cost = run.setup.price(model, usage) if model.vendor and not usage.cost else usage.cost
+    usage = replace(usage, requests=usage.requests or 1, cost=cost)
+    return replace(response, model=response.model or name, usage=usage)  # It may wrap another.
+
+
+def question(ctx: InvocationContext) -> Message:
+    """`ctx.message`, with its media."""
+    return ctx._frame.place.message
 
 
 def model_asked(ctx: InvocationContext) -> Model | None:
@@ -150,14 +190,16 @@ def model_asked(ctx: InvocationContext) -> Model | None:
 def resolve_model(ctx: InvocationContext, choice: ModelChoice | None = None) -> Model:
     """The model that `choice` stands for here, by default the agent's own."""
     choice = ctx._frame.place.model if choice is None else choice
-    if callable(choice) and not isinstance(choice, Model):
+    if Model in type(choice).__mro__:  # As isinstance, at a fifth of an abstract class's cost.
+        return choice  # type: ignore[return-value]
+    if callable(choice):
         choice = choice(ctx)
         if not isinstance(choice, Model | str):
             raise UsageError(f"A model function must return a Model or a string, not {choice!r}.")
     return choice if isinstance(choice, Model) else ctx._frame.run.setup.resolve(choice)
 
 
-def _spend(frame: Frame) -> None:
+def _check_budget(frame: Frame) -> None:
     run = frame.run
     limits, usage = run.limits, run.turn.usage
     if limits.cost is not None and usage.requests and usage.cost is None:
@@ -172,7 +214,6 @@ def _spend(frame: Frame) -> None:
             run.halt(limits.exceeded(name, trail, frame.place.path))
     if run.stop:
         raise run.stop
-    run.model_calls += 1
 
 
 def _unpriced(frame: Frame, fact: str) -> UsageError:
@@ -194,7 +235,7 @@ def _response(result: object) -> ModelResponse:
 
 def _tidy(frame: Frame, result: object) -> ModelResponse:
     """`result` in a form that can be stored, with ids of our own on its calls."""
-    response = _response(result)
+    response = result if type(result) is ModelResponse else _response(result)
     if not response.tool_calls and not response.opaque and response.text.isascii():
         return response
     calls = tuple(_own(frame, n, call) for n, call in enumerate(response.tool_calls))

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from retinue.kernel.data import as_text, plain
 from retinue.kernel.errors import StateError
@@ -47,12 +48,12 @@ def as_reply(result: Any, agent: str) -> Reply:
 
 def store(frame: Frame, reply: Reply) -> Reply:
     """`reply` as a record holds it. Where its types came from is noted on `frame`."""
-    text, output, agent = plain(reply.text), reply.output, frame.place.agent
+    text, output = plain(reply.text), reply.output
     if type(text) is not str:
         raise StateError(f"A reply's text must be a str. Give {text!r:.60} as its output.")
     if output is reply.text:
-        return reply.replace(text=text, output=None)
-    data = _data(output, reply.agent)
+        return replace(reply, text=text, output=None)
+    data, agent = _data(output, reply.agent), frame.place.agent
     if agent.output_schema is not None and reply.agent == agent.name and type(output) is not str:
         _parsers[schema := _name_of(agent.output_schema)] = agent.parse_output
         frame.types = [agent.name, schema, text]
@@ -65,7 +66,7 @@ def load(done: Done, agents: Mapping[str, BaseAgent], typed: Typed) -> Reply:
     """The reply in `done`, with a fresh output."""
     reply = done.result if type(done.result) is Reply else msgspec.convert(done.result, Reply)
     if reply.output is None and done.types is None:
-        return reply.replace(output=reply.text)
+        return replace(reply, output=reply.text)
     data = reply.text if reply.output is None else plain(reply.output)
     return reply.replace(output=_restore(data, done.types, agents, typed))
 

@@ -29,8 +29,8 @@ class Write(NamedTuple):
 Effect = Write | Message | int
 
 
-class Base(Value, frozen=True, tag_field="is"):
-    pass
+class Base(Value, frozen=True, tag_field="is", gc=False):
+    """Records hold plain data, which has no cycles. So the collector need not go over them."""
 
 
 class Seed(Base, frozen=True, tag="seed"):
@@ -121,7 +121,7 @@ class Done(Base, frozen=True, tag="done"):
     key: str
     what: str
     result: Any = None
-    effects: list[Effect] = []
+    effects: tuple[Effect, ...] = ()
     private: bool = False
     actions: Actions | None = None
     types: Any = None
@@ -146,7 +146,7 @@ class Requested(Base, frozen=True, tag="request"):
     model: str | None = None
     base: int = 0
     keep: int = 0
-    messages: list[Message] = []
+    messages: tuple[Message, ...] = ()
     rendered: bool = False
     instruction: str | None = None
     tools: list[ToolSpec | int] | None = None

@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
 
 from retinue.kernel.history import render
 from retinue.kernel.messages import Message, ModelRequest, ToolSpec, Usage
 from retinue.kernel.records import Requested
 
 
-class Sent(NamedTuple):
+class Sent(Struct, gc=False):
     """A stored request made whole. Its messages are as stored, rendered or not."""
 
     number: int
     model: str
-    request: ModelRequest
+    instruction: str
+    messages: list[Message]
+    tools: Sequence[ToolSpec]
+    output_schema: dict[str, Any] | None
+
+    @property
+    def request(self) -> ModelRequest:
+        return ModelRequest(
+            instruction=self.instruction,
+            messages=self.messages,
+            tools=list(self.tools),
+            output_schema=self.output_schema,
+        )
 
 
-NOTHING = Sent(0, "", ModelRequest(messages=[], tools=[]))
+NOTHING = Sent(0, "", "", [], (), None)
 
 
 class Requests:
@@ -33,47 +48,51 @@ class Requests:
     def record(
         self, key: str, agent: str, model: str, request: ModelRequest, usage: Usage, rendered: bool
     ) -> Requested:
-        """The shortest record of `request`."""
-        messages, tools = list(request.messages), list(request.tools)
-        base, keep = 0, 0
-        for sent in self._bases(key, agent):
-            shared = _shared(sent.request.messages, messages)  # type: ignore[arg-type]
-            if shared > keep:
-                base, keep = sent.number, shared
-        _, last_model, last = self.by_agent.get(agent, NOTHING)
-        schema = request.output_schema
+        """Add `request`, whose list of messages is kept, and return its shortest record."""
+        call, last = key.rpartition(".")[0], self.by_agent.get(agent, NOTHING)
+        messages: list[Message] = request.messages  # type: ignore[assignment]
+        instruction, tools, schema = request.instruction, request.tools, request.output_schema
+        base = keep = 0
+        if len(messages) > 1:  # One message is no longer than a reference to it.
+            for sent in self.by_call.get(call, last), self.latest:
+                if len(sent.messages) > keep < (shared := _shared(sent.messages, messages)):
+                    base, keep = sent.number, shared
+        listed = None
+        if tools is not last.tools and (tools := tuple(tools)) != last.tools:
+            listed = [self._place(tool) for tool in tools]
+            for tool in listed:
+                self._tool(tool)
+        sent = Sent(self.latest.number + 1, model, instruction, messages, tools, schema)
+        self.latest = self.by_agent[agent] = self.by_call[call] = sent
         return Requested(
             key,
             agent,
             usage,
-            None if model == last_model else model,
+            None if model == last.model else model,
             base,
             keep,
-            messages[keep:],
+            tuple(messages[keep:]),
             rendered,
-            None if request.instruction == last.instruction else request.instruction,
-            None if tools == last.tools else [self._place(tool) for tool in tools],
+            None if instruction == last.instruction else instruction,
+            listed,
             None if schema == last.output_schema else schema or {},
         )
 
     def add(self, record: Requested) -> None:
-        _, model, last = self.by_agent.get(record.agent, NOTHING)
-        messages = record.messages
+        """Add a request that was read back."""
+        call, last = record.key.rpartition(".")[0], self.by_agent.get(record.agent, NOTHING)
+        messages = list(record.messages)
         if record.keep:
-            bases = {sent.number: sent for sent in self._bases(record.key, record.agent)}
-            messages = [*bases[record.base].request.messages[: record.keep], *messages]
-        schema = last.output_schema if record.output_schema is None else record.output_schema
-        request = ModelRequest(
-            instruction=last.instruction if record.instruction is None else record.instruction,
-            messages=messages,
-            tools=last.tools if record.tools is None else [self._tool(t) for t in record.tools],
-            output_schema=schema or None,
+            bases = {sent.number: sent for sent in (self.by_call.get(call, last), self.latest)}
+            messages = [*bases[record.base].messages[: record.keep], *messages]
+        self.latest = self.by_agent[record.agent] = self.by_call[call] = Sent(
+            self.latest.number + 1,
+            last.model if record.model is None else record.model,
+            last.instruction if record.instruction is None else record.instruction,
+            messages,
+            last.tools if record.tools is None else tuple(map(self._tool, record.tools)),
+            last.output_schema if record.output_schema is None else record.output_schema or None,
         )
-        sent = Sent(
-            self.latest.number + 1, model if record.model is None else record.model, request
-        )
-        self.latest = self.by_agent[record.agent] = sent
-        self.by_call[record.key.rpartition(".")[0]] = sent
 
     def rebuild(self, record: Requested) -> ModelRequest:
         """What the model was sent, for the record that was added last."""
@@ -81,10 +100,6 @@ class Requests:
         if record.rendered:
             return request
         return request.replace(messages=render(record.agent, request.messages))
-
-    def _bases(self, key: str, agent: str) -> tuple[Sent, ...]:
-        own = self.by_call.get(key.rpartition(".")[0]) or self.by_agent.get(agent, NOTHING)
-        return (own,) if own is self.latest else (own, self.latest)
 
     def _place(self, tool: ToolSpec) -> ToolSpec | int:
         return next((n for n in self.places.get(tool.name, ()) if self.tools[n] == tool), tool)

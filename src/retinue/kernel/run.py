@@ -6,11 +6,12 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable
+from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
 from retinue.kernel.errors import Halt, RetinueError, StoreError
-from retinue.kernel.events import Event, Warned
+from retinue.kernel.events import Event, EventLog, Warned
 from retinue.kernel.filters import Hooks
 from retinue.kernel.journal import Journal
 from retinue.kernel.limits import Limits
@@ -19,8 +20,11 @@ from retinue.kernel.records import Record
 
 if TYPE_CHECKING:
     from retinue.kernel.agent import BaseAgent
+    from retinue.kernel.frame import Frame
     from retinue.kernel.model import Model, ModelChoice
     from retinue.kernel.rules import Rule
+
+STRIDE = 256
 
 logger = logging.getLogger("retinue")
 
@@ -34,9 +38,10 @@ class Writer(Protocol):
     journal: Journal
     session_id: str
     user_id: str
+    durable: bool  # If not, a record is stored as soon as it is made.
 
-    def append(self, record: Record) -> None:
-        """Add `record` to `journal` now, and to the store with the next commit."""
+    def record(self, record: Record) -> None:
+        """Add `record` to the running turn now, and to the store with the next commit."""
 
     async def commit(self, *, sync: bool = False) -> None:
         """Store all that was appended. With `sync` it survives a power cut as well."""
@@ -62,21 +67,22 @@ class Run:
     def __init__(
         self, setup: Setup, writer: Writer, deps: Any, listener: Callable[[Event], None] | None
     ) -> None:
-        assert writer.journal.turn is not None
+        turn = writer.journal.turn
+        assert turn is not None
         self.setup = setup
         self.writer = writer
-        self.append = writer.append
-        self.turn = writer.journal.turn
-        self.limits = setup.limits
-        if self.turn.limits:
-            self.limits = Limits(**vars(setup.limits) | self.turn.limits)
+        self.append = writer.record
+        self.durable = writer.durable
+        self.journal = writer.journal
+        self.turn = turn
+        self.limits = Limits(**vars(setup.limits) | turn.limits) if turn.limits else setup.limits
         self.hooks = setup.hooks_now()
         self.deps = deps
         self.listener = listener
-        self.events: list[Event] = []
-        self.resumed = bool(self.turn.seen)
-        self.model_calls = self.turn.usage.requests  # Unlike usage, it counts calls under way.
-        self.frames = 0
+        self.log = EventLog()
+        self.resumed = bool(turn.seen)
+        self.model_calls = turn.usage.requests  # Unlike usage, it counts calls under way.
+        self.stride = 0 if listener else STRIDE  # Frames left before others get a turn.
         self.agents = setup.agents  # And those made during the run, once they are called.
         self.typed: dict[int, tuple[Any, Any]] = {}  # id(output): (output, its origin)
         self.tool_rules: dict[str, list[Rule]] = {}  # By the key of the call to their tool.
@@ -86,15 +92,25 @@ class Run:
         self.stop: Halt | None = None
         self.listings: dict[str, str] = {}  # Recorded ones, by toolset: a system test fills it.
         self.warned: set[tuple[str, str]] = set()
-        self.began = monotonic() - self.turn.seconds
+        self.began = monotonic() - turn.seconds
+        self.epoch = int(self.began * 1000)
+        self.deadline = None if self.limits.seconds is None else self.began + self.limits.seconds
+        self.max_depth = inf if self.limits.depth is None else self.limits.depth
+        self.max_calls = inf if self.limits.calls is None else self.limits.calls
+        self.max_model_calls = inf if self.limits.model_calls is None else self.limits.model_calls
+        self.metered = self.limits.tokens is not None or self.limits.cost is not None
         self.loop = asyncio.get_running_loop()
         self.thread = threading.get_ident()
         for observe in observers:
             observe(self)
 
-    def now(self) -> int:
-        """Milliseconds of running time, over all resumes."""
-        return int((monotonic() - self.began) * 1000)
+    @property
+    def events(self) -> list[Event]:
+        return self.log.read()
+
+    async def breathe(self) -> None:
+        self.stride = 0 if self.listener else STRIDE
+        await asyncio.sleep(0)
 
     def halt(self, error: RetinueError) -> Halt:
         """Let no more work start anywhere in the tree. The first reason given stands."""
@@ -107,17 +123,15 @@ class Run:
         except StoreError as error:
             raise self.halt(error) from None
 
-    def publish(self, event: Event) -> None:
+    def publish(self, frame: Frame, event: Event) -> None:
+        """Emit an event that may come from any thread, or be a warning."""
         if threading.get_ident() != self.thread:
             if not self.loop.is_closed():
-                self.loop.call_soon_threadsafe(self.publish, event)
+                self.loop.call_soon_threadsafe(self.publish, frame, event)
             return
         if type(event) is Warned:
-            if (event.agent, event.text) in self.warned:
+            if (about := (frame.place.agent.name, event.text)) in self.warned:
                 return
-            self.warned.add((event.agent, event.text))
-            logger.warning("%s: %s", event.agent, event.text)
-        event.seq = len(self.events)
-        self.events.append(event)
-        if self.listener is not None:
-            self.listener(event)
+            self.warned.add(about)
+            logger.warning("%s: %s", *about)
+        frame.emit(event)

@@ -29,10 +29,10 @@ class Scope:
 
     def apply(self, write: Write) -> None:
         key, value, how = write
-        if how == "delete":
-            self.values.pop(key, None)
-        elif how == "set":
+        if how == "set":
             self.values[key] = value
+        elif how == "delete":
+            self.values.pop(key, None)
         elif key not in self.reducers:
             pass  # The parallel that owns the reducer has recorded the folded value.
         elif key in self.values:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from retinue.kernel.data import plain
 from retinue.kernel.errors import StateError
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from retinue.kernel.frame import Frame
 
 
-def checked(key: object, value: Any) -> Write:
+def checked(key: object, value: Any, how: Literal["set", "update"] = "set") -> Write:
     """The write of `value` in its JSON form, or a `StateError` that names the key."""
     if not isinstance(key, str):
         raise StateError(f"State keys are text, and {key!r} is not.")
     try:
-        return Write(plain(key), plain(value))
+        return Write(plain(key), plain(value), how)
     except StateError as error:
         raise StateError(
             f"State key {key!r} cannot be stored: {error.message}. "
@@ -34,15 +34,21 @@ class State(MutableMapping[str, Any]):
     at the context's next verb or at its end.
     """
 
-    __slots__ = ("_frame", "_lent")
+    __slots__ = ("_frame",)
 
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
-        self._lent: dict[str, tuple[Any, Any]] = {}  # key: (the copy, the value that it copies)
+
+    @property
+    def _lent(self) -> dict[str, tuple[Any, Any]]:
+        """By key, the copy that was handed out and the value that it copies."""
+        if self._frame.lent is None:
+            self._frame.lent = {}
+        return self._frame.lent
 
     def __getitem__(self, key: str) -> Any:
         value = self._frame.scope.values[key]
-        if not isinstance(value, list | dict):
+        if not isinstance(value, (list, dict)):
             return value
         if key in self._lent:
             copy, original = self._lent[key]
@@ -74,6 +80,9 @@ class State(MutableMapping[str, Any]):
 
     def __contains__(self, key: object) -> bool:
         return key in self._frame.scope.values
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self._frame.scope.values else default
 
     def __iter__(self) -> Iterator[str]:
         return iter([key for key in self._frame.scope.values if not key.startswith(HIDDEN)])

@@ -16,6 +16,7 @@ from retinue.kernel.events import Waiting
 from retinue.kernel.frame import Frame
 from retinue.kernel.pending import Answer, Decision, Deny, Pending
 from retinue.kernel.records import Asked, Attempt, key_order
+from retinue.kernel.state import State
 from retinue.kernel.threads import invoke
 
 
@@ -25,7 +26,7 @@ async def step(
     if not (isinstance(name, str) and callable(fn)):
         raise UsageError("A step takes a name, a function and its arguments: step('pay', pay, 5).")
 
-    async def work(frame: Frame) -> Any:
+    async def work(frame: Frame, args: tuple[Any, ...]) -> Any:
         # `fn` works through its caller's context, but what it does there is this step's doing.
         effects, caller.effects = caller.effects, frame.effects
         actions = caller.actions and structs.replace(caller.actions)
@@ -36,8 +37,7 @@ async def step(
             if caller.actions and caller.actions != actions:
                 frame.actions = structs.replace(caller.actions)
             try:
-                if caller.state is not None:
-                    frame.edited = caller.state.flush()
+                frame.edited = State(caller).flush()
             finally:
                 caller.effects = effects
         try:
@@ -47,15 +47,15 @@ async def step(
 
     caller.begin_verb()
     try:
-        frame = caller.child()
-        frame.expect(f"step {clean(name)} #{digest([_argument(arg) for arg in args])}")
+        what = f"step {clean(name)} #{digest([_argument(arg) for arg in args])}"
+        frame = caller.child(what, caller.place)
         if (done := caller.run.turn.done.get(frame.key)) and done.actions:  # Even if it failed.
             caller.actions = structs.replace(done.actions)
         try:
-            return plain((await frame.perform(work)).result)
+            return plain((await frame.perform(work, args)).result)
         finally:
-            if done and caller.state is not None:
-                caller.state.refresh(done.edited)
+            if done:
+                State(caller).refresh(done.edited)
     finally:
         caller.end_verb()
 
@@ -72,14 +72,13 @@ async def ask(caller: Frame, question: str) -> Any:
         raise UsageError(f"A question is text, not {type(question).__name__}.")
     question = clean(question)
 
-    async def work(frame: Frame) -> Any:
+    async def work(frame: Frame, question: str) -> Any:
         return _outcome(frame, await _decide(frame, _pending(frame, "question", question)))
 
     caller.begin_verb()
     try:
-        frame = caller.child()
-        frame.expect(f"ask #{digest(question)}")
-        return plain((await frame.perform(work)).result)
+        frame = caller.child(f"ask #{digest(question)}", caller.place)
+        return plain((await frame.perform(work, question)).result)
     finally:
         caller.end_verb()
 
@@ -109,7 +108,7 @@ async def guard(
         decision = await _decide(frame, _pending(frame, "in_doubt", prompt, name, arguments))
         if isinstance(decision, Answer | Deny):
             return _outcome(frame, decision)
-    if doubt := turn.doubt(frame.key):
+    if doubt := turn.attempts and turn.doubt(frame.key):
         decision = await _decide(frame, doubt)
         if isinstance(decision, Answer | Deny):
             return _outcome(frame, decision)
@@ -121,7 +120,8 @@ async def guard(
             frame.parent if arguments is None else frame
         ).idempotency_key
         run.append(Attempt(frame.key, frame.what, frame.place.path, clean(name), arguments, key))
-        await run.commit(sync=True)
+        if run.durable:
+            await run.commit(sync=True)
     return await _attempt(frame, work, name, timeout)
 
 

@@ -19,6 +19,7 @@ from retinue.kernel.history import INTERRUPTED
 from retinue.kernel.media import split_media
 from retinue.kernel.messages import Actions, Message, ToolCall, ToolSpec, Value
 from retinue.kernel.rules import judge, rules_in
+from retinue.kernel.state import State
 from retinue.kernel.steps import guard
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ def identifier(name: str) -> str:
     return f"{words if words[:1].isalpha() else 'tool_' + words}"[:55] + "_" + digest(name, 4)
 
 
-class ToolResult(Value, frozen=True):
+class ToolResult(Value, frozen=True, gc=False):
     """How a call ended. `output` is kept only if it is to be the agent's reply."""
 
     output: Any = None
@@ -116,18 +117,18 @@ async def tool_step(
     caller = ctx._frame
     caller.begin_verb()
     try:
-        frame = caller.child()
-        frame.expect(f"tool {call.name} #{digest(call.arguments)}")
-        done = await frame.perform(lambda frame: _answer(frame, tool, call, targets))
+        frame = caller.child(f"tool {call.name} #{digest(call.arguments)}", caller.place)
+        done = await frame.perform(_answer, (tool, call, targets))
     finally:
         caller.end_verb()
-    result = msgspec.convert(done.result, ToolResult)
+    result = done.result
+    if type(result) is not ToolResult:
+        result = msgspec.convert(result, ToolResult)
     return result if result.output is None else result.replace(output=plain(result.output))
 
 
-async def _answer(
-    frame: Frame, tool: BaseTool, call: ToolCall, targets: Collection[str]
-) -> ToolResult:
+async def _answer(frame: Frame, what: tuple[BaseTool, ToolCall, Collection[str]]) -> ToolResult:
+    tool, call, targets = what
     ctx, agent = InvocationContext(frame), frame.place.agent
     raised: list[Exception] = []
 
@@ -201,8 +202,8 @@ def _succeeded(
 ) -> tuple[Any, ToolResult]:
     try:
         output = plain(output, lenient=True)
-        if frame.state is not None:
-            frame.state.flush()
+        if frame.lent:
+            State(frame).flush()
     except StateError as error:
         raise ToolError(f"{tool.name} ran, but its result cannot be stored: {error}") from None
     actions = frame.actions or Actions()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
 from retinue.kernel.data import digest
-from retinue.kernel.messages import Message, Usage
+from retinue.kernel.messages import Message, Usage, total
 from retinue.kernel.pending import Decision, Pending
 from retinue.kernel.records import (
     Asked,
@@ -27,18 +26,20 @@ from retinue.kernel.records import (
     child_key,
     key_order,
 )
+from retinue.kernel.requests import Requests
 from retinue.kernel.scope import Scope
 
 
 class Turn:
     """The records of one run, over all its resumes, indexed for replay."""
 
-    def __init__(self, start: RunStart) -> None:
+    def __init__(self, start: RunStart, requests: Requests) -> None:
         self.start = start
+        self._requests = requests
         self.stop: RunStop | None = None
         self.limits: dict[str, Any] = {}  # Those that a resume changed.
         self.seconds = 0.0
-        self.usage = Usage()
+        self._usage, self._summed = Usage(), 0
         self.spent: list[tuple[str, str, Usage]] = []  # agent, model, usage
         self.seen: dict[str, str] = {}  # key: what
         self.done: dict[str, Done] = {}
@@ -48,21 +49,20 @@ class Turn:
         self.decisions: dict[str, Decision] = {}
         self.transfers: dict[str, Transferred] = {}
         self.loose: dict[str, Write] = {}  # What unfinished agents had written at past stops.
-        self.trail: deque[str] = deque(maxlen=64)  # Who asked a model last, to show a loop.
 
     def add(self, record: Record) -> None:
         if type(record) is Done:
             self.done[record.key] = record
             self.seen[record.key] = record.what
-            for effect in record.effects if self.loose else ():
-                if isinstance(effect, Write) and effect.how != "update":
-                    self.loose.pop(effect.key, None)
+            if self.loose:
+                for effect in record.effects:
+                    if isinstance(effect, Write) and effect.how != "update":
+                        self.loose.pop(effect.key, None)
         elif type(record) is Called:
             self.called[record.key] = record
             self.seen[record.key] = record.what
         elif type(record) is Requested:
-            self.usage += record.usage
-            self.trail.append(record.agent)
+            self.spent.append((record.agent, self._requests.latest.model, record.usage))
         elif type(record) is Attempt:
             self.attempts.setdefault(record.key, []).append(record)
             self.seen[record.key] = record.what
@@ -80,13 +80,25 @@ class Turn:
             self.loose.update((e.key, e) for e in record.effects if isinstance(e, Write))
 
     @property
+    def usage(self) -> Usage:
+        if self._summed < len(self.spent):
+            self._usage = total([self._usage, *[u for _, _, u in self.spent[self._summed :]]])
+            self._summed = len(self.spent)
+        return self._usage
+
+    @property
+    def trail(self) -> list[str]:
+        """Who asked a model last, to show a loop."""
+        return [agent for agent, _, _ in self.spent[-64:]]
+
+    @property
     def status(self) -> Status:
         """How the run stopped. It stays "running" if its process died."""
         return self.stop.status if self.stop else "running"
 
     @property
     def over(self) -> bool:
-        return self.status in ("ok", "cancelled")
+        return self.stop is not None and self.stop.status in ("ok", "cancelled")
 
     def pending_id(self, key: str, slot: str) -> str:
         return digest([self.start.run_id, key, slot])

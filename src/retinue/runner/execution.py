@@ -46,11 +46,13 @@ class Execution:
         self._begun: asyncio.Future[tuple[str, str]] | None = None
 
     def start(self, listener: Callable[[Event], None] | None = None) -> None:
-        self.task = asyncio.create_task(self._main(listener))
+        self._loop = loop = asyncio.get_running_loop()
+        self._ended = loop.create_future()
+        self.task = loop.create_task(self._main(listener))
 
     async def wait(self) -> RunResult:
         try:
-            await asyncio.wait([self.task])
+            await self._ended
         except asyncio.CancelledError:
             await self.interrupt()
             raise
@@ -89,14 +91,13 @@ class Execution:
             if self._cancellable:
                 self.task.cancel()
 
+    def _on_cancel(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            error = RunCancelled("The run was cancelled.")
+            self._loop.call_soon_threadsafe(self._stop, "cancelled", error)
+
     async def _main(self, listener: Callable[[Event], None] | None) -> RunResult:
-        loop, service = asyncio.get_running_loop(), self._runner.session_service
-
-        def on_cancel() -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                error = RunCancelled("The run was cancelled.")
-                loop.call_soon_threadsafe(self._stop, "cancelled", error)
-
+        service, on_cancel = self._runner.session_service, self._on_cancel
         try:
             if self._stopped:
                 raise self._stopped[1]
@@ -121,24 +122,29 @@ class Execution:
             raise self._stopped[1] from None
         finally:
             self._cancellable = False
+            if not self._ended.done():
+                self._ended.set_result(None)
 
     async def _drive(self, run: Run, hold: Hold) -> RunResult:
         if run.turn.over:
             return _result(run, hold, "ok")
         agent, journal = self._runner.agent, hold.journal
-        place = Place((agent,), (), run.turn.start.message, 0, run.setup.model, False)
-        root = Frame(run, None, "", place, Scope(journal.values.copy()), journal.messages.copy())
+        place = Place(agent, (agent,), (), journal.messages[-1], 0, run.setup.model)
+        scope, messages = Scope(journal.values.copy()), journal.messages.copy()
+        root = Frame(run, None, "", "", place, scope, messages, self.task)  # type: ignore[arg-type]
+        root.parent = root
         status, error = await self._walk(run, root)
         run.halt(RunCancelled("The run has ended."))
-        seconds = round(monotonic() - run.began, 3)
+        del root.parent  # A cycle would keep the whole run until the collector came.
+        seconds = int((monotonic() - run.began) * 1000) / 1000
         if status == "ok":
             hold.append(RunStop(status, seconds, root.effects))
         else:
             own = journal.unrecorded(root.scope)
             reason = clean(str(error or ""))
             hold.append(RunStop(status, seconds, [*own], reason))
-        if run.turn.over:
-            hold.publish = published(run.turn.start.writes + root.scope.changes, root.scope.values)
+        if run.turn.over and (writes := run.turn.start.writes + root.scope.changes):
+            hold.publish = published(writes, root.scope.values)
         try:
             await hold.commit()
         except StoreError as failure:
@@ -183,5 +189,5 @@ class Execution:
 def _result(run: Run, hold: Hold, status: str, root: Frame | None = None) -> RunResult:
     outcome = (root.scope, root.messages) if root and status == "ok" else None
     result = result_of(hold.journal, hold.session_id, status, run.agents, outcome)
-    result.events = run.events
+    result._log = run.log
     return result

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from retinue.kernel import outputs
 from retinue.kernel.agent import BaseAgent
 from retinue.kernel.data import plain
-from retinue.kernel.events import Event
+from retinue.kernel.events import Event, EventLog
 from retinue.kernel.history import detached
 from retinue.kernel.journal import Journal
 from retinue.kernel.messages import Message, Reply, Usage
@@ -34,11 +34,15 @@ class RunResult(Struct, kw_only=True):
     messages: list[Message]
     pending: list[Pending]
     usage: Usage
-    events: list[Event]
     session_id: str
     run_id: str
     error: str | None = None
     _spent: Sequence[tuple[str, str, Usage]] = ()
+    _log: EventLog = field(default_factory=EventLog)
+
+    @property
+    def events(self) -> list[Event]:
+        return self._log.read()
 
     @property
     def usage_by_agent(self) -> dict[str, Usage]:
@@ -71,16 +75,15 @@ def result_of(
     assert turn is not None
     scope, messages = outcome or journal.outcome()
     if turn.stop and status == "ok":
-        last = max(effect for effect in turn.stop.effects if isinstance(effect, int))
+        last = max([effect for effect in turn.stop.effects if type(effect) is int])
         reply = outputs.load(turn.done[str(last)], agents, {})
-    state = visible(scope.values)
-    if turn.over:
+    state, pending = visible(scope.values) if scope.values else {}, []
+    if not turn.over:
+        for item in turn.pending():
+            if status != "running" or item.kind != "in_doubt":  # Under way, it is not in doubt.
+                pending.append(item.replace(arguments=plain(item.arguments)))
+    elif state:
         state = {key: value for key, value in state.items() if not key.startswith("temp:")}
-    pending = [
-        item.replace(arguments=plain(item.arguments))
-        for item in turn.pending()
-        if status != "running" or item.kind != "in_doubt"
-    ]
     return RunResult(
         status=status,
         text=reply.text,
@@ -90,7 +93,6 @@ def result_of(
         messages=detached(messages),
         pending=pending,
         usage=turn.usage,
-        events=[],
         session_id=session_id,
         run_id=turn.start.run_id,
         error=(turn.stop and turn.stop.error) or None,

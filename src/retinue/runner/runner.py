@@ -250,17 +250,19 @@ class Runner:
         media: Iterable[Media | str | os.PathLike[str]] = (),
         **unknown: Any,
     ) -> Execution:
-        _refuse(unknown, RunOptions)
+        if unknown:
+            _refuse(unknown, RunOptions)
         if not isinstance(message, str):
             raise UsageError(
                 f"A message is text, not {type(message).__name__}. Pass data as state."
             )
-        session_id = new_id() if session_id is None else session_id
-        find = partial(
-            self.session_service.require, self.app_name, user_id, session_id, create=True
-        )
+        service = self.session_service
+        if session_id is None:
+            find = partial(service.start, self.app_name, user_id)
+        else:
+            find = partial(service.require, self.app_name, user_id, session_id, create=True)
         run_id = new_id() if run_id is None else check_name("run_id", run_id)
-        writes, attached = state_writes(state), as_media(media)
+        writes, attached = state_writes(state), as_media(media) if media != () else ()
         start = RunStart(run_id, clean(message), 0, [], writes, attached, self.agent.name)
         return Execution(self, find, partial(turns.begin, start=start), deps)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from retinue.kernel.data import clean, plain
 from retinue.kernel.errors import (
     RunCancelled,
@@ -42,10 +44,12 @@ async def begin(hold: Hold, start: RunStart) -> None:
             )
         hold.publish = hold.reading.unpublished()
     shared = await hold.store.shared(hold.lease.header.app_name, hold.user_id)
-    values = hold.journal.outcome()[0].values if turn else {}
-    known = {key: value for key, value in values.items() if key.startswith(SHARED)}
-    news = difference(known, decoded({**shared, **hold.publish}))
-    hold.append(start.replace(time=round(time.time(), 3), shared=news))
+    news = []
+    if turn or shared:
+        values = hold.journal.outcome()[0].values if turn else {}
+        known = {key: value for key, value in values.items() if key.startswith(SHARED)}
+        news = difference(known, decoded({**shared, **hold.publish}))
+    hold.append(replace(start, time=_now(), shared=news))
     await hold.commit()
 
 
@@ -59,7 +63,7 @@ async def resume(hold: Hold, decisions: Mapping[str, Decision], limits: Limits |
             f"The run in session {hold.session_id!r} was cancelled, and what was pending is void. "
             "Send a new message."
         )
-    now = round(time.time(), 3)
+    now = _now()
     for record in [Decided(id, valid, now) for id, valid in _checked(turn, decisions).items()]:
         hold.append(record)
     if not turn.over:
@@ -69,7 +73,7 @@ async def resume(hold: Hold, decisions: Mapping[str, Decision], limits: Limits |
 
 async def deny_doubts(hold: Hold) -> None:
     """Close each step in doubt as interrupted, and run nothing."""
-    now = round(time.time(), 3)
+    now = _now()
     for item in hold.journal.turn.pending() if hold.journal.turn else ():
         if item.kind == "in_doubt":
             hold.append(Decided(item.id, Deny(), now))
@@ -86,6 +90,10 @@ async def cancel(hold: Hold, run_id: str) -> bool:
         hold.publish = hold.reading.unpublished()
         await hold.commit(sync=True)
     return turn.status == "cancelled"
+
+
+def _now() -> float:
+    return time.time_ns() // 1_000_000 / 1000
 
 
 def _checked(turn: Turn, decisions: Mapping[str, Decision]) -> dict[str, Decision]:

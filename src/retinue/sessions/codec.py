@@ -20,6 +20,8 @@ from retinue.kernel.scope import same
 MIN_SHARED = 24
 Name = str | tuple[bytes] | None
 
+_encode = msgspec.json.encode
+
 
 class Codec:
     """The rows of one session, which must pass through it in order."""
@@ -31,12 +33,12 @@ class Codec:
 
     def encode(self, record: Record) -> bytes:
         data = msgspec.to_builtins(record)
-        for writes, at in _writes(data):
-            key, value, _ = writes[at]
-            if added := _added(self._written.get(key), value):
-                writes[at] = key, added, 0
+        for effects, at in _writes(data):
+            key, value, _ = effects[at]
+            if type(value) is not str and (added := _added(self._written.get(key), value)):
+                effects[at] = key, added, 0
             self._written[key] = value
-        return msgspec.json.encode(self._pack(data))
+        return _encode(self._pack(data))
 
     def decode(self, row: bytes) -> Record:
         data = self._unpack(msgspec.json.decode(row))
@@ -50,17 +52,22 @@ class Codec:
         return msgspec.convert(data, Record)  # type: ignore[no-any-return]
 
     def _pack(self, value: Any) -> Any:
-        name = _name(value)
+        kind, name = type(value), _name(value)
         if name in self._places:
             return f"@{self._places[name]}"
-        packed = value
-        if type(value) is dict:
-            packed = {key: self._pack(item) for key, item in value.items()}
-        elif isinstance(value, list | tuple):
-            packed = [self._pack(item) for item in value]
-        elif type(value) is str and value[:1] == "@":
-            packed = "@" + value
-        self._remember(name, value)
+        if kind is dict:
+            packed = value.copy()
+            for key, item in value.items():
+                if type(item) is not str or len(item) >= MIN_SHARED or "@" in item:
+                    packed[key] = item if type(item) is int else self._pack(item)
+        elif kind is str:
+            packed = "@" + value if value[:1] == "@" else value
+        elif isinstance(value, (list, tuple)):
+            packed = [item if type(item) is int else self._pack(item) for item in value]
+        else:
+            return value
+        if name is not None:
+            self._remember(name, value)
         return packed
 
     def _unpack(self, value: Any) -> Any:
@@ -86,18 +93,20 @@ def _name(value: Any) -> Name:
     if type(value) is str:
         return value if len(value) >= MIN_SHARED else None
     if type(value) is dict and "role" in value:
-        return (msgspec.json.encode(value),)
+        return (_encode(value),)
     return None
 
 
 def _writes(data: dict[str, Any]) -> list[tuple[list[Any], int]]:
     """Where a record has writes that set a key: each as a list, and a place in it."""
-    return [
-        (data[field], at)
-        for field in ("shared", "writes", "effects")
-        for at, effect in enumerate(data.get(field, ()))
-        if isinstance(effect, list | tuple) and effect[2] in ("set", 0)
-    ]
+    found = []
+    for field in ("shared", "writes", "effects"):
+        if field in data:
+            data[field] = effects = list(data[field])
+            for at, effect in enumerate(effects):
+                if isinstance(effect, (list, tuple)) and effect[2] in ("set", 0):
+                    found.append((effects, at))
+    return found
 
 
 def _added(old: Any, new: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Coroutine, Hashable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -16,6 +15,7 @@ from retinue.sessions.reading import Reading
 from retinue.sessions.store import Batch, Lease, Store
 
 T = TypeVar("T")
+Ticket = asyncio.Future[None] | None
 
 
 class Hold:
@@ -32,19 +32,28 @@ class Hold:
         self.stored = reading.count
         self.error: StoreError | None = None
         self.flushing: asyncio.Task[None] | None = None
-        self._buffer: list[Record] = []
+        self.durable = not store.in_process
+        self._buffer: list[Record] = [] if self.durable else store.lend(lease)
         self._sync = False
 
     def append(self, record: Record) -> None:
+        """Add a record of any kind."""
         if self.error is None:
             self.reading.add(record)
+            self._buffer.append(record)
+
+    def record(self, record: Record) -> None:
+        """Add what the running turn did. Its requests are in the journal already."""
+        if self.error is None:
+            self.journal.turn.add(record)  # type: ignore[union-attr]
+            self.reading.count += 1
             self._buffer.append(record)
 
     async def commit(self, *, sync: bool = False) -> None:
         self._sync |= sync
         target = self.reading.count
         while self.stored < target and self.error is None:
-            if self.store.in_process:
+            if not self.durable:
                 await self._flush()
             else:
                 # A task of its own, so that cancelling a caller leaves no write half known.
@@ -55,15 +64,17 @@ class Hold:
             raise self.error
 
     async def _flush(self) -> None:
-        records, publish, sync = self._buffer, self.publish, self._sync
-        self._buffer, self.publish, self._sync = [], {}, False
+        count, publish, sync = self.reading.count, self.publish, self._sync
+        self.publish, self._sync = {}, False
         codec, turn = self.reading.codec, self.journal.turn
         assert turn is not None
         try:
-            rows = [codec.encode(record) for record in records] if codec else records
+            rows = []
+            if codec:
+                rows, self._buffer = list(map(codec.encode, self._buffer)), []
             batch = Batch(rows, turn.status, turn.start.run_id, time.time(), publish, sync)
             await self.store.append(self.lease, batch)
-            self.stored += len(records)
+            self.stored = count
         except StoreError as error:
             self.error = error
         except BaseException as error:
@@ -77,29 +88,27 @@ class Queues:
     """First come, first served among the writers in one process, whatever their loop."""
 
     def __init__(self) -> None:
-        self._queues: dict[Hashable, deque[asyncio.Future[None]]] = {}
+        self._queues: dict[Hashable, list[Ticket]] = {}
         self._lock = threading.Lock()
 
-    def join(self, key: Hashable) -> asyncio.Future[None]:
-        """A ticket, which is done once it is first."""
-        ticket = asyncio.get_running_loop().create_future()
+    def join(self, key: Hashable) -> Ticket:
+        """None if nobody is ahead. Else a future, which is done once that is so."""
         with self._lock:
-            queue = self._queues.setdefault(key, deque())
+            queue = self._queues.setdefault(key, [])
+            ticket = asyncio.get_running_loop().create_future() if queue else None
             queue.append(ticket)
-            if len(queue) == 1:
-                ticket.set_result(None)
         return ticket
 
-    def leave(self, key: Hashable, ticket: asyncio.Future[None]) -> None:
+    def leave(self, key: Hashable, ticket: Ticket) -> None:
         with self._lock:
             queue = self._queues[key]
             was_first = queue[0] is ticket
             queue.remove(ticket)
             if not queue:
                 del self._queues[key]
-            elif was_first:
+            elif was_first and (first := queue[0]):
                 with suppress(RuntimeError):  # Its loop has closed.
-                    queue[0].get_loop().call_soon_threadsafe(queue[0].set_result, None)
+                    first.get_loop().call_soon_threadsafe(first.set_result, None)
 
 
 async def finish(work: Callable[[], Coroutine[Any, Any, T]]) -> T:

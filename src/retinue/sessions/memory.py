@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from retinue.sessions.store import Batch, Header, Lease, Store, lost
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(Struct, gc=False):
     header: Header
     rows: list[Any]
     fence: int = 0
@@ -85,14 +86,19 @@ class MemoryStore(Store):
             entry.on_cancel = on_cancel
             return Lease(entry.header, entry.fence)
 
+    def lend(self, lease: Lease) -> list[Any]:
+        with self._lock:
+            return self._held(lease).rows
+
     async def append(self, lease: Lease, batch: Batch) -> None:
         with self._lock:
             entry = self._held(lease)
             entry.rows += batch.rows
-            entry.header = entry.header.replace(
-                status=batch.status, run_id=batch.run_id, last_update_time=batch.time
+            entry.header = replace(
+                entry.header, status=batch.status, run_id=batch.run_id, last_update_time=batch.time
             )
-            self._publish(lease.header, batch.publish)
+            if batch.publish:
+                self._publish(lease.header, batch.publish)
 
     async def release(self, lease: Lease) -> None:
         with self._lock:

@@ -214,6 +214,12 @@ class SessionService:
     async def close(self) -> None:
         await self.store.close()
 
+    async def start(self, app_name: str, user_id: str) -> Header:
+        """The header of a new session, with an id of our own."""
+        header = new_header(app_name, user_id, None)
+        await self.store.create(header, [], {})
+        return header
+
     async def require(
         self, app_name: str, user_id: str, session_id: str, *, create: bool = False
     ) -> Header:
@@ -316,17 +322,20 @@ def new_id() -> str:
 
 def new_header(app_name: str, user_id: str, session_id: str | None) -> Header:
     uid = new_id()
-    session_id = uid if session_id is None else session_id
-    _check_names(app_name, user_id, session_id)
+    check_name("app_name", app_name)
+    check_name("user_id", user_id)
+    session_id = uid if session_id is None else check_name("session_id", session_id)
     return Header(
         app_name=app_name, user_id=user_id, id=session_id, uid=uid, last_update_time=time.time()
     )
 
 
 def state_writes(state: Mapping[str, Any] | None) -> list[Write]:
-    if state is not None and not isinstance(state, Mapping):
+    if state is None:
+        return []
+    if not isinstance(state, Mapping):
         raise UsageError(f"state must be a dict, not {type(state).__name__}.")
-    return [checked(key, value) for key, value in (state or {}).items()]
+    return [checked(key, value) for key, value in state.items()]
 
 
 def _check_names(app_name: str, user_id: str, session_id: str) -> None:

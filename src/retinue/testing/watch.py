@@ -85,7 +85,6 @@ class Watch:
                 record = requests.record(
                     key, agent, sent.model, sent.request, usage, record.rendered
                 )
-                requests.add(record)
             elif isinstance(record, RunStart):
                 requests.by_call.clear()
             rows.append(codec.encode(record))

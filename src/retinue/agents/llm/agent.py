@@ -92,19 +92,21 @@ class LlmAgent(BaseAgent):
         system([self])
 
     async def run(self, ctx: InvocationContext) -> Reply | str:
-        targets = transfer_targets(
-            ctx, not self.disallow_transfer_to_parent, not self.disallow_transfer_to_peers
-        )
-        if self.toolsets:
-            listed = await list_tools(ctx, self.toolsets)
-            return await Activation(self, self._offer(targets, listed), ctx).run()
+        targets = self.sub_agents
+        if ctx.parent is not None:
+            to_parent = not self.disallow_transfer_to_parent
+            targets = transfer_targets(ctx, to_parent, not self.disallow_transfer_to_peers)
         # A description may come late, as a remote agent's does.
-        key = tuple((agent.name, agent.description) for agent in targets)
-        if (offer := self._offers.get(key)) is None:
+        key = tuple([(agent.name, agent.description) for agent in targets]) if targets else ()
+        if self.toolsets:
+            offer = self._offer(targets, await list_tools(ctx, self.toolsets))
+        elif (offer := self._offers.get(key)) is None:  # type: ignore[assignment]
             if len(self._offers) >= 64:  # Those for parents made per request must not pile up.
                 self._offers = {}
             offer = self._offers[key] = self._offer(targets)
-        return await Activation(self, offer, ctx).run()
+        start = 0 if self.include_previous_history else len(ctx.messages)
+        final = not self._schema and type(ctx.agent).run is LlmAgent.run
+        return await Activation(self, offer, ctx, start, final).run()
 
     def with_tools(self, tools: Tools) -> Self:
         """A copy that has `tools` as well."""

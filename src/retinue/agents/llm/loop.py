@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -14,7 +14,7 @@ from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import as_text, clean
 from retinue.kernel.errors import AgentError, ContextOverflow, ModelError, UsageError
 from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
-from retinue.kernel.model import model_step
+from retinue.kernel.model import model_step, question
 from retinue.kernel.tool import BadCall
 from retinue.tools.schema import Schema
 
@@ -25,7 +25,7 @@ FORGIVEN = 3  # Malformed replies in a row.
 FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
-class Offer(NamedTuple):
+class Offer(msgspec.Struct):
     """What an agent offers its model in one place in a system."""
 
     toolbox: Toolbox
@@ -34,29 +34,29 @@ class Offer(NamedTuple):
     on_output: str
 
 
-class Activation:
-    def __init__(self, agent: LlmAgent, offer: Offer, ctx: InvocationContext) -> None:
-        self.agent = agent
-        self.offer = offer
-        self.ctx = ctx
-        self.start = 0 if agent.include_previous_history else len(ctx.messages)
-        self.halvings = 0  # How often a request has been too long for the model.
-        self.can_halve = agent.history is not None
+class Activation(msgspec.Struct):
+    agent: LlmAgent
+    offer: Offer
+    ctx: InvocationContext
+    start: int  # How long the conversation was when it began.
+    final: bool  # Whether any answer in text ends the agent, with no user's code run after it.
+    halvings: int = 0  # How often a request has been too long for the model.
+    can_halve: bool = True
 
     async def run(self) -> Reply | str:
-        ctx, toolbox, strikes = self.ctx, self.offer.toolbox, 0
+        ctx, strikes = self.ctx, 0
         while True:
             # The last chance fails inside its step, so that a resume asks the model again.
             check = self._last_chance if strikes >= FORGIVEN else None
             try:
-                response = await model_step(ctx, self._request, check=check)
+                response = await model_step(ctx, self._request, check=check, final=self.final)
             except AgentError as error:
                 self._shorten(error)
                 continue
             try:
                 if not response.tool_calls:
                     return self._reply(response)
-                answered = await toolbox.answer(
+                answered = await self.offer.toolbox.answer(
                     ctx, response.tool_calls, self.agent.parallel_tool_calls
                 )
                 if (ending := self._ending(response, answered)) is not None:
@@ -72,7 +72,7 @@ class Activation:
         """Halve the history if `error` is an overflow and there is more to cut. Else fail."""
         if error.type_name != "ContextOverflow":
             raise error
-        if not self.can_halve:
+        if self.agent.history is None or not self.can_halve:
             fix = "Shorten the message, the instruction or the tools' results (max_result=)"
             if self.agent.history is None:
                 fix = "Give the agent history=Summary() or Window(20)"
@@ -82,7 +82,7 @@ class Activation:
         self.halvings += 1
 
     async def _request(self, ctx: InvocationContext) -> ModelRequest:
-        agent, (toolbox, guidance, schema, _) = self.agent, self.offer
+        agent, offer = self.agent, self.offer
         if isinstance(agent.instruction, str):
             instruction = template.fill(agent.instruction, ctx)
         else:
@@ -92,20 +92,21 @@ class Activation:
                 raise UsageError(f"An instruction function must return text, not {instruction!r}.")
         messages = ctx.messages
         if not agent.include_previous_history:
-            own = [message for message in messages[self.start :] if message.agent == agent.name]
-            asked = next(m for m in reversed(messages) if m.role == "user" and not m.agent)
-            messages = [asked, *own]
+            since, messages = messages[self.start :], [question(ctx)]
+            for message in since:
+                if message.agent == agent.name:
+                    messages.append(message)
         if agent.history is not None:
             messages, self.can_halve = await history.look(
                 agent.history, ctx, messages, self.halvings
             )
-        if guidance:
+        if guidance := offer.guidance:
             instruction = f"{instruction}\n\n{guidance}" if instruction else guidance
         return ModelRequest(
             instruction=instruction if instruction.isascii() else clean(instruction),
             messages=messages,
-            tools=toolbox.specs,
-            output_schema=schema.json if schema and not toolbox.tools else None,
+            tools=offer.toolbox.specs,
+            output_schema=offer.schema.json if offer.schema and not offer.toolbox.tools else None,
         )
 
     def _reply(self, response: ModelResponse) -> Reply | str:
