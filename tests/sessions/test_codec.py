@@ -45,7 +45,7 @@ def record(rng, state):
             Seed(writes),
             RunStart("id", rng.choice(TEXTS), 1.5, writes[:1], writes[1:]),
             Done("0.1", rng.choice(TEXTS), value(rng), tuple(effects)),
-            Requested("0.1", "agent", Usage(), messages=[message(rng)], instruction=TEXTS[-1]),
+            Requested("0.1", "agent", Usage(), messages=(message(rng),), instruction=TEXTS[-1]),
             RunStop("ok", 0.5, effects),
         ]
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import Struct
@@ -169,12 +170,11 @@ Event = (
 class EventLog(list[tuple[Event, "Place", str]]):
     """Events as they are emitted, with their place and key. Most are never read, so wait."""
 
-    _read: list[Event] | None = None
+    def __init__(self, read: Iterable[Event] = ()) -> None:
+        self._read = list(read)
 
     def read(self) -> list[Event]:
         """Every event so far, filled in."""
-        if self._read is None:
-            self._read = []
         read = self._read
         for event, place, key in self:
             event.agent, event.path, event.key = place.agent.name, place.path, key

@@ -186,7 +186,6 @@ def _refused(error: RetinueError) -> RunResult:
         messages=[],
         pending=pending,
         usage=Usage(),
-        events=[],
         session_id="",
         run_id="",
         error=str(error),

@@ -44,6 +44,10 @@ class RunResult(Struct, kw_only=True):
     def events(self) -> list[Event]:
         return self._log.read()
 
+    @events.setter
+    def events(self, events: list[Event]) -> None:
+        self._log = EventLog(events)
+
     @property
     def usage_by_agent(self) -> dict[str, Usage]:
         """What each agent's own model calls used."""
