@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from retinue.kernel.data import clean
 from retinue.kernel.errors import UsageError
 from retinue.kernel.filters import BaseFilter, Hooks, collect
 from retinue.kernel.messages import Reply
@@ -61,7 +62,7 @@ class BaseAgent(ABC):
         self.identity: object = object()  # Its variants share this, and so may share its name.
         self.description = description
         self.sub_agents = agents_in(sub_agents, f"sub_agents of {name!r}")
-        self.output_key = output_key
+        self.output_key = output_key and clean(output_key)
         self.filters = collect(filters, filters_name)
         self.hooks = Hooks.of(self.filters)
         if name in system(self.sub_agents):

@@ -54,7 +54,7 @@ async def parallel(
         ends: dict[str, Done | BaseException] = {}
         turn = parent.run.turn
         queue: Iterator[tuple[Frame, Plan]] = zip(frames, plans, strict=True)
-        if timed_out := turn.seen.get(child_key(parent.key, parent.count)) == TIMEOUT:
+        if timed_out := parent.run.replay.get(child_key(parent.key, parent.count)) == TIMEOUT:
             queue = (pair for pair in queue if pair[0].key in turn.done)
         try:
             await Crew(queue, ends, min(max_concurrency or len(frames), len(frames))).work()
@@ -84,8 +84,10 @@ class Plan(Struct):
 
 
 def _plan(parent: Frame, branch: Any, forgiving: bool) -> Plan:
+    if id(branch) in parent.run.setup.ids:
+        return Plan(branch.name, forgiving, branch)
     agent, message = branch if isinstance(branch, tuple) and len(branch) == 2 else (branch, None)
-    if hasattr(agent, "sub_agents") or isinstance(agent, BaseAgent | str):
+    if isinstance(agent, BaseAgent | str):
         agent = calls.find(parent, agent)
         return Plan(agent.name, forgiving, agent, message)
     if callable(branch):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from retinue.kernel import context, outputs
 from retinue.kernel.agent import BaseAgent, agents_in, system
-from retinue.kernel.data import clean, digest
+from retinue.kernel.data import clean, digest, plain
 from retinue.kernel.errors import Halt, UsageError, choices
 from retinue.kernel.events import AgentEnd, AgentStart, Transfer
 from retinue.kernel.filters import AgentRequest, through
@@ -14,14 +15,14 @@ from retinue.kernel.frame import Frame, Place
 from retinue.kernel.messages import Message, Reply
 from retinue.kernel.records import Called, Transferred, Write
 from retinue.kernel.scope import HIDDEN
-from retinue.kernel.state import checked
 
 Lineage = tuple[BaseAgent, ...]
 ACTIVE = HIDDEN + "active:"
 
 
 async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Reply:
-    run, head = caller.run, find(caller, agent)
+    run = caller.run
+    head: BaseAgent = agent if id(agent) in run.setup.ids else find(caller, agent)  # type: ignore[assignment]
     lineage: Lineage = (head,)
     if message is None:
         messages = caller.messages
@@ -40,7 +41,7 @@ async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Re
                 break
             lineage = _follow(lineage, reply.transfer)
         if lineage[-1] is not head and head.output_key and reply.text:
-            _keep(caller, head.output_key, reply)
+            _keep(caller, head.output_key, plain(reply.output))
         return reply.replace(said=False) if reply.said and message is not None else reply
     finally:
         caller.end_verb()
@@ -86,26 +87,25 @@ def _enter(caller: Frame, lineage: Lineage, message: str | None, messages: list[
 async def _activate(frame: Frame, agent: BaseAgent) -> Reply:
     run, place, branch = frame.run, frame.place, frame.parent.branch
     delegated = place.message.text if frame.private else None
-    if frame.key not in (called := run.turn.called):
-        if place.depth > run.max_depth or len(called) >= run.max_calls:
+    if frame.key not in run.replay:
+        if place.depth > run.max_depth or len(run.turn.called) >= run.max_calls:
             raise _exceeded(frame)
-        above = place.path[-len(place.lineage) : -1]
+        above = () if place.lineage[0] is agent else place.path[-len(place.lineage) : -1]
         run.append(Called(frame.key, frame.what, frame.private, delegated, above, branch))
     frame.emit(AgentStart(delegated, branch))
     start, ctx = len(frame.messages), context.InvocationContext(frame)
     try:
-        if hooks := run.hooks.agent + agent.hooks.agent:
+        if (run.filtered or agent.filters) and (hooks := run.hooks.agent + agent.hooks.agent):
             request = AgentRequest(agent, place.message.text)
-            reply = await through(
-                hooks, ctx, request, lambda r: _filtered(ctx, r), lambda r: _reply(frame, r)
-            )
+            work, tidy = partial(_filtered, ctx), partial(_reply, frame)
+            result = await through(hooks, ctx, request, work, tidy)
         else:
-            reply = outputs.as_reply(await agent.run(ctx), agent.name)
+            result = await agent.run(ctx)
             if place.lineage[0].next_turn == "last_agent":
                 take_conversation(frame)
         if frame.halt or frame.unsettled or frame.waiting or frame.lent:
             frame.settle()
-        reply = _conclude(frame, reply, start)
+        reply = _conclude(frame, agent, result, start)
     except BaseException as error:
         frame.emit(AgentEnd(status=_status(frame.halt or error)))
         raise
@@ -158,33 +158,41 @@ def take_conversation(frame: Frame) -> None:
         frame.write(Write(ACTIVE + head.name, name))
 
 
-def _conclude(frame: Frame, reply: Reply, start: int) -> Reply:
-    """Do with a reply what holds for every agent, and return its stored form."""
-    place, agent = frame.place, frame.place.agent
-    if (actions := frame.actions) or reply.escalated:
-        escalated = reply.escalated and not agent.catches_escalation
-        escalated = (escalated or bool(actions and actions.escalate)) and place.catching
-        transfer = reply.transfer or (actions.transfer_to_agent if actions else None)
-        reply = reply.replace(escalated=escalated, transfer=transfer)
-        frame.actions = None
-    stored = outputs.store(frame, reply)
-    if text := stored.text:
-        if not stored.said:
-            for said in reversed(frame.messages[start:]):
+def _conclude(frame: Frame, agent: BaseAgent, result: Any, start: int) -> Reply:
+    """Do with what an agent returned what holds for every agent, and return its stored form."""
+    if type(result) is str and frame.actions is None:
+        reply = Reply(result if result.isascii() else clean(result), None, agent.name)
+    else:
+        reply = outputs.store(frame, _acted(frame, outputs.as_reply(result, agent.name)))
+    if text := reply.text:
+        if not reply.said:
+            for said in frame.messages[start:][::-1]:
                 if said.text == text and said.role == "assistant":
                     break
             else:
-                frame.say(Message("assistant", text, stored.agent))
+                frame.say(Message("assistant", text, reply.agent))
         if agent.output_key:
-            _keep(frame, agent.output_key, reply)
+            _keep(frame, agent.output_key, text if reply.output is None else reply.output)
     if reply.transfer is not None:
-        _follow(place.lineage, reply.transfer)
+        _follow(frame.place.lineage, reply.transfer)
         note_transfer(frame, reply.transfer)
-    return stored
+    return reply
 
 
-def _keep(frame: Frame, key: str, reply: Reply) -> None:
-    frame.write(checked(key, reply.output, "update" if key in frame.scope.reducers else "set"))
+def _acted(frame: Frame, reply: Reply) -> Reply:
+    """`reply` with the agent's actions in it. An escalation that nobody catches is dropped."""
+    place, actions = frame.place, frame.actions
+    if not (actions or reply.escalated):
+        return reply
+    escalated = reply.escalated and not place.agent.catches_escalation
+    escalated = (escalated or bool(actions and actions.escalate)) and place.catching
+    transfer = reply.transfer or (actions.transfer_to_agent if actions else None)
+    frame.actions = None
+    return reply.replace(escalated=escalated, transfer=transfer)
+
+
+def _keep(frame: Frame, key: str, value: Any) -> None:
+    frame.write(Write(key, value, "update" if key in frame.scope.reducers else "set"))
 
 
 def note_transfer(frame: Frame, target: str) -> None:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
 from retinue.kernel.messages import ToolCall, Usage
 from retinue.kernel.pending import Pending
 
-if TYPE_CHECKING:
-    from retinue.kernel.frame import Place
 
-
-class BaseEvent(Struct, kw_only=True, tag_field="kind"):
+class BaseEvent(Struct, kw_only=True, tag_field="kind", gc=False):
     """The fields that `ctx.emit` fills in.
 
     `path` holds the agents' names from the root down. `key` is the place in the call tree, such
@@ -167,8 +164,8 @@ Event = (
 )
 
 
-class EventLog(list[tuple[Event, "Place", str]]):
-    """Events as they are emitted, with their place and key. Most are never read, so wait."""
+class EventLog(list[Any]):
+    """Each event as it is emitted, then its path and its key. Most are never read."""
 
     def __init__(self, read: Iterable[Event] = ()) -> None:
         self._read = list(read)
@@ -176,9 +173,9 @@ class EventLog(list[tuple[Event, "Place", str]]):
     def read(self) -> list[Event]:
         """Every event so far, filled in."""
         read = self._read
-        for event, place, key in self:
-            event.agent, event.path, event.key = place.agent.name, place.path, key
-            event.seq = len(read)
+        for at in range(0, len(self), 3):
+            event, path, event.key = self[at : at + 3]
+            event.agent, event.path, event.seq = path[-1], path, len(read)
             read.append(event)
         self.clear()
         return read

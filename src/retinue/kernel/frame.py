@@ -79,7 +79,7 @@ class Frame(Struct, eq=False):
         self.effects.append(number)
         key = f"{self.key}.{number}" if self.key else f"{number}"
         frame = Frame(run, self, key, what, place, self.scope, self.messages, self.verb_task)
-        if run.resumed and (recorded := run.turn.seen.get(key, what)) != what:
+        if run.replay and (recorded := run.replay.get(key, what)) != what:
             raise frame.mismatch(recorded, what)
         return frame
 
@@ -97,7 +97,7 @@ class Frame(Struct, eq=False):
 
     def emit(self, event: Event) -> None:
         run = self.run
-        run.log.append((event, self.place, self.key))
+        run.log.extend((event, self.place.path, self.key))
         if run.listener is not None:
             run.listener(run.events[-1])
 
@@ -144,7 +144,7 @@ class Frame(Struct, eq=False):
     async def perform(self, work: Callable[[Frame, T], Awaitable[Any]], given: T) -> Done:
         """The record of this frame: from the journal if it is there, else by doing `work`."""
         run = self.run
-        if run.resumed and (done := run.turn.done.get(self.key)):
+        if run.replay and (done := run.turn.done.get(self.key)):
             return self._replay(done)
         self.began = monotonic_ns() // 1_000_000 - run.epoch
         try:
@@ -157,10 +157,10 @@ class Frame(Struct, eq=False):
                 raise UsageError("A verb was left running. Await each verb where it is used.")
             if self.halt or self.unsettled or self.waiting or self.lent:
                 self.settle()
-            if run.resumed and (left := run.turn.seen.get(child_key(self.key, self.count))):
+            if run.replay and (left := run.replay.get(child_key(self.key, self.count))):
                 raise self.mismatch(left, "nothing more")
             self.busy = ENDED
-            run.append(done := self._record(result))
+            run.append(done := self._record(result, None))
             if run.durable and not self.hurried:
                 await run.commit()
             if run.stop:
@@ -208,9 +208,9 @@ class Frame(Struct, eq=False):
 
         It replaces a result that a timeout overtook during its commit, which the parent never saw.
         """
-        self.parent.unsettled += (self._record(None).replace(failure=failure),)
+        self.parent.unsettled += (self._record(None, failure),)
 
-    def _record(self, result: Any) -> Done:
+    def _record(self, result: Any, failure: Failure | None) -> Done:
         return Done(
             self.key,
             self.what,
@@ -220,7 +220,7 @@ class Frame(Struct, eq=False):
             self.actions,
             self.types,
             self.edited,
-            None,
+            failure,
             self.began,
             monotonic_ns() // 1_000_000 - self.run.epoch,
         )

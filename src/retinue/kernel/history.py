@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from retinue.kernel.data import as_text, plain
+from msgspec.structs import replace
+
+from retinue.kernel.data import as_text, copied
 from retinue.kernel.media import Media
 from retinue.kernel.messages import Message, ToolCall
 
@@ -88,11 +90,11 @@ def _is_answer(message: Message, reader: str) -> bool:
 
 def detached(messages: Sequence[Message]) -> list[Message]:
     """`messages` for a user to keep. Changing a call's arguments then changes nothing stored."""
-    return [m.replace(tool_calls=copies(m.tool_calls)) if m.tool_calls else m for m in messages]
+    return [replace(m, tool_calls=copies(m.tool_calls)) if m.tool_calls else m for m in messages]
 
 
 def copies(calls: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
-    return tuple([call.replace(arguments=plain(call.arguments)) for call in calls])
+    return tuple([replace(call, arguments=copied(call.arguments)) for call in calls])
 
 
 def _interrupted(agent: str, call: ToolCall) -> Message:

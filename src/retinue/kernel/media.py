@@ -77,6 +77,6 @@ def split_media(result: Any) -> tuple[Any, tuple[Media, ...]]:
     """A tool's result with each `Media` that it is or lists replaced by its label, and those."""
     if isinstance(result, Media):
         return f"Attached: {result.label}", (result,)
-    if isinstance(result, list | tuple) and (media := [m for m in result if isinstance(m, Media)]):
+    if isinstance(result, (list, tuple)) and (media := [m for m in result if isinstance(m, Media)]):
         return [split_media(x)[0] if isinstance(x, Media) else x for x in result], tuple(media)
     return result, ()

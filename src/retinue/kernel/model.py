@@ -89,7 +89,7 @@ async def _ask(
     run, agent, ctx = frame.run, frame.place.agent, InvocationContext(frame)
     stored = await build(ctx)
     messages = run.journal.views.render(agent.name, stored.messages)
-    if run.hooks.model or agent.hooks.model:
+    if (run.filtered or agent.filters) and (run.hooks.model or agent.hooks.model):
         response = await _filtered(ctx, choice, stored, messages)
     else:
         response = await _generate(ctx, choice, replace(stored, messages=messages), stored, False)

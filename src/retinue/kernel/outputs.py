@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
-from retinue.kernel.data import as_text, plain
+from retinue.kernel.data import as_text, copied, plain
 from retinue.kernel.errors import StateError
 from retinue.kernel.messages import Reply
 
@@ -67,7 +67,7 @@ def load(done: Done, agents: Mapping[str, BaseAgent], typed: Typed) -> Reply:
     reply = done.result if type(done.result) is Reply else msgspec.convert(done.result, Reply)
     if reply.output is None and done.types is None:
         return replace(reply, output=reply.text)
-    data = reply.text if reply.output is None else plain(reply.output)
+    data = reply.text if reply.output is None else copied(reply.output)
     return reply.replace(output=_restore(data, done.types, agents, typed))
 
 

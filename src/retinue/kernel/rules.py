@@ -45,17 +45,16 @@ def check_rules(agents: Collection[BaseAgent], filters: Iterable[BaseFilter]) ->
 
 def binding(frame: Frame) -> list[Rule]:
     """The rules over `frame`, outermost first."""
-    frames = [frame]
-    while frames[-1].parent is not frames[-1]:
-        frames.append(frames[-1].parent)
-    run, place = frame.run, frames.pop().place
-    rules = list(run.setup.rules)
-    for inner in reversed(frames):
-        if inner.place is not place:
-            place = inner.place
-            rules += [rule for agent in place.lineage for rule in rules_in(agent.filters)]
-        rules += run.tool_rules.get(inner.key, ())
-    return rules
+    run, rules = frame.run, []
+    while (parent := frame.parent) is not frame:
+        if frame.key in run.tool_rules:
+            rules += run.tool_rules[frame.key][::-1]
+        if frame.place is not parent.place:
+            for agent in frame.place.lineage[::-1]:
+                if agent.filters:
+                    rules += rules_in(agent.filters)[::-1]
+        frame = parent
+    return run.setup.rules + rules[::-1]
 
 
 def judge(frame: Frame, tool: BaseTool) -> bool:

@@ -16,7 +16,6 @@ from retinue.kernel.filters import Hooks
 from retinue.kernel.journal import Journal
 from retinue.kernel.limits import Limits
 from retinue.kernel.messages import Usage
-from retinue.kernel.records import Record
 
 if TYPE_CHECKING:
     from retinue.kernel.agent import BaseAgent
@@ -40,17 +39,15 @@ class Writer(Protocol):
     user_id: str
     durable: bool  # If not, a record is stored as soon as it is made.
 
-    def record(self, record: Record) -> None:
-        """Add `record` to the running turn now, and to the store with the next commit."""
-
     async def commit(self, *, sync: bool = False) -> None:
-        """Store all that was appended. With `sync` it survives a power cut as well."""
+        """Store all that the turn was given. With `sync` it survives a power cut as well."""
 
 
 class Setup(Protocol):
     """What a runner gives to each of its runs."""
 
     agents: dict[str, BaseAgent]
+    ids: frozenset[int]  # Of those agents.
     output_keys: frozenset[str]
     rules: list[Rule]
     limits: Limits
@@ -71,7 +68,7 @@ class Run:
         assert turn is not None
         self.setup = setup
         self.writer = writer
-        self.append = writer.record
+        self.append = turn.add
         self.durable = writer.durable
         self.journal = writer.journal
         self.turn = turn
@@ -80,7 +77,7 @@ class Run:
         self.deps = deps
         self.listener = listener
         self.log = EventLog()
-        self.resumed = bool(turn.seen)
+        self.replay = turn.seen if turn.called else {}  # What earlier attempts at this run left.
         self.model_calls = turn.usage.requests  # Unlike usage, it counts calls under way.
         self.stride = 0 if listener else STRIDE  # Frames left before others get a turn.
         self.agents = setup.agents  # And those made during the run, once they are called.
@@ -103,6 +100,7 @@ class Run:
         self.thread = threading.get_ident()
         for observe in observers:
             observe(self)
+        self.filtered = any(self.hooks)
 
     @property
     def events(self) -> list[Event]:

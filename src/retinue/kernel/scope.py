@@ -6,9 +6,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
-
-from retinue.kernel.data import plain
+from retinue.kernel.data import copied, plain
 from retinue.kernel.records import Write
 
 Reducers = Mapping[str, Callable[[Any, Any], Any]]
@@ -46,7 +44,7 @@ def _fold(reducer: Callable[[Any, Any], Any], current: Any, update: Any) -> Any:
     """What `reducer` makes of the two. It shares with `current` the items that it leaves alone."""
     if reducer in (operator.add, operator.or_) and type(current) is type(update) in (list, dict):
         return reducer(current, update)  # These change neither, and make plain data of plain data.
-    folded = reducer(msgspec.json.decode(msgspec.json.encode(current)), plain(update))
+    folded = reducer(copied(current), copied(update))
     if type(current) is type(folded) is list and same(current, folded[: len(current)]):
         return current + plain(folded[len(current) :])
     return plain(folded)
@@ -54,7 +52,7 @@ def _fold(reducer: Callable[[Any, Any], Any], current: Any, update: Any) -> Any:
 
 def visible(values: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `values` that a user may keep and change."""
-    return {key: plain(value) for key, value in values.items() if not key.startswith(HIDDEN)}
+    return {key: copied(value) for key, value in values.items() if not key.startswith(HIDDEN)}
 
 
 def difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Write]:

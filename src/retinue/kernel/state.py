@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from retinue.kernel.data import plain
+from retinue.kernel.data import copied, plain
 from retinue.kernel.errors import StateError
 from retinue.kernel.records import Write
 from retinue.kernel.scope import HIDDEN, same
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from retinue.kernel.frame import Frame
 
 
-def checked(key: object, value: Any, how: Literal["set", "update"] = "set") -> Write:
+def checked(key: object, value: Any) -> Write:
     """The write of `value` in its JSON form, or a `StateError` that names the key."""
     if not isinstance(key, str):
         raise StateError(f"State keys are text, and {key!r} is not.")
     try:
-        return Write(plain(key), plain(value), how)
+        return Write(plain(key), plain(value))
     except StateError as error:
         raise StateError(
             f"State key {key!r} cannot be stored: {error.message}. "
@@ -55,7 +55,7 @@ class State(MutableMapping[str, Any]):
             if original is value:
                 return copy
             self._keep(key)
-        copy = plain(value)
+        copy = copied(value)
         self._lent[key] = copy, value
         return copy
 
@@ -107,7 +107,7 @@ class State(MutableMapping[str, Any]):
         for key in keys:
             value = self._frame.scope.values.get(key)
             if key in self._lent and type(copy := self._lent[key][0]) is type(value):
-                _overwrite(copy, plain(value))
+                _overwrite(copy, copied(value))
                 self._lent[key] = copy, value
 
     def _keep(self, key: str) -> bool:

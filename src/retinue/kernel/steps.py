@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from typing import Any
 
 from msgspec import structs
@@ -122,25 +121,28 @@ async def guard(
         run.append(Attempt(frame.key, frame.what, frame.place.path, clean(name), arguments, key))
         if run.durable:
             await run.commit(sync=True)
-    return await _attempt(frame, work, name, timeout)
+    attempt = _attempt(frame, work)
+    return await (attempt if timeout is None else _within(timeout, name, attempt))
 
 
-async def _attempt(
-    frame: Frame, work: Callable[[], Awaitable[Any]], name: str, timeout: float | None
-) -> Any:
+async def _attempt(frame: Frame, work: Callable[[], Awaitable[Any]]) -> Any:
     """Do `work`. If it has an effect and any timeout cuts it short, it is in doubt."""
-    clock = None if timeout is None else asyncio.timeout(timeout)
     try:
-        async with clock or nullcontext():
-            try:
-                return await work()
-            except asyncio.CancelledError:
-                if not frame.run.stop and (doubt := frame.run.turn.doubt(frame.key)):
-                    frame.waiting = True  # Whoever handles the timeout then meets the pause.
-                    frame.emit(Waiting(doubt.replace(arguments=plain(doubt.arguments))))
-                raise
+        return await work()
+    except asyncio.CancelledError:
+        if not frame.run.stop and (doubt := frame.run.turn.doubt(frame.key)):
+            frame.waiting = True  # Whoever handles the timeout then meets the pause.
+            frame.emit(Waiting(doubt.replace(arguments=plain(doubt.arguments))))
+        raise
+
+
+async def _within(timeout: float, name: str, work: Awaitable[Any]) -> Any:
+    clock = asyncio.timeout(timeout)
+    try:
+        async with clock:
+            return await work
     except TimeoutError:
-        if clock and clock.expired():
+        if clock.expired():
             raise TimeoutError(f"{name} gave no result within {timeout:g} s") from None
         raise
 

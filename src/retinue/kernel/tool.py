@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import as_text, clean, digest, plain
+from retinue.kernel.data import as_text, clean, copied, digest, plain
 from retinue.kernel.errors import AgentError, Denied, StateError, ToolError, choices
 from retinue.kernel.events import ToolCalled, ToolExecuted
 from retinue.kernel.filters import AFTER_THE_CALL, BaseFilter, Hooks, ToolRequest, collect, through
@@ -107,6 +108,9 @@ class ToolResult(Value, frozen=True, gc=False):
     actions: Actions | None = None
 
 
+_PLAIN = ToolResult()
+
+
 async def tool_step(
     ctx: InvocationContext, tool: BaseTool, call: ToolCall, *, targets: Collection[str] = ()
 ) -> ToolResult:
@@ -124,7 +128,7 @@ async def tool_step(
     result = done.result
     if type(result) is not ToolResult:
         result = msgspec.convert(result, ToolResult)
-    return result if result.output is None else result.replace(output=plain(result.output))
+    return result if result.output is None else result.replace(output=copied(result.output))
 
 
 async def _answer(frame: Frame, what: tuple[BaseTool, ToolCall, Collection[str]]) -> ToolResult:
@@ -144,13 +148,13 @@ async def _answer(frame: Frame, what: tuple[BaseTool, ToolCall, Collection[str]]
         finally:
             frame.busy = frame.busy or AFTER_THE_CALL
 
-    frame.emit(ToolCalled(call.name, plain(call.arguments), call.id))
+    frame.emit(ToolCalled(call.name, copied(call.arguments), call.id))
     if tool.filters:
         frame.run.tool_rules[frame.key] = rules_in(tool.filters)
     hooks = frame.run.hooks.tool + agent.hooks.tool + tool.hooks.tool
     try:
         output = await through(
-            hooks, ctx, ToolRequest(tool, plain(call.arguments), call.id), execute
+            hooks, ctx, ToolRequest(tool, copied(call.arguments), call.id), execute
         )
         output, media = split_media(output)
         output, result = _succeeded(frame, tool, output, targets)
@@ -168,33 +172,35 @@ async def _answer(frame: Frame, what: tuple[BaseTool, ToolCall, Collection[str]]
     frame.say(
         Message("tool", text, agent.name, (), call.id, result.is_error, tool.quiet, media=media)
     )
-    frame.emit(ToolExecuted(call.name, text, plain(output), result.is_error, call.id))
+    frame.emit(ToolExecuted(call.name, text, copied(output), result.is_error, call.id))
     return result
 
 
 async def _execute(ctx: InvocationContext, request: ToolRequest) -> Any:
     frame, tool = ctx._frame, request.tool
-    arguments = tool.validate(plain(request.arguments))
-
-    async def work() -> Any:
-        if tool.reentrant:
-            return await tool.run(ctx, arguments)
-        frame.busy = NO_VERBS
-        try:
-            return await tool.run(ctx, arguments)
-        finally:
-            frame.end_verb()
+    given = plain(request.arguments)
+    arguments = tool.validate(copied(given))
 
     return await guard(
         frame,
-        work,
+        partial(_run, ctx, tool, arguments),
         tool.name,
         tool.idempotent or tool.read_only or tool.reentrant,
-        arguments=plain(request.arguments),
+        arguments=given,
         needs_approval=judge(frame, tool) or await tool.needs_approval(arguments),
         caution=tool._caution,
         timeout=tool.timeout,
     )
+
+
+async def _run(ctx: InvocationContext, tool: BaseTool, arguments: Any) -> Any:
+    if tool.reentrant:
+        return await tool.run(ctx, arguments)
+    ctx._frame.busy = NO_VERBS
+    try:
+        return await tool.run(ctx, arguments)
+    finally:
+        ctx._frame.end_verb()
 
 
 def _succeeded(
@@ -206,6 +212,8 @@ def _succeeded(
             State(frame).flush()
     except StateError as error:
         raise ToolError(f"{tool.name} ran, but its result cannot be stored: {error}") from None
+    if frame.actions is None and not tool.return_direct:
+        return output, _PLAIN
     actions = frame.actions or Actions()
     target = actions.transfer_to_agent
     if target is not None and target not in targets:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from retinue.kernel.data import digest
@@ -30,18 +31,22 @@ from retinue.kernel.requests import Requests
 from retinue.kernel.scope import Scope
 
 
+_UNUSED = Usage()
+_nowhere = deque[Record](maxlen=0).append
+
+
 class Turn:
     """The records of one run, over all its resumes, indexed for replay."""
 
     def __init__(self, start: RunStart, requests: Requests) -> None:
         self.start = start
+        self.store: Callable[[Record], None] = _nowhere  # Its writer's, while it has one.
         self._requests = requests
         self.stop: RunStop | None = None
         self.limits: dict[str, Any] = {}  # Those that a resume changed.
         self.seconds = 0.0
-        self._usage, self._summed = Usage(), 0
-        self.spent: list[tuple[str, str, Usage]] = []  # agent, model, usage
-        self.seen: dict[str, str] = {}  # key: what
+        self._usage, self._summed = _UNUSED, 0
+        self.spent: list[Any] = []  # Each model call as three items: agent, model, usage.
         self.done: dict[str, Done] = {}
         self.called: dict[str, Called] = {}
         self.attempts: dict[str, list[Attempt]] = {}
@@ -51,24 +56,21 @@ class Turn:
         self.loose: dict[str, Write] = {}  # What unfinished agents had written at past stops.
 
     def add(self, record: Record) -> None:
+        self.store(record)
         if type(record) is Done:
             self.done[record.key] = record
-            self.seen[record.key] = record.what
             if self.loose:
                 for effect in record.effects:
                     if isinstance(effect, Write) and effect.how != "update":
                         self.loose.pop(effect.key, None)
         elif type(record) is Called:
             self.called[record.key] = record
-            self.seen[record.key] = record.what
         elif type(record) is Requested:
-            self.spent.append((record.agent, self._requests.latest.model, record.usage))
+            self.spent += record.agent, self._requests.latest.model, record.usage
         elif type(record) is Attempt:
             self.attempts.setdefault(record.key, []).append(record)
-            self.seen[record.key] = record.what
         elif type(record) is Asked:
             self.asked[record.pending.id] = record
-            self.seen[record.key] = record.what
         elif type(record) is Decided:
             self.decisions[record.id] = record.decision
         elif type(record) is Transferred:
@@ -80,16 +82,23 @@ class Turn:
             self.loose.update((e.key, e) for e in record.effects if isinstance(e, Write))
 
     @property
+    def seen(self) -> dict[str, str]:
+        """`what` stands at each key that has a record."""
+        first = [attempts[0] for attempts in self.attempts.values()]
+        records = *self.called.values(), *first, *self.asked.values(), *self.done.values()
+        return {record.key: record.what for record in records}
+
+    @property
     def usage(self) -> Usage:
         if self._summed < len(self.spent):
-            self._usage = total([self._usage, *[u for _, _, u in self.spent[self._summed :]]])
+            self._usage = total([self._usage, *self.spent[self._summed + 2 :: 3]])
             self._summed = len(self.spent)
         return self._usage
 
     @property
     def trail(self) -> list[str]:
         """Who asked a model last, to show a loop."""
-        return [agent for agent, _, _ in self.spent[-64:]]
+        return self.spent[-3 * 64 :: 3]
 
     @property
     def status(self) -> Status:

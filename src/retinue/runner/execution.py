@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from retinue.sessions.store import Header
 
 
+_ENDED = RunCancelled("The run has ended.")
+
+
 class Execution:
     """One call of `run` or `resume`, in a task of its own so that it always ends in order."""
 
@@ -134,7 +137,7 @@ class Execution:
         root = Frame(run, None, "", "", place, scope, messages, self.task)  # type: ignore[arg-type]
         root.parent = root
         status, error = await self._walk(run, root)
-        run.halt(RunCancelled("The run has ended."))
+        run.stop = run.stop or Halt(_ENDED)
         del root.parent  # A cycle would keep the whole run until the collector came.
         seconds = int((monotonic() - run.began) * 1000) / 1000
         if status == "ok":

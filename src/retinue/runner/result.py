@@ -37,7 +37,7 @@ class RunResult(Struct, kw_only=True):
     session_id: str
     run_id: str
     error: str | None = None
-    _spent: Sequence[tuple[str, str, Usage]] = ()
+    _spent: Sequence[Any] = ()  # As `Turn.spent`.
     _log: EventLog = field(default_factory=EventLog)
 
     @property
@@ -51,11 +51,11 @@ class RunResult(Struct, kw_only=True):
     @property
     def usage_by_agent(self) -> dict[str, Usage]:
         """What each agent's own model calls used."""
-        return _sums((agent, usage) for agent, _, usage in self._spent)
+        return _sums(zip(self._spent[::3], self._spent[2::3], strict=True))
 
     @property
     def usage_by_model(self) -> dict[str, Usage]:
-        return _sums((model, usage) for _, model, usage in self._spent)
+        return _sums(zip(self._spent[1::3], self._spent[2::3], strict=True))
 
     def __str__(self) -> str:
         if self.status == "ok":

@@ -60,6 +60,7 @@ class Setup:
         filters: Sequence[BaseFilter],
     ) -> None:
         self.agents = system([agent])
+        self.ids = frozenset(map(id, self.agents.values()))
         self.output_keys = frozenset(a.output_key for a in self.agents.values() if a.output_key)
         self.model = model
         self.limits = limits

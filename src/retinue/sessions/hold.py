@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from retinue.kernel.errors import StoreError
-from retinue.kernel.records import Record
+from retinue.kernel.records import Record, RunStart
 from retinue.sessions.reading import Reading
 from retinue.sessions.store import Batch, Lease, Store
 
@@ -30,58 +30,90 @@ class Hold:
         self.user_id = lease.header.user_id
         self.publish: dict[str, bytes | None] = {}  # It goes with the next commit.
         self.stored = reading.count
+        self.ended = False
         self.error: StoreError | None = None
-        self.flushing: asyncio.Task[None] | None = None
+        self.flushing: asyncio.Future[None] | None = None
         self.durable = not store.in_process
-        self._buffer: list[Record] = [] if self.durable else store.lend(lease)
+        self._rows: list[Record] = [] if self.durable else store.lend(lease)
+        self._before = reading.count - len(self._rows)  # How many records came before those.
         self._sync = False
+        self._waiting: list[asyncio.Future[None]] = []
+        if self.journal.turn:
+            self.journal.turn.store = self._rows.append
+
+    @property
+    def count(self) -> int:
+        """How many records the session has, committed or not."""
+        return self._before + len(self._rows)
 
     def append(self, record: Record) -> None:
-        """Add a record of any kind."""
-        if self.error is None:
-            self.reading.add(record)
-            self._buffer.append(record)
+        """Add a record that begins, stops or resumes a turn. The kernel adds to the turn itself."""
+        self.reading.count = self.count
+        self.reading.add(record)
+        if type(record) is RunStart:
+            assert self.journal.turn is not None
+            self.journal.turn.store = self._rows.append
+            self._rows.append(record)
 
-    def record(self, record: Record) -> None:
-        """Add what the running turn did. Its requests are in the journal already."""
-        if self.error is None:
-            self.journal.turn.add(record)  # type: ignore[union-attr]
-            self.reading.count += 1
-            self._buffer.append(record)
+    def end(self) -> bool:
+        """Take no more records. Returns whether the store has all that the journal has."""
+        intact = self.error is None and self.stored == self.count
+        self.reading.count, self.ended = self.count, True
+        if self.journal.turn:
+            self.journal.turn.store = _too_late
+        return intact
 
     async def commit(self, *, sync: bool = False) -> None:
         self._sync |= sync
-        target = self.reading.count
+        target = self._before + len(self._rows)
         while self.stored < target and self.error is None:
             if not self.durable:
-                await self._flush()
-            else:
-                # A task of its own, so that cancelling a caller leaves no write half known.
-                if self.flushing is None or self.flushing.done():
-                    self.flushing = asyncio.create_task(self._flush())
-                await asyncio.wait([self.flushing])
+                await self.store.append(self.lease, self._batch(()))
+                self.stored = target
+                break
+            # The write goes on by itself, so that cancelling a caller leaves it not half known.
+            if self.flushing is None:
+                self._flush()
+            self._waiting.append(woken := asyncio.get_running_loop().create_future())
+            await woken
         if self.error is not None:
             raise self.error
 
-    async def _flush(self) -> None:
-        count, publish, sync = self.reading.count, self.publish, self._sync
-        self.publish, self._sync = {}, False
-        codec, turn = self.reading.codec, self.journal.turn
+    def _batch(self, rows: Sequence[bytes]) -> Batch:
+        turn, publish, sync = self.journal.turn, self.publish, self._sync
         assert turn is not None
+        self.publish, self._sync = {}, False
+        return Batch(rows, turn.status, turn.start.run_id, time.time(), publish, sync)
+
+    def _flush(self) -> None:
+        assert self.reading.codec is not None
         try:
-            rows = []
-            if codec:
-                rows, self._buffer = list(map(codec.encode, self._buffer)), []
-            batch = Batch(rows, turn.status, turn.start.run_id, time.time(), publish, sync)
-            await self.store.append(self.lease, batch)
-            self.stored = count
-        except StoreError as error:
+            batch = self._batch([*map(self.reading.codec.encode, self._rows)])
+            self._before = self.count
+            self._rows.clear()
+            self.flushing = asyncio.ensure_future(self.store.append(self.lease, batch))
+        except Exception as error:
+            self.flushing = asyncio.get_running_loop().create_future()
+            self.flushing.set_exception(error)
+        self.flushing.add_done_callback(self._flushed)
+
+    def _flushed(self, write: asyncio.Future[None]) -> None:
+        error = asyncio.CancelledError() if write.cancelled() else write.exception()
+        if error is None:
+            self.stored = self._before
+        elif isinstance(error, StoreError):
             self.error = error
-        except BaseException as error:
+        else:
             self.error = StoreError(f"Session {self.session_id!r} was not stored: {error!r}")
             self.error.__cause__ = error
-            if not isinstance(error, Exception):
-                raise
+        waiting, self._waiting, self.flushing = self._waiting, [], None
+        for woken in waiting:
+            if not woken.done():
+                woken.set_result(None)
+
+
+def _too_late(record: Record) -> None:
+    raise StoreError("The run that held this session has ended.")
 
 
 class Queues:

@@ -12,7 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from retinue.kernel.errors import SessionBusy, SessionError, StoreError
+from retinue.kernel.errors import SessionBusy, SessionError
 from retinue.sessions.hold import Hold, Queues, finish
 from retinue.sessions.reading import Reading
 from retinue.sessions.store import Header, Lease, Store
@@ -35,7 +35,7 @@ class Holds:
         """Whether the calling code runs inside a run that holds this session."""
         for hold in _enclosing.get():
             same = (hold.store.location, hold.reading.uid) == (self.store.location, header.uid)
-            if same and hold.error is None:
+            if same and not (hold.ended or hold.error):
                 return True
         return False
 
@@ -150,8 +150,7 @@ class Taking:
         hold = self._hold
         try:
             _enclosing.reset(self._token)
-            intact = hold.error is None and hold.stored == hold.reading.count
-            hold.error = hold.error or StoreError("The run that held this session has ended.")
+            intact = hold.end()
             if not intact and hold.flushing:
                 await finish(partial(asyncio.wait, [hold.flushing]))
             elif intact and hold.lease.fence > 1:  # Many sessions have only the one run.

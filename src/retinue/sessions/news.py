@@ -44,7 +44,7 @@ class Announcer:
 
     def hear(self, event: Event | None) -> None:
         if isinstance(event, PASSING):
-            self._passing.append((self._hold.reading.count, event))
+            self._passing.append((self._hold.count, event))
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._announce())
 
@@ -56,8 +56,8 @@ class Announcer:
     async def _announce(self) -> None:
         hold, header = self._hold, self._hold.lease.header
         with suppress(RetinueError):  # The run meets a store's failure by itself.
-            while self._passing or self._announced < hold.reading.count:
-                news, self._passing = News(self._run_id, hold.reading.count, self._passing), []
+            while self._passing or self._announced < hold.count:
+                news, self._passing = News(self._run_id, hold.count, self._passing), []
                 self._announced = news.rows
                 await hold.commit()
                 await hold.store.announce(header.app_name, header.id, _encode(news))

@@ -317,7 +317,7 @@ class SessionService:
 
 def new_id() -> str:
     """An id that cannot be guessed, and sorts by age."""
-    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(8).hex()}"
+    return ((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(8)).hex()[1:]
 
 
 def new_header(app_name: str, user_id: str, session_id: str | None) -> Header:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -107,7 +107,7 @@ class Store(ABC):
         """
 
     @abstractmethod
-    async def append(self, lease: Lease, batch: Batch) -> None:
+    def append(self, lease: Lease, batch: Batch) -> Awaitable[None]:
         """Commit `batch`. If the lease was released or lost, raise and store nothing."""
 
     @abstractmethod

@@ -54,6 +54,9 @@ class Toolbox:
         self, ctx: InvocationContext, calls: Sequence[ToolCall], all_at_once: bool
     ) -> Answered:
         """Answer every call: the ordinary ones first, then the transfers, of which one may win."""
+        if len(calls) == 1:
+            tool = self.tool_for(calls[0])
+            return [(tool, await tool_step(ctx, tool, calls[0], targets=self.targets))]
         pairs = [(self.tool_for(call), call) for call in calls]
         ordinary = [pair for pair in pairs if not pair[0].transfers]
         answered: Answered = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 from retinue.kernel.errors import StoreError
@@ -69,9 +69,9 @@ class SqliteStore(Store):
                 drop_token(token)
         return taken[0] if taken else None
 
-    async def append(self, lease: Lease, batch: Batch) -> None:
+    def append(self, lease: Lease, batch: Batch) -> Awaitable[None]:
         self._require(lease)
-        await self._worker.submit(
+        return self._worker.submit(
             lambda db: tables.append(db, lease, batch), write=True, sync=batch.sync
         )
 
