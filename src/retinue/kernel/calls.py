@@ -88,7 +88,7 @@ async def _activate(frame: Frame, agent: BaseAgent) -> Reply:
     run, place, branch = frame.run, frame.place, frame.parent.branch
     delegated = place.message.text if frame.private else None
     if frame.key not in run.replay:
-        if place.depth > run.max_depth or len(run.turn.called) >= run.max_calls:
+        if place.depth > run.caps.depth or len(run.turn.called) >= run.caps.calls:
             raise _exceeded(frame)
         above = () if place.lineage[0] is agent else place.path[-len(place.lineage) : -1]
         run.append(Called(frame.key, frame.what, frame.private, delegated, above, branch))
@@ -117,7 +117,7 @@ async def _activate(frame: Frame, agent: BaseAgent) -> Reply:
 
 def _exceeded(frame: Frame) -> Halt:
     run, path = frame.run, frame.place.path
-    if frame.place.depth > run.max_depth:
+    if frame.place.depth > run.caps.depth:
         return run.halt(run.limits.exceeded("depth", path, path))
     trail = [called.name for called in run.turn.called.values()][-64:]
     return run.halt(run.limits.exceeded("calls", [*trail, path[-1]], path))

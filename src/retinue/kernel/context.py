@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
+from msgspec import Struct
+
 from retinue.kernel import branches, calls, steps
 from retinue.kernel.data import clean, digest
 from retinue.kernel.events import Event, TextDelta
@@ -17,16 +19,13 @@ if TYPE_CHECKING:
     from retinue.kernel.scope import Reducers
 
 
-class InvocationContext:
+class InvocationContext(Struct, eq=False):
     """One activation's view of the run, and the four verbs: `call`, `parallel`, `step`, `ask`.
 
     A verb that fails raises `AgentError`.
     """
 
-    __slots__ = ("_frame",)
-
-    def __init__(self, frame: Frame) -> None:
-        self._frame = frame
+    _frame: Frame
 
     async def call(self, agent: BaseAgent | str, message: str | None = None) -> Reply:
         """Run `agent`, or the sub-agent of that name, and follow its transfers.

@@ -90,6 +90,8 @@ def _rank(item: Any) -> tuple[float, str]:
 
 def clean(text: str) -> str:
     """`text` with each lone surrogate replaced, since no store or provider accepts one."""
+    if text.isascii():
+        return text
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -167,12 +166,11 @@ Event = (
 class EventLog(list[Any]):
     """Each event as it is emitted, then its path and its key. Most are never read."""
 
-    def __init__(self, read: Iterable[Event] = ()) -> None:
-        self._read = list(read)
+    filled: list[Event] | None = None
 
     def read(self) -> list[Event]:
         """Every event so far, filled in."""
-        read = self._read
+        read = self.filled = self.filled or []
         for at in range(0, len(self), 3):
             event, path, event.key = self[at : at + 3]
             event.agent, event.path, event.seq = path[-1], path, len(read)

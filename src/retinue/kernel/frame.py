@@ -6,6 +6,7 @@ import asyncio
 from asyncio import current_task
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from math import inf
 from time import monotonic, monotonic_ns
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -105,7 +106,7 @@ class Frame(Struct, eq=False):
         if self.busy:
             raise UsageError(self.busy)
         run = self.run
-        if run.deadline and monotonic() > run.deadline:
+        if run.caps.seconds < inf and monotonic() - run.began > run.caps.seconds:
             run.halt(run.limits.exceeded("seconds", run.turn.trail, self.place.path))
         if run.stop or self.halt or self.unsettled or self.waiting or self.lent:
             self.halt = self.halt or run.stop

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from retinue.kernel.data import as_text, copied
@@ -55,15 +56,16 @@ def render(reader: str, messages: Sequence[Message]) -> list[Message]:
     return turns
 
 
-class Views:
+class Views(Struct):
     """`render` for a session, which goes over a long conversation once for each reader."""
 
-    def __init__(self) -> None:
-        self._begun: dict[str, tuple[list[Message], list[Message]]] = {}  # messages, their turns
+    _begun: dict[str, tuple[list[Message], list[Message]]] = {}  # Messages, and their turns.
 
     def render(self, reader: str, messages: Sequence[Message]) -> list[Message]:
-        if len(messages) == 1 and _is_plain(messages[0]):
-            return [messages[0]]
+        if len(messages) == 1:
+            only = messages[0]
+            if only.role == "user" and not only.agent and only.text.strip():
+                return [only]
         if len(messages) < 16:
             return render(reader, messages)
         before, turns = self._begun.get(reader) or ([], [])
@@ -71,7 +73,8 @@ class Views:
             before, turns = [], []
         new = messages[len(before) :]
         # What follows the reader's own answer does not change how all before it reads.
-        end = next((n for n in range(len(new), 0, -1) if _is_answer(new[n - 1], reader)), 0)
+        own = [n for n, m in enumerate(new, 1) if m.agent == reader and _is_answer(m)]
+        end = own[-1] if own else 0
         called = {call.id for message in new[:end] for call in message.tool_calls}
         if end and called <= {message.call_id for message in new[:end]}:
             before, turns = [*before, *new[:end]], turns + render(reader, new[:end])[:-1]
@@ -79,13 +82,9 @@ class Views:
         return turns + render(reader, new)
 
 
-def _is_plain(message: Message) -> bool:
-    return message.role == "user" and not message.agent and bool(message.text.strip())
-
-
-def _is_answer(message: Message, reader: str) -> bool:
-    own = message.role == "assistant" and message.agent == reader
-    return own and not (message.tool_calls or message.transfer) and bool(message.text.strip())
+def _is_answer(message: Message) -> bool:
+    only_text = message.role == "assistant" and not (message.tool_calls or message.transfer)
+    return only_text and bool(message.text.strip())
 
 
 def detached(messages: Sequence[Message]) -> list[Message]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from msgspec import Struct, field
+
 from retinue.kernel.history import Views
 from retinue.kernel.messages import Message
 from retinue.kernel.records import Record, Requested, RunStart, Seed, Write
@@ -12,16 +14,15 @@ from retinue.kernel.scope import Scope, difference
 from retinue.kernel.turn import Turn
 
 
-class Journal:
+class Journal(Struct, eq=False):
     """`values` and `messages` are as at the start of `turn`, which is where replay begins."""
 
-    def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        self.messages: list[Message] = []
-        self.turn: Turn | None = None
-        self.turns = 0
-        self.requests = Requests()
-        self.views = Views()
+    values: dict[str, Any] = {}
+    messages: list[Message] = []
+    turn: Turn | None = None
+    turns: int = 0
+    requests: Requests = field(default_factory=Requests)
+    views: Views = field(default_factory=Views)
 
     def add(self, record: Record) -> None:
         if type(record) is Requested:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NoReturn, TypedDict, Unpack
+from math import inf
+from typing import Any, NoReturn, TypedDict, Unpack
+
+from msgspec import Struct
 
 from retinue.kernel.errors import LimitExceeded, UsageError, choices
 
@@ -21,6 +24,16 @@ class Given(TypedDict, total=False):
 NAMES = tuple(Given.__annotations__)
 
 
+class Caps(Struct):
+    """The limits that are checked on every call, with infinity for none."""
+
+    metered: bool  # Whether there is one on tokens or cost.
+    model_calls: float
+    depth: float
+    calls: float
+    seconds: float
+
+
 class Limits:
     """The most that one run may use, over all its resumes. None lifts a limit.
 
@@ -35,6 +48,8 @@ class Limits:
     tokens: int | None = None
     cost: float | None = None
     seconds: float | None = None
+    _named: dict[str, Any]
+    _caps: Caps
 
     def __init__(self, **given: Unpack[Given]) -> None:
         for name, value in given.items():
@@ -46,13 +61,16 @@ class Limits:
                     f"Limits({name}={value!r}) is no limit. "
                     f"Give {'a' if float in kinds else 'a whole'} number from 0 up, or None."
                 )
-        vars(self).update(given)
+        vars(self).update(given, _named=given)
+        most = [getattr(self, name) for name in ("model_calls", "depth", "calls", "seconds")]
+        metered = self.tokens is not None or self.cost is not None
+        vars(self)["_caps"] = Caps(metered, *(inf if n is None else n for n in most))
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("Limits cannot be changed. Make new ones.")
 
     def __repr__(self) -> str:
-        return f"Limits({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+        return f"Limits({', '.join(f'{name}={value}' for name, value in self._named.items())})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Limits) and all(
@@ -61,7 +79,7 @@ class Limits:
 
     def changes(self) -> dict[str, int | float | None]:
         """What a resume changes: the limits that were named, or with none named, all of them."""
-        return dict(vars(self)) or {name: getattr(self, name) for name in NAMES}
+        return dict(self._named) or {name: getattr(self, name) for name in NAMES}
 
     def exceeded(self, name: str, trail: Sequence[str], path: tuple[str, ...]) -> LimitExceeded:
         """The error for the limit `name`. It shows the last loop in `trail`, if there is one."""

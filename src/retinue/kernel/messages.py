@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, Literal, Self
 
 from msgspec import Struct, structs
@@ -82,7 +83,7 @@ class Usage(Value, frozen=True, gc=False):
 
 def total(usages: Sequence[Usage]) -> Usage:
     requests, given, made, cached, reasoning, costs, written = zip(*map(astuple, usages))  # noqa: B905
-    known = all(cost is not None or not n for cost, n in zip(costs, requests))  # noqa: B905
+    known = None not in compress(costs, requests)
     cost = sum(filter(None, costs), 0.0) if known else None
     return Usage(
         sum(requests), sum(given), sum(made), sum(cached), sum(reasoning), cost, sum(written)

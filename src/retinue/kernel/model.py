@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from base64 import b64encode
+from binascii import b2a_base64
 from collections.abc import Awaitable, Callable
 from functools import partial
 from hashlib import blake2b
@@ -21,6 +21,7 @@ from retinue.kernel.history import copies, detached
 from retinue.kernel.messages import Message, ModelRequest, ModelResponse, ToolCall, Usage
 
 if TYPE_CHECKING:
+    from retinue.kernel.agent import BaseAgent
     from retinue.kernel.frame import Frame
 
 
@@ -45,6 +46,8 @@ ModelChoice: TypeAlias = "Model | str | Callable[[InvocationContext], Model | st
 Build = Callable[[InvocationContext], Awaitable[ModelRequest]]
 Check = Callable[[ModelResponse], None]
 
+_ALNUM = bytes.maketrans(b"+/", b"Aa")
+
 
 def check_model(model: object) -> None:
     if isinstance(model, type) or not (isinstance(model, Model | str | None) or callable(model)):
@@ -61,13 +64,13 @@ async def model_step(
     model: ModelChoice | None = None,
     private: bool = False,
     check: Check | None = None,
-    final: bool = False,
+    final: BaseAgent | None = None,
 ) -> ModelResponse:
     """Ask the agent's model, or `model`, and add its answer to the conversation unless `private`.
 
     `build` makes the request, from messages as they are stored; replay does not call it.
     If `check` raises, the step fails, so a resume asks again. The usage is counted for the run,
-    and left out of the response. If an answer in text is `final`, it shares its agent's commit.
+    and left out of the response. An answer in text that ends the agent `final` shares its commit.
     """
     caller = ctx._frame
     caller.begin_verb()
@@ -83,7 +86,7 @@ async def model_step(
 
 
 async def _ask(
-    frame: Frame, how: tuple[Build, ModelChoice | None, Check | None, bool]
+    frame: Frame, how: tuple[Build, ModelChoice | None, Check | None, BaseAgent | None]
 ) -> str | None:
     build, choice, check, final = how
     run, agent, ctx = frame.run, frame.place.agent, InvocationContext(frame)
@@ -97,7 +100,7 @@ async def _ask(
         frame.settle()
     if response.finish != "stop":
         _unusual(ctx, response)
-    elif run.durable and final and not response.tool_calls:
+    elif run.durable and final is agent and not response.tool_calls:
         frame.hurried = not (run.listener or run.hooks.agent or agent.hooks.agent)
     if check is not None:
         check(response)
@@ -135,11 +138,13 @@ async def _generate(
     """Send `request`, and record it as `stored`."""
     frame = ctx._frame
     run, model = frame.run, resolve_model(ctx, choice)
-    if run.metered or run.stop or run.model_calls >= run.max_model_calls:
+    if run.caps.metered or run.stop or run.model_calls >= run.caps.model_calls:
         _check_budget(frame)
     run.model_calls += 1
     frame.emit(ModelStart(model.name or type(model).__name__))
-    response = _tidy(frame, await ask_model(model, request, ctx))
+    response = await ask_model(model, request, ctx)
+    if response.tool_calls or response.opaque or not response.text.isascii():
+        response = _tidy(frame, response)
     name, usage, calls = response.model, response.usage, response.tool_calls
     requests = run.journal.requests
     run.append(requests.record(frame.key, frame.place.agent.name, name, stored, usage, rendered))
@@ -164,7 +169,7 @@ async def ask_model(
     frame = ctx._frame
     run, name = frame.run, model.name or type(model).__name__
     # OpenRouter's prices come with its answers. Any other vendor's can be checked before spending.
-    checks = run.metered and run.limits.cost is not None and model.vendor not in ("", "openrouter")
+    checks = run.caps.metered and run.limits.cost is not None and model.vendor not in ("", "openrouter")
     if checks and not priced and run.setup.price(model, Usage(1, 1)) is None:
         raise run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
     run.asked[frame.key] = model  # In the end the innermost, which a span names.
@@ -175,11 +180,6 @@ async def ask_model(
     cost = run.setup.price(model, usage) if model.vendor and not usage.cost else usage.cost
     usage = replace(usage, requests=usage.requests or 1, cost=cost)
     return replace(response, model=response.model or name, usage=usage)  # It may wrap another.
-
-
-def question(ctx: InvocationContext) -> Message:
-    """`ctx.message`, with its media."""
-    return ctx._frame.place.message
 
 
 def model_asked(ctx: InvocationContext) -> Model | None:
@@ -235,22 +235,19 @@ def _response(result: object) -> ModelResponse:
 
 def _tidy(frame: Frame, result: object) -> ModelResponse:
     """`result` in a form that can be stored, with ids of our own on its calls."""
-    response = result if type(result) is ModelResponse else _response(result)
-    if not response.tool_calls and not response.opaque and response.text.isascii():
-        return response
-    calls = tuple(_own(frame, n, call) for n, call in enumerate(response.tool_calls))
-    return response.replace(
-        text=clean(response.text), tool_calls=calls, opaque=plain(response.opaque)
-    )
+    response = _response(result)
+    calls = tuple([_own(frame, n, call) for n, call in enumerate(response.tool_calls)])
+    opaque = response.opaque and plain(response.opaque)
+    return replace(response, text=clean(response.text), tool_calls=calls, opaque=opaque)
 
 
 def _own(frame: Frame, number: int, call: ToolCall) -> ToolCall:
-    seed = f"{frame.run.writer.journal.turns}/{frame.key}/{number}".encode()
-    call_id = b64encode(blake2b(seed, digest_size=9).digest(), b"Aa").decode()[:9]
+    seed = f"{frame.run.journal.turns}/{frame.key}/{number}".encode()
+    call_id = b2a_base64(blake2b(seed, digest_size=9).digest())[:9].translate(_ALNUM).decode()
     try:
         arguments = plain(call.arguments)
     except StateError as error:
         return ToolCall(clean(call.name), {}, call_id, f"(not kept: {error})")
     if not isinstance(arguments, dict):
         return ToolCall(clean(call.name), {}, call_id, str(arguments))
-    return ToolCall(clean(call.name), arguments, call_id, plain(call.raw))
+    return ToolCall(clean(call.name), arguments, call_id, call.raw and plain(call.raw))

@@ -149,7 +149,7 @@ class Requested(Base, frozen=True, tag="request"):
     messages: tuple[Message, ...] = ()
     rendered: bool = False
     instruction: str | None = None
-    tools: list[ToolSpec | int] | None = None
+    tools: tuple[ToolSpec | int, ...] | None = None
     output_schema: dict[str, Any] | None = None
 
 

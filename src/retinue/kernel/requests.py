@@ -12,7 +12,7 @@ from retinue.kernel.messages import Message, ModelRequest, ToolSpec, Usage
 from retinue.kernel.records import Requested
 
 
-class Sent(Struct, gc=False):
+class Sent(Struct, frozen=True, gc=False):
     """A stored request made whole. Its messages are as stored, rendered or not."""
 
     number: int
@@ -35,15 +35,14 @@ class Sent(Struct, gc=False):
 NOTHING = Sent(0, "", "", [], (), None)
 
 
-class Requests:
+class Requests(Struct, eq=False):
     """The few earlier requests of a session that the next one may build on."""
 
-    def __init__(self) -> None:
-        self.latest = NOTHING
-        self.by_agent: dict[str, Sent] = {}
-        self.by_call: dict[str, Sent] = {}
-        self.tools: list[ToolSpec] = []
-        self.places: dict[str, list[int]] = {}
+    latest: Sent = NOTHING
+    by_agent: dict[str, Sent] = {}
+    by_call: dict[str, Sent] = {}
+    tools: list[ToolSpec] = []
+    places: dict[str, list[int]] = {}
 
     def record(
         self, key: str, agent: str, model: str, request: ModelRequest, usage: Usage, rendered: bool
@@ -59,9 +58,7 @@ class Requests:
                     base, keep = sent.number, shared
         listed = None
         if tools is not last.tools and (tools := tuple(tools)) != last.tools:
-            listed = [self._place(tool) for tool in tools]
-            for tool in listed:
-                self._tool(tool)
+            listed = tuple(map(self._place, tools))
         sent = Sent(self.latest.number + 1, model, instruction, messages, tools, schema)
         self.latest = self.by_agent[agent] = self.by_call[call] = sent
         return Requested(
@@ -102,7 +99,11 @@ class Requests:
         return request.replace(messages=render(record.agent, request.messages))
 
     def _place(self, tool: ToolSpec) -> ToolSpec | int:
-        return next((n for n in self.places.get(tool.name, ()) if self.tools[n] == tool), tool)
+        """Its place if the session has it. Else it gets one, and is spelled out this once."""
+        for place in self.places.get(tool.name, ()):
+            if self.tools[place] == tool:
+                return place
+        return self._tool(tool)
 
     def _tool(self, tool: ToolSpec | int) -> ToolSpec:
         if isinstance(tool, int):

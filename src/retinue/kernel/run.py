@@ -6,22 +6,25 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable
-from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
 
 from retinue.kernel.errors import Halt, RetinueError, StoreError
 from retinue.kernel.events import Event, EventLog, Warned
 from retinue.kernel.filters import Hooks
 from retinue.kernel.journal import Journal
-from retinue.kernel.limits import Limits
+from retinue.kernel.limits import Caps, Limits
 from retinue.kernel.messages import Usage
 
 if TYPE_CHECKING:
     from retinue.kernel.agent import BaseAgent
     from retinue.kernel.frame import Frame
     from retinue.kernel.model import Model, ModelChoice
+    from retinue.kernel.records import Record
     from retinue.kernel.rules import Rule
+    from retinue.kernel.turn import Turn
 
 STRIDE = 256
 
@@ -60,47 +63,76 @@ class Setup(Protocol):
     def hooks_now(self) -> Hooks: ...
 
 
-class Run:
-    def __init__(
-        self, setup: Setup, writer: Writer, deps: Any, listener: Callable[[Event], None] | None
-    ) -> None:
-        turn = writer.journal.turn
+class Run(Struct, eq=False):
+    setup: Setup
+    writer: Writer
+    journal: Journal
+    turn: Turn
+    append: Callable[[Record], None]
+    durable: bool
+    limits: Limits
+    caps: Caps
+    hooks: Hooks
+    agents: dict[str, BaseAgent]  # The system's, and those made during the run once called.
+    deps: Any
+    listener: Callable[[Event], None] | None
+    log: EventLog
+    loop: asyncio.AbstractEventLoop
+    thread: int
+    began: float  # As if it had run without a break.
+    epoch: int  # The same, in milliseconds.
+    stride: int  # Frames left before other tasks get a turn.
+    filtered: bool = False  # Whether it has any hooks.
+    replay: dict[str, str] = {}  # `Turn.seen`, as earlier attempts at this run left it.
+    model_calls: int = 0  # Unlike usage, it counts calls under way.
+    stop: Halt | None = None
+    typed: dict[int, tuple[Any, Any]] = {}  # id(output): (output, its origin)
+    tool_rules: dict[str, list[Rule]] = {}  # By the key of the call to their tool.
+    asked: dict[str, Model] = {}  # By the key of the model call.
+    repeats: dict[str, int] = {}  # key: its children before a filter ran it again
+    unknown: list[tuple[str, str]] = []  # (caller, a name that matched no sub-agent)
+    listings: dict[str, str] = {}  # Recorded ones, by toolset: a system test fills it.
+    warned: dict[tuple[str, str], None] = {}
+
+    @classmethod
+    def begin(
+        cls, setup: Setup, writer: Writer, deps: Any, listener: Callable[[Event], None] | None
+    ) -> Run:
+        """The live form of the latest turn in the journal of `writer`."""
+        turn, limits = writer.journal.turn, setup.limits
         assert turn is not None
-        self.setup = setup
-        self.writer = writer
-        self.append = turn.add
-        self.durable = writer.durable
-        self.journal = writer.journal
-        self.turn = turn
-        self.limits = Limits(**vars(setup.limits) | turn.limits) if turn.limits else setup.limits
-        self.hooks = setup.hooks_now()
-        self.deps = deps
-        self.listener = listener
-        self.log = EventLog()
-        self.replay = turn.seen if turn.called else {}  # What earlier attempts at this run left.
-        self.model_calls = turn.usage.requests  # Unlike usage, it counts calls under way.
-        self.stride = 0 if listener else STRIDE  # Frames left before others get a turn.
-        self.agents = setup.agents  # And those made during the run, once they are called.
-        self.typed: dict[int, tuple[Any, Any]] = {}  # id(output): (output, its origin)
-        self.tool_rules: dict[str, list[Rule]] = {}  # By the key of the call to their tool.
-        self.asked: dict[str, Model] = {}  # By the key of the model call.
-        self.repeats: dict[str, int] = {}  # key: its children before a filter ran it again
-        self.unknown: list[tuple[str, str]] = []  # (caller, a name that matched no sub-agent)
-        self.stop: Halt | None = None
-        self.listings: dict[str, str] = {}  # Recorded ones, by toolset: a system test fills it.
-        self.warned: set[tuple[str, str]] = set()
-        self.began = monotonic() - turn.seconds
-        self.epoch = int(self.began * 1000)
-        self.deadline = None if self.limits.seconds is None else self.began + self.limits.seconds
-        self.max_depth = inf if self.limits.depth is None else self.limits.depth
-        self.max_calls = inf if self.limits.calls is None else self.limits.calls
-        self.max_model_calls = inf if self.limits.model_calls is None else self.limits.model_calls
-        self.metered = self.limits.tokens is not None or self.limits.cost is not None
-        self.loop = asyncio.get_running_loop()
-        self.thread = threading.get_ident()
+        if turn.limits:
+            limits = Limits(**limits._named | turn.limits)
+        began = monotonic() - turn.seconds
+        run = cls(
+            setup,
+            writer,
+            writer.journal,
+            turn,
+            turn.add,
+            writer.durable,
+            limits,
+            limits._caps,
+            setup.hooks_now(),
+            setup.agents,
+            deps,
+            listener,
+            EventLog(),
+            asyncio.get_running_loop(),
+            threading.get_ident(),
+            began,
+            int(began * 1000),
+            0 if listener else STRIDE,
+        )
+        if turn.called:
+            run.replay, run.model_calls = turn.seen, turn.usage.requests
         for observe in observers:
-            observe(self)
-        self.filtered = any(self.hooks)
+            observe(run)
+        run.filtered = any(run.hooks)
+        return run
+
+    def __repr__(self) -> str:
+        return f"Run({self.turn.start.run_id!r})"
 
     @property
     def events(self) -> list[Event]:
@@ -130,6 +162,6 @@ class Run:
         if type(event) is Warned:
             if (about := (frame.place.agent.name, event.text)) in self.warned:
                 return
-            self.warned.add(about)
+            self.warned[about] = None
             logger.warning("%s: %s", *about)
         frame.emit(event)

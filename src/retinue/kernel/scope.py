@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from msgspec import Struct
+
 from retinue.kernel.data import copied, plain
 from retinue.kernel.records import Write
 
@@ -15,15 +17,12 @@ Reducers = Mapping[str, Callable[[Any, Any], Any]]
 HIDDEN = "retinue:"
 
 
-class Scope:
+class Scope(Struct, eq=False):
     """`values` as this branch sees them, and the `changes` that it hands back when it merges."""
 
-    __slots__ = ("changes", "reducers", "values")
-
-    def __init__(self, values: dict[str, Any], reducers: Reducers | None = None) -> None:
-        self.values = values
-        self.reducers = reducers or {}
-        self.changes: list[Write] = []
+    values: dict[str, Any]
+    reducers: Reducers = {}
+    changes: list[Write] = []
 
     def apply(self, write: Write) -> None:
         key, value, how = write

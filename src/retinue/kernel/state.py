@@ -81,9 +81,6 @@ class State(MutableMapping[str, Any]):
     def __contains__(self, key: object) -> bool:
         return key in self._frame.scope.values
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self._frame.scope.values else default
-
     def __iter__(self) -> Iterator[str]:
         return iter([key for key in self._frame.scope.values if not key.startswith(HIDDEN)])
 

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from msgspec import Struct
+
 from retinue.kernel.data import digest
 from retinue.kernel.messages import Message, Usage, total
 from retinue.kernel.pending import Decision, Pending
@@ -31,29 +33,27 @@ from retinue.kernel.requests import Requests
 from retinue.kernel.scope import Scope
 
 
-_UNUSED = Usage()
-_nowhere = deque[Record](maxlen=0).append
 
 
-class Turn:
+class Turn(Struct, eq=False):
     """The records of one run, over all its resumes, indexed for replay."""
 
-    def __init__(self, start: RunStart, requests: Requests) -> None:
-        self.start = start
-        self.store: Callable[[Record], None] = _nowhere  # Its writer's, while it has one.
-        self._requests = requests
-        self.stop: RunStop | None = None
-        self.limits: dict[str, Any] = {}  # Those that a resume changed.
-        self.seconds = 0.0
-        self._usage, self._summed = _UNUSED, 0
-        self.spent: list[Any] = []  # Each model call as three items: agent, model, usage.
-        self.done: dict[str, Done] = {}
-        self.called: dict[str, Called] = {}
-        self.attempts: dict[str, list[Attempt]] = {}
-        self.asked: dict[str, Asked] = {}  # by pending id
-        self.decisions: dict[str, Decision] = {}
-        self.transfers: dict[str, Transferred] = {}
-        self.loose: dict[str, Write] = {}  # What unfinished agents had written at past stops.
+    start: RunStart
+    requests: Requests
+    store: Callable[[Record], None] = deque[Record](maxlen=0).append  # Its writer's, if any.
+    stop: RunStop | None = None
+    limits: dict[str, Any] = {}  # Those that a resume changed.
+    seconds: float = 0.0
+    spent: list[Any] = []  # Each model call as three items: agent, model, usage.
+    done: dict[str, Done] = {}
+    called: dict[str, Called] = {}
+    attempts: dict[str, list[Attempt]] = {}
+    asked: dict[str, Asked] = {}  # By pending id.
+    decisions: dict[str, Decision] = {}
+    transfers: dict[str, Transferred] = {}
+    loose: dict[str, Write] = {}  # What unfinished agents had written at past stops.
+    _usage: Usage = Usage()
+    _summed: int = 0  # How much of `spent` that covers.
 
     def add(self, record: Record) -> None:
         self.store(record)
@@ -66,7 +66,7 @@ class Turn:
         elif type(record) is Called:
             self.called[record.key] = record
         elif type(record) is Requested:
-            self.spent += record.agent, self._requests.latest.model, record.usage
+            self.spent += record.agent, self.requests.latest.model, record.usage
         elif type(record) is Attempt:
             self.attempts.setdefault(record.key, []).append(record)
         elif type(record) is Asked:

@@ -108,7 +108,7 @@ class Execution:
             async with service.holds.take(await self._find(), service.wait, on_cancel) as hold:
                 self._cancellable = False
                 await self._prepare(hold)
-                run = self._run = Run(self._runner.setup, hold, self._deps, listener)
+                run = self._run = Run.begin(self._runner.setup, hold, self._deps, listener)
                 if self._begun is None:
                     return await self._drive(run, hold)
                 self._begun.set_result((hold.session_id, run.turn.start.run_id))

@@ -46,7 +46,8 @@ class RunResult(Struct, kw_only=True):
 
     @events.setter
     def events(self, events: list[Event]) -> None:
-        self._log = EventLog(events)
+        self._log = EventLog()
+        self._log.filled = events
 
     @property
     def usage_by_agent(self) -> dict[str, Usage]:

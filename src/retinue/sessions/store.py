@@ -18,7 +18,7 @@ _listeners: dict[tuple[str, str, str], list[Callable[[bytes], None]]] = {}
 _listening = threading.Lock()
 
 
-class Header(Value, frozen=True, kw_only=True):
+class Header(Value, frozen=True, kw_only=True, gc=False):
     """A session as a listing shows it.
 
     `status` is "new", or that of run `run_id`, its latest: "running", "ok", "paused", "failed",

@@ -92,8 +92,8 @@ class LlmAgent(BaseAgent):
         system([self])
 
     async def run(self, ctx: InvocationContext) -> Reply | str:
-        targets = self.sub_agents
-        if ctx.parent is not None:
+        frame, targets = ctx._frame, self.sub_agents
+        if len(frame.place.lineage) > 1:
             to_parent = not self.disallow_transfer_to_parent
             targets = transfer_targets(ctx, to_parent, not self.disallow_transfer_to_peers)
         # A description may come late, as a remote agent's does.
@@ -104,9 +104,7 @@ class LlmAgent(BaseAgent):
             if len(self._offers) >= 64:  # Those for parents made per request must not pile up.
                 self._offers = {}
             offer = self._offers[key] = self._offer(targets)
-        start = 0 if self.include_previous_history else len(ctx.messages)
-        final = not self._schema and type(ctx.agent).run is LlmAgent.run
-        return await Activation(self, offer, ctx, start, final).run()
+        return await Activation(self, offer, ctx, len(frame.messages)).run()
 
     def with_tools(self, tools: Tools) -> Self:
         """A copy that has `tools` as well."""
@@ -151,7 +149,10 @@ class LlmAgent(BaseAgent):
         elif schema:
             on_output = prompts.OUTPUT_AS_TEXT.format(schema=as_text(schema.json))
         toolbox = Toolbox(self.name, tools, [agent.name for agent in targets])
-        return Offer(toolbox, "\n\n".join(filter(None, [*guidance, on_output])), schema, on_output)
+        text = "\n\n".join(filter(None, [*guidance, on_output]))
+        final = not schema and type(self).run is LlmAgent.run
+        text_schema = schema.json if schema and not tools else None
+        return Offer(toolbox, toolbox.specs, text, schema, text_schema, on_output, final)
 
 
 def as_tools(tools: Tools) -> tuple[Any, ...]:

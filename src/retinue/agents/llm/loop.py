@@ -13,8 +13,8 @@ from retinue.agents.llm.toolbox import Answered, Toolbox
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import as_text, clean
 from retinue.kernel.errors import AgentError, ContextOverflow, ModelError, UsageError
-from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
-from retinue.kernel.model import model_step, question
+from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply, ToolSpec
+from retinue.kernel.model import model_step
 from retinue.kernel.tool import BadCall
 from retinue.tools.schema import Schema
 
@@ -29,9 +29,12 @@ class Offer(msgspec.Struct):
     """What an agent offers its model in one place in a system."""
 
     toolbox: Toolbox
+    specs: tuple[ToolSpec, ...]
     guidance: str
     schema: Schema | None
+    text_schema: dict[str, Any] | None  # What a reply in text must fit, unless a tool takes it.
     on_output: str
+    final: bool  # Whether any answer in text ends the agent, with no user's code run after it.
 
 
 class Activation(msgspec.Struct):
@@ -39,17 +42,16 @@ class Activation(msgspec.Struct):
     offer: Offer
     ctx: InvocationContext
     start: int  # How long the conversation was when it began.
-    final: bool  # Whether any answer in text ends the agent, with no user's code run after it.
     halvings: int = 0  # How often a request has been too long for the model.
     can_halve: bool = True
 
     async def run(self) -> Reply | str:
-        ctx, strikes = self.ctx, 0
+        ctx, strikes, final = self.ctx, 0, self.agent if self.offer.final else None
         while True:
             # The last chance fails inside its step, so that a resume asks the model again.
             check = self._last_chance if strikes >= FORGIVEN else None
             try:
-                response = await model_step(ctx, self._request, check=check, final=self.final)
+                response = await model_step(ctx, self._request, check=check, final=final)
             except AgentError as error:
                 self._shorten(error)
                 continue
@@ -90,10 +92,11 @@ class Activation(msgspec.Struct):
             instruction = await made if inspect.isawaitable(made) else made
             if not isinstance(instruction, str):
                 raise UsageError(f"An instruction function must return text, not {instruction!r}.")
-        messages = ctx.messages
-        if not agent.include_previous_history:
-            since, messages = messages[self.start :], [question(ctx)]
-            for message in since:
+        if agent.include_previous_history:
+            messages = ctx._frame.messages.copy()
+        else:
+            messages = [ctx._frame.place.message]
+            for message in ctx._frame.messages[self.start :]:
                 if message.agent == agent.name:
                     messages.append(message)
         if agent.history is not None:
@@ -105,8 +108,8 @@ class Activation(msgspec.Struct):
         return ModelRequest(
             instruction=instruction if instruction.isascii() else clean(instruction),
             messages=messages,
-            tools=offer.toolbox.specs,
-            output_schema=offer.schema.json if offer.schema and not offer.toolbox.tools else None,
+            tools=offer.specs,
+            output_schema=offer.text_schema,
         )
 
     def _reply(self, response: ModelResponse) -> Reply | str:

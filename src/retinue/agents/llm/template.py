@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 
 from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import as_text, plain
+from retinue.kernel.data import as_text
 from retinue.kernel.events import Warned
 
 _FIELD = r" {0,8}[\w.:-]{1,256}\?? {0,8}"
@@ -20,9 +20,9 @@ def fill(template: str, ctx: InvocationContext) -> str:
     """Replace each field, once: a value that has braces in it stays as it is."""
     text, fields = _parsed(template)
     for key, typed, after in fields:
-        value = ctx.state.get(key, _MISSING)
+        value = ctx._frame.scope.values.get(key, _MISSING)  # Only read, so it needs no copy.
         if type(value) is not str:
-            value = _missing(key, typed, ctx) if value is _MISSING else as_text(plain(value))
+            value = _missing(key, typed, ctx) if value is _MISSING else as_text(value)
         text += value + after
     return text
 
