@@ -169,7 +169,9 @@ async def ask_model(
     frame = ctx._frame
     run, name = frame.run, model.name or type(model).__name__
     # OpenRouter's prices come with its answers. Any other vendor's can be checked before spending.
-    checks = run.caps.metered and run.limits.cost is not None and model.vendor not in ("", "openrouter")
+    checks = (
+        run.caps.metered and run.limits.cost is not None and model.vendor not in ("", "openrouter")
+    )
     if checks and not priced and run.setup.price(model, Usage(1, 1)) is None:
         raise run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
     run.asked[frame.key] = model  # In the end the innermost, which a span names.

@@ -33,8 +33,6 @@ from retinue.kernel.requests import Requests
 from retinue.kernel.scope import Scope
 
 
-
-
 class Turn(Struct, eq=False):
     """The records of one run, over all its resumes, indexed for replay."""
 
