@@ -57,7 +57,6 @@ def test_a_crash_at_every_write_repeats_no_effect():
         "crash:start:0.1:1": "survived",
         "crash:end:0.1:1": "in doubt",
         "crash:end:0.2:1": "survived",
-        "crash:end:0:1": "survived",
         "crash:end:run:2": "survived",
     }
     assert report.healthy

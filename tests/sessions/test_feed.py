@@ -152,3 +152,10 @@ async def test_a_run_id_is_taken_once_and_any_run_can_be_read(service):
         await runner.result("s", "third")
     with pytest.raises(UsageError, match="cannot be a run_id"):
         await runner.run("Four", run_id="")
+
+
+async def test_two_sessions_with_one_run_id_share_no_idempotency_key(service):
+    runner = Runner(
+        FunctionAgent(lambda ctx: ctx.idempotency_key, name="key"), session_service=service
+    )
+    assert (await runner.run("Go", run_id="1")).text != (await runner.run("Go", run_id="1")).text

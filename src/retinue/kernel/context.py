@@ -140,4 +140,5 @@ class InvocationContext(Struct, eq=False):
     def idempotency_key(self) -> str:
         """A key for the tool call or step under way: the same on every attempt, and no other's."""
         frame = self._frame
-        return digest([self.run_id, frame.key, frame.count], size=16)
+        start = frame.run.turn.start
+        return digest([start.salt + start.run_id, frame.key, frame.count], size=16)

@@ -43,7 +43,8 @@ class RunStart(Base, frozen=True, tag="run"):
     """A turn began. It closes the turn before it, if that was left unfinished.
 
     `shared` brings the `user:` and `app:` keys up to date, and `writes` are the caller's.
-    `agent` names the root.
+    `agent` names the root. With a `run_id` of the caller's, `salt` keeps the ids of questions and
+    idempotency keys apart from those of another session's run by that id.
     """
 
     run_id: str
@@ -53,6 +54,7 @@ class RunStart(Base, frozen=True, tag="run"):
     writes: list[Write] = []
     media: tuple[Media, ...] = ()
     agent: str = ""
+    salt: str = ""
 
 
 class Resumed(Base, frozen=True, tag="resume"):

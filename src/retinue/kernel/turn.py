@@ -82,8 +82,9 @@ class Turn(Struct, eq=False):
     @property
     def seen(self) -> dict[str, str]:
         """`what` stands at each key that has a record."""
-        first = [attempts[0] for attempts in self.attempts.values()]
-        records = *self.called.values(), *first, *self.asked.values(), *self.done.values()
+        records: list[Called | Attempt | Asked | Done] = [*self.called.values()]
+        records += [attempts[0] for attempts in self.attempts.values()]
+        records += [*self.asked.values(), *self.done.values()]
         return {record.key: record.what for record in records}
 
     @property
@@ -108,7 +109,7 @@ class Turn(Struct, eq=False):
         return self.stop is not None and self.stop.status in ("ok", "cancelled")
 
     def pending_id(self, key: str, slot: str) -> str:
-        return digest([self.start.run_id, key, slot])
+        return digest([self.start.salt + self.start.run_id, key, slot])
 
     def doubt(self, key: str) -> Pending | None:
         """The question about the last attempt at `key`, if there was one."""

@@ -262,9 +262,11 @@ class Runner:
             find = partial(service.start, self.app_name, user_id)
         else:
             find = partial(service.require, self.app_name, user_id, session_id, create=True)
-        run_id = new_id() if run_id is None else check_name("run_id", run_id)
+        run_id, salt = (
+            (new_id(), "") if run_id is None else (check_name("run_id", run_id), new_id())
+        )
         writes, attached = state_writes(state), as_media(media) if media != () else ()
-        start = RunStart(run_id, clean(message), 0, [], writes, attached, self.agent.name)
+        start = RunStart(run_id, clean(message), 0, [], writes, attached, self.agent.name, salt)
         return Execution(self, find, partial(turns.begin, start=start), deps)
 
     def _resumption(

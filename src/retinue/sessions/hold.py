@@ -33,8 +33,9 @@ class Hold:
         self.ended = False
         self.error: StoreError | None = None
         self.flushing: asyncio.Future[None] | None = None
-        self.durable = not store.in_process
-        self._rows: list[Record] = [] if self.durable else store.lend(lease)
+        lent = store._lend(lease)
+        self.durable = lent is None
+        self._rows: list[Record] = [] if lent is None else lent
         self._before = reading.count - len(self._rows)  # How many records came before those.
         self._sync = False
         self._waiting: list[asyncio.Future[None]] = []
@@ -79,16 +80,16 @@ class Hold:
         if self.error is not None:
             raise self.error
 
-    def _batch(self, rows: Sequence[bytes]) -> Batch:
+    def _batch(self, rows: Sequence[Any]) -> Batch:
         turn, publish, sync = self.journal.turn, self.publish, self._sync
         assert turn is not None
         self.publish, self._sync = {}, False
         return Batch(rows, turn.status, turn.start.run_id, time.time(), publish, sync)
 
     def _flush(self) -> None:
-        assert self.reading.codec is not None
+        codec = self.reading.codec
         try:
-            batch = self._batch([*map(self.reading.codec.encode, self._rows)])
+            batch = self._batch([*map(codec.encode, self._rows)] if codec else self._rows.copy())
             self._before = self.count
             self._rows.clear()
             self.flushing = asyncio.ensure_future(self.store.append(self.lease, batch))

@@ -85,7 +85,7 @@ class Leasing:
         if self._holds.is_mine(self._header):
             raise SessionBusy(
                 f"Session {self._header.id!r} is held by the run that is asking for it, so it "
-                "would wait for ever. Use ctx.call to run another agent, or give it its own session."
+                "would wait for ever. Run another agent with ctx.call, or on a session of its own."
             )
         self._ticket = _queues.join(self._key)
         try:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from retinue.kernel.errors import UsageError
 from retinue.sessions.store import Batch, Header, Lease, Store, lost
 
 
@@ -24,9 +26,18 @@ class Entry(Struct, gc=False):
 
 
 class MemoryStore(Store):
+    """With `max_sessions`, a new session beyond that many erases the longest unused one.
+
+    One that is held, or whose run is unfinished, is never erased.
+    """
+
     in_process = True
 
-    def __init__(self) -> None:
+    def __init__(self, *, max_sessions: int | None = None) -> None:
+        if max_sessions is not None and (type(max_sessions) is not int or max_sessions < 1):
+            raise UsageError(f"max_sessions is {max_sessions!r}. Give 1 or more, or None.")
+        self._max_sessions = max_sessions
+        self._idle: OrderedDict[str, Header] = OrderedDict()  # By uid, longest unused first.
         self.location = f"memory {id(self)}"
         self._apps: dict[str, dict[str, Entry]] = {}
         self._shared: dict[tuple[str, str | None], dict[str, bytes]] = {}
@@ -40,7 +51,11 @@ class MemoryStore(Store):
             if header.id in sessions:
                 return False
             sessions[header.id] = Entry(header, list(rows))
-            self._publish(header, publish)
+            if publish:
+                self._publish(header, publish)
+            if self._max_sessions:
+                self._make_room(self._max_sessions)
+                self._rest(header)
             return True
 
     async def header(self, app_name: str, session_id: str) -> Header | None:
@@ -82,13 +97,15 @@ class MemoryStore(Store):
             entry = self._entry(header)
             if entry is None or entry.on_cancel is not None:
                 return None
+            self._idle.pop(header.uid, None)
             entry.fence += 1
             entry.on_cancel = on_cancel
             return Lease(entry.header, entry.fence)
 
-    def lend(self, lease: Lease) -> list[Any]:
-        with self._lock:
-            return self._held(lease).rows
+    def _lend(self, lease: Lease) -> list[Any] | None:
+        if not self.in_process or type(self).append is not MemoryStore.append:
+            return None  # A subclass that watches the commits gets them all.
+        return self._held(lease).rows
 
     async def append(self, lease: Lease, batch: Batch) -> None:
         with self._lock:
@@ -105,6 +122,8 @@ class MemoryStore(Store):
             entry = self._entry(lease.header)
             if entry and entry.fence == lease.fence:
                 entry.on_cancel = None
+                if self._max_sessions:
+                    self._rest(entry.header)
 
     async def delete(self, lease: Lease) -> None:
         with self._lock:
@@ -117,6 +136,15 @@ class MemoryStore(Store):
             on_cancel = entry.on_cancel if entry and entry.header.run_id == header.run_id else None
         if on_cancel:
             on_cancel()
+
+    def _rest(self, header: Header) -> None:
+        if header.status in ("new", "ok", "cancelled"):
+            self._idle[header.uid] = header
+
+    def _make_room(self, most: int) -> None:
+        while self._idle and sum(map(len, self._apps.values())) > most:
+            _, header = self._idle.popitem(last=False)
+            del self._apps[header.app_name][header.id]
 
     def _entry(self, header: Header) -> Entry | None:
         entry = self._apps.get(header.app_name, {}).get(header.id)

@@ -122,9 +122,9 @@ class Store(ABC):
     async def flag_cancel(self, header: Header) -> None:
         """Tell the present holder to cancel, if the latest run is still `header.run_id`."""
 
-    def lend(self, lease: Lease) -> list[Any]:
-        """For a store that is `in_process`: the session's own rows, which its holder adds to."""
-        raise NotImplementedError
+    def _lend(self, lease: Lease) -> list[Any] | None:
+        """The session's own list of records, if its holder may add to it with no commit."""
+        return None
 
     async def announce(self, app_name: str, session_id: str, news: bytes) -> None:
         """Pass `news`, a line of JSON, to whoever listens to the session now. It is not stored.

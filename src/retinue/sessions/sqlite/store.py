@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from sqlite3 import Connection
 
 from retinue.kernel.errors import StoreError
 from retinue.sessions.sqlite import tables
@@ -70,10 +71,11 @@ class SqliteStore(Store):
         return taken[0] if taken else None
 
     def append(self, lease: Lease, batch: Batch) -> Awaitable[None]:
-        self._require(lease)
-        return self._worker.submit(
-            lambda db: tables.append(db, lease, batch), write=True, sync=batch.sync
-        )
+        def work(db: Connection) -> None:
+            self._require(lease)
+            tables.append(db, lease, batch)
+
+        return self._worker.submit(work, write=True, sync=batch.sync)  # A future needs no task.
 
     async def release(self, lease: Lease) -> None:
         held = self._worker.leases.held.pop((lease.header.uid, lease.fence), None)
