@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 UV := $(BIN)/uv --quiet
 ENVS ?= build
 
-.PHONY: test test-slow test-lowest test-python fuzz crash-matrix test-model lint format demo
+.PHONY: test test-slow test-lowest test-python fuzz crash-matrix test-model lint format demo cluster soak
 
 test: .venv/.dev  ## Every test that needs no key and no large download.
 	$(BIN)/pytest --numprocesses 2
@@ -34,6 +34,9 @@ crash-matrix: .venv/.dev  ## Every crash point and many random trees, of which `
 fuzz: .venv/.dev  ## Ten minutes of damaged streams through the parsers, of which `test` runs a sample.
 	RETINUE_FUZZ_SECONDS=600 $(BIN)/pytest --quiet --capture=no tests/models/test_fuzz.py
 
+soak: .venv/.dev  ## 2,000 runs on a cluster whose parts are killed, of which `test-slow` runs a sample.
+	RETINUE_TEST_WHOLE=1 $(BIN)/pytest --quiet --capture=no -m slow tests/temporal/test_soak.py
+
 test-model: .venv/.dev  ## A real small model, end to end.
 	$(BIN)/pytest -m real_model
 
@@ -52,6 +55,9 @@ unexport MESSAGE
 demo: export DEMO_MESSAGE := $(or $(value MESSAGE),I was charged twice for order 1042. Can I get my money back?)
 demo: .venv/.installed  ## The support desk, on RETINUE_MODEL or else the local model.
 	@$(BIN)/retinue run --model "$${RETINUE_MODEL:-local}" examples/support_desk/desk.py -- "$$DEMO_MESSAGE"
+
+cluster: .venv/.installed  ## PostgreSQL, Temporal, two workers and a server, on loopback.
+	@exec $(BIN)/python scripts/cluster.py --port $(or $(PORT),8000) $(or $(AGENT),examples/support_desk/desk.py)
 
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Retinue needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
