@@ -19,9 +19,7 @@ from retinue.kernel.agent import BaseAgent, system
 from retinue.kernel.decoding import decode, split_mark
 from retinue.kernel.errors import RetinueError, UsageError, choices
 
-FORMS = (
-    "Give AGENT as file.py, file.py:name, module:name, or a folder that holds agent.py."
-)
+FORMS = "Give AGENT as file.py, file.py:name, module:name, or a folder that holds agent.py."
 BADLY_SAVED = (
     r"^source code .*null bytes|^\(unicode error\) 'utf-8'|^Non-UTF-8|^invalid or missing enc"
 )
