@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 UV := $(BIN)/uv --quiet
 ENVS ?= build
 
-.PHONY: test test-slow test-lowest test-python fuzz crash-matrix test-model lint format demo cluster soak
+.PHONY: test test-slow test-lowest test-python fuzz fuzz-api crash-matrix test-model lint format demo cluster soak
 
 test: .venv/.dev  ## Every test that needs no key and no large download.
 	$(BIN)/pytest --numprocesses 2
@@ -36,6 +36,9 @@ fuzz: .venv/.dev  ## Ten minutes of damaged streams through the parsers, of whic
 
 soak: .venv/.dev  ## 2,000 runs on a cluster whose parts are killed, of which `test-slow` runs a sample.
 	RETINUE_TEST_WHOLE=1 $(BIN)/pytest --quiet --capture=no -m slow tests/temporal/test_soak.py
+
+fuzz-api: .venv/.dev  ## schemathesis against the HTTP API, of which `test` runs a sample.
+	RETINUE_TEST_WHOLE=1 $(BIN)/pytest --quiet --capture=no -m slow tests/server/test_openapi.py
 
 test-model: .venv/.dev  ## A real small model, end to end.
 	$(BIN)/pytest -m real_model

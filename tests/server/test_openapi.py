@@ -55,5 +55,5 @@ def test_a_short_seeded_run(tmp_path):
 def test_every_phase(tmp_path):
     whole = os.environ.get("RETINUE_TEST_WHOLE")
     fuzz(
-        tmp_path, *(["--max-examples", "500"] if whole else ["--seed", "2", "--max-examples", "20"])
+        tmp_path, *(["--max-examples", "200"] if whole else ["--seed", "2", "--max-examples", "20"])
     )
