@@ -50,7 +50,8 @@ class Soak:
         while self.finished < RUNS * 0.98 and self.counts["kills"] < MAX_KILLS:
             await asyncio.sleep(BETWEEN_KILLS)
             assert all(worker.process.poll() is None for worker in workers)
-            if "Run " in workers[0].log.read_text():  # Or a busy machine gets nothing done.
+            # Or a busy machine would do nothing but start workers.
+            if "Taking runs" in workers[-1].log.read_text():
                 workers.pop(0).kill()
                 workers.append(start())
                 self.counts["kills"] += 1
