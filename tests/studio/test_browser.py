@@ -198,7 +198,7 @@ def test_branches_and_delegations_are_shown_as_they_happen(page):
     script = [call("helper", request="Find it"), "Quick is done"]
     quick = LlmAgent(name="quick", model=ScriptedModel(script), tools=[AgentTool(helper)])
     both = ParallelAgent(name="both", sub_agents=[LlmAgent(name="slow", model=slow), quick])
-    last = FunctionAgent(lambda ctx: "Summed up", name="last")
+    last = FunctionAgent(lambda ctx: "Quick is done", name="last")  # Equal words, and its own.
     with Served(create_app(ChainAgent(name="all", sub_agents=[both, last]))) as server:
         page.goto(server.url)
         say(page, "Go")
@@ -209,8 +209,28 @@ def test_branches_and_delegations_are_shown_as_they_happen(page):
         slow.go.set()
         expect(button(page, "Fork")).to_be_visible()
         expect(page.locator(".prose")).to_have_text(
-            ["Half and whole", "Found it", "Quick is done", "Summed up"]
+            ["Half and whole", "Found it", "Quick is done", "Quick is done"]
         )
+
+
+def test_a_long_run_stays_at_its_end_and_draws_only_the_rows_in_sight(page):
+    clerk = echo("clerk")
+
+    async def many(ctx):
+        for number in range(150):
+            await ctx.call(clerk, str(number))
+        return "That is all"
+
+    with Served(create_app(FunctionAgent(many, sub_agents=[clerk]))) as server:
+        server.http.post("/api/sessions/long/runs", json={"message": "Go"})
+        page.goto(server.url)
+        expect(page.locator(".prose").last).to_have_text("That is all")
+        expect(page.locator(".actions")).to_be_in_viewport()
+        last = page.locator('.call[data-key="0.149.0"]')
+        expect(page.locator('.call[data-key="0.0.0"]')).to_be_visible()
+        until(lambda: page.locator(".tree").press("End") or last.count())
+        expect(last).to_be_in_viewport()
+        assert page.locator(".call").count() < 60
 
 
 def test_the_inbox_decides_across_sessions(page):

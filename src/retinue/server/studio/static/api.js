@@ -25,9 +25,11 @@ function parse(text) {
   return JSON.parse(text, JSON.rawJSON && /[:,[]-?\d{16}/.test(text) ? exact : undefined);
 }
 
-export const get = async (url, signal) => parse(await (await request(url, { signal })).text().catch(lost));
+export const get = async (url, signal) =>
+  parse(await (await request(url, { signal })).text().catch(lost));
 
-export const studio = (what, query, signal) => get(`api/studio/${what}?${new URLSearchParams(query)}`, signal);
+export const studio = (what, query, signal) =>
+  get(`api/studio/${what}?${new URLSearchParams(query)}`, signal);
 
 export const post = (url, body = {}) =>
   request(url, {
@@ -57,7 +59,7 @@ export async function* events(response, signal) {
   let rest = "";
   let rested = performance.now();
   try {
-    for (let chunk; !(chunk = await reader.read().catch(lost)).done; ) {
+    for (let chunk; !(chunk = await reader.read().catch(lost)).done;) {
       const lines = chunk.value.split("\n");
       lines[0] = rest + lines[0];
       rest = lines.pop();
@@ -81,7 +83,12 @@ let asking = null;
 function askForToken(refused) {
   asking ??= new Promise((resolve) => {
     // A header takes only these characters.
-    const input = h("input", { type: "password", required: true, pattern: "[ -~]+", autofocus: true });
+    const input = h("input", {
+      type: "password",
+      required: true,
+      pattern: "[ -~]+",
+      autofocus: true,
+    });
     const onsubmit = (event) => {
       event.preventDefault();
       sessionStorage.setItem(TOKEN, input.value.trim());
@@ -91,8 +98,16 @@ function askForToken(refused) {
       ".small.insistent",
       "This server needs a token",
       refused && problem("The server refused that token. Check it and try again."),
-      h("p.muted", "Enter its RETINUE_TOKEN, or the token that you were given. This tab keeps it until it is closed."),
-      h("form.row", { onsubmit }, h("label.field", "Token", input), h("button.primary", "Continue")),
+      h(
+        "p.muted",
+        "Enter its RETINUE_TOKEN, or the token that you were given. This tab keeps it until it is closed.",
+      ),
+      h(
+        "form.row",
+        { onsubmit },
+        h("label.field", "Token", input),
+        h("button.primary", "Continue"),
+      ),
     );
     box.addEventListener("close", () => {
       asking = null;

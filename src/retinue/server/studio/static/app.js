@@ -10,7 +10,7 @@ import { Sidebar } from "./sidebar.js";
 const POLL = 1500;
 const RECENT = 600; // Seconds. A session as fresh as this opens first, as that of --demo should.
 
-const main = h("main");
+const main = h("main", { tabindex: -1 });
 const offline = h(".offline", { role: "status" });
 let view = null;
 
@@ -33,6 +33,7 @@ function route() {
   fill(main, view.element);
   sidebar.close();
   sidebar.draw();
+  main.focus(); // Past the list of sessions, for the keyboard.
   view.open();
 }
 
@@ -58,8 +59,10 @@ document.body.append(sidebar.element, main, offline);
 for (await poll(); !app.agents.length; await poll()) await sleep(POLL);
 
 const [latest] = app.listing.sessions;
-const fresh = latest && (latest.status === "running" || Date.now() / 1000 - latest.updated < RECENT);
-if (!location.hash) history.replaceState(null, "", fresh ? app.link("chat", { id: latest.id }) : "#new");
+const fresh =
+  latest && (latest.status === "running" || Date.now() / 1000 - latest.updated < RECENT);
+if (!location.hash)
+  history.replaceState(null, "", fresh ? app.link("chat", { id: latest.id }) : "#new");
 addEventListener("hashchange", route);
 route();
 for (;;) {

@@ -8,8 +8,15 @@ export class Chat {
     this.actions = actions;
     this.turns = [];
     this.content = h(".turns");
+    this.notice = h(".notice");
     this.spoken = h(".unseen", { role: "status" }); // A screen reader gets outcomes, not each word.
-    this.element = h(".chat.scroll", { tabindex: 0, onscroll: () => this.scrolled() }, this.content, this.spoken);
+    this.element = h(
+      ".chat.scroll",
+      { tabindex: 0, onscroll: () => this.scrolled() },
+      this.content,
+      this.notice,
+      this.spoken,
+    );
     this.pinned = true;
     const observer = new ResizeObserver(() => this.pinned && this.pin());
     observer.observe(this.content);
@@ -42,7 +49,8 @@ export class Chat {
       this.content.append(this.turns.at(-1).element);
     }
     this.turns.at(-1)?.add(event);
-    if (event.kind === "run_end") this.spoken.textContent = event.text || `The run is ${event.status}.`;
+    if (event.kind === "run_end")
+      this.spoken.textContent = event.text || `The run is ${event.status}.`;
   }
 
   /** If events are still `coming`, the last turn may be ahead of `runs` or behind. */

@@ -14,7 +14,11 @@ export class Compare {
     this.app = app;
     this.query = query;
     this.page = h(".column.broad");
-    this.element = h(".view", h("header.bar", app.menu(), h("h1", "Compare two runs")), h(".scroll", this.page));
+    this.element = h(
+      ".view",
+      h("header.bar", app.menu(), h("h1", "Compare two runs")),
+      h(".scroll", this.page),
+    );
   }
 
   close() {
@@ -25,14 +29,27 @@ export class Compare {
     try {
       const sides = await this.sides();
       if (this.closed) return;
-      if (!sides) return fill(this.page, empty("compare", "Nothing to compare yet", "It takes two runs. Fork a turn and send it another message, or send the same one again after an edit."));
+      if (!sides)
+        return fill(
+          this.page,
+          empty(
+            "compare",
+            "Nothing to compare yet",
+            "It takes two runs. Fork a turn and send it another message, or send the same one again after an edit.",
+          ),
+        );
       const [a, b] = sides;
       const query = (this.query = { a: a.id, run_a: a.run.id, b: b.id, run_b: b.run.id });
       history.replaceState(null, "", this.app.link("compare", query));
       const trees = sides.map(({ id, run }) => studio("tree", { id, run: run.id }));
       const [{ difference }, ...both] = await Promise.all([studio("compare", query), ...trees]);
       if (query !== this.query) return;
-      fill(this.page, h(".pair", this.card("a", a), this.card("b", b)), parting(difference), steps(sides, both));
+      fill(
+        this.page,
+        h(".pair", this.card("a", a), this.card("b", b)),
+        parting(difference),
+        steps(sides, both),
+      );
       if (focus) this.page.querySelector(`[name=${focus}]`).focus();
     } catch (error) {
       fill(this.page, problem(error.message));
@@ -50,12 +67,14 @@ export class Compare {
     const a = first && (await read(first, run_a));
     if (!a?.run) return null;
     const others = listed.filter(({ id }) => id !== a.id);
-    const relative = others.find(({ origin }) => origin === listed.find(({ id }) => id === a.id)?.origin);
+    const relative = others.find(
+      ({ origin }) => origin === listed.find(({ id }) => id === a.id)?.origin,
+    );
     const id = second ?? relative?.id ?? (a.runs.length > 1 ? a.id : others[0]?.id);
     const b = id && (await read(id, run_b));
     if (!b?.run) return null;
     const at = a.runs.indexOf(a.run);
-    if (!run_b) b.run = id === a.id ? b.runs[at ? at - 1 : 1] ?? b.run : b.runs[at] ?? b.run;
+    if (!run_b) b.run = id === a.id ? (b.runs[at ? at - 1 : 1] ?? b.run) : (b.runs[at] ?? b.run);
     return [a, b];
   }
 
@@ -66,11 +85,14 @@ export class Compare {
         this.query = { ...this.query, [`run_${side}`]: undefined, [name]: target.value };
         this.open(name);
       };
-      const all = options.map(([value, text]) => h("option", { value, selected: value === chosen }, cut(text, 70)));
+      const all = options.map(([value, text]) =>
+        h("option", { value, selected: value === chosen }, cut(text, 70)),
+      );
       return h("select", { name, "aria-label": `${label} ${letter}`, onchange }, all);
     };
     const sessions = new Map([[id, id]]);
-    for (const { id, title, fork, origin } of this.app.listing.sessions) if (origin) sessions.set(id, facts(fork && "fork", title));
+    for (const { id, title, fork, origin } of this.app.listing.sessions)
+      if (origin) sessions.set(id, facts(fork && "fork", title));
     return h(
       `section.card.side-${side}`,
       { "aria-label": `Run ${letter}` },
@@ -78,17 +100,29 @@ export class Compare {
         ".row",
         h("span.letter", letter),
         picker(side, "Session", id, [...sessions]),
-        picker(`run_${side}`, "Turn", run.id, runs.map((other, n) => [other.id, `Turn ${n + 1}`])),
+        picker(
+          `run_${side}`,
+          "Turn",
+          run.id,
+          runs.map((other, n) => [other.id, `Turn ${n + 1}`]),
+        ),
       ),
       h("p.user", run.message),
       run.error ? problem(run.error) : markdown(h(".prose"), run.reply),
-      h(".row.muted", badge(run.status), spent(run.ms, run.usage), h("span.gap"), h("a", { href: this.app.link("chat", { id }) }, "Open")),
+      h(
+        ".row.muted",
+        badge(run.status),
+        spent(run.ms, run.usage),
+        h("span.gap"),
+        h("a", { href: this.app.link("chat", { id }) }, "Open"),
+      ),
     );
   }
 }
 
 function parting(difference) {
-  if (!difference) return h("section.parting", h("h2", "They took the same steps, with the same results"));
+  if (!difference)
+    return h("section.parting", h("h2", "They took the same steps, with the same results"));
   const { shared, a, b } = difference;
   const place = (step) => (step ? facts(step.path.join(" › "), step.what) : "There is no more.");
   const alike = a && b && a.key === b.key && a.what === b.what;
@@ -96,18 +130,35 @@ function parting(difference) {
   return h(
     "section.parting",
     h("h2", shared ? `They part after ${count(shared, "equal step")}` : "They part at the start"),
-    alike ? shared > 0 && h("p.muted", place(a)) : h(".pair", h("p.muted", place(a)), h("p.muted", place(b))),
-    found.slice(0, 8).map(([name, one, other]) => [h("code", name), h(".pair", marked("a", one, other), marked("b", other, one))]),
+    alike
+      ? shared > 0 && h("p.muted", place(a))
+      : h(".pair", h("p.muted", place(a)), h("p.muted", place(b))),
+    found
+      .slice(0, 8)
+      .map(([name, one, other]) => [
+        h("code", name),
+        h(".pair", marked("a", one, other), marked("b", other, one)),
+      ]),
     found.length > 8 && h("p.muted", `They differ in ${count(found.length - 8, "more place")}.`),
   );
 }
 
 /** Each place inside two values at which they differ, with both sides as text. */
 function* contrast(a, b, place) {
-  if (a && b && typeof a === "object" && typeof b === "object" && Array.isArray(a) === Array.isArray(b)) {
+  if (
+    a &&
+    b &&
+    typeof a === "object" &&
+    typeof b === "object" &&
+    Array.isArray(a) === Array.isArray(b)
+  ) {
     for (const key of new Set([...Object.keys(a), ...Object.keys(b)])) {
       const own = (data) => (Object.hasOwn(data, key) ? data[key] : undefined);
-      yield* contrast(own(a), own(b), Array.isArray(a) ? `${place}[${key}]` : place ? `${place}.${key}` : key);
+      yield* contrast(
+        own(a),
+        own(b),
+        Array.isArray(a) ? `${place}[${key}]` : place ? `${place}.${key}` : key,
+      );
     }
   } else if (a !== b) {
     const texts = typeof a === "string" && typeof b === "string";
@@ -122,7 +173,9 @@ function marked(side, text, other) {
   let [start, end] = [0, 0];
   while (start < most && mine[start] === theirs[start]) start++;
   while (end < most - start && mine.at(-1 - end) === theirs.at(-1 - end)) end++;
-  const [before, own, after] = [[0, start], [start, mine.length - end], [mine.length - end]].map((range) => mine.slice(...range).join(""));
+  const [before, own, after] = [[0, start], [start, mine.length - end], [mine.length - end]].map(
+    (range) => mine.slice(...range).join(""),
+  );
   const lead = before.length > AROUND ? `…${before.slice(-AROUND)}` : before;
   return h(`pre.side-${side}`, lead, own && h("mark", cut(own, 10 * AROUND)), cut(after, AROUND));
 }
@@ -131,10 +184,13 @@ function marked(side, text, other) {
 function steps(sides, trees) {
   const pairs = new Map();
   for (const [n, { rows }] of trees.entries()) {
-    for (const row of rows) (pairs.get(row.key) ?? pairs.set(row.key, [null, null]).get(row.key))[n] = row;
+    for (const row of rows)
+      (pairs.get(row.key) ?? pairs.set(row.key, [null, null]).get(row.key))[n] = row;
   }
   const sortable = (key) => key.replace(/\d+/g, (digits) => digits.padStart(8, "0"));
-  const keys = [...pairs.keys()].map((key) => [sortable(key), key]).sort(([a], [b]) => (a < b ? -1 : 1));
+  const keys = [...pairs.keys()]
+    .map((key) => [sortable(key), key])
+    .sort(([a], [b]) => (a < b ? -1 : 1));
   const cell = (row, n) =>
     row
       ? h(
@@ -155,5 +211,11 @@ function steps(sides, trees) {
   };
   const more = button("", null, "Show more steps", showMore);
   showMore();
-  return h("section", h("h2", "Step by step"), h("p.muted", "Coloured steps had different outcomes. Open one for its request."), list, more);
+  return h(
+    "section",
+    h("h2", "Step by step"),
+    h("p.muted", "Coloured steps had different outcomes. Open one for its request."),
+    list,
+    more,
+  );
 }

@@ -5,14 +5,26 @@ import { button, fill, h, icon, problem } from "./dom.js";
 export class Composer {
   constructor(agents, { send, cancel, choose }) {
     this.send = send;
-    this.input = h("textarea", { rows: 1, "aria-label": "Message", onkeydown: (event) => this.key(event) });
+    this.input = h("textarea", {
+      rows: 1,
+      "aria-label": "Message",
+      onkeydown: (event) => this.key(event),
+    });
     const onchange = () => {
       this.setStatus(this.status);
       choose(this.agent);
     };
     const options = agents.map(({ name }) => h("option", { value: name }, name));
-    this.picker = h("select", { "aria-label": "Agent", hidden: agents.length < 2, onchange }, options);
-    this.submit = h("button.primary.round", { "aria-label": "Send", title: "Send (Enter)" }, icon("send"));
+    this.picker = h(
+      "select",
+      { "aria-label": "Agent", hidden: agents.length < 2, onchange },
+      options,
+    );
+    this.submit = h(
+      "button.primary.round",
+      { "aria-label": "Send", title: "Send (Enter)" },
+      icon("send"),
+    );
     this.stop = button("", "stop", "Stop", cancel);
     this.refusal = h("div");
     const onsubmit = (event) => {
@@ -42,7 +54,8 @@ export class Composer {
     const lost = !busy && document.activeElement === this.stop;
     this.submit.hidden = busy;
     this.stop.hidden = !busy;
-    this.input.placeholder = status === "paused" ? "Decide above, or stop the run" : `Message ${this.agent}`;
+    this.input.placeholder =
+      status === "paused" ? "Decide above, or stop the run" : `Message ${this.agent}`;
     if (lost) this.focus();
   }
 

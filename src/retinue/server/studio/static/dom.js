@@ -18,7 +18,8 @@ function build(element, classes, rest) {
   if (rest[0]?.constructor === Object) {
     for (const [name, value] of Object.entries(rest.shift())) {
       if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-      else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
+      else if (value != null && value !== false)
+        element.setAttribute(name, value === true ? "" : value);
     }
   }
   return fill(element, rest);
@@ -72,7 +73,11 @@ export const button = (spec, name, label, onclick) =>
   h(`button${spec}`, { type: "button", onclick }, name && icon(name), label);
 
 export const iconButton = (name, label, onclick, spec = "") =>
-  h(`button.bare${spec}`, { type: "button", "aria-label": label, title: label, onclick }, icon(name));
+  h(
+    `button.bare${spec}`,
+    { type: "button", "aria-label": label, title: label, onclick },
+    icon(name),
+  );
 
 const hues = new Map();
 
@@ -86,16 +91,22 @@ export const agentName = (agent) => h(`span.name.${hue(agent)}`, agent);
 
 const STATUSES = { ok: "done", paused: "waiting" };
 
-export const badge = (status) => h("span.badge", { "data-status": status }, STATUSES[status] ?? status);
+export const badge = (status) =>
+  h("span.badge", { "data-status": status }, STATUSES[status] ?? status);
 
-export const empty = (name, title, ...text) => h(".empty", icon(name), h("h2", title), h("p", text));
+export const empty = (name, title, ...text) =>
+  h(".empty", icon(name), h("h2", title), h("p", text));
 
 export const problem = (message, ...actions) =>
   h(".problem", { role: "alert" }, icon("warning"), h("p", message), actions);
 
 /** Show a modal dialog, which is removed once it closes. */
 export function dialog(spec, title, ...content) {
-  const head = h("header", h("h2", title), iconButton("close", "Close", () => box.close()));
+  const head = h(
+    "header",
+    h("h2", title),
+    iconButton("close", "Close", () => box.close()),
+  );
   const box = h(`dialog${spec}`, { onclose: () => box.remove() }, head, h(".body", content));
   box.setAttribute("aria-label", head.firstChild.textContent);
   box.addEventListener("pointerdown", (event) => event.target === box && box.close());
@@ -105,8 +116,10 @@ export function dialog(spec, title, ...content) {
 }
 
 /** Make an action tell the person if it fails. */
-export const reporting = (title, action) => (...args) =>
-  action(...args).catch((error) => dialog(".small", title, problem(error.message)));
+export const reporting =
+  (title, action) =>
+  (...args) =>
+    action(...args).catch((error) => dialog(".small", title, problem(error.message)));
 
 /** A function that has `draw` called once before the next frame, however often it is called. */
 export function perFrame(draw) {

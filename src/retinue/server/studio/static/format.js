@@ -38,7 +38,10 @@ export const cut = (text, most) => (text.length > most ? `${text.slice(0, most -
 
 /** Characters that reorder text are spelled out, so that a value is what it looks like. */
 export const json = (value, indent = 2) =>
-  JSON.stringify(value, null, indent).replace(/[\u202a-\u202e\u2066-\u2069]/g, (c) => `\\u${c.charCodeAt(0).toString(16)}`);
+  JSON.stringify(value, null, indent).replace(
+    /[\u202a-\u202e\u2066-\u2069]/g,
+    (c) => `\\u${c.charCodeAt(0).toString(16)}`,
+  );
 
 export const signature = (args) =>
   Object.entries(args ?? {})

@@ -41,7 +41,8 @@ export class Inbox {
         waiting.add(key);
         if (!this.items.has(key)) this.items.set(key, this.item(session, pending));
         const { card } = this.items.get(key);
-        if (card.element.dataset.state !== "closed") card.update(session.status === "running" ? "busy" : "open");
+        if (card.element.dataset.state !== "closed")
+          card.update(session.status === "running" ? "busy" : "open");
       }
     }
     // What was decided here stays, so that the next item's button does not slide under the pointer.
@@ -60,9 +61,14 @@ export class Inbox {
       card.decidedHere = true;
       this.app.poll();
     });
-    const title = this.app.listing.sessions.find(({ id }) => id === session.id)?.title || session.id;
+    const title =
+      this.app.listing.sessions.find(({ id }) => id === session.id)?.title || session.id;
     const link = h("a.gist", { href: this.app.link("chat", { id: session.id }) }, title);
-    const element = h("article", h(".row", agentName(pending.agent), h("span.muted", "in"), link), card.element);
+    const element = h(
+      "article",
+      h(".row", agentName(pending.agent), h("span.muted", "in"), link),
+      card.element,
+    );
     this.list.append(element);
     return { element, card };
   }

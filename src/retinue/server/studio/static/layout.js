@@ -11,7 +11,8 @@ const MARGIN = 16;
  * A node comes with a `width`, and an edge with the nodes `from` and `to`. Returns the whole size.
  */
 export function layout(nodes, edges) {
-  for (const node of nodes) Object.assign(node, { height: HEIGHT, column: 0, out: [], before: [], after: [] });
+  for (const node of nodes)
+    Object.assign(node, { height: HEIGHT, column: 0, out: [], before: [], after: [] });
   for (const edge of edges) edge.from.out.push(edge);
   assignColumns(nodes);
   const columns = [];
@@ -21,7 +22,8 @@ export function layout(nodes, edges) {
     const [left, right] = edge.back ? [edge.to, edge.from] : [edge.from, edge.to];
     edge.stops = [left];
     for (let column = left.column + 1; column <= right.column; column++) {
-      const stop = column === right.column ? right : { column, width: 0, height: PASS, before: [], after: [] };
+      const stop =
+        column === right.column ? right : { column, width: 0, height: PASS, before: [], after: [] };
       if (stop !== right) place(stop);
       stop.before.push(edge.stops.at(-1));
       edge.stops.at(-1).after.push(stop);
@@ -37,7 +39,7 @@ export function layout(nodes, edges) {
 function assignColumns(nodes) {
   const finished = new Set();
   const next = new Map([[nodes[0], 0]]);
-  for (const stack = [nodes[0]]; stack.length; ) {
+  for (const stack = [nodes[0]]; stack.length;) {
     const node = stack.at(-1);
     const edge = node.out[next.get(node)];
     next.set(node, next.get(node) + 1);
@@ -46,7 +48,8 @@ function assignColumns(nodes) {
     else next.set(stack[stack.push(edge.to) - 1], 0);
   }
   for (const node of [...finished].reverse()) {
-    for (const { to, back } of node.out) if (!back) to.column = Math.max(to.column, node.column + 1);
+    for (const { to, back } of node.out)
+      if (!back) to.column = Math.max(to.column, node.column + 1);
   }
 }
 
@@ -63,7 +66,8 @@ function position(columns) {
   columns.forEach(stack);
   for (const side of ["before", "after", "before"]) {
     for (const column of side === "before" ? columns : columns.toReversed()) {
-      for (const item of column) item.pull = item[side].reduce((sum, { y }) => sum + y, 0) / item[side].length || item.y;
+      for (const item of column)
+        item.pull = item[side].reduce((sum, { y }) => sum + y, 0) / item[side].length || item.y;
       stack(column.sort((a, b) => a.pull - b.pull));
     }
   }

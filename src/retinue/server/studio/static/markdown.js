@@ -51,7 +51,9 @@ function blocks(lines) {
       if (fence) return end === start + 1 || !lines[end - 1].trim().startsWith(fence);
       if (draw === list) return inList(lines, end, lines[start]);
       if (draw === table) return lines[end].includes("|");
-      return (draw === paragraph || draw === quote) && lines[end].trim() && kind(lines, end) === draw;
+      return (
+        (draw === paragraph || draw === quote) && lines[end].trim() && kind(lines, end) === draw
+      );
     };
     while (end < lines.length && goesOn()) end++;
     found.push({ draw, lines: lines.slice(start, end) });
@@ -83,9 +85,20 @@ function nested(lines, depth) {
   return blocks(lines).map((block) => block.draw(block.lines, depth + 1));
 }
 
-const paragraph = (lines) => h("p", lines.map((line, n) => [n > 0 && "\n", inline(line)]));
+const paragraph = (lines) =>
+  h(
+    "p",
+    lines.map((line, n) => [n > 0 && "\n", inline(line)]),
+  );
 const rule = () => h("hr");
-const quote = (lines, depth) => h("blockquote", nested(lines.map((l) => l.replace(QUOTE, "")), depth));
+const quote = (lines, depth) =>
+  h(
+    "blockquote",
+    nested(
+      lines.map((l) => l.replace(QUOTE, "")),
+      depth,
+    ),
+  );
 
 function heading([line]) {
   const [, level, text] = line.match(HEADING);
@@ -115,9 +128,24 @@ function list(lines, depth) {
 }
 
 function table([head, , ...body]) {
-  const cells = (line) => line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  const row = (tag, line) => h("tr", cells(line).map((cell) => h(tag, inline(cell.trim()))));
-  return h(".table", h("table", row("th", head), body.map((line) => row("td", line))));
+  const cells = (line) =>
+    line
+      .trim()
+      .replace(/^\||\|$/g, "")
+      .split(/(?<!\\)\|/);
+  const row = (tag, line) =>
+    h(
+      "tr",
+      cells(line).map((cell) => h(tag, inline(cell.trim()))),
+    );
+  return h(
+    ".table",
+    h(
+      "table",
+      row("th", head),
+      body.map((line) => row("td", line)),
+    ),
+  );
 }
 
 function inline(text, depth = 0) {
@@ -140,4 +168,5 @@ function span(source, { escaped, code, image, label, target, url, strong, del, e
   return link(target, image ? `Image: ${label || target}` : inline(label || target, depth));
 }
 
-const link = (href, label) => h("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label);
+const link = (href, label) =>
+  h("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label);

@@ -9,10 +9,21 @@ export async function saveAsTest(id, run) {
   const box = dialog(
     ".save",
     "Save as test",
-    h("p.muted", "This test replays the session up to this turn, with no model and no key. It fails if a request, the route or the reply changes. Put it anywhere in your project."),
+    h(
+      "p.muted",
+      "This test replays the session up to this turn, with no model and no key. It fails if a request, the route or the reply changes. Put it anywhere in your project.",
+    ),
     h("pre", { tabindex: 0 }, text.slice(0, text.indexOf("\n\n\n# An exported session"))),
-    h("p.muted", "The recording follows in the same file. It holds the whole conversation and state, so read it before you commit it."),
-    h(".row", h("code.gist", `pytest ${name}`), h("span.gap"), h("a.button.primary", { href, download: name, autofocus: true }, icon("test"), "Download")),
+    h(
+      "p.muted",
+      "The recording follows in the same file. It holds the whole conversation and state, so read it before you commit it.",
+    ),
+    h(
+      ".row",
+      h("code.gist", `pytest ${name}`),
+      h("span.gap"),
+      h("a.button.primary", { href, download: name, autofocus: true }, icon("test"), "Download"),
+    ),
   );
   box.addEventListener("close", () => URL.revokeObjectURL(href));
 }

@@ -11,7 +11,9 @@ import { Timeline } from "./timeline.js";
 // As the server's own ids, it sorts by age.
 const newId = () =>
   Date.now().toString(16) +
-  [...crypto.getRandomValues(new Uint8Array(8))].map((n) => n.toString(16).padStart(2, "0")).join("");
+  [...crypto.getRandomValues(new Uint8Array(8))]
+    .map((n) => n.toString(16).padStart(2, "0"))
+    .join("");
 
 export class Session {
   constructor(app, { id }) {
@@ -42,7 +44,15 @@ export class Session {
     this.tabs = ["Chat", "Inspect"].map((name, n) => button("", null, name, () => this.show(n)));
     this.element = h(
       ".session-view",
-      h("header.bar", app.menu(), this.title, this.status, h("span.gap"), h(".tabs", this.tabs), this.erase),
+      h(
+        "header.bar",
+        app.menu(),
+        this.title,
+        this.status,
+        h("span.gap"),
+        h(".tabs", this.tabs),
+        this.erase,
+      ),
       h("section.talk", { "aria-label": "Chat" }, this.chat.element, this.composer.element),
       h("aside", { "aria-label": "Inspector" }, this.system.element, this.timeline.element),
     );
@@ -78,7 +88,8 @@ export class Session {
 
   welcome(name) {
     const about = this.app.agents.find((agent) => agent.name === name)?.description;
-    const hint = "Send a message, and watch who takes it, what they call and what each of them sees.";
+    const hint =
+      "Send a message, and watch who takes it, what they call and what each of them sees.";
     this.chat.showInstead(empty("agent", `Chat with ${name}`, about && [about, h("br")], hint));
     this.system.show(name);
   }
@@ -102,6 +113,7 @@ export class Session {
       try {
         const headers = { "Last-Event-ID": this.last };
         response ??= await request(sessionUrl(this.id, "/events"), { headers, signal });
+        fill(this.chat.notice);
         const whole = await this.read(response, signal);
         if (whole && (await this.refresh(signal)) !== "running") break;
         if (whole) await sleep(200);
@@ -112,6 +124,7 @@ export class Session {
           break;
         }
         if (!(error instanceof ApiError)) throw error;
+        if (error.status) fill(this.chat.notice, problem(`${error.message} Trying again…`));
         await sleep(1000);
       }
       response = null;
@@ -133,6 +146,7 @@ export class Session {
   add(event) {
     this.chat.add(event);
     const turn = this.chat.turns.at(-1);
+    if (event.kind === "run_end") this.setStatus(event.status);
     if (event.kind === "run_start") {
       this.title.textContent = this.chat.turns[0].message;
       this.composer.agent = event.agent;
@@ -148,8 +162,11 @@ export class Session {
 
   /** Earlier turns need not wait for the end of a live run to get their totals and decisions. */
   async glance() {
-    const session = this.reading && !this.closed && (await studio("session", { id: this.id }).catch(() => null));
-    if (session && this.reading) this.chat.update(session, true);
+    const session =
+      this.reading && !this.closed && (await studio("session", { id: this.id }).catch(() => null));
+    if (!session || !this.reading) return;
+    this.chat.update(session, true);
+    this.system.reload();
   }
 
   /** Take from the journal what events do not tell: decisions, totals, and a crash. */
@@ -161,7 +178,7 @@ export class Session {
     }
     this.chat.update(session);
     this.setStatus(session.status);
-    this.system.light();
+    this.system.reload();
     this.timeline.reload();
     this.app.poll();
     return session.status;
@@ -188,7 +205,9 @@ export class Session {
     this.title.textContent = "No session";
     this.element.classList.add("missing");
     const again = h("a", { href: "#new" }, "Start a new chat.");
-    this.chat.showInstead(empty("warning", "This session cannot be shown", error.message, " ", again));
+    this.chat.showInstead(
+      empty("warning", "This session cannot be shown", error.message, h("br"), again),
+    );
   }
 
   async cancel() {
@@ -218,7 +237,11 @@ export class Session {
       "Delete this session?",
       h("p.muted", "Its conversation, state and runs are erased for good. Its forks are kept."),
       refusal,
-      h(".row.end", button("", null, "Keep it", () => box.close()), button(".danger", null, "Delete", erase)),
+      h(
+        ".row.end",
+        button("", null, "Keep it", () => box.close()),
+        button(".danger", null, "Delete", erase),
+      ),
     );
   }
 }

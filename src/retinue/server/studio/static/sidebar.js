@@ -16,6 +16,7 @@ export class Sidebar {
       app.limit += 100;
       app.poll();
     });
+    this.listed = h(".scroll", { hidden: true }, this.list, this.more); // Until it is known.
     this.fixed = [
       h("a.link", { href: "#new" }, icon("plus"), "New chat"),
       h("a.link", { href: "#inbox" }, icon("inbox"), "Inbox", this.waiting),
@@ -37,9 +38,10 @@ export class Sidebar {
       ),
       this.fixed,
       h("h2.label", "Sessions"),
-      h(".scroll", this.list, this.more),
+      this.listed,
     );
-    if (localStorage.getItem(THEME)) document.documentElement.dataset.theme = localStorage.getItem(THEME);
+    if (localStorage.getItem(THEME))
+      document.documentElement.dataset.theme = localStorage.getItem(THEME);
   }
 
   open() {
@@ -55,13 +57,15 @@ export class Sidebar {
   draw() {
     const { sessions, more, waiting } = this.app.listing;
     this.waiting.textContent = waiting || "";
+    this.listed.hidden = false;
     this.more.hidden = !more;
     // Links are kept from one poll to the next, so that focus and a click under way survive it.
     this.links = new Map(sessions.map((session) => [session.id, this.link(session)]));
     const links = [...this.links.values()];
     arrange(this.list, links);
     for (const link of [...this.fixed, ...links]) {
-      const here = link.hash === (link.hash === "#compare" ? location.hash.split("?")[0] : location.hash);
+      const here =
+        link.hash === (link.hash === "#compare" ? location.hash.split("?")[0] : location.hash);
       link.ariaCurrent = here ? "page" : null;
     }
   }
@@ -73,7 +77,9 @@ export class Sidebar {
     const drawn = JSON.stringify([title, about, status]);
     if (link.drawn === drawn) return link;
     link.drawn = drawn;
-    const dot = NOTED[status] && h("span.dot", { "data-status": status, role: "img", "aria-label": NOTED[status] });
+    const dot =
+      NOTED[status] &&
+      h("span.dot", { "data-status": status, role: "img", "aria-label": NOTED[status] });
     return fill(link, h("span.title", title || id), dot, h("span.about", about));
   }
 }

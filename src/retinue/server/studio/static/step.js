@@ -13,7 +13,8 @@ export async function openStep(id, run, key) {
   const box = dialog(".drawer", key ? "Step" : "State", body);
   try {
     const step = await studio("step", { id, run, key });
-    if (key) fill(box.querySelector("h2"), icon(step.row.kind), step.row.name, badge(step.row.status));
+    if (key)
+      fill(box.querySelector("h2"), icon(step.row.kind), step.row.name, badge(step.row.status));
     fill(body, key ? drawStep(step) : drawState(step));
   } catch (error) {
     fill(body, problem(error.message));
@@ -32,20 +33,32 @@ function folded(title, draw) {
 
 const drawState = ({ state, writes }) => [
   changes(writes, "This run"),
-  part("State after the run", Object.keys(state).length ? value(state) : h("p.muted", "It is empty.")),
+  part(
+    "State after the run",
+    Object.keys(state).length ? value(state) : h("p.muted", "It is empty."),
+  ),
 ];
 
 function drawStep(step) {
   const { row, path, requests, asked, writes } = step;
   return [
-    h(".path", path.map((name, n) => [n > 0 && icon("chevron"), agentName(name)])),
+    h(
+      ".path",
+      path.map((name, n) => [n > 0 && icon("chevron"), agentName(name)]),
+    ),
     figures(row),
     step.error && problem(step.error),
     step.message != null && part("Delegated message", value(step.message)),
     step.arguments != null && part("Arguments", value(step.arguments)),
-    requests.map((request, n) => part(requests.length > 1 ? `Request ${n + 1}` : "Request", drawRequest(request))),
+    requests.map((request, n) =>
+      part(requests.length > 1 ? `Request ${n + 1}` : "Request", drawRequest(request)),
+    ),
     asked.map(({ pending, decision }) =>
-      part("Asked of a person", value(pending.prompt), h("p.plain", decision ? outcome(decision) : "Not decided")),
+      part(
+        "Asked of a person",
+        value(pending.prompt),
+        h("p.plain", decision ? outcome(decision) : "Not decided"),
+      ),
     ),
     step.response && part(row.kind === "tool" ? "Result" : "Response", message(step.response)),
     step.reply && part("Reply", value(step.reply)),
@@ -63,17 +76,23 @@ function figures({ began, ended, usage = {} }) {
     "Tokens out": usage.output_tokens && number(usage.output_tokens),
     Cost: usage.requests && (cost(usage) || "unknown"),
   };
-  return h("dl.figures", Object.entries(all).map(([name, text]) => text && h("div", h("dt", name), h("dd", text))));
+  return h(
+    "dl.figures",
+    Object.entries(all).map(([name, text]) => text && h("div", h("dt", name), h("dd", text))),
+  );
 }
 
 function drawRequest({ instruction, messages, tools = [], output_schema }) {
   const earlier = messages.slice(0, -LATEST);
-  const tool = ({ name, description, parameters }) => h(".message", h(".label", name), h("p.plain", description), value(parameters));
+  const tool = ({ name, description, parameters }) =>
+    h(".message", h(".label", name), h("p.plain", description), value(parameters));
   return [
     instruction && message({ role: "instruction", text: instruction }),
-    earlier.length > 0 && folded(count(earlier.length, "earlier message"), () => earlier.map(message)),
+    earlier.length > 0 &&
+      folded(count(earlier.length, "earlier message"), () => earlier.map(message)),
     messages.slice(-LATEST).map(message),
-    tools.length > 0 && folded(`Tools: ${tools.map(({ name }) => name).join(", ")}`, () => tools.map(tool)),
+    tools.length > 0 &&
+      folded(`Tools: ${tools.map(({ name }) => name).join(", ")}`, () => tools.map(tool)),
     output_schema && folded("Output schema", () => value(output_schema)),
   ];
 }
@@ -90,6 +109,10 @@ function message({ role, text, tool_calls = [], media = [], is_error }) {
 }
 
 function changes(writes, subject) {
-  const change = ([key, data, how]) => h(".message", h(".label", h("code", key), ` ${how}`), how !== "delete" && value(json(data)));
-  return part("State changes", writes.length ? writes.map(change) : h("p.muted", `${subject} changed nothing.`));
+  const change = ([key, data, how]) =>
+    h(".message", h(".label", h("code", key), ` ${how}`), how !== "delete" && value(json(data)));
+  return part(
+    "State changes",
+    writes.length ? writes.map(change) : h("p.muted", `${subject} changed nothing.`),
+  );
 }

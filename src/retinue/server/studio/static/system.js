@@ -15,24 +15,32 @@ export class System {
   constructor() {
     this.canvas = h(".canvas.scroll");
     this.light = perFrame(() => this.draw());
-    const head = h("header", h("h2.label", "System"), iconButton("enlarge", "Enlarge the drawing", () => this.enlarge()));
+    const head = h(
+      "header",
+      h("h2.label", "System"),
+      iconButton("enlarge", "Enlarge the drawing", () => this.enlarge()),
+    );
     this.element = h("section.system", head, this.canvas);
     new ResizeObserver(() => this.fit()).observe(this.canvas);
   }
 
-  async show(agent, trail = new Trail()) {
+  show(agent, trail = new Trail()) {
     this.trail = trail;
     if (agent === this.agent) return this.light();
     this.agent = agent;
+    this.reload();
+  }
+
+  /** The server may have started again, with edited agents. */
+  async reload() {
+    const { agent } = this;
     const diagram = await studio("system", { agent }).catch((error) => error);
-    if (agent !== this.agent) return;
-    if (diagram instanceof Error) {
-      this.drawing = null;
-      if (!diagram.status) this.agent = null; // It is asked for again.
-      fill(this.canvas, h("p.hint", diagram.message));
-    } else {
-      this.build(diagram);
-    }
+    const source = diagram.message ?? JSON.stringify(diagram);
+    if (agent !== this.agent || source === this.source) return this.light();
+    this.source = source;
+    this.drawing = null;
+    if (diagram instanceof Error) fill(this.canvas, h("p.hint", diagram.message));
+    else this.build(diagram);
   }
 
   build({ nodes, edges }) {
@@ -41,20 +49,49 @@ export class System {
     for (const node of nodes) {
       const tools = node.details.find((detail) => detail.startsWith("tools: "))?.split(", ");
       node.caption = facts(cut(node.kind, 20), tools && count(tools.length, "tool"));
-      const text = Math.max(ruler.measureText(cut(node.name, 22)).width, 0.8 * ruler.measureText(node.caption).width);
+      const text = Math.max(
+        ruler.measureText(cut(node.name, 22)).width,
+        0.8 * ruler.measureText(node.caption).width,
+      );
       node.width = node.kind === "end" ? 44 : text + 22;
     }
-    for (const edge of edges) Object.assign(edge, { from: byId.get(edge.source), to: byId.get(edge.target) });
-    Object.assign(this, { nodes, edges, size: layout(nodes, edges), extras: svg("g"), wires: svg("g") });
+    for (const edge of edges)
+      Object.assign(edge, { from: byId.get(edge.source), to: byId.get(edge.target) });
+    Object.assign(this, {
+      nodes,
+      edges,
+      size: layout(nodes, edges),
+      extras: svg("g"),
+      wires: svg("g"),
+    });
     const { width, height } = this.size;
     const head = (id) =>
-      svg("marker", { id, viewBox: "0 0 6 6", refX: 5.5, refY: 3, markerWidth: 7, markerHeight: 7, markerUnits: "userSpaceOnUse", orient: "auto" },
-        svg("path", { d: "M0 0L6 3L0 6z" }));
+      svg(
+        "marker",
+        {
+          id,
+          viewBox: "0 0 6 6",
+          refX: 5.5,
+          refY: 3,
+          markerWidth: 7,
+          markerHeight: 7,
+          markerUnits: "userSpaceOnUse",
+          orient: "auto",
+        },
+        svg("path", { d: "M0 0L6 3L0 6z" }),
+      );
     this.drawing = svg(
       "svg.drawing",
-      { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": `The agents of ${this.agent}` },
+      {
+        viewBox: `0 0 ${width} ${height}`,
+        role: "group",
+        "aria-label": `The agents of ${this.agent}`,
+      },
       svg("defs", head("head"), head("lit-head")),
-      fill(this.wires, edges.map((edge) => (edge.element = drawEdge(edge)))),
+      fill(
+        this.wires,
+        edges.map((edge) => (edge.element = drawEdge(edge))),
+      ),
       this.extras,
       nodes.map((node) => (node.element = drawNode(node))),
     );
@@ -72,11 +109,15 @@ export class System {
     requestAnimationFrame(() => {
       this.drawing?.setAttribute("width", Math.floor(width * scale));
       this.drawing?.setAttribute("height", Math.floor(height * scale));
+      const { scrollWidth, clientWidth, scrollHeight, clientHeight } = this.canvas;
+      this.scrolls = scrollWidth > clientWidth || scrollHeight > clientHeight;
     });
   }
 
   enlarge() {
-    dialog(".wide", "System", this.canvas).addEventListener("close", () => this.element.append(this.canvas));
+    dialog(".wide", "System", this.canvas).addEventListener("close", () =>
+      this.element.append(this.canvas),
+    );
   }
 
   draw() {
@@ -92,28 +133,49 @@ export class System {
     }
     for (const node of this.nodes) {
       const ended = node.kind === "end" ? entered.has(node) && "ok" : trail.seen.get(node.name);
-      const state = working.has(node.name) ? "active" : ended || (trail.seen.size ? "unused" : "idle");
-      if (node.element.dataset.state !== state) node.element.dataset.state = state;
+      const state = working.has(node.name)
+        ? "active"
+        : ended || (trail.seen.size ? "unused" : "idle");
+      if (node.element.dataset.state === state) continue;
+      node.element.dataset.state = state;
+      if (state === "active" && this.scrolls)
+        node.element.scrollIntoView({ block: "nearest", inline: "nearest" });
     }
     // A way that the drawing lacks, as when a later turn starts where the last one ended.
     const named = (name) => this.nodes.find((node) => node.name === name && node.kind !== "end");
-    const others = [...trail.calls].flatMap(([from, names]) => [...names].map((to) => ({ from: named(from), to: named(to) })));
+    const others = [...trail.calls].flatMap(([from, names]) =>
+      [...names].map((to) => ({ from: named(from), to: named(to) })),
+    );
     const missing = others.filter(({ from, to }) => from && to && !entered.has(to));
-    fill(this.extras, missing.map((edge) => svg("g.edge.lit.chosen", svg("path", { d: arch(edge) }))));
+    fill(
+      this.extras,
+      missing.map((edge) => svg("g.edge.lit.chosen", svg("path", { d: arch(edge) }))),
+    );
   }
 
   taken({ from, to, kind }) {
     const { calls, follows, firsts, lasts, seen } = this.trail;
     const has = (map, one, other) => Boolean(map.get(one.name)?.has(other.name));
-    if (to.kind === "end") return has(lasts, this.nodes.find(({ id }) => `${id}_end` === to.id), from);
+    if (to.kind === "end")
+      return has(
+        lasts,
+        this.nodes.find(({ id }) => `${id}_end` === to.id),
+        from,
+      );
     if (kind === "edge") return seen.has(from.name) && seen.has(to.name);
-    return kind === "route" ? has(follows, from, to) || has(firsts, from, to) : has(calls, from, to);
+    return kind === "route"
+      ? has(follows, from, to) || has(firsts, from, to)
+      : has(calls, from, to);
   }
 }
 
 function drawNode({ name, kind, caption, details, x, y, width, height }) {
   if (kind === "end") {
-    return svg("g.node.end", svg("rect", { x, y: y - 12, width: 44, height: 24, rx: 12 }), svg("text.kind", { x: x + 22, y: y + 3.5 }, "end"));
+    return svg(
+      "g.node.end",
+      svg("rect", { x, y: y - 12, width: 44, height: 24, rx: 12 }),
+      svg("text.kind", { x: x + 22, y: y + 3.5 }, "end"),
+    );
   }
   return svg(
     `g.node.${hue(name)}`,

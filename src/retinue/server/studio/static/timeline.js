@@ -17,11 +17,19 @@ export class Timeline {
     this.rows = []; // Those that no folded row hides.
     this.folded = new Set();
     this.drawn = new Map(); // The elements of the rows in sight, by all that decides their look.
-    [this.above, this.below] = [0, 1].map(() => svg("svg.room", { width: 1, "aria-hidden": "true" }));
+    [this.above, this.below] = [0, 1].map(() =>
+      svg("svg.room", { width: 1, "aria-hidden": "true" }),
+    );
     this.redraw = perFrame(() => this.draw());
     this.title = h("h2.label", "Timeline");
     this.state = button(".bare", null, "State", () => openStep(session, this.run, ""));
-    this.notice = h("div", h("p.hint", "Each agent, model call and tool call of a run appears here. Open one to see exactly what it was given."));
+    this.notice = h(
+      "div",
+      h(
+        "p.hint",
+        "Each agent, model call and tool call of a run appears here. Open one to see exactly what it was given.",
+      ),
+    );
     this.tree = h(".tree.scroll", {
       role: "tree",
       "aria-label": "Calls",
@@ -32,8 +40,18 @@ export class Timeline {
       onpointerdown: (event) => (this.pressed = event.button === 0 && keyAt(event)),
       onpointerup: (event) => this.release(event),
     });
-    const heads = h(".call.heads", { "aria-hidden": "true" }, ["Step", "", "Time", "Tokens", "Cost"].map((text) => h("span", text)));
-    this.element = h("section.timeline.blank", h("header", this.title, this.state), this.notice, heads, this.tree);
+    const heads = h(
+      ".call.heads",
+      { "aria-hidden": "true" },
+      ["Step", "", "Time", "Tokens", "Cost"].map((text) => h("span", text)),
+    );
+    this.element = h(
+      "section.timeline.blank",
+      h("header", this.title, this.state),
+      this.notice,
+      heads,
+      this.tree,
+    );
     new ResizeObserver(this.redraw).observe(this.tree);
   }
 
@@ -79,7 +97,10 @@ export class Timeline {
       row.agent = agents[row.depth] = row.kind === "agent" ? row.name : agents[row.depth - 1];
     }
     this.element.classList.remove("blank");
-    this.element.classList.toggle("priced", all.some((row) => cost(row.usage)));
+    this.element.classList.toggle(
+      "priced",
+      all.some((row) => cost(row.usage)),
+    );
     fill(this.notice);
     this.fold();
   }
@@ -104,7 +125,12 @@ export class Timeline {
     const before = this.drawn;
     this.drawn = new Map();
     for (const row of this.rows.slice(start, end)) {
-      const look = JSON.stringify([row, this.span, row.key === this.current, this.folded.has(row.key)]);
+      const look = JSON.stringify([
+        row,
+        this.span,
+        row.key === this.current,
+        this.folded.has(row.key),
+      ]);
       this.drawn.set(look, before.get(look) ?? this.drawRow(row));
     }
     arrange(this.tree, [this.above, ...this.drawn.values(), this.below]);
@@ -118,7 +144,14 @@ export class Timeline {
     const { key, kind, name, status, depth, began, usage } = row;
     const ended = status === "running" ? this.span : row.ended;
     const share = (ms) => `${(97 * ms) / this.span}%`;
-    const bar = began != null && svg("rect", { x: share(began), width: share(Math.max(ended - began, this.span / 60)), height: "100%", rx: 2 });
+    const bar =
+      began != null &&
+      svg("rect", {
+        x: share(began),
+        width: share(Math.max(ended - began, this.span / 60)),
+        height: "100%",
+        rx: 2,
+      });
     return h(
       `.call.${kind}.${hue(row.agent)}`,
       {
@@ -133,9 +166,12 @@ export class Timeline {
       h(
         "span.what",
         svg("svg", { width: 12 * Math.min(depth, 12), height: 1 }),
-        row.parent ? h("span.twist", icon("chevron")) : icon(status === "failed" ? "warning" : kind),
+        row.parent
+          ? h("span.twist", icon("chevron"))
+          : icon(status === "failed" ? "warning" : kind),
         h("span.title", name),
-        status !== "ok" && h("span.dot", { "data-status": status, role: "img", "aria-label": status }),
+        status !== "ok" &&
+          h("span.dot", { "data-status": status, role: "img", "aria-label": status }),
         h("span.gist", row.parent ? "" : row.text),
       ),
       svg("svg.span", bar),
@@ -159,11 +195,19 @@ export class Timeline {
     const at = this.rows.findIndex(({ key }) => key === this.current);
     const row = this.rows[at];
     const page = Math.floor(this.tree.clientHeight / ROW);
-    const moves = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: Infinity, Home: -Infinity };
+    const moves = {
+      ArrowDown: 1,
+      ArrowUp: -1,
+      PageDown: page,
+      PageUp: -page,
+      End: Infinity,
+      Home: -Infinity,
+    };
     if (!row) return;
     if (event.key in moves) this.select(at + moves[event.key]);
     else if (event.key === "Enter" || event.key === " ") openStep(this.session, this.run, row.key);
-    else if (event.key === "ArrowRight") this.folded.has(row.key) ? this.fold(row) : this.select(at + row.parent);
+    else if (event.key === "ArrowRight")
+      this.folded.has(row.key) ? this.fold(row) : this.select(at + row.parent);
     else if (event.key !== "ArrowLeft") return;
     else if (row.parent && !this.folded.has(row.key)) this.fold(row);
     else this.select(this.rows.findLastIndex(({ depth }, n) => n < at && depth < row.depth));

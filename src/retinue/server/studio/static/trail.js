@@ -17,7 +17,10 @@ export class Trail {
 
   start({ key, agent, path }) {
     let above = key;
-    while (above && !this.active.has((above = above.slice(0, Math.max(above.lastIndexOf("."), 0)))));
+    while (
+      above &&
+      !this.active.has((above = above.slice(0, Math.max(above.lastIndexOf("."), 0))))
+    );
     const parent = this.active.get(above);
     this.active.set(key, { name: agent, parent, latest: new Set() });
     this.seen.set(agent, "ok");

@@ -30,7 +30,8 @@ class Flow {
 
   /** In pages, which the browser skips while they are out of sight. */
   append(element) {
-    if (!this.page || this.page.children.length >= 50) this.element.append((this.page = h(".page")));
+    if (!this.page || this.page.children.length >= 50)
+      this.element.append((this.page = h(".page")));
     this.page.append(element);
     return element;
   }
@@ -63,6 +64,13 @@ export class Turn {
     return this.flows.get(key);
   }
 
+  /** What is known of the agent within which `key` lies. */
+  ownerOf(key) {
+    do key = parentOf(key);
+    while (key && !this.agents.has(key));
+    return this.agents.get(key) ?? {};
+  }
+
   on_run_start() {
     this.run = null;
     this.element.dataset.status = "running";
@@ -71,7 +79,10 @@ export class Turn {
     this.speeches.clear();
   }
 
-  on_run_end({ status, error }) {
+  on_run_end({ status, text, error }) {
+    if (status === "ok" && !text) {
+      this.flowAt("").put(null, h("p.muted", "There is no reply. Inspect shows what the run did."));
+    }
     this.update({ status, error });
   }
 
@@ -81,13 +92,19 @@ export class Turn {
       const outer = this.flowAt(key);
       if (message != null) {
         const flow = this.flows.set(key, new Flow()).get(key);
-        const head = h("summary", icon("chevron"), "Delegated to", agentName(agent), h("span.gist", cut(message, 200)));
+        const head = h(
+          "summary",
+          icon("chevron"),
+          "Delegated to",
+          agentName(agent),
+          h("span.gist", cut(message, 200)),
+        );
         outer.put(null, h(`details.delegation.${hue(agent)}`, { open: true }, head, flow.element));
         flow.speaker = agent;
       } else if (lane && !lane.flow.page) {
-        lane.element.classList.add(hue(agent));
         lane.flow.put(agent, "");
       }
+      this.ownerOf(key).delegates = true;
       this.agents.set(key, { lane });
     }
     const { lane } = this.agents.get(key);
@@ -106,17 +123,17 @@ export class Turn {
     flow.lane = { flow, group: outer.group, element: h(".lane", flow.element) };
     outer.group.element.append(flow.lane.element);
     this.flows.set(key, flow);
-    const forker = this.agents.get(parentOf(key));
-    if (forker) forker.forked = true;
+    this.ownerOf(key).forked = true;
     return flow.lane;
   }
 
   on_agent_end({ key, agent, text }) {
-    const { lane, forked, handedOff } = this.agents.get(key) ?? {};
+    const { lane, said, delegates, forked, handedOff } = this.agents.get(key) ?? {};
     lane?.group.open.delete(key);
     const flow = this.flowAt(key);
     const gathered = forked && /^\[.*?\]: /.test(text); // A ParallelAgent only lists its branches.
-    if (text && !flow.said.has(text) && !gathered && !handedOff) write(flow.put(agent, h(".prose")), text);
+    const shown = text === said || (delegates && flow.said.has(text));
+    if (text && !shown && !gathered && !handedOff) write(flow.put(agent, h(".prose")), text);
     flow.said.add(text);
   }
 
@@ -139,7 +156,10 @@ export class Turn {
     if (!speech) return;
     if (!speech.thought) {
       speech.thought = h("p.muted.plain");
-      this.flowAt(key).put(agent, h("details.thought", h("summary", icon("chevron"), "Reasoning"), speech.thought));
+      this.flowAt(key).put(
+        agent,
+        h("details.thought", h("summary", icon("chevron"), "Reasoning"), speech.thought),
+      );
     }
     speech.reasoning += text;
     this.unwritten.add(speech);
@@ -150,7 +170,8 @@ export class Turn {
     speech?.element?.remove();
     speech?.thought?.parentNode.remove();
     if (speech) this.speeches.set(key, { text: "", reasoning: "" });
-    if (reason) this.note(key, `${reason.replace(/\.$/, "")}. Trying again in ${delay.toFixed(1)} s.`);
+    if (reason)
+      this.note(key, `${reason.replace(/\.$/, "")}. Trying again in ${delay.toFixed(1)} s.`);
   }
 
   on_model_end({ key, agent, text }) {
@@ -159,14 +180,19 @@ export class Turn {
     speech.text = text;
     if (text.trim()) write((speech.element ??= this.flowAt(key).put(agent, h(".prose"))), text);
     else speech.element?.remove();
-    this.flowAt(key).said.add(text);
+    this.ownerOf(key).said = text;
   }
 
   on_tool_call({ key, agent, tool, arguments: args, call_id }) {
     if (tool.startsWith("transfer_to_")) return; // It is shown as the transfer that it leads to.
     const call = { args, gist: h("span.gist", cut(signature(args), 200)), body: h(".body") };
     const head = h("summary", icon("tool"), h("code", tool), call.gist, h("span.dot"));
-    call.element = h("details.tool", { "data-status": "open", ontoggle: () => drawCall(call) }, head, call.body);
+    call.element = h(
+      "details.tool",
+      { "data-status": "open", ontoggle: () => drawCall(call) },
+      head,
+      call.body,
+    );
     this.tools.set(call_id, call);
     this.flowAt(key).put(agent, call.element);
   }
@@ -181,9 +207,17 @@ export class Turn {
   }
 
   on_transfer({ key, agent, target }) {
-    const source = this.agents.get(parentOf(key));
-    if (!this.agents.has(key) && source) source.handedOff = true; // Its reply only says so.
-    this.flowAt(key).put(null, h(".handoff", agentName(agent), icon("arrow"), h("span.unseen", "hands off to"), agentName(target)));
+    if (!this.agents.has(key)) this.ownerOf(key).handedOff = true; // Its reply only says so.
+    this.flowAt(key).put(
+      null,
+      h(
+        ".handoff",
+        agentName(agent),
+        icon("arrow"),
+        h("span.unseen", "hands off to"),
+        agentName(target),
+      ),
+    );
   }
 
   on_pending({ key = "", pending }) {
@@ -221,7 +255,8 @@ export class Turn {
 
   /** While the run is live, only its decisions are certain. */
   takeDecisions({ decisions }) {
-    for (const [id, decision] of Object.entries(decisions)) this.cards.get(id)?.update("closed", decision);
+    for (const [id, decision] of Object.entries(decisions))
+      this.cards.get(id)?.update("closed", decision);
   }
 
   /** A later run has begun, so this one can no longer be resumed. */
@@ -240,15 +275,22 @@ export class Turn {
     const state = JSON.stringify([working, this.run?.status, this.run?.ms, this.superseded]);
     if (state === this.drawn) return;
     this.drawn = state;
-    fill(this.foot, this.run ? this.ending() : h(".working", h("span.dot", { "data-status": "running" }), working));
+    fill(
+      this.foot,
+      this.run
+        ? this.ending()
+        : h(".working", h("span.dot", { "data-status": "running" }), working),
+    );
   }
 
   ending() {
     const { status, error, ms, usage } = this.run;
-    const act = (name, label, action) => button(".bare", name, label, () => this.actions[action](this));
+    const act = (name, label, action) =>
+      button(".bare", name, label, () => this.actions[action](this));
     const trouble = status === "failed" ? error : STOPPED[status];
     return [
-      trouble && problem(trouble, !this.superseded && button("", null, "Resume", this.actions.resume)),
+      trouble &&
+        problem(trouble, !this.superseded && button("", null, "Resume", this.actions.resume)),
       h(
         ".actions",
         status === "cancelled" && badge(status),
@@ -264,7 +306,8 @@ export class Turn {
 
 /** A reply that is JSON, as a typed one is, is shown as code. */
 function write(element, text) {
-  if (/^\s*[{[]/.test(text) && /[}\]]\s*$/.test(text) && isJson(text)) text = `~~~~\n${text.trim()}`;
+  if (/^\s*[{[]/.test(text) && /[}\]]\s*$/.test(text) && isJson(text))
+    text = `~~~~\n${text.trim()}`;
   markdown(element, text);
 }
 
