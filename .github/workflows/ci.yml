@@ -33,6 +33,4 @@ jobs:
           init-shell: none
       - run: .ci/run
       - if: matrix.python == '3.11'
-        run: make test-lowest
-        env:
-          CI: "" # Programs that .ci/run put on its own PATH are gone, so their tests may skip.
+        run: PATH="$PATH:$PWD/build/temporal/bin" make test-lowest
