@@ -30,7 +30,7 @@ class Flow {
 
   /** In pages, which the browser skips while they are out of sight. */
   append(element) {
-    if (!this.page || this.page.children.length >= 50)
+    if (!this.page || this.page.children.length >= 16)
       this.element.append((this.page = h(".page")));
     this.page.append(element);
     return element;
