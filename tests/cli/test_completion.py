@@ -12,6 +12,7 @@ from tests.cli import harness
 SHELLS = {"bash": ["-i"], "zsh": ["-d", "-i"], "fish": ["-i"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell", SHELLS)
 def test_tab_completes_commands_options_and_files(shell, folder, monkeypatch):
     if not shutil.which(shell):

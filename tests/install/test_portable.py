@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 # These libraries pick their POSIX parts by platform, so they are loaded before the names go.
 WITHOUT_POSIX = """
 import asyncio, concurrent.futures.thread, os, shutil, signal, socket, subprocess, sys, tempfile
@@ -46,6 +48,7 @@ def python(code, *args, folder, status=0):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_every_module_imports(tmp_path):
     names = python(IMPORT_ALL, "--all", folder=tmp_path).split()
     assert {"retinue.cli.app", "retinue.tools.workspace.shell"} < set(names)
