@@ -50,6 +50,7 @@ async def parallel(
     try:
         # An enclosing reducer wins, since it is the one that will fold these updates in the end.
         reducers = {**reducers, **parent.scope.reducers} if reducers else parent.scope.reducers
+        parent.scope.shared = True
         frames = [_fork(parent, plan.name, reducers) for plan in plans]
         ends: dict[str, Done | BaseException] = {}
         turn = parent.run.turn
@@ -84,7 +85,7 @@ class Plan(Struct):
 
 
 def _plan(parent: Frame, branch: Any, forgiving: bool) -> Plan:
-    if id(branch) in parent.run.setup.ids:
+    if id(branch) in parent.place.joined:
         return Plan(branch.name, forgiving, branch)
     agent, message = branch if isinstance(branch, tuple) and len(branch) == 2 else (branch, None)
     if isinstance(agent, BaseAgent | str):
@@ -123,7 +124,7 @@ async def _work(frame: Frame, plan: Plan) -> Reply:
 def _fork(parent: Frame, name: str, reducers: Reducers) -> Frame:
     frame = parent.child(f"branch {name}", parent.place)
     frame.branch = True
-    frame.scope, frame.messages = Scope(parent.scope.values.copy(), reducers), parent.messages[:]
+    frame.scope, frame.messages = Scope(parent.scope.values, reducers, True), parent.messages[:]
     return frame
 
 

@@ -18,31 +18,33 @@ from retinue.kernel.scope import HIDDEN
 
 Lineage = tuple[BaseAgent, ...]
 ACTIVE = HIDDEN + "active:"
+KEPT_DEPTH = 5  # Agents that call each other in circles have no end of deeper places.
 
 
 async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Reply:
     run = caller.run
-    head: BaseAgent = agent if id(agent) in run.setup.ids else find(caller, agent)  # type: ignore[assignment]
-    lineage: Lineage = (head,)
     if message is None:
-        messages = caller.messages
-        if head.next_turn == "last_agent":
-            lineage = _below(lineage, run.writer.journal.values.get(ACTIVE + head.name)) or lineage
+        place, private = caller.place.joined.get(id(agent)) or _join(caller, agent), None
     elif isinstance(message, str):
-        messages = [Message("user", message := clean(message))]
+        place = caller.place.below((find(caller, agent),), delegated=True)
+        private = [Message("user", clean(message))]
     else:
         raise UsageError(f"A message is text, not {type(message).__name__}. Use reply.text?")
     caller.begin_verb()
     try:
         while True:
-            frame = _enter(caller, lineage, message, messages)
-            reply = outputs.load(await frame.perform(_activate, lineage[-1]), run.agents, run.typed)
+            if private is None:
+                frame = caller.child(place.what, place)
+            else:
+                frame = caller.child(f"{place.what} #{digest(private[0].text)}", place)
+                frame.messages, frame.message, frame.private = private, private[0], True
+            reply = outputs.load(await frame.perform(_activate, place), run.agents, run.typed)
             if reply.transfer is None:
                 break
-            lineage = _follow(lineage, reply.transfer)
-        if lineage[-1] is not head and head.output_key and reply.text:
-            _keep(caller, head.output_key, plain(reply.output))
-        return reply.replace(said=False) if reply.said and message is not None else reply
+            place = caller.place.below(_follow(place.lineage, reply.transfer), frame.private)
+        if place.above and (key := place.lineage[0].output_key) and reply.text:
+            _keep(caller, key, plain(reply.output))
+        return reply.replace(said=False) if private and reply.said else reply
     finally:
         caller.end_verb()
 
@@ -50,14 +52,14 @@ async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Re
 def find(caller: Frame, agent: BaseAgent | str) -> BaseAgent:
     """The agent that `agent` is or names, made known to the run."""
     run = caller.run
-    if run.agents.get(getattr(agent, "name", "")) is agent is not None:
-        return agent
     if isinstance(agent, str):
         named = {sub.name: sub for sub in caller.place.agent.uses()}
         if agent not in named:
             run.unknown.append((caller.place.agent.name, agent))
             raise UsageError(f"There is no sub-agent {agent!r}. {choices(agent, named)}")
         return named[agent]
+    if isinstance(agent, BaseAgent) and run.agents.get(getattr(agent, "name", "")) is agent:
+        return agent
     # It was made during the run. Such agents may reuse a name, but not one of the system's.
     made = system(agents_in([agent], "things that are called"))
     system([agent, *(run.setup.agents[name] for name in made if name in run.setup.agents)])
@@ -67,41 +69,38 @@ def find(caller: Frame, agent: BaseAgent | str) -> BaseAgent:
     return agent
 
 
-def _enter(caller: Frame, lineage: Lineage, message: str | None, messages: list[Message]) -> Frame:
-    above = caller.place
-    model, path = above.model, above.path
-    for agent in lineage:
-        path += (agent.name,)
-        if agent.model is not None:
-            model = agent.model
-    if message is None:
-        catching = above.catching or (above.agent.catches_escalation and above.depth > 0)
-        place = Place(agent, lineage, path, above.message, above.depth + 1, model, catching)
-        return caller.child(f"call {agent.name}", place)
-    place = Place(agent, lineage, path, messages[0], above.depth + 1, model)
-    frame = caller.child(f"call {agent.name} #{digest(message)}", place)
-    frame.messages, frame.private = messages, True
-    return frame
+def _join(caller: Frame, agent: BaseAgent | str) -> Place:
+    """Where `agent` stands as it joins the conversation. Most places are worked out only once."""
+    run, head = caller.run, find(caller, agent)
+    lineage: Lineage = (head,)
+    if head.next_turn == "last_agent":
+        lineage = _below(lineage, run.journal.values.get(ACTIVE + head.name)) or lineage
+    place = caller.place.below(lineage, delegated=False)
+    if not place.sticky and place.depth <= KEPT_DEPTH and run.setup.agents.get(head.name) is head:
+        caller.place.joined[id(head)] = place
+    return place
 
 
-async def _activate(frame: Frame, agent: BaseAgent) -> Reply:
-    run, place, branch = frame.run, frame.place, frame.parent.branch
-    delegated = place.message.text if frame.private else None
+async def _activate(frame: Frame, place: Place) -> Reply:
+    run, agent, branch = frame.run, place.agent, frame.parent.branch
+    delegated = frame.message.text if frame.private else None
+    for member in place.lineage:
+        if member.model is not None:
+            frame.model = member.model
     if frame.key not in run.replay:
         if place.depth > run.caps.depth or len(run.turn.called) >= run.caps.calls:
             raise _exceeded(frame)
-        above = () if place.lineage[0] is agent else place.path[-len(place.lineage) : -1]
-        run.append(Called(frame.key, frame.what, frame.private, delegated, above, branch))
+        run.append(Called(frame.key, frame.what, frame.private, delegated, place.above, branch))
     frame.emit(AgentStart(delegated, branch))
     start, ctx = len(frame.messages), context.InvocationContext(frame)
     try:
         if (run.filtered or agent.filters) and (hooks := run.hooks.agent + agent.hooks.agent):
-            request = AgentRequest(agent, place.message.text)
+            request = AgentRequest(agent, frame.message.text)
             work, tidy = partial(_filtered, ctx), partial(_reply, frame)
             result = await through(hooks, ctx, request, work, tidy)
         else:
             result = await agent.run(ctx)
-            if place.lineage[0].next_turn == "last_agent":
+            if place.sticky:
                 take_conversation(frame)
         if frame.halt or frame.unsettled or frame.waiting or frame.lent:
             frame.settle()
@@ -128,20 +127,20 @@ async def _filtered(ctx: context.InvocationContext, request: AgentRequest) -> Re
     frame = ctx._frame
     place, messages = frame.place, frame.messages
     at = len(messages) - 1
-    while messages[at] is not place.message:
+    while messages[at] is not frame.message:
         at -= 1
-    original = place.message
+    original = frame.message
     if request.agent is not place.agent:
         raise UsageError("A filter cannot swap the agent. Use `return await ctx.call(other)`.")
     if request.message != original.text:
-        messages[at] = place.message = original.replace(text=clean(request.message))
+        messages[at] = frame.message = original.replace(text=clean(request.message))
     if frame.key in frame.run.repeats:
         frame.run.repeats[frame.key] = frame.count
     frame.run.repeats.setdefault(frame.key, 0)
     try:
         reply = _reply(frame, await place.agent.run(ctx))
     finally:
-        messages[at] = place.message = original
+        messages[at] = frame.message = original
     take_conversation(frame)
     return reply
 
@@ -153,8 +152,7 @@ def _reply(frame: Frame, result: Any) -> Reply:
 def take_conversation(frame: Frame) -> None:
     """Note where the next turn starts. An agent that a filter skipped never gets here."""
     head, name = frame.place.lineage[0], frame.place.agent.name
-    sticky = head.next_turn == "last_agent" and not frame.private
-    if sticky and frame.scope.values.get(ACTIVE + head.name, head.name) != name:
+    if frame.place.sticky and frame.scope.values.get(ACTIVE + head.name, head.name) != name:
         frame.write(Write(ACTIVE + head.name, name))
 
 

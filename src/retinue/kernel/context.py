@@ -82,7 +82,7 @@ class InvocationContext(Struct, eq=False):
     @property
     def message(self) -> str:
         """The user's message, or inside a delegation the delegated one."""
-        return self._frame.place.message.text
+        return self._frame.message.text
 
     @property
     def messages(self) -> list[Message]:

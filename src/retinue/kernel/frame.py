@@ -34,15 +34,31 @@ ENDED = "This context has ended. Do not keep it beyond the agent or tool that it
 
 
 class Place(Struct, eq=False):
-    """Where an agent stands. Its steps and branches stand there too."""
+    """Where an agent stands. Its steps and branches stand there too. It holds no run's data."""
 
     agent: BaseAgent
-    lineage: tuple[BaseAgent, ...]  # From the head of its transfer group down to itself.
-    path: tuple[str, ...]
-    message: Message  # The user's, or the delegated one.
+    lineage: tuple[BaseAgent, ...] = ()  # From the head of its transfer group down to itself.
+    path: tuple[str, ...] = ()
     depth: int = 0
-    model: ModelChoice | None = None
     catching: bool = False  # Whether an ancestor within the delegation catches an escalation.
+    above: tuple[str, ...] = ()  # The names in `lineage` before its own.
+    sticky: bool = False  # Whether its group's next turn starts where this one ends.
+    what: str = ""
+    joined: dict[int, Place] = {}  # Those of the system's agents that it has called, by id.
+
+    def below(self, lineage: tuple[BaseAgent, ...], delegated: bool) -> Place:
+        agent, names = lineage[-1], tuple([member.name for member in lineage])
+        catching = self.catching or (self.agent.catches_escalation and self.depth > 0)
+        return Place(
+            agent,
+            lineage,
+            self.path + names,
+            self.depth + 1,
+            catching and not delegated,
+            names[:-1],
+            lineage[0].next_turn == "last_agent" and not delegated,
+            f"call {agent.name}",
+        )
 
 
 class Frame(Struct, eq=False):
@@ -53,6 +69,8 @@ class Frame(Struct, eq=False):
     place: Place
     scope: Scope
     messages: list[Message]
+    message: Message  # The one being answered: the user's, or a delegated one.
+    model: ModelChoice | None
     task: asyncio.Task[Any] | None
     effects: list[Effect] = []
     count: int = 0  # How many children it has had.
@@ -79,7 +97,18 @@ class Frame(Struct, eq=False):
         self.count = number + 1
         self.effects.append(number)
         key = f"{self.key}.{number}" if self.key else f"{number}"
-        frame = Frame(run, self, key, what, place, self.scope, self.messages, self.verb_task)
+        frame = Frame(
+            run,
+            self,
+            key,
+            what,
+            place,
+            self.scope,
+            self.messages,
+            self.message,
+            self.model,
+            self.verb_task,
+        )
         if run.replay and (recorded := run.replay.get(key, what)) != what:
             raise frame.mismatch(recorded, what)
         return frame
@@ -112,7 +141,9 @@ class Frame(Struct, eq=False):
             self.halt = self.halt or run.stop
             self.settle()
         self.busy = ONE_AT_A_TIME
-        self.verb_task = current_task(run.loop)
+        self.verb_task = task = current_task(run.loop)
+        if task is not self.task:
+            run.stride = 0  # If another verb was started beside it, that one must find this busy.
 
     def end_verb(self) -> None:
         if self.busy is not ENDED:
@@ -150,8 +181,8 @@ class Frame(Struct, eq=False):
         self.began = monotonic_ns() // 1_000_000 - run.epoch
         try:
             # Work that never waits must still let a stream's reader and other tasks have a turn.
-            run.stride -= 1
-            if run.stride < 0 or (self.task is not self.parent.task and not self.branch):
+            run.stride = stride = run.stride - 1
+            if stride < 0:
                 await run.breathe()
             result = await work(self, given)
             if self.busy:

@@ -191,7 +191,7 @@ def model_asked(ctx: InvocationContext) -> Model | None:
 
 def resolve_model(ctx: InvocationContext, choice: ModelChoice | None = None) -> Model:
     """The model that `choice` stands for here, by default the agent's own."""
-    choice = ctx._frame.place.model if choice is None else choice
+    choice = ctx._frame.model if choice is None else choice
     if Model in type(choice).__mro__:  # As isinstance, at a fifth of an abstract class's cost.
         return choice  # type: ignore[return-value]
     if callable(choice):

@@ -50,7 +50,6 @@ class Setup(Protocol):
     """What a runner gives to each of its runs."""
 
     agents: dict[str, BaseAgent]
-    ids: frozenset[int]  # Of those agents.
     output_keys: frozenset[str]
     rules: list[Rule]
     limits: Limits

@@ -22,10 +22,13 @@ class Scope(Struct, eq=False):
 
     values: dict[str, Any]
     reducers: Reducers = {}
+    shared: bool = False  # Whether other branches have these very `values`, until it writes.
     changes: list[Write] = []
 
     def apply(self, write: Write) -> None:
         key, value, how = write
+        if self.shared:
+            self.values, self.shared = self.values.copy(), False
         if how == "set":
             self.values[key] = value
         elif how == "delete":

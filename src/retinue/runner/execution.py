@@ -12,7 +12,7 @@ from retinue.kernel import calls
 from retinue.kernel.data import clean
 from retinue.kernel.errors import Halt, RetinueError, RunCancelled, StoreError
 from retinue.kernel.events import Event
-from retinue.kernel.frame import Frame, Place, as_agent_error
+from retinue.kernel.frame import Frame, as_agent_error
 from retinue.kernel.records import RunStop, Status
 from retinue.kernel.run import Run
 from retinue.kernel.scope import Scope
@@ -131,10 +131,9 @@ class Execution:
     async def _drive(self, run: Run, hold: Hold) -> RunResult:
         if run.turn.over:
             return _result(run, hold, "ok")
-        agent, journal = self._runner.agent, hold.journal
-        place = Place(agent, (agent,), (), journal.messages[-1], 0, run.setup.model)
-        scope, messages = Scope(journal.values.copy()), journal.messages.copy()
-        root = Frame(run, None, "", "", place, scope, messages, self.task)  # type: ignore[arg-type]
+        journal, place, model = hold.journal, self._runner.setup.place, run.setup.model
+        scope, said = Scope(journal.values, shared=True), journal.messages.copy()
+        root = Frame(run, None, "", "", place, scope, said, said[-1], model, self.task)  # type: ignore[arg-type]
         root.parent = root
         status, error = await self._walk(run, root)
         run.stop = run.stop or Halt(_ENDED)

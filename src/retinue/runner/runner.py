@@ -14,6 +14,7 @@ from retinue.kernel.agent import BaseAgent, agents_in, system
 from retinue.kernel.data import clean
 from retinue.kernel.errors import SessionBusy, UsageError, choices
 from retinue.kernel.filters import BaseFilter, Hooks, collect
+from retinue.kernel.frame import Place
 from retinue.kernel.limits import Limits
 from retinue.kernel.media import Media, as_media
 from retinue.kernel.messages import Usage
@@ -60,7 +61,7 @@ class Setup:
         filters: Sequence[BaseFilter],
     ) -> None:
         self.agents = system([agent])
-        self.ids = frozenset(map(id, self.agents.values()))
+        self.place = Place(agent)
         self.output_keys = frozenset(a.output_key for a in self.agents.values() if a.output_key)
         self.model = model
         self.limits = limits

@@ -152,7 +152,7 @@ def _keys(ctx: InvocationContext, request: ModelRequest) -> tuple[object, object
 
 
 def _is_scripted(ctx: InvocationContext) -> bool:
-    choice = chosen(ctx, ctx._frame.place.model)
+    choice = chosen(ctx, ctx._frame.model)
     while isinstance(choice, Wrapper):
         choice = choice.model
     return isinstance(choice, ScriptedModel)

@@ -111,7 +111,7 @@ class Replay(BaseFilter):
         frame = ctx._frame
         # A summary's own model is not the place's, so it cannot be swapped there.
         own = getattr(getattr(ctx.agent, "history", None), "model", None) if frame.private else None
-        choice = chosen(ctx, frame.place.model if own is None else own)
+        choice = chosen(ctx, frame.model if own is None else own)
         if own is not None:
             question = model_question(ctx.agent.name, request)
             recorded = self.answer(ctx, question) if is_live(choice) else None
@@ -167,8 +167,7 @@ class _StandIn(Model):
 def swap_model(ctx: InvocationContext, choice: ModelChoice | None) -> None:
     """Have `choice` answer this one call, inside every filter."""
     frame = ctx._frame
-    frame.place = copy.copy(frame.place)
-    frame.place.model = choice
+    frame.model = choice
 
 
 def swap_tool(request: ToolRequest, run: Callable[..., Any]) -> ToolRequest:

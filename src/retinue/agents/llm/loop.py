@@ -95,7 +95,7 @@ class Activation(msgspec.Struct):
         if agent.include_previous_history:
             messages = ctx._frame.messages.copy()
         else:
-            messages = [ctx._frame.place.message]
+            messages = [ctx._frame.message]
             for message in ctx._frame.messages[self.start :]:
                 if message.agent == agent.name:
                     messages.append(message)
