@@ -175,20 +175,25 @@ async def test_a_request_is_carried_out_once_though_its_ticket_falls_behind(
     assert (result.status, len(failed), names(tmp_path)) == ("ok", 3, ["paid", "tried"])
 
 
-async def test_an_ended_workflow_is_reported_and_its_run_can_be_resumed(cluster, tmp_path):
+@pytest.mark.parametrize("awaited", [True, False])
+async def test_the_run_of_an_ended_workflow_can_be_resumed(cluster, tmp_path, caplog, awaited):
     from temporalio.client import Client
 
     from retinue.temporal import DispatchError
 
+    caplog.set_level("INFO", "retinue.worker")
     async with working(cluster, agents.steps), cluster.client(agents.steps) as client:
         job = await client.submit(str(tmp_path))
         await at_gate(tmp_path)
         header = await client.session_service.store.header("app", job.session_id)
         temporal = await Client.connect(cluster.address)
         await temporal.get_workflow_handle(f"retinue-{header.uid}").terminate()
-        with pytest.raises(DispatchError, match="Temporal no longer has"):
-            await job.result()
+        if awaited:
+            with pytest.raises(DispatchError, match="Temporal no longer has"):
+                await job.result()
+        await until(lambda: "was interrupted" in caplog.text)
 
         (tmp_path / "open").touch()
         assert (await client.resume(job.session_id)).text == "done"
+        assert (await client.wait(job.session_id)).text == "done"
     assert names(tmp_path) == ["first", "gate", "gate", "last"]

@@ -16,6 +16,7 @@ from tests.postgres.server import PASSWORD
 from tests.temporal import agents
 from tests.temporal.conftest import until, working
 from tests.temporal.servers import AGENTS, environment, free_port
+from tests.test_docs import BLOCK, ROOT
 
 temporal = pytest.importorskip("retinue.temporal", exc_type=UsageError)
 
@@ -103,6 +104,18 @@ async def test_a_worker_erases_old_requests_and_errors(cluster, tmp_path):
             kept = None
             while kept != [["0"], ["0", "2"]]:
                 kept = [[header.id for header in await store.headers(app)] for app in apps]
+
+
+async def test_the_manuals_example_works(cluster):
+    names = {}
+    exec(BLOCK.search((ROOT / "docs/deployment.md").read_text())[1], names)
+    names["agent"], stopping = agents.echo, asyncio.Event()
+    worker = asyncio.create_task(names["work"](cluster.db, cluster.address, stopping))
+    result = await names["ask"](cluster.db, cluster.address)
+    stopping.set()
+    await worker
+
+    assert result.output == {"said": ["Where is order 7?"], "deps": {"region": "eu"}}
 
 
 @pytest.fixture

@@ -137,7 +137,12 @@ async def outcome(remote: Remote, session: Header, run_id: str) -> RunResult:
     while True:
         for ticket in await remote.tickets.open(session):
             if ticket.run_id == run_id:
-                await RemoteJob(remote, session, ticket)._watch(until_begun=False)
+                try:
+                    await RemoteJob(remote, session, ticket)._watch(until_begun=False)
+                except DispatchError:  # Temporal lost it, but a resume may have finished the run.
+                    ran = ticket.status == BEGUN and await _read(remote, session, run_id)
+                    if not (ran and ran.status == "ok"):
+                        raise
         failures = await remote.tickets.failures(session, run_id)
         try:
             result = await _read(remote, session, run_id)

@@ -121,7 +121,7 @@ class Worker:
             why = activity.cancellation_details()
             if why and why.cancel_requested:
                 raise
-            logger.info("Request %s was interrupted.", ticket_id)
+            logger.info("Request %s was interrupted: %s.", ticket_id, _cause(why))
             reason, delay = "Interrupted", timedelta(milliseconds=100)
             excused += why is None or why.worker_shutdown
         except Exception as error:
@@ -150,6 +150,14 @@ def shareable(service: SessionService) -> SessionService:
             "postgresql:// URL, or on one machine the same SQLite file."
         )
     return service
+
+
+def _cause(why: activity.ActivityCancellationDetails | None) -> str:
+    if why is None:
+        return "its caller withdrew it, or another worker has it"
+    if why.worker_shutdown:
+        return "this worker is draining"
+    return "Temporal had no heartbeat in time, or its workflow was ended"
 
 
 async def _beat(heartbeat: Callable[[], None]) -> None:
