@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 UV := $(BIN)/uv --quiet
 ENVS ?= build
 
-.PHONY: test test-slow test-lowest test-python fuzz fuzz-api crash-matrix test-model lint format demo cluster soak
+.PHONY: bench test test-slow test-lowest test-python fuzz fuzz-api crash-matrix test-model lint format demo cluster soak
 
 test: .venv/.dev  ## Every test that needs no key and no large download.
 	$(BIN)/pytest --numprocesses 2
@@ -42,6 +42,10 @@ fuzz-api: .venv/.dev  ## schemathesis against the HTTP API, of which `test` runs
 
 test-model: .venv/.dev  ## A real small model, end to end.
 	$(BIN)/pytest -m real_model
+
+bench: .venv/.installed  ## Overhead, its growth with size, and memory over 100,000 runs.
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/endurance.py
 
 lint: .venv/.dev
 	$(BIN)/ruff format --check .

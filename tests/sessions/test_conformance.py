@@ -15,7 +15,7 @@ async def test_store(check, open_store):
 async def test_the_suite_names_the_rule_that_a_store_breaks():
     class Unfenced(MemoryStore):
         def _held(self, lease):
-            return self._entry(lease.header)
+            return self._entries[lease.header.uid]
 
     store = Unfenced()
     with pytest.raises(AssertionError, match="A released lease cannot append"):

@@ -43,6 +43,7 @@ class Place(Struct, eq=False):
     catching: bool = False  # Whether an ancestor within the delegation catches an escalation.
     above: tuple[str, ...] = ()  # The names in `lineage` before its own.
     sticky: bool = False  # Whether its group's next turn starts where this one ends.
+    filtered: bool = False  # Whether any agent on its path has filters.
     what: str = ""
     joined: dict[int, Place] = {}  # Those of the system's agents that it has called, by id.
 
@@ -57,6 +58,7 @@ class Place(Struct, eq=False):
             catching and not delegated,
             names[:-1],
             lineage[0].next_turn == "last_agent" and not delegated,
+            self.filtered or any(member.filters for member in lineage),
             f"call {agent.name}",
         )
 

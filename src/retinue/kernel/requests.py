@@ -52,7 +52,7 @@ class Requests(Struct, eq=False):
         messages: list[Message] = request.messages  # type: ignore[assignment]
         instruction, tools, schema = request.instruction, request.tools, request.output_schema
         base = keep = 0
-        if len(messages) > 1:  # One message is no longer than a reference to it.
+        if len(messages) > 3:  # A store spells each message out once, so a few take no more room.
             for sent in self.by_call.get(call, last), self.latest:
                 if len(sent.messages) > keep < (shared := _shared(sent.messages, messages)):
                     base, keep = sent.number, shared

@@ -44,8 +44,10 @@ def check_rules(agents: Collection[BaseAgent], filters: Iterable[BaseFilter]) ->
 
 
 def binding(frame: Frame) -> list[Rule]:
-    """The rules over `frame`, outermost first."""
+    """The rules over `frame`, outermost first. The list is not the caller's to change."""
     run, rules = frame.run, []
+    if not (frame.place.filtered or run.tool_rules):
+        return run.setup.rules
     while (parent := frame.parent) is not frame:
         if frame.key in run.tool_rules:
             rules += run.tool_rules[frame.key][::-1]

@@ -21,10 +21,12 @@ async def invoke(
     ctx: InvocationContext, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Await `fn(*args, **kwargs)` if it is async, and else run it in a thread."""
+    return await outcome(ctx, partial(fn, *args, **kwargs), inspect.iscoroutinefunction(fn))
+
+
+async def outcome(ctx: InvocationContext, fn: Callable[[], Any], is_async: bool) -> Any:
     try:
-        if inspect.iscoroutinefunction(fn):
-            return await fn(*args, **kwargs)
-        return await _in_thread(ctx, partial(fn, *args, **kwargs))
+        return await (fn() if is_async else _in_thread(ctx, fn))
     except SystemExit as exit:  # As argparse raises on a model's bad argument.
         raise RuntimeError(f"It called sys.exit({exit.code!r}).") from exit
 
@@ -34,13 +36,13 @@ async def _in_thread(ctx: InvocationContext, fn: Callable[[], Any]) -> Any:
     ended: asyncio.Future[tuple[Any, BaseException | None]] = run.loop.create_future()
 
     def target() -> None:
-        outcome: tuple[Any, BaseException | None]
+        end: tuple[Any, BaseException | None]
         try:
-            outcome = fn(), None
+            end = fn(), None
         except BaseException as error:
-            outcome = None, error
+            end = None, error
         with suppress(RuntimeError):  # The loop has closed, and nobody waits.
-            run.loop.call_soon_threadsafe(ended.set_result, outcome)
+            run.loop.call_soon_threadsafe(ended.set_result, end)
 
     # A pool would cap how many tools run at once, and a stuck one would keep the process alive.
     threading.Thread(target=contextvars.copy_context().run, args=[target], daemon=True).start()

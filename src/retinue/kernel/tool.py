@@ -133,29 +133,16 @@ async def tool_step(
 
 async def _answer(frame: Frame, what: tuple[BaseTool, ToolCall, Collection[str]]) -> ToolResult:
     tool, call, targets = what
-    ctx, agent = InvocationContext(frame), frame.place.agent
-    raised: list[Exception] = []
-
-    async def execute(request: ToolRequest) -> Any:
-        if frame.busy is AFTER_THE_CALL:
-            frame.end_verb()
-            frame.run.repeats[frame.key] = frame.count
-        try:
-            return await _execute(ctx, request)
-        except Exception as error:
-            raised.append(error)
-            raise
-        finally:
-            frame.busy = frame.busy or AFTER_THE_CALL
-
+    run, agent, ctx = frame.run, frame.place.agent, InvocationContext(frame)
     frame.emit(ToolCalled(call.name, copied(call.arguments), call.id))
     if tool.filters:
-        frame.run.tool_rules[frame.key] = rules_in(tool.filters)
-    hooks = frame.run.hooks.tool + agent.hooks.tool + tool.hooks.tool
+        run.tool_rules[frame.key] = rules_in(tool.filters)
+    raised: list[Exception] = []
     try:
-        output = await through(
-            hooks, ctx, ToolRequest(tool, copied(call.arguments), call.id), execute
-        )
+        if run.filtered or agent.filters or tool.filters:
+            output = await _filtered(ctx, tool, call, raised)
+        else:
+            output = await _execute(ctx, tool, call.arguments, raised)
         output, media = split_media(output)
         output, result = _succeeded(frame, tool, output, targets)
         text = as_text(output)
@@ -176,21 +163,43 @@ async def _answer(frame: Frame, what: tuple[BaseTool, ToolCall, Collection[str]]
     return result
 
 
-async def _execute(ctx: InvocationContext, request: ToolRequest) -> Any:
-    frame, tool = ctx._frame, request.tool
-    given = plain(request.arguments)
-    arguments = tool.validate(copied(given))
+async def _filtered(
+    ctx: InvocationContext, tool: BaseTool, call: ToolCall, raised: list[Exception]
+) -> Any:
+    frame = ctx._frame
 
-    return await guard(
-        frame,
-        partial(_run, ctx, tool, arguments),
-        tool.name,
-        tool.idempotent or tool.read_only or tool.reentrant,
-        arguments=given,
-        needs_approval=judge(frame, tool) or await tool.needs_approval(arguments),
-        caution=tool._caution,
-        timeout=tool.timeout,
-    )
+    async def execute(request: ToolRequest) -> Any:
+        if frame.busy is AFTER_THE_CALL:
+            frame.end_verb()
+            frame.run.repeats[frame.key] = frame.count
+        try:
+            return await _execute(ctx, request.tool, plain(request.arguments), raised)
+        finally:
+            frame.busy = frame.busy or AFTER_THE_CALL
+
+    hooks = frame.run.hooks.tool + frame.place.agent.hooks.tool + tool.hooks.tool
+    return await through(hooks, ctx, ToolRequest(tool, copied(call.arguments), call.id), execute)
+
+
+async def _execute(
+    ctx: InvocationContext, tool: BaseTool, given: dict[str, Any], raised: list[Exception]
+) -> Any:
+    """Run the tool if it may be. What it raises is noted, to tell that from a filter's failure."""
+    try:
+        arguments = tool.validate(copied(given))
+        return await guard(
+            ctx._frame,
+            partial(_run, ctx, tool, arguments),
+            tool.name,
+            tool.idempotent or tool.read_only or tool.reentrant,
+            arguments=given,
+            needs_approval=judge(ctx._frame, tool) or await tool.needs_approval(arguments),
+            caution=tool._caution,
+            timeout=tool.timeout,
+        )
+    except Exception as error:
+        raised.append(error)
+        raise
 
 
 async def _run(ctx: InvocationContext, tool: BaseTool, arguments: Any) -> Any:

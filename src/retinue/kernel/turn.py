@@ -65,6 +65,10 @@ class Turn(Struct, eq=False):
             self.called[record.key] = record
         elif type(record) is Requested:
             self.spent += record.agent, self.requests.latest.model, record.usage
+        elif type(record) is RunStop:
+            self.stop, self.seconds = record, record.seconds
+            if record.status != "ok":
+                self.loose.update((e.key, e) for e in record.effects if isinstance(e, Write))
         elif type(record) is Attempt:
             self.attempts.setdefault(record.key, []).append(record)
         elif type(record) is Asked:
@@ -75,9 +79,6 @@ class Turn(Struct, eq=False):
             self.transfers[record.key] = record
         elif type(record) is Resumed:
             self.stop, self.limits = None, self.limits | record.limits
-        elif type(record) is RunStop:
-            self.stop, self.seconds = record, record.seconds
-            self.loose.update((e.key, e) for e in record.effects if isinstance(e, Write))
 
     @property
     def seen(self) -> dict[str, str]:

@@ -43,7 +43,8 @@ async def begin(hold: Hold, start: RunStart) -> None:
                 pending=pending,
             )
         hold.publish = hold.reading.unpublished()
-    shared = await hold.store.shared(hold.lease.header.app_name, hold.user_id)
+    if (shared := hold.lease.shared) is None:
+        shared = await hold.store.shared(hold.lease.header.app_name, hold.user_id)
     news = []
     if turn or shared:
         values = hold.journal.outcome()[0].values if turn else {}

@@ -40,6 +40,7 @@ class MemoryStore(Store):
         self._idle: OrderedDict[str, Header] = OrderedDict()  # By uid, longest unused first.
         self.location = f"memory {id(self)}"
         self._apps: dict[str, dict[str, Entry]] = {}
+        self._entries: dict[str, Entry] = {}  # By uid.
         self._shared: dict[tuple[str, str | None], dict[str, bytes]] = {}
         self._lock = threading.Lock()
 
@@ -50,7 +51,7 @@ class MemoryStore(Store):
             sessions = self._apps.setdefault(header.app_name, {})
             if header.id in sessions:
                 return False
-            sessions[header.id] = Entry(header, list(rows))
+            sessions[header.id] = self._entries[header.uid] = Entry(header, list(rows))
             if publish:
                 self._publish(header, publish)
             if self._max_sessions:
@@ -65,7 +66,7 @@ class MemoryStore(Store):
 
     async def rows(self, header: Header, start: int = 0) -> Sequence[Any] | None:
         with self._lock:
-            entry = self._entry(header)
+            entry = self._entries.get(header.uid)
             return entry.rows[start:] if entry else None
 
     async def shared(self, app_name: str, user_id: str) -> Mapping[str, bytes]:
@@ -94,10 +95,11 @@ class MemoryStore(Store):
 
     async def acquire(self, header: Header, on_cancel: Callable[[], None]) -> Lease | None:
         with self._lock:
-            entry = self._entry(header)
+            entry = self._entries.get(header.uid)
             if entry is None or entry.on_cancel is not None:
                 return None
-            self._idle.pop(header.uid, None)
+            if self._idle:
+                self._idle.pop(header.uid, None)
             entry.fence += 1
             entry.on_cancel = on_cancel
             return Lease(entry.header, entry.fence)
@@ -119,7 +121,7 @@ class MemoryStore(Store):
 
     async def release(self, lease: Lease) -> None:
         with self._lock:
-            entry = self._entry(lease.header)
+            entry = self._entries.get(lease.header.uid)
             if entry and entry.fence == lease.fence:
                 entry.on_cancel = None
                 if self._max_sessions:
@@ -127,12 +129,11 @@ class MemoryStore(Store):
 
     async def delete(self, lease: Lease) -> None:
         with self._lock:
-            header = self._held(lease).header
-            del self._apps[header.app_name][header.id]
+            self._erase(self._held(lease).header)
 
     async def flag_cancel(self, header: Header) -> None:
         with self._lock:
-            entry = self._entry(header)
+            entry = self._entries.get(header.uid)
             on_cancel = entry.on_cancel if entry and entry.header.run_id == header.run_id else None
         if on_cancel:
             on_cancel()
@@ -142,16 +143,14 @@ class MemoryStore(Store):
             self._idle[header.uid] = header
 
     def _make_room(self, most: int) -> None:
-        while self._idle and sum(map(len, self._apps.values())) > most:
-            _, header = self._idle.popitem(last=False)
-            del self._apps[header.app_name][header.id]
+        while self._idle and len(self._entries) > most:
+            self._erase(self._idle.popitem(last=False)[1])
 
-    def _entry(self, header: Header) -> Entry | None:
-        entry = self._apps.get(header.app_name, {}).get(header.id)
-        return entry if entry and entry.header.uid == header.uid else None
+    def _erase(self, header: Header) -> None:
+        del self._apps[header.app_name][header.id], self._entries[header.uid]
 
     def _held(self, lease: Lease) -> Entry:
-        entry = self._entry(lease.header)
+        entry = self._entries.get(lease.header.uid)
         if entry is None or entry.fence != lease.fence or entry.on_cancel is None:
             raise lost(lease)
         return entry

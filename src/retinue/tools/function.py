@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.errors import UsageError
 from retinue.kernel.filters import BaseFilter, collect
 from retinue.kernel.messages import ToolSpec
-from retinue.kernel.threads import invoke
+from retinue.kernel.threads import outcome
 from retinue.kernel.tool import BaseTool
 from retinue.tools.signature import Signature
 
@@ -67,6 +67,7 @@ class FunctionTool(BaseTool):
         if max_result is not None and (type(max_result) is not int or max_result < 1):
             raise UsageError(f"max_result is {max_result!r}. Give a number of characters, or None.")
         self.fn: Callable[..., Any] = fn
+        self._is_async = inspect.iscoroutinefunction(fn)
         self._signature = signature = Signature(fn, "")
         name = name or getattr(signature.source, "__name__", type(fn).__name__)
         super().__init__(name, filters=filters, filters_name=filters_name)
@@ -90,12 +91,14 @@ class FunctionTool(BaseTool):
         return self._signature.parse(arguments)
 
     async def needs_approval(self, arguments: dict[str, Any]) -> bool:
-        verdict = self._rule(arguments) if self._rule else self.requires_approval
+        if self._rule is None:
+            return bool(self.requires_approval)
+        verdict = self._rule(arguments)
         return bool(await verdict if inspect.isawaitable(verdict) else verdict)
 
     async def run(self, ctx: InvocationContext, arguments: dict[str, Any]) -> Any:
         args, kwargs = self._signature.bind(arguments, ctx)
-        return await invoke(ctx, self.fn, *args, **kwargs)
+        return await outcome(ctx, partial(self.fn, *args, **kwargs), self._is_async)
 
     def _adapt(self, rule: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
         """`rule` as a function of one dict."""

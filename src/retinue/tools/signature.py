@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from inspect import Parameter
 from types import SimpleNamespace
@@ -37,6 +37,8 @@ class Signature:
             for p in self.parameters
             if p.name not in self.reserved and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ]
+        self._names = {f"f{number}": p.name for number, p in enumerate(self.fields)}
+        self._positional = [p.name for p in self.parameters if p.kind is p.POSITIONAL_ONLY]
 
     @cached_property
     def schema(self) -> Schema:
@@ -71,14 +73,16 @@ class Signature:
 
     def parse(self, arguments: dict[str, Any]) -> dict[str, Any]:
         parsed = self.schema.parse(arguments)
-        extra = {k: v for k, v in (parsed.model_extra or {}).items() if k not in self.reserved}
-        return {p.name: getattr(parsed, f"f{n}") for n, p in enumerate(self.fields)} | extra
+        named = {name: getattr(parsed, field) for field, name in self._names.items()}
+        if self.open:
+            named |= {k: v for k, v in parsed.model_extra.items() if k not in self.reserved}
+        return named
 
     def bind(
         self, arguments: dict[str, Any], ctx: InvocationContext
-    ) -> tuple[list[Any], dict[str, Any]]:
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
         kwargs = arguments | dict.fromkeys(self.contexts, ctx)
-        return [kwargs.pop(p.name) for p in self.parameters if p.kind is p.POSITIONAL_ONLY], kwargs
+        return self._positional and [*map(kwargs.pop, self._positional)], kwargs
 
     def _type(self, parameter: Parameter) -> Any:
         if parameter.annotation is parameter.empty:

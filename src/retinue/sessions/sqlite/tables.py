@@ -125,7 +125,11 @@ def acquire(db: Connection, header: Header, token: int) -> tuple[Lease, int] | N
         " WHERE number = ?",
         (fence, token, this_system(), os.getpid(), time.time(), number),
     )
-    return Lease(_header(row[2:]), fence), number
+    try:
+        values = shared(db, header.app_name, header.user_id)
+    except StoreError:
+        values = None  # Only those who need them are refused, so the session can still be erased.
+    return Lease(_header(row[2:]), fence, values), number
 
 
 def append(db: Connection, lease: Lease, batch: Batch) -> None:
