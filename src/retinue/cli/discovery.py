@@ -26,12 +26,12 @@ def discover(specs: Sequence[str], warn: Callable[[str], None]) -> list[BaseAgen
     for spec in specs:
         if os.path.isdir(spec):
             here = list(_in_folder(Path(spec), warn))
-        elif ":" in spec and not spec.endswith(".py"):
+        elif ":" in spec and not spec.lower().endswith(".py"):
             source, _, name = spec.rpartition(":")
             known = vars(_import(source)).get(name)
             here = [(known if isinstance(known, BaseAgent) else load_agent(spec), spec)]
             named.add(id(here[0][0]))
-        elif not spec.endswith(".py") and ("/" in spec or os.sep in spec):
+        elif not spec.lower().endswith(".py") and ("/" in spec or os.sep in spec):
             raise UsageError(f"There is no folder {spec!r}. Check the path.")
         else:
             here = _in_module(_import(spec), spec)
@@ -109,7 +109,9 @@ def _forget_namesakes(here: Path, top: Path) -> None:
 
 def _import(source: str) -> ModuleType:
     """A file that another has imported is not run twice, or its agents would be there twice."""
-    return (_imported(Path(source)) if source.endswith(".py") else None) or import_source(source)
+    return (_imported(Path(source)) if source.lower().endswith(".py") else None) or import_source(
+        source
+    )
 
 
 def _imported(path: Path) -> ModuleType | None:
