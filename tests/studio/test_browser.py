@@ -213,6 +213,7 @@ def test_branches_and_delegations_are_shown_as_they_happen(page):
         )
 
 
+@pytest.mark.slow
 def test_a_long_run_stays_at_its_end_and_draws_only_the_rows_in_sight(page):
     clerk = echo("clerk")
 
@@ -288,6 +289,7 @@ def test_it_asks_for_the_token_and_works_by_keyboard_when_narrow_and_mounted(pag
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_resumed_a_live_one_stopped_and_a_session_deleted(page):
     flaky = LlmAgent(name="flaky", model=ScriptedModel([ModelError("No capacity."), "Here now"]))
     with Served(create_app([flaky, LlmAgent(name="slow", model=Halting("Hm", ""))])) as server:
