@@ -51,7 +51,7 @@ class ParallelAgent(Workflow):
         )
         named = {agent.name: reply for agent, reply in zip(self.sub_agents, replies, strict=True)}
         return Reply(
-            "\n\n".join(f"[{name}]: {reply.text}" for name, reply in named.items() if reply.text),
+            "\n\n".join([f"[{name}]: {reply.text}" for name, reply in named.items() if reply.text]),
             {name: reply.output for name, reply in named.items()},
             escalated=any(reply.escalated for reply in replies),
             said=True,

@@ -8,12 +8,13 @@ from contextvars import copy_context
 from typing import Any, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from retinue.kernel import calls, context, outputs
 from retinue.kernel.agent import BaseAgent
 from retinue.kernel.errors import AgentError, Halt, StateError, UsageError
 from retinue.kernel.events import Warned
-from retinue.kernel.frame import Frame, as_agent_error
+from retinue.kernel.frame import ONE_AT_A_TIME, Frame, as_agent_error
 from retinue.kernel.messages import Message, Reply
 from retinue.kernel.records import Done, Failure, Write, child_key
 from retinue.kernel.scope import HIDDEN, Reducers, Scope
@@ -46,12 +47,14 @@ async def parallel(
 ) -> list[Reply]:
     check_options(max_concurrency, on_error, reducers)
     plans = [_plan(parent, branch, on_error == "continue") for branch in branches]
-    parent.begin_verb()
+    parent.check()
+    parent.busy, parent.verb_task = ONE_AT_A_TIME, asyncio.current_task()
     try:
         # An enclosing reducer wins, since it is the one that will fold these updates in the end.
         reducers = {**reducers, **parent.scope.reducers} if reducers else parent.scope.reducers
         parent.scope.shared = True
-        frames = [_fork(parent, plan.name, reducers) for plan in plans]
+        values = parent.scope.values
+        frames = [parent.fork(f"branch {p.name}", Scope(values, reducers, True)) for p in plans]
         ends: dict[str, Done | BaseException] = {}
         turn = parent.run.turn
         queue: Iterator[tuple[Frame, Plan]] = zip(frames, plans, strict=True)
@@ -61,13 +64,13 @@ async def parallel(
             await Crew(queue, ends, min(max_concurrency or len(frames), len(frames))).work()
         except asyncio.CancelledError:
             if not parent.run.stop:
-                mark = parent.child(TIMEOUT, parent.place)
+                mark = parent.fork(TIMEOUT, parent.scope)
                 mark.report(Failure("TimeoutError", "", parent.place.path, timed_out=True))
             raise
         finally:
             _merge(parent, frames, [plan.name for plan in plans], reducers)
         if timed_out:
-            parent.child(TIMEOUT, parent.place)
+            parent.fork(TIMEOUT, parent.scope)
             raise TimeoutError
         return _replies(parent, [ends[frame.key] for frame in frames])
     finally:
@@ -107,8 +110,8 @@ async def _work(frame: Frame, plan: Plan) -> Reply:
         else:
             result = await plan.function(context.InvocationContext(frame))
             reply = outputs.as_reply(result, plan.name)
-        if reply.output is reply.text:
-            return outputs.store(frame, reply)
+        if plan.agent is not None and reply.output is reply.text:
+            return replace(reply, output=None)
         # Stored as nobody's, since the output_schema of the agent that forked does not apply.
         return outputs.store(frame, reply.replace(agent="")).replace(agent=reply.agent)
     except Exception as error:
@@ -119,13 +122,6 @@ async def _work(frame: Frame, plan: Plan) -> Reply:
         if plan.message is None:
             frame.say(Message("assistant", text, plan.name))
         return Reply(text, {"error": reason}, plan.name, error=reason, said=plan.message is None)
-
-
-def _fork(parent: Frame, name: str, reducers: Reducers) -> Frame:
-    frame = parent.child(f"branch {name}", parent.place)
-    frame.branch = True
-    frame.scope, frame.messages = Scope(parent.scope.values, reducers, True), parent.messages[:]
-    return frame
 
 
 class Crew:

@@ -30,23 +30,19 @@ async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Re
         private = [Message("user", clean(message))]
     else:
         raise UsageError(f"A message is text, not {type(message).__name__}. Use reply.text?")
-    caller.begin_verb()
-    try:
-        while True:
-            if private is None:
-                frame = caller.child(place.what, place)
-            else:
-                frame = caller.child(f"{place.what} #{digest(private[0].text)}", place)
-                frame.messages, frame.message, frame.private = private, private[0], True
-            reply = outputs.load(await frame.perform(_activate, place), run.agents, run.typed)
-            if reply.transfer is None:
-                break
-            place = caller.place.below(_follow(place.lineage, reply.transfer), frame.private)
-        if place.above and (key := place.lineage[0].output_key) and reply.text:
-            _keep(caller, key, plain(reply.output))
-        return reply.replace(said=False) if private and reply.said else reply
-    finally:
-        caller.end_verb()
+    while True:
+        if private is None:
+            frame = caller.verb(place.what, place)
+        else:
+            frame = caller.verb(f"{place.what} #{digest(private[0].text)}", place)
+            frame.messages, frame.message, frame.private = private, private[0], True
+        reply = outputs.load(await frame.perform(_activate, place), run.agents, run.typed)
+        if reply.transfer is None:
+            break
+        place = caller.place.below(_follow(place.lineage, reply.transfer), frame.private)
+    if place.above and (key := place.lineage[0].output_key) and reply.text:
+        _keep(caller, key, plain(reply.output))
+    return reply.replace(said=False) if private and reply.said else reply
 
 
 def find(caller: Frame, agent: BaseAgent | str) -> BaseAgent:
@@ -91,7 +87,7 @@ async def _activate(frame: Frame, place: Place) -> Reply:
         if place.depth > run.caps.depth or len(run.turn.called) >= run.caps.calls:
             raise _exceeded(frame)
         run.append(Called(frame.key, frame.what, frame.private, delegated, place.above, branch))
-    frame.emit(AgentStart(delegated, branch))
+    run.emit((AgentStart(delegated, branch), place.path, frame.key))
     start, ctx = len(frame.messages), context.InvocationContext(frame)
     try:
         if (run.filtered or agent.filters) and (hooks := run.hooks.agent + agent.hooks.agent):
@@ -108,7 +104,7 @@ async def _activate(frame: Frame, place: Place) -> Reply:
     except BaseException as error:
         frame.emit(AgentEnd(status=_status(frame.halt or error)))
         raise
-    frame.emit(AgentEnd(reply.text))
+    run.emit((AgentEnd(reply.text), place.path, frame.key))
     if place.depth == 1:  # The end of the run comes next.
         frame.hurried = reply.transfer is None and run.listener is None
     return reply
@@ -164,10 +160,10 @@ def _conclude(frame: Frame, agent: BaseAgent, result: Any, start: int) -> Reply:
         reply = outputs.store(frame, _acted(frame, outputs.as_reply(result, agent.name)))
     if text := reply.text:
         if not reply.said:
-            for said in frame.messages[start:][::-1]:
-                if said.text == text and said.role == "assistant":
-                    break
-            else:
+            messages, at = frame.messages, len(frame.messages) - 1
+            while at >= start and (messages[at].text != text or messages[at].role != "assistant"):
+                at -= 1
+            if at < start:
                 frame.say(Message("assistant", text, reply.agent))
         if agent.output_key:
             _keep(frame, agent.output_key, text if reply.output is None else reply.output)

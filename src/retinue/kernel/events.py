@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -167,6 +168,10 @@ class EventLog(list[Any]):
     """Each event as it is emitted, then its path and its key. Most are never read."""
 
     filled: list[Event] | None = None
+
+    def tell(self, listener: Callable[[Event], None], emitted: tuple[Any, ...]) -> None:
+        self.extend(emitted)
+        listener(self.read()[-1])
 
     def read(self) -> list[Event]:
         """Every event so far, filled in."""

@@ -6,7 +6,6 @@ import asyncio
 from asyncio import current_task
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from math import inf
 from time import monotonic, monotonic_ns
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -74,10 +73,10 @@ class Frame(Struct, eq=False):
     message: Message  # The one being answered: the user's, or a delegated one.
     model: ModelChoice | None
     task: asyncio.Task[Any] | None
+    branch: bool = False
     effects: list[Effect] = []
     count: int = 0  # How many children it has had.
     private: bool = False
-    branch: bool = False
     hurried: bool = False  # Its caller commits at once, so its own record need not be.
     types: Any = None
     edited: tuple[str, ...] = ()
@@ -93,27 +92,48 @@ class Frame(Struct, eq=False):
     def __repr__(self) -> str:
         return f"Frame({self.key!r}, {self.what!r})"
 
-    def child(self, what: str, place: Place) -> Frame:
-        """The next frame below this one. `what` is checked against the journal."""
+    def verb(self, what: str, place: Place) -> Frame:
+        """Begin a verb that has one frame, and return that. Performing it ends the verb."""
         run, number = self.run, self.count
-        self.count = number + 1
+        if self.busy or run.watchful or self.halt or self.unsettled or self.waiting or self.lent:
+            self.check(what)
+        self.busy, self.count = ONE_AT_A_TIME, number + 1
+        self.verb_task = task = current_task(run.loop)
+        if task is not self.task:
+            run.stride = 0  # If another verb was started beside it, that one must find this busy.
         self.effects.append(number)
         key = f"{self.key}.{number}" if self.key else f"{number}"
-        frame = Frame(
-            run,
-            self,
-            key,
-            what,
-            place,
-            self.scope,
-            self.messages,
-            self.message,
-            self.model,
-            self.verb_task,
+        return Frame(
+            run, self, key, what, place, self.scope, self.messages, self.message, self.model, task
         )
-        if run.replay and (recorded := run.replay.get(key, what)) != what:
-            raise frame.mismatch(recorded, what)
-        return frame
+
+    def fork(self, what: str, scope: Scope) -> Frame:
+        """The next frame of the `parallel` that is under way."""
+        if self.run.replay:
+            self._expect(what)
+        key, said = child_key(self.key, self.count), self.messages.copy()
+        self.effects.append(self.count)
+        self.count += 1
+        return Frame(
+            self.run, self, key, what, self.place, scope, said, self.message, self.model, None, True
+        )
+
+    def check(self, what: str | None = None) -> None:
+        """Raise whatever forbids a verb now. `what` is compared with the journal."""
+        if self.busy:
+            raise UsageError(self.busy)
+        run = self.run
+        if monotonic() - run.began > run.caps.seconds:
+            run.halt(run.limits.exceeded("seconds", run.turn.trail, self.place.path))
+        self.halt = self.halt or run.stop
+        self.settle()
+        if what is not None:
+            self._expect(what)
+
+    def _expect(self, what: str) -> None:
+        key = child_key(self.key, self.count)
+        if (recorded := self.run.replay.get(key, what)) != what:
+            raise self.mismatch(recorded, what, key)
 
     def write(self, write: Write) -> None:
         if self.busy is ENDED:
@@ -128,24 +148,7 @@ class Frame(Struct, eq=False):
         self.effects.append(message)
 
     def emit(self, event: Event) -> None:
-        run = self.run
-        run.log.extend((event, self.place.path, self.key))
-        if run.listener is not None:
-            run.listener(run.events[-1])
-
-    def begin_verb(self) -> None:
-        if self.busy:
-            raise UsageError(self.busy)
-        run = self.run
-        if run.caps.seconds < inf and monotonic() - run.began > run.caps.seconds:
-            run.halt(run.limits.exceeded("seconds", run.turn.trail, self.place.path))
-        if run.stop or self.halt or self.unsettled or self.waiting or self.lent:
-            self.halt = self.halt or run.stop
-            self.settle()
-        self.busy = ONE_AT_A_TIME
-        self.verb_task = task = current_task(run.loop)
-        if task is not self.task:
-            run.stride = 0  # If another verb was started beside it, that one must find this busy.
+        self.run.emit((event, self.place.path, self.key))
 
     def end_verb(self) -> None:
         if self.busy is not ENDED:
@@ -165,10 +168,10 @@ class Frame(Struct, eq=False):
         if self.lent:
             State(self).flush()
 
-    def mismatch(self, recorded: str, asked: str) -> Halt:
+    def mismatch(self, recorded: str, asked: str, key: str) -> Halt:
         detail = " (its arguments differ)" if recorded.split("#")[0] == asked.split("#")[0] else ""
         error = ReplayMismatch(
-            f"At {self.key or 'the root'} the journal holds `{recorded}`, but the code now asks "
+            f"At {key} the journal holds `{recorded}`, but the code now asks "
             f"for `{asked}`{detail}. Either the code changed, or it is not deterministic between "
             "verbs. Resume with the code that began the run, or cancel the run.",
             path=self.place.path,
@@ -179,6 +182,8 @@ class Frame(Struct, eq=False):
         """The record of this frame: from the journal if it is there, else by doing `work`."""
         run = self.run
         if run.replay and (done := run.turn.done.get(self.key)):
+            if not self.branch:
+                self.parent.end_verb()
             return self._replay(done)
         self.began = monotonic_ns() // 1_000_000 - run.epoch
         try:
@@ -192,7 +197,7 @@ class Frame(Struct, eq=False):
             if self.halt or self.unsettled or self.waiting or self.lent:
                 self.settle()
             if run.replay and (left := run.replay.get(child_key(self.key, self.count))):
-                raise self.mismatch(left, "nothing more")
+                raise self.mismatch(left, "nothing more", self.key)
             self.busy = ENDED
             run.append(done := self._record(result, None))
             if run.durable and not self.hurried:
@@ -204,6 +209,9 @@ class Frame(Struct, eq=False):
             if passed_up is error:
                 raise
             raise passed_up from passed_up.__cause__
+        finally:
+            if not self.branch and self.parent.busy is not ENDED:
+                self.parent.busy = None
         return done
 
     def _replay(self, done: Done) -> Done:

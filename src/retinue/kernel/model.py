@@ -72,15 +72,10 @@ async def model_step(
     If `check` raises, the step fails, so a resume asks again. The usage is counted for the run,
     and left out of the response. An answer in text that ends the agent `final` shares its commit.
     """
-    caller = ctx._frame
-    caller.begin_verb()
-    try:
-        frame = caller.child("model", caller.place)
-        if private:
-            frame.private, frame.messages = True, frame.messages.copy()
-        done = await frame.perform(_ask, (build, model, check, final))
-    finally:
-        caller.end_verb()
+    frame = ctx._frame.verb("model", ctx._frame.place)
+    if private:
+        frame.private, frame.messages = True, frame.messages.copy()
+    done = await frame.perform(_ask, (build, model, check, final))
     said: Message = done.effects[-1]  # type: ignore[assignment]
     return ModelResponse(said.text, said.tool_calls, finish=done.result or "stop")
 
@@ -137,18 +132,18 @@ async def _generate(
 ) -> ModelResponse:
     """Send `request`, and record it as `stored`."""
     frame = ctx._frame
-    run, model = frame.run, resolve_model(ctx, choice)
+    run, key, path = frame.run, frame.key, frame.place.path
+    model = resolve_model(ctx, choice)
     if run.caps.metered or run.stop or run.model_calls >= run.caps.model_calls:
         _check_budget(frame)
     run.model_calls += 1
-    frame.emit(ModelStart(model.name or type(model).__name__))
+    run.emit((ModelStart(model.name or type(model).__name__), path, key))
     response = await ask_model(model, request, ctx)
     if response.tool_calls or response.opaque or not response.text.isascii():
         response = _tidy(frame, response)
     name, usage, calls = response.model, response.usage, response.tool_calls
-    requests = run.journal.requests
-    run.append(requests.record(frame.key, frame.place.agent.name, name, stored, usage, rendered))
-    frame.emit(ModelEnd(response.text, copies(calls) if calls else (), usage, name))
+    run.append(run.journal.requests.record(key, path[-1], name, stored, usage, rendered))
+    run.emit((ModelEnd(response.text, copies(calls) if calls else (), usage, name), path, key))
     if usage.cost is None and run.limits.cost is not None:
         run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
     return response

@@ -32,6 +32,7 @@ class Sent(Struct, frozen=True, gc=False):
         )
 
 
+FEW = 3  # A store spells each message out once, so this many are as short as a base.
 NOTHING = Sent(0, "", "", [], (), None)
 
 
@@ -48,11 +49,12 @@ class Requests(Struct, eq=False):
         self, key: str, agent: str, model: str, request: ModelRequest, usage: Usage, rendered: bool
     ) -> Requested:
         """Add `request`, whose list of messages is kept, and return its shortest record."""
-        call, last = key.rpartition(".")[0], self.by_agent.get(agent, NOTHING)
+        last = self.by_agent.get(agent, NOTHING)
         messages: list[Message] = request.messages  # type: ignore[assignment]
         instruction, tools, schema = request.instruction, request.tools, request.output_schema
-        base = keep = 0
-        if len(messages) > 3:  # A store spells each message out once, so a few take no more room.
+        base, keep, call = 0, 0, None
+        if len(messages) > FEW:
+            call = key.rpartition(".")[0]
             for sent in self.by_call.get(call, last), self.latest:
                 if len(sent.messages) > keep < (shared := _shared(sent.messages, messages)):
                     base, keep = sent.number, shared
@@ -60,7 +62,9 @@ class Requests(Struct, eq=False):
         if tools is not last.tools and (tools := tuple(tools)) != last.tools:
             listed = tuple(map(self._place, tools))
         sent = Sent(self.latest.number + 1, model, instruction, messages, tools, schema)
-        self.latest = self.by_agent[agent] = self.by_call[call] = sent
+        self.latest = self.by_agent[agent] = sent
+        if call is not None:
+            self.by_call[call] = sent
         return Requested(
             key,
             agent,
@@ -68,7 +72,7 @@ class Requests(Struct, eq=False):
             None if model == last.model else model,
             base,
             keep,
-            tuple(messages[keep:]),
+            tuple(messages[keep:] if keep else messages),
             rendered,
             None if instruction == last.instruction else instruction,
             listed,
@@ -80,9 +84,9 @@ class Requests(Struct, eq=False):
         call, last = record.key.rpartition(".")[0], self.by_agent.get(record.agent, NOTHING)
         messages = list(record.messages)
         if record.keep:
-            bases = {sent.number: sent for sent in (self.by_call.get(call, last), self.latest)}
+            bases = {s.number: s for s in (self.by_call.get(call, last), last, self.latest)}
             messages = [*bases[record.base].messages[: record.keep], *messages]
-        self.latest = self.by_agent[record.agent] = self.by_call[call] = Sent(
+        self.latest = self.by_agent[record.agent] = Sent(
             self.latest.number + 1,
             last.model if record.model is None else record.model,
             last.instruction if record.instruction is None else record.instruction,
@@ -90,6 +94,8 @@ class Requests(Struct, eq=False):
             last.tools if record.tools is None else tuple(map(self._tool, record.tools)),
             last.output_schema if record.output_schema is None else record.output_schema or None,
         )
+        if len(messages) > FEW:
+            self.by_call[call] = self.latest
 
     def rebuild(self, record: Requested) -> ModelRequest:
         """What the model was sent, for the record that was added last."""

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -76,11 +77,13 @@ class Run(Struct, eq=False):
     deps: Any
     listener: Callable[[Event], None] | None
     log: EventLog
+    emit: Callable[[tuple[Event, tuple[str, ...], str]], None]  # An event, its path and its key.
     loop: asyncio.AbstractEventLoop
     thread: int
     began: float  # As if it had run without a break.
     epoch: int  # The same, in milliseconds.
     stride: int  # Frames left before other tasks get a turn.
+    watchful: bool = False  # Whether it is stopping, replaying or timed, so verbs must check.
     filtered: bool = False  # Whether it has any hooks.
     replay: dict[str, str] = {}  # `Turn.seen`, as earlier attempts at this run left it.
     model_calls: int = 0  # Unlike usage, it counts calls under way.
@@ -116,7 +119,8 @@ class Run(Struct, eq=False):
             setup.agents,
             deps,
             listener,
-            EventLog(),
+            log := EventLog(),
+            log.extend if listener is None else partial(log.tell, listener),
             asyncio.get_running_loop(),
             threading.get_ident(),
             began,
@@ -125,6 +129,7 @@ class Run(Struct, eq=False):
         )
         if turn.called:
             run.replay, run.model_calls = turn.seen, turn.usage.requests
+        run.watchful = bool(run.replay) or limits.seconds is not None
         for observe in observers:
             observe(run)
         run.filtered = any(run.hooks)
@@ -143,7 +148,7 @@ class Run(Struct, eq=False):
 
     def halt(self, error: RetinueError) -> Halt:
         """Let no more work start anywhere in the tree. The first reason given stands."""
-        self.stop = self.stop or Halt(error)
+        self.stop, self.watchful = self.stop or Halt(error), True
         return self.stop
 
     async def commit(self, *, sync: bool = False) -> None:

@@ -44,19 +44,15 @@ async def step(
         except StateError as error:
             raise StateError(f"The result of step {name!r} cannot be stored: {error}.") from None
 
-    caller.begin_verb()
+    what = f"step {clean(name)} #{digest([_argument(arg) for arg in args])}"
+    frame = caller.verb(what, caller.place)
+    if (done := caller.run.turn.done.get(frame.key)) and done.actions:  # Even if it failed.
+        caller.actions = structs.replace(done.actions)
     try:
-        what = f"step {clean(name)} #{digest([_argument(arg) for arg in args])}"
-        frame = caller.child(what, caller.place)
-        if (done := caller.run.turn.done.get(frame.key)) and done.actions:  # Even if it failed.
-            caller.actions = structs.replace(done.actions)
-        try:
-            return plain((await frame.perform(work, args)).result)
-        finally:
-            if done:
-                State(caller).refresh(done.edited)
+        return plain((await frame.perform(work, args)).result)
     finally:
-        caller.end_verb()
+        if done:
+            State(caller).refresh(done.edited)
 
 
 def _argument(value: Any) -> Any:
@@ -74,12 +70,8 @@ async def ask(caller: Frame, question: str) -> Any:
     async def work(frame: Frame, question: str) -> Any:
         return _outcome(frame, await _decide(frame, _pending(frame, "question", question)))
 
-    caller.begin_verb()
-    try:
-        frame = caller.child(f"ask #{digest(question)}", caller.place)
-        return plain((await frame.perform(work, question)).result)
-    finally:
-        caller.end_verb()
+    frame = caller.verb(f"ask #{digest(question)}", caller.place)
+    return plain((await frame.perform(work, question)).result)
 
 
 async def guard(
@@ -172,7 +164,8 @@ async def _decide(frame: Frame, pending: Pending) -> Decision:
     run, turn = frame.run, frame.run.turn
     asked = turn.asked.get(pending.id)
     if asked and (before := digest(asked.pending.arguments)) != (now := digest(pending.arguments)):
-        raise frame.mismatch(f"approve {pending.tool} #{before}", f"approve {pending.tool} #{now}")
+        what = f"approve {pending.tool} #"
+        raise frame.mismatch(what + before, what + now, frame.key)
     if pending.id in turn.decisions:
         return turn.decisions[pending.id]
     if not asked and pending != turn.doubt(frame.key):  # Such an attempt is its own question.

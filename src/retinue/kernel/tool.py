@@ -119,12 +119,8 @@ async def tool_step(
     The tool's own failure is an answer too. A filter's is not, unless it is a `ToolError`.
     """
     caller = ctx._frame
-    caller.begin_verb()
-    try:
-        frame = caller.child(f"tool {call.name} #{digest(call.arguments)}", caller.place)
-        done = await frame.perform(_answer, (tool, call, targets))
-    finally:
-        caller.end_verb()
+    frame = caller.verb(f"tool {call.name} #{digest(call.arguments)}", caller.place)
+    done = await frame.perform(_answer, (tool, call, targets))
     result = done.result
     if type(result) is not ToolResult:
         result = msgspec.convert(result, ToolResult)

@@ -108,16 +108,13 @@ class Execution:
             async with service.holds.take(await self._find(), service.wait, on_cancel) as hold:
                 self._cancellable = False
                 await self._prepare(hold)
-                run = self._run = Run.begin(self._runner.setup, hold, self._deps, listener)
                 if self._begun is None:
-                    return await self._drive(run, hold)
-                self._begun.set_result((hold.session_id, run.turn.start.run_id))
-                announcer = Announcer(hold, run.turn.start.run_id)
-                run.listener = announcer.hear
+                    return await self._drive(hold, listener)
+                announcer = Announcer(hold)
+                self._begun.set_result((hold.session_id, announcer.run_id))
                 try:
-                    return await self._drive(run, hold)
+                    return await self._drive(hold, announcer.hear)
                 finally:
-                    run.listener = None
                     await announcer.close()
         except asyncio.CancelledError:
             if self._stopped is None:
@@ -128,7 +125,8 @@ class Execution:
             if not self._ended.done():
                 self._ended.set_result(None)
 
-    async def _drive(self, run: Run, hold: Hold) -> RunResult:
+    async def _drive(self, hold: Hold, listener: Callable[[Event], None] | None) -> RunResult:
+        run = self._run = Run.begin(self._runner.setup, hold, self._deps, listener)
         if run.turn.over:
             return _result(run, hold, "ok")
         journal, place, model = hold.journal, self._runner.setup.place, run.setup.model
@@ -136,7 +134,7 @@ class Execution:
         root = Frame(run, None, "", "", place, scope, said, said[-1], model, self.task)  # type: ignore[arg-type]
         root.parent = root
         status, error = await self._walk(run, root)
-        run.stop = run.stop or Halt(_ENDED)
+        run.halt(_ENDED)
         del root.parent  # A cycle would keep the whole run until the collector came.
         seconds = int((monotonic() - run.began) * 1000) / 1000
         if status == "ok":

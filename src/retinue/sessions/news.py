@@ -35,14 +35,17 @@ class News(msgspec.Struct, array_like=True):
 class Announcer:
     """Listens to a run, and announces its progress. The run never waits for it."""
 
-    def __init__(self, hold: Hold, run_id: str) -> None:
+    def __init__(self, hold: Hold) -> None:
+        assert hold.journal.turn is not None
         self._hold = hold
-        self._run_id = run_id
+        self.run_id = hold.journal.turn.start.run_id
         self._passing: list[tuple[int, Event]] = []
         self._announced = 0
         self._task: asyncio.Task[None] | None = None
 
     def hear(self, event: Event | None) -> None:
+        if self._hold.ended:  # From a thread that outlived the run.
+            return
         if isinstance(event, PASSING):
             self._passing.append((self._hold.count, event))
         if self._task is None or self._task.done():
@@ -57,7 +60,7 @@ class Announcer:
         hold, header = self._hold, self._hold.lease.header
         with suppress(RetinueError):  # The run meets a store's failure by itself.
             while self._passing or self._announced < hold.count:
-                news, self._passing = News(self._run_id, hold.count, self._passing), []
+                news, self._passing = News(self.run_id, hold.count, self._passing), []
                 self._announced = news.rows
                 await hold.commit()
                 await hold.store.announce(header.app_name, header.id, _encode(news))

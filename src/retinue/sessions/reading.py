@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -113,7 +114,7 @@ def damaged(row: int, session_id: str, error: Exception) -> StoreError:
 
 def published(writes: Sequence[Write], values: Mapping[str, Any]) -> dict[str, bytes | None]:
     """The shared keys among `writes`, each with its final value as a store takes it."""
-    keys = {write.key for write in writes if write.key.startswith(SHARED)}
+    keys = [key for key in dict.fromkeys(map(itemgetter(0), writes)) if key.startswith(SHARED)]
     return {key: msgspec.json.encode(values[key]) if key in values else None for key in keys}
 
 

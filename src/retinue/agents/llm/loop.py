@@ -96,9 +96,8 @@ class Activation(msgspec.Struct):
             messages = ctx._frame.messages.copy()
         else:
             messages = [ctx._frame.message]
-            for message in ctx._frame.messages[self.start :]:
-                if message.agent == agent.name:
-                    messages.append(message)
+            if len(said := ctx._frame.messages) > self.start:
+                messages += _own(said[self.start :], agent.name)
         if agent.history is not None:
             messages, self.can_halve = await history.look(
                 agent.history, ctx, messages, self.halvings
@@ -156,6 +155,10 @@ class Activation(msgspec.Struct):
                 self._reply(response)
         except BadCall as error:
             raise gave_up(error.message.partition("\n")[0]) from None
+
+
+def _own(messages: list[Message], name: str) -> list[Message]:
+    return [message for message in messages if message.agent == name]
 
 
 def gave_up(fault: str) -> ModelError:
