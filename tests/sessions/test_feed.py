@@ -8,6 +8,7 @@ from retinue import (
     AgentError,
     AgentTool,
     Allow,
+    BaseAgent,
     ChainAgent,
     FunctionAgent,
     FunctionTool,
@@ -159,3 +160,13 @@ async def test_two_sessions_with_one_run_id_share_no_idempotency_key(service):
         FunctionAgent(lambda ctx: ctx.idempotency_key, name="key"), session_service=service
     )
     assert (await runner.run("Go", run_id="1")).text != (await runner.run("Go", run_id="1")).text
+
+
+async def test_an_agent_that_exits_fails_its_job_and_not_the_process(service):
+    class Quitter(BaseAgent):
+        async def run(self, ctx):
+            raise SystemExit(3)
+
+    panel = ParallelAgent("panel", sub_agents=[Quitter("quitter"), always("other", "Hi")])
+    with pytest.raises(AgentError, match="SystemExit: 3"):
+        await (await Runner(panel, session_service=service).submit("Go")).result()

@@ -177,7 +177,7 @@ def _merge(parent: Frame, frames: list[Frame], names: list[str], reducers: Reduc
     writers: dict[str, int] = {}
     halt = None
     for number, frame in enumerate(frames):
-        parent.messages.extend(frame.messages[fork:])
+        parent.messages += frame.messages[fork:]
         for write in frame.scope.changes:
             try:
                 scope.apply(write)

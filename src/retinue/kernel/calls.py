@@ -41,7 +41,7 @@ async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Re
             break
         place = caller.place.below(_follow(place.lineage, reply.transfer), frame.private)
     if place.above and (key := place.lineage[0].output_key) and reply.text:
-        _keep(caller, key, plain(reply.output))
+        caller.keep(key, plain(reply.output))
     return reply.replace(said=False) if private and reply.said else reply
 
 
@@ -78,16 +78,17 @@ def _join(caller: Frame, agent: BaseAgent | str) -> Place:
 
 
 async def _activate(frame: Frame, place: Place) -> Reply:
-    run, agent, branch = frame.run, place.agent, frame.parent.branch
+    run, key, agent, branch = frame.run, frame.key, place.agent, frame.parent.branch
     delegated = frame.message.text if frame.private else None
     for member in place.lineage:
         if member.model is not None:
             frame.model = member.model
-    if frame.key not in run.replay:
-        if place.depth > run.caps.depth or len(run.turn.called) >= run.caps.calls:
+    if key not in (called := run.turn.called):
+        if place.depth > run.caps.depth or len(called) >= run.caps.calls:
             raise _exceeded(frame)
-        run.append(Called(frame.key, frame.what, frame.private, delegated, place.above, branch))
-    run.emit((AgentStart(delegated, branch), place.path, frame.key))
+        called[key] = Called(key, frame.what, frame.private, delegated, place.above, branch)
+        run.turn.store(called[key])
+    run.emit((AgentStart(delegated, branch), place.path, key))
     start, ctx = len(frame.messages), context.InvocationContext(frame)
     try:
         if (run.filtered or agent.filters) and (hooks := run.hooks.agent + agent.hooks.agent):
@@ -104,7 +105,7 @@ async def _activate(frame: Frame, place: Place) -> Reply:
     except BaseException as error:
         frame.emit(AgentEnd(status=_status(frame.halt or error)))
         raise
-    run.emit((AgentEnd(reply.text), place.path, frame.key))
+    run.emit((AgentEnd(reply.text), place.path, key))
     if place.depth == 1:  # The end of the run comes next.
         frame.hurried = reply.transfer is None and run.listener is None
     return reply
@@ -166,7 +167,7 @@ def _conclude(frame: Frame, agent: BaseAgent, result: Any, start: int) -> Reply:
             if at < start:
                 frame.say(Message("assistant", text, reply.agent))
         if agent.output_key:
-            _keep(frame, agent.output_key, text if reply.output is None else reply.output)
+            frame.keep(agent.output_key, text if reply.output is None else reply.output)
     if reply.transfer is not None:
         _follow(frame.place.lineage, reply.transfer)
         note_transfer(frame, reply.transfer)
@@ -185,10 +186,6 @@ def _acted(frame: Frame, reply: Reply) -> Reply:
     return reply.replace(escalated=escalated, transfer=transfer)
 
 
-def _keep(frame: Frame, key: str, value: Any) -> None:
-    frame.write(Write(key, value, "update" if key in frame.scope.reducers else "set"))
-
-
 def note_transfer(frame: Frame, target: str) -> None:
     run, source = frame.run, frame.place.agent.name
     transfers = run.turn.transfers
@@ -196,7 +193,7 @@ def note_transfer(frame: Frame, target: str) -> None:
         if run.limits.transfers is not None and len(transfers) >= run.limits.transfers:
             trail = [*(earlier.source for earlier in transfers.values()), source, target]
             raise run.halt(run.limits.exceeded("transfers", trail, frame.place.path))
-        run.append(Transferred(frame.key, source, target))
+        run.turn.add(Transferred(frame.key, source, target))
     frame.say(Message("assistant", agent=source, transfer=target))
     frame.emit(Transfer(target))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
@@ -27,13 +27,15 @@ class InvocationContext(Struct, eq=False):
 
     _frame: Frame
 
-    async def call(self, agent: BaseAgent | str, message: str | None = None) -> Reply:
+    def call(
+        self, agent: BaseAgent | str, message: str | None = None
+    ) -> Coroutine[Any, Any, Reply]:
         """Run `agent`, or the sub-agent of that name, and follow its transfers.
 
         With no `message` it joins this conversation. With one it is a delegation: a private
         conversation of that message alone. State is shared either way.
         """
-        return await calls.call(self._frame, agent, message)
+        return calls.call(self._frame, agent, message)
 
     async def parallel(
         self,

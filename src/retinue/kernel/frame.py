@@ -87,7 +87,6 @@ class Frame(Struct, eq=False):
     halt: BaseException | None = None  # Once raised here, it is raised again whatever caught it.
     unsettled: tuple[Done, ...] = ()  # Failures below that are not yet known to be handled.
     waiting: bool = False  # A branch paused beside one that failed.
-    began: int = 0
 
     def __repr__(self) -> str:
         return f"Frame({self.key!r}, {self.what!r})"
@@ -141,6 +140,12 @@ class Frame(Struct, eq=False):
         self.scope.apply(write)
         self.effects.append(write)
 
+    def keep(self, key: str, output: Any) -> None:
+        """Write an agent's output, which is plain already."""
+        write = Write(key, output, "update" if key in self.scope.reducers else "set")
+        self.scope.apply(write)
+        self.effects.append(write)
+
     def say(self, message: Message) -> None:
         if self.busy is ENDED:
             raise UsageError(ENDED)
@@ -160,7 +165,7 @@ class Frame(Struct, eq=False):
             raise self.halt
         if self.unsettled:
             for record in self.unsettled:
-                self.run.append(record)
+                self.run.turn.add(record)
             self.unsettled = ()
         if self.waiting:
             self.halt = Halt()
@@ -185,7 +190,7 @@ class Frame(Struct, eq=False):
             if not self.branch:
                 self.parent.end_verb()
             return self._replay(done)
-        self.began = monotonic_ns() // 1_000_000 - run.epoch
+        began = monotonic_ns() // 1_000_000 - run.epoch
         try:
             # Work that never waits must still let a stream's reader and other tasks have a turn.
             run.stride = stride = run.stride - 1
@@ -196,16 +201,31 @@ class Frame(Struct, eq=False):
                 raise UsageError("A verb was left running. Await each verb where it is used.")
             if self.halt or self.unsettled or self.waiting or self.lent:
                 self.settle()
-            if run.replay and (left := run.replay.get(child_key(self.key, self.count))):
-                raise self.mismatch(left, "nothing more", self.key)
+            if run.replay:
+                if left := run.replay.get(child_key(self.key, self.count)):
+                    raise self.mismatch(left, "nothing more", self.key)
+                run.turn.tie(self.effects)
             self.busy = ENDED
-            run.append(done := self._record(result, None))
+            done = run.turn.done[self.key] = Done(
+                self.key,
+                self.what,
+                result,
+                tuple(self.effects),
+                self.private,
+                self.actions,
+                self.types,
+                self.edited,
+                None,
+                began,
+                monotonic_ns() // 1_000_000 - run.epoch,
+            )
+            run.turn.store(done)
             if run.durable and not self.hurried:
                 await run.commit()
             if run.stop:
                 raise run.stop
         except BaseException as error:
-            passed_up = await self._fail(error)
+            passed_up = await self._fail(error, began)
             if passed_up is error:
                 raise
             raise passed_up from passed_up.__cause__
@@ -222,7 +242,7 @@ class Frame(Struct, eq=False):
             raise _error(failure.message, failure.type_name, failure.path)
         return done
 
-    async def _fail(self, error: BaseException) -> BaseException:
+    async def _fail(self, error: BaseException, began: int) -> BaseException:
         """Hand `error` to the parent, with the records to store if the parent handles it."""
         if self.busy is ONE_AT_A_TIME and self.verb_task and self.verb_task is not self.task:
             self.verb_task.cancel()  # A verb that was started in a task of its own.
@@ -242,30 +262,18 @@ class Frame(Struct, eq=False):
         if self.waiting:
             parent.waiting = True
         else:
-            self.report(Failure(failed.type_name, failed.message, failed.path, timed_out))
+            self.report(Failure(failed.type_name, failed.message, failed.path, timed_out), began)
         return error if timed_out else failed
 
-    def report(self, failure: Failure) -> None:
+    def report(self, failure: Failure, began: int = 0) -> None:
         """Have `failure` stored if the parent handles it.
 
         It replaces a result that a timeout overtook during its commit, which the parent never saw.
         """
-        self.parent.unsettled += (self._record(None, failure),)
-
-    def _record(self, result: Any, failure: Failure | None) -> Done:
-        return Done(
-            self.key,
-            self.what,
-            result,
-            tuple(self.effects),
-            self.private,
-            self.actions,
-            self.types,
-            self.edited,
-            failure,
-            self.began,
-            monotonic_ns() // 1_000_000 - self.run.epoch,
-        )
+        done = Done(self.key, self.what, None, tuple(self.effects), self.private, self.actions)
+        ended = monotonic_ns() // 1_000_000 - self.run.epoch
+        failed = done.replace(edited=self.edited, failure=failure, began=began, ended=ended)
+        self.parent.unsettled += (failed,)
 
 
 def as_agent_error(error: BaseException, path: tuple[str, ...]) -> AgentError:

@@ -74,12 +74,15 @@ class Views(Struct):
         new = messages[len(before) :]
         # What follows the reader's own answer does not change how all before it reads.
         own = [n for n, m in enumerate(new, 1) if m.agent == reader and _is_answer(m)]
-        end = own[-1] if own else 0
-        called = {call.id for message in new[:end] for call in message.tool_calls}
-        if end and called <= {message.call_id for message in new[:end]}:
+        if own and _all_answered(new[: (end := own[-1])]):
             before, turns = [*before, *new[:end]], turns + render(reader, new[:end])[:-1]
             self._begun[reader], new = (before, turns), new[end:]
         return turns + render(reader, new)
+
+
+def _all_answered(messages: Sequence[Message]) -> bool:
+    called = {call.id for message in messages for call in message.tool_calls}
+    return called <= {message.call_id for message in messages}
 
 
 def _is_answer(message: Message) -> bool:

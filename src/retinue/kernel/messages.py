@@ -81,6 +81,9 @@ class Usage(Value, frozen=True, gc=False):
         return total([self, other])
 
 
+UNUSED = Usage()
+
+
 def total(usages: Sequence[Usage]) -> Usage:
     requests, given, made, cached, reasoning, costs, written = zip(*map(astuple, usages))  # noqa: B905
     known = None not in compress(costs, requests)
@@ -114,7 +117,7 @@ class ModelResponse(Value, frozen=True):
 
     text: str = ""
     tool_calls: Sequence[ToolCall] = ()
-    usage: Usage = Usage()
+    usage: Usage = UNUSED
     finish: Literal["stop", "length", "refusal", "malformed"] = "stop"
     opaque: dict[str, Any] | None = None
     model: str = ""

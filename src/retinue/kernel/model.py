@@ -18,7 +18,7 @@ from retinue.kernel.errors import ModelError, StateError, UsageError
 from retinue.kernel.events import ModelEnd, ModelStart, Warned
 from retinue.kernel.filters import AFTER_THE_CALL, through
 from retinue.kernel.history import copies, detached
-from retinue.kernel.messages import Message, ModelRequest, ModelResponse, ToolCall, Usage
+from retinue.kernel.messages import UNUSED, Message, ModelRequest, ModelResponse, ToolCall, Usage
 
 if TYPE_CHECKING:
     from retinue.kernel.agent import BaseAgent
@@ -46,6 +46,7 @@ ModelChoice: TypeAlias = "Model | str | Callable[[InvocationContext], Model | st
 Build = Callable[[InvocationContext], Awaitable[ModelRequest]]
 Check = Callable[[ModelResponse], None]
 
+_ONE_REQUEST = Usage(requests=1)
 _ALNUM = bytes.maketrans(b"+/", b"Aa")
 
 
@@ -100,7 +101,9 @@ async def _ask(
     if check is not None:
         check(response)
     calls = tuple(response.tool_calls)
-    frame.say(Message("assistant", response.text, agent.name, calls, opaque=response.opaque))
+    said = Message("assistant", response.text, agent.name, calls, opaque=response.opaque)
+    frame.messages.append(said)
+    frame.effects.append(said)
     return None if response.finish == "stop" else str(response.finish)
 
 
@@ -133,7 +136,9 @@ async def _generate(
     """Send `request`, and record it as `stored`."""
     frame = ctx._frame
     run, key, path = frame.run, frame.key, frame.place.path
-    model = resolve_model(ctx, choice)
+    model: Model = frame.model if choice is None else choice  # type: ignore[assignment]
+    if Model not in type(model).__mro__:  # As isinstance, at a fifth of an abstract class's cost.
+        model = resolve_model(ctx, choice)
     if run.caps.metered or run.stop or run.model_calls >= run.caps.model_calls:
         _check_budget(frame)
     run.model_calls += 1
@@ -142,7 +147,8 @@ async def _generate(
     if response.tool_calls or response.opaque or not response.text.isascii():
         response = _tidy(frame, response)
     name, usage, calls = response.model, response.usage, response.tool_calls
-    run.append(run.journal.requests.record(key, path[-1], name, stored, usage, rendered))
+    run.turn.store(run.journal.requests.record(key, path[-1], name, stored, usage, rendered))
+    run.turn.spent += path[-1], name, usage
     run.emit((ModelEnd(response.text, copies(calls) if calls else (), usage, name), path, key))
     if usage.cost is None and run.limits.cost is not None:
         run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
@@ -161,22 +167,28 @@ async def ask_model(
     model: Model, request: ModelRequest, ctx: InvocationContext, *, priced: bool = False
 ) -> ModelResponse:
     """The model's response, named, counted and priced, unless it is `priced` by the caller."""
-    frame = ctx._frame
-    run, name = frame.run, model.name or type(model).__name__
-    # OpenRouter's prices come with its answers. Any other vendor's can be checked before spending.
-    checks = (
-        run.caps.metered and run.limits.cost is not None and model.vendor not in ("", "openrouter")
-    )
-    if checks and not priced and run.setup.price(model, Usage(1, 1)) is None:
-        raise run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
-    run.asked[frame.key] = model  # In the end the innermost, which a span names.
+    run = ctx._frame.run
+    if run.caps.metered and not priced:
+        _check_price(ctx._frame, model)
+    run.asked[ctx._frame.key] = model  # In the end the innermost, which a span names.
     response = await model.generate(request, ctx)
     if type(response) is not ModelResponse:
         response = _response(response)
     usage = response.usage
-    cost = run.setup.price(model, usage) if model.vendor and not usage.cost else usage.cost
-    usage = replace(usage, requests=usage.requests or 1, cost=cost)
-    return replace(response, model=response.model or name, usage=usage)  # It may wrap another.
+    if model.vendor and not usage.cost:
+        usage = replace(usage, cost=run.setup.price(model, usage))
+    name = response.model or model.name or type(model).__name__  # One that it wraps may answer.
+    if not usage.requests:
+        usage = _ONE_REQUEST if usage is UNUSED else replace(usage, requests=1)
+    return replace(response, model=name, usage=usage)
+
+
+def _check_price(frame: Frame, model: Model) -> None:
+    # OpenRouter's prices come with its answers. Any other vendor's can be checked before spending.
+    run, listed = frame.run, model.vendor not in ("", "openrouter")
+    if run.limits.cost is not None and listed and run.setup.price(model, Usage(1, 1)) is None:
+        name = model.name or type(model).__name__
+        raise run.halt(_unpriced(frame, f"The price of {name!r} is unknown"))
 
 
 def model_asked(ctx: InvocationContext) -> Model | None:
@@ -187,9 +199,7 @@ def model_asked(ctx: InvocationContext) -> Model | None:
 def resolve_model(ctx: InvocationContext, choice: ModelChoice | None = None) -> Model:
     """The model that `choice` stands for here, by default the agent's own."""
     choice = ctx._frame.model if choice is None else choice
-    if Model in type(choice).__mro__:  # As isinstance, at a fifth of an abstract class's cost.
-        return choice  # type: ignore[return-value]
-    if callable(choice):
+    if callable(choice) and not isinstance(choice, Model):
         choice = choice(ctx)
         if not isinstance(choice, Model | str):
             raise UsageError(f"A model function must return a Model or a string, not {choice!r}.")

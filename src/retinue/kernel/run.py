@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from retinue.kernel.agent import BaseAgent
     from retinue.kernel.frame import Frame
     from retinue.kernel.model import Model, ModelChoice
-    from retinue.kernel.records import Record
     from retinue.kernel.rules import Rule
     from retinue.kernel.turn import Turn
 
@@ -68,7 +67,6 @@ class Run(Struct, eq=False):
     writer: Writer
     journal: Journal
     turn: Turn
-    append: Callable[[Record], None]
     durable: bool
     limits: Limits
     caps: Caps
@@ -111,7 +109,6 @@ class Run(Struct, eq=False):
             writer,
             writer.journal,
             turn,
-            turn.add,
             writer.durable,
             limits,
             limits._caps,

@@ -110,7 +110,7 @@ async def guard(
         key = context.InvocationContext(
             frame.parent if arguments is None else frame
         ).idempotency_key
-        run.append(Attempt(frame.key, frame.what, frame.place.path, clean(name), arguments, key))
+        run.turn.add(Attempt(frame.key, frame.what, frame.place.path, clean(name), arguments, key))
         if run.durable:
             await run.commit(sync=True)
     attempt = _attempt(frame, work)
@@ -169,7 +169,7 @@ async def _decide(frame: Frame, pending: Pending) -> Decision:
     if pending.id in turn.decisions:
         return turn.decisions[pending.id]
     if not asked and pending != turn.doubt(frame.key):  # Such an attempt is its own question.
-        run.append(Asked(frame.key, frame.what, pending))
+        run.turn.add(Asked(frame.key, frame.what, pending))
         await run.commit()
     frame.emit(Waiting(pending.replace(arguments=plain(pending.arguments))))
     frame.halt = Halt()

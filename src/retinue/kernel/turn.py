@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from retinue.kernel.data import digest
-from retinue.kernel.messages import Message, Usage, total
+from retinue.kernel.messages import UNUSED, Message, Usage, total
 from retinue.kernel.pending import Decision, Pending
 from retinue.kernel.records import (
     Asked,
@@ -50,17 +50,16 @@ class Turn(Struct, eq=False):
     decisions: dict[str, Decision] = {}
     transfers: dict[str, Transferred] = {}
     loose: dict[str, Write] = {}  # What unfinished agents had written at past stops.
-    _usage: Usage = Usage()
+    _usage: Usage = UNUSED
     _summed: int = 0  # How much of `spent` that covers.
 
     def add(self, record: Record) -> None:
+        """Store and index `record`. For the three that every agent makes, the kernel does so."""
         self.store(record)
         if type(record) is Done:
             self.done[record.key] = record
             if self.loose:
-                for effect in record.effects:
-                    if isinstance(effect, Write) and effect.how != "update":
-                        self.loose.pop(effect.key, None)
+                self.tie(record.effects)
         elif type(record) is Called:
             self.called[record.key] = record
         elif type(record) is Requested:
@@ -79,6 +78,12 @@ class Turn(Struct, eq=False):
             self.transfers[record.key] = record
         elif type(record) is Resumed:
             self.stop, self.limits = None, self.limits | record.limits
+
+    def tie(self, effects: Iterable[Effect]) -> None:
+        """Those of `loose` that `effects` write are in a record now."""
+        for effect in effects:
+            if isinstance(effect, Write) and effect.how != "update":
+                self.loose.pop(effect.key, None)
 
     @property
     def seen(self) -> dict[str, str]:

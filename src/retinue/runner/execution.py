@@ -178,6 +178,8 @@ class Execution:
             failed = run.stop.error if run.stop else as_agent_error(error, (root.place.agent.name,))
             return self._stopped or ("failed", failed)
         except BaseException as error:
+            if isinstance(error, SystemExit) and self._begun:  # One job must not end a server.
+                return self._stopped or ("failed", as_agent_error(error, (root.place.agent.name,)))
             return self._stopped or ("interrupted", error)
         finally:
             self._cancellable = False

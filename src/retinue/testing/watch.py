@@ -11,7 +11,7 @@ from typing import Any
 
 from retinue.kernel.errors import UsageError
 from retinue.kernel.filters import BaseFilter, Hooks
-from retinue.kernel.records import Decided, Record, Requested, RunStart
+from retinue.kernel.records import Decided, Record, Requested, RunStart, RunStop
 from retinue.kernel.requests import Requests, Sent
 from retinue.kernel.run import Run, Setup, observers
 from retinue.sessions import export
@@ -33,13 +33,14 @@ class Seen:
 
     def follow(self, run: Run) -> None:
         self.parts.append(run)
-        append, requests = run.append, run.writer.journal.requests
+        store, requests = run.turn.store, run.journal.requests
 
         def tap(record: Record) -> None:
-            append(record)
-            self.records.append((record, requests.latest))
+            store(record)
+            if not isinstance(record, RunStop):
+                self.records.append((record, requests.latest))
 
-        run.append = tap
+        run.turn.store = tap
 
 
 class Watch:

@@ -18,6 +18,8 @@ _MISSING = object()
 
 def fill(template: str, ctx: InvocationContext) -> str:
     """Replace each field, once: a value that has braces in it stays as it is."""
+    if "{" not in template:
+        return template
     text, fields = _parsed(template)
     for key, typed, after in fields:
         value = ctx._frame.scope.values.get(key, _MISSING)  # Only read, so it needs no copy.
