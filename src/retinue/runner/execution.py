@@ -145,6 +145,7 @@ class Execution:
             hold.append(RunStop(status, seconds, [*own], reason))
         if run.turn.over and (writes := run.turn.start.writes + root.scope.changes):
             hold.publish = published(writes, root.scope.values)
+        hold.last = True
         try:
             await hold.commit()
         except StoreError as failure:

@@ -38,6 +38,7 @@ class Hold:
         self._rows: list[Record] = [] if lent is None else lent
         self._before = reading.count - len(self._rows)  # How many records came before those.
         self._sync = False
+        self.last = False  # Whether no record will follow those that it has.
         self._waiting: list[asyncio.Future[None]] = []
         if self.journal.turn:
             self.journal.turn.store = self._rows.append
@@ -84,7 +85,7 @@ class Hold:
         turn, publish, sync = self.journal.turn, self.publish, self._sync
         assert turn is not None
         self.publish, self._sync = {}, False
-        return Batch(rows, turn.status, turn.start.run_id, time.time(), publish, sync)
+        return Batch(rows, turn.status, turn.start.run_id, time.time(), publish, sync, self.last)
 
     def _flush(self) -> None:
         codec = self.reading.codec

@@ -51,7 +51,8 @@ class Batch(Value, frozen=True):
 
     `status`, `run_id` and `time` go to the header. `publish` sets `user:` keys for the session's
     user and `app:` keys for its app, as JSON; None deletes one. With `sync`, the batch must
-    survive a power cut; without, the death of the process.
+    survive a power cut; without, the death of the process. After the `last`, the lease is released,
+    which a store may do in the same commit.
     """
 
     rows: Sequence[Any]
@@ -60,6 +61,7 @@ class Batch(Value, frozen=True):
     time: float
     publish: Mapping[str, bytes | None] = {}
     sync: bool = False
+    last: bool = False
 
 
 class Store(ABC):

@@ -74,8 +74,15 @@ class SqliteStore(Store):
         def work(db: Connection) -> None:
             self._require(lease)
             tables.append(db, lease, batch)
+            if batch.last:
+                tables.release(db, lease)
 
-        return self._worker.submit(work, write=True, sync=batch.sync)  # A future needs no task.
+        def forget(_: None) -> None:
+            if held := self._worker.leases.held.pop((lease.header.uid, lease.fence), None):
+                drop_token(held.token)
+
+        committed = forget if batch.last else None
+        return self._worker.submit(work, write=True, sync=batch.sync, committed=committed)
 
     async def release(self, lease: Lease) -> None:
         held = self._worker.leases.held.pop((lease.header.uid, lease.fence), None)
