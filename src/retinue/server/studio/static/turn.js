@@ -295,10 +295,13 @@ export class Turn {
         ".actions",
         status === "cancelled" && badge(status),
         h("span.spent", usage && spent(ms, usage)),
-        act("timeline", "Inspect", "inspect"),
-        (status === "ok" || status === "cancelled") && act("fork", "Fork", "fork"),
-        act("compare", "Compare", "compare"),
-        status === "ok" && act("test", "Save as test", "save"),
+        h(
+          "div",
+          act("timeline", "Inspect", "inspect"),
+          (status === "ok" || status === "cancelled") && act("fork", "Fork", "fork"),
+          act("compare", "Compare", "compare"),
+          status === "ok" && act("test", "Save as test", "save"),
+        ),
       ),
     ];
   }
