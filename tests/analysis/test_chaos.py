@@ -256,3 +256,17 @@ def test_it_says_when_the_output_was_not_compared(command, code, verdict, tmp_pa
     assert ran.code == code and ran.out.endswith(f"; output not compared -> {verdict}\n")
     assert data["not_compared"] == ["output"]
     assert data["notes"][0].startswith("output not compared")
+
+
+def test_a_report_prints_its_findings_and_a_broken_baseline():
+    async def publish(ctx):
+        await ctx.call("reviewer", "May this go out?")
+        return "Published."
+
+    agent = FunctionAgent(publish, sub_agents=[LlmAgent(name="reviewer")])
+    crew = {"reviewer": {"default": "APPROVE"}}
+    assert str(run_chaos(agent, crew, faults=["empty"])).splitlines() == [
+        "chaos: BROKEN: publish > reviewer returns nothing: swallowed (empty:reviewer:1)",
+        "chaos: 1 fault(s) -> BROKEN",
+    ]
+    assert "missed expectation(s): 'Held'" in str(run_chaos(agent, crew, expect=["Held"]))

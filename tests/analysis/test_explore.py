@@ -138,3 +138,14 @@ def test_a_failing_branch_fails_alike_in_every_order():
 def test_bad_options(options):
     with pytest.raises(UsageError, match="Give"):
         run_explore(LlmAgent("a"), **options)
+
+
+def test_a_report_prints_the_orders_that_disagree():
+    def build():
+        seats = ["14C"]
+        return panel([FunctionAgent(lambda ctx: seats and seats.pop(), name=n) for n in "ab"])
+
+    first, second, tally = str(explore(build(), rebuild=build)).splitlines()
+    assert "(a, b) gives" in first and "'a': '14C'" in first
+    assert "(b, a) gives" in second and "'b': '14C'" in second
+    assert tally == "explore: 2 order(s) tried -> BROKEN"

@@ -22,7 +22,7 @@ from retinue.testing.chaos_faults import (
     Saboteur,
 )
 from retinue.testing.personas import Persona
-from retinue.testing.report import SystemReport
+from retinue.testing.report import SystemReport, summary
 from retinue.testing.system import Counterparties, Options, Orchestrator, Trial
 
 MAX_FAULTS = 200
@@ -64,6 +64,14 @@ class ChaosReport(Struct, kw_only=True):
         """The faults that were swallowed or changed the outcome, those that break first."""
         found = [result for result in self.results if result.effect in ("swallowed", "changed")]
         return sorted(found, key=lambda result: not result.breaks)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{'BROKEN' if one.breaks else 'warning'}: {one.what}: {one.effect} ({one.fault})"
+            for one in self.findings
+        ]
+        tally = f"{len(self.results)} fault(s) -> {self.verdict.upper()}"
+        return summary("chaos", self.baseline, lines, self.notes, tally)
 
 
 def run_chaos(

@@ -15,7 +15,7 @@ from retinue.runner.bridge import wait_for
 from retinue.testing.bench import Bench, Outcome, Rebuild, check_counts, pick, unequal
 from retinue.testing.explore_gates import Choose, Gates, Lines
 from retinue.testing.personas import Persona
-from retinue.testing.report import SystemReport
+from retinue.testing.report import SystemReport, summary
 from retinue.testing.system import Counterparties, Options, Orchestrator, Trial
 
 MAX_ORDERS = 200
@@ -58,6 +58,12 @@ class ExploreReport(Struct, kw_only=True):
     @property
     def healthy(self) -> bool:
         return self.verdict == "healthy"
+
+    def __str__(self) -> str:
+        orders = (self.disagreement.a, self.disagreement.b) if self.disagreement else ()
+        lines = [f"order {o.id} ({', '.join(o.calls)}) gives {o.outcome}" for o in orders]
+        tally = f"{self.orders} order(s) tried -> {self.verdict.upper()}"
+        return summary("explore", self.baseline, lines, self.notes, tally)
 
 
 def run_explore(

@@ -122,3 +122,12 @@ def _values(value: Any) -> Iterator[str]:
             yield from _values(item)
     elif value is not None:
         yield as_text(value)
+
+
+def summary(
+    name: str, baseline: SystemReport, findings: list[str], notes: list[str], tally: str
+) -> str:
+    """The text of a report on many runs. It shows the undisturbed run only if that is broken."""
+    lines = [*findings, *(line for note in notes for line in f"note: {note}".splitlines()), tally]
+    text = "\n".join(f"{name}: {inert(line)}" for line in lines)
+    return text if baseline.healthy else f"{baseline}\n{text}"
