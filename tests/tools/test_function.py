@@ -20,6 +20,7 @@ from retinue import (
     LlmAgent,
     ToolError,
     UsageError,
+    Workspace,
 )
 from retinue.testing import call
 from tests.parts import llm, read, results, run, writes
@@ -195,3 +196,14 @@ async def test_sys_exit_in_a_tool_is_its_error():
 async def test_a_rule_with_a_mistyped_parameter_runs_nothing():
     tool = FunctionTool(lambda env: "Ran", requires_approval=lambda stage: stage == "prod")
     assert "Name its parameter after one of them: env" in await told(tool, env="prod")
+
+
+def test_what_is_not_a_tool_is_refused_with_its_own_fix(tmp_path):
+    workspace = Workspace(tmp_path)
+    for wrong, fix in [
+        (workspace, r"\*workspace\.tools\(\)"),
+        (workspace.tools(), "Unpack it"),
+        ("fs_read", "Only a pool's template takes tools by name"),
+    ]:
+        with pytest.raises(UsageError, match=fix):
+            LlmAgent("coder", tools=[wrong])

@@ -57,9 +57,7 @@ class FunctionTool(BaseTool):
             timeout, filters = timeout or fn.timeout, (*collect(filters, ()), *fn.filters)
             self.steers, self._caution, fn = fn.steers, fn._caution, fn.fn
         if not callable(fn):
-            raise UsageError(
-                f"{fn!r} is not a tool. Give a function, or an agent as AgentTool(agent)."
-            )
+            raise UsageError(_not_a_tool(fn))
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise UsageError(f"The tool {fn.__name__} is a generator. Return its result whole.")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
@@ -130,3 +128,12 @@ class Arguments(dict[str, Any]):
 
     def __ne__(self, other: object) -> bool:
         return not self == other
+
+
+def _not_a_tool(thing: object) -> str:
+    if isinstance(thing, list | tuple):
+        return "A list is not a tool. Unpack it among the others: tools=[*some, another]."
+    fix = "Give a function, an agent as AgentTool(agent), or a workspace as *workspace.tools()."
+    if isinstance(thing, str):
+        fix = f"Only a pool's template takes tools by name. {fix}"
+    return f"{thing!r} is not a tool. {fix}"
