@@ -209,3 +209,11 @@ async def test_a_reducer_that_changes_its_arguments_harms_no_branch():
     panel = ParallelAgent("p", sub_agents=agents, reducers={"k": gather})
     result = await run(panel, state={"k": [[]]})
     assert (result.state, result.output["seen"]) == ({"k": [[1, 2]]}, [[]])
+
+
+async def test_branches_given_as_a_dict_are_refused_rather_than_run_without_their_messages():
+    async def fan(ctx):
+        return await ctx.parallel({"reader": "Read this"})
+
+    with pytest.raises(AgentError, match=r"list of \(agent, message\) pairs"):
+        await run(FunctionAgent(fan, sub_agents=[llm("reader", "Read")]))

@@ -46,6 +46,8 @@ async def parallel(
     reducers: Reducers | None,
 ) -> list[Reply]:
     check_options(max_concurrency, on_error, reducers)
+    if isinstance(branches, dict):  # Its keys would run, without their messages.
+        raise UsageError("The branches are a dict. Give a list of (agent, message) pairs.")
     plans = [_plan(parent, branch, on_error == "continue") for branch in branches]
     parent.check()
     parent.busy, parent.verb_task = ONE_AT_A_TIME, asyncio.current_task()
