@@ -117,17 +117,17 @@ async def test_on_sigterm_a_worker_takes_no_more_and_finishes_its_runs(cluster, 
 
 
 async def test_drains_interrupt_a_run_and_never_count_against_it(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("retinue.temporal.attempt.MAX_LOST", 1)
+    monkeypatch.setattr("retinue.temporal.attempt.MAX_LOST", 3)
     async with cluster.client(agents.steps) as client:
         job = await client.enqueue(str(tmp_path))
-        for times in 1, 2:
+        for times in 1, 2, 3:
             async with working(cluster, agents.steps):
                 await at_gate(tmp_path, times)
             assert (await client.result(job.session_id)).status == "interrupted"
         (tmp_path / "open").touch()
         async with working(cluster, agents.steps):
             assert (await job.result()).text == "done"
-    assert names(tmp_path) == ["first", "gate", "gate", "gate", "last"]
+    assert names(tmp_path) == ["first", *["gate"] * 4, "last"]
 
 
 async def test_a_run_that_kills_its_workers_is_given_up(cluster, monkeypatch):
