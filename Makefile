@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 UV := $(BIN)/uv --quiet
 ENVS ?= build
 
-.PHONY: bench test test-slow test-lowest test-python fuzz fuzz-api crash-matrix test-model lint format demo cluster soak
+.PHONY: api bench test test-slow test-lowest test-python fuzz fuzz-api crash-matrix test-model lint format demo cluster soak
 
 test: .venv/.dev  ## Every test that needs no key and no large download.
 	$(BIN)/pytest --numprocesses 2
@@ -46,6 +46,9 @@ test-model: .venv/.dev  ## A real small model, end to end.
 bench: .venv/.installed  ## Overhead, its growth with size, and memory over 100,000 runs.
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/endurance.py
+
+api: .venv/.installed  ## Write docs/api.md, the snapshot of all that is public.
+	$(BIN)/python scripts/api.py
 
 lint: .venv/.dev
 	$(BIN)/ruff format --check .

@@ -8,8 +8,7 @@ With no SENSORS_URL, the sensors are read in this process.
 
 import os
 
-from retinue import FunctionAgent, LlmAgent, TransferAgent
-from retinue.agents.remote import RemoteA2aAgent
+from retinue import FunctionAgent, LlmAgent, RemoteA2aAgent, TransferAgent
 
 
 def read_sensors(ctx):

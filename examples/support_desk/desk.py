@@ -69,7 +69,7 @@ reply = FunctionAgent(refine, sub_agents=[writer, critic])
 def specialist(name: str, description: str) -> ChainAgent:
     policies = SHOP["policies"][name]
 
-    def read_policy(topic: Literal[*policies]) -> str:
+    def read_policy(topic: Literal[*policies]) -> str:  # type: ignore[valid-type]
         """Read the shop's policy on a topic."""
         return policies[topic]
 

@@ -1,5 +1,6 @@
 """Systems of LLM agents that you can compose, pause, resume and test."""
 
+from retinue import events
 from retinue.agents import (
     END,
     START,
@@ -9,6 +10,7 @@ from retinue.agents import (
     LlmAgent,
     ParallelAgent,
     RemoteA2aAgent,
+    RemoteError,
     StateGraph,
     Summary,
     TeamAgent,
@@ -16,7 +18,6 @@ from retinue.agents import (
     Window,
     handoff_graph,
 )
-from retinue.kernel import events
 from retinue.kernel.agent import BaseAgent
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.errors import (
@@ -42,6 +43,7 @@ from retinue.kernel.filters import AgentRequest, BaseFilter, ToolRequest, regist
 from retinue.kernel.limits import Limits
 from retinue.kernel.media import Media
 from retinue.kernel.messages import (
+    Actions,
     Message,
     ModelRequest,
     ModelResponse,
@@ -51,10 +53,12 @@ from retinue.kernel.messages import (
     Usage,
 )
 from retinue.kernel.model import Model
-from retinue.kernel.pending import Allow, Answer, Deny, Pending, Retry
+from retinue.kernel.pending import Allow, Answer, Decision, Deny, Pending, Retry
+from retinue.kernel.state import State
 from retinue.models import AnthropicModel, ChatCompletionsModel, GeminiModel, OpenAIResponsesModel
 from retinue.models.wrappers import Fallback, Priced, Throttled
 from retinue.runner import Runner, RunResult, RunStream, Tracing
+from retinue.runner.job import Dispatcher, Job
 from retinue.sessions import Session, SessionService
 from retinue.tools import (
     AgentTool,
@@ -71,6 +75,7 @@ from retinue.tools import (
 __all__ = [
     "END",
     "START",
+    "Actions",
     "AgentError",
     "AgentRequest",
     "AgentTool",
@@ -84,14 +89,17 @@ __all__ = [
     "ChatCompletionsModel",
     "ContextOverflow",
     "CycleAgent",
+    "Decision",
     "Denied",
     "Deny",
+    "Dispatcher",
     "Event",
     "Fallback",
     "FunctionAgent",
     "FunctionTool",
     "GeminiModel",
     "InvocationContext",
+    "Job",
     "LimitExceeded",
     "Limits",
     "LlmAgent",
@@ -108,6 +116,7 @@ __all__ = [
     "Permission",
     "Priced",
     "RemoteA2aAgent",
+    "RemoteError",
     "ReplayMismatch",
     "Reply",
     "RetinueError",
@@ -122,6 +131,7 @@ __all__ = [
     "SessionError",
     "SessionPaused",
     "SessionService",
+    "State",
     "StateError",
     "StateGraph",
     "StoreError",

@@ -9,6 +9,7 @@ from retinue.agents.graph.shape import END, START
 from retinue.agents.llm import LlmAgent, Summary, Window
 from retinue.agents.parallel import ParallelAgent
 from retinue.agents.remote import RemoteA2aAgent
+from retinue.agents.remote.address import RemoteError
 from retinue.agents.team import TeamAgent
 from retinue.agents.transfer import TransferAgent
 from retinue.kernel.agent import BaseAgent
@@ -25,6 +26,7 @@ __all__ = [
     "LlmAgent",
     "ParallelAgent",
     "RemoteA2aAgent",
+    "RemoteError",
     "StateGraph",
     "Summary",
     "TeamAgent",

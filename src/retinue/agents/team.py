@@ -4,18 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, Unpack
 
 from retinue.agents.llm import LlmAgent, prompts
 from retinue.agents.llm.agent import Instruction, Tools, as_tools
 from retinue.agents.llm.builtins import roster
-from retinue.kernel.agent import BaseAgent, agents_in
+from retinue.agents.llm.history import History
+from retinue.kernel.agent import AgentOptions, BaseAgent, agents_in
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.errors import UsageError, choices
 from retinue.kernel.messages import ToolSpec
 from retinue.kernel.model import ModelChoice
 from retinue.kernel.tool import BadCall, BaseTool
 from retinue.tools.agent import required, texts
+from retinue.tools.permission import Permission
+
+
+class TeamOptions(AgentOptions, total=False):
+    """The other options of an `LlmAgent`."""
+
+    sub_agents: Iterable[BaseAgent]
+    output_schema: Any
+    input_schema: Any
+    include_previous_history: bool
+    history: History | None
+    parallel_tool_calls: bool
+    disallow_transfer_to_parent: bool
+    disallow_transfer_to_peers: bool
+    default_transfer_message: str | None
+    next_turn: Literal["head", "last_agent"]
+    permission: Permission | None
 
 
 class TeamAgent(LlmAgent):
@@ -33,7 +51,7 @@ class TeamAgent(LlmAgent):
         model: ModelChoice | None = None,
         instruction: Instruction = "",
         tools: Tools = (),
-        **options: Any,
+        **options: Unpack[TeamOptions],
     ) -> None:
         self.members = agents_in(members, f"members of {name!r}")
         if not self.members:
@@ -41,7 +59,7 @@ class TeamAgent(LlmAgent):
         tools = [DelegateTool(self.members), *as_tools(tools)]
         super().__init__(name, model=model, instruction=instruction, tools=tools, **options)
 
-    def guidance(self) -> list[str]:
+    def _guidance(self) -> list[str]:
         return [prompts.TEAM.format(agents=roster(self.members))]
 
 
@@ -59,7 +77,7 @@ class DelegateTool(BaseTool):
         name, task = {"type": "string", "enum": list(self.members)}, {"type": "string"}
         return ToolSpec(self.name, prompts.TEAM_TOOL, required(member_name=name, task=task))
 
-    def only_reads(self, arguments: dict[str, Any]) -> bool:
+    def _only_reads(self, arguments: dict[str, Any]) -> bool:
         member = self.members.get(str(arguments.get("member_name")))
         return member is None or member.read_only
 

@@ -84,7 +84,7 @@ class BaseAgent(ABC):
         """Whether it is known to have no effects, so that delegations to it may run at once."""
         return False
 
-    def parse_output(self, data: Any) -> Any:
+    def _parse_output(self, data: Any) -> Any:
         """The instance of `output_schema` whose JSON form is `data`."""
         return data
 

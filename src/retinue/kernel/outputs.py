@@ -55,7 +55,7 @@ def store(frame: Frame, reply: Reply) -> Reply:
         return replace(reply, text=text, output=None)
     data, agent = _data(output, reply.agent), frame.place.agent
     if agent.output_schema is not None and reply.agent == agent.name and type(output) is not str:
-        _parsers[schema := _name_of(agent.output_schema)] = agent.parse_output
+        _parsers[schema := _name_of(agent.output_schema)] = agent._parse_output
         frame.types = [agent.name, schema, text]
     elif frame.run.typed:
         frame.types = _types(output, frame.run.typed)
@@ -123,7 +123,7 @@ def _parse(data: Any, agents: Mapping[str, BaseAgent], name: str, schema: str, t
 
 def _parser(agent: BaseAgent | None, schema: str) -> Callable[[Any], Any] | None:
     if agent is not None and agent.output_schema is not None:
-        return agent.parse_output
+        return agent._parse_output
     # The agent was called from code that has finished, and so is not run again.
     module, _, name = schema.partition(":")
     if parse := getattr(getattr(sys.modules.get(module), name, None), "model_validate_json", None):

@@ -77,7 +77,7 @@ class BaseTool(ABC):
         """What `run` takes. Raises `BadCall` if the arguments do not fit."""
         return arguments
 
-    def only_reads(self, arguments: dict[str, Any]) -> bool:
+    def _only_reads(self, arguments: dict[str, Any]) -> bool:
         """Whether this call, not validated yet, may run at once with its like."""
         return self.read_only
 

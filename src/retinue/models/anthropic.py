@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from retinue.kernel.errors import ModelError
 from retinue.kernel.events import TextDelta
@@ -26,6 +26,25 @@ _CACHED = {"cache_control": {"type": "ephemeral"}}
 _KEPT_KEYWORDS = ("type", "enum", "const", "required", "description", "$ref")
 
 
+class AnthropicOptions(TypedDict, total=False):
+    vendor: str | None
+    api_key: str | None
+    base_url: str | None
+    headers: Mapping[str, str] | None
+    temperature: float | None
+    top_p: float | None
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    reasoning_effort: str | None
+    extra_body: Mapping[str, Any] | None
+    native_schema: bool | None
+    proxy: str | bool
+    retries: int
+    connect_timeout: float
+    first_byte_timeout: float
+    stall_timeout: float | None
+
+
 class AnthropicModel(HostedModel):
     """A model behind Anthropic's Messages API.
 
@@ -39,7 +58,9 @@ class AnthropicModel(HostedModel):
     _ROUTE = "/messages"
     _STALL_TIMEOUT = 600.0  # Hidden thinking and long arguments pass with nothing but pings.
 
-    def __init__(self, name: str, *, cache: bool = True, **options: Any) -> None:
+    def __init__(
+        self, name: str, *, cache: bool = True, **options: Unpack[AnthropicOptions]
+    ) -> None:
         super().__init__(name, **options)
         self._cache = cache
 

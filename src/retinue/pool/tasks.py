@@ -65,7 +65,7 @@ class TaskTool(BaseTool):
             {"type": "object", "properties": fields, "required": list(REQUIRED)},
         )
 
-    def only_reads(self, arguments: dict[str, Any]) -> bool:
+    def _only_reads(self, arguments: dict[str, Any]) -> bool:
         named = arguments.get("agent_template_id", arguments.get("agentTemplateId"))
         agent = self.catalog.agents.get(str(named))
         return agent is None or agent.read_only

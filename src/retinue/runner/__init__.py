@@ -1,6 +1,4 @@
-from retinue.runner.result import RunResult
-from retinue.runner.runner import Runner
-from retinue.runner.stream import RunStream
-from retinue.runner.tracing import Tracing
-
-__all__ = ["RunResult", "RunStream", "Runner", "Tracing"]
+from retinue.runner.result import RunResult as RunResult
+from retinue.runner.runner import Runner as Runner
+from retinue.runner.stream import RunStream as RunStream
+from retinue.runner.tracing import Tracing as Tracing

@@ -23,6 +23,9 @@ class Job(Protocol):
     async def result(self) -> RunResult:
         """Wait for what `run` would return or raise. Giving up the wait does not stop the run."""
 
+    async def stop(self) -> None:
+        """Interrupt the run. It can be resumed."""
+
 
 class Dispatcher(Protocol):
     """Whatever takes the runs of one root agent: a `Runner`, or a client of workers."""

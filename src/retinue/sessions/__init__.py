@@ -1,8 +1,9 @@
 """Where journals are kept. To keep them somewhere new, implement `Store`."""
 
+from retinue.sessions.feed import Feed
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.reading import Session
 from retinue.sessions.service import SessionService
 from retinue.sessions.store import Batch, Header, Lease, Store
 
-__all__ = ["Batch", "Header", "Lease", "MemoryStore", "Session", "SessionService", "Store"]
+__all__ = ["Batch", "Feed", "Header", "Lease", "MemoryStore", "Session", "SessionService", "Store"]

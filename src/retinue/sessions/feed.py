@@ -112,11 +112,11 @@ class Feed:
         while self._unread and self._unread[0][0] <= self._due:
             yield self._unread.popleft()[1:]
 
-    async def open(self) -> None:
+    async def _open(self) -> None:
         await self._read()
         self._due, self.last = self._rows, self._story.seq
 
-    def receive(self, news: bytes) -> None:
+    def _receive(self, news: bytes) -> None:
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._keep, news)
 

@@ -108,8 +108,8 @@ class SessionService:
         """
         _check_names(app_name, user_id, session_id)
         feed = Feed(self.store, app_name, user_id, session_id)
-        async with self.store.listen(app_name, session_id, feed.receive):
-            await feed.open()
+        async with self.store.listen(app_name, session_id, feed._receive):
+            await feed._open()
             yield feed
 
     async def delete_session(

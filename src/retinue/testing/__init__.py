@@ -1,9 +1,9 @@
 """Test a system of agents with no live model."""
 
 from retinue.analysis.messages import AgentMessage
-from retinue.testing.chaos import ChaosReport, run_chaos
+from retinue.testing.chaos import ChaosReport, FaultResult, run_chaos
 from retinue.testing.delegation import call_model, call_tool, delegate, delegate_async
-from retinue.testing.explore import ExploreReport, run_explore
+from retinue.testing.explore import Disagreement, ExploreReport, Order, run_explore
 from retinue.testing.misses import ReplayMiss
 from retinue.testing.models import FunctionModel, ScriptedModel, call
 from retinue.testing.personas import Persona
@@ -13,8 +13,11 @@ from retinue.testing.system import run_multiagent
 __all__ = [
     "AgentMessage",
     "ChaosReport",
+    "Disagreement",
     "ExploreReport",
+    "FaultResult",
     "FunctionModel",
+    "Order",
     "Persona",
     "ReplayMiss",
     "ScriptedModel",

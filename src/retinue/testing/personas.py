@@ -138,7 +138,7 @@ async def _act(ctx: InvocationContext, line: Line) -> Reply:
             transfer = None
     if agent.output_schema is not None and line.text:
         try:
-            output = agent.parse_output(msgspec.json.decode(line.text))
+            output = agent._parse_output(msgspec.json.decode(line.text))
         except msgspec.DecodeError:
             raise UsageError(
                 f"{agent.name!r} has an output_schema, but its persona said {line.text[:80]!r}. "

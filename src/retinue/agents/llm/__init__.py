@@ -1,4 +1,3 @@
-from retinue.agents.llm.agent import LlmAgent
-from retinue.agents.llm.history import Summary, Window
-
-__all__ = ["LlmAgent", "Summary", "Window"]
+from retinue.agents.llm.agent import LlmAgent as LlmAgent
+from retinue.agents.llm.history import Summary as Summary
+from retinue.agents.llm.history import Window as Window

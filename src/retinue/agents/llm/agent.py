@@ -125,19 +125,19 @@ class LlmAgent(BaseAgent):
             return False
         return all(t.read_only for t in self.tools) and all(a.read_only for a in self.sub_agents)
 
-    def parse_output(self, data: Any) -> Any:
+    def _parse_output(self, data: Any) -> Any:
         try:
             return self._schema.parse(data) if self._schema else data
         except BadCall as error:
             raise UsageError(f"The output of {self.name!r} is not valid. {error}") from None
 
-    def guidance(self) -> list[str]:
+    def _guidance(self) -> list[str]:
         """What follows the instruction, apart from the words on transfers and output."""
         return []
 
     def _offer(self, targets: tuple[BaseAgent, ...], listed: Sequence[BaseTool] = ()) -> Offer:
         tools = [*self.tools, *listed]
-        guidance, schema, on_output = self.guidance(), self._schema, ""
+        guidance, schema, on_output = self._guidance(), self._schema, ""
         if targets:
             tools.append(TransferTool(targets))
             default = prompts.TRANSFER.format(name=self.name, agents=roster(targets))

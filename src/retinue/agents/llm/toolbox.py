@@ -61,7 +61,7 @@ class Toolbox:
         ordinary = [pair for pair in pairs if not pair[0].transfers]
         answered: Answered = []
         for together, neighbours in groupby(
-            ordinary, lambda pair: all_at_once or pair[0].only_reads(pair[1].arguments)
+            ordinary, lambda pair: all_at_once or pair[0]._only_reads(pair[1].arguments)
         ):
             group = list(neighbours)
             steps = [partial(tool_step, tool=t, call=c, targets=self.targets) for t, c in group]

@@ -1,4 +1,2 @@
-from retinue.agents.remote.address import RemoteError
-from retinue.agents.remote.agent import RemoteA2aAgent
-
-__all__ = ["RemoteA2aAgent", "RemoteError"]
+from retinue.agents.remote.address import RemoteError as RemoteError
+from retinue.agents.remote.agent import RemoteA2aAgent as RemoteA2aAgent

@@ -18,8 +18,6 @@ from retinue.server.hub import Hub
 if TYPE_CHECKING:
     from retinue.server.a2a.endpoint import Endpoint
 
-__all__: list[str] = []
-
 
 def routes(hub: Hub) -> list[BaseRoute]:
     loaded: list[Endpoint] = []

@@ -13,8 +13,6 @@ from starlette.routing import BaseRoute, Route
 from retinue.kernel.errors import UsageError
 from retinue.server.hub import Hub
 
-__all__: list[str] = []
-
 
 def routes(hub: Hub) -> list[BaseRoute]:
     async def run(request: Request) -> Response:

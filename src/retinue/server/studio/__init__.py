@@ -1,5 +1,3 @@
 """The Studio: its page, and the private routes that only that page uses."""
 
-from retinue.server.studio.api import routes
-
-__all__ = ["routes"]
+from retinue.server.studio.api import routes as routes

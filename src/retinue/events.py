@@ -1,0 +1,43 @@
+"""What a run reports as it goes. Tell events apart by class, or by `kind`."""
+
+from retinue.kernel.events import (
+    AgentEnd,
+    AgentStart,
+    BaseEvent,
+    CycleEnd,
+    Event,
+    ModelEnd,
+    ModelRetry,
+    ModelStart,
+    Progress,
+    ReasoningDelta,
+    RunEnded,
+    RunStarted,
+    TextDelta,
+    ToolCalled,
+    ToolExecuted,
+    Transfer,
+    Waiting,
+    Warned,
+)
+
+__all__ = [
+    "AgentEnd",
+    "AgentStart",
+    "BaseEvent",
+    "CycleEnd",
+    "Event",
+    "ModelEnd",
+    "ModelRetry",
+    "ModelStart",
+    "Progress",
+    "ReasoningDelta",
+    "RunEnded",
+    "RunStarted",
+    "TextDelta",
+    "ToolCalled",
+    "ToolExecuted",
+    "Transfer",
+    "Waiting",
+    "Warned",
+]
