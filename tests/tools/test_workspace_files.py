@@ -48,7 +48,7 @@ async def test_what_is_written_is_read_back(tmp_path):
         ({"offset": 2}, "two\nthree\n"),
         ({"limit": 3}, "one\ntwo\nthree\n"),
         ({"offset": 2, "limit": 1}, "two\n[Cut after line 2. For the rest, use offset=3.]"),
-        ({"offset": 3, "column": 3}, "ree\n"),
+        ({"offset": 3, "column": 3}, "ree\n[Line 3 is shown from column 3.]"),
         ({"offset": 4}, "Error: offset is 4, but f ends at line 3."),
         ({"column": 5}, "Error: Line 1 ends before column 5."),
         ({"limit": 0}, "Error: offset, column and limit count from 1."),

@@ -35,7 +35,9 @@ def read(
     if not text:
         return noted("", f"{path} is empty.")
     page, rest = _cut(text, offset, column, limit, cap)
-    return noted(legible(page), undecoded(path) if UNDECODED.search(page) else "", rest)
+    # No note on a cut gives so small a column. It may be a slip, and the rest looks like a line.
+    start = f"Line {offset} is shown from column {column}." if 1 < column <= cap else ""
+    return noted(legible(page), undecoded(path) if UNDECODED.search(page) else "", start, rest)
 
 
 def _blocks(file: TextIO, path: str, deadline: Deadline) -> Iterator[str]:
