@@ -45,13 +45,16 @@ def test_a_folder_gives_its_roots_and_a_broken_file_is_reported(tmp_path):
             "west/tools.py": "NAME = 'west'",
             "kit/__init__.py": "from .agent import agent as root",
             "kit/agent.py": says("Kit", "kit"),
+            "pack/__init__.py": "",
+            "pack/names.py": "NAME = 'pack'",
+            "pack/agent.py": own_tools.replace("from tools", "from .names"),
         },
     )
     with (
         Provider() as provider,
         Command("team", "--db", "team.db", cwd=tmp_path, env=provider.env) as server,
     ):
-        assert served(server) == ["desk", "east", "kit", "b", "c", "west"]
+        assert served(server) == ["desk", "east", "kit", "pack", "b", "c", "west"]
         assert send(server, "hi", agent="desk").json()["text"] == "Sent"
         assert not provider.requests
         warnings = [line for line in server.log.splitlines() if line.startswith("Warning")]

@@ -53,7 +53,7 @@ def test_no_file_makes_markup_from_text_or_names_another_host():
 
 
 def test_a_user_sees_nothing_of_another():
-    app = create_app(greeter, authenticate=lambda request: request.headers.get("x-user"))
+    app = create_app(greeter, authenticate=lambda r: r.headers.get("x-user"), studio=True)
     owner, other = {"x-user": "owner"}, {"x-user": "other"}
     with Served(app) as server:
         run_id = run(server, "s", headers=owner)["run_id"]
@@ -67,6 +67,13 @@ def test_a_user_sees_nothing_of_another():
         assert [s["id"] for s in view(server, "sessions", other, limit=9).json()["sessions"]] == [
             "t"
         ]
+
+
+def test_end_users_get_no_studio_unless_it_is_asked_for():
+    with Served(create_app(greeter, authenticate=lambda request: "customer")) as server:
+        run(server, "s")
+        assert view(server, "session", id="s").status_code == 404
+        assert server.http.get("/").status_code == 404
 
 
 def test_bad_queries_are_refused_with_a_reason():

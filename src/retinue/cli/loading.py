@@ -131,7 +131,7 @@ def _import_file(path: Path) -> ModuleType:
     while (top / "__init__.py").is_file() and top.name.isidentifier():
         top, parts = top.parent, [top.name, *parts]
     sys.path.insert(0, str(path.parent))
-    if top != path.parent and parts[0] not in sys.modules:  # In a package, for relative imports.
+    if top != path.parent and _is_free(parts[0], top):  # In a package, for relative imports.
         sys.path.insert(0, str(top))
         return importlib.import_module(".".join(parts))
     # Under its own name if that is free, so that a sibling which imports it gets the same agents.
@@ -141,6 +141,12 @@ def _import_file(path: Path) -> ModuleType:
     module = sys.modules[name] = module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _is_free(package: str, folder: Path) -> bool:
+    """Whether no module has that name, but for the package in `folder` itself."""
+    paths = getattr(sys.modules.get(package), "__path__", ())
+    return package not in sys.modules or any(Path(p).resolve() == folder / package for p in paths)
 
 
 def _explain(source: str, error: BaseException) -> str:

@@ -31,13 +31,13 @@ DRAIN_SECONDS = 20.0  # Under the 30 s after which most supervisors kill.
 Root = BaseAgent | Dispatcher
 
 
-def _routes(hub: Hub) -> list[BaseRoute]:
+def _routes(hub: Hub, with_studio: bool) -> list[BaseRoute]:
     """All need the token, but for those that `guard.public` has marked."""
     return [
         *api.routes(hub),
         *a2a.routes(hub),
         *agui.routes(hub),
-        *studio.routes(hub),
+        *(studio.routes(hub) if with_studio else ()),
     ]
 
 
@@ -55,6 +55,7 @@ def create_app(
     allow_hosts: Iterable[str] = (),
     allow_origins: Iterable[str] = (),
     max_runs: int = 1000,
+    studio: bool | None = None,
 ) -> App:
     """An ASGI app that serves `agents`: each an agent, a `Runner`, or a client of workers.
 
@@ -64,7 +65,8 @@ def create_app(
     `token`, by default RETINUE_TOKEN, is a bearer token for the one user. For many, give
     `authenticate(request)`, sync or async, which returns a user's id or None. With neither, the
     app answers on loopback alone. `allow_hosts` and `allow_origins` add to localhost and to the
-    app's own pages.
+    app's own pages. The `studio` shows instructions and tools, so with `authenticate` it is off
+    unless asked for.
     """
     if token is not None and authenticate is not None:
         raise UsageError("There is both a token and authenticate. Check the token in authenticate.")
@@ -93,7 +95,8 @@ def create_app(
         secured=check is not None,
         many_users=authenticate is not None,
     )
-    return App(hub, check, host_names(allow_hosts), origin_names(allow_origins), borrowed)
+    routes = _routes(hub, authenticate is None if studio is None else studio)
+    return App(hub, routes, check, host_names(allow_hosts), origin_names(allow_origins), borrowed)
 
 
 class App:
@@ -107,6 +110,7 @@ class App:
     def __init__(
         self,
         hub: Hub,
+        routes: list[BaseRoute],
         authenticate: Authenticate | None,
         hosts: frozenset[str],
         origins: frozenset[str],
@@ -114,7 +118,6 @@ class App:
     ) -> None:
         self._hub = hub
         self._borrowed = borrowed
-        routes = _routes(hub)
         self._router = Router(routes, redirect_slashes=False, lifespan=self._lifespan)
         self._http: ASGIApp = Guard(
             ExceptionMiddleware(self._router, {HTTPException: on_error, RetinueError: on_error}),

@@ -122,9 +122,8 @@ def describe(error: Exception) -> Error:
         return Error(Problem(HTTPStatus(error.status_code).phrase.replace(" ", ""), error.detail))
     if isinstance(error, StoreError):
         logger.error("%s", error)
-        return Error(
-            Problem("StoreError", "The sessions' store failed. The server's log says how.")
-        )
+        text = "The sessions' store, or a worker, is out of reach. The server's log says how."
+        return Error(Problem("StoreError", text))
     if status_of(error) == 500:
         logger.error("A request failed.", exc_info=error)
         return Error(Problem("ServerError", "The server failed. Its log has the reason."))

@@ -255,6 +255,10 @@ class Hub:
             if header.status in CUT_SHORT:
                 if ticket := await self._revive(header):
                     return await ticket.result()
+                root = self.dispatchers.get((await self.session(user, session_id)).agent)
+                if wait := getattr(root, "wait", None):
+                    with suppress(RetinueError):  # Another worker takes it over.
+                        await wait(session_id, run_id, user_id=user)
                 header = await self.header(user, session_id)  # Another may have resumed it.
             if header.status != "running":
                 break
