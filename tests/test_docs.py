@@ -1,15 +1,17 @@
-"""The manual's code and the examples run, and the manual's links lead somewhere."""
+"""The manual's code, its commands and the examples run, and its links lead somewhere."""
 
 import ast
 import asyncio
 import json
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
 
 from retinue import Runner, ToolCall
+from tests.manual import FENCE, Shell, commands, faults
 from tests.provider import Provider
 
 ROOT = Path(__file__).parents[1]
@@ -27,29 +29,96 @@ def provider(tmp_path, monkeypatch):
     assert not provider.refused
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
-)
-def test_the_code_on_a_page_runs(page, provider):
-    text, names = page.read_text(), {"__name__": "__main__"}
+def run_page(page, shell=None):
+    """Go through the blocks in order. One that starts with a file's name is saved as that file."""
+    text, names = page.read_text("utf-8"), {"__name__": "__main__"}
     with asyncio.Runner() as loop:
-        for block in BLOCK.finditer(text):
-            source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
-            code = compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-            if (waiting := eval(code, names)) is not None:
-                loop.run(waiting)
+        for block in FENCE.finditer(text):
+            language, body = block.groups()
+            if language == "python" and (file := re.match(r"# (\S+\.py)\n", body)):
+                compile(body, file[1], "exec")
+                if shell:
+                    Path(file[1]).write_text(body, "utf-8")
+            elif language == "python":
+                source = "\n" * text.count("\n", 0, block.start(2)) + body
+                code = compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+                if (waiting := eval(code, names)) is not None:
+                    loop.run(waiting)
+            elif language == "json":
+                json.loads(body)
+            elif language == "diff" and shell:
+                patch(body)
+            elif shell:
+                for line, shown in commands(language, body):
+                    shell.run(line, shown)
+
+
+def patch(diff):
+    head, *hunks = diff.split("@@\n")
+    file = Path(head.removeprefix("--- ").strip())
+    for hunk in hunks:
+        lines, text = hunk.splitlines(keepends=True), file.read_text("utf-8")
+        old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+        assert text.count(old) == 1, old
+        file.write_text(text.replace(old, new), "utf-8")
+
+
+def pages_with(*languages):
+    having = [p for p in PAGES if any(f"```{name}\n" in p.read_text("utf-8") for name in languages)]
+    return pytest.mark.parametrize("page", having, ids=lambda page: page.name)
+
+
+@pages_with("python", "json")
+def test_the_code_on_a_page_runs(page, provider):
+    run_page(page)
+
+
+@pytest.mark.slow
+@pages_with("sh", "console")
+def test_the_commands_on_a_page_run(page, provider):
+    for folder in "examples", "tests/gallery":
+        shutil.copytree(ROOT / folder, folder)
+    provider.script = try_the_first_tool
+    with Shell() as shell:
+        run_page(page, shell)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_on_a_page_exist(page):
+    """This covers those that cannot be run, and those in running text."""
+    text = page.read_text("utf-8")
+    lines = [line for block in FENCE.findall(text) for line, _ in commands(*block)]
+    lines += re.findall(r"`([^`]+)`", FENCE.sub("", text))
+    assert [fault for line in lines for fault in faults(line)] == []
+
+
+def test_a_wrong_command_is_noticed():
+    for line in (
+        "retinue walk",
+        "A=1 retinue sessions erase s1",
+        "retinue run a.py | retinue sessions import - --to b.db",
+        "retinue run examples/gone.py",
+        "make tea",
+        "pip install '.[server,tea]'",
+    ):
+        assert len(list(faults(line))) == 1, line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_on_a_page_lead_somewhere(page):
-    for path, anchor in re.findall(
-        r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())
-    ):
+    prose = re.sub(r"`[^`]*`", "", FENCE.sub("", page.read_text("utf-8")))
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            headings = re.findall(r"(?m)^#+ (.*)", FENCE.sub("", target.read_text("utf-8")))
+            slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in slugs, f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text("utf-8")))
+    assert listed == {page.name for page in ROOT.glob("docs/*.md")}
 
 
 def sample(schema):
