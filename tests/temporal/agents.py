@@ -42,9 +42,15 @@ async def _risky(ctx):
     return "done"
 
 
+class Abort(BaseException):
+    pass
+
+
 async def _broken(ctx):
     if ctx.message == "exit":
         sys.exit(3)
+    if kind := {"Abort": Abort, "KeyboardInterrupt": KeyboardInterrupt}.get(ctx.message):
+        raise kind("the-error-text")
     mark(ctx.message, "tried")
     raise KeyError("the-error-text")
 

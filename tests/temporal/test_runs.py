@@ -139,10 +139,11 @@ async def test_an_agents_failure_is_reported_once_as_a_runner_raises_it(cluster,
     assert 'raise KeyError("the-error-text")' in cluster.commands[0].log.read_text()
 
 
-async def test_an_agent_that_exits_does_not_end_the_worker(cluster):
+@pytest.mark.parametrize("kind", ["exit", "KeyboardInterrupt", "Abort"])
+async def test_an_agent_that_exits_is_reported_and_does_not_end_the_worker(cluster, kind):
     async with cluster.client(agents.broken) as client:
-        with pytest.raises(AgentError, match=r"exit|Exit"):
-            await client.run("exit")
+        with pytest.raises(AgentError, match=kind):
+            await client.run(kind)
     async with cluster.client(agents.echo) as client:
         assert (await client.run("Still there?")).status == "ok"
 

@@ -61,7 +61,8 @@ def worker(
             loop = runner.get_loop()
             main = loop.create_task(_work(taker, service))
             while not main.done():
-                with suppress(SystemExit):  # One agent's sys.exit must not end the others' runs.
+                # One agent's exit must not end the others' runs. Ctrl-C comes as a signal.
+                with suppress(SystemExit, KeyboardInterrupt):
                     loop.run_until_complete(main)
             main.result()
 

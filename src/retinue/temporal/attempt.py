@@ -108,10 +108,14 @@ class Attempt:
                 await self._tickets.mark_begun(lease)
             try:
                 return (await job.result()).status
-            except (SystemExit, asyncio.CancelledError) as error:
-                if (task := asyncio.current_task()) and task.cancelling():
+            except Exception:
+                raise
+            except BaseException as error:
+                task = asyncio.current_task()
+                if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                     raise
-                # The agent's own code raised it, and would do so at every attempt.
+                # The agent's own code raised it, and would do so at every attempt. Temporal
+                # would also keep its text.
                 raise AgentError(str(error), type_name=type(error).__name__) from error
         finally:
             await job.stop()
