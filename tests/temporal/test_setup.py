@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 
-from retinue import Runner, SessionBusy, SessionError, SessionService, UsageError
+from retinue import FunctionAgent, Runner, SessionBusy, SessionError, SessionService, UsageError
 from retinue.sessions import Header
 from tests.postgres.server import PASSWORD
 from tests.temporal import agents
@@ -88,6 +88,25 @@ async def test_a_session_has_a_limit_and_a_deleted_one_is_not_made_again(cluster
             with pytest.raises(SessionError, match="deleted meanwhile"):
                 await job.result()
         assert await client.session_service.list_sessions() == []
+
+
+async def test_a_run_cannot_wait_for_its_own_session(cluster):
+    async def ask_itself(ctx):
+        later = await echo.enqueue("Later", session_id="s")
+        for wait in lambda: echo.run("Now", session_id="s"), lambda: echo.wait("s"), later.result:
+            with pytest.raises(SessionBusy, match="for ever"):
+                await wait()
+        return "Refused"
+
+    agent = FunctionAgent(ask_itself)
+    async with (
+        cluster.client(agent) as client,
+        cluster.client(agents.echo) as echo,
+        working(cluster, agent, agents.echo),
+        asyncio.timeout(120),
+    ):
+        assert (await client.run("First", session_id="s")).text == "Refused"
+        assert (await echo.wait("s")).output["said"] == ["First", "Later"]
 
 
 async def test_a_worker_erases_old_requests_and_errors(cluster, tmp_path):

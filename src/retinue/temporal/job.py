@@ -14,6 +14,7 @@ from retinue.kernel.errors import (
     LimitExceeded,
     RetinueError,
     RunCancelled,
+    SessionBusy,
     SessionError,
     StoreError,
 )
@@ -36,6 +37,14 @@ class Remote:
     runner: Runner
     tickets: Tickets
     connection: Connection
+
+    def check_outside(self, session: Header) -> None:
+        """Refuse to wait for a session from within the run that holds it."""
+        if self.runner.session_service.holds.is_mine(session):
+            raise SessionBusy(
+                f"Session {session.id!r} is held by the run that is waiting for it, so it would "
+                "wait for ever. Use another session, or enqueue the message and do not wait."
+            )
 
 
 class RemoteJob:
@@ -95,6 +104,7 @@ class RemoteJob:
                     answered = monotonic()
                     if ticket is None or (until_begun and ticket.status == BEGUN):
                         return ticket is not None
+                    self._remote.check_outside(self._session)
                     if (waited := answered - began) >= check:
                         await self._check(give_up=until_begun and waited >= patience)
                         check = waited + min(waited, MAX_CHECK)
@@ -154,6 +164,7 @@ async def outcome(remote: Remote, session: Header, run_id: str) -> RunResult:
             return result
         if result.status != "running":
             raise _with_result(_error(result, [f.error() for f in failures if f.begun]), result)
+        remote.check_outside(session)
         await asyncio.sleep(0.5)  # It has been resumed since, or it runs outside the workers.
 
 

@@ -89,7 +89,7 @@ class TemporalRunner:
 
     async def enqueue(self, message: str, **options: Unpack[RunOptions]) -> RemoteJob:
         """Return as soon as Temporal has the run. A refusal is raised by the job's `result`."""
-        return await self._send(*self._turn(message, options))
+        return await self._send(*self._turn(message, options), awaited=False)
 
     async def wait(
         self, session_id: str, run_id: str | None = None, *, user_id: str = "user"
@@ -146,7 +146,7 @@ class TemporalRunner:
         return RemoteExecution(follow, partial(self._submit, request, run_id))
 
     async def _submit(self, request: Request, run_id: str | None = None) -> RemoteJob:
-        job = await self._send(request, run_id)
+        job = await self._send(request, run_id, awaited=True)
         try:
             await job._begun()
         except asyncio.CancelledError:
@@ -155,7 +155,7 @@ class TemporalRunner:
             raise
         return job
 
-    async def _send(self, request: Request, run_id: str | None) -> RemoteJob:
+    async def _send(self, request: Request, run_id: str | None, *, awaited: bool) -> RemoteJob:
         tickets, connection = self._remote.tickets, self._remote.connection
         await connection.client()
         session = await self.session_service.require(
@@ -163,6 +163,8 @@ class TemporalRunner:
         )
         if run_id is None and not session.run_id:
             raise SessionError(f"Session {session.id!r} has no run to resume. Send it a message.")
+        if awaited:
+            self._remote.check_outside(session)
         ticket = await tickets.new(session, run_id or session.run_id)
         try:
             await finish(partial(tickets.create, ticket, request))
