@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from retinue.kernel.errors import RetinueError, UsageError, choices
-from retinue.kernel.messages import Usage
 from retinue.pool.agent import PooledAgent
 from retinue.pool.mentions import fold, mentions
 from retinue.pool.pool import AgentPool
@@ -182,10 +181,7 @@ def _refused(error: RetinueError) -> RunResult:
         text="",
         output=None,
         agent="",
-        state={},
-        messages=[],
         pending=pending,
-        usage=Usage(),
         session_id="",
         run_id="",
         error=str(error),

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from retinue.kernel import outputs
 from retinue.kernel.agent import BaseAgent
@@ -13,41 +14,54 @@ from retinue.kernel.data import plain
 from retinue.kernel.events import Event, EventLog
 from retinue.kernel.history import detached
 from retinue.kernel.journal import Journal
-from retinue.kernel.messages import Message, Reply, Usage
+from retinue.kernel.messages import Message, Reply, Usage, total
 from retinue.kernel.pending import Pending
 from retinue.kernel.scope import Scope, visible
 
+_NO_REPLY = Reply()
 
-class RunResult(Struct, kw_only=True):
+
+class RunResult(Struct, dict=True):
     """A run that is "ok" or "paused". The `.result` of an error is "failed" or "cancelled".
 
-    `agent` names who replied. `messages` is the session's whole conversation. `usage` covers the
-    run over all its resumes; `events` only the call that gave this result. `error` is the message
-    of what stopped it, if it is neither ok nor paused.
+    `agent` names who replied. `error` is the message of what stopped it, if it is neither ok nor
+    paused.
     """
 
     status: str
     text: str
     output: Any
     agent: str
-    state: dict[str, Any]
-    messages: list[Message]
     pending: list[Pending]
-    usage: Usage
     session_id: str
     run_id: str
     error: str | None = None
+    # What the rest is copied from when it is first read, since that grows with the session.
+    _values: Mapping[str, Any] = {}
+    _messages: Sequence[Message] = ()
     _spent: Sequence[Any] = ()  # As `Turn.spent`.
-    _log: EventLog = field(default_factory=EventLog)
+    _over: bool = False
+    _log: EventLog | None = None
 
-    @property
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        state = visible(self._values)
+        return {k: v for k, v in state.items() if not (self._over and k.startswith("temp:"))}
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        """The session's whole conversation."""
+        return detached(self._messages)
+
+    @cached_property
     def events(self) -> list[Event]:
-        return self._log.read()
+        """Those of the call that gave this result."""
+        return [] if self._log is None else self._log.read()
 
-    @events.setter
-    def events(self, events: list[Event]) -> None:
-        self._log = EventLog()
-        self._log.filled = events
+    @cached_property
+    def usage(self) -> Usage:
+        """What the run used, over all its resumes."""
+        return total(self._spent[2::3]) if self._spent else Usage()
 
     @property
     def usage_by_agent(self) -> dict[str, Usage]:
@@ -76,32 +90,29 @@ def result_of(
     outcome: tuple[Scope, list[Message]] | None = None,
 ) -> RunResult:
     """The result of the journal's latest run. A live run knows its `outcome` already."""
-    turn, reply = journal.turn, Reply()
+    turn, reply = journal.turn, _NO_REPLY
     assert turn is not None
     scope, messages = outcome or journal.outcome()
-    if turn.stop and status == "ok":
-        last = max([effect for effect in turn.stop.effects if type(effect) is int])
+    stop, over, pending = turn.stop, turn.over, []
+    if stop and status == "ok":
+        last = max([effect for effect in stop.effects if type(effect) is int])
         reply = outputs.load(turn.done[str(last)], agents, {})
-    state, pending = visible(scope.values) if scope.values else {}, []
-    if not turn.over:
-        for item in turn.pending():
-            if status != "running" or item.kind != "in_doubt":  # Under way, it is not in doubt.
-                pending.append(item.replace(arguments=plain(item.arguments)))
-    elif state:
-        state = {key: value for key, value in state.items() if not key.startswith("temp:")}
+    for item in () if over else turn.pending():
+        if status != "running" or item.kind != "in_doubt":  # Under way, it is not in doubt.
+            pending.append(item.replace(arguments=plain(item.arguments)))
     return RunResult(
-        status=status,
-        text=reply.text,
-        output=reply.output,
-        agent=reply.agent or (pending[0].agent if pending else ""),
-        state=state,
-        messages=detached(messages),
-        pending=pending,
-        usage=turn.usage,
-        session_id=session_id,
-        run_id=turn.start.run_id,
-        error=(turn.stop and turn.stop.error) or None,
-        _spent=turn.spent.copy(),
+        status,
+        reply.text,
+        reply.output,
+        reply.agent or (pending[0].agent if pending else ""),
+        pending,
+        session_id,
+        turn.start.run_id,
+        (stop and stop.error) or None,
+        scope.values,
+        messages,
+        turn.spent.copy(),
+        over,
     )
 
 

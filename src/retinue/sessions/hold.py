@@ -9,10 +9,12 @@ from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from retinue.kernel.errors import StoreError
 from retinue.kernel.records import Record, RunStart
 from retinue.sessions.reading import Reading
-from retinue.sessions.store import Batch, Lease, Store
+from retinue.sessions.store import Batch, Header, Lease, Store
 
 T = TypeVar("T")
 Ticket = asyncio.Future[None] | None
@@ -33,9 +35,9 @@ class Hold:
         self.ended = False
         self.error: StoreError | None = None
         self.flushing: asyncio.Future[None] | None = None
-        lent = store._lend(lease)
+        self._lent = lent = store._lend(lease)
         self.durable = lent is None
-        self._rows: list[Record] = [] if lent is None else lent
+        self._rows: list[Record] = [] if lent is None else lent.rows
         self._before = reading.count - len(self._rows)  # How many records came before those.
         self._sync = False
         self.last = False  # Whether no record will follow those that it has.
@@ -50,7 +52,7 @@ class Hold:
 
     def append(self, record: Record) -> None:
         """Add a record that begins, stops or resumes a turn. The kernel adds to the turn itself."""
-        self.reading.count = self.count
+        self.reading.count = self._before + len(self._rows)
         self.reading.add(record)
         if type(record) is RunStart:
             assert self.journal.turn is not None
@@ -59,19 +61,19 @@ class Hold:
 
     def end(self) -> bool:
         """Take no more records. Returns whether the store has all that the journal has."""
-        intact = self.error is None and self.stored == self.count
         self.reading.count, self.ended = self.count, True
         if self.journal.turn:
             self.journal.turn.store = _too_late
-        return intact
+        return self.error is None and self.stored == self.reading.count
 
     async def commit(self, *, sync: bool = False) -> None:
         self._sync |= sync
         target = self._before + len(self._rows)
         while self.stored < target and self.error is None:
-            if not self.durable:
-                await self.store.append(self.lease, self._batch(()))
-                self.stored = target
+            if self._lent is not None:
+                if self.publish:
+                    await self.store.append(self.lease, self._batch(()))
+                self._lent.header, self.stored = self._stamped(self._lent.header), target
                 break
             # The write goes on by itself, so that cancelling a caller leaves it not half known.
             if self.flushing is None:
@@ -80,6 +82,12 @@ class Hold:
             await woken
         if self.error is not None:
             raise self.error
+
+    def _stamped(self, header: Header) -> Header:
+        turn = self.journal.turn
+        assert turn is not None
+        run_id = turn.start.run_id
+        return replace(header, status=turn.status, run_id=run_id, last_update_time=time.time())
 
     def _batch(self, rows: Sequence[Any]) -> Batch:
         turn, publish, sync = self.journal.turn, self.publish, self._sync

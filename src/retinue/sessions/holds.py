@@ -53,8 +53,10 @@ class Holds:
 
     async def read(self, lease: Lease) -> Reading:
         header = lease.header
-        with self._lock:
-            reading, fence = self._cache.pop(header.uid, (None, 0))
+        reading, fence = None, 0
+        if lease.fence > 1:
+            with self._lock:
+                reading, fence = self._cache.pop(header.uid, (None, 0))
         if reading and lease.fence == fence + 1 and reading.agrees_with(header):
             return reading  # Nobody else has held it since.
         if reading is None or lease.fence <= fence + 1:  # Or a backup has been restored.
@@ -82,7 +84,7 @@ class Leasing:
         self._key = os.getpid(), holds.store.location, header.uid
 
     async def __aenter__(self) -> Lease:
-        if self._holds.is_mine(self._header):
+        if _enclosing.get() and self._holds.is_mine(self._header):
             raise SessionBusy(
                 f"Session {self._header.id!r} is held by the run that is asking for it, so it "
                 "would wait for ever. Run another agent with ctx.call, or on a session of its own."

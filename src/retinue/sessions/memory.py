@@ -71,8 +71,7 @@ class MemoryStore(Store):
 
     async def shared(self, app_name: str, user_id: str) -> Mapping[str, bytes]:
         with self._lock:
-            shared = self._shared
-            return shared.get((app_name, None), {}) | shared.get((app_name, user_id), {})
+            return self._shared_with(app_name, user_id)
 
     async def headers(
         self,
@@ -102,12 +101,13 @@ class MemoryStore(Store):
                 self._idle.pop(header.uid, None)
             entry.fence += 1
             entry.on_cancel = on_cancel
-            return Lease(entry.header, entry.fence)
+            shared = self._shared_with(header.app_name, header.user_id) if self._shared else {}
+            return Lease(entry.header, entry.fence, shared)
 
-    def _lend(self, lease: Lease) -> list[Any] | None:
+    def _lend(self, lease: Lease) -> Entry | None:
         if not self.in_process or type(self).append is not MemoryStore.append:
             return None  # A subclass that watches the commits gets them all.
-        return self._held(lease).rows
+        return self._entries[lease.header.uid]
 
     async def append(self, lease: Lease, batch: Batch) -> None:
         with self._lock:
@@ -137,6 +137,9 @@ class MemoryStore(Store):
             on_cancel = entry.on_cancel if entry and entry.header.run_id == header.run_id else None
         if on_cancel:
             on_cancel()
+
+    def _shared_with(self, app_name: str, user_id: str) -> dict[str, bytes]:
+        return self._shared.get((app_name, None), {}) | self._shared.get((app_name, user_id), {})
 
     def _rest(self, header: Header) -> None:
         if header.status in ("new", "ok", "cancelled"):

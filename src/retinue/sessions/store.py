@@ -9,7 +9,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from retinue.kernel.errors import StoreError
 from retinue.kernel.messages import Value
@@ -62,6 +62,11 @@ class Batch(Value, frozen=True):
     publish: Mapping[str, bytes | None] = {}
     sync: bool = False
     last: bool = False
+
+
+class Lent(Protocol):
+    header: Header
+    rows: list[Any]
 
 
 class Store(ABC):
@@ -128,8 +133,8 @@ class Store(ABC):
     async def flag_cancel(self, header: Header) -> None:
         """Tell the present holder to cancel, if the latest run is still `header.run_id`."""
 
-    def _lend(self, lease: Lease) -> list[Any] | None:
-        """The session's own list of records, if its holder may add to it with no commit."""
+    def _lend(self, lease: Lease) -> Lent | None:
+        """The session itself, if its holder may change it with no commit."""
         return None
 
     async def announce(self, app_name: str, session_id: str, news: bytes) -> None:
