@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import suppress
 from contextvars import ContextVar
 
 import pytest
@@ -90,3 +91,27 @@ async def test_a_models_answer_is_stored_before_any_code_of_the_users_goes_on(wh
     }
     await Runner(agents[where], model=ScriptedModel(["Hi"]), session_service=store).run("Go")
     assert stored == [1]
+
+
+async def test_no_branch_starts_after_a_timeout_that_another_swallowed():
+    started = []
+
+    async def stubborn(ctx):
+        clock.reschedule(0)
+        try:
+            await asyncio.sleep(60)
+        finally:
+            raise ValueError("Its cleanup failed")
+
+    async def late(ctx):
+        started.append("late")
+
+    async def root(ctx):
+        nonlocal clock
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as clock:
+                await ctx.parallel([stubborn, late], max_concurrency=1)
+        return "Gave up"
+
+    clock = None
+    assert ((await run(root)).text, started) == ("Gave up", [])

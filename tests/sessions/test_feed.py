@@ -16,6 +16,7 @@ from retinue import (
     Model,
     ModelResponse,
     ParallelAgent,
+    RunCancelled,
     RunExists,
     Runner,
     SessionError,
@@ -170,3 +171,23 @@ async def test_an_agent_that_exits_fails_its_job_and_not_the_process(service):
     panel = ParallelAgent("panel", sub_agents=[Quitter("quitter"), always("other", "Hi")])
     with pytest.raises(AgentError, match="SystemExit: 3"):
         await (await Runner(panel, session_service=service).submit("Go")).result()
+
+
+async def test_a_feed_hears_nothing_of_a_later_session_with_the_same_id(service):
+    runner = Runner(LlmAgent("chat", model=Speller("secret")), session_service=service)
+    await service.create_session(session_id="s")
+    async with service.follow(session_id="s") as feed:
+        await service.delete_session(session_id="s")
+        job = await runner.submit("Go", session_id="s", user_id="another")
+        assert [event async for event in feed.events(until=job.result())] == []
+
+
+async def test_closing_a_runner_stops_a_submit_that_waits_for_its_session(service):
+    runner = Runner(LlmAgent("slow", model=Speller("", asyncio.Event())), session_service=service)
+    first = await runner.submit("One", session_id="s")
+    second = asyncio.create_task(runner.submit("Two", session_id="s"))
+    await asyncio.sleep(0)
+    await runner.close()
+    with pytest.raises(RunCancelled):
+        await second
+    assert (await service.get_session(session_id="s")).runs == [first.run_id]

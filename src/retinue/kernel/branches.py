@@ -143,6 +143,9 @@ class Crew:
         self._group = asyncio.TaskGroup()
 
     async def work(self) -> None:
+        owner = asyncio.current_task()
+        assert owner is not None
+        self._owner, self._cancels = owner, owner.cancelling()
         async with self._group:
             self._hire(1)
 
@@ -165,6 +168,8 @@ class Crew:
                 raise
             except BaseException as error:
                 self._ends[frame.key] = error
+            if self._owner.cancelling() > self._cancels:  # The branch swallowed the cancellation.
+                return None
             for variable, value in copy_context().items():
                 if inherited.get(variable, inherited) is not value:
                     self._hired -= 1  # The branch left a context variable set. Start afresh.

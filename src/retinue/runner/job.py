@@ -53,10 +53,11 @@ class Dispatcher(Protocol):
 class LocalJob:
     """A job that runs in this process, on the loop that submitted it."""
 
-    def __init__(self, execution: Execution, session_id: str, run_id: str) -> None:
+    session_id: str
+    run_id: str
+
+    def __init__(self, execution: Execution) -> None:
         self._execution = execution
-        self.session_id = session_id
-        self.run_id = run_id
 
     async def result(self) -> RunResult:
         await asyncio.wait([self._execution.task])

@@ -235,9 +235,11 @@ class Runner:
         await self.close()
 
     async def _submit(self, execution: Execution) -> LocalJob:
-        job = LocalJob(execution, *await execution.submit())
-        self._jobs.add(job)
-        execution.task.add_done_callback(lambda _: self._jobs.discard(job))
+        self._jobs.add(job := LocalJob(execution))  # Even while it waits for its session.
+        try:
+            job.session_id, job.run_id = await execution.submit()
+        finally:
+            execution.task.add_done_callback(lambda _: self._jobs.discard(job))
         return job
 
     def _turn(

@@ -96,7 +96,7 @@ class Feed:
             return
         if news.rows > self._rows:
             await self._read()
-        if self._header is None:  # It is another user's session.
+        if self._header is None or self._header.uid != news.uid:  # It is another's session.
             return
         for rows, event in news.passing:
             if rows >= self._due:
@@ -144,7 +144,8 @@ class Feed:
 
     async def _is_live(self) -> bool:
         header = await self._own_header()
-        return header is not None and header.status == "running"
+        same = header and (self._header is None or self._header.uid == header.uid)
+        return bool(same and header and header.status == "running")
 
     async def _read(self) -> None:
         header = self._header = self._header or await self._own_header()

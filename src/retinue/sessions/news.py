@@ -27,6 +27,7 @@ PASSING = (
 class News(msgspec.Struct, array_like=True):
     """`rows` are committed. Each of `passing` is given with the number of rows before it."""
 
+    uid: str  # The session's, since a deleted one's id may be taken again.
     run_id: str
     rows: int
     passing: list[tuple[int, Event]]
@@ -60,7 +61,7 @@ class Announcer:
         hold, header = self._hold, self._hold.lease.header
         with suppress(RetinueError):  # The run meets a store's failure by itself.
             while self._passing or self._announced < hold.count:
-                news, self._passing = News(self.run_id, hold.count, self._passing), []
+                news, self._passing = News(header.uid, self.run_id, hold.count, self._passing), []
                 self._announced = news.rows
                 await hold.commit()
                 await hold.store.announce(header.app_name, header.id, _encode(news))
