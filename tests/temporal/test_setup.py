@@ -14,7 +14,7 @@ from retinue import FunctionAgent, Runner, SessionBusy, SessionError, SessionSer
 from retinue.sessions import Header
 from tests.postgres.server import PASSWORD
 from tests.temporal import agents
-from tests.temporal.conftest import until, working
+from tests.temporal.conftest import at_gate, until, working
 from tests.temporal.servers import AGENTS, environment, free_port
 from tests.test_docs import BLOCK, ROOT
 
@@ -26,6 +26,7 @@ KEY = "the-secret-key-1234"
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr("retinue.temporal.job.FIRST_CHECK", 0.1)
+    monkeypatch.setattr("retinue.temporal.job.LOOK", 60)
 
 
 def test_what_cannot_work_is_refused_at_once(tmp_path):
@@ -65,6 +66,89 @@ async def test_with_no_worker_a_client_warns_and_then_gives_up(cluster, impatien
     async with working(cluster, agents.echo, deps="the worker's"):
         assert (await waiting).output == {"said": ["Kept"], "deps": "the worker's"}
     await service.close()
+
+
+@pytest.mark.parametrize("how", ["give up", "stop", "cancel", "unseen"])
+@pytest.mark.parametrize("place", ["first", "behind a run"])
+async def test_a_request_to_a_mistyped_queue_does_not_block_its_session(
+    cluster, tmp_path, impatient, monkeypatch, how, place
+):
+    from retinue.temporal.job import Remote
+
+    service = SessionService(cluster.db, wait=0.3)
+    wrong = cluster.client(agents.echo, task_queue="mistyped", session_service=service)
+    async with (
+        working(cluster, agents.echo, agents.steps),
+        cluster.client(agents.echo) as client,
+        cluster.client(agents.steps) as steps,
+        asyncio.timeout(120),
+    ):
+        ahead = place != "first" and await steps.submit(str(tmp_path), session_id="s")
+        stuck = await wrong.enqueue("Stuck", session_id="s")
+        for message in "One", "Two":
+            await client.enqueue(message, session_id="s")
+        if ahead:
+            (tmp_path / "open").touch()
+            await ahead.result()
+        if how == "cancel":
+            assert await client.cancel("s")
+        elif how == "unseen":  # As when Temporal is away at the time.
+            with monkeypatch.context() as patch:
+                patch.setattr(Remote, "unblock", lambda *_: asyncio.sleep(0))
+                await stuck.stop()
+        else:
+            if how == "give up":
+                hasty = cluster.client(agents.echo, session_service=service)
+                with pytest.raises(temporal.DispatchError, match="queue 'mistyped'"):
+                    await hasty.run("Withdrawn", session_id="s")
+            await stuck.stop()
+        said = (await client.run("Last", session_id="s")).output["said"]
+    await service.close()
+
+    assert said[bool(ahead) :] == (["Last"] if how == "cancel" else ["One", "Two", "Last"])
+
+
+async def test_a_request_that_is_given_up_leaves_no_workflow(cluster, impatient):
+    from temporalio.client import Client, WorkflowExecutionStatus
+
+    service = SessionService(cluster.db, wait=0.3)
+    with pytest.raises(temporal.DispatchError, match="withdrawn"):
+        await cluster.client(agents.echo, session_service=service).run("Hello")
+    (header,) = await service.list_sessions()
+    await service.close()
+
+    handle = (await Client.connect(cluster.address)).get_workflow_handle(f"retinue-{header.uid}")
+    assert (await handle.describe()).status == WorkflowExecutionStatus.TERMINATED
+
+
+async def test_waiting_in_another_namespace_does_not_stop_a_run(
+    cluster, tmp_path, impatient, monkeypatch
+):
+    from temporalio.client import Client
+
+    from retinue.temporal.job import RemoteJob
+
+    other, checks, check = (
+        await Client.connect(cluster.address, namespace="other"),
+        [],
+        RemoteJob._check,
+    )
+
+    async def counted(job, **options):
+        checks.append(await check(job, **options))
+
+    async with (
+        working(cluster, agents.steps),
+        cluster.client(agents.steps) as client,
+        cluster.client(agents.steps, temporal=other) as astray,
+    ):
+        job = await client.submit(str(tmp_path))
+        await at_gate(tmp_path)
+        monkeypatch.setattr(RemoteJob, "_check", counted)
+        waiting = asyncio.create_task(astray.wait(job.session_id))
+        await until(lambda: checks or waiting.done())
+        (tmp_path / "open").touch()
+        assert (await waiting).text == "done"
 
 
 async def test_a_worker_on_another_database_is_noticed(cluster, servers, impatient, caplog):

@@ -7,9 +7,10 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 
-from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.enums.v1 import PendingActivityState, TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowExecutionStatus
@@ -25,10 +26,21 @@ PATIENCE = timedelta(seconds=30)  # For a server that restarts.
 CONNECT_SECONDS = 15
 POLL_SECONDS = 75  # A live worker asks for work at least once a minute.
 SETTINGS = "TEMPORAL_NAMESPACE, TEMPORAL_API_KEY and TEMPORAL_TLS*"
+OPEN = WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW
 
 
 class DispatchError(StoreError):
     """Temporal could not be used, or no worker could carry the run out."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """A session's workflow, the task queue that must move next, and whether a worker is at it."""
+
+    workflow_id: str
+    run_id: str
+    task_queue: str
+    served: bool
 
 
 class Connection:
@@ -55,38 +67,64 @@ class Connection:
             self._client = await asyncio.shield(task)
         return self._client
 
-    async def send(self, session_uid: str, ticket_id: str) -> None:
+    async def send(self, session_uid: str, ticket_id: str, task_queue: str = "") -> None:
         """Put a ticket last in its session's line. This needs no worker."""
-        client = await self.client()
+        client, task_queue = await self.client(), task_queue or self.task_queue
         with self.explained():
             await client.start_workflow(
                 WORKFLOW,
                 [],
                 id=_workflow_id(session_uid),
-                task_queue=self.task_queue,
+                task_queue=task_queue,
                 start_signal=SIGNAL,
-                start_signal_args=[ticket_id, self.task_queue],
+                start_signal_args=[ticket_id, task_queue],
                 rpc_timeout=PATIENCE,
             )
 
-    async def is_scheduled(self, session_uid: str) -> bool:
-        """Whether Temporal has anything left to do for the session."""
+    async def line(self, session_uid: str) -> Line | None:
+        """None if Temporal has nothing left to do for the session."""
         handle = (await self.client()).get_workflow_handle(_workflow_id(session_uid))
         with self.explained():
             try:
-                status = (await handle.describe(rpc_timeout=PATIENCE)).status
+                found = await handle.describe(rpc_timeout=PATIENCE)
             except RPCError as error:
                 if error.status != RPCStatusCode.NOT_FOUND:
                     raise
-                return False
-        return status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+                return None
+        if found.status not in OPEN:
+            return None
+        task_queue, served = found.task_queue, False
+        for pending in found.raw_description.pending_activities:
+            task_queue = pending.activity_options.task_queue.name or task_queue
+            served = pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
+        return Line(found.id, found.run_id, task_queue, served)
 
-    async def has_worker(self) -> bool:
+    async def sent(self, line: Line) -> dict[str, str]:
+        """The task queue of each ticket that the line has had, in their order."""
+        client = await self.client()
+        handle = client.get_workflow_handle(line.workflow_id, run_id=line.run_id)
+        decode, pairs = client.data_converter.decode, []
+        with self.explained():
+            async for event in handle.fetch_history_events(rpc_timeout=PATIENCE):
+                if given := event.workflow_execution_started_event_attributes.input.payloads:
+                    pairs += (await decode(given))[0]
+                signal = event.workflow_execution_signaled_event_attributes
+                if signal.signal_name == SIGNAL:
+                    pairs.append(await decode(signal.input.payloads))
+        return dict(pairs)
+
+    async def end(self, line: Line) -> None:
+        """Of several that try this at once, all but one raise."""
+        handle = (await self.client()).get_workflow_handle(line.workflow_id, run_id=line.run_id)
+        with self.explained():
+            await handle.terminate(reason="Its request was withdrawn.", rpc_timeout=PATIENCE)
+
+    async def has_worker(self, task_queue: str = "") -> bool:
         client = await self.client()
         # A worker with no free slot asks for no runs, but still for workflow tasks.
         request = DescribeTaskQueueRequest(
             namespace=client.namespace,
-            task_queue=TaskQueue(name=self.task_queue),
+            task_queue=TaskQueue(name=task_queue or self.task_queue),
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
         )
         with self.explained():

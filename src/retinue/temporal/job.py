@@ -7,6 +7,7 @@ import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 
 from retinue.kernel.errors import (
@@ -20,12 +21,14 @@ from retinue.kernel.errors import (
 )
 from retinue.runner import Runner, RunResult
 from retinue.sessions import Header
-from retinue.temporal.connection import Connection, DispatchError
+from retinue.sessions.hold import finish
+from retinue.temporal.connection import Connection, DispatchError, Line
 from retinue.temporal.tickets import BEGUN, Tickets
 
 FIRST_CHECK = 3.0  # Seconds of waiting before Temporal is asked why. The gaps then double.
 MAX_CHECK = 60.0
 MAX_PAUSE = 2.0  # Seconds between looks at a ticket of which nothing is announced.
+LOOK = 3.0  # Seconds that a withdrawal waits for Temporal, which it can do without.
 
 logger = logging.getLogger("retinue")
 
@@ -45,6 +48,30 @@ class Remote:
                 f"Session {session.id!r} is held by the run that is waiting for it, so it would "
                 "wait for ever. Use another session, or enqueue the message and do not wait."
             )
+
+    async def unblock(self, session: Header) -> None:
+        """Start the session's line afresh if it stands at a withdrawn ticket that nobody will take.
+
+        Only a worker of that ticket's queue could drop it, and a mistyped queue has none.
+        """
+        with suppress(StoreError, TimeoutError):  # Whoever waits behind it tries again.
+            async with asyncio.timeout(LOOK):
+                line = await self.connection.line(session.uid)
+                if not line or line.served or await self.connection.has_worker(line.task_queue):
+                    return
+                waiting = await self._waiting(session, line)
+            if not waiting or waiting[0][1] != line.task_queue:
+                await finish(partial(self._renew, session, line))
+
+    async def _renew(self, session: Header, line: Line) -> None:
+        await self.connection.end(line)
+        for ticket_id, task_queue in await self._waiting(session, line):  # More may have come.
+            await self.connection.send(session.uid, ticket_id, task_queue)
+
+    async def _waiting(self, session: Header, line: Line) -> list[tuple[str, str]]:
+        sent = await self.connection.sent(line)
+        live = {ticket.id for ticket in await self.tickets.open(session)}
+        return [(id, task_queue) for id, task_queue in sent.items() if id in live]
 
 
 class RemoteJob:
@@ -73,6 +100,7 @@ class RemoteJob:
     async def stop(self) -> None:
         """Interrupt the run, which can be resumed. One that has not begun is withdrawn."""
         await self._remote.tickets.withdraw(self._ticket)
+        await self._remote.unblock(self._session)
 
     async def _begun(self) -> None:
         """Wait until the run has begun, or raise why it was refused."""
@@ -115,31 +143,53 @@ class RemoteJob:
 
     async def _check(self, *, give_up: bool) -> None:
         """Raise if the wait would be for ever, and warn if it may be."""
-        connection, tickets = self._remote.connection, self._remote.tickets
         try:
-            scheduled = await connection.is_scheduled(self._session.uid)
-            if scheduled and await connection.has_worker():
-                return
-            if not scheduled and await tickets.get(self._ticket.id) is None:  # It has just ended.
-                return
+            line = await self._remote.connection.line(self._session.uid)
+            lost = line is None and await self._is_lost()
+            task_queue = line and await self._unattended(line)
         except StoreError as error:
             logger.warning("Run %r is still awaited. %s", self.run_id, error)
             return
-        nobody = f"No worker takes runs from task queue {connection.task_queue!r}"
+        if not (lost or task_queue):
+            return
+        nobody = f"No worker takes runs from task queue {task_queue!r}"
         fix = "Start `retinue worker` with this Temporal, namespace and task queue."
-        if not scheduled:
+        if lost:
             why = DispatchError(
                 f"Temporal no longer has run {self.run_id!r}, and no worker saw it to its end. "
-                "Check that the workers use this database, and that nobody ended the workflow. "
-                "Then send the message again, or resume the run if it had begun."
+                "Check that the workers use this database and namespace, and that nobody ended "
+                "the workflow. Then send the message again, or resume the run if it had begun."
             )
         elif give_up:
             why = DispatchError(f"{nobody}, so the request was withdrawn. {fix}")
         else:
             logger.warning("%s, so run %r waits. %s", nobody, self.run_id, fix)
             return
-        await tickets.withdraw(self._ticket, why)
+        await self._remote.tickets.withdraw(self._ticket, why)
+        await self._remote.unblock(self._session)
         raise why
+
+    async def _is_lost(self) -> bool:
+        """Whether the ticket, which is in no line, is left with nobody to serve it."""
+        remote, session = self._remote, self._session
+        await asyncio.sleep(1)  # Another client may be just about to send it.
+        if await remote.connection.line(session.uid):
+            return False
+        now = await remote.runner.session_service.store.header(session.app_name, session.id)
+        if now and now.status == "running":  # It may be this client that has the wrong namespace.
+            return False
+        return await remote.tickets.get(self._ticket.id) is not None
+
+    async def _unattended(self, line: Line) -> str | None:
+        """A task queue with no worker, on which the ticket depends."""
+        connection = self._remote.connection
+        if line.served:
+            return None
+        for task_queue in dict.fromkeys([line.task_queue, connection.task_queue]):
+            if not await connection.has_worker(task_queue):
+                await self._remote.unblock(self._session)
+                return task_queue if await connection.line(self._session.uid) == line else None
+        return None
 
 
 async def outcome(remote: Remote, session: Header, run_id: str) -> RunResult:

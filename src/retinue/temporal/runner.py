@@ -119,7 +119,10 @@ class TemporalRunner:
         ]
         for ticket in reversed(waiting):  # Or each withdrawal would let the next one begin.
             await self._remote.tickets.withdraw(ticket)
-        return await self._remote.runner.cancel(session_id, user_id=user_id) or bool(waiting)
+        ended = await self._remote.runner.cancel(session_id, user_id=user_id)
+        if waiting:
+            await self._remote.unblock(session)
+        return ended or bool(waiting)
 
     async def connect(self) -> None:
         """Reach the store and Temporal now, and not at first use, to find a wrong setting early."""
