@@ -36,6 +36,12 @@ async def desk(ctx):
         raise ValueError(rest or "It broke.")
     elif verb == "die":
         os._exit(7)
+    elif verb == "linger":
+        try:
+            ctx.emit("waiting")
+            await asyncio.sleep(600)
+        finally:
+            await asyncio.sleep(600)
     elif verb == "deps":
         return str(ctx.deps)
     elif verb == "media":

@@ -3,8 +3,10 @@
 import base64
 import json
 import socket
+import sqlite3
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -322,3 +324,18 @@ def test_a_store_that_fails_is_503_and_its_path_stays_in_the_log(tmp_path, caplo
         (tmp_path / "missing").mkdir()
         assert send(server, "hi").json()["status"] == "ok"
     assert "missing" in caplog.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_store_that_fails_under_a_run_is_503_too(stream, server, gate, tmp_path, caplog):
+    with ThreadPoolExecutor(1) as pool, closing(sqlite3.connect(tmp_path / "s.db", 60)) as db:
+        waiting = pool.submit(send, server, f"wait {gate}", stream=stream)
+        until(lambda: noted(f"{gate}.log"))
+        db.execute("CREATE TRIGGER fail BEFORE INSERT ON batches BEGIN SELECT * FROM lost; END")
+        gate.touch()
+        response = waiting.result()
+    if stream:
+        assert list(events(response))[-1]["error"]["type"] == "StoreError"
+    else:
+        refused(response, 503, "StoreError")
+    assert "s.db" not in response.text and "s.db" in caplog.text

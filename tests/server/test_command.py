@@ -125,3 +125,39 @@ def test_reload_follows_edits_and_outlives_a_broken_one(tmp_path):
         assert answer() is None
         assert server.log.count("Demo") == 1
         assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_killing_a_reloading_server_frees_its_port(tmp_path):
+    def gone():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.port))
+
+    write(tmp_path, {"a.py": says("one")})
+    with Command("a.py", "--reload", cwd=tmp_path) as server:
+        assert send(server, "hi").json()["text"] == "one"
+        server.kill()
+        until(gone)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_connection_of_a_client_that_takes_nothing_is_dropped(stream, tmp_path):
+    code = """
+import retinue.server.sse, uvicorn.protocols.http.auto as auto
+retinue.server.sse.STALL_SECONDS = 0.05
+lost = auto.AutoHTTPProtocol.connection_lost
+def tell(self, error):
+    print("Dropped", flush=True)
+    lost(self, error)
+auto.AutoHTTPProtocol.connection_lost = tell
+agent = FunctionAgent(lambda ctx: "x" * 10_000_000, name="long")
+"""
+    write(tmp_path, {"a.py": code})
+    with Command("a.py", cwd=tmp_path) as server:
+        body = {"message": "hi", "stream": stream}
+        with server.http.stream("POST", "/api/sessions/s/runs", json=body) as response:
+            server.expect("Dropped")
+            with pytest.raises(httpx.TransportError):
+                response.read()
+        assert server.http.get("/api/sessions").json()["sessions"][0]["id"] == "s"

@@ -11,7 +11,7 @@ import pytest
 from retinue import Runner, UsageError
 from retinue.server import create_app
 from tests.server.api_agents import agent, cashier
-from tests.server.harness import Served, events, refused, send
+from tests.server.harness import Served, events, refused, send, until
 
 TOKEN = "a-long-secret-4f1c"
 
@@ -161,3 +161,28 @@ def test_an_oversized_body_is_refused_however_it_is_sent():
 def test_an_app_that_cannot_work_is_refused(agents, options, reason):
     with pytest.raises(UsageError, match=reason):
         create_app(agents, **options)
+
+
+def half_a_request(server):
+    raw = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    raw.sendall(b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 50\r\n\r\n{")
+    return raw
+
+
+def test_a_body_that_never_arrives_is_408_and_ends_its_connection(monkeypatch):
+    monkeypatch.setattr("retinue.server.guard.BODY_SECONDS", 0.05)
+    with Served(create_app(agent)) as server, half_a_request(server) as raw:
+        answer = b"".join(iter(lambda: raw.recv(4096), b""))
+    assert answer.startswith(b"HTTP/1.1 408") and b"TooSlow" in answer
+    assert b"connection: close" in answer.lower()
+
+
+def test_past_the_limit_of_open_requests_it_answers_429_and_recovers():
+    app = create_app(agent)
+    assert app._http._max_requests == 4000
+    app._http._max_requests = 2  # That many sockets are more than a test may open.
+    with Served(app) as server:
+        with half_a_request(server), half_a_request(server):
+            until(lambda: server.http.get("/api/agents").status_code == 429)
+            assert "2 requests open" in refused(send(server, "hi"), 429, "Overloaded")
+        until(lambda: send(server, "hi").status_code == 200)

@@ -174,3 +174,28 @@ def test_a_drain_ends_by_itself_whatever_its_clients_do_and_the_next_start_goes_
         server.start()
         until(lambda: status(server) == "ok")
     assert noted(f"{gate}.log") == ["before", "after"]
+
+
+async def test_runs_are_resumed_once_a_store_that_was_away_at_the_start_is_back(tmp_path, caplog):
+    away, gate = tmp_path / "away", tmp_path / "gate"
+    away.mkdir()
+    await (await asyncio.to_thread(asyncio.run, abandon(away / "s.db", gate))).close()
+    gate.touch()
+    with Served(create_app(agent, session_service=tmp_path / "back" / "s.db")) as server:
+        until(lambda: "cut short" in caplog.text)
+        away.rename(tmp_path / "back")
+        until(lambda: status(server) == "ok")
+    assert caplog.text.count("cut short") == 1
+
+
+@posix
+@pytest.mark.slow
+def test_a_run_that_will_not_stop_cannot_keep_the_server_from_ending(tmp_path):
+    with Command(api_agents.__file__, cwd=tmp_path) as server:
+        body = {"message": "linger", "stream": True}
+        with server.http.stream("POST", "/api/sessions/s/runs", json=body) as response:
+            next(event for event in events(response) if event["kind"] == "text_delta")
+        server.process.send_signal(signal.SIGINT)
+        server.expect("slow to stop")
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == -signal.SIGINT

@@ -54,6 +54,7 @@ class NotFound(Refusal):
 
 class TooSlow(Refusal):
     status = 408
+    headers = {"Connection": "close"}  # Or the next request would be read as the rest of the body.
 
 
 class TooLarge(Refusal):

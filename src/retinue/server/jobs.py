@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from retinue.kernel.errors import RetinueError
+from retinue.kernel.errors import RetinueError, StoreError
 from retinue.runner import RunResult
 from retinue.runner.job import Job, LocalJob
 from retinue.server.errors import Overloaded, ShuttingDown, logger
@@ -19,7 +19,7 @@ Read = Callable[[str], Awaitable[RunResult]]
 
 
 class Ticket:
-    """A job whose `result()` never raises the run's failure: the result's `status` tells it."""
+    """A job whose `result()` raises only if the store or server fails. `status` tells the rest."""
 
     def __init__(self, session_id: str, run_id: str, wait: Callable[[], Awaitable[RunResult]]):
         self.session_id = session_id
@@ -89,6 +89,10 @@ class Jobs:
         begun.set_result(job)
         try:
             return await job.result()
+        except StoreError as error:
+            # The journal lacks this outcome, and its text says where the store is.
+            logger.warning("The run in session %r broke off: %s", job.session_id, error)
+            raise
         except RetinueError as error:
             if isinstance(error.result, RunResult) and error.result.status == "failed":
                 logger.warning("The run in session %r failed: %s", job.session_id, error)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import multiprocessing
 import signal
 import socket
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from time import monotonic
 from types import FrameType
 from typing import Any
 
 import uvicorn
 
 from retinue.kernel.errors import UsageError
+from retinue.server import sse
 from retinue.server.app import DRAIN_SECONDS, App
 from retinue.server.errors import logger
 from retinue.server.guard import is_loopback
@@ -79,6 +82,7 @@ class Server(uvicorn.Server):
         self._hub = app._hub
         self._ready = ready
         self._hurried = False
+        self._unsent: dict[tuple[asyncio.Transport, int], float] = {}  # That many bytes, since.
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         _allow_many_files()
@@ -86,6 +90,14 @@ class Server(uvicorn.Server):
         await self._hub.session_service.list_sessions(app_name=self._hub.app_name, limit=1)
         await super().startup(sockets)
         self._greeting = asyncio.create_task(self._ready(self._hub))
+
+    async def on_tick(self, counter: int) -> bool:
+        if not counter % 10:  # Once a second.
+            self._drop_stalled()
+            # If --reload's process was killed, nothing else would end this one and free the port.
+            if (parent := multiprocessing.parent_process()) and not parent.is_alive():
+                self.should_exit = self._hurried = True
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Requests are still served meanwhile, so a client can follow or cancel its run.
@@ -97,9 +109,20 @@ class Server(uvicorn.Server):
             await asyncio.sleep(0.05)
         if jobs.local:
             logger.info("Runs interrupted: %d. The next start resumes them.", len(jobs.local))
+        stuck = loop.call_later(FAREWELL_SECONDS, _heed_signals)
         await self._hub.drain(0)
+        stuck.cancel()
         loop.call_later(FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+
+    def _drop_stalled(self) -> None:
+        """uvicorn closes a connection only once all is sent, so these would stay for ever."""
+        now, before, self._unsent = monotonic(), self._unsent, {}
+        for connection in list(self.server_state.connections):
+            if size := (transport := connection.transport).get_write_buffer_size():
+                since = self._unsent[transport, size] = before.get((transport, size), now)
+                if now - since > sse.STALL_SECONDS:
+                    transport.abort()
 
     def _hang_up(self) -> None:
         """On the clients that have stalled, or that follow another process's run."""
@@ -110,6 +133,14 @@ class Server(uvicorn.Server):
         self.interrupted |= sig == signal.SIGINT
         self._hurried = self.should_exit or self.interrupted
         self.should_exit = True
+
+
+def _heed_signals() -> None:
+    """A run takes long to stop if its store is away, or if its code ignores cancellation."""
+    with suppress(ValueError):  # Off the main thread, signals are not this server's.
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, signal.SIG_DFL)
+        logger.info("A run is slow to stop. Another Ctrl-C ends the server at once, as a crash.")
 
 
 def _allow_many_files() -> None:

@@ -72,17 +72,24 @@ class Recovery:
             await asyncio.wait([self._task])
 
     async def _run(self) -> None:
-        try:
-            found = await self._store.headers(self._app_name, statuses=("running", "interrupted"))
-        except RetinueError as error:
-            logger.error("The runs that were cut short could not be listed: %s", error)
-            return
-        self._left = {header.id for header in found}
+        self._left = await self._list()
         while self._left:
             for session_id in sorted(self._left):
                 if await self._settle(session_id):
                     self._left.remove(session_id)
             await asyncio.sleep(PAUSE if self._left else 0)
+
+    async def _list(self) -> set[str]:
+        """It waits for a store that is away, as one may be after the crash of a whole machine."""
+        statuses, told = ("running", "interrupted"), False
+        while True:
+            try:
+                return {h.id for h in await self._store.headers(self._app_name, statuses=statuses)}
+            except RetinueError as error:
+                if not told:
+                    logger.error("The runs that were cut short cannot be listed yet: %s", error)
+                told = True
+            await asyncio.sleep(PAUSE)
 
     async def _settle(self, session_id: str) -> bool:
         """Resume the session if it is time to. Says whether there is no more to do for it."""
