@@ -5,7 +5,7 @@ retinue run examples/graph.py "Two nights of camping by a lake in October"
 
 from pydantic import BaseModel, Field
 
-from retinue import END, START, LlmAgent, StateGraph
+from retinue import END, START, InvocationContext, LlmAgent, State, StateGraph
 
 
 class Packing(BaseModel):
@@ -21,7 +21,7 @@ lister = LlmAgent(
 adviser = LlmAgent(name="adviser", instruction="In one sentence, say how to choose this item.")
 
 
-async def advise(state, ctx):
+async def advise(state: State, ctx: InvocationContext) -> dict[str, list[str]]:
     things = state["packing"]["things"]
     replies = await ctx.parallel([(adviser, f"{thing}, for: {ctx.message}") for thing in things])
     return {"advice": [f"{t}: {reply.text}" for t, reply in zip(things, replies, strict=True)]}

@@ -8,10 +8,10 @@ With no SENSORS_URL, the sensors are read in this process.
 
 import os
 
-from retinue import FunctionAgent, LlmAgent, RemoteA2aAgent, TransferAgent
+from retinue import FunctionAgent, InvocationContext, LlmAgent, RemoteA2aAgent, TransferAgent
 
 
-def read_sensors(ctx):
+def read_sensors(ctx: InvocationContext) -> str:
     return f"The greenhouse is at {ctx.state.get('degrees', 41)} degrees."
 
 

@@ -7,6 +7,7 @@ import asyncio
 import sys
 
 from retinue import Allow, Deny
+from retinue.events import ToolExecuted
 from retinue.pool import AgentPool, AgentTemplate, Permission, Subagents
 
 READ = ["fs_read", "fs_glob", "fs_grep"]
@@ -28,11 +29,11 @@ templates = [
 ]
 
 
-def report(event):
+def report(event: ToolExecuted) -> None:
     print(f"{' > '.join(event.path)} used {event.tool}")
 
 
-async def main(job):
+async def main(job: str) -> None:
     async with AgentPool(templates, workspace="work") as pool:
         coordinator = await pool.create("coordinator-1", template_id="coordinator")
         coordinator.on("tool_executed", report)

@@ -22,7 +22,7 @@ SIDES = [
 ]
 
 
-async def main():
+async def main() -> None:
     async with AgentPool([debater]) as pool:
         room = Room(pool)
         for side in SIDES:

@@ -15,7 +15,7 @@ templates = [
 ]
 
 
-async def pipeline(pool, subject):
+async def pipeline(pool: AgentPool, subject: str) -> str:
     text = subject
     for template in templates:
         agent = await pool.create(f"{template.id}/{subject}", template_id=template.id)
@@ -26,7 +26,7 @@ async def pipeline(pool, subject):
     return text
 
 
-async def main():
+async def main() -> None:
     async with AgentPool(templates) as pool:
         work = asyncio.gather(pipeline(pool, "tides"), pipeline(pool, "honey"))
         while not work.done():

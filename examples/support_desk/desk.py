@@ -12,7 +12,14 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from retinue import ChainAgent, FunctionAgent, FunctionTool, LlmAgent, ParallelAgent
+from retinue import (
+    ChainAgent,
+    FunctionAgent,
+    FunctionTool,
+    InvocationContext,
+    LlmAgent,
+    ParallelAgent,
+)
 
 SHOP = json.loads(Path(__file__).with_name("shop.json").read_text(encoding="utf-8"))
 
@@ -53,11 +60,11 @@ critic = LlmAgent(
 )
 
 
-async def refine(ctx):
+async def refine(ctx: InvocationContext) -> str:
     facts = f"Facts: {ctx.state['order']} {ctx.state['policy']}"
     task = f"{ctx.message}\n\n{facts}"
     draft = await ctx.call(writer, task)
-    review = (await ctx.call(critic, f"{facts}\n\nReply: {draft}")).output
+    review: Review = (await ctx.call(critic, f"{facts}\n\nReply: {draft}")).output
     if review.verdict == "contradicts":
         draft = await ctx.call(writer, f"{task}\n\nA reviewer notes: {review.reason}")
     return draft.text
@@ -67,7 +74,7 @@ reply = FunctionAgent(refine, sub_agents=[writer, critic])
 
 
 def specialist(name: str, description: str) -> ChainAgent:
-    policies = SHOP["policies"][name]
+    policies: dict[str, str] = SHOP["policies"][name]
 
     def read_policy(topic: Literal[*policies]) -> str:  # type: ignore[valid-type]
         """Read the shop's policy on a topic."""

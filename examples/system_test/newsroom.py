@@ -7,7 +7,7 @@ retinue multiagent run --orchestrator examples/system_test/newsroom.py:run \\
 from retinue.testing import delegate
 
 
-def run(payload):
+def run(payload: dict[str, str]) -> dict[str, str]:
     sources = delegate("researcher", f"research: {payload['topic']}")
     story = delegate("writer", f"write about: {sources}")
     for _ in range(3):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVarTuple
 
 from msgspec import Struct
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from retinue.kernel.agent import BaseAgent
     from retinue.kernel.frame import Frame
     from retinue.kernel.scope import Reducers
+
+Args = TypeVarTuple("Args")
 
 
 class InvocationContext(Struct, eq=False):
@@ -53,7 +55,7 @@ class InvocationContext(Struct, eq=False):
         return await branches.parallel(self._frame, calls, max_concurrency, on_error, reducers)
 
     async def step(
-        self, name: str, fn: Callable[..., Any], *args: Any, idempotent: bool = False
+        self, name: str, fn: Callable[[*Args], Any], *args: *Args, idempotent: bool = False
     ) -> Any:
         """Run `fn(*args)` at most once, and return the JSON form of its result.
 

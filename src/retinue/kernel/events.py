@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
@@ -29,7 +29,7 @@ class BaseEvent(Struct, kw_only=True, tag_field="kind", gc=False):
 class RunStarted(BaseEvent, tag="run_start"):
     """A run began, or was `resumed`. Only those who follow a session get this."""
 
-    kind = "run_start"
+    kind: ClassVar[Literal["run_start"]] = "run_start"
     run_id: str
     message: str
     resumed: bool = False
@@ -38,7 +38,7 @@ class RunStarted(BaseEvent, tag="run_start"):
 class RunEnded(BaseEvent, tag="run_end"):
     """A run stopped, with the `status` of its result. Only those who follow a session get this."""
 
-    kind = "run_end"
+    kind: ClassVar[Literal["run_end"]] = "run_end"
     run_id: str
     status: str
     text: str = ""
@@ -48,7 +48,7 @@ class RunEnded(BaseEvent, tag="run_end"):
 class AgentStart(BaseEvent, tag="agent_start"):
     """An agent began. `message` is set for a delegation, and `parallel` for a branch."""
 
-    kind = "agent_start"
+    kind: ClassVar[Literal["agent_start"]] = "agent_start"
     message: str | None = None
     parallel: bool = False
 
@@ -56,36 +56,36 @@ class AgentStart(BaseEvent, tag="agent_start"):
 class AgentEnd(BaseEvent, tag="agent_end"):
     """An agent stopped. `status` is "ok", "failed", "paused" or "cancelled"."""
 
-    kind = "agent_end"
+    kind: ClassVar[Literal["agent_end"]] = "agent_end"
     text: str = ""
     status: str = "ok"
 
 
 class ModelStart(BaseEvent, tag="model_start"):
-    kind = "model_start"
+    kind: ClassVar[Literal["model_start"]] = "model_start"
     model: str = ""
 
 
 class TextDelta(BaseEvent, tag="text_delta"):
-    kind = "text_delta"
+    kind: ClassVar[Literal["text_delta"]] = "text_delta"
     text: str
 
 
 class ReasoningDelta(BaseEvent, tag="reasoning_delta"):
-    kind = "reasoning_delta"
+    kind: ClassVar[Literal["reasoning_delta"]] = "reasoning_delta"
     text: str
 
 
 class ModelRetry(BaseEvent, tag="model_retry"):
     """The request is sent again after `delay` seconds. Drop the deltas that it gave so far."""
 
-    kind = "model_retry"
+    kind: ClassVar[Literal["model_retry"]] = "model_retry"
     reason: str
     delay: float = 0.0
 
 
 class ModelEnd(BaseEvent, tag="model_end"):
-    kind = "model_end"
+    kind: ClassVar[Literal["model_end"]] = "model_end"
     text: str
     tool_calls: tuple[ToolCall, ...]
     usage: Usage
@@ -93,7 +93,7 @@ class ModelEnd(BaseEvent, tag="model_end"):
 
 
 class ToolCalled(BaseEvent, tag="tool_call"):
-    kind = "tool_call"
+    kind: ClassVar[Literal["tool_call"]] = "tool_call"
     tool: str
     arguments: dict[str, Any]
     call_id: str
@@ -102,7 +102,7 @@ class ToolCalled(BaseEvent, tag="tool_call"):
 class ToolExecuted(BaseEvent, tag="tool_executed"):
     """A call was answered. `output` is the result's JSON form, and `text` what the model reads."""
 
-    kind = "tool_executed"
+    kind: ClassVar[Literal["tool_executed"]] = "tool_executed"
     tool: str
     text: str
     output: Any
@@ -111,27 +111,27 @@ class ToolExecuted(BaseEvent, tag="tool_executed"):
 
 
 class Transfer(BaseEvent, tag="transfer"):
-    kind = "transfer"
+    kind: ClassVar[Literal["transfer"]] = "transfer"
     target: str
 
 
 class CycleEnd(BaseEvent, tag="cycle_end"):
     """`reason` is "escalated", "until" or "max_iterations"."""
 
-    kind = "cycle_end"
+    kind: ClassVar[Literal["cycle_end"]] = "cycle_end"
     reason: str
     iterations: int
 
 
 class Waiting(BaseEvent, tag="pending"):
-    kind = "pending"
+    kind: ClassVar[Literal["pending"]] = "pending"
     pending: Pending
 
 
 class Progress(BaseEvent, tag="progress"):
     """Slow work, such as a download, has reached `done` of `total` (0 if that is unknown)."""
 
-    kind = "progress"
+    kind: ClassVar[Literal["progress"]] = "progress"
     text: str
     done: int = 0
     total: int = 0
@@ -140,7 +140,7 @@ class Progress(BaseEvent, tag="progress"):
 class Warned(BaseEvent, tag="warning"):
     """Something is probably a mistake. It is also logged, under "retinue"."""
 
-    kind = "warning"
+    kind: ClassVar[Literal["warning"]] = "warning"
     text: str
 
 
