@@ -4,13 +4,25 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 UV := $(BIN)/uv --quiet
 ENVS ?= build
 
-.PHONY: api bench test test-slow test-lowest test-python fuzz fuzz-api crash-matrix test-model lint format demo cluster soak
+.PHONY: api bench coverage test test-slow test-lowest test-python fuzz fuzz-api crash-matrix test-model lint format demo cluster soak
 
 test: .venv/.dev  ## Every test that needs no key and no large download.
 	$(BIN)/pytest --numprocesses 2
 
 test-slow: .venv/.dev  ## Tests that install the package, or wait for real timeouts.
 	$(BIN)/pytest -m slow
+
+# The tests of the measured packages. They run in one process, which coverage.py starts, because
+# pytest's plugins would begin to measure only after ours has imported the package.
+COVERING := tests/kernel tests/agents tests/remote tests/sessions tests/postgres tests/systems \
+	tests/samples tests/test_runner.py tests/tools/test_function.py tests/tools/test_permission.py \
+	tests/mcp/test_tools.py tests/server/test_a2a_clients.py
+
+coverage: .venv/.dev  ## Fail unless the kernel, the agents and the stores each have 95% of branches.
+	$(BIN)/coverage run -m pytest --quiet $(COVERING)
+	$(BIN)/coverage report
+	$(BIN)/coverage json --quiet
+	$(BIN)/python tests/coverage_gate.py
 
 # With --no-deps each pin is the declared bound itself, so one that cannot be met fails.
 test-lowest: .venv/.dev  ## `test`, with the lowest version that we declare of each dependency.
