@@ -1,11 +1,14 @@
 """Stores that fail, callers that race, and what a follower is told of runs that end badly."""
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
 
 from retinue import (
+    AgentError,
+    Answer,
     FunctionAgent,
     FunctionTool,
     Runner,
@@ -147,7 +150,6 @@ async def test_a_step_that_an_interruption_left_in_doubt_is_told_as_pending(serv
     assert pending == (await service.get_session(session_id="s")).pending
 
 
-@pytest.mark.xfail(strict=True, reason='live it ends "cancelled", but it is retold as "failed"')
 async def test_an_agent_that_a_timeout_cut_short_is_told_as_cancelled(service):
     async def hang(ctx):
         await asyncio.Event().wait()
@@ -160,6 +162,41 @@ async def test_an_agent_that_a_timeout_cut_short_is_told_as_cancelled(service):
     await Runner(desk, session_service=service).run("Go", session_id="s")
     assert endings(await told(service)) == [
         ("agent_end", "hang", "cancelled"),
+        ("agent_end", "desk", "ok"),
+        ("run_end", "desk", "ok"),
+    ]
+
+
+async def test_a_stray_cancellation_is_a_failure_both_live_and_retold(service):
+    async def stray(ctx):
+        raise asyncio.CancelledError
+
+    async def desk(ctx):
+        with suppress(AgentError):
+            await ctx.call(FunctionAgent(stray))
+
+    result = await Runner(FunctionAgent(desk), session_service=service).run("Go", session_id="s")
+    expected = [("agent_end", "stray", "failed"), ("agent_end", "desk", "ok")]
+    assert endings(result.events)[:2] == endings(await told(service))[:2] == expected
+
+
+async def test_an_agent_that_a_resume_never_reaches_again_ends_before_its_caller(service):
+    async def asker(ctx):
+        return await ctx.ask("Sure?")
+
+    async def clerk(ctx):
+        return await ctx.call(ctx.deps["next"])
+
+    async def desk(ctx):
+        with suppress(AgentError):
+            await ctx.call(FunctionAgent(clerk))
+
+    runner = Runner(FunctionAgent(desk), session_service=service)
+    paused = await runner.run("Go", session_id="s", deps={"next": FunctionAgent(asker)})
+    await runner.resume("s", {paused.pending[0].id: Answer("Yes")}, deps={})
+    assert endings(await told(service))[-4:] == [
+        ("agent_end", "asker", "cancelled"),
+        ("agent_end", "clerk", "failed"),
         ("agent_end", "desk", "ok"),
         ("run_end", "desk", "ok"),
     ]

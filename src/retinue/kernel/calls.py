@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from asyncio import CancelledError
 from functools import partial
 from typing import Any
 
@@ -103,7 +104,7 @@ async def _activate(frame: Frame, place: Place) -> Reply:
             frame.settle()
         reply = _conclude(frame, agent, result, start)
     except BaseException as error:
-        frame.emit(AgentEnd(status=_status(frame.halt or error)))
+        frame.emit(AgentEnd(status=_status(frame, frame.halt or error)))
         raise
     run.emit((AgentEnd(reply.text), place.path, key))
     if place.depth == 1:  # The end of the run comes next.
@@ -223,7 +224,9 @@ def _below(lineage: Lineage, name: str | None) -> Lineage | None:
     return None
 
 
-def _status(error: BaseException) -> str:
+def _status(frame: Frame, error: BaseException) -> str:
     if isinstance(error, Halt) and error.error is None:
         return "paused"
+    if isinstance(error, CancelledError) and not frame.run.stop and frame.task:
+        return "cancelled" if frame.task.cancelling() else "failed"  # A stray one is a failure.
     return "failed" if isinstance(error, Exception | Halt) else "cancelled"

@@ -79,13 +79,11 @@ class Story:
         said = done.effects[-1] if done.effects and not done.failure else None
         if done.key in self._open:
             below = [key for key in self._open if key.startswith(done.key + ".")]
-            for key in reversed(below):  # A timeout cut them short.
+            for key in reversed(below):  # Begun before a resume, and not reached again.
                 yield self._at(self._open.pop(key).key, events.AgentEnd(status="cancelled"))
             del self._open[done.key]
             self._text = "" if done.failure else _reply(done).text
-            yield self._at(
-                done.key, events.AgentEnd(self._text, "failed" if done.failure else "ok")
-            )
+            yield self._at(done.key, events.AgentEnd(self._text, _status(done)))
         elif done.what == "model" and isinstance(said, Message):
             model, usage = self._answers.pop(done.key, ("", Usage()))
             yield self._at(done.key, events.ModelEnd(said.text, said.tool_calls, usage, model))
@@ -121,6 +119,12 @@ class Story:
         while key not in self._paths:
             key = key.rpartition(".")[0]
         return self._paths[key]
+
+
+def _status(done: Done) -> str:
+    if done.failure is None:
+        return "ok"
+    return "cancelled" if done.failure.timed_out else "failed"
 
 
 def _reply(done: Done) -> Reply:
