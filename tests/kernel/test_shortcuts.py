@@ -1,13 +1,16 @@
 """What the kernel does to save time changes nothing that a user can see."""
 
 import asyncio
+import copy
+import pickle
 import random
 from contextlib import suppress
 from contextvars import ContextVar
 
+import msgspec
 import pytest
 
-from retinue import BaseFilter, FunctionAgent, LlmAgent, Message, Runner, ToolCall
+from retinue import Answer, BaseFilter, FunctionAgent, LlmAgent, Message, Runner, ToolCall
 from retinue.kernel.history import Views, render
 from retinue.sessions import MemoryStore
 from retinue.testing import ScriptedModel
@@ -41,14 +44,20 @@ async def test_every_branch_starts_however_many_wait():
 def test_a_conversation_reads_the_same_in_parts_as_whole(seed):
     rng, views, messages = random.Random(seed), Views(), []
     for n in range(120):
-        author, unanswered = rng.choice("ab"), f"call{n - rng.randrange(1, 6)}"
+        author, unanswered = (
+            rng.choice("ab"),
+            f"call{(n - rng.randrange(1, 6)) % (25 if seed % 2 else 999)}",
+        )
         answered = any(message.call_id == unanswered for message in messages)
+        call_id = f"call{n % 25 if seed % 2 else n}"  # Agent code may use an id again.
         messages += rng.choice(
             [
                 [Message("user", rng.choice(["Hi", " "]), rng.choice(["", "", "a"]))],
                 [Message("assistant", rng.choice(["Yes", "Yes", " "]), author)],
-                [Message("assistant", "", author, (ToolCall("tool", {}, f"call{n}"),))],
-                [] if answered else [Message("tool", "Result", author, call_id=unanswered)],
+                [Message("assistant", "", author, (ToolCall("tool", {}, call_id),))],
+                []
+                if answered and not seed % 2
+                else [Message("tool", f"Result {n}", author, call_id=unanswered)],
                 [Message("assistant", agent=author, transfer="c")],
             ]
         )
@@ -115,3 +124,62 @@ async def test_no_branch_starts_after_a_timeout_that_another_swallowed():
 
     clock = None
     assert ((await run(root)).text, started) == ("Gave up", [])
+
+
+@pytest.mark.parametrize("how", ["answer", "cancel"])
+async def test_a_runner_goes_on_after_another_finished_the_run_that_it_paused(how, tmp_path):
+    async def desk(ctx):
+        return await ctx.ask("Sure?") if ctx.message == "Refund" else "Hello."
+
+    agent, path = FunctionAgent(desk), tmp_path / "sessions.db"
+    async with (
+        Runner(agent, session_service=path) as one,
+        Runner(agent, session_service=path) as two,
+    ):
+        await one.run("Hi", session_id="s")
+        (question,) = (await one.run("Refund", session_id="s")).pending
+        await (
+            two.resume("s", {question.id: Answer("Yes")}) if how == "answer" else two.cancel("s")
+        )
+        assert (await one.run("Thanks", session_id="s")).text == "Hello."
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="Needs Python 3.12.")
+@pytest.mark.parametrize("store", [None, "sessions.db"])
+async def test_branches_overlap_and_start_in_order_on_an_eager_loop(store, tmp_path):
+    started, everyone = [], asyncio.Barrier(8)
+
+    def numbered(n):
+        async def branch(ctx):
+            started.append(n)
+            await asyncio.wait_for(everyone.wait(), 30)
+
+        return branch
+
+    async def root(ctx):
+        await ctx.parallel([numbered(n) for n in range(8)])
+
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    async with Runner(FunctionAgent(root), session_service=store and tmp_path / store) as runner:
+        await runner.run("Go")
+    assert started == list(range(8))
+
+
+async def test_a_run_whose_task_is_cancelled_before_its_first_step_ends():
+    others = asyncio.all_tasks()
+    caller = asyncio.create_task(run(LlmAgent("a", model=ScriptedModel(["Hi"]))))
+    await asyncio.sleep(0)
+    (task,) = asyncio.all_tasks() - others - {caller}
+    task.cancel()
+    await asyncio.wait([caller], timeout=30)
+    assert caller.cancelled()
+
+
+async def test_a_result_is_copied_whole_and_serialised_without_what_it_is_read_from():
+    agent = LlmAgent("a", model=ScriptedModel(["Hi"]), output_key="reply")
+    result = await run(agent, state={"temp:token": "secret"})
+    twins = copy.copy(result), copy.deepcopy(result), pickle.loads(pickle.dumps(result))
+    for twin in twins:
+        assert (twin.state, twin.events, twin) == ({"reply": "Hi"}, result.events, result)
+    fields = ["status", "text", "output", "agent", "pending", "session_id", "run_id", "error"]
+    assert list(msgspec.json.decode(msgspec.json.encode(result))) == fields

@@ -47,6 +47,7 @@ async def desk(ctx):
     elif verb == "media":
         return ctx.messages[-1].media[0].label
     elif verb == "flood":
+        await ctx.step("begin", str)  # Deltas that come during a commit are sent as one piece.
         for _ in range(int(rest)):
             ctx.emit("x" * 100_000)
             await asyncio.sleep(0)

@@ -150,12 +150,16 @@ class Crew:
             self._hire(1)
 
     def _hire(self, count: int) -> None:
+        self._hiring = True
         for _ in range(count):
             self._group.create_task(self._work_through(), context=self._context.copy())
+        self._hiring = False
         self._hired += count
         self._idle += count
 
     async def _work_through(self) -> None:
+        if self._hiring:  # An eager task factory would start the branches out of order.
+            await asyncio.sleep(0)
         task, inherited = asyncio.current_task(), self._context
         self._idle -= 1
         for frame, plan in self._queue:

@@ -59,7 +59,8 @@ def render(reader: str, messages: Sequence[Message]) -> list[Message]:
 class Views(Struct):
     """`render` for a session, which goes over a long conversation once for each reader."""
 
-    _begun: dict[str, tuple[list[Message], list[Message]]] = {}  # Messages, and their turns.
+    # Messages, their turns, and their call ids. An id that comes again changes how they read.
+    _begun: dict[str, tuple[list[Message], list[Message], set[str]]] = {}
 
     def render(self, reader: str, messages: Sequence[Message]) -> list[Message]:
         if len(messages) == 1:
@@ -68,21 +69,22 @@ class Views(Struct):
                 return [only]
         if len(messages) < 16:
             return render(reader, messages)
-        before, turns = self._begun.get(reader) or ([], [])
-        if messages[: len(before)] != before:
-            before, turns = [], []
+        before, turns, ids = self._begun.get(reader) or ([], [], set())
         new = messages[len(before) :]
+        if messages[: len(before)] != before or ids & _ids(new):
+            before, turns, ids, new = [], [], set(), messages
         # What follows the reader's own answer does not change how all before it reads.
         own = [n for n, m in enumerate(new, 1) if m.agent == reader and _is_answer(m)]
-        if own and _all_answered(new[: (end := own[-1])]):
+        if own and not (added := _ids(new[: (end := own[-1])])) & _ids(new[end:]):
             before, turns = [*before, *new[:end]], turns + render(reader, new[:end])[:-1]
-            self._begun[reader], new = (before, turns), new[end:]
+            ids |= added
+            self._begun[reader], new = (before, turns, ids), new[end:]
         return turns + render(reader, new)
 
 
-def _all_answered(messages: Sequence[Message]) -> bool:
+def _ids(messages: Sequence[Message]) -> set[str]:
     called = {call.id for message in messages for call in message.tool_calls}
-    return called <= {message.call_id for message in messages}
+    return called | {message.call_id for message in messages if message.call_id}
 
 
 def _is_answer(message: Message) -> bool:

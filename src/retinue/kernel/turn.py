@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -33,12 +32,16 @@ from retinue.kernel.requests import Requests
 from retinue.kernel.scope import Scope
 
 
+def unstored(record: Record) -> None:
+    """The store of a turn that is only read."""
+
+
 class Turn(Struct, eq=False):
     """The records of one run, over all its resumes, indexed for replay."""
 
     start: RunStart
     requests: Requests
-    store: Callable[[Record], None] = deque[Record](maxlen=0).append  # Its writer's, if any.
+    store: Callable[[Record], None] = unstored  # Its writer's, if any.
     stop: RunStop | None = None
     limits: dict[str, Any] = {}  # Those that a resume changed.
     seconds: float = 0.0

@@ -6,9 +6,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
-
-import msgspec
 
 from retinue.kernel.data import clean
 from retinue.kernel.errors import SessionError, SessionPaused, UsageError
@@ -38,7 +37,8 @@ class AgentStatus(Value, frozen=True):
     pending: list[Pending]
 
 
-class TaskResult(RunResult, kw_only=True):
+@dataclass(repr=False, kw_only=True)
+class TaskResult(RunResult):
     """The result of `delegate_task`. `template` is the child's."""
 
     template: str
@@ -109,7 +109,10 @@ class PooledAgent:
             self._root.task_models = {} if live is None else {task.message: live}
 
         result = await self._run(self._stream(task.message, {TASK: task}), choose_model)
-        return TaskResult(**msgspec.structs.asdict(result), template=task.template_id)
+        shown = {field.name: getattr(result, field.name) for field in fields(result)}
+        done = TaskResult(**shown, template=task.template_id)
+        done._source = result._source
+        return done
 
     def on(self, kind: str, fn: Callable[[Any], Any]) -> Callable[[], None]:
         """Call `fn(event)` for each event of that kind, a child's too. Returns its unsubscribe.

@@ -52,6 +52,7 @@ class Execution:
         self._loop = loop = asyncio.get_running_loop()
         self._ended = loop.create_future()
         self.task = loop.create_task(self._main(listener))
+        self.task.add_done_callback(self._end)  # In case it is cancelled before its first step.
 
     async def wait(self) -> RunResult:
         try:
@@ -100,6 +101,9 @@ class Execution:
             self._loop.call_soon_threadsafe(self._stop, "cancelled", error)
 
     async def _main(self, listener: Callable[[Event], None] | None) -> RunResult:
+        if not hasattr(self, "task"):  # An eager task factory runs this inside `start`.
+            await asyncio.sleep(0)
+        self.task.remove_done_callback(self._end)
         service, on_cancel = self._runner.session_service, self._on_cancel
         try:
             if self._stopped:
@@ -122,8 +126,11 @@ class Execution:
             raise self._stopped[1] from None
         finally:
             self._cancellable = False
-            if not self._ended.done():
-                self._ended.set_result(None)
+            self._end()
+
+    def _end(self, _: object = None) -> None:
+        if not self._ended.done():
+            self._ended.set_result(None)
 
     async def _drive(self, hold: Hold, listener: Callable[[Event], None] | None) -> RunResult:
         run = self._run = Run.begin(self._runner.setup, hold, self._deps, listener)
@@ -192,5 +199,5 @@ class Execution:
 def _result(run: Run, hold: Hold, status: str, root: Frame | None = None) -> RunResult:
     outcome = (root.scope, root.messages) if root and status == "ok" else None
     result = result_of(hold.journal, hold.session_id, status, run.agents, outcome)
-    result._log = run.log
+    result._source.log = run.log
     return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -21,11 +22,22 @@ from retinue.kernel.scope import Scope, visible
 _NO_REPLY = Reply()
 
 
-class RunResult(Struct, dict=True):
+class Source(Struct):
+    """What the rest of a result is copied from when it is first read. It grows with the session."""
+
+    values: Mapping[str, Any] = {}
+    messages: Sequence[Message] = ()
+    spent: Sequence[Any] = ()  # As `Turn.spent`.
+    over: bool = False
+    log: EventLog | None = None
+
+
+@dataclass(repr=False)
+class RunResult:
     """A run that is "ok" or "paused". The `.result` of an error is "failed" or "cancelled".
 
     `agent` names who replied. `error` is the message of what stopped it, if it is neither ok nor
-    paused.
+    paused. Its JSON form holds the fields, without state, messages, events or usage.
     """
 
     status: str
@@ -36,41 +48,36 @@ class RunResult(Struct, dict=True):
     session_id: str
     run_id: str
     error: str | None = None
-    # What the rest is copied from when it is first read, since that grows with the session.
-    _values: Mapping[str, Any] = {}
-    _messages: Sequence[Message] = ()
-    _spent: Sequence[Any] = ()  # As `Turn.spent`.
-    _over: bool = False
-    _log: EventLog | None = None
+    _source = Source()
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        state = visible(self._values)
-        return {k: v for k, v in state.items() if not (self._over and k.startswith("temp:"))}
+        state, over = visible(self._source.values), self._source.over
+        return {k: v for k, v in state.items() if not (over and k.startswith("temp:"))}
 
     @cached_property
     def messages(self) -> list[Message]:
         """The session's whole conversation."""
-        return detached(self._messages)
+        return detached(self._source.messages)
 
     @cached_property
     def events(self) -> list[Event]:
         """Those of the call that gave this result."""
-        return [] if self._log is None else self._log.read()
+        return [] if self._source.log is None else self._source.log.read()
 
     @cached_property
     def usage(self) -> Usage:
         """What the run used, over all its resumes."""
-        return total(self._spent[2::3]) if self._spent else Usage()
+        return total(spent[2::3]) if (spent := self._source.spent) else Usage()
 
     @property
     def usage_by_agent(self) -> dict[str, Usage]:
         """What each agent's own model calls used."""
-        return _sums(zip(self._spent[::3], self._spent[2::3], strict=True))
+        return _sums(self._source.spent[::3], self._source.spent[2::3])
 
     @property
     def usage_by_model(self) -> dict[str, Usage]:
-        return _sums(zip(self._spent[1::3], self._spent[2::3], strict=True))
+        return _sums(self._source.spent[1::3], self._source.spent[2::3])
 
     def __str__(self) -> str:
         if self.status == "ok":
@@ -100,7 +107,7 @@ def result_of(
     for item in () if over else turn.pending():
         if status != "running" or item.kind != "in_doubt":  # Under way, it is not in doubt.
             pending.append(item.replace(arguments=plain(item.arguments)))
-    return RunResult(
+    result = RunResult(
         status,
         reply.text,
         reply.output,
@@ -109,15 +116,13 @@ def result_of(
         session_id,
         turn.start.run_id,
         (stop and stop.error) or None,
-        scope.values,
-        messages,
-        turn.spent.copy(),
-        over,
     )
+    result._source = Source(scope.values, messages, turn.spent.copy(), over)
+    return result
 
 
-def _sums(parts: Iterable[tuple[str, Usage]]) -> dict[str, Usage]:
+def _sums(names: Iterable[str], usages: Iterable[Usage]) -> dict[str, Usage]:
     sums: dict[str, Usage] = {}
-    for name, usage in parts:
+    for name, usage in zip(names, usages, strict=True):
         sums[name] = sums[name] + usage if name in sums else usage
     return sums

@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Any
 
 from retinue.kernel.errors import SessionBusy, SessionError
+from retinue.kernel.turn import unstored
 from retinue.sessions.hold import Hold, Queues, finish
 from retinue.sessions.reading import Reading
 from retinue.sessions.store import Header, Lease, Store
@@ -61,6 +62,8 @@ class Holds:
             return reading  # Nobody else has held it since.
         if reading is None or lease.fence <= fence + 1:  # Or a backup has been restored.
             reading = Reading(header.uid, encoded=not self.store.in_process)
+        elif reading.journal.turn:  # The other writer may have gone on with that turn.
+            reading.journal.turn.store = unstored
         if rows := await self.store.rows(header, reading.count):
             await reading.read(rows, header.id)
         return reading
