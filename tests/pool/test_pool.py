@@ -322,3 +322,20 @@ async def test_loading_and_unloading_at_once_leave_a_live_agent(pool):
 
     _, first, second = await asyncio.gather(pool.destroy("a"), pool.resume("a"), pool.resume("a"))
     assert first is second and (await first.send("Three")).text == "Re: Three"
+
+
+async def test_options_in_a_dict_are_refused_with_the_fix(pool):
+    await pool.create("a", template_id="plain")
+    with pytest.raises(UsageError, match=r"not in a dict.*pool\.list\(prefix="):
+        pool.list({"prefix": "a"})
+    with pytest.raises(UsageError, match=r"not in a dict.*await agent\.snapshot\(\)"):
+        await pool.fork("a", {"at": "beginning"})
+    assert pool.list() == ["a"]
+
+
+@pytest.mark.parametrize("method", ["get", "status", "fork", "resume", "destroy", "delete"])
+async def test_an_id_that_is_no_text_is_refused(pool, method):
+    agent = await pool.create("a", template_id="plain")
+    for wrong in {"id": "a"}, agent:
+        with pytest.raises(UsageError, match=r"id is text.*agent\.id"):
+            await getattr(pool, method)(wrong)

@@ -12,6 +12,7 @@ from retinue.agents.llm.loop import FORGIVEN, gave_up
 from retinue.agents.llm.toolbox import Toolbox
 from retinue.kernel.agent import AgentOptions, BaseAgent, agents_in, system
 from retinue.kernel.context import InvocationContext
+from retinue.kernel.errors import UsageError
 from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
 from retinue.kernel.model import ModelChoice, check_model, model_step
 
@@ -29,7 +30,7 @@ class TransferAgent(BaseAgent):
         *,
         model: ModelChoice | None = None,
         sub_agents: Iterable[BaseAgent] | None = None,
-        transfer_instruction: str = "",
+        transfer_instruction: str | None = "",
         **options: Unpack[AgentOptions],
     ) -> None:
         (self.agent,) = agents_in([agent], "things that a TransferAgent wraps")
@@ -37,8 +38,13 @@ class TransferAgent(BaseAgent):
         others = [sub for sub in listed if sub is not agent]
         super().__init__(f"transfer_{agent.name}", sub_agents=others, **options)
         check_model(model)
+        if not isinstance(transfer_instruction, str | None):
+            raise UsageError(
+                f"The transfer_instruction of {self.name!r} must be text, not "
+                f"{type(transfer_instruction).__name__}. For a state value, put {{key}} in the text."
+            )
         self.model = model
-        self.transfer_instruction = transfer_instruction
+        self.transfer_instruction = transfer_instruction or ""
         system([self])
 
     @property

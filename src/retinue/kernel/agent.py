@@ -24,8 +24,8 @@ class AgentOptions(TypedDict, total=False):
 
     description: str
     output_key: str | None
-    filters: Iterable[BaseFilter]
-    filters_name: Iterable[str]
+    filters: Iterable[BaseFilter] | None
+    filters_name: Iterable[str] | None
 
 
 class BaseAgent(ABC):
@@ -47,8 +47,8 @@ class BaseAgent(ABC):
         description: str = "",
         sub_agents: Iterable[BaseAgent] = (),
         output_key: str | None = None,
-        filters: Iterable[BaseFilter] = (),
-        filters_name: Iterable[str] = (),
+        filters: Iterable[BaseFilter] | None = (),
+        filters_name: Iterable[str] | None = (),
     ) -> None:
         if not (isinstance(name, str) and name.strip() and name.isprintable()):
             raise UsageError(f"{name!r} cannot name an agent. Use one short line of text.")

@@ -81,17 +81,26 @@ def register_filter(name: str, filter: BaseFilter) -> None:
     _registry[name] = _checked(filter)
 
 
-def collect(filters: Iterable[BaseFilter], names: Iterable[str]) -> tuple[BaseFilter, ...]:
+def collect(
+    filters: Iterable[BaseFilter] | None, names: Iterable[str] | None = None
+) -> tuple[BaseFilter, ...]:
     """`filters`, then the registered filters called `names`, outermost first."""
-    found = [_checked(f) for f in (filters if isinstance(filters, Iterable) else [filters])]
-    for name in [names] if isinstance(names, str) else names:
-        if name not in _registry:
+    found = [_checked(f) for f in _several(filters)]
+    for name in _several(names):
+        if not (isinstance(name, str) and name in _registry):
             raise UsageError(
                 f"No filter is registered as {name!r}. {choices(name, _registry)} "
                 "Call register_filter(name, filter) first."
             )
         found.append(_registry[name])
     return tuple(found)
+
+
+def _several(given: object) -> Iterable[Any]:
+    """None stands for an empty list, and a lone item for a list of one."""
+    if given is None:
+        return ()
+    return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _checked(filter: object) -> BaseFilter:

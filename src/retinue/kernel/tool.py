@@ -58,8 +58,8 @@ class BaseTool(ABC):
         self,
         name: str,
         *,
-        filters: Iterable[BaseFilter] = (),
-        filters_name: Iterable[str] = (),
+        filters: Iterable[BaseFilter] | None = (),
+        filters_name: Iterable[str] | None = (),
     ) -> None:
         self.name = identifier(name)
         self.filters = collect(filters, filters_name)

@@ -43,7 +43,7 @@ class AgentPool:
         model: ModelChoice | None = None,
         deps: Any = None,
         limits: Limits | None = None,
-        filters: Iterable[BaseFilter] = (),
+        filters: Iterable[BaseFilter] | None = (),
         app_name: str = "app",
     ) -> None:
         if type(max_agents) is not int or max_agents < 1:
@@ -53,7 +53,7 @@ class AgentPool:
         self.model = model
         self.deps = deps
         self.limits = limits
-        self.filters = collect(filters, ())
+        self.filters = collect(filters)
         self.app_name = app_name
         self._handler_tasks: set[asyncio.Task[None]] = set()
         self._catalog = Catalog(templates, workspace)
@@ -84,10 +84,11 @@ class AgentPool:
             return self._agents.setdefault(id, agent)
 
     def get(self, id: str) -> PooledAgent | None:
-        return self._agents.get(id)
+        return self._agents.get(_id(id))
 
     def list(self, prefix: str = "") -> builtins.list[str]:
         """The ids of the agents that are loaded, oldest first."""
+        _text(prefix, "A prefix", "Give it as in pool.list(prefix='coder-').")
         return [id for id in self._agents if id.startswith(prefix)]
 
     async def status(self, id: str) -> AgentStatus | None:
@@ -97,6 +98,8 @@ class AgentPool:
     async def fork(self, id: str, snapshot: str | None = None) -> PooledAgent:
         """An agent of its own that starts from `snapshot`, or from the latest finished run."""
         parent = self._loaded(id)
+        if snapshot is not None:
+            _text(snapshot, "A snapshot", "Give it as in pool.fork(id, await agent.snapshot()).")
         new_id = f"{id[:200]}-fork-{os.urandom(4).hex()}"
         with self._place_for(new_id):
             agent = self._build(new_id, parent.template_id, parent.runner.setup.model)
@@ -121,7 +124,7 @@ class AgentPool:
         """
         if strategy not in (strategies := ("manual", "crash")):
             raise UsageError(f"There is no strategy {strategy!r}. {choices(strategy, strategies)}")
-        while id in self._changing:
+        while _id(id) in self._changing:
             await self._changing[id].wait()
         if (agent := self.get(id)) is None:
             with self._place_for(id):
@@ -150,7 +153,7 @@ class AgentPool:
 
     async def delete(self, id: str) -> None:
         """Stop the agent, loaded or not, and erase its data. Its forks stay."""
-        with self._change(id):
+        with self._change(_id(id)):
             if agent := self.get(id):
                 await agent._unload(0)
                 self._agents.pop(id, None)
@@ -219,7 +222,7 @@ class AgentPool:
         return PooledAgent(self, id, root, runner)
 
     def _loaded(self, id: str) -> PooledAgent:
-        if id not in self._agents:
+        if _id(id) not in self._agents:
             raise UsageError(f"There is no agent {id!r} in the pool. {choices(id, self._agents)}")
         return self._agents[id]
 
@@ -228,9 +231,7 @@ class AgentPool:
         """Keep a place from before the first wait, so that the limit holds for concurrent calls."""
         if self._closed:
             raise UsageError("The pool is closed. Make a new one on the same store.")
-        if not isinstance(id, str):
-            raise UsageError(f"An agent's id is text, and {id!r} is not.")
-        if id in self._agents or id in self._changing:
+        if _id(id) in self._agents or id in self._changing:
             raise UsageError(f"The pool has an agent {id!r} already. Use pool.get, or another id.")
         if len(self._agents.keys() | self._changing.keys()) >= self.max_agents:
             raise UsageError(
@@ -249,3 +250,14 @@ class AgentPool:
             if self._changing.get(id) is over:
                 del self._changing[id]
             over.set()
+
+
+def _id(id: object) -> str:
+    return _text(id, "An agent's id", "Give a name such as 'coder-1', or agent.id.")
+
+
+def _text(value: object, what: str, fix: str) -> str:
+    if not isinstance(value, str):
+        cause = " Options go as keywords, not in a dict." if isinstance(value, Mapping) else ""
+        raise UsageError(f"{what} is text, and {value!r:.80} is not.{cause} {fix}")
+    return value

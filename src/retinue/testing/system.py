@@ -13,7 +13,7 @@ from typing import Any, TypedDict, Unpack
 from retinue.kernel.agent import BaseAgent
 from retinue.kernel.data import as_text, clean, plain
 from retinue.kernel.errors import RetinueError, UsageError, choices
-from retinue.kernel.filters import BaseFilter
+from retinue.kernel.filters import BaseFilter, collect
 from retinue.kernel.limits import Limits
 from retinue.kernel.model import ModelChoice
 from retinue.kernel.pending import Decision, Pending
@@ -57,7 +57,7 @@ def run_multiagent(
     counterparties: Counterparties = None,
     *,
     record: File | None = None,
-    filters: Iterable[BaseFilter] = (),
+    filters: Iterable[BaseFilter] | None = (),
     **options: Unpack[Options],
 ) -> SystemReport:
     """Run an agent or a plain function, with personas in place of its `counterparties`.
@@ -150,7 +150,7 @@ class SystemTest:
         self.openings = self._openings()
 
     def run(
-        self, *, filters: Iterable[BaseFilter] = (), record: File | None = None
+        self, *, filters: Iterable[BaseFilter] | None = (), record: File | None = None
     ) -> SystemReport:
         """Make one trial, from sync code, and save it as a recording in `record`."""
         trial = self.trial(filters=filters)
@@ -162,10 +162,13 @@ class SystemTest:
         return report
 
     def trial(
-        self, *, filters: Iterable[BaseFilter] = (), store: Store | SessionService | None = None
+        self,
+        *,
+        filters: Iterable[BaseFilter] | None = (),
+        store: Store | SessionService | None = None,
     ) -> Trial:
         """A fresh attempt in `store`. `filters` wrap the personas and the replay."""
-        return Trial(self, list(filters), store)
+        return Trial(self, list(collect(filters)), store)
 
     def _openings(self) -> list[Opening]:
         given, state = self.options.get("input"), self.options.get("state")

@@ -29,8 +29,8 @@ class AgentTool(BaseTool):
         agent: BaseAgent,
         *,
         skip_summarization: bool = False,
-        filters: Iterable[BaseFilter] = (),
-        filters_name: Iterable[str] = (),
+        filters: Iterable[BaseFilter] | None = (),
+        filters_name: Iterable[str] | None = (),
     ) -> None:
         self.agents = agents_in([agent], "things that an AgentTool wraps")
         super().__init__(agent.name, filters=filters, filters_name=filters_name)

@@ -45,8 +45,8 @@ class FunctionTool(BaseTool):
         reentrant: bool = False,
         timeout: float | None = None,
         max_result: int | None = BaseTool.max_result,
-        filters: Iterable[BaseFilter] = (),
-        filters_name: Iterable[str] = (),
+        filters: Iterable[BaseFilter] | None = (),
+        filters_name: Iterable[str] | None = (),
     ) -> None:
         if isinstance(fn, FunctionTool):
             name, description = name or fn.name, description or fn.description

@@ -70,8 +70,8 @@ class McpServer(Toolset):
         timeout: float | None = 120,
         connect_timeout: float = 30,
         max_result: int | None = BaseTool.max_result,
-        filters: Iterable[BaseFilter] = (),
-        filters_name: Iterable[str] = (),
+        filters: Iterable[BaseFilter] | None = (),
+        filters_name: Iterable[str] | None = (),
     ) -> None:
         if not (isinstance(name, str) and name.isprintable() and name.strip()) or "://" in name:
             raise UsageError("An MCP server takes a name first: McpServer('docs', url=...).")
