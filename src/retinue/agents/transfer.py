@@ -41,7 +41,7 @@ class TransferAgent(BaseAgent):
         if not isinstance(transfer_instruction, str | None):
             raise UsageError(
                 f"The transfer_instruction of {self.name!r} must be text, not "
-                f"{type(transfer_instruction).__name__}. For a state value, put {{key}} in the text."
+                f"{type(transfer_instruction).__name__}. In it, {{key}} takes a state value."
             )
         self.model = model
         self.transfer_instruction = transfer_instruction or ""

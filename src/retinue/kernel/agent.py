@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from retinue.kernel.data import clean
 from retinue.kernel.errors import UsageError
 from retinue.kernel.filters import BaseFilter, Hooks, collect
+from retinue.kernel.keywords import Explained
 from retinue.kernel.messages import Reply
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class AgentOptions(TypedDict, total=False):
     filters_name: Iterable[str] | None
 
 
-class BaseAgent(ABC):
+class BaseAgent(Explained, ABC):
     """A definition, with no parent link and no run data: it may serve many runs at once.
 
     Subclass it and write `run`. Set `catches_escalation` if it is a loop that an escalation ends.

@@ -18,6 +18,7 @@ from retinue.kernel.errors import ModelError, StateError, UsageError
 from retinue.kernel.events import ModelEnd, ModelStart, Warned
 from retinue.kernel.filters import AFTER_THE_CALL, through
 from retinue.kernel.history import copies, detached
+from retinue.kernel.keywords import Explained
 from retinue.kernel.messages import UNUSED, Message, ModelRequest, ModelResponse, ToolCall, Usage
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from retinue.kernel.frame import Frame
 
 
-class Model(ABC):
+class Model(Explained, ABC):
     """A language model. One instance may serve many runs, loops and threads at once."""
 
     name: str = ""

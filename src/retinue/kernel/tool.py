@@ -17,6 +17,7 @@ from retinue.kernel.events import ToolCalled, ToolExecuted
 from retinue.kernel.filters import AFTER_THE_CALL, BaseFilter, Hooks, ToolRequest, collect, through
 from retinue.kernel.frame import Frame, as_agent_error
 from retinue.kernel.history import INTERRUPTED
+from retinue.kernel.keywords import Explained
 from retinue.kernel.media import split_media
 from retinue.kernel.messages import Actions, Message, ToolCall, ToolSpec, Value
 from retinue.kernel.rules import judge, rules_in
@@ -33,7 +34,7 @@ class BadCall(ToolError):
     """The model's call is malformed, so nothing was run."""
 
 
-class BaseTool(ABC):
+class BaseTool(Explained, ABC):
     """Something that a model may call. `FunctionTool` explains the flags.
 
     `quiet` keeps its calls out of other agents' view. `transfers` marks one that passes the

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from retinue.kernel.errors import UsageError
+from retinue.kernel.keywords import ExplainedStruct
 from retinue.kernel.messages import Value
 from retinue.kernel.model import ModelChoice, check_model
 from retinue.kernel.tool import BaseTool
@@ -13,7 +14,7 @@ from retinue.tools.permission import Permission, check_permission
 from retinue.tools.toolset import Toolset
 
 
-class Subagents(Value, frozen=True, kw_only=True):
+class Subagents(Value, frozen=True, kw_only=True, metaclass=ExplainedStruct):
     """To whom an agent may delegate with `task_run`.
 
     Args:
@@ -45,7 +46,7 @@ class Subagents(Value, frozen=True, kw_only=True):
         return own.replace(depth=min(own.depth, self.depth - 1))
 
 
-class AgentTemplate(Value, frozen=True, kw_only=True):
+class AgentTemplate(Value, frozen=True, kw_only=True, metaclass=ExplainedStruct):
     """A kind of agent. Those made from it are named `id`.
 
     Args:

@@ -14,6 +14,7 @@ from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import as_text, plain
 from retinue.kernel.errors import StateError, UsageError, choices
 from retinue.kernel.filters import AgentRequest, BaseFilter
+from retinue.kernel.keywords import Explained
 from retinue.kernel.messages import Reply, Value
 from retinue.pool.root import SAID, TASK
 
@@ -29,7 +30,7 @@ class Line(Value, frozen=True):
     escalate: bool = False
 
 
-class Persona:
+class Persona(Explained):
     """Answers with the first of `facts` whose keyword it hears, else `script`, else `default`.
 
     A keyword may stand anywhere in the message, in any case. Only a message that matches no fact

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, Literal, Self
 
 from retinue.kernel.errors import ToolError, UsageError, choices
+from retinue.kernel.keywords import Explained
 from retinue.kernel.rules import Rule
 from retinue.kernel.tool import BaseTool
 from retinue.tools.workspace import Workspace
@@ -16,7 +17,7 @@ MODES = ("auto", "approval", "readonly")
 BUILT_IN = (*Workspace.NAMES, "task_run", "ask_user", "exit_loop", "transfer_to_agent")
 
 
-class Permission(Rule):
+class Permission(Rule, Explained):
     """Give it as `permission=` to an `LlmAgent`, or as a filter to any agent, tool or runner.
 
     It binds all their descendants, and judges after every other filter.

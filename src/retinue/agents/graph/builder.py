@@ -11,12 +11,13 @@ from retinue.agents.graph.shape import END, START, Router, Shape, shown
 from retinue.kernel.agent import AgentOptions, BaseAgent
 from retinue.kernel.branches import check_options
 from retinue.kernel.errors import UsageError
+from retinue.kernel.keywords import Explained, explained
 from retinue.kernel.scope import Reducers
 
 UNNAMED = "graph"
 
 
-class StateGraph:
+class StateGraph(Explained):
     """Add nodes and edges, in any order, then `compile` to get an agent.
 
     A write to a key in `reducers` is an update, which `reducer(current, update)` folds in.
@@ -77,6 +78,7 @@ class StateGraph:
         self._routers.setdefault(_name(source), []).append(Router(router, mapping))
         return self
 
+    @explained
     def compile(self, name: str = UNNAMED, **options: Unpack[AgentOptions]) -> BaseAgent:
         """Check the graph and return it as an agent. Later changes here do not reach that agent."""
         nodes: dict[str, BaseAgent] = {}

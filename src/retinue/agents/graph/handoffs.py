@@ -10,9 +10,11 @@ from retinue.agents.graph.shape import END, START
 from retinue.agents.llm import LlmAgent
 from retinue.kernel.agent import AgentOptions, BaseAgent, agents_in
 from retinue.kernel.errors import UsageError, choices
+from retinue.kernel.keywords import explained
 from retinue.tools.control import Handoff, handoff
 
 
+@explained
 def handoff_graph(
     agents: Iterable[BaseAgent],
     *,

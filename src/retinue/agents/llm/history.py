@@ -12,6 +12,7 @@ from retinue.kernel.context import InvocationContext
 from retinue.kernel.data import digest
 from retinue.kernel.errors import ModelError, UsageError
 from retinue.kernel.history import render
+from retinue.kernel.keywords import Explained
 from retinue.kernel.messages import Message, ModelRequest, ModelResponse
 from retinue.kernel.model import ModelChoice, check_model, model_step
 from retinue.kernel.scope import HIDDEN
@@ -20,7 +21,7 @@ View = Callable[..., Any]
 History: TypeAlias = "int | Callable[..., Iterable[Message] | Awaitable[Iterable[Message]]]"
 
 
-class Window:
+class Window(Explained):
     """The last `size` messages, and always the user's latest. A call and its results are one."""
 
     def __init__(self, size: int) -> None:
@@ -30,7 +31,7 @@ class Window:
         return _from(messages, _cut(messages, self.size))
 
 
-class Summary:
+class Summary(Explained):
     """Recent messages, after a summary of the rest.
 
     Once more than `after` messages are not summarised, all but the last `keep` are. The summary

@@ -15,6 +15,7 @@ from msgspec import structs
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.errors import UsageError, choices
 from retinue.kernel.filters import BaseFilter, collect
+from retinue.kernel.keywords import Explained
 from retinue.kernel.tool import BaseTool, identifier
 from retinue.models.http import parse_url
 from retinue.tools.mcp.endpoint import Endpoint, as_command, as_env, as_headers
@@ -26,7 +27,7 @@ Headers = Mapping[str, str]
 Approval = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
 
 
-class McpServer(Toolset):
+class McpServer(Toolset, Explained):
     """A server's tools, for the `tools` of any number of agents. Give `command` or `url`.
 
     It connects when a run first needs it, and again if the connection is lost. Options name a

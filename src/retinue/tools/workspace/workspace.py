@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from retinue.kernel.context import InvocationContext
 from retinue.kernel.errors import ToolError, UsageError, choices
+from retinue.kernel.keywords import Explained
 from retinue.kernel.tool import BaseTool
 from retinue.tools.function import FunctionTool
 from retinue.tools.workspace import finding, grep, reading, shell, writing
@@ -20,7 +21,7 @@ from retinue.tools.workspace.root import Root
 from retinue.tools.workspace.sandbox import Sandbox
 
 
-class Workspace:
+class Workspace(Explained):
     """A folder that agents may read, change and run commands in. The first write makes it.
 
     Commands run under bubblewrap. Where that does not work, each one needs approval.
