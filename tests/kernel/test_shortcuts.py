@@ -43,21 +43,15 @@ async def test_every_branch_starts_however_many_wait():
 @pytest.mark.parametrize("seed", range(20))
 def test_a_conversation_reads_the_same_in_parts_as_whole(seed):
     rng, views, messages = random.Random(seed), Views(), []
+    ids = 25 if seed % 2 else 999  # Agent code may use an id again.
     for n in range(120):
-        author, unanswered = (
-            rng.choice("ab"),
-            f"call{(n - rng.randrange(1, 6)) % (25 if seed % 2 else 999)}",
-        )
-        answered = any(message.call_id == unanswered for message in messages)
-        call_id = f"call{n % 25 if seed % 2 else n}"  # Agent code may use an id again.
+        author, earlier = rng.choice("ab"), f"call{(n - rng.randrange(1, 6)) % ids}"
         messages += rng.choice(
             [
                 [Message("user", rng.choice(["Hi", " "]), rng.choice(["", "", "a"]))],
                 [Message("assistant", rng.choice(["Yes", "Yes", " "]), author)],
-                [Message("assistant", "", author, (ToolCall("tool", {}, call_id),))],
-                []
-                if answered and not seed % 2
-                else [Message("tool", f"Result {n}", author, call_id=unanswered)],
+                [Message("assistant", "", author, (ToolCall("tool", {}, f"call{n % ids}"),))],
+                [Message("tool", f"Result {n}", author, call_id=earlier)],
                 [Message("assistant", agent=author, transfer="c")],
             ]
         )
@@ -132,21 +126,17 @@ async def test_a_runner_goes_on_after_another_finished_the_run_that_it_paused(ho
         return await ctx.ask("Sure?") if ctx.message == "Refund" else "Hello."
 
     agent, path = FunctionAgent(desk), tmp_path / "sessions.db"
-    async with (
-        Runner(agent, session_service=path) as one,
-        Runner(agent, session_service=path) as two,
-    ):
+    one, two = Runner(agent, session_service=path), Runner(agent, session_service=path)
+    async with one, two:
         await one.run("Hi", session_id="s")
         (question,) = (await one.run("Refund", session_id="s")).pending
-        await (
-            two.resume("s", {question.id: Answer("Yes")}) if how == "answer" else two.cancel("s")
-        )
+        answers = {question.id: Answer("Yes")}
+        await (two.resume("s", answers) if how == "answer" else two.cancel("s"))
         assert (await one.run("Thanks", session_id="s")).text == "Hello."
 
 
-@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="Needs Python 3.12.")
 @pytest.mark.parametrize("store", [None, "sessions.db"])
-async def test_branches_overlap_and_start_in_order_on_an_eager_loop(store, tmp_path):
+async def test_branches_overlap_and_start_in_order_whatever_the_task_factory(store, tmp_path):
     started, everyone = [], asyncio.Barrier(8)
 
     def numbered(n):
@@ -159,7 +149,8 @@ async def test_branches_overlap_and_start_in_order_on_an_eager_loop(store, tmp_p
     async def root(ctx):
         await ctx.parallel([numbered(n) for n in range(8)])
 
-    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    eager = getattr(asyncio, "eager_task_factory", None)  # From Python 3.12.
+    asyncio.get_running_loop().set_task_factory(eager)
     async with Runner(FunctionAgent(root), session_service=store and tmp_path / store) as runner:
         await runner.run("Go")
     assert started == list(range(8))
