@@ -15,6 +15,7 @@ from retinue.kernel.data import clean
 from retinue.kernel.errors import SessionBusy, UsageError, choices
 from retinue.kernel.filters import BaseFilter, Hooks, collect
 from retinue.kernel.frame import Place
+from retinue.kernel.keywords import Explained
 from retinue.kernel.limits import Limits
 from retinue.kernel.media import Media, as_media
 from retinue.kernel.messages import Usage
@@ -86,7 +87,7 @@ class Setup:
         return self._models[model]
 
 
-class Runner:
+class Runner(Explained):
     """Runs `agent`, from any loop or thread, on any number of sessions at once.
 
     `session_service` is a `SessionService`, a `Store` or a SQLite path; the default is memory.
@@ -101,8 +102,8 @@ class Runner:
         session_service: SessionService | Store | str | os.PathLike[str] | None = None,
         model: ModelChoice | None = None,
         limits: Limits | None = None,
-        filters: Iterable[BaseFilter] = (),
-        filters_name: Iterable[str] = (),
+        filters: Iterable[BaseFilter] | None = (),
+        filters_name: Iterable[str] | None = (),
     ) -> None:
         (self.agent,) = agents_in([agent], "things that a Runner runs")
         check_model(model)

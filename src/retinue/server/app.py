@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from retinue.kernel.agent import BaseAgent
 from retinue.kernel.errors import RetinueError, UsageError
-from retinue.kernel.filters import BaseFilter
+from retinue.kernel.filters import BaseFilter, collect
 from retinue.kernel.limits import Limits
 from retinue.kernel.model import ModelChoice
 from retinue.runner import Runner
@@ -48,7 +48,7 @@ def create_app(
     session_service: SessionService | Store | str | os.PathLike[str] | None = None,
     model: ModelChoice | None = None,
     limits: Limits | None = None,
-    filters: Iterable[BaseFilter] = (),
+    filters: Iterable[BaseFilter] | None = (),
     deps: Any = None,
     token: str | None = None,
     authenticate: Authenticate | None = None,
@@ -85,7 +85,7 @@ def create_app(
     if not isinstance(session_service, SessionService):
         session_service = SessionService(session_service, wait=15)
     app_name = getattr(ready, "app_name", "app") if app_name is None else app_name
-    options = {"model": model, "limits": limits, "filters": tuple(filters)}
+    options = {"model": model, "limits": limits, "filters": collect(filters)}
     hub = Hub(
         _dispatchers(roots, check_name("app_name", app_name), session_service, options),
         session_service,

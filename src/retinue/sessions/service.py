@@ -14,6 +14,7 @@ import msgspec
 
 from retinue.kernel.errors import SessionBusy, SessionError, UsageError, choices
 from retinue.kernel.journal import Journal
+from retinue.kernel.keywords import Explained
 from retinue.kernel.records import Record, RunStart, Seed, Write
 from retinue.kernel.state import checked
 from retinue.sessions import export
@@ -29,7 +30,7 @@ REMOTE = re.compile(r"^([A-Za-z][\w+.-]+):/|\w\w://|(?i:\bpassword\s*=)")  # No 
 UNFINISHED = ("running", "paused", "failed", "interrupted")
 
 
-class SessionService:
+class SessionService(Explained):
     """The sessions in `store`: a SQLite path, a postgresql:// URL, a `Store`, or else memory.
 
     A session's id is unique in its app, and it belongs to the user who made it. A writer waits up
