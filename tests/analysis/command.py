@@ -23,13 +23,16 @@ class Ran(NamedTuple):
 
 
 def retinue(*args):
-    out, err = io.StringIO(), io.StringIO()
+    out, err, loaded = io.StringIO(), io.StringIO(), set(sys.modules)
     with pytest.MonkeyPatch.context() as patch, redirect_stderr(err):
         patch.setattr(output, "stdout", out)
         patch.setattr(output, "reserve", lambda: None)
         patch.setattr(sys, "path", sys.path.copy())
         with pytest.raises(SystemExit) as ended:
             app([str(arg) for arg in args], prog_name="retinue")
+    for name in set(sys.modules) - loaded:  # A system's globals end with its command's process.
+        if name.startswith("tests."):
+            del sys.modules[name]
     return Ran(ended.value.code, out.getvalue(), err.getvalue())
 
 
