@@ -1,5 +1,7 @@
+import itertools
 import json
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
@@ -173,9 +175,13 @@ def test_a_test_that_cannot_be_repeated_is_broken():
 
 
 def test_a_function_with_threads_or_runs_of_its_own_raises_no_false_alarm():
+    def late(to, seconds):
+        time.sleep(seconds)  # So that it is still to come when an earlier call meets an outage.
+        return delegate(to, "Hello")
+
     def threads():
         with ThreadPoolExecutor() as pool:
-            return list(pool.map(delegate, "abc", "xyz"))
+            return list(pool.map(late, "abc", [0, 0, 0.02]))
 
     def runs():
         return Runner(LlmAgent("a")).run_sync("Hello").text
@@ -270,3 +276,12 @@ def test_a_report_prints_its_findings_and_a_broken_baseline():
         "chaos: 1 fault(s) -> BROKEN",
     ]
     assert "missed expectation(s): 'Held'" in str(run_chaos(agent, crew, expect=["Held"]))
+
+
+def test_a_persona_keeps_its_line_when_a_resume_asks_in_another_order():
+    orders = itertools.cycle(["ab", "ba"])
+
+    def unordered():
+        return sorted(name + delegate(name, "Hello") for name in next(orders))
+
+    assert run_chaos(unordered, {"a": {"script": ["1"]}, "b": {"script": ["2"]}}).healthy

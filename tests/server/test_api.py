@@ -328,7 +328,7 @@ def test_a_store_that_fails_is_503_and_its_path_stays_in_the_log(tmp_path, caplo
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_store_that_fails_under_a_run_is_503_too(stream, server, gate, tmp_path, caplog):
-    with ThreadPoolExecutor(1) as pool, closing(sqlite3.connect(tmp_path / "s.db", 60)) as db:
+    with ThreadPoolExecutor(1) as pool, closing(sqlite3.connect(tmp_path / "s.db")) as db:
         waiting = pool.submit(send, server, f"wait {gate}", stream=stream)
         until(lambda: noted(f"{gate}.log"))
         db.execute("CREATE TRIGGER fail BEFORE INSERT ON batches BEGIN SELECT * FROM lost; END")

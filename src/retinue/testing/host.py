@@ -22,6 +22,8 @@ from retinue.testing.crew import Crew
 
 Verb = Callable[[InvocationContext], Awaitable[Any]]
 
+UNWIND_SECONDS = 2.0  # How long a function gets to end, once its calls are refused.
+
 
 class Member(BaseAgent):
     """The name under which a function reaches a persona."""
@@ -56,8 +58,14 @@ class Host(BaseAgent):
         with suppress(TypeError):  # A live object, such as a lock, cannot be copied.
             arguments = copy.deepcopy(arguments)
         work = partial(self.fn, *arguments)
-        threading.Thread(target=context.run, args=[channel.carry, work], daemon=True).start()
-        result = await channel.serve(ctx)
+        thread = threading.Thread(target=context.run, args=[channel.carry, work], daemon=True)
+        thread.start()
+        try:
+            result = await channel.serve(ctx)
+        except Halt:
+            # A pool's threads carry no context, so a late call would land in the next activation.
+            await asyncio.to_thread(thread.join, UNWIND_SECONDS)
+            raise
         try:
             self.returned = plain(result, lenient=True)
         except StateError:

@@ -89,7 +89,7 @@ class Personas(BaseFilter):
     def __init__(self, personas: Mapping[str, Persona]) -> None:
         self.personas = personas
         self._used: Counter[str] = Counter()
-        self._given: dict[tuple[str, str], Line] = {}
+        self._given: dict[tuple[str, str], tuple[str, int]] = {}  # Who said which line of a script.
 
     async def agent(
         self,
@@ -104,18 +104,19 @@ class Personas(BaseFilter):
         name = next((name for name in names if name in self.personas), None)
         if name is None:
             return await call_next(request)
-        # A call that a crash cut short is made again, and must not use up a second line.
-        place = ctx.run_id, ctx._frame.key
-        if place not in self._given:
-            self._given[place] = self._choose(name, _heard(ctx))
-        return await _act(ctx, self._given[place])
+        return await _act(ctx, self._choose(name, _heard(ctx), (ctx.run_id, ctx._frame.key)))
 
-    def _choose(self, name: str, heard: list[str]) -> Line:
+    def _choose(self, name: str, heard: list[str], place: tuple[str, str]) -> Line:
+        """A call that a crash cut short is made again, and must not use up a second line."""
+        if place in self._given and self._given[place][0] != name:  # Threads, in another order.
+            self._used[self._given.pop(place)[0]] -= 1
         persona = self.personas[name]
         if line := persona._fact(heard):
             return line
-        self._used[name] += 1
-        at = self._used[name] - 1
+        if place not in self._given:
+            self._given[place] = name, self._used[name]
+            self._used[name] += 1
+        at = self._given[place][1]
         return persona.script[at] if at < len(persona.script) else persona.default
 
 
