@@ -85,9 +85,9 @@ cluster: .venv/.installed  ## PostgreSQL, Temporal, two workers and a server, on
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Retinue needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) --editable '.[all]'
-	@touch $@
+	@echo > $@
 
 .venv/.dev: .venv/.installed constraints.txt
 	$(PIP) 'pip>=25.1'
 	$(PIP) --constraint constraints.txt --group dev
-	@touch $@
+	@echo > $@
