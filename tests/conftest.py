@@ -25,6 +25,14 @@ def only_loopback(request, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", guarded)
 
 
+@pytest.fixture(scope="module")
+def system_programs():
+    """Put `cat`, `sleep` and their kind on the PATH, for the commands that a test runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", os.environ.get("PATH", "") + os.pathsep + os.defpath)
+        yield
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """CI installs all that the tests need, so there only absent outside files excuse a skip."""

@@ -33,7 +33,7 @@ async def test_a_program_that_is_missing_or_exits_is_explained():
     assert (await failure(server)).endswith("Its last output: Bad key ***")
 
 
-async def test_a_program_that_never_answers_is_stopped(shop, short_grace):
+async def test_a_program_that_never_answers_is_stopped(shop, short_grace, system_programs):
     command = ["sh", "-c", 'echo started $$ > "$0"; exec sleep 600', shop.log]
     server = McpServer("shop", command=command, connect_timeout=0.3)
     assert "did not answer within its connect_timeout of 0.3 s" in await failure(server)

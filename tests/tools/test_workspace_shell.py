@@ -15,9 +15,11 @@ from retinue.tools.workspace import Workspace
 from tests.parts import llm, results
 from tests.tools.test_workspace_files import under
 
+pytestmark = pytest.mark.usefixtures("system_programs")
+
 
 @pytest.fixture(scope="module")
-def permitted():
+def permitted(system_programs):
     """Whether this machine runs bubblewrap, found without the code under test."""
     trial = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
     return bool(shutil.which("bwrap")) and not subprocess.run(trial, capture_output=True).returncode
