@@ -241,7 +241,7 @@ def test_a_bad_setting(setting):
 
 def test_a_process_starts_light_stays_quiet_and_can_exit_in_mid_reply(path):
     code = """
-import asyncio, sys, threading
+import asyncio, atexit, sys, threading
 from retinue import Message, ModelRequest
 from retinue.models.local import LocalModel
 
@@ -254,12 +254,25 @@ class Context:
         if event.kind == "text_delta":
             speaking.set()
 
-reply = model.generate(ModelRequest(messages=[Message("user", "Hi")]), Context())
-threading.Thread(target=asyncio.run, args=(reply,), daemon=True).start()
+def ask():
+    try:
+        asyncio.run(model.generate(ModelRequest(messages=[Message("user", "Hi")]), Context()))
+    except BaseException as error:
+        print(error)
+
+caller = threading.Thread(target=ask, daemon=True)
+# These run in reverse, after the model's own handler. The late call must not load it again.
+atexit.register(ask)
+atexit.register(caller.join)
+caller.start()
 speaking.wait(60)
 """
     done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
+    told = (
+        "The local model was stopped, because the process is ending. "
+        "Wait for the run before you exit, or resume it later.\n"
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n" + 2 * told, "")
 
 
 async def test_media_is_refused_and_never_dropped(path):

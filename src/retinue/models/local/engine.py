@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from retinue.kernel.errors import ModelError
-from retinue.models.local.job import Job, stop_all
+from retinue.models.local.job import Job, exiting
 
 # A request can be stopped only between batches of its prompt.
 BATCH_TOKENS = 64
@@ -158,10 +158,14 @@ def start_server(path: Path, context: int, threads: int, key: str) -> Any:
         ) from error
 
 
-@atexit.register
 def unload() -> None:
-    """A thread that is still inside llama.cpp when the interpreter ends would crash it."""
-    stop_all()
     with loading:
         while engines:
             engines.popitem()[1].close()
+
+
+@atexit.register
+def _shut_down() -> None:
+    """A thread that is still inside llama.cpp when the interpreter ends would crash it."""
+    exiting.set()
+    unload()

@@ -16,11 +16,19 @@ from retinue.kernel.events import Event, Progress
 T = TypeVar("T")
 
 logger = logging.getLogger("retinue")
-running: set[Job] = set()
+exiting = threading.Event()
+
+EXITING = (
+    "The local model was stopped, because the process is ending. "
+    "Wait for the run before you exit, or resume it later."
+)
 
 
 class Stopped(BaseException):
-    """Unwinds a job that nobody waits for any more."""
+    """Unwinds a job that nobody waits for any more, or whose process is ending.
+
+    It is no `Exception`, so that a run that meets it is left to be resumed, and has not failed.
+    """
 
 
 class Job:
@@ -33,6 +41,7 @@ class Job:
 
     async def run(self, work: Callable[[Job], T]) -> T:
         """Await `work(self)`. If cancelled, return at once; the work ends at its next check."""
+        self.check()
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
 
@@ -41,10 +50,7 @@ class Job:
                 future.set_result(work(self))
             except BaseException as error:
                 future.set_exception(error)
-            finally:
-                running.remove(self)
 
-        running.add(self)
         # Not the loop's executor: a queue of slow calls would starve the tools that share it.
         threading.Thread(target=main, name="retinue-local", daemon=True).start()
         try:
@@ -53,6 +59,8 @@ class Job:
             self.stopped.set()
 
     def check(self) -> None:
+        if exiting.is_set():
+            raise Stopped(EXITING)
         if self.stopped.is_set():
             raise Stopped
 
@@ -81,8 +89,3 @@ class Job:
             yield
         finally:
             lock.release()
-
-
-def stop_all() -> None:
-    for job in running.copy():
-        job.stopped.set()
