@@ -289,6 +289,26 @@ def test_it_asks_for_the_token_and_works_by_keyboard_when_narrow_and_mounted(pag
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+def test_a_button_keeps_the_focus_when_the_totals_arrive_and_a_later_run_begins(page):
+    with Served(create_app(echo())) as server:
+        page.route("**/api/studio/session?*", lambda route: None)  # Held until the route is gone.
+        page.goto(server.url)
+        with page.expect_request("**/api/studio/session?*"):
+            say(page, "Hi")
+        turn = page.locator(".turn").first
+        button(turn, "Inspect").focus()
+        expect(turn.locator(".spent")).to_be_empty()
+
+        page.unroute_all()
+        expect(turn.locator(".spent")).not_to_be_empty()
+        expect(button(turn, "Inspect")).to_be_focused()
+
+        session = page.url.rpartition("=")[2]
+        page.request.post(f"{server.url}/api/sessions/{session}/runs", data={"message": "More"})
+        expect(button(page, "Fork")).to_have_count(2)
+        expect(button(turn, "Inspect")).to_be_focused()
+
+
 @pytest.mark.slow
 def test_a_failed_run_is_resumed_a_live_one_stopped_and_a_session_deleted(page):
     flaky = LlmAgent(name="flaky", model=ScriptedModel([ModelError("No capacity."), "Here now"]))

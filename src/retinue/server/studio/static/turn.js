@@ -48,6 +48,7 @@ export class Turn {
     this.cards = new Map(); // By pending id.
     this.unwritten = new Set();
     this.redraw = perFrame(() => this.draw());
+    this.totals = h("span.spent");
     this.foot = h("footer");
     this.element = h("article.turn", h("p.user", message), this.flows.get("").element, this.foot);
   }
@@ -272,29 +273,31 @@ export class Turn {
     }
     this.unwritten.clear();
     const working = this.run ? "" : this.progress || cut(this.trail.working().join(", "), 80);
-    const state = JSON.stringify([working, this.run?.status, this.run?.ms, this.superseded]);
+    const { status, error, ms, usage } = this.run ?? {};
+    fill(this.totals, usage && spent(ms, usage));
+    const trouble = status === "failed" ? error : STOPPED[status];
+    // The buttons are made again only if they change, since a new one has lost the focus.
+    const state = JSON.stringify([working, status, trouble, trouble && this.superseded]);
     if (state === this.drawn) return;
     this.drawn = state;
     fill(
       this.foot,
       this.run
-        ? this.ending()
+        ? this.ending(status, trouble)
         : h(".working", h("span.dot", { "data-status": "running" }), working),
     );
   }
 
-  ending() {
-    const { status, error, ms, usage } = this.run;
+  ending(status, trouble) {
     const act = (name, label, action) =>
       button(".bare", name, label, () => this.actions[action](this));
-    const trouble = status === "failed" ? error : STOPPED[status];
     return [
       trouble &&
         problem(trouble, !this.superseded && button("", null, "Resume", this.actions.resume)),
       h(
         ".actions",
         status === "cancelled" && badge(status),
-        h("span.spent", usage && spent(ms, usage)),
+        this.totals,
         h(
           "div",
           act("timeline", "Inspect", "inspect"),
