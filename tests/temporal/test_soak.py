@@ -26,6 +26,8 @@ class Soak:
         self.finished = 0
         self.counts = Counter()
         self._room = asyncio.Semaphore(AT_ONCE)
+        # A worker that starts while a service is away takes it for a wrong setting, and exits.
+        self._starting = asyncio.Lock()
 
     async def order(self, client, number):
         """See one run through, as a person would who looks a doubt up in the ledger."""
@@ -42,24 +44,31 @@ class Soak:
         self.finished += 1
         assert result.text == f"reserve-{number} charge-{number}"
 
-    async def kill_workers(self):
-        def start():
-            return self.cluster.start("worker", f"{AGENTS}:shop", "--slots", 30)
+    async def start_workers(self, count):
+        command = "worker", f"{AGENTS}:shop", "--slots", 30
+        async with self._starting:
+            workers = [self.cluster.start(*command) for _ in range(count)]
+            for worker in workers:
+                await asyncio.to_thread(worker.wait_for, "Taking runs")
+        return workers
 
-        workers = [start() for _ in range(3)]
+    async def kill_workers(self):
+        workers, due = await self.start_workers(3), time.monotonic() + BETWEEN_KILLS
         while self.finished < RUNS * 0.98 and self.counts["kills"] < MAX_KILLS:
-            await asyncio.sleep(BETWEEN_KILLS)
-            assert all(worker.process.poll() is None for worker in workers)
-            # Or a busy machine would do nothing but start workers.
-            if "Taking runs" in workers[-1].log.read_text():
-                workers.pop(0).kill()
-                workers.append(start())
-                self.counts["kills"] += 1
+            await asyncio.sleep(due - time.monotonic())
+            due = time.monotonic() + BETWEEN_KILLS
+            for worker in workers:
+                assert worker.process.poll() is None, worker.log.read_text()
+            workers.pop(0).kill()
+            self.counts["kills"] += 1
+            workers += await self.start_workers(1)
 
     async def restart(self, share, restart):
         while self.finished < RUNS * share:
             await asyncio.sleep(0.05)
-        await asyncio.to_thread(restart)
+        async with self._starting:
+            print(f"\nA restart after {self.finished} runs")
+            await asyncio.to_thread(restart)
 
 
 async def test_every_run_finishes_and_no_effect_is_done_twice(tmp_path):
