@@ -34,8 +34,9 @@ MODULES = [
 # "__init__" marks a class whose instances only Retinue makes.
 INTERNAL = {
     "App": "__init__",
-    "BaseAgent": "hooks identity",
-    "BaseTool": "delegates hooks needs_approval quiet steers transfers validate",
+    "BaseAgent": "hooks identity parse_output",
+    "BaseTool": "approval_warning delegates hooks is_control_flow needs_approval only_reads quiet "
+    "transfers validate",
     "Diagram": "edges nodes",
     "Feed": "__init__",
     "InvocationContext": "__init__",

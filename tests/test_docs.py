@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from retinue import Runner, ToolCall
-from tests.manual import FENCE, Shell, commands, faults
-from tests.provider import Provider
+from tests.support.manual import FENCE, Shell, commands, faults
+from tests.support.provider import Provider
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -23,7 +23,7 @@ from retinue import (
 )
 from retinue.pool import AgentPool, AgentTemplate, Subagents
 from retinue.testing import ScriptedModel, call, run_multiagent
-from tests.parts import always
+from tests.support.parts import always
 
 writer, editor = always("writer", "A draft"), always("editor", "Edited")
 
@@ -91,40 +91,29 @@ graph = StateGraph().add_node("writer", writer).add_edge(START, "writer").add_ed
 
 
 @pytest.mark.parametrize(
-    ("mistake", "told"),
+    ("mistake", "keyword"),
     [
-        (lambda: AgentTemplate(id="a", instruction=""), "^AgentTemplate .*: id, system_prompt"),
-        (lambda: AgentTemplate(id="a", whenToUse=""), "Did you mean 'when_to_use'"),
-        (lambda: AgentTemplate(id="a", runtime={}), "^AgentTemplate has no option 'runtime'"),
-        (lambda: Subagents(overrides={}), "^Subagents has no option 'overrides'.*permission"),
-        (lambda: LlmAgent("a", system_prompt=""), "^LlmAgent .*instruction.*output_key"),
-        (lambda: LlmAgent("a", outputKey="k"), "Did you mean 'output_key'"),
-        (lambda: TeamAgent("a", members=[writer], member=1), "^TeamAgent .*mean 'members'"),
-        (lambda: TeamAgent("a", agents=[writer]), "^TeamAgent has no option 'agents'"),
-        (lambda: TransferAgent(writer, name="a"), "^TransferAgent has no option 'name'"),
-        (lambda: Echo("a", descriptoin=""), "^Echo .*Did you mean 'description'"),
-        (lambda: Clerk(desk=1, tool=[]), "^Clerk has no option 'tool'. Did you mean 'tools'"),
-        (lambda: graph.compile(checkpointer=None), "^StateGraph.compile has no option"),
-        (lambda: FunctionTool(look_up, readonly=True), "^FunctionTool .*mean 'read_only'"),
-        (lambda: Permission(denyTools=[]), "^Permission .*Did you mean 'deny_tools'"),
-        (lambda: AgentPool([], maxAgents=1), "^AgentPool .*Did you mean 'max_agents'"),
-        (lambda: AnthropicModel("m", apiKey="k"), "^AnthropicModel .*Did you mean 'api_key'"),
-        (lambda: ChatCompletionsModel(model_name="m"), "^ChatCompletionsModel .*: name, "),
+        (lambda: AgentTemplate(id="a", instruction=""), "instruction"),
+        (lambda: AgentTemplate(id="a", whenToUse=""), "whenToUse"),
+        (lambda: AgentTemplate(id="a", runtime={}), "runtime"),
+        (lambda: Subagents(overrides={}), "overrides"),
+        (lambda: LlmAgent("a", system_prompt=""), "system_prompt"),
+        (lambda: LlmAgent("a", outputKey="k"), "outputKey"),
+        (lambda: TeamAgent("a", members=[writer], member=1), "member"),
+        (lambda: TransferAgent(writer, name="a"), "name"),
+        (lambda: Echo("a", descriptoin=""), "descriptoin"),
+        (lambda: Clerk(desk=1, tool=[]), "tool"),
+        (lambda: graph.compile(checkpointer=None), "checkpointer"),
+        (lambda: FunctionTool(look_up, readonly=True), "readonly"),
+        (lambda: Permission(denyTools=[]), "denyTools"),
+        (lambda: AgentPool([], maxAgents=1), "maxAgents"),
+        (lambda: AnthropicModel("m", apiKey="k"), "apiKey"),
+        (lambda: ChatCompletionsModel(model_name="m"), "model_name"),
     ],
 )
-def test_an_unknown_keyword_is_named_with_its_class_and_the_choices(mistake, told):
-    with pytest.raises(UsageError, match=told) as caught:
+def test_an_unknown_keyword_is_refused_by_name(mistake, keyword):
+    with pytest.raises(TypeError, match=f"argument '{keyword}'"):
         mistake()
-    assert isinstance(caught.value, TypeError)
-
-
-def test_another_type_error_of_a_constructor_stays_as_it_is():
-    class Broken(Echo):
-        def __init__(self, **options):
-            len(options["size"])
-
-    with pytest.raises(TypeError, match="'int' has no len"):
-        Broken(size=1)
 
 
 def test_help_shows_the_real_signatures():

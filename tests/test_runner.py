@@ -16,7 +16,7 @@ from retinue import (
     UsageError,
 )
 from retinue.testing import FunctionModel, ScriptedModel, call
-from tests.parts import always, fails, llm, read, run
+from tests.support.parts import always, fails, llm, read, run
 
 
 async def test_one_stream_carries_the_whole_tree():

@@ -8,8 +8,8 @@ import pytest
 
 import retinue
 from retinue import FunctionAgent, LlmAgent, Runner, TeamAgent
-from tests.provider import Provider
 from tests.remote.harness import serve
+from tests.support.provider import Provider
 
 SOURCE = Path(__file__).parents[2] / "shared" / "sources" / "orchestration.txt"
 CODE = re.compile(r"(from \S+ import |def |if session|\w+ = (await )?[\w.]+\(|LlmAgent\()")

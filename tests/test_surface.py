@@ -48,7 +48,7 @@ def test_no_other_module_looks_public():
         for path in ROOT.glob("src/**/*.py")
         if re.search(rb"^__all__\b", path.read_bytes(), re.MULTILINE)
     ]
-    assert sorted(listing) == sorted(MODULES)
+    assert sorted(listing) == sorted([*MODULES, "retinue.kernel"])
 
 
 def code_for_users():

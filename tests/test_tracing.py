@@ -19,8 +19,8 @@ from retinue import (
     Tracing,
 )
 from retinue.testing import call
-from tests.parts import llm, run
-from tests.provider import Provider, error
+from tests.support.parts import llm, run
+from tests.support.provider import Provider, error
 
 
 class Spans:

@@ -24,8 +24,8 @@ from retinue import (
 )
 from retinue.models import prices, wrappers
 from retinue.testing import FunctionModel, ScriptedModel
-from tests.parts import fails, of_kind, run
-from tests.provider import Provider, Raw, Say, delta
+from tests.support.parts import fails, of_kind, run
+from tests.support.provider import Provider, Raw, Say, delta
 
 
 async def test_a_fallback_drops_the_partial_text_and_names_who_answered():

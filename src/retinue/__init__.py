@@ -18,43 +18,49 @@ from retinue.agents import (
     Window,
     handoff_graph,
 )
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import (
+from retinue.kernel import (
+    Actions,
     AgentError,
+    AgentRequest,
+    Allow,
+    Answer,
+    BaseAgent,
+    BaseFilter,
     ContextOverflow,
+    Decision,
     Denied,
+    Deny,
+    Event,
+    InvocationContext,
     LimitExceeded,
+    Limits,
+    Media,
+    Message,
+    Model,
     ModelError,
+    ModelRequest,
+    ModelResponse,
+    Pending,
     ReplayMismatch,
+    Reply,
     RetinueError,
+    Retry,
     RunCancelled,
     RunExists,
     SessionBusy,
     SessionError,
     SessionPaused,
+    State,
     StateError,
     StoreError,
-    ToolError,
-    UsageError,
-)
-from retinue.kernel.events import Event
-from retinue.kernel.filters import AgentRequest, BaseFilter, ToolRequest, register_filter
-from retinue.kernel.limits import Limits
-from retinue.kernel.media import Media
-from retinue.kernel.messages import (
-    Actions,
-    Message,
-    ModelRequest,
-    ModelResponse,
-    Reply,
     ToolCall,
+    ToolError,
+    ToolRequest,
     ToolSpec,
     Usage,
+    UsageError,
+    register_filter,
 )
-from retinue.kernel.model import Model
-from retinue.kernel.pending import Allow, Answer, Decision, Deny, Pending, Retry
-from retinue.kernel.state import State
 from retinue.models import AnthropicModel, ChatCompletionsModel, GeminiModel, OpenAIResponsesModel
 from retinue.models.wrappers import Fallback, Priced, Throttled
 from retinue.runner import Runner, RunResult, RunStream, Tracing

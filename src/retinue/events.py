@@ -1,6 +1,6 @@
 """What a run reports as it goes. Tell events apart by class, or by `kind`."""
 
-from retinue.kernel.events import (
+from retinue.kernel import (
     AgentEnd,
     AgentStart,
     BaseEvent,

@@ -19,7 +19,7 @@ from retinue import (
     handoff_graph,
 )
 from retinue.testing import call
-from tests.parts import always, llm, of_kind, read, results, run, started, writes
+from tests.support.parts import always, llm, of_kind, read, results, run, started, writes
 
 
 def graph(edges, nodes=None):

@@ -11,8 +11,8 @@ from retinue import (
     Window,
 )
 from retinue.testing import FunctionModel, ScriptedModel, call
-from tests.parts import always, fails, read, run
-from tests.provider import Provider
+from tests.support.parts import always, fails, read, run
+from tests.support.provider import Provider
 
 
 def look_up(city: str):

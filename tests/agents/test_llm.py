@@ -19,8 +19,8 @@ from retinue import (
     exit_loop,
 )
 from retinue.testing import call
-from tests.parts import always, fails, llm, of_kind, read, results, run
-from tests.provider import Provider, Say
+from tests.support.parts import always, fails, llm, of_kind, read, results, run
+from tests.support.provider import Provider, Say
 
 STATE = {"a": "x", "n": {"k": [1, None]}, "user:u": "y", "loop": "{a}", "my-key": "z"}
 

@@ -25,7 +25,7 @@ from retinue import (
     handoff_graph,
 )
 from retinue.testing import ScriptedModel, call
-from tests.parts import always, llm, run
+from tests.support.parts import always, llm, run
 
 writer = always("writer", "A draft")
 

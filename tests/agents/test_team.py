@@ -2,7 +2,7 @@ import asyncio
 
 from retinue import ChainAgent, FunctionAgent, LlmAgent, TeamAgent
 from retinue.testing import FunctionModel, ScriptedModel, call
-from tests.parts import fails, llm, read, results, run, started
+from tests.support.parts import fails, llm, read, results, run, started
 
 
 def team(name, *script, **options):

@@ -12,7 +12,7 @@ from retinue import (
     TransferAgent,
 )
 from retinue.testing import ScriptedModel, call
-from tests.parts import always, llm, of_kind, read, results, run, started, writes
+from tests.support.parts import always, llm, of_kind, read, results, run, started, writes
 
 
 def to(name):

@@ -16,7 +16,7 @@ from retinue import (
     exit_loop,
 )
 from retinue.testing import call
-from tests.parts import always, fails, llm, of_kind, read, run, started, writes
+from tests.support.parts import always, fails, llm, of_kind, read, run, started, writes
 
 EXIT = call("exit_loop")
 

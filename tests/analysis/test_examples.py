@@ -6,7 +6,7 @@ import pytest
 
 from retinue.testing.chaos_faults import KINDS
 from tests.analysis.command import retinue
-from tests.provider import Provider
+from tests.support.provider import Provider
 from tests.test_docs import try_the_first_tool
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

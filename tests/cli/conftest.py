@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from tests.cli.harness import AGENTS
-from tests.provider import Provider
+from tests.support.provider import Provider
 
 
 @pytest.fixture(autouse=True)

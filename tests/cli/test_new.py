@@ -13,7 +13,7 @@ import pytest
 
 from retinue.cli.new import TEMPLATE
 from tests.cli.harness import advised, fails, retinue, succeeds
-from tests.provider import call
+from tests.support.provider import call
 
 
 def contents(folder):

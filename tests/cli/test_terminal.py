@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cli.harness import Terminal, advised, succeeds
-from tests.provider import Raw, Say, delta
+from tests.support.provider import Raw, Say, delta
 
 pytest.importorskip("termios")
 

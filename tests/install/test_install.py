@@ -14,8 +14,8 @@ from tests.cli.harness import advised
 from tests.install.conftest import PATIENCE, ROOT, Install
 from tests.models.local_kit import make_model
 from tests.postgres import server as postgres
-from tests.provider import Provider, call
 from tests.remote import harness as remote
+from tests.support.provider import Provider, call
 from tests.temporal import servers as temporal
 
 pytestmark = pytest.mark.slow

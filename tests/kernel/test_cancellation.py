@@ -13,9 +13,9 @@ from retinue import (
     RunCancelled,
     Runner,
 )
-from retinue.kernel import threads
+from retinue.kernel.engine import threads
 from retinue.testing import call
-from tests.parts import llm, read, results, run, runner_of
+from tests.support.parts import llm, read, results, run, runner_of
 
 
 def no_task_is_left():

@@ -12,7 +12,7 @@ from retinue import (
     register_filter,
 )
 from retinue.testing import call
-from tests.parts import llm, read, results, run
+from tests.support.parts import llm, read, results, run
 
 
 class Trace(BaseFilter):

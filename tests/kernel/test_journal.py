@@ -14,12 +14,12 @@ from retinue import (
     ParallelAgent,
     Runner,
 )
-from retinue.kernel.journal import Journal
-from retinue.kernel.records import Requested
+from retinue.kernel.journal.journal import Journal
+from retinue.kernel.journal.records import Requested
 from retinue.sessions.codec import Codec
 from retinue.testing import FunctionModel, call
-from tests.parts import always, llm, writes
-from tests.provider import KEY, Provider
+from tests.support.parts import always, llm, writes
+from tests.support.provider import KEY, Provider
 
 
 async def export(runner, turns=1):

@@ -18,7 +18,7 @@ from retinue import (
     UsageError,
 )
 from retinue.testing import call
-from tests.parts import always, llm, run, runner_of, writes
+from tests.support.parts import always, llm, run, runner_of, writes
 
 
 def costly(text="Hm", calls=()):

@@ -2,7 +2,7 @@ import pytest
 
 from retinue import ChainAgent, FunctionTool, Media, Runner, UsageError
 from retinue.testing import call
-from tests.parts import always, llm, results, run
+from tests.support.parts import always, llm, results, run
 
 PNG, PDF = b"\x89PNG\r\n\x1a\n" + b"pixels" * 20, b"%PDF-1.7 " + b"pages" * 20
 

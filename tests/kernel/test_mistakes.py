@@ -17,7 +17,7 @@ from retinue import (
     Runner,
     UsageError,
 )
-from tests.parts import always, run
+from tests.support.parts import always, run
 
 writer = always("writer", "A draft")
 

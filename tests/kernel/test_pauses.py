@@ -27,7 +27,7 @@ from retinue import (
     ask_user,
 )
 from retinue.testing import call
-from tests.parts import fails, llm, of_kind, results, run, runner_of
+from tests.support.parts import fails, llm, of_kind, results, run, runner_of
 
 
 @pytest.fixture

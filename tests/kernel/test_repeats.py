@@ -17,7 +17,7 @@ from retinue import (
     ToolError,
 )
 from retinue.testing import call
-from tests.parts import fails, llm, results, run
+from tests.support.parts import fails, llm, results, run
 
 
 @pytest.mark.parametrize("hook", ["model", "tool"])

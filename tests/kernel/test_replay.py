@@ -19,7 +19,7 @@ from retinue import (
     SessionService,
 )
 from retinue.testing import call
-from tests.parts import always, fails, llm, run, runner_of
+from tests.support.parts import always, fails, llm, run, runner_of
 
 
 async def test_a_custom_agent_needs_only_the_verbs():

@@ -11,10 +11,10 @@ import msgspec
 import pytest
 
 from retinue import Answer, BaseFilter, FunctionAgent, LlmAgent, Message, Runner, ToolCall
-from retinue.kernel.history import Views, render
+from retinue.kernel.journal.history import Views, render
 from retinue.sessions import MemoryStore
 from retinue.testing import ScriptedModel
-from tests.parts import run
+from tests.support.parts import run
 
 
 async def test_a_branch_never_sees_a_context_variable_that_its_sibling_set():

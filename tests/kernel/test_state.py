@@ -18,7 +18,7 @@ from retinue import (
     Runner,
     StateError,
 )
-from tests.parts import llm, of_kind, read, run, runner_of, writes
+from tests.support.parts import llm, of_kind, read, run, runner_of, writes
 
 
 @dataclasses.dataclass

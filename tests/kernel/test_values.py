@@ -23,7 +23,7 @@ from retinue import (
     UsageError,
 )
 from retinue.testing import ScriptedModel, call
-from tests.parts import always, fails, llm, of_kind, results, run, runner_of, writes
+from tests.support.parts import always, fails, llm, of_kind, results, run, runner_of, writes
 
 
 class Order(BaseModel):

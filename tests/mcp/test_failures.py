@@ -13,7 +13,7 @@ from retinue import Answer, RetinueError, Retry, RunCancelled, Runner
 from retinue.testing import call
 from retinue.tools.mcp import McpServer
 from tests.mcp.harness import alive, until
-from tests.parts import llm, results, run
+from tests.support.parts import llm, results, run
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="processes are probed with signals")
 

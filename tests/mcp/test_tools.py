@@ -11,7 +11,7 @@ from retinue import Allow, BaseFilter, LlmAgent, Permission, RetinueError, Runne
 from retinue.testing import FunctionModel, ScriptedModel, call, run_multiagent
 from retinue.tools.mcp import McpServer
 from tests.mcp.harness import alive
-from tests.parts import llm, results, run
+from tests.support.parts import llm, results, run
 
 
 def offered(agent):

@@ -2,10 +2,9 @@
 
 from itertools import pairwise
 
-from retinue.kernel.media import Media
-from retinue.kernel.messages import Message, ModelRequest, ToolSpec
+from retinue.kernel import Media, Message, ModelRequest, ToolSpec
 from retinue.models.sse import EventParser
-from tests.provider import Provider
+from tests.support.provider import Provider
 
 HELLO = Message("user", "Hello")
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}

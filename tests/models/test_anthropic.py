@@ -7,13 +7,12 @@ from typing import Any
 import pytest
 from pydantic import BaseModel, Field
 
-from retinue.kernel.errors import ModelError
-from retinue.kernel.messages import Message, Usage
+from retinue.kernel import Message, ModelError, Usage
 from retinue.tools.schema import Schema
 from tests.models import harness
 from tests.models.harness import HELLO, WEATHER, Recorder, ask, turn
-from tests.protocols import AnthropicProvider, typed
-from tests.provider import Raw, Say, call, error
+from tests.support.protocols import AnthropicProvider, typed
+from tests.support.provider import Raw, Say, call, error
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 

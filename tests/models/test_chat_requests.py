@@ -2,11 +2,10 @@
 
 import pytest
 
-from retinue.kernel.errors import ModelError, UsageError
-from retinue.kernel.messages import Message, ToolCall
+from retinue.kernel import Message, ModelError, ToolCall, UsageError
 from retinue.models import ChatCompletionsModel
 from tests.models.harness import HELLO, IMAGE, PDF, SCHEMA, WEATHER, Recorder, ask
-from tests.provider import DONE, KEY, Provider, Raw, Say, delta, error
+from tests.support.provider import DONE, KEY, Provider, Raw, Say, delta, error
 
 pytestmark = pytest.mark.usefixtures("clean_environment")
 

@@ -3,8 +3,8 @@
 import pytest
 
 from retinue import LlmAgent, ModelError, RetinueError, Runner
-from retinue.kernel.messages import ToolCall
-from tests.provider import KEY, Provider, Raw, Say, call, delta, error
+from retinue.kernel import ToolCall
+from tests.support.provider import KEY, Provider, Raw, Say, call, delta, error
 
 pytestmark = pytest.mark.usefixtures("clean_environment", "no_backoff")
 

@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from retinue.kernel.errors import ModelError
-from retinue.kernel.messages import ToolCall, Usage
+from retinue.kernel import ModelError, ToolCall, Usage
 from tests.models.harness import Recorder, answer, parse, split
-from tests.provider import DONE, Raw, Say, call, delta, error, event
+from tests.support.provider import DONE, Raw, Say, call, delta, error, event
 
 pytestmark = pytest.mark.usefixtures("clean_environment")
 

@@ -12,14 +12,14 @@ from itertools import count
 import msgspec
 import pytest
 
-from retinue.kernel.messages import ModelRequest, ModelResponse
+from retinue.kernel import ModelRequest, ModelResponse
 from retinue.models import AnthropicModel, ChatCompletionsModel, GeminiModel, OpenAIResponsesModel
 from retinue.models.failure import Failure
 from retinue.models.sse import EventParser
 from tests.models.harness import parse, split, turn
 from tests.models.test_recorded import WIRE
-from tests.protocols import PROVIDERS
-from tests.provider import Say, call, event
+from tests.support.protocols import PROVIDERS
+from tests.support.provider import Say, call, event
 
 SECONDS = float(os.environ.get("RETINUE_FUZZ_SECONDS", 0))
 CLASSES = (ChatCompletionsModel, AnthropicModel, OpenAIResponsesModel, GeminiModel)

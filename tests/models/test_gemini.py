@@ -6,12 +6,11 @@ from functools import partial
 import pytest
 
 from retinue import LlmAgent, Runner
-from retinue.kernel.errors import ModelError
-from retinue.kernel.messages import Message, ModelResponse, Usage
+from retinue.kernel import Message, ModelError, ModelResponse, Usage
 from tests.models import harness
 from tests.models.harness import HELLO, IMAGE, SCHEMA, WEATHER, ask, turn
-from tests.protocols import GeminiProvider
-from tests.provider import Raw, Say, call, error, event
+from tests.support.protocols import GeminiProvider
+from tests.support.provider import Raw, Say, call, error, event
 
 answer = partial(harness.answer, server=GeminiProvider)
 CALLS = (call("weather", city="Oslo"), call("weather", city="Rome"))

@@ -11,11 +11,10 @@ from email.utils import formatdate
 
 import pytest
 
-from retinue.kernel.errors import ModelError, UsageError
-from retinue.kernel.messages import Message
+from retinue.kernel import Message, ModelError, UsageError
 from retinue.models import ChatCompletionsModel
 from tests.models.harness import Recorder, answer, ask
-from tests.provider import DONE, Provider, Raw, delta, error, event
+from tests.support.provider import DONE, Provider, Raw, delta, error, event
 
 pytestmark = pytest.mark.usefixtures("clean_environment", "no_backoff")
 
@@ -217,7 +216,7 @@ async def test_no_call_waits_for_a_connection():
 
 PROGRAM = """
 import asyncio, sys, threading, types
-from retinue.kernel.messages import Message, ModelRequest
+from retinue.kernel import Message, ModelRequest
 from retinue.models import resolve
 
 model = resolve("openai:test-model")

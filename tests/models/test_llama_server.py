@@ -7,11 +7,11 @@ import pytest
 from pydantic import BaseModel
 
 from retinue import ContextOverflow, LlmAgent, ModelError, Runner
-from retinue.kernel.messages import Message
+from retinue.kernel import Message
 from retinue.models import AnthropicModel, ChatCompletionsModel, OpenAIResponsesModel
 from retinue.models.local.job import Job
 from tests.models.harness import HELLO, IMAGE, ask
-from tests.provider import KEY
+from tests.support.provider import KEY
 
 pytestmark = pytest.mark.real_model
 

@@ -17,8 +17,8 @@ import pytest
 from retinue import LlmAgent, RetinueError, Runner, ToolCall
 from tests.models import sdk_types
 from tests.models.harness import IMAGE, PDF
-from tests.protocols import PROVIDERS
-from tests.provider import Say, call, error
+from tests.support.protocols import PROVIDERS
+from tests.support.provider import Say, call, error
 
 SEEDS = range(40 if os.environ.get("RETINUE_TEST_WHOLE") else 2)
 TEXTS = ["", " \n", "Yes.", "Two words ", "é\u2028🙂", '{"$ref": "#/a"}']

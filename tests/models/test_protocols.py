@@ -16,13 +16,12 @@ from retinue import (
     RetinueError,
     Runner,
 )
-from retinue.kernel.errors import UsageError
-from retinue.kernel.messages import Message, ToolCall
+from retinue.kernel import Message, ToolCall, UsageError
 from retinue.models.vendors import VENDORS
 from tests.models import sdk_types
 from tests.models.harness import HELLO, IMAGE, PDF, SCHEMA, WEATHER, Recorder, answer, ask, turn
-from tests.protocols import PROVIDERS, typed
-from tests.provider import KEY, Raw, Say, call, error, event
+from tests.support.protocols import PROVIDERS, typed
+from tests.support.provider import KEY, Raw, Say, call, error, event
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from retinue.kernel.errors import ModelError
-from retinue.kernel.messages import ToolCall, Usage
+from retinue.kernel import ModelError, ToolCall, Usage
 from tests.models import sdk_types
 from tests.models.harness import Recorder, answer, ask, parse, split, turn
-from tests.protocols import PROVIDERS
-from tests.provider import Raw
+from tests.support.protocols import PROVIDERS
+from tests.support.provider import Raw
 
 WIRE = Path(__file__).parents[3] / "shared" / "wire"
 EXPECTED = json.loads((WIRE / "expected.json").read_bytes()) if WIRE.exists() else {"absent": {}}

@@ -2,11 +2,11 @@
 
 import pytest
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 from retinue.models import ChatCompletionsModel, OpenAIResponsesModel, resolve
 from tests.models.harness import ask
-from tests.protocols import AnthropicProvider, GeminiProvider, ResponsesProvider
-from tests.provider import KEY, Provider
+from tests.support.protocols import AnthropicProvider, GeminiProvider, ResponsesProvider
+from tests.support.provider import KEY, Provider
 
 pytestmark = pytest.mark.usefixtures("clean_environment")
 

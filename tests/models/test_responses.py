@@ -5,12 +5,11 @@ from functools import partial
 
 import pytest
 
-from retinue.kernel.errors import ModelError
-from retinue.kernel.messages import ToolCall, Usage
+from retinue.kernel import ModelError, ToolCall, Usage
 from tests.models import harness
 from tests.models.harness import Recorder, ask, turn
-from tests.protocols import ResponsesProvider, typed
-from tests.provider import Raw, Say, call, error
+from tests.support.protocols import ResponsesProvider, typed
+from tests.support.provider import Raw, Say, call, error
 
 answer = partial(harness.answer, server=ResponsesProvider)
 CALL = {"type": "function_call", "id": "fc_1", "call_id": "c1", "name": "a", "arguments": "{}"}

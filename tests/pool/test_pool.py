@@ -17,7 +17,7 @@ from retinue import (
 )
 from retinue.pool import AgentPool, AgentTemplate, Permission
 from retinue.testing import FunctionModel, ScriptedModel, call
-from tests.provider import KEY, Provider
+from tests.support.provider import KEY, Provider
 
 PLAIN = AgentTemplate(id="plain", system_prompt="You argue {position?}.")
 

@@ -5,8 +5,8 @@ import pytest
 from retinue import AgentError, Allow, ChatCompletionsModel, FunctionTool, Throttled, UsageError
 from retinue.pool import AgentPool, AgentTemplate, Permission, Subagents, task_run
 from retinue.testing import FunctionModel, ScriptedModel, call
-from tests.parts import llm, results, run
-from tests.provider import Provider
+from tests.support.parts import llm, results, run
+from tests.support.provider import Provider
 
 WRITE = call("fs_write", path="out.txt", content="Written")
 

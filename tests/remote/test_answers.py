@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from retinue import Runner
-from tests.parts import of_kind, run
+from tests.support.parts import of_kind, run
 
 WAYS = ["", "/rest", "/polled", "/old"]
 

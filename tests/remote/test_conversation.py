@@ -10,7 +10,7 @@ from retinue import (
     TransferAgent,
 )
 from retinue.testing import ScriptedModel, call
-from tests.parts import always, llm, read, results, run
+from tests.support.parts import always, llm, read, results, run
 
 
 def contexts(server):

@@ -10,10 +10,10 @@ import pytest
 
 from retinue import AgentError, Answer, Retry, Runner, UsageError
 from retinue.agents.remote import RemoteA2aAgent, RemoteError
-from tests.parts import run
 from tests.remote.harness import serve
 from tests.remote.test_answers import WAYS, shown
 from tests.remote.test_pauses import decide, tasks
+from tests.support.parts import run
 
 KEY = "sk-0123456789abcdef"
 

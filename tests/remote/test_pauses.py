@@ -8,8 +8,8 @@ import pytest
 
 from retinue import AgentError, AgentTool, Answer, Deny, RunCancelled, Runner
 from retinue.testing import call
-from tests.parts import llm, results
 from tests.remote.test_answers import WAYS, shown
+from tests.support.parts import llm, results
 
 RESUME = """
 import asyncio, sys

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from retinue import SessionService
-from retinue.kernel.records import FORMAT
+from retinue.kernel.journal.records import FORMAT
 from retinue.testing import run_multiagent
 from tests.postgres.server import MISSING, Postgres, sql
 

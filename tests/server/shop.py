@@ -11,7 +11,7 @@ from retinue import (
     ModelResponse,
     ToolCall,
 )
-from retinue.kernel.events import ModelRetry, ReasoningDelta
+from retinue.kernel import ModelRetry, ReasoningDelta
 from retinue.testing import FunctionModel
 
 

@@ -11,9 +11,9 @@ import pytest
 from retinue import AgentError, Answer, ChainAgent, Deny, ParallelAgent, Retry, Runner, ToolCall
 from retinue.agents.remote import RemoteA2aAgent
 from retinue.server import create_app
-from tests.provider import Provider
 from tests.server.harness import PATIENCE, Command, Served, events, until
 from tests.server.shop import Shop
+from tests.support.provider import Provider
 
 ROOT = Path(__file__).parents[2]
 OLD_SDK = "a2a-sdk==0.3.26"

@@ -7,8 +7,8 @@ import httpx
 import pytest
 
 from tests.cli.harness import fails
-from tests.provider import Provider
 from tests.server.harness import Command, refused, send, until
+from tests.support.provider import Provider
 
 
 def write(folder, files):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from retinue import FunctionAgent, Message, Runner, ToolCall, Usage
-from retinue.kernel.records import Done, Requested, RunStart, RunStop, Seed, Write
+from retinue.kernel.journal.records import Done, Requested, RunStart, RunStop, Seed, Write
 from retinue.sessions.codec import Codec
 
 TEXTS = ["", "@", "@0", "@@1", "set", "role", "ação 🙂\n\0\x1e\x1f", "x" * 23, "x" * 24, "@" * 30]

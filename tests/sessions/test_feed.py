@@ -24,7 +24,7 @@ from retinue import (
     UsageError,
 )
 from retinue.testing import call
-from tests.parts import always, fails, llm
+from tests.support.parts import always, fails, llm
 
 
 class Speller(Model):

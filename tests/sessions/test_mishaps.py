@@ -21,9 +21,9 @@ from retinue.sessions import MemoryStore
 from retinue.sessions.holds import CACHED
 from retinue.sessions.sqlite import SqliteStore
 from retinue.testing import call
-from tests.parts import llm
 from tests.sessions.agents import Gate, counter
 from tests.sessions.test_feed import told
+from tests.support.parts import llm
 
 
 def endings(events):

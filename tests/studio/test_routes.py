@@ -11,9 +11,9 @@ import pytest
 from retinue import ChainAgent, FunctionAgent, LlmAgent, ModelError, ParallelAgent
 from retinue.server import create_app
 from retinue.testing import FunctionModel, ScriptedModel, call
-from tests.provider import Provider
 from tests.server.harness import Command, Served
 from tests.studio.parts import run_pytest
+from tests.support.provider import Provider
 
 ROOT = Path(__file__).parents[2]
 STATIC = ROOT / "src/retinue/server/studio/static"

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from retinue import BaseAgent, Limits, RetinueError, Runner, RunResult, RunStream, Session
-from retinue.kernel.journal import Journal
-from retinue.kernel.records import Requested
+from retinue.kernel.journal.journal import Journal
+from retinue.kernel.journal.records import Requested
 from retinue.sessions import Store
 from retinue.sessions.codec import Codec
 from tests.systems import people

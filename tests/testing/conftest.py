@@ -7,7 +7,7 @@ import pytest
 
 from retinue.cli import output
 from retinue.cli.app import app
-from tests.provider import Provider
+from tests.support.provider import Provider
 
 
 class Ran(NamedTuple):

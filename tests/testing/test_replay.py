@@ -25,7 +25,7 @@ from retinue.pool import AgentPool, AgentTemplate
 from retinue.sessions import MemoryStore
 from retinue.testing import FunctionModel, ScriptedModel, call, run_multiagent
 from retinue.testing.system import SystemTest
-from tests.provider import error
+from tests.support.provider import error
 
 FILE = "run.jsonl"
 pytestmark = pytest.mark.usefixtures("folder")

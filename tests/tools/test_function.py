@@ -23,7 +23,7 @@ from retinue import (
     Workspace,
 )
 from retinue.testing import call
-from tests.parts import llm, read, results, run, writes
+from tests.support.parts import llm, read, results, run, writes
 
 
 class Guest(pydantic.BaseModel):

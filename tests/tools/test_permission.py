@@ -18,7 +18,7 @@ from retinue import (
     handoff_graph,
 )
 from retinue.testing import ScriptedModel, call
-from tests.parts import llm, of_kind, results, run
+from tests.support.parts import llm, of_kind, results, run
 
 LOOK = FunctionTool(lambda: "Seen", name="look", read_only=True)
 BURN = FunctionTool(lambda: "Burnt", name="burn")

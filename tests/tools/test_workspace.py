@@ -7,7 +7,7 @@ import pytest
 from retinue import UsageError
 from retinue.testing import call
 from retinue.tools.workspace import Workspace
-from tests.parts import llm, of_kind, run
+from tests.support.parts import llm, of_kind, run
 
 
 async def use(workspace, tool, /, **arguments):

@@ -11,7 +11,7 @@ import pytest
 from retinue import ParallelAgent
 from retinue.testing import call
 from retinue.tools.workspace import Workspace
-from tests.parts import llm, run
+from tests.support.parts import llm, run
 from tests.tools.test_workspace import use
 
 

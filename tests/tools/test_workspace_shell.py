@@ -12,7 +12,7 @@ import pytest
 from retinue import Allow, Deny, FunctionTool, Permission, Runner
 from retinue.testing import call, run_multiagent
 from retinue.tools.workspace import Workspace
-from tests.parts import llm, results
+from tests.support.parts import llm, results
 from tests.tools.test_workspace_files import under
 
 pytestmark = pytest.mark.usefixtures("system_programs")

@@ -12,8 +12,7 @@ from retinue.agents.remote import RemoteA2aAgent
 from retinue.agents.remote.address import RemoteError
 from retinue.agents.team import TeamAgent
 from retinue.agents.transfer import TransferAgent
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.context import InvocationContext
+from retinue.kernel import BaseAgent, InvocationContext
 
 __all__ = [
     "END",

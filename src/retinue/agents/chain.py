@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from typing import Unpack
 
 from retinue.agents.workflow import Workflow
-from retinue.kernel.agent import AgentOptions, BaseAgent
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.messages import Reply
+from retinue.kernel import AgentOptions, BaseAgent, InvocationContext, Reply
 
 
 class ChainAgent(Workflow):

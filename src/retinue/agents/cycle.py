@@ -8,11 +8,7 @@ from itertools import count
 from typing import Any, Unpack
 
 from retinue.agents.workflow import Workflow
-from retinue.kernel.agent import AgentOptions, BaseAgent
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import UsageError
-from retinue.kernel.events import CycleEnd
-from retinue.kernel.messages import Reply
+from retinue.kernel import AgentOptions, BaseAgent, CycleEnd, InvocationContext, Reply, UsageError
 
 
 class CycleAgent(Workflow):

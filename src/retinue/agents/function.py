@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
-from retinue.kernel.agent import AgentOptions, BaseAgent
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import UsageError
-from retinue.kernel.threads import invoke
+from retinue.kernel import AgentOptions, BaseAgent, InvocationContext, UsageError, invoke
 
 
 class FunctionAgent(BaseAgent):

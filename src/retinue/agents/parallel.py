@@ -6,12 +6,15 @@ from collections.abc import Iterable
 from typing import Literal, Unpack
 
 from retinue.agents.workflow import Workflow
-from retinue.kernel.agent import AgentOptions, BaseAgent
-from retinue.kernel.branches import check_options
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import UsageError
-from retinue.kernel.messages import Reply
-from retinue.kernel.scope import Reducers
+from retinue.kernel import (
+    AgentOptions,
+    BaseAgent,
+    InvocationContext,
+    Reducers,
+    Reply,
+    UsageError,
+    check_options,
+)
 
 
 class ParallelAgent(Workflow):

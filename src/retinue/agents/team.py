@@ -10,12 +10,18 @@ from retinue.agents.llm import LlmAgent, prompts
 from retinue.agents.llm.agent import Instruction, Tools, as_tools
 from retinue.agents.llm.builtins import roster
 from retinue.agents.llm.history import History
-from retinue.kernel.agent import AgentOptions, BaseAgent, agents_in
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import UsageError, choices
-from retinue.kernel.messages import ToolSpec
-from retinue.kernel.model import ModelChoice
-from retinue.kernel.tool import BadCall, BaseTool
+from retinue.kernel import (
+    AgentOptions,
+    BadCall,
+    BaseAgent,
+    BaseTool,
+    InvocationContext,
+    ModelChoice,
+    ToolSpec,
+    UsageError,
+    agents_in,
+    choices,
+)
 from retinue.tools.agent import required, texts
 from retinue.tools.permission import Permission
 
@@ -64,7 +70,7 @@ class TeamAgent(LlmAgent):
 
 
 class DelegateTool(BaseTool):
-    reentrant = steers = True
+    reentrant = is_control_flow = True
 
     def __init__(self, members: tuple[BaseAgent, ...]) -> None:
         super().__init__("delegate_to_member")
@@ -77,7 +83,7 @@ class DelegateTool(BaseTool):
         name, task = {"type": "string", "enum": list(self.members)}, {"type": "string"}
         return ToolSpec(self.name, prompts.TEAM_TOOL, required(member_name=name, task=task))
 
-    def _only_reads(self, arguments: dict[str, Any]) -> bool:
+    def only_reads(self, arguments: dict[str, Any]) -> bool:
         member = self.members.get(str(arguments.get("member_name")))
         return member is None or member.read_only
 

@@ -10,11 +10,21 @@ from retinue.agents.llm.agent import transfer_targets
 from retinue.agents.llm.builtins import TransferTool, roster
 from retinue.agents.llm.loop import FORGIVEN, gave_up
 from retinue.agents.llm.toolbox import Toolbox
-from retinue.kernel.agent import AgentOptions, BaseAgent, agents_in, system
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import UsageError
-from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
-from retinue.kernel.model import ModelChoice, check_model, model_step
+from retinue.kernel import (
+    AgentOptions,
+    BaseAgent,
+    InvocationContext,
+    Message,
+    ModelChoice,
+    ModelRequest,
+    ModelResponse,
+    Reply,
+    UsageError,
+    agents_in,
+    check_model,
+    model_step,
+    system,
+)
 
 
 class TransferAgent(BaseAgent):

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Unpack
 
-from retinue.kernel.agent import AgentOptions, BaseAgent
-from retinue.kernel.errors import UsageError, choices
+from retinue.kernel import AgentOptions, BaseAgent, UsageError, choices
 
 
 class Workflow(BaseAgent):

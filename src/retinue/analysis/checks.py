@@ -10,9 +10,7 @@ from retinue.agents.graph.shape import START
 from retinue.analysis.finding import Finding
 from retinue.analysis.keys import read_keys, shared_keys
 from retinue.analysis.outline import DELEGATIONS, Part, outline, reach
-from retinue.kernel.agent import BaseAgent, agents_in
-from retinue.kernel.errors import UsageError
-from retinue.kernel.rules import check_rules
+from retinue.kernel import BaseAgent, UsageError, agents_in, check_rules
 from retinue.tools.control import exit_loop
 
 

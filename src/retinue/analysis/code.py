@@ -17,7 +17,7 @@ from itertools import islice, pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from retinue.kernel.agent import BaseAgent
+from retinue.kernel import BaseAgent
 
 STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 MAX_OBJECTS = 2000  # Followed from the code of one agent.

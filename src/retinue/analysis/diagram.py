@@ -9,8 +9,7 @@ from retinue.agents import CycleAgent
 from retinue.agents.graph.shape import END, START
 from retinue.analysis.messages import inert
 from retinue.analysis.outline import Link, Part, outline, reach
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.messages import Value
+from retinue.kernel import BaseAgent, Value
 
 # The edges that code always takes are solid. Those that a model or a router chooses are dashed.
 FIXED = ("step", "branch", "edge", "calls")

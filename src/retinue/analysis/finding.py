@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from retinue.kernel.messages import Value
+from retinue.kernel import Value
 
 
 class Finding(Value, frozen=True):

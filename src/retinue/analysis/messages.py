@@ -10,10 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from retinue.analysis.runs import name_in
-from retinue.kernel.data import as_text
-from retinue.kernel.messages import Message, Reply, ToolCall, Value
-from retinue.kernel.records import Done, key_order
-from retinue.kernel.turn import Turn
+from retinue.kernel import Done, Message, Reply, RunLog, ToolCall, Value, as_text, key_order
 
 _TARGET = ("to", "agent", "target", "name")
 _TEXT = ("message", "task", "query", "input", "prompt", "request")
@@ -65,7 +62,7 @@ def delegation(tool: str, arguments: Mapping[str, Any]) -> tuple[str, str] | Non
     return None
 
 
-def messages_in(turn: Turn, known: Collection[str] | None = None) -> list[AgentMessage]:
+def messages_in(turn: RunLog, known: Collection[str] | None = None) -> list[AgentMessage]:
     """The messages of one run in declared order, which timing does not change.
 
     The first is the user's. With the `known` names, a handoff that led nowhere counts as unknown.
@@ -74,7 +71,7 @@ def messages_in(turn: Turn, known: Collection[str] | None = None) -> list[AgentM
     return [message for _, message in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _calls(turn: Turn, known: Collection[str] | None) -> Iterator[Placed]:
+def _calls(turn: RunLog, known: Collection[str] | None) -> Iterator[Placed]:
     # A transfer is made as its agent ends, so it sorts after all that the agent did.
     order: list[tuple[list[float], str]] = [([*key_order(key)], key) for key in turn.called]
     order += [([*key_order(key), math.inf], key) for key in turn.transfers]
@@ -96,7 +93,7 @@ def _calls(turn: Turn, known: Collection[str] | None) -> Iterator[Placed]:
             yield place, AgentMessage(last.source, last.target, topic, None, True, "transfer")
 
 
-def _refusals(turn: Turn) -> Iterator[Placed]:
+def _refusals(turn: RunLog) -> Iterator[Placed]:
     calls, failures = tool_calls(turn), set()
     for key, done in turn.done.items():
         place, sender = [*key_order(key), math.inf], _owner(turn, key)
@@ -136,7 +133,7 @@ def _refused(text: str) -> str | None:
     return ast.literal_eval(match[1]) if match else None
 
 
-def tool_calls(turn: Turn) -> dict[str, ToolCall]:
+def tool_calls(turn: RunLog) -> dict[str, ToolCall]:
     """The tool calls that were asked for in a run, by id."""
     said = (e for done in turn.done.values() for e in done.effects if isinstance(e, Message))
     return {call.id: call for message in said for call in message.tool_calls}
@@ -149,14 +146,14 @@ def last_said(done: Done) -> Message | None:
     return next((e for e in reversed(done.effects) if isinstance(e, Message)), None)
 
 
-def _owner(turn: Turn, key: str) -> str:
+def _owner(turn: RunLog, key: str) -> str:
     while key := key.rpartition(".")[0]:
         if key in turn.called:
             return turn.called[key].name
     return "user"
 
 
-def topic_of(turn: Turn, key: str) -> str:
+def topic_of(turn: RunLog, key: str) -> str:
     """The message that the conversation at `key` answers."""
     while key:
         if key in turn.called and (message := turn.called[key].message) is not None:
@@ -171,7 +168,7 @@ def _reply(done: Done | None) -> str | None:
     return done.result.text if isinstance(done.result, Reply) else str(done.result.get("text", ""))
 
 
-def repeats(turn: Turn) -> list[str]:
+def repeats(turn: RunLog) -> list[str]:
     """A sentence on each tool that an agent called again, with the same arguments and result."""
     callers = {key.rpartition(".")[0] for key in turn.called}  # These show as messages.
     counts = Counter(

@@ -21,8 +21,7 @@ from retinue.agents.graph import handoffs
 from retinue.agents.graph.agent import FunctionNode, GraphAgent
 from retinue.agents.graph.shape import END, START
 from retinue.analysis.code import Code, is_users, read_code
-from retinue.kernel.agent import BaseAgent, agents_in, system
-from retinue.kernel.tool import BaseTool
+from retinue.kernel import BaseAgent, BaseTool, agents_in, system
 from retinue.tools.control import Handoff
 from retinue.tools.function import FunctionTool
 from retinue.tools.toolset import Toolset

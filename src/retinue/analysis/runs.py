@@ -9,13 +9,23 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel.data import digest
-from retinue.kernel.errors import SessionError, StoreError, choices
-from retinue.kernel.journal import Journal
-from retinue.kernel.messages import Message, ModelRequest, Value
-from retinue.kernel.records import Done, Record, Requested, Write, key_order
-from retinue.kernel.scope import visible
-from retinue.kernel.turn import Turn
+from retinue.kernel import (
+    Done,
+    Journal,
+    Message,
+    ModelRequest,
+    Record,
+    Requested,
+    RunLog,
+    SessionError,
+    StoreError,
+    Value,
+    Write,
+    choices,
+    digest,
+    key_order,
+    visible,
+)
 from retinue.sessions import export
 from retinue.sessions.codec import Codec
 
@@ -59,7 +69,7 @@ def diff(
 def steps(records: Iterable[Record], run_id: str | None = None) -> list[Step]:
     """What a journal's runs did, or the one run `run_id`."""
     journal = Journal()
-    runs: dict[str, tuple[Turn, dict[str, Any], dict[str, ModelRequest]]] = {}
+    runs: dict[str, tuple[RunLog, dict[str, Any], dict[str, ModelRequest]]] = {}
     for record in records:
         journal.add(record)
         if (turn := journal.turn) is None:
@@ -92,7 +102,7 @@ def _content(step: Step) -> tuple[object, ...]:
 
 
 def _run(
-    number: int, turn: Turn, state: dict[str, Any], requests: dict[str, ModelRequest]
+    number: int, turn: RunLog, state: dict[str, Any], requests: dict[str, ModelRequest]
 ) -> Iterator[Step]:
     media = [digest(msgspec.to_builtins(item)) for item in turn.start.media]
     start = _some(message=turn.start.message, state=state, media=media)
@@ -129,7 +139,7 @@ def _ending(done: Done) -> str:
     return f"{name} replies" if verb == "call" else f"the {verb} {name} ends"
 
 
-def _path(turn: Turn, key: str) -> tuple[str, ...]:
+def _path(turn: RunLog, key: str) -> tuple[str, ...]:
     numbers = key.split(".")
     above = (".".join(numbers[: end + 1]) for end in range(len(numbers)))
     return tuple(turn.called[place].name for place in above if place in turn.called)

@@ -7,7 +7,7 @@ from retinue.cli.driver import Driver
 from retinue.cli.errors import Interrupted, report, reporting
 from retinue.cli.launch import Launch
 from retinue.cli.pauses import read_line
-from retinue.kernel.errors import AgentError, LimitExceeded
+from retinue.kernel import AgentError, LimitExceeded
 
 
 def chat(

@@ -11,7 +11,7 @@ from retinue.cli import files, options, output
 from retinue.cli.errors import FAILED, reporting
 from retinue.cli.loading import load_agent, offline
 from retinue.cli.text import command, count, safe
-from retinue.kernel.agent import BaseAgent
+from retinue.kernel import BaseAgent
 
 
 def check(

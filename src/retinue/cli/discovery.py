@@ -9,8 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from retinue.cli.loading import import_source, load_agent, offline
-from retinue.kernel.agent import BaseAgent, system
-from retinue.kernel.errors import UsageError
+from retinue.kernel import BaseAgent, UsageError, system
 
 SKIPPED = ("_", ".", "test_", "conftest.", "setup.")
 Found = tuple[BaseAgent, str]  # An agent, and how the command line would name it.

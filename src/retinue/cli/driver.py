@@ -17,9 +17,7 @@ from retinue.cli import output, pauses
 from retinue.cli.errors import PAUSED, Interrupted
 from retinue.cli.launch import Launch
 from retinue.cli.views import JsonView, View
-from retinue.kernel.errors import LimitExceeded, RetinueError, SessionPaused
-from retinue.kernel.pending import Decision
-from retinue.kernel.run import Run
+from retinue.kernel import Decision, LimitExceeded, RetinueError, RunContext, SessionPaused
 from retinue.runner import RunResult, RunStream
 from retinue.sessions.service import new_id
 
@@ -150,7 +148,7 @@ class _Notes(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # What a run logs as it publishes an event is shown as that event.
-        if record.funcName == Run.publish.__name__:
+        if record.funcName == RunContext.publish.__name__:
             return
         if threading.get_ident() == self._thread:  # Put off, it might come after the run's end.
             self._view.note(record.getMessage())

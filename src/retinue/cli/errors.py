@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 
 from retinue.cli import output
-from retinue.kernel.errors import AgentError, RetinueError, UsageError
+from retinue.kernel import AgentError, RetinueError, UsageError
 
 FAILED = 1
 BAD_USAGE = 2

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from retinue._util import text as decoding
+from retinue._util.text import MIB
 from retinue.cli.output import cannot_write
-from retinue.kernel import decoding
-from retinue.kernel.decoding import MIB
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 
 if TYPE_CHECKING:
     from dotenv.parser import Binding

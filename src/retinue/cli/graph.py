@@ -9,7 +9,7 @@ from typer import Option
 from retinue.cli import files, options, output
 from retinue.cli.errors import reporting
 from retinue.cli.loading import load_agent, offline
-from retinue.kernel.errors import UsageError, choices
+from retinue.kernel import UsageError, choices
 
 FORMATS = ("tree", "mermaid", "dot")
 

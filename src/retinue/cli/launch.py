@@ -11,7 +11,7 @@ from retinue.cli import files
 from retinue.cli.loading import load_agent
 from retinue.cli.options import parse_limits
 from retinue.cli.text import command
-from retinue.kernel.limits import Limits
+from retinue.kernel import Limits
 from retinue.runner import Runner
 
 

@@ -18,7 +18,7 @@ from retinue.cli import output
 from retinue.cli.text import count, safe
 from retinue.cli.tree import Row, Tree, duration
 from retinue.cli.views import View
-from retinue.kernel.events import AgentEnd, Event
+from retinue.kernel import AgentEnd, Event
 from retinue.runner import RunResult
 
 # Seconds between frames. A local model shares the cores, so an idle tree is seldom drawn.

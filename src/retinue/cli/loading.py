@@ -14,10 +14,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from retinue._util.text import decode, split_mark
 from retinue.cli.errors import origin
-from retinue.kernel.agent import BaseAgent, system
-from retinue.kernel.decoding import decode, split_mark
-from retinue.kernel.errors import RetinueError, UsageError, choices
+from retinue.kernel import BaseAgent, RetinueError, UsageError, choices, system
 
 FORMS = "Give AGENT as file.py, file.py:name, module:name, or a folder that holds agent.py."
 BADLY_SAVED = (
@@ -50,14 +49,13 @@ def load_agent(spec: str) -> BaseAgent:
 @contextmanager
 def offline(spec: str) -> Iterator[None]:
     """While `spec` is imported, a run that it starts reaches no live model or remote agent."""
-    from retinue.kernel.filters import Hooks
-    from retinue.kernel.run import Run, observers
+    from retinue.kernel import Hooks, RunContext, observers
     from retinue.testing.recording import Recording
     from retinue.testing.replay import Replay
 
     replay = Replay(Recording(), live=False, live_tools=True)
 
-    def guard(run: Run) -> None:
+    def guard(run: RunContext) -> None:
         run.hooks = Hooks(*(a + b for a, b in zip(Hooks.of([replay]), run.hooks, strict=True)))
 
     observers.append(guard)

@@ -15,11 +15,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from retinue.cli import options, output, pauses
 from retinue.cli.errors import reporting
 from retinue.cli.launch import Launch
-from retinue.kernel.data import plain
-from retinue.kernel.errors import RetinueError, SessionPaused
-from retinue.kernel.events import Warned
-from retinue.kernel.pending import Pending
-from retinue.kernel.tool import identifier
+from retinue.kernel import Pending, RetinueError, SessionPaused, Warned, identifier, to_jsonable
 from retinue.sessions.service import new_id
 from retinue.tools.mcp.endpoint import require_sdk
 
@@ -89,7 +85,7 @@ class Service:
             return _result("failed", str(error), session_id)
         if result.status == "paused":
             return self._paused(session_id, result.pending)
-        answer = _result("ok", result.text, session_id, output=plain(result.output))
+        answer = _result("ok", result.text, session_id, output=to_jsonable(result.output))
         # Such as that the reply was cut short. Standard error does not reach the client's model.
         warnings = [f"warning: {e.text}" for e in result.events if isinstance(e, Warned)]
         answer.content[1:1] = [answer.content[0].model_copy(update={"text": w}) for w in warnings]
@@ -125,8 +121,9 @@ def _result(status: str, text: str, session_id: str = "", **more: Any) -> types.
     # Many clients show their model the text alone, so the session is named there too.
     texts = [text, f"session_id: {session_id}"] if session_id else [text]
     return types.CallToolResult(
-        content=[types.TextContent(type="text", text=plain(text)) for text in texts],
-        structured_content=plain({"status": status, "session_id": session_id, "text": text}) | more,
+        content=[types.TextContent(type="text", text=to_jsonable(text)) for text in texts],
+        structured_content=to_jsonable({"status": status, "session_id": session_id, "text": text})
+        | more,
         is_error=status != "ok",
     )
 

@@ -14,9 +14,7 @@ from typer import Option
 
 from retinue.cli import files, loading, options, output
 from retinue.cli.errors import reporting
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.errors import UsageError, choices
-from retinue.kernel.pending import Allow, Decision, Pending
+from retinue.kernel import Allow, BaseAgent, Decision, Pending, UsageError, choices
 
 if TYPE_CHECKING:
     from retinue.testing import system

@@ -13,7 +13,7 @@ from typer import Argument
 from retinue.cli import options, output
 from retinue.cli.errors import reporting
 from retinue.cli.text import safe
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 
 # Each file there ends in .in, so that git, pytest and the linters do not take it for our own.
 TEMPLATE = Path(__file__).with_name("template")

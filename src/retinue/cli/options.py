@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from retinue.kernel.errors import UsageError, choices
-from retinue.kernel.limits import NAMES, Limits
+from retinue.kernel import NAMES, Limits, UsageError, choices
 from retinue.sessions.service import REMOTE
 
 Agent = Annotated[str, Argument(metavar="AGENT", help="file.py[:name] or module[:name].")]

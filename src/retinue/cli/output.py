@@ -12,7 +12,7 @@ from typing import Any, TextIO
 import msgspec
 
 from retinue.cli.text import safe
-from retinue.kernel.errors import RetinueError
+from retinue.kernel import RetinueError
 
 stdout: TextIO = sys.stdout
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from retinue.cli import output
 from retinue.cli.text import glimpse, label, literal
-from retinue.kernel.pending import Allow, Answer, Decision, Deny, Pending, Retry
+from retinue.kernel import Allow, Answer, Decision, Deny, Pending, Retry
 
 # For each kind of pending item: what a person may want, and the flag that says so.
 CHOICES = {

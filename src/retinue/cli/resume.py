@@ -12,8 +12,7 @@ from retinue.cli import options, output
 from retinue.cli.driver import Driver
 from retinue.cli.errors import reporting
 from retinue.cli.launch import Launch
-from retinue.kernel.errors import UsageError
-from retinue.kernel.pending import Allow, Answer, Decision, Deny, Retry
+from retinue.kernel import Allow, Answer, Decision, Deny, Retry, UsageError
 
 Many = list[str] | None
 

@@ -11,7 +11,7 @@ from retinue.cli import files, options, output
 from retinue.cli.driver import Driver
 from retinue.cli.errors import reporting
 from retinue.cli.launch import Launch
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 
 
 def run(

@@ -15,7 +15,7 @@ from retinue.cli import files, options, output, worker
 from retinue.cli.discovery import discover, watched
 from retinue.cli.errors import INTERRUPTED, reporting
 from retinue.cli.text import glimpse
-from retinue.kernel.errors import RetinueError, UsageError
+from retinue.kernel import RetinueError, UsageError
 from retinue.sessions.service import new_id
 
 if TYPE_CHECKING:

@@ -16,8 +16,7 @@ from typer import Argument, Option, Typer
 from retinue.cli import files, options, output, pauses
 from retinue.cli.errors import reporting
 from retinue.cli.text import count, glimpse, label, literal, safe, signature
-from retinue.kernel.errors import SessionError, UsageError
-from retinue.kernel.messages import Message
+from retinue.kernel import Message, SessionError, UsageError
 from retinue.sessions import Header, Session, SessionService
 
 T = TypeVar("T")

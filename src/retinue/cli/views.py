@@ -9,9 +9,7 @@ from typing import Any
 import msgspec
 
 from retinue.cli import output
-from retinue.kernel.data import plain
-from retinue.kernel.events import Event, ModelRetry, Progress, Warned
-from retinue.kernel.messages import Usage
+from retinue.kernel import Event, ModelRetry, Progress, Usage, Warned, to_jsonable
 from retinue.runner import RunResult
 
 
@@ -57,7 +55,7 @@ class JsonView(View):
                 "kind": "result",
                 "status": result.status,
                 "text": result.text,
-                "output": plain(result.output, lenient=True),
+                "output": to_jsonable(result.output, lenient=True),
                 "agent": result.agent,
                 "state": result.state,
                 "pending": result.pending,

@@ -18,7 +18,7 @@ from retinue.runner import Runner
 from retinue.sessions import SessionService
 
 if TYPE_CHECKING:
-    from retinue.kernel.agent import BaseAgent
+    from retinue.kernel import BaseAgent
     from retinue.temporal import TemporalRunner, Worker
 
 SIGNALS = signal.SIGTERM, signal.SIGINT

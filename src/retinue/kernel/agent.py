@@ -6,16 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from retinue.kernel.data import clean
-from retinue.kernel.errors import UsageError
 from retinue.kernel.filters import BaseFilter, Hooks, collect
-from retinue.kernel.keywords import Explained
-from retinue.kernel.messages import Reply
+from retinue.kernel.types.errors import UsageError
+from retinue.kernel.types.jsonable import fix_surrogates
+from retinue.kernel.types.messages import Reply
 
 if TYPE_CHECKING:
     from retinue.kernel.context import InvocationContext
-    from retinue.kernel.model import ModelChoice
-    from retinue.kernel.tool import BaseTool
+    from retinue.kernel.engine.model import ModelChoice
+    from retinue.kernel.engine.tool import BaseTool
 
 MAX_NAME = 128
 
@@ -29,7 +28,7 @@ class AgentOptions(TypedDict, total=False):
     filters_name: Iterable[str] | None
 
 
-class BaseAgent(Explained, ABC):
+class BaseAgent(ABC):
     """A definition, with no parent link and no run data: it may serve many runs at once.
 
     Subclass it and write `run`. Set `catches_escalation` if it is a loop that an escalation ends.
@@ -63,7 +62,7 @@ class BaseAgent(Explained, ABC):
         self.identity: object = object()  # Its variants share this, and so may share its name.
         self.description = description
         self.sub_agents = agents_in(sub_agents, f"sub_agents of {name!r}")
-        self.output_key = output_key and clean(output_key)
+        self.output_key = output_key and fix_surrogates(output_key)
         self.filters = collect(filters, filters_name)
         self.hooks = Hooks.of(self.filters)
         if name in system(self.sub_agents):
@@ -85,7 +84,7 @@ class BaseAgent(Explained, ABC):
         """Whether it is known to have no effects, so that delegations to it may run at once."""
         return False
 
-    def _parse_output(self, data: Any) -> Any:
+    def parse_output(self, data: Any) -> Any:
         """The instance of `output_schema` whose JSON form is `data`."""
         return data
 

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, Literal, TypeVarTuple
+from collections.abc import Callable, Collection, Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVarTuple
 
 from msgspec import Struct
 
-from retinue.kernel import branches, calls, steps
-from retinue.kernel.data import clean, digest
-from retinue.kernel.events import Event, TextDelta
-from retinue.kernel.messages import Actions, Message, Reply
-from retinue.kernel.state import State
+from retinue.kernel.engine import calls, steps
+from retinue.kernel.engine import parallel as branches
+from retinue.kernel.engine.state import State
+from retinue.kernel.types.errors import RetinueError
+from retinue.kernel.types.events import Event, TextDelta
+from retinue.kernel.types.jsonable import digest, fix_surrogates
+from retinue.kernel.types.media import Media
+from retinue.kernel.types.messages import Actions, Message, ModelResponse, Reply, ToolCall
 
 if TYPE_CHECKING:
     from retinue.kernel.agent import BaseAgent
-    from retinue.kernel.frame import Frame
-    from retinue.kernel.scope import Reducers
+    from retinue.kernel.engine.frame import Frame
+    from retinue.kernel.journal.state import Reducers
 
 Args = TypeVarTuple("Args")
 
@@ -68,10 +71,47 @@ class InvocationContext(Struct, eq=False):
         """Pause the run until a person gives an `Answer`. If they `Deny`, raise `Denied`."""
         return await steps.ask(self._frame, question)
 
+    async def generate(
+        self,
+        request: Any,
+        *,
+        model: Any = None,
+        private: bool = False,
+        check: Any = None,
+        allow_cutoff: bool = False,
+    ) -> ModelResponse:
+        """Ask a model. `request` is a `ModelRequest`, or an async function that makes one."""
+        from retinue.kernel.engine.model import model_step
+
+        async def build(ctx: InvocationContext) -> Any:
+            return await request(ctx) if callable(request) else request
+
+        return await model_step(self, build, model=model, private=private, check=check)
+
+    async def call_tool(self, tool: Any, call: ToolCall, *, targets: Collection[str] = ()) -> Any:
+        """Answer a model's `call` with `tool`."""
+        from retinue.kernel.engine.tool import tool_step
+
+        return await tool_step(self, tool, call, targets=targets)
+
+    def abort(self, error: RetinueError) -> NoReturn:
+        """End the whole run with `error`, past every `except` clause."""
+        raise self._frame.run.halt(error)
+
+    @property
+    def key(self) -> str:
+        """This context's position in the call tree, such as "0.2.1"."""
+        return self._frame.key
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        """What is attached to `message`."""
+        return self._frame.message.media
+
     def say(self, message: Message | str) -> None:
         """Add to the conversation. Text is said under this agent's name."""
         if isinstance(message, str):
-            message = Message("assistant", clean(message), self.agent.name)
+            message = Message("assistant", fix_surrogates(message), self.agent.name)
         self._frame.say(message)
 
     def emit(self, event: Event | str) -> None:

@@ -6,13 +6,13 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from retinue.kernel.errors import UsageError, choices
-from retinue.kernel.messages import ModelRequest, ModelResponse, Reply, Value
+from retinue.kernel.types.errors import UsageError, choices
+from retinue.kernel.types.messages import ModelRequest, ModelResponse, Reply, Value
 
 if TYPE_CHECKING:
     from retinue.kernel.agent import BaseAgent
     from retinue.kernel.context import InvocationContext
-    from retinue.kernel.tool import BaseTool
+    from retinue.kernel.engine.tool import BaseTool
 
 
 class AgentRequest(Value, frozen=True):

@@ -6,17 +6,23 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from retinue.kernel.errors import ModelError
-from retinue.kernel.events import TextDelta
-from retinue.kernel.media import Media
-from retinue.kernel.messages import Message, ModelRequest, ModelResponse, ToolCall, Usage
+from retinue.kernel import (
+    Media,
+    Message,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    TextDelta,
+    ToolCall,
+    Usage,
+)
 from retinue.models.anthropic_reader import AnthropicReader
 from retinue.models.hosted import Emit, HostedModel, Json
 from retinue.models.turns import CallIds, Piece, assemble, is_image, take_apart
 from retinue.models.vendors import Access
 
 if TYPE_CHECKING:
-    from retinue.kernel.context import InvocationContext
+    from retinue.kernel import InvocationContext
 
 API_VERSION = "2023-06-01"
 MAX_TOKENS = 16_000  # The protocol has no default.

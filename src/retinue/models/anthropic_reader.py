@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from retinue.kernel.events import ReasoningDelta, TextDelta
-from retinue.kernel.messages import ModelResponse, Usage
+from retinue.kernel import ModelResponse, ReasoningDelta, TextDelta, Usage
 from retinue.models.failure import Failure, reported, unfinished
 from retinue.models.hosted import Emit, Json
 from retinue.models.turns import Finish, Piece, as_object, assemble, parse_call

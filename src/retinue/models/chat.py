@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from retinue.kernel.events import Warned
-from retinue.kernel.media import Media
-from retinue.kernel.messages import Message, ModelRequest, ModelResponse, ToolCall, ToolSpec
+from retinue.kernel import Media, Message, ModelRequest, ModelResponse, ToolCall, ToolSpec, Warned
 from retinue.models.chat_reader import ChatReader
 from retinue.models.gemini import UNSIGNED
 from retinue.models.hosted import Emit, HostedModel, Json
 from retinue.models.turns import data_url, fit_to_send, is_image, media_after_results
 
 if TYPE_CHECKING:
-    from retinue.kernel.context import InvocationContext
+    from retinue.kernel import InvocationContext
 
 _CALL_MARKUP = re.compile(r"<tool_call>|<function=|\[TOOL_CALLS\]")
 _NO_SCHEMA_MODE = re.compile(r"gpt-3|gpt-4($|-)|gpt-4o-2024-05|chatgpt|o1-(mini|preview)")

@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from retinue.kernel.events import ReasoningDelta, TextDelta
-from retinue.kernel.messages import ModelResponse, Usage
+from retinue.kernel import ModelResponse, ReasoningDelta, TextDelta, Usage
 from retinue.models.failure import Failure, reported, unfinished
 from retinue.models.hosted import Emit
 from retinue.models.turns import Finish, as_object, parse_call

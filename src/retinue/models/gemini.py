@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from retinue.kernel.media import Media
-from retinue.kernel.messages import Message, ModelRequest, ToolCall, ToolSpec
+from retinue.kernel import Media, Message, ModelRequest, ToolCall, ToolSpec
 from retinue.models.gemini_reader import GeminiReader
 from retinue.models.hosted import Emit, HostedModel, Json
 from retinue.models.turns import CallIds, media_after_results, take_apart

@@ -9,16 +9,22 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import msgspec
 
-from retinue.kernel.errors import ContextOverflow, ModelError, UsageError
-from retinue.kernel.events import Event, ModelRetry
-from retinue.kernel.messages import ModelRequest, ModelResponse
-from retinue.kernel.model import Model
+from retinue.kernel import (
+    ContextOverflow,
+    Event,
+    Model,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    ModelRetry,
+    UsageError,
+)
 from retinue.models.http import Endpoint, Reader
 from retinue.models.redact import host_of
 from retinue.models.vendors import Access, find_access
 
 if TYPE_CHECKING:
-    from retinue.kernel.context import InvocationContext
+    from retinue.kernel import InvocationContext
 
 Json = dict[str, Any]
 Emit = Callable[[Event], object]

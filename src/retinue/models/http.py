@@ -14,9 +14,7 @@ from urllib.parse import SplitResult, urlsplit
 
 import msgspec
 
-from retinue.kernel.errors import ContextOverflow, ModelError, UsageError
-from retinue.kernel.events import ModelRetry
-from retinue.kernel.messages import ModelResponse, Usage
+from retinue.kernel import ContextOverflow, ModelError, ModelResponse, ModelRetry, Usage, UsageError
 from retinue.models.connections import shared_session
 from retinue.models.failure import Failure, reported
 from retinue.models.redact import basic_token, host_of, redact, url_secrets
@@ -25,7 +23,7 @@ from retinue.models.sse import EventParser
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
-    from retinue.kernel.context import InvocationContext
+    from retinue.kernel import InvocationContext
 
 MAX_STREAM_BYTES = 256 * 2**20
 MAX_ERROR_BYTES = 64 * 2**10

@@ -5,8 +5,7 @@ from __future__ import annotations
 from functools import cache
 from importlib.util import find_spec
 
-from retinue.kernel.messages import Usage
-from retinue.kernel.model import Model
+from retinue.kernel import Model, Usage
 
 PROVIDERS = {"openai-responses": "openai", "gemini": "google"}
 OWN_HARDWARE = ("local", "ollama")

@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from retinue.kernel.errors import UsageError, choices
-from retinue.kernel.model import Model
+from retinue.kernel import Model, UsageError, choices
 from retinue.models.anthropic import AnthropicModel
 from retinue.models.chat import ChatCompletionsModel
 from retinue.models.gemini import GeminiModel

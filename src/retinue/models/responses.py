@@ -7,15 +7,21 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from retinue.kernel.errors import ModelError
-from retinue.kernel.media import Media
-from retinue.kernel.messages import Message, ModelRequest, ModelResponse, ToolCall, ToolSpec
+from retinue.kernel import (
+    Media,
+    Message,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    ToolCall,
+    ToolSpec,
+)
 from retinue.models.hosted import Emit, HostedModel, Json
 from retinue.models.responses_reader import ResponsesReader
 from retinue.models.turns import CallIds, data_url, is_image, take_apart
 
 if TYPE_CHECKING:
-    from retinue.kernel.context import InvocationContext
+    from retinue.kernel import InvocationContext
 
 
 class OpenAIResponsesModel(HostedModel):

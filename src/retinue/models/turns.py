@@ -13,9 +13,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from retinue.kernel.media import Media
-from retinue.kernel.messages import Message, ModelResponse, ToolCall, Usage
-from retinue.kernel.tool import identifier
+from retinue.kernel import Media, Message, ModelResponse, ToolCall, Usage, identifier
 
 Finish = Literal["stop", "length", "refusal", "malformed"]
 # Some text, a call or neither, and what else the provider said of it.

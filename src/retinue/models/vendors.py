@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import SplitResult, quote, urlsplit
 
-from retinue.kernel.errors import UsageError, choices
+from retinue.kernel import UsageError, choices
 from retinue.models.http import parse_url
 from retinue.models.redact import host_of
 

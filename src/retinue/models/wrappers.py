@@ -10,14 +10,22 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from retinue.kernel.errors import ContextOverflow, ModelError, UsageError
-from retinue.kernel.events import ModelRetry
-from retinue.kernel.messages import ModelRequest, ModelResponse
-from retinue.kernel.model import Model, ask_model, check_model, resolve_model
+from retinue.kernel import (
+    ContextOverflow,
+    Model,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    ModelRetry,
+    UsageError,
+    ask_model,
+    check_model,
+    resolve_model,
+)
 from retinue.models.resolve import resolve
 
 if TYPE_CHECKING:
-    from retinue.kernel.context import InvocationContext
+    from retinue.kernel import InvocationContext
 
 MINUTE = 60.0
 

@@ -9,12 +9,18 @@ from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from retinue.kernel.data import clean
-from retinue.kernel.errors import SessionError, SessionPaused, UsageError
-from retinue.kernel.limits import Limits
-from retinue.kernel.messages import Value
-from retinue.kernel.model import ModelChoice, check_model
-from retinue.kernel.pending import Decision, Pending
+from retinue.kernel import (
+    Decision,
+    Limits,
+    ModelChoice,
+    Pending,
+    SessionError,
+    SessionPaused,
+    UsageError,
+    Value,
+    check_model,
+    fix_surrogates,
+)
 from retinue.pool.handlers import Handlers
 from retinue.pool.root import SAID, TASK, Root
 from retinue.runner import Runner, RunResult, RunStream
@@ -100,7 +106,7 @@ class PooledAgent:
         task = self._root.tasks.task(
             {**arguments, "agent_template_id": agent_template_id, "model": named}
         )
-        task = task.replace(message=clean(task.message))
+        task = task.replace(message=fix_surrogates(task.message))
         live = None if isinstance(model, str | Mapping) else model
         check_model(live)
 

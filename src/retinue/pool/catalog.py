@@ -8,10 +8,7 @@ from typing import Any, TypeVar
 
 from retinue.agents import LlmAgent
 from retinue.agents.llm.agent import as_tools
-from retinue.kernel.errors import UsageError, choices
-from retinue.kernel.filters import BaseFilter
-from retinue.kernel.rules import check_rules
-from retinue.kernel.tool import BaseTool
+from retinue.kernel import BaseFilter, BaseTool, UsageError, check_rules, choices
 from retinue.pool.tasks import TASK_RUN, TaskTool
 from retinue.pool.template import AgentTemplate, Subagents
 from retinue.tools.workspace import Workspace

@@ -8,8 +8,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, get_args
 
-from retinue.kernel.errors import UsageError, choices
-from retinue.kernel.events import Event
+from retinue.kernel import Event, UsageError, choices
 
 KINDS = [event.kind for event in get_args(Event)]
 logger = logging.getLogger("retinue")

@@ -9,12 +9,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
-from retinue.kernel.errors import SessionError, UsageError, choices
-from retinue.kernel.filters import BaseFilter, collect
-from retinue.kernel.keywords import Explained
-from retinue.kernel.limits import Limits
-from retinue.kernel.model import ModelChoice, check_model
-from retinue.kernel.scope import HIDDEN
+from retinue.kernel import (
+    HIDDEN,
+    BaseFilter,
+    Limits,
+    ModelChoice,
+    SessionError,
+    UsageError,
+    check_model,
+    choices,
+    collect,
+)
 from retinue.pool.agent import BEGINNING, AgentStatus, PooledAgent
 from retinue.pool.catalog import Catalog, Folder
 from retinue.pool.root import Root
@@ -27,7 +32,7 @@ from retinue.sessions.reading import Reading
 ORIGIN = HIDDEN + "pool"  # The state key of an agent's template id and its model's name.
 
 
-class AgentPool(Explained):
+class AgentPool:
     """Up to `max_agents` agents, each with a session named by its id. Use it from one event loop.
 
     `workspace` is the folder of the built-in file and shell tools. `model` serves the agents and

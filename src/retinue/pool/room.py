@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from retinue.kernel.errors import RetinueError, UsageError, choices
-from retinue.kernel.keywords import Explained
+from retinue.kernel import RetinueError, UsageError, choices
 from retinue.pool.agent import PooledAgent
 from retinue.pool.mentions import fold, mentions
 from retinue.pool.pool import AgentPool
@@ -40,7 +39,7 @@ class Replies(dict[str, RunResult]):
         self.unknown: list[str] = []
 
 
-class Room(Explained):
+class Room:
     """Members of one pool. `transcript` holds what was said, and lasts as long as this object."""
 
     def __init__(self, pool: AgentPool) -> None:

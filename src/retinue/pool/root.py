@@ -7,10 +7,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from retinue.agents import BaseAgent, LlmAgent
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.messages import Reply
-from retinue.kernel.model import ModelChoice
-from retinue.kernel.rules import judge
+from retinue.kernel import InvocationContext, ModelChoice, Reply, judge
 from retinue.pool.tasks import Task, TaskTool
 
 # A run that starts with one of these keys is no message for the model. Being state, they are in the

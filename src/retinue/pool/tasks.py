@@ -7,11 +7,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from retinue.agents import BaseAgent, LlmAgent
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import ToolError, UsageError, choices
-from retinue.kernel.messages import Reply, ToolSpec, Value
-from retinue.kernel.model import ModelChoice, resolve_model
-from retinue.kernel.tool import BadCall, BaseTool
+from retinue.kernel import (
+    BadCall,
+    BaseTool,
+    InvocationContext,
+    ModelChoice,
+    Reply,
+    ToolError,
+    ToolSpec,
+    UsageError,
+    Value,
+    choices,
+    resolve_model,
+)
 from retinue.models.vendors import VENDORS
 from retinue.models.wrappers import Wrapper
 from retinue.pool.template import Subagents
@@ -65,7 +73,7 @@ class TaskTool(BaseTool):
             {"type": "object", "properties": fields, "required": list(REQUIRED)},
         )
 
-    def _only_reads(self, arguments: dict[str, Any]) -> bool:
+    def only_reads(self, arguments: dict[str, Any]) -> bool:
         named = arguments.get("agent_template_id", arguments.get("agentTemplateId"))
         agent = self.catalog.agents.get(str(named))
         return agent is None or agent.read_only

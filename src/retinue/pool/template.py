@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from retinue.kernel.errors import UsageError
-from retinue.kernel.keywords import ExplainedStruct
-from retinue.kernel.messages import Value
-from retinue.kernel.model import ModelChoice, check_model
-from retinue.kernel.tool import BaseTool
+from retinue.kernel import BaseTool, ModelChoice, UsageError, Value, check_model
 from retinue.tools.permission import Permission, check_permission
 from retinue.tools.toolset import Toolset
 
 
-class Subagents(Value, frozen=True, kw_only=True, metaclass=ExplainedStruct):
+class Subagents(Value, frozen=True, kw_only=True):
     """To whom an agent may delegate with `task_run`.
 
     Args:
@@ -46,7 +42,7 @@ class Subagents(Value, frozen=True, kw_only=True, metaclass=ExplainedStruct):
         return own.replace(depth=min(own.depth, self.depth - 1))
 
 
-class AgentTemplate(Value, frozen=True, kw_only=True, metaclass=ExplainedStruct):
+class AgentTemplate(Value, frozen=True, kw_only=True):
     """A kind of agent. Those made from it are named `id`.
 
     Args:

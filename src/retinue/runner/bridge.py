@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 
 T = TypeVar("T")
 

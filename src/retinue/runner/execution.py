@@ -8,14 +8,21 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from retinue.kernel import calls
-from retinue.kernel.data import clean
-from retinue.kernel.errors import Halt, RetinueError, RunCancelled, StoreError
-from retinue.kernel.events import Event
-from retinue.kernel.frame import Frame, as_agent_error
-from retinue.kernel.records import RunStop, Status
-from retinue.kernel.run import Run
-from retinue.kernel.scope import Scope
+from retinue.kernel import (
+    BranchState,
+    Event,
+    Frame,
+    Halt,
+    RetinueError,
+    RunCancelled,
+    RunContext,
+    RunStop,
+    Status,
+    StoreError,
+    as_agent_error,
+    fix_surrogates,
+)
+from retinue.kernel.engine import calls
 from retinue.runner.result import RunResult, result_of
 from retinue.sessions.hold import Hold
 from retinue.sessions.news import Announcer
@@ -43,7 +50,7 @@ class Execution:
         self._find = find
         self._prepare = prepare
         self._deps = deps
-        self._run: Run | None = None
+        self._run: RunContext | None = None
         self._stopped: tuple[Status, RetinueError] | None = None
         self._cancellable = False
         self._begun: asyncio.Future[tuple[str, str]] | None = None
@@ -133,11 +140,11 @@ class Execution:
             self._ended.set_result(None)
 
     async def _drive(self, hold: Hold, listener: Callable[[Event], None] | None) -> RunResult:
-        run = self._run = Run.begin(self._runner.setup, hold, self._deps, listener)
+        run = self._run = RunContext.begin(self._runner.setup, hold, self._deps, listener)
         if run.turn.over:
             return _result(run, hold, "ok")
         journal, place, model = hold.journal, self._runner.setup.place, run.setup.model
-        scope, said = Scope(journal.values, shared=True), journal.messages.copy()
+        scope, said = BranchState(journal.values, shared=True), journal.messages.copy()
         root = Frame(run, None, "", "", place, scope, said, said[-1], model, self.task)  # type: ignore[arg-type]
         root.parent = root
         status, error = await self._walk(run, root)
@@ -148,7 +155,7 @@ class Execution:
             hold.append(RunStop(status, seconds, root.effects))
         else:
             own = journal.unrecorded(root.scope)
-            reason = clean(str(error or ""))
+            reason = fix_surrogates(str(error or ""))
             hold.append(RunStop(status, seconds, [*own], reason))
         if run.turn.over and (writes := run.turn.start.writes + root.scope.changes):
             hold.publish = published(writes, root.scope.values)
@@ -165,7 +172,7 @@ class Execution:
             error.result, result.error = result, str(error)
         raise error
 
-    async def _walk(self, run: Run, root: Frame) -> tuple[Status, BaseException | None]:
+    async def _walk(self, run: RunContext, root: Frame) -> tuple[Status, BaseException | None]:
         """Run the tree, and say how it stopped."""
         limits, timer = run.limits, None
         if limits.seconds is not None:
@@ -196,7 +203,7 @@ class Execution:
                 timer.cancel()
 
 
-def _result(run: Run, hold: Hold, status: str, root: Frame | None = None) -> RunResult:
+def _result(run: RunContext, hold: Hold, status: str, root: Frame | None = None) -> RunResult:
     outcome = (root.scope, root.messages) if root and status == "ok" else None
     result = result_of(hold.journal, hold.session_id, status, run.agents, outcome)
     result._source.log = run.log

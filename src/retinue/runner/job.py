@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol, Unpack
 
 if TYPE_CHECKING:
-    from retinue.kernel.agent import BaseAgent
-    from retinue.kernel.pending import Decision
+    from retinue.kernel import BaseAgent, Decision
     from retinue.runner.execution import Execution
     from retinue.runner.result import RunResult
     from retinue.runner.runner import ResumeOptions, RunOptions

@@ -9,15 +9,22 @@ from typing import Any
 
 from msgspec import Struct
 
-from retinue.kernel import outputs
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.data import plain
-from retinue.kernel.events import Event, EventLog
-from retinue.kernel.history import detached
-from retinue.kernel.journal import Journal
-from retinue.kernel.messages import Message, Reply, Usage, total
-from retinue.kernel.pending import Pending
-from retinue.kernel.scope import Scope, visible
+from retinue.kernel import (
+    BaseAgent,
+    BranchState,
+    Event,
+    EventLog,
+    Journal,
+    Message,
+    Pending,
+    Reply,
+    Usage,
+    detached,
+    to_jsonable,
+    total,
+    visible,
+)
+from retinue.kernel.engine import outputs
 
 _NO_REPLY = Reply()
 
@@ -94,7 +101,7 @@ def result_of(
     session_id: str,
     status: str,
     agents: Mapping[str, BaseAgent],
-    outcome: tuple[Scope, list[Message]] | None = None,
+    outcome: tuple[BranchState, list[Message]] | None = None,
 ) -> RunResult:
     """The result of the journal's latest run. A live run knows its `outcome` already."""
     turn, reply = journal.turn, _NO_REPLY
@@ -106,7 +113,7 @@ def result_of(
         reply = outputs.load(turn.done[str(last)], agents, {})
     for item in () if over else turn.pending():
         if status != "running" or item.kind != "in_doubt":  # Under way, it is not in doubt.
-            pending.append(item.replace(arguments=plain(item.arguments)))
+            pending.append(item.replace(arguments=to_jsonable(item.arguments)))
     result = RunResult(
         status,
         reply.text,

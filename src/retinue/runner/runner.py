@@ -10,19 +10,30 @@ from time import monotonic
 from typing import Any, Self, TypedDict, Unpack
 
 from retinue import models
-from retinue.kernel.agent import BaseAgent, agents_in, system
-from retinue.kernel.data import clean
-from retinue.kernel.errors import SessionBusy, UsageError, choices
-from retinue.kernel.filters import BaseFilter, Hooks, collect
-from retinue.kernel.frame import Place
-from retinue.kernel.keywords import Explained
-from retinue.kernel.limits import Limits
-from retinue.kernel.media import Media, as_media
-from retinue.kernel.messages import Usage
-from retinue.kernel.model import Model, ModelChoice, check_model
-from retinue.kernel.pending import Decision
-from retinue.kernel.records import RunStart
-from retinue.kernel.rules import check_rules, rules_in
+from retinue.kernel import (
+    AgentNode,
+    BaseAgent,
+    BaseFilter,
+    Decision,
+    Hooks,
+    Limits,
+    Media,
+    Model,
+    ModelChoice,
+    RunStart,
+    SessionBusy,
+    Usage,
+    UsageError,
+    agents_in,
+    as_media,
+    check_model,
+    check_rules,
+    choices,
+    collect,
+    fix_surrogates,
+    rules_in,
+    system,
+)
 from retinue.models import prices
 from retinue.runner import bridge, tracing, turns
 from retinue.runner.execution import Execution
@@ -62,7 +73,7 @@ class Setup:
         filters: Sequence[BaseFilter],
     ) -> None:
         self.agents = system([agent])
-        self.place = Place(agent)
+        self.place = AgentNode(agent)
         self.output_keys = frozenset(a.output_key for a in self.agents.values() if a.output_key)
         self.model = model
         self.limits = limits
@@ -87,7 +98,7 @@ class Setup:
         return self._models[model]
 
 
-class Runner(Explained):
+class Runner:
     """Runs `agent`, from any loop or thread, on any number of sessions at once.
 
     `session_service` is a `SessionService`, a `Store` or a SQLite path; the default is memory.
@@ -270,7 +281,9 @@ class Runner(Explained):
             (new_id(), "") if run_id is None else (check_name("run_id", run_id), new_id())
         )
         writes, attached = state_writes(state), as_media(media) if media != () else ()
-        start = RunStart(run_id, clean(message), 0, [], writes, attached, self.agent.name, salt)
+        start = RunStart(
+            run_id, fix_surrogates(message), 0, [], writes, attached, self.agent.name, salt
+        )
         return Execution(self, find, partial(turns.begin, start=start), deps)
 
     def _resumption(

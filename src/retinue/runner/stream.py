@@ -6,8 +6,7 @@ import asyncio
 from collections import deque
 from typing import Self
 
-from retinue.kernel.errors import UsageError
-from retinue.kernel.events import Event
+from retinue.kernel import Event, UsageError
 from retinue.runner.execution import Execution
 from retinue.runner.result import RunResult
 

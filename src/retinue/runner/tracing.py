@@ -8,12 +8,22 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import as_text, plain
-from retinue.kernel.errors import AgentError, Halt, StateError
-from retinue.kernel.filters import AgentRequest, BaseFilter, ToolRequest
-from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
-from retinue.kernel.model import model_asked
+from retinue.kernel import (
+    AgentError,
+    AgentRequest,
+    BaseFilter,
+    Halt,
+    InvocationContext,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    Reply,
+    StateError,
+    ToolRequest,
+    as_text,
+    model_asked,
+    to_jsonable,
+)
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
@@ -144,7 +154,7 @@ class Tracing(BaseFilter):
     def _record(self, span: Span, name: str, content: Callable[[], Any]) -> None:
         if self.content and span.is_recording():
             with suppress(StateError):  # Tracing never fails the work.
-                span.set_attribute(f"gen_ai.{name}", as_text(plain(content(), lenient=True)))
+                span.set_attribute(f"gen_ai.{name}", as_text(to_jsonable(content(), lenient=True)))
 
 
 def _text(text: str) -> dict[str, Any]:

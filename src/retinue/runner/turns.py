@@ -7,20 +7,27 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from retinue.kernel.data import clean, plain
-from retinue.kernel.errors import (
+from retinue.kernel import (
+    ACCEPTED,
+    Answer,
+    Decided,
+    Decision,
+    Deny,
+    Limits,
+    Resumed,
     RunCancelled,
     RunExists,
+    RunLog,
+    RunStart,
+    RunStop,
     SessionError,
     SessionPaused,
     StateError,
     UsageError,
+    difference,
+    fix_surrogates,
+    to_jsonable,
 )
-from retinue.kernel.limits import Limits
-from retinue.kernel.pending import ACCEPTED, Answer, Decision, Deny
-from retinue.kernel.records import Decided, Resumed, RunStart, RunStop
-from retinue.kernel.scope import difference
-from retinue.kernel.turn import Turn
 from retinue.sessions.hold import Hold
 from retinue.sessions.reading import SHARED, decoded
 
@@ -97,7 +104,7 @@ def _now() -> float:
     return time.time_ns() // 1_000_000 / 1000
 
 
-def _checked(turn: Turn, decisions: Mapping[str, Decision]) -> dict[str, Decision]:
+def _checked(turn: RunLog, decisions: Mapping[str, Decision]) -> dict[str, Decision]:
     pending = {item.id: item for item in turn.pending()}
     valid: dict[str, Decision] = {}
     for id, decision in decisions.items():
@@ -110,10 +117,10 @@ def _checked(turn: Turn, decisions: Mapping[str, Decision]) -> dict[str, Decisio
             takes = ", ".join(f"{option.__name__}(...)" for option in ACCEPTED[kind])
             raise UsageError(f"The {kind} {id} takes one of {takes}, not {decision!r:.80}.")
         if isinstance(decision, Deny):
-            decision = Deny(clean(str(decision.note)))
+            decision = Deny(fix_surrogates(str(decision.note)))
         elif isinstance(decision, Answer):
             try:
-                decision = Answer(plain(decision.value))
+                decision = Answer(to_jsonable(decision.value))
             except StateError as error:
                 raise StateError(f"The answer to {id} cannot be stored: {error}.") from None
         valid[id] = decision

@@ -1,6 +1,6 @@
 """Agents over HTTP: a JSON API, A2A, AG-UI and the Studio, as one ASGI app."""
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 
 try:
     import starlette  # noqa: F401

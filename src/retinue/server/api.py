@@ -11,8 +11,7 @@ from urllib.parse import quote
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
-from retinue.kernel.events import Event
-from retinue.kernel.media import Media
+from retinue.kernel import Event, Media
 from retinue.server import api_types as types
 from retinue.server.api_spec import Call, Operation, as_routes
 from retinue.server.errors import BadRequest, Json

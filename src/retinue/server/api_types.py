@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from retinue.kernel.data import plain
-from retinue.kernel.messages import Message, Usage
-from retinue.kernel.pending import Decision, Pending
+from retinue.kernel import Decision, Message, Pending, Usage, to_jsonable
 from retinue.runner import RunResult
 
 Id = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -148,7 +146,7 @@ def as_result(run: RunResult) -> Result:
         run_id=run.run_id,
         status=status,
         text=run.text,
-        output=plain(run.output, lenient=True),
+        output=to_jsonable(run.output, lenient=True),
         agent=run.agent,
         state=run.state,
         pending=run.pending,

@@ -13,11 +13,15 @@ from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.routing import BaseRoute, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.errors import RetinueError, UsageError
-from retinue.kernel.filters import BaseFilter, collect
-from retinue.kernel.limits import Limits
-from retinue.kernel.model import ModelChoice
+from retinue.kernel import (
+    BaseAgent,
+    BaseFilter,
+    Limits,
+    ModelChoice,
+    RetinueError,
+    UsageError,
+    collect,
+)
 from retinue.runner import Runner
 from retinue.runner.job import Dispatcher
 from retinue.server import a2a, agui, api, studio

@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from retinue.kernel.data import clean, plain
-from retinue.kernel.errors import (
+from retinue.kernel import (
+    Pending,
     RetinueError,
     RunCancelled,
     SessionError,
@@ -20,8 +20,9 @@ from retinue.kernel.errors import (
     StateError,
     StoreError,
     UsageError,
+    fix_surrogates,
+    to_jsonable,
 )
-from retinue.kernel.pending import Pending
 
 logger = logging.getLogger("retinue.server")
 
@@ -102,7 +103,9 @@ def encode(value: Any) -> bytes:
     try:
         return msgspec.json.encode(value)
     except (TypeError, ValueError):  # Such as half of a surrogate pair.
-        return msgspec.json.encode(plain(msgspec.to_builtins(value, enc_hook=str), lenient=True))
+        return msgspec.json.encode(
+            to_jsonable(msgspec.to_builtins(value, enc_hook=str), lenient=True)
+        )
 
 
 def status_of(error: Exception) -> int:
@@ -129,7 +132,7 @@ def describe(error: Exception) -> Error:
         logger.error("A request failed.", exc_info=error)
         return Error(Problem("ServerError", "The server failed. Its log has the reason."))
     pending = error.pending if isinstance(error, SessionPaused) else []
-    return Error(Problem(type(error).__name__, clean(str(error))[:MAX_MESSAGE], pending))
+    return Error(Problem(type(error).__name__, fix_surrogates(str(error))[:MAX_MESSAGE], pending))
 
 
 def response_for(error: Exception) -> Response:

@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 from retinue.server.errors import (
     Forbidden,
     Overloaded,

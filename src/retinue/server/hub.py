@@ -11,11 +11,17 @@ from weakref import WeakValueDictionary
 
 from starlette.requests import HTTPConnection
 
-from retinue.kernel.data import digest
-from retinue.kernel.errors import RetinueError, RunExists, SessionBusy, SessionError, choices
-from retinue.kernel.media import Media
-from retinue.kernel.pending import Decision
-from retinue.kernel.scope import HIDDEN
+from retinue.kernel import (
+    HIDDEN,
+    Decision,
+    Media,
+    RetinueError,
+    RunExists,
+    SessionBusy,
+    SessionError,
+    choices,
+    digest,
+)
 from retinue.runner import Runner, RunResult
 from retinue.runner.job import Dispatcher
 from retinue.server.errors import (

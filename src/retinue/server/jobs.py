@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from retinue.kernel.errors import RetinueError, StoreError
+from retinue.kernel import RetinueError, StoreError
 from retinue.runner import RunResult
 from retinue.runner.job import Job, LocalJob
 from retinue.server.errors import Overloaded, ShuttingDown, logger

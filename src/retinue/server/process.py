@@ -16,7 +16,7 @@ from typing import Any
 
 import uvicorn
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 from retinue.server import sse
 from retinue.server.app import DRAIN_SECONDS, App
 from retinue.server.errors import logger

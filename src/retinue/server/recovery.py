@@ -6,8 +6,7 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
 
-from retinue.kernel.errors import RetinueError
-from retinue.kernel.records import Decided, Done, Resumed, RunStart, RunStop
+from retinue.kernel import Decided, Done, Resumed, RetinueError, RunStart, RunStop
 from retinue.server.errors import NotFound, Overloaded, ShuttingDown, logger
 from retinue.server.jobs import SHUTDOWN
 from retinue.sessions import Header, Store

@@ -14,8 +14,7 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel.records import Record
-from retinue.kernel.scope import same
+from retinue.kernel import Record, same
 
 MIN_SHARED = 24
 Name = str | tuple[bytes] | None

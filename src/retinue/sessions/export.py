@@ -8,9 +8,8 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel.decoding import decode
-from retinue.kernel.errors import StoreError, UsageError
-from retinue.kernel.records import FORMAT
+from retinue._util.text import decode
+from retinue.kernel import FORMAT, StoreError, UsageError
 
 
 class Cover(msgspec.Struct, kw_only=True):

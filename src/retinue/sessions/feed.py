@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel.events import Event, RunEnded
+from retinue.kernel import Event, RunEnded
 from retinue.sessions.codec import Codec
 from retinue.sessions.news import News
 from retinue.sessions.reading import DAMAGE, damaged

@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from retinue.kernel.errors import StoreError
-from retinue.kernel.records import Record, RunStart
+from retinue.kernel import Record, RunStart, StoreError
 from retinue.sessions.reading import Reading
 from retinue.sessions.store import Batch, Header, Lease, Store
 

@@ -12,8 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from retinue.kernel.errors import SessionBusy, SessionError
-from retinue.kernel.turn import unstored
+from retinue.kernel import SessionBusy, SessionError, unstored
 from retinue.sessions.hold import Hold, Queues, finish
 from retinue.sessions.reading import Reading
 from retinue.sessions.store import Header, Lease, Store

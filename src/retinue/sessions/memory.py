@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 from retinue.sessions.store import Batch, Header, Lease, Store, lost
 
 

@@ -7,10 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from retinue.kernel import events
-from retinue.kernel.data import plain
-from retinue.kernel.errors import RetinueError
-from retinue.kernel.events import Event
+from retinue.kernel import Event, RetinueError, events, to_jsonable
 from retinue.sessions.hold import Hold
 
 PASSING = (
@@ -71,4 +68,6 @@ def _encode(news: News) -> bytes:
     try:
         return msgspec.json.encode(news)
     except (TypeError, ValueError):  # Such as half of a surrogate pair in a delta.
-        return msgspec.json.encode(plain(msgspec.to_builtins(news, enc_hook=str), lenient=True))
+        return msgspec.json.encode(
+            to_jsonable(msgspec.to_builtins(news, enc_hook=str), lenient=True)
+        )

@@ -9,13 +9,17 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel.errors import StoreError
-from retinue.kernel.history import detached
-from retinue.kernel.journal import Journal
-from retinue.kernel.messages import Message, Value
-from retinue.kernel.pending import Pending
-from retinue.kernel.records import Record, Write
-from retinue.kernel.scope import visible
+from retinue.kernel import (
+    Journal,
+    Message,
+    Pending,
+    Record,
+    StoreError,
+    Value,
+    Write,
+    detached,
+    visible,
+)
 from retinue.sessions.codec import Codec
 from retinue.sessions.store import Header
 

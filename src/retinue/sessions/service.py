@@ -12,11 +12,18 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel.errors import SessionBusy, SessionError, UsageError, choices
-from retinue.kernel.journal import Journal
-from retinue.kernel.keywords import Explained
-from retinue.kernel.records import Record, RunStart, Seed, Write
-from retinue.kernel.state import checked
+from retinue.kernel import (
+    Journal,
+    Record,
+    RunStart,
+    Seed,
+    SessionBusy,
+    SessionError,
+    UsageError,
+    Write,
+    checked,
+    choices,
+)
 from retinue.sessions import export
 from retinue.sessions.codec import Codec
 from retinue.sessions.feed import Feed
@@ -30,7 +37,7 @@ REMOTE = re.compile(r"^([A-Za-z][\w+.-]+):/|\w\w://|(?i:\bpassword\s*=)")  # No 
 UNFINISHED = ("running", "paused", "failed", "interrupted")
 
 
-class SessionService(Explained):
+class SessionService:
     """The sessions in `store`: a SQLite path, a postgresql:// URL, a `Store`, or else memory.
 
     A session's id is unique in its app, and it belongs to the user who made it. A writer waits up

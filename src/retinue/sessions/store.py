@@ -11,8 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapp
 from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
-from retinue.kernel.errors import StoreError
-from retinue.kernel.messages import Value
+from retinue.kernel import StoreError, Value
 
 _listeners: dict[tuple[str, str, str], list[Callable[[bytes], None]]] = {}
 _listening = threading.Lock()

@@ -6,20 +6,22 @@ from collections.abc import Iterator
 
 import msgspec
 
-from retinue.kernel import events
-from retinue.kernel.events import Event
-from retinue.kernel.journal import Journal
-from retinue.kernel.messages import Message, Reply, Usage
-from retinue.kernel.records import (
+from retinue.kernel import (
     Asked,
     Called,
     Done,
+    Event,
+    Journal,
+    Message,
     Record,
+    Reply,
     Requested,
     Resumed,
     RunStart,
     RunStop,
     Transferred,
+    Usage,
+    events,
 )
 
 

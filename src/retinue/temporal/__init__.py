@@ -1,6 +1,6 @@
 """Runs on many machines. Temporal gives them to workers, and the journal stays the only truth."""
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 
 try:
     import temporalio  # noqa: F401

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from retinue.kernel.errors import (
+from retinue.kernel import (
     AgentError,
+    Limits,
     RetinueError,
     RunCancelled,
     RunExists,
@@ -18,7 +19,6 @@ from retinue.kernel.errors import (
     StoreError,
     choices,
 )
-from retinue.kernel.limits import Limits
 from retinue.runner import Runner
 from retinue.runner.job import LocalJob
 from retinue.sessions import Header, Lease

@@ -17,7 +17,7 @@ from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 
-from retinue.kernel.errors import StoreError, UsageError
+from retinue.kernel import StoreError, UsageError
 from retinue.models.redact import redact
 from retinue.temporal.workflow import SIGNAL, WORKFLOW
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 
-from retinue.kernel.errors import (
+from retinue.kernel import (
     AgentError,
     LimitExceeded,
     RetinueError,

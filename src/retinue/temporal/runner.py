@@ -11,12 +11,21 @@ from typing import Any, Self, Unpack, cast
 
 from temporalio.client import Client
 
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.data import clean, plain
-from retinue.kernel.errors import RetinueError, SessionError, StateError, UsageError, choices
-from retinue.kernel.limits import Limits
-from retinue.kernel.media import as_media
-from retinue.kernel.pending import Answer, Decision, Deny
+from retinue.kernel import (
+    Answer,
+    BaseAgent,
+    Decision,
+    Deny,
+    Limits,
+    RetinueError,
+    SessionError,
+    StateError,
+    UsageError,
+    as_media,
+    choices,
+    fix_surrogates,
+    to_jsonable,
+)
 from retinue.runner import Runner, RunResult, RunStream, bridge
 from retinue.runner.execution import Execution
 from retinue.runner.runner import Decisions, ResumeOptions, RunOptions
@@ -186,7 +195,7 @@ class TemporalRunner:
         session_id, run_id = options.get("session_id"), options.get("run_id")
         request = self._request(new_id() if session_id is None else session_id, options, RunOptions)
         request = request.replace(
-            message=clean(message),
+            message=fix_surrogates(message),
             state={write.key: write.value for write in state_writes(options.get("state"))},
             media=as_media(options.get("media", ())),
         )
@@ -199,7 +208,9 @@ class TemporalRunner:
         if not isinstance(limits, Limits | None):
             raise UsageError(f"limits is {limits!r}. Give it as Limits(model_calls=50).")
         return request.replace(
-            decisions={clean(str(id)): _storable(id, it) for id, it in (decisions or {}).items()},
+            decisions={
+                fix_surrogates(str(id)): _storable(id, it) for id, it in (decisions or {}).items()
+            },
             limits=limits and limits.changes(),
         )
 
@@ -227,8 +238,8 @@ def _storable(id: str, decision: Decision) -> Decision:
             f"{id!r:.80} takes Allow(), Retry(), Answer(...) or Deny(...), not {decision!r:.80}."
         )
     if isinstance(decision, Deny):
-        return Deny(clean(str(decision.note)))
+        return Deny(fix_surrogates(str(decision.note)))
     try:
-        return Answer(plain(decision.value)) if isinstance(decision, Answer) else decision
+        return Answer(to_jsonable(decision.value)) if isinstance(decision, Answer) else decision
     except StateError as error:
         raise StateError(f"The answer to {id} cannot be stored: {error}.") from None

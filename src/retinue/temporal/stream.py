@@ -6,8 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 
-from retinue.kernel.errors import RetinueError, RunCancelled
-from retinue.kernel.events import Event, RunEnded, RunStarted
+from retinue.kernel import Event, RetinueError, RunCancelled, RunEnded, RunStarted
 from retinue.runner import RunResult
 from retinue.sessions.feed import Feed
 from retinue.temporal.job import RemoteJob

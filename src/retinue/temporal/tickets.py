@@ -15,19 +15,20 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel import errors
-from retinue.kernel.data import clean
-from retinue.kernel.errors import (
+from retinue.kernel import (
     AgentError,
+    Decision,
+    Media,
+    Pending,
     RetinueError,
     RunCancelled,
     SessionBusy,
     SessionError,
     SessionPaused,
+    Value,
+    fix_surrogates,
 )
-from retinue.kernel.media import Media
-from retinue.kernel.messages import Value
-from retinue.kernel.pending import Decision, Pending
+from retinue.kernel.types import errors
 from retinue.sessions import Batch, Header, Lease, SessionService
 from retinue.sessions.service import new_id
 from retinue.temporal.connection import DispatchError
@@ -76,7 +77,7 @@ class Failure(Value, frozen=True):
     def of(cls, error: RetinueError, *, begun: bool) -> Failure:
         kind = next(kind for kind in type(error).__mro__ if kind in _KINDS.values())
         more = getattr(error, "type_name", ""), getattr(error, "pending", [])
-        return cls(begun, kind.__name__, clean(error.message), error.path, *more)
+        return cls(begun, kind.__name__, fix_surrogates(error.message), error.path, *more)
 
     def error(self) -> RetinueError:
         error = _KINDS.get(self.kind, RetinueError)(self.message)

@@ -14,7 +14,7 @@ from temporalio import activity
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from retinue.kernel.errors import RetinueError, StoreError, UsageError
+from retinue.kernel import RetinueError, StoreError, UsageError
 from retinue.runner import Runner
 from retinue.sessions import SessionService
 from retinue.temporal.attempt import Attempt

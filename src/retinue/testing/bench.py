@@ -6,13 +6,17 @@ import copy
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
-from retinue.kernel.agent import BaseAgent, system
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import digest
-from retinue.kernel.errors import UsageError
-from retinue.kernel.filters import BaseFilter
-from retinue.kernel.frame import Frame
-from retinue.kernel.messages import ModelRequest, ModelResponse
+from retinue.kernel import (
+    BaseAgent,
+    BaseFilter,
+    Frame,
+    InvocationContext,
+    ModelRequest,
+    ModelResponse,
+    UsageError,
+    digest,
+    system,
+)
 from retinue.models.wrappers import Wrapper
 from retinue.sessions import Store
 from retinue.testing.misses import ReplayMiss

@@ -8,12 +8,24 @@ from random import Random
 from typing import Any, NamedTuple
 
 from retinue.analysis.runs import name_in
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import digest
-from retinue.kernel.errors import ModelError, StoreError, ToolError
-from retinue.kernel.filters import AgentRequest, ToolRequest
-from retinue.kernel.messages import ModelRequest, ModelResponse, Reply
-from retinue.kernel.records import Asked, Attempt, Done, Record, RunStart, RunStop
+from retinue.kernel import (
+    AgentRequest,
+    Asked,
+    Attempt,
+    Done,
+    InvocationContext,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    Record,
+    Reply,
+    RunStart,
+    RunStop,
+    StoreError,
+    ToolError,
+    ToolRequest,
+    digest,
+)
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.store import Batch, Lease
 from retinue.testing.bench import AskModel, Steady, frames
@@ -162,7 +174,7 @@ class Saboteur(Steady):
 
         if tool.name == CALL_MODEL and strikes("model-error", "a call_model fails"):
             raise ToolError(f"The provider is unavailable: {INJECTED}.")
-        if tool.name == CALL_MODEL or tool.steers or tool.delegates:
+        if tool.name == CALL_MODEL or tool.is_control_flow or tool.delegates:
             return await call_next(request)
         return await call_next(swap_tool(request, run))
 

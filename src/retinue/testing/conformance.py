@@ -18,9 +18,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from retinue.agents import FunctionAgent
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import StoreError
-from retinue.kernel.pending import Answer
+from retinue.kernel import Answer, InvocationContext, StoreError
 from retinue.runner import Runner
 from retinue.sessions import Batch, Header, Lease, Store
 

@@ -6,8 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.errors import UsageError, choices
+from retinue.kernel import BaseAgent, UsageError, choices
 from retinue.testing.files import File, parse_json, parse_yaml, read_text
 from retinue.testing.personas import Persona
 

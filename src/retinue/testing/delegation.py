@@ -9,13 +9,24 @@ from functools import partial
 from typing import Any
 
 from retinue.analysis.messages import delegation, last_said
-from retinue.kernel import model
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import as_text, clean, plain
-from retinue.kernel.errors import ToolError, UsageError, choices
-from retinue.kernel.messages import Message, ModelRequest, ToolCall, ToolSpec
-from retinue.kernel.threads import invoke
-from retinue.kernel.tool import BadCall, BaseTool, tool_step
+from retinue.kernel import (
+    BadCall,
+    BaseTool,
+    InvocationContext,
+    Message,
+    ModelRequest,
+    ToolCall,
+    ToolError,
+    ToolSpec,
+    UsageError,
+    as_text,
+    choices,
+    fix_surrogates,
+    invoke,
+    to_jsonable,
+    tool_step,
+)
+from retinue.kernel.engine import model
 from retinue.testing import watch
 from retinue.testing.host import Host, Verb
 from retinue.testing.recording import CALL_MODEL
@@ -42,7 +53,7 @@ def call_tool(
     A call that is spelled as a delegation returns `{"reply": text, "agent": name}`, or else
     `{"__unknown_agent__": name}`. A tool's failure raises `ToolError`.
     """
-    given = plain(dict(arguments or {}), lenient=True)
+    given = to_jsonable(dict(arguments or {}), lenient=True)
 
     async def verb(ctx: InvocationContext) -> Any:
         members = _members(ctx)
@@ -62,7 +73,7 @@ def call_model(provider: str, model: str, request: Mapping[str, Any]) -> Any:
 
     A live call sends the request's `prompt`, or its `messages` of `role` and `content`.
     """
-    given = plain({"provider": provider, "model": model, "request": request}, lenient=True)
+    given = to_jsonable({"provider": provider, "model": model, "request": request}, lenient=True)
     return _submit(
         partial(_use, tool=_ModelCall(CALL_MODEL), name=CALL_MODEL, given=given)
     ).result()
@@ -84,7 +95,11 @@ def _members(ctx: InvocationContext) -> Mapping[str, Any]:
 
 
 async def _delegate(ctx: InvocationContext, to: str, message: Any) -> str:
-    members, to, text = _members(ctx), clean(str(to)), as_text(plain(message, lenient=True))
+    members, to, text = (
+        _members(ctx),
+        fix_surrogates(str(to)),
+        as_text(to_jsonable(message, lenient=True)),
+    )
     if to in members:
         return (await ctx.call(members[to], text)).text
     refusal = f"There is no agent {to!r}. {choices(to, members)}"
@@ -131,7 +146,7 @@ class _Tool(BaseTool):
 
 
 class _Nobody(_Tool):
-    steers = True
+    is_control_flow = True
 
     def validate(self, arguments: dict[str, Any]) -> Any:
         raise BadCall(self.name)

@@ -7,11 +7,19 @@ from collections.abc import Awaitable, Callable, Collection
 from time import monotonic
 from typing import Any, NamedTuple
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import digest
-from retinue.kernel.filters import AgentRequest, ToolRequest
-from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply
-from retinue.kernel.records import Effect, Write, key_order
+from retinue.kernel import (
+    AgentRequest,
+    Effect,
+    InvocationContext,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    Reply,
+    ToolRequest,
+    Write,
+    digest,
+    key_order,
+)
 from retinue.testing.bench import AskModel, Steady, frames, position
 
 Choose = Callable[[int, int], int]  # Of the choice's number, and of how many there are to pick.

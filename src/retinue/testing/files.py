@@ -7,8 +7,8 @@ import os
 import re
 from typing import Any
 
-from retinue.kernel.decoding import MIB, decode, read_bytes
-from retinue.kernel.errors import UsageError
+from retinue._util.text import MIB, decode, read_bytes
+from retinue.kernel import UsageError
 
 File = str | os.PathLike[str]
 MAX_BYTES = 256 * MIB

@@ -13,11 +13,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import plain
-from retinue.kernel.errors import Halt, RetinueError, RunCancelled, StateError, UsageError
-from retinue.kernel.messages import Reply
+from retinue.kernel import (
+    BaseAgent,
+    Halt,
+    InvocationContext,
+    Reply,
+    RetinueError,
+    RunCancelled,
+    StateError,
+    UsageError,
+    to_jsonable,
+)
 from retinue.testing.crew import Crew
 
 Verb = Callable[[InvocationContext], Awaitable[Any]]
@@ -67,7 +73,7 @@ class Host(BaseAgent):
             await asyncio.to_thread(thread.join, UNWIND_SECONDS)
             raise
         try:
-            self.returned = plain(result, lenient=True)
+            self.returned = to_jsonable(result, lenient=True)
         except StateError:
             self.returned = repr(result)
         return Reply(output=self.returned)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from retinue.kernel.errors import RetinueError
+from retinue.kernel import RetinueError
 from retinue.testing.recording import CALL_MODEL, Question, Recording
 
 MOST = 6  # Differences shown.

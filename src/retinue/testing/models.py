@@ -7,10 +7,15 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import ModelError, UsageError
-from retinue.kernel.messages import ModelRequest, ModelResponse, ToolCall
-from retinue.kernel.model import Model
+from retinue.kernel import (
+    InvocationContext,
+    Model,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    ToolCall,
+    UsageError,
+)
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:

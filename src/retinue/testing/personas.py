@@ -9,13 +9,19 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel import calls
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import as_text, plain
-from retinue.kernel.errors import StateError, UsageError, choices
-from retinue.kernel.filters import AgentRequest, BaseFilter
-from retinue.kernel.keywords import Explained
-from retinue.kernel.messages import Reply, Value
+from retinue.kernel import (
+    AgentRequest,
+    BaseFilter,
+    InvocationContext,
+    Reply,
+    StateError,
+    UsageError,
+    Value,
+    as_text,
+    choices,
+    to_jsonable,
+)
+from retinue.kernel.engine import calls
 from retinue.pool.root import SAID, TASK
 
 NOT_SURE = "I am not sure."
@@ -30,7 +36,7 @@ class Line(Value, frozen=True):
     escalate: bool = False
 
 
-class Persona(Explained):
+class Persona:
     """Answers with the first of `facts` whose keyword it hears, else `script`, else `default`.
 
     A keyword may stand anywhere in the message, in any case. Only a message that matches no fact
@@ -64,7 +70,7 @@ class Persona(Explained):
 
 def _line(value: Any) -> Line:
     try:
-        value = plain(value)
+        value = to_jsonable(value)
     except StateError as error:
         raise UsageError(f"A reply must be text or plain data, but {error}.") from None
     if not isinstance(value, dict | list):
@@ -140,7 +146,7 @@ async def _act(ctx: InvocationContext, line: Line) -> Reply:
             transfer = None
     if agent.output_schema is not None and line.text:
         try:
-            output = agent._parse_output(msgspec.json.decode(line.text))
+            output = agent.parse_output(msgspec.json.decode(line.text))
         except msgspec.DecodeError:
             raise UsageError(
                 f"{agent.name!r} has an output_schema, but its persona said {line.text[:80]!r}. "

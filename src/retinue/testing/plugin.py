@@ -37,9 +37,8 @@ class _GuardAll:
 @pytest.fixture
 def no_live_models(request: pytest.FixtureRequest) -> Iterator[None]:
     """Refuse each model that is not scripted, and fail the test even if it catches the refusal."""
-    from retinue.kernel import model
-    from retinue.kernel.context import InvocationContext
-    from retinue.kernel.errors import UsageError
+    from retinue.kernel import InvocationContext, UsageError
+    from retinue.kernel.engine import model
     from retinue.models.hosted import HostedModel
     from retinue.models.local import LocalModel
     from retinue.testing.replay import is_live
@@ -89,7 +88,7 @@ def personas(request: pytest.FixtureRequest) -> Callable[..., dict[str, Any]]:
 @pytest.fixture
 def recording(request: pytest.FixtureRequest) -> Path:
     """This test's own recording: recordings/MODULE/TEST.jsonl, beside the test."""
-    from retinue.kernel.data import digest
+    from retinue.kernel import digest
 
     name = request.node.nodeid.partition("::")[2].replace("::", ".")
     plain = re.sub(r"[^\w.-]", "_", name)[:100]

@@ -11,16 +11,32 @@ import msgspec
 
 from retinue.analysis.messages import last_said, tool_calls, topic_of
 from retinue.analysis.runs import records_in
-from retinue.kernel.data import digest, plain
-from retinue.kernel.errors import StoreError, UsageError
-from retinue.kernel.journal import Journal
-from retinue.kernel.media import Media
-from retinue.kernel.messages import Actions, Message, ModelRequest, ModelResponse, Usage, Value
-from retinue.kernel.pending import Answer, Decision, Deny, Pending
-from retinue.kernel.records import Done, Failure, Requested, RunStart, Write
-from retinue.kernel.scope import visible
-from retinue.kernel.tool import ToolResult
-from retinue.kernel.turn import Turn
+from retinue.kernel import (
+    Actions,
+    Answer,
+    Decision,
+    Deny,
+    Done,
+    Failure,
+    Journal,
+    Media,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    Pending,
+    Requested,
+    RunLog,
+    RunStart,
+    StoreError,
+    ToolResult,
+    Usage,
+    UsageError,
+    Value,
+    Write,
+    digest,
+    to_jsonable,
+    visible,
+)
 from retinue.testing.files import File, parse_json, read_text
 
 CALL_MODEL = "call_model"  # The tool that stands for a plain function's model call.
@@ -66,7 +82,7 @@ def model_question(agent: str, request: ModelRequest) -> Question:
         for message in request.messages
     ]
     whole = request.replace(messages=messages, tools=list(request.tools))
-    return Question("model", agent, plain(whole))
+    return Question("model", agent, to_jsonable(whole))
 
 
 def person_question(pending: Pending) -> Question:
@@ -116,7 +132,7 @@ def load_recording(source: Recording | File | None) -> Recording:
 
 def _from_export(text: str) -> Recording:
     recording, journal = Recording(), Journal()
-    turns: list[tuple[Turn, dict[str, tuple[Question, Usage]]]] = []
+    turns: list[tuple[RunLog, dict[str, tuple[Question, Usage]]]] = []
     for record in records_in(text):
         journal.add(record)
         if isinstance(record, RunStart) and journal.turn:
@@ -135,7 +151,7 @@ def _from_export(text: str) -> Recording:
 
 
 def _add_turn(
-    recording: Recording, turn: Turn, requests: dict[str, tuple[Question, Usage]]
+    recording: Recording, turn: RunLog, requests: dict[str, tuple[Question, Usage]]
 ) -> None:
     calls, not_run = tool_calls(turn), set()
     for pending_id, asked in turn.asked.items():

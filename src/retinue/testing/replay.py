@@ -12,14 +12,24 @@ from typing import Any
 from msgspec import structs
 
 from retinue.agents import RemoteA2aAgent
-from retinue.kernel import model
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import plain
-from retinue.kernel.errors import ContextOverflow, ModelError, ToolError
-from retinue.kernel.filters import AgentRequest, BaseFilter, ToolRequest
-from retinue.kernel.messages import ModelRequest, ModelResponse, Reply
-from retinue.kernel.model import Model, ModelChoice
-from retinue.kernel.pending import Decision, Pending
+from retinue.kernel import (
+    AgentRequest,
+    BaseFilter,
+    ContextOverflow,
+    Decision,
+    InvocationContext,
+    Model,
+    ModelChoice,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    Pending,
+    Reply,
+    ToolError,
+    ToolRequest,
+    to_jsonable,
+)
+from retinue.kernel.engine import model
 from retinue.models.wrappers import Wrapper
 from retinue.testing.misses import ReplayMiss, missed
 from retinue.testing.models import FunctionModel
@@ -130,10 +140,10 @@ class Replay(BaseFilter):
         call_next: Callable[[ToolRequest], Awaitable[Any]],
     ) -> Any:
         tool = request.tool
-        is_own_code = tool.steers or tool.delegates or tool.reentrant
+        is_own_code = tool.is_control_flow or tool.delegates or tool.reentrant
         if is_own_code or (self.live_tools and tool.name != CALL_MODEL):
             return await call_next(request)
-        question, replayed = Question("tool", tool.name, plain(request.arguments)), []
+        question, replayed = Question("tool", tool.name, to_jsonable(request.arguments)), []
 
         async def run(ctx: InvocationContext, arguments: Any) -> Any:
             if (answer := self.answer(ctx, question)) is None:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from retinue.analysis.messages import AgentMessage, as_lines, as_mermaid, inert, shown
-from retinue.kernel.data import as_text
+from retinue.kernel import as_text
 
 
 class SystemReport(msgspec.Struct, kw_only=True):

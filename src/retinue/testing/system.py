@@ -10,13 +10,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.data import as_text, clean, plain
-from retinue.kernel.errors import RetinueError, UsageError, choices
-from retinue.kernel.filters import BaseFilter, collect
-from retinue.kernel.limits import Limits
-from retinue.kernel.model import ModelChoice
-from retinue.kernel.pending import Decision, Pending
+from retinue.kernel import (
+    BaseAgent,
+    BaseFilter,
+    Decision,
+    Limits,
+    ModelChoice,
+    Pending,
+    RetinueError,
+    UsageError,
+    as_text,
+    choices,
+    collect,
+    fix_surrogates,
+    to_jsonable,
+)
 from retinue.runner import Runner, RunResult
 from retinue.sessions import SessionService, Store
 from retinue.sessions.service import new_id
@@ -141,7 +149,9 @@ class SystemTest:
         self.crew = load_crew(counterparties)
         self.recording = load_recording(options.get("recording"))
         expect = options.get("expect") or ()
-        self.expect = [clean(str(m)) for m in ([expect] if isinstance(expect, str) else expect)]
+        self.expect = [
+            fix_surrogates(str(m)) for m in ([expect] if isinstance(expect, str) else expect)
+        ]
         self.timeout = options.get("timeout", None if options.get("live") else TIMEOUT)
         if not (
             self.timeout is None or (isinstance(self.timeout, int | float) and self.timeout > 0)
@@ -179,7 +189,7 @@ class SystemTest:
             texts = isinstance(given, list) and given and all(isinstance(m, str) for m in given)
             turns = given if texts and isinstance(self.orchestrator, BaseAgent) else [given]
             openings = [
-                Opening("" if m is None else as_text(plain(m, lenient=True)), {})
+                Opening("" if m is None else as_text(to_jsonable(m, lenient=True)), {})
                 for m in turns or ()
             ]
         first = recorded[0].state if state is None and recorded else dict(state or {})

@@ -7,9 +7,7 @@ import traceback
 from typing import TYPE_CHECKING
 
 from retinue.analysis.messages import AgentMessage, messages_in, repeats, shown, stalls
-from retinue.kernel.data import clean, plain
-from retinue.kernel.errors import AgentError, RetinueError, choices
-from retinue.kernel.events import CycleEnd
+from retinue.kernel import AgentError, CycleEnd, RetinueError, choices, fix_surrogates, to_jsonable
 from retinue.pool.root import SAID, Root
 from retinue.testing.report import SystemReport, missing
 from retinue.testing.watch import Seen
@@ -26,7 +24,7 @@ def judge(trial: Trial) -> SystemReport:
     failure = trial.replay.misses[0] if trial.replay.misses else trial.failure
     output = None
     if failure is None and result is not None:
-        output = trial.host.returned if trial.host else plain(result.output, lenient=True)
+        output = trial.host.returned if trial.host else to_jsonable(result.output, lenient=True)
     missed = [] if failure else missing(test.expect, output)
     reached = sorted({m.to for m in messages if not m.unknown})
     unknown = sorted({m.to for m in messages if m.unknown})
@@ -55,7 +53,7 @@ def judge(trial: Trial) -> SystemReport:
 def _reason(failure: BaseException) -> str:
     if isinstance(failure, AgentError):
         return failure.reason
-    text = failure.message if isinstance(failure, RetinueError) else clean(str(failure))
+    text = failure.message if isinstance(failure, RetinueError) else fix_surrogates(str(failure))
     return f"{type(failure).__name__}: {text}"
 
 
@@ -67,7 +65,11 @@ def _traceback(failure: BaseException | None) -> str | None:
     place = cause.__traceback__
     while place and place.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
         place = place.tb_next
-    return clean("".join(traceback.format_exception(type(cause), cause, place))) if place else None
+    return (
+        fix_surrogates("".join(traceback.format_exception(type(cause), cause, place)))
+        if place
+        else None
+    )
 
 
 def _messages(trial: Trial) -> list[AgentMessage]:

@@ -9,11 +9,21 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from retinue.kernel.errors import UsageError
-from retinue.kernel.filters import BaseFilter, Hooks
-from retinue.kernel.records import Decided, Record, Requested, RunStart, RunStop
-from retinue.kernel.requests import Requests, Sent
-from retinue.kernel.run import Run, Setup, observers
+from retinue.kernel import (
+    BaseFilter,
+    Decided,
+    Hooks,
+    Record,
+    Requested,
+    Requests,
+    RunContext,
+    RunStart,
+    RunStop,
+    Sent,
+    Setup,
+    UsageError,
+    observers,
+)
 from retinue.sessions import export
 from retinue.sessions.codec import Codec
 from retinue.testing.recording import INNER
@@ -28,10 +38,10 @@ class Seen:
     def __init__(self, *, inner: bool, position: int) -> None:
         self.inner = inner
         self.position = position
-        self.parts: list[Run] = []
+        self.parts: list[RunContext] = []
         self.records: list[tuple[Record, Sent]] = []
 
-    def follow(self, run: Run) -> None:
+    def follow(self, run: RunContext) -> None:
         self.parts.append(run)
         store, requests = run.turn.store, run.journal.requests
 
@@ -63,7 +73,7 @@ class Watch:
             _current.reset(token)
             _active.remove(self)
 
-    def add(self, run: Run) -> None:
+    def add(self, run: RunContext) -> None:
         inner = run.setup is not self.setup
         if inner:
             if run.setup.model is None:
@@ -126,7 +136,7 @@ def current() -> Watch | None:
     return hosts[0] if hosts else None
 
 
-def _observe(run: Run) -> None:
+def _observe(run: RunContext) -> None:
     if watch := current():  # Even one that has ended: its function's thread may run on.
         watch.add(run)
 

@@ -1,7 +1,6 @@
 """What a model may call."""
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.tool import BaseTool
+from retinue.kernel import BaseTool, InvocationContext
 from retinue.tools.agent import AgentTool
 from retinue.tools.control import ask_user, exit_loop, handoff
 from retinue.tools.function import FunctionTool

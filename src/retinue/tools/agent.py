@@ -6,12 +6,17 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from retinue.kernel.agent import BaseAgent, agents_in
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import as_text, plain
-from retinue.kernel.filters import BaseFilter
-from retinue.kernel.messages import ToolSpec
-from retinue.kernel.tool import BadCall, BaseTool
+from retinue.kernel import (
+    BadCall,
+    BaseAgent,
+    BaseFilter,
+    BaseTool,
+    InvocationContext,
+    ToolSpec,
+    agents_in,
+    as_text,
+    to_jsonable,
+)
 from retinue.tools.schema import Schema
 
 
@@ -49,7 +54,7 @@ class AgentTool(BaseTool):
 
     def validate(self, arguments: dict[str, Any]) -> str:
         if self._schema:
-            return as_text(plain(self._schema.parse(self._schema.unwrap(arguments))))
+            return as_text(to_jsonable(self._schema.parse(self._schema.unwrap(arguments))))
         return texts(arguments, "request")[0]
 
     async def run(self, ctx: InvocationContext, arguments: str) -> Any:

@@ -5,11 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import UsageError
-from retinue.kernel.messages import ToolSpec
-from retinue.kernel.tool import BaseTool
+from retinue.kernel import BaseAgent, BaseTool, InvocationContext, ToolSpec, UsageError
 from retinue.tools.agent import required
 from retinue.tools.function import FunctionTool
 
@@ -26,12 +22,12 @@ async def _ask_user(question: str, tool_context: InvocationContext) -> Any:
 
 
 exit_loop = FunctionTool(_exit_loop, name="exit_loop", read_only=True)
-exit_loop.steers = True
+exit_loop.is_control_flow = True
 ask_user = FunctionTool(_ask_user, name="ask_user", read_only=True, reentrant=True)
 
 
 class Handoff(BaseTool):
-    idempotent = return_direct = quiet = steers = transfers = True
+    idempotent = return_direct = quiet = is_control_flow = transfers = True
 
     def __init__(self, target: str, state_key: str, description: str) -> None:
         super().__init__(f"transfer_to_{target}")

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import Any
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import UsageError
-from retinue.kernel.filters import BaseFilter, collect
-from retinue.kernel.messages import ToolSpec
-from retinue.kernel.threads import outcome
-from retinue.kernel.tool import BaseTool
+from retinue.kernel import (
+    BaseFilter,
+    BaseTool,
+    InvocationContext,
+    ToolSpec,
+    UsageError,
+    collect,
+    outcome,
+)
 from retinue.tools.signature import Signature
 
 
@@ -55,7 +58,11 @@ class FunctionTool(BaseTool):
             reentrant, return_direct = reentrant or fn.reentrant, return_direct or fn.return_direct
             max_result = fn.max_result if max_result == BaseTool.max_result else max_result
             timeout, filters = timeout or fn.timeout, (*collect(filters, ()), *fn.filters)
-            self.steers, self._caution, fn = fn.steers, fn._caution, fn.fn
+            self.is_control_flow, self.approval_warning, fn = (
+                fn.is_control_flow,
+                fn.approval_warning,
+                fn.fn,
+            )
         if not callable(fn):
             raise UsageError(_not_a_tool(fn))
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):

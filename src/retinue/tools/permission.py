@@ -6,10 +6,7 @@ import copy
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, Literal, Self
 
-from retinue.kernel.errors import ToolError, UsageError, choices
-from retinue.kernel.keywords import Explained
-from retinue.kernel.rules import Rule
-from retinue.kernel.tool import BaseTool
+from retinue.kernel import BaseTool, Rule, ToolError, UsageError, choices
 from retinue.tools.workspace import Workspace
 
 Named = Iterable[str | BaseTool | Callable[..., Any]]
@@ -17,7 +14,7 @@ MODES = ("auto", "approval", "readonly")
 BUILT_IN = (*Workspace.NAMES, "task_run", "ask_user", "exit_loop", "transfer_to_agent")
 
 
-class Permission(Rule, Explained):
+class Permission(Rule):
     """Give it as `permission=` to an `LlmAgent`, or as a filter to any agent, tool or runner.
 
     It binds all their descendants, and judges after every other filter.
@@ -52,10 +49,10 @@ class Permission(Rule, Explained):
         name, allowed = tool.name, self.allow_tools
         known_as = (name, getattr(tool, "fn", name))
         if _among(known_as, self.deny_tools) or not (
-            allowed is None or tool.steers or _among(known_as, allowed)
+            allowed is None or tool.is_control_flow or _among(known_as, allowed)
         ):
             raise ToolError(f"Permission denied: you may not use {name}. Do not try it again.")
-        acts = not (tool.read_only or tool.steers or tool.delegates)
+        acts = not (tool.read_only or tool.is_control_flow or tool.delegates)
         if acts and self.mode == "readonly":
             raise ToolError(f"Permission denied: you may only read, and {name} can change things.")
         return _among(known_as, self.require_approval_tools) or (acts and self.mode == "approval")

@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel.errors import UsageError
-from retinue.kernel.tool import BadCall
+from retinue.kernel import BadCall, UsageError
 
 MAX_PROBLEMS = 10
 

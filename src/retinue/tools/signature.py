@@ -10,8 +10,7 @@ from inspect import Parameter
 from types import SimpleNamespace
 from typing import Annotated, Any, get_type_hints
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import UsageError
+from retinue.kernel import InvocationContext, UsageError
 from retinue.tools.schema import Schema, unusable
 
 

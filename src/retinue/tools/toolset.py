@@ -6,9 +6,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.filters import BaseFilter
-from retinue.kernel.tool import BaseTool
+from retinue.kernel import BaseFilter, BaseTool, InvocationContext
 
 
 class Toolset(ABC):

@@ -9,12 +9,17 @@ from typing import Any, Unpack, cast
 
 from retinue.agents.graph.shape import END, START, Router, Shape, shown
 from retinue.agents.llm.history import takes_two
-from retinue.kernel.agent import AgentOptions, BaseAgent, system
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import UsageError, choices
-from retinue.kernel.messages import Reply
-from retinue.kernel.scope import Reducers
-from retinue.kernel.threads import invoke
+from retinue.kernel import (
+    AgentOptions,
+    BaseAgent,
+    InvocationContext,
+    Reducers,
+    Reply,
+    UsageError,
+    choices,
+    invoke,
+    system,
+)
 
 
 class FunctionNode(BaseAgent):

@@ -8,16 +8,12 @@ from typing import Any, Self, Unpack
 
 from retinue.agents.graph.agent import FunctionNode, GraphAgent
 from retinue.agents.graph.shape import END, START, Router, Shape, shown
-from retinue.kernel.agent import AgentOptions, BaseAgent
-from retinue.kernel.branches import check_options
-from retinue.kernel.errors import UsageError
-from retinue.kernel.keywords import Explained, explained
-from retinue.kernel.scope import Reducers
+from retinue.kernel import AgentOptions, BaseAgent, Reducers, UsageError, check_options
 
 UNNAMED = "graph"
 
 
-class StateGraph(Explained):
+class StateGraph:
     """Add nodes and edges, in any order, then `compile` to get an agent.
 
     A write to a key in `reducers` is an update, which `reducer(current, update)` folds in.
@@ -78,7 +74,6 @@ class StateGraph(Explained):
         self._routers.setdefault(_name(source), []).append(Router(router, mapping))
         return self
 
-    @explained
     def compile(self, name: str = UNNAMED, **options: Unpack[AgentOptions]) -> BaseAgent:
         """Check the graph and return it as an agent. Later changes here do not reach that agent."""
         nodes: dict[str, BaseAgent] = {}

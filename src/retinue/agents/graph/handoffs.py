@@ -8,13 +8,10 @@ from typing import Any, Unpack
 from retinue.agents.graph.builder import StateGraph
 from retinue.agents.graph.shape import END, START
 from retinue.agents.llm import LlmAgent
-from retinue.kernel.agent import AgentOptions, BaseAgent, agents_in
-from retinue.kernel.errors import UsageError, choices
-from retinue.kernel.keywords import explained
+from retinue.kernel import AgentOptions, BaseAgent, UsageError, agents_in, choices
 from retinue.tools.control import Handoff, handoff
 
 
-@explained
 def handoff_graph(
     agents: Iterable[BaseAgent],
     *,

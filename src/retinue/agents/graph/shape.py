@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from retinue.kernel.errors import UsageError, choices
+from retinue.kernel import UsageError, choices
 
 START = "__start__"
 END = "__end__"

@@ -12,13 +12,19 @@ from retinue.agents.llm.builtins import OutputTool, TransferTool, roster
 from retinue.agents.llm.history import History, check_history
 from retinue.agents.llm.loop import Activation, Offer
 from retinue.agents.llm.toolbox import Toolbox
-from retinue.kernel.agent import AgentOptions, BaseAgent, system
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import as_text
-from retinue.kernel.errors import UsageError
-from retinue.kernel.messages import Reply
-from retinue.kernel.model import ModelChoice, check_model
-from retinue.kernel.tool import BadCall, BaseTool
+from retinue.kernel import (
+    AgentOptions,
+    BadCall,
+    BaseAgent,
+    BaseTool,
+    InvocationContext,
+    ModelChoice,
+    Reply,
+    UsageError,
+    as_text,
+    check_model,
+    system,
+)
 from retinue.tools.function import FunctionTool
 from retinue.tools.permission import Permission, check_permission
 from retinue.tools.schema import Schema
@@ -125,7 +131,7 @@ class LlmAgent(BaseAgent):
             return False
         return all(t.read_only for t in self.tools) and all(a.read_only for a in self.sub_agents)
 
-    def _parse_output(self, data: Any) -> Any:
+    def parse_output(self, data: Any) -> Any:
         try:
             return self._schema.parse(data) if self._schema else data
         except BadCall as error:

@@ -7,11 +7,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from retinue.agents.llm import prompts
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import choices
-from retinue.kernel.messages import ToolSpec
-from retinue.kernel.tool import BadCall, BaseTool
+from retinue.kernel import BadCall, BaseAgent, BaseTool, InvocationContext, ToolSpec, choices
 from retinue.tools.agent import required, texts
 from retinue.tools.schema import Schema
 
@@ -23,7 +19,7 @@ def roster(agents: Iterable[BaseAgent]) -> str:
 class TransferTool(BaseTool):
     """One list of targets feeds the prompt, the enum and the check."""
 
-    idempotent = quiet = steers = transfers = True
+    idempotent = quiet = is_control_flow = transfers = True
 
     def __init__(self, targets: Sequence[BaseAgent]) -> None:
         super().__init__("transfer_to_agent")
@@ -48,7 +44,7 @@ class TransferTool(BaseTool):
 class OutputTool(BaseTool):
     """Typed output for an agent that has tools too, since many providers refuse the two at once."""
 
-    idempotent = return_direct = quiet = steers = True
+    idempotent = return_direct = quiet = is_control_flow = True
 
     def __init__(self, schema: Schema) -> None:
         super().__init__("final_answer")

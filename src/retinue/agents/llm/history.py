@@ -8,20 +8,26 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias
 
 from retinue.agents.llm import prompts
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import digest
-from retinue.kernel.errors import ModelError, UsageError
-from retinue.kernel.history import render
-from retinue.kernel.keywords import Explained
-from retinue.kernel.messages import Message, ModelRequest, ModelResponse
-from retinue.kernel.model import ModelChoice, check_model, model_step
-from retinue.kernel.scope import HIDDEN
+from retinue.kernel import (
+    HIDDEN,
+    InvocationContext,
+    Message,
+    ModelChoice,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    UsageError,
+    check_model,
+    digest,
+    model_step,
+    render,
+)
 
 View = Callable[..., Any]
 History: TypeAlias = "int | Callable[..., Iterable[Message] | Awaitable[Iterable[Message]]]"
 
 
-class Window(Explained):
+class Window:
     """The last `size` messages, and always the user's latest. A call and its results are one."""
 
     def __init__(self, size: int) -> None:
@@ -31,7 +37,7 @@ class Window(Explained):
         return _from(messages, _cut(messages, self.size))
 
 
-class Summary(Explained):
+class Summary:
     """Recent messages, after a summary of the rest.
 
     Once more than `after` messages are not summarised, all but the last `keep` are. The summary

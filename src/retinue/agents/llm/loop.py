@@ -10,12 +10,22 @@ import msgspec
 
 from retinue.agents.llm import history, prompts, template
 from retinue.agents.llm.toolbox import Answered, Toolbox
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import as_text, clean
-from retinue.kernel.errors import AgentError, ContextOverflow, ModelError, UsageError
-from retinue.kernel.messages import Message, ModelRequest, ModelResponse, Reply, ToolSpec
-from retinue.kernel.model import model_step
-from retinue.kernel.tool import BadCall
+from retinue.kernel import (
+    AgentError,
+    BadCall,
+    ContextOverflow,
+    InvocationContext,
+    Message,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    Reply,
+    ToolSpec,
+    UsageError,
+    as_text,
+    fix_surrogates,
+    model_step,
+)
 from retinue.tools.schema import Schema
 
 if TYPE_CHECKING:
@@ -105,7 +115,7 @@ class Activation(msgspec.Struct):
         if guidance := offer.guidance:
             instruction = f"{instruction}\n\n{guidance}" if instruction else guidance
         return ModelRequest(
-            instruction=instruction if instruction.isascii() else clean(instruction),
+            instruction=instruction if instruction.isascii() else fix_surrogates(instruction),
             messages=messages,
             tools=offer.specs,
             output_schema=offer.text_schema,

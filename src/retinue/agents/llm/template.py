@@ -5,9 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import as_text
-from retinue.kernel.events import Warned
+from retinue.kernel import InvocationContext, Warned, as_text
 
 _FIELD = r" {0,8}[\w.:-]{1,256}\?? {0,8}"
 FIELD = re.compile(rf"\{{(\{{{_FIELD}\}})\}}|\{{({_FIELD})\}}")

@@ -10,10 +10,18 @@ import msgspec
 
 from retinue.agents.llm import prompts
 from retinue.agents.llm.builtins import Refusal
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import ToolError, UsageError, choices
-from retinue.kernel.messages import ToolCall, ToolSpec
-from retinue.kernel.tool import BadCall, BaseTool, ToolResult, tool_step
+from retinue.kernel import (
+    BadCall,
+    BaseTool,
+    InvocationContext,
+    ToolCall,
+    ToolError,
+    ToolResult,
+    ToolSpec,
+    UsageError,
+    choices,
+    tool_step,
+)
 
 Answered = list[tuple[BaseTool, ToolResult]]
 
@@ -61,7 +69,7 @@ class Toolbox:
         ordinary = [pair for pair in pairs if not pair[0].transfers]
         answered: Answered = []
         for together, neighbours in groupby(
-            ordinary, lambda pair: all_at_once or pair[0]._only_reads(pair[1].arguments)
+            ordinary, lambda pair: all_at_once or pair[0].only_reads(pair[1].arguments)
         ):
             group = list(neighbours)
             steps = [partial(tool_step, tool=t, call=c, targets=self.targets) for t, c in group]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from retinue.kernel.errors import RetinueError, UsageError
+from retinue.kernel import RetinueError, UsageError
 from retinue.models.http import parse_url
 from retinue.models.redact import basic_token, host_of, redact, url_secrets
 

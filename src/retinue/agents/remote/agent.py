@@ -12,11 +12,16 @@ from msgspec import convert
 from retinue.agents.remote.address import Address, NotSent, RemoteError
 from retinue.agents.remote.conversation import Briefing
 from retinue.agents.remote.outcome import TAG, Outcome
-from retinue.kernel.agent import AgentOptions, BaseAgent
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.data import as_text, digest
-from retinue.kernel.errors import Denied, UsageError
-from retinue.kernel.events import Warned
+from retinue.kernel import (
+    AgentOptions,
+    BaseAgent,
+    Denied,
+    InvocationContext,
+    UsageError,
+    Warned,
+    as_text,
+    digest,
+)
 
 if TYPE_CHECKING:
     from retinue.agents.remote.peer import Peer

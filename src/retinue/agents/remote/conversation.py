@@ -11,9 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from retinue.kernel.data import digest
-from retinue.kernel.history import GO_ON
-from retinue.kernel.messages import Message
+from retinue.kernel import GO_ON, Message, digest
 
 NOTE = "a2a"
 

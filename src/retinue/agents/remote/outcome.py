@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from retinue.kernel.messages import Value
+from retinue.kernel import Value
 
 TAG = "a2a_outcome"
 

@@ -10,8 +10,7 @@ from a2a.types import Artifact, Message, Part, StreamResponse, Task, TaskState, 
 from google.protobuf.json_format import MessageToDict
 
 from retinue.agents.remote.outcome import Outcome
-from retinue.kernel.data import as_text
-from retinue.kernel.events import Event, ReasoningDelta
+from retinue.kernel import Event, ReasoningDelta, as_text
 
 Emit = Callable[[Event | str], None]
 

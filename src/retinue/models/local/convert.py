@@ -15,7 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Quantization
 from numpy.typing import NDArray
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 from retinue.models.local.disk import require_space
 from retinue.models.local.job import Job
 

@@ -5,9 +5,16 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from retinue.kernel.errors import ContextOverflow
-from retinue.kernel.events import TextDelta, Warned
-from retinue.kernel.messages import ModelRequest, ModelResponse, ToolCall, ToolSpec, Usage
+from retinue.kernel import (
+    ContextOverflow,
+    ModelRequest,
+    ModelResponse,
+    TextDelta,
+    ToolCall,
+    ToolSpec,
+    Usage,
+    Warned,
+)
 from retinue.models.local import grammar, prompt
 from retinue.models.local.engine import Completion, Engine
 from retinue.models.local.job import Job

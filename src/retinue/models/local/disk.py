@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from retinue.kernel.errors import ModelError
+from retinue.kernel import ModelError
 from retinue.models.local.job import Job
 
 ELSEWHERE = "or set RETINUE_CACHE to a folder on another disk."

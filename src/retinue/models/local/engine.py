@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from retinue.kernel.errors import ModelError
+from retinue.kernel import ModelError
 from retinue.models.local.job import Job, exiting
 
 # A request can be stopped only between batches of its prompt.

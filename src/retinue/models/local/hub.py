@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from retinue.kernel.errors import ModelError
+from retinue.kernel import ModelError
 from retinue.models.local.job import Job
 
 # Tries in a row that gain no byte, and the seconds between them.

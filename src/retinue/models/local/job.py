@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
-from retinue.kernel.events import Event, Progress
+from retinue.kernel import Event, Progress
 
 T = TypeVar("T")
 

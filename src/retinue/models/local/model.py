@@ -7,13 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from retinue.kernel.errors import ModelError, UsageError
-from retinue.kernel.messages import ModelRequest, ModelResponse
-from retinue.kernel.model import Model
+from retinue.kernel import Model, ModelError, ModelRequest, ModelResponse, UsageError
 from retinue.models.local.job import Job
 
 if TYPE_CHECKING:
-    from retinue.kernel.context import InvocationContext
+    from retinue.kernel import InvocationContext
 
 DEFAULT = "HuggingFaceTB/SmolLM3-3B"
 LIBRARIES = ("filelock", "gguf", "huggingface_hub", "numpy", "xllamacpp")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from retinue.kernel.messages import ModelRequest, ToolSpec
+from retinue.kernel import ModelRequest, ToolSpec
 from retinue.models.local.engine import Engine
 
 # Small models do not keep to the tool format of their own templates, and some templates have

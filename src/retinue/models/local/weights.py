@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from retinue.kernel.errors import UsageError, choices
+from retinue.kernel import UsageError, choices
 from retinue.models.local import hub
 from retinue.models.local.convert import check_convertible, convert
 from retinue.models.local.disk import cache_folder, claim, readable, require_space

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from retinue.agents.remote.address import CARD_PATH
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 from retinue.server.guard import public
 from retinue.server.hub import Hub
 

@@ -18,8 +18,7 @@ from sse_starlette import EventSourceResponse
 from starlette.requests import Request
 from starlette.responses import Response
 
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.media import SIGNATURES
+from retinue.kernel import SIGNATURES, BaseAgent
 from retinue.server.a2a.handler import Handler
 from retinue.server.errors import Json, NotFound
 from retinue.server.hub import Hub

@@ -17,9 +17,7 @@ from a2a.utils import errors
 from a2a.utils.proto_utils import validate_proto_required_fields
 from a2a.utils.task import apply_history_length, validate_history_length
 
-from retinue.kernel.data import digest
-from retinue.kernel.errors import RunExists, SessionBusy, SessionPaused, UsageError
-from retinue.kernel.events import RunStarted
+from retinue.kernel import RunExists, RunStarted, SessionBusy, SessionPaused, UsageError, digest
 from retinue.server.a2a import listing, parts
 from retinue.server.a2a.draft import Draft
 from retinue.server.a2a.tasks import Run, read_runs, run_id_for, split_id

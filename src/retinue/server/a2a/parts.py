@@ -12,10 +12,7 @@ from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
 from google.protobuf.json_format import MessageToDict
 
 from retinue.agents.remote.progress import whole
-from retinue.kernel.data import as_text
-from retinue.kernel.errors import UsageError
-from retinue.kernel.media import Media
-from retinue.kernel.pending import Allow, Answer, Decision, Deny, Pending, Retry
+from retinue.kernel import Allow, Answer, Decision, Deny, Media, Pending, Retry, UsageError, as_text
 
 HOW = {
     "approval": 'Answer "allow" or "deny".',

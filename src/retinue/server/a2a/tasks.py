@@ -8,10 +8,18 @@ from urllib.parse import quote, unquote
 from a2a.types import Artifact, Message, Part, Role, Task, TaskState, TaskStatus
 from a2a.utils.constants import TERMINAL_TASK_STATES
 
-from retinue.kernel.data import as_text, digest, plain
-from retinue.kernel.events import RunEnded
-from retinue.kernel.records import Decided, Record, Resumed, RunStart, RunStop
-from retinue.kernel.turn import Turn
+from retinue.kernel import (
+    Decided,
+    Record,
+    Resumed,
+    RunEnded,
+    RunLog,
+    RunStart,
+    RunStop,
+    as_text,
+    digest,
+    to_jsonable,
+)
 from retinue.server.a2a import parts
 from retinue.sessions.reading import Reading
 from retinue.sessions.store import Header, Store
@@ -47,7 +55,7 @@ def run_id_for(message_id: str, *about: object) -> str:
 class Run:
     """One run, over all its resumes."""
 
-    def __init__(self, session_id: str, turn: Turn) -> None:
+    def __init__(self, session_id: str, turn: RunLog) -> None:
         self.turn = turn
         self.session_id = session_id
         self.id = turn.start.run_id
@@ -130,7 +138,7 @@ class Run:
         for decided in self._decided:
             if asked := self.turn.asked.get(decided.id):
                 history.append(self._message(decided.id, parts.question([asked.pending])))
-            answer = plain(decided.decision)
+            answer = to_jsonable(decided.decision)
             text = as_text(answer.get("value", answer["type"]))
             history.append(self._message(f"{decided.id}.answer", text, Role.ROLE_USER))
         return history

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 from retinue.server.hub import Hub
 
 

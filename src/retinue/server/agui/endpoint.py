@@ -13,12 +13,19 @@ from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
-from retinue.kernel.data import digest, plain
-from retinue.kernel.errors import RetinueError, RunExists, SessionError, SessionPaused
-from retinue.kernel.events import RunStarted, Waiting
-from retinue.kernel.journal import Journal
-from retinue.kernel.media import Media
-from retinue.kernel.scope import visible
+from retinue.kernel import (
+    Journal,
+    Media,
+    RetinueError,
+    RunExists,
+    RunStarted,
+    SessionError,
+    SessionPaused,
+    Waiting,
+    digest,
+    to_jsonable,
+    visible,
+)
 from retinue.runner import RunResult
 from retinue.server.agui import interrupts
 from retinue.server.agui.telling import Telling
@@ -146,7 +153,7 @@ class Exchange:
         yield ui.StateSnapshotEvent(snapshot=_own(result.state))
         end = ui.RunFinishedEvent(thread_id=self._thread, run_id=self._asked.run_id)
         if result.status == "ok":
-            end.outcome, end.result = ui.RunFinishedSuccessOutcome(), plain(result.output)
+            end.outcome, end.result = ui.RunFinishedSuccessOutcome(), to_jsonable(result.output)
         elif result.status == "paused":
             waiting = [interrupts.interrupt(p, telling.call_of(p)) for p in result.pending]
             end.outcome = ui.RunFinishedInterruptOutcome(interrupts=waiting)

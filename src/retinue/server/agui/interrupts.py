@@ -7,10 +7,18 @@ from typing import Any
 
 from ag_ui.core import Interrupt, ResumeEntry
 
-from retinue.kernel.data import plain
-from retinue.kernel.errors import SessionError, UsageError
-from retinue.kernel.pending import Allow, Answer, Decision, Deny, Pending, Retry
-from retinue.kernel.turn import Turn
+from retinue.kernel import (
+    Allow,
+    Answer,
+    Decision,
+    Deny,
+    Pending,
+    Retry,
+    RunLog,
+    SessionError,
+    UsageError,
+    to_jsonable,
+)
 
 FLAGS = {"approval": "approved", "in_doubt": "retry"}
 REASONS = {"approval": "confirmation", "question": "input_required", "in_doubt": "retinue:in_doubt"}
@@ -28,11 +36,11 @@ def interrupt(pending: Pending, call_id: str | None) -> Interrupt:
         message=pending.prompt,
         tool_call_id=call_id,
         response_schema=schema,
-        metadata={"pending": plain(pending)},
+        metadata={"pending": to_jsonable(pending)},
     )
 
 
-def decisions(entries: Sequence[ResumeEntry], turn: Turn) -> dict[str, Decision]:
+def decisions(entries: Sequence[ResumeEntry], turn: RunLog) -> dict[str, Decision]:
     """The decisions among `entries` that are new. They cover all that is pending, or nothing.
 
     A client must answer each interrupt that it knows of before it may go on, and its first try may

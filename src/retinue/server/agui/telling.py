@@ -7,10 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ag_ui import core as ui
 
-from retinue.kernel import events
-from retinue.kernel.data import as_text, digest
-from retinue.kernel.messages import Message, ToolCall
-from retinue.kernel.pending import Pending
+from retinue.kernel import Message, Pending, ToolCall, as_text, digest, events
 
 Told = Iterator[ui.BaseEvent]
 

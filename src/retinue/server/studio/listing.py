@@ -5,9 +5,7 @@ from __future__ import annotations
 import heapq
 from typing import Any, NamedTuple
 
-from retinue.kernel.data import digest
-from retinue.kernel.errors import StoreError
-from retinue.kernel.records import RunStart
+from retinue.kernel import RunStart, StoreError, digest
 from retinue.server.hub import Hub
 from retinue.sessions import Header
 from retinue.sessions.reading import Reading

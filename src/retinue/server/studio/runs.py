@@ -9,12 +9,25 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from retinue.kernel.data import as_text, digest
-from retinue.kernel.journal import Journal
-from retinue.kernel.messages import Message, Reply, ToolCall, Usage
-from retinue.kernel.records import Done, Record, Requested, RunStart, key_order
-from retinue.kernel.scope import HIDDEN, Scope, difference, visible
-from retinue.kernel.turn import Turn
+from retinue.kernel import (
+    HIDDEN,
+    BranchState,
+    Done,
+    Journal,
+    Message,
+    Record,
+    Reply,
+    Requested,
+    RunLog,
+    RunStart,
+    ToolCall,
+    Usage,
+    as_text,
+    difference,
+    digest,
+    key_order,
+    visible,
+)
 
 GLIMPSE = 120  # Characters of a result that a row holds. Its step has all of it.
 KINDS = {"call": "agent", "ask": "question"}
@@ -43,7 +56,7 @@ class Run:
     """One run: `records[start:end]` of its session. `state` is as it found it."""
 
     records: Sequence[Record]
-    turn: Turn
+    turn: RunLog
     start: int
     state: dict[str, Any]
     end: int = 0
@@ -102,7 +115,7 @@ class Run:
             return None
         turn, done = self.turn, self.turn.done.get(key)
         called = [turn.called[place] for place in [key, *_above(key)] if place in turn.called]
-        said, scope = _said(done), Scope({})
+        said, scope = _said(done), BranchState({})
         turn.apply(key, done.effects if done else (), scope, None)
         facts: dict[str, Any] = {
             "row": row,
@@ -132,7 +145,7 @@ class Run:
         return facts
 
     def _whole(self) -> dict[str, Any]:
-        scope = Scope(self.state.copy())
+        scope = BranchState(self.state.copy())
         if self.turn.stop and self.status == "ok":
             self.turn.apply("", self.turn.stop.effects, scope, None)
         else:

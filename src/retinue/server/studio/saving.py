@@ -10,9 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from retinue.analysis.messages import messages_in
-from retinue.kernel.agent import BaseAgent
-from retinue.kernel.data import plain
-from retinue.kernel.errors import UsageError
+from retinue.kernel import BaseAgent, UsageError, to_jsonable
 from retinue.server.studio.runs import Run
 from retinue.sessions import export
 from retinue.sessions.codec import Codec
@@ -92,7 +90,7 @@ def as_test(agent: BaseAgent, runs: Sequence[Run], output: Any) -> tuple[str, st
         load=load,
         verdict="report.assert_healthy()" if healthy else "assert report.error is None, report",
         order=f"    report.assert_order({', '.join(map(repr, route))})\n" if route else "",
-        output=plain(output, lenient=True),
+        output=to_jsonable(output, lenient=True),
         lines="".join(f"    {line!r},\n" for line in _recording(runs[-1]).split("\n")[:-1]),
     )
 

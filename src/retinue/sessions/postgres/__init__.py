@@ -1,6 +1,6 @@
 """Sessions in a PostgreSQL database, which any number of machines may share."""
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 
 try:
     import psycopg  # noqa: F401

@@ -12,8 +12,7 @@ from typing import Any
 import psycopg
 from psycopg import errors
 
-from retinue.kernel.errors import StoreError
-from retinue.kernel.records import FORMAT
+from retinue.kernel import FORMAT, StoreError
 from retinue.sessions.postgres.url import Address
 
 Connection = psycopg.AsyncConnection[tuple[Any, ...]]

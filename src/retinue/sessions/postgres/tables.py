@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any
 
-from retinue.kernel.errors import StoreError
+from retinue.kernel import StoreError
 from retinue.sessions.postgres.leases import AGE, Held
 from retinue.sessions.postgres.schema import SETTLED, UNSETTLED, USER, Connection
 from retinue.sessions.sqlite.leases import EXPIRE, is_alive, this_system

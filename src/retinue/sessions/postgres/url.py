@@ -10,7 +10,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from retinue.kernel.errors import UsageError
+from retinue.kernel import UsageError
 
 POOL_SIZE = 10
 # An @, ? or = out of place would make libpq take part of a password for a name, and print it.

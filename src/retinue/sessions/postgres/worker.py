@@ -15,7 +15,7 @@ from contextvars import Context
 from time import monotonic
 from typing import Any, TypeVar
 
-from retinue.kernel.errors import StoreError
+from retinue.kernel import StoreError
 from retinue.sessions.postgres.leases import Leases
 from retinue.sessions.postgres.pool import Pool, Server
 from retinue.sessions.postgres.relay import Relay

@@ -8,8 +8,7 @@ import threading
 from contextlib import closing, suppress
 from pathlib import Path
 
-from retinue.kernel.errors import StoreError
-from retinue.kernel.records import FORMAT
+from retinue.kernel import FORMAT, StoreError
 
 APPLICATION_ID = int.from_bytes(b"Rtnu")
 SETTLED = ("new", "ok", "cancelled")

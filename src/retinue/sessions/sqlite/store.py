@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from sqlite3 import Connection
 
-from retinue.kernel.errors import StoreError
+from retinue.kernel import StoreError
 from retinue.sessions.sqlite import tables
 from retinue.sessions.sqlite.leases import Held, drop_token, new_token
 from retinue.sessions.sqlite.worker import Worker

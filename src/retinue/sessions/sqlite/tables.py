@@ -13,7 +13,7 @@ from sqlite3 import Connection
 from typing import Any
 from zlib import crc32
 
-from retinue.kernel.errors import StoreError
+from retinue.kernel import StoreError
 from retinue.sessions.sqlite.file import SETTLED, UNSETTLED
 from retinue.sessions.sqlite.leases import is_alive, this_system
 from retinue.sessions.store import Batch, Header, Lease, lost

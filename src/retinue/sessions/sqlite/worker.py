@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
-from retinue.kernel.errors import StoreError
+from retinue.kernel import StoreError
 from retinue.sessions.sqlite import file
 from retinue.sessions.sqlite.leases import Leases
 

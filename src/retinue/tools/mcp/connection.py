@@ -14,7 +14,7 @@ from mcp import Client, ClientSession, types
 from mcp.shared.exceptions import MCPError
 from pydantic import ValidationError
 
-from retinue.kernel.errors import ToolError
+from retinue.kernel import ToolError
 from retinue.tools.mcp.content import read_result
 from retinue.tools.mcp.endpoint import Endpoint, Lost, McpError, Stale
 from retinue.tools.mcp.tool import Listed

@@ -7,9 +7,7 @@ from typing import Any
 
 from mcp import types
 
-from retinue.kernel.data import as_text
-from retinue.kernel.errors import ToolError
-from retinue.kernel.media import Media
+from retinue.kernel import Media, ToolError, as_text
 from retinue.tools.mcp.endpoint import Endpoint
 
 

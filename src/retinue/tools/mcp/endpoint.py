@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from retinue.kernel.errors import RetinueError, UsageError
+from retinue.kernel import RetinueError, UsageError
 from retinue.models.redact import host_of, redact, url_secrets
 
 Pairs = tuple[tuple[str, str], ...]

@@ -12,11 +12,15 @@ from typing import Any, Self
 import msgspec
 from msgspec import structs
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import UsageError, choices
-from retinue.kernel.filters import BaseFilter, collect
-from retinue.kernel.keywords import Explained
-from retinue.kernel.tool import BaseTool, identifier
+from retinue.kernel import (
+    BaseFilter,
+    BaseTool,
+    InvocationContext,
+    UsageError,
+    choices,
+    collect,
+    identifier,
+)
 from retinue.models.http import parse_url
 from retinue.tools.mcp.endpoint import Endpoint, as_command, as_env, as_headers
 from retinue.tools.mcp.host import host, release
@@ -27,7 +31,7 @@ Headers = Mapping[str, str]
 Approval = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
 
 
-class McpServer(Toolset, Explained):
+class McpServer(Toolset):
     """A server's tools, for the `tools` of any number of agents. Give `command` or `url`.
 
     It connects when a run first needs it, and again if the connection is lost. Options name a

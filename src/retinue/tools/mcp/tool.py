@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import ToolError
-from retinue.kernel.filters import BaseFilter, ToolRequest
-from retinue.kernel.messages import ToolSpec
-from retinue.kernel.tool import BadCall, BaseTool
+from retinue.kernel import (
+    BadCall,
+    BaseFilter,
+    BaseTool,
+    InvocationContext,
+    ToolError,
+    ToolRequest,
+    ToolSpec,
+)
 from retinue.tools.mcp.endpoint import Lost, McpError
 from retinue.tools.mcp.host import host
 from retinue.tools.schema import MAX_PROBLEMS

@@ -6,8 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.threads import invoke
+from retinue.kernel import InvocationContext, invoke
 
 
 class Deadline:

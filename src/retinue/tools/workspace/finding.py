@@ -11,7 +11,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from retinue.kernel.errors import ToolError
+from retinue.kernel import ToolError
 from retinue.tools.workspace.deadline import Deadline
 from retinue.tools.workspace.root import Root, explained
 from retinue.tools.workspace.text import legible, noted

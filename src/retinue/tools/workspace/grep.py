@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from retinue.kernel.decoding import UNDECODED
-from retinue.kernel.errors import ToolError
+from retinue._util.text import UNDECODED
+from retinue.kernel import ToolError
 from retinue.tools.workspace import matcher
 from retinue.tools.workspace.deadline import Deadline
 from retinue.tools.workspace.finding import Stopped, Walk

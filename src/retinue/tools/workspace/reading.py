@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TextIO
 
-from retinue.kernel.decoding import UNDECODED
-from retinue.kernel.errors import ToolError
+from retinue._util.text import UNDECODED
+from retinue.kernel import ToolError
 from retinue.tools.workspace.deadline import Deadline
 from retinue.tools.workspace.root import Root, explained
 from retinue.tools.workspace.text import decoded, legible, next_block, noted, undecoded

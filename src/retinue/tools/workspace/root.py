@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from retinue.kernel.errors import ToolError
+from retinue.kernel import ToolError
 
 # Each system lacks some of these. Without O_NONBLOCK, opening a FIFO would wait for a writer.
 FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from retinue.kernel.errors import ToolError
+from retinue.kernel import ToolError
 from retinue.tools.workspace.deadline import Deadline
 from retinue.tools.workspace.root import explained
 from retinue.tools.workspace.sandbox import Sandbox

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, TextIO
 
-from retinue.kernel.decoding import UNDECODED, as_text
-from retinue.kernel.errors import ToolError
+from retinue._util.text import UNDECODED, as_text
+from retinue.kernel import ToolError
 
 BLOCK = 65_536  # Characters that are read at a time.
 

@@ -10,10 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.errors import ToolError, UsageError, choices
-from retinue.kernel.keywords import Explained
-from retinue.kernel.tool import BaseTool
+from retinue.kernel import BaseTool, InvocationContext, ToolError, UsageError, choices
 from retinue.tools.function import FunctionTool
 from retinue.tools.workspace import finding, grep, reading, shell, writing
 from retinue.tools.workspace.deadline import within
@@ -21,7 +18,7 @@ from retinue.tools.workspace.root import Root
 from retinue.tools.workspace.sandbox import Sandbox
 
 
-class Workspace(Explained):
+class Workspace:
     """A folder that agents may read, change and run commands in. The first write makes it.
 
     Commands run under bubblewrap. Where that does not work, each one needs approval.
@@ -79,7 +76,7 @@ class Workspace(Explained):
             FunctionTool(self._bash, name="bash_run", requires_approval=sandbox and self._exposed),
         ]
         self._tools = {tool.name: tool for tool in tools}
-        self._tools["bash_run"]._caution = self._caution
+        self._tools["bash_run"].approval_warning = self.approval_warning
 
     def __repr__(self) -> str:
         return f"Workspace({str(self.root)!r})"
@@ -103,7 +100,7 @@ class Workspace(Explained):
     async def _exposed(self, command: str) -> bool:
         return await asyncio.to_thread(self.sandbox_problem) is not None
 
-    async def _caution(self) -> str:
+    async def approval_warning(self) -> str:
         if problem := await asyncio.to_thread(self.sandbox_problem):
             return f"It runs unconfined, with all the rights of this process. {problem}"
         return ""

@@ -10,8 +10,8 @@ from array import array
 from bisect import bisect_left
 from pathlib import Path
 
-from retinue.kernel.decoding import KEEP, UNDECODED, split_mark
-from retinue.kernel.errors import ToolError
+from retinue._util.text import KEEP, UNDECODED, split_mark
+from retinue.kernel import ToolError
 from retinue.tools.workspace.root import Root, explained
 from retinue.tools.workspace.text import NotText, known, undecoded
 

@@ -1,0 +1,1 @@
+"""The verbs: how each is run, recorded and replayed."""

@@ -1,0 +1,184 @@
+"""What a run reports as it goes. One stream carries the events of the whole tree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from retinue.kernel.types.messages import ToolCall, Usage
+from retinue.kernel.types.pending import Pending
+
+
+class BaseEvent(Struct, kw_only=True, tag_field="kind", gc=False):
+    """The fields that `ctx.emit` fills in.
+
+    `path` holds the agents' names from the root down. `key` is the place in the call tree, such
+    as "0.2.1": it tells two activations of one agent apart, and starts with its ancestors' keys.
+    `seq` counts the events of one `run`, `resume` or stream from 0.
+    """
+
+    kind: ClassVar[str]
+    agent: str = ""
+    path: tuple[str, ...] = ()
+    key: str = ""
+    seq: int = 0
+
+
+class RunStarted(BaseEvent, tag="run_start"):
+    """A run began, or was `resumed`. Only those who follow a session get this."""
+
+    kind: ClassVar[Literal["run_start"]] = "run_start"
+    run_id: str
+    message: str
+    resumed: bool = False
+
+
+class RunEnded(BaseEvent, tag="run_end"):
+    """A run stopped, with the `status` of its result. Only those who follow a session get this."""
+
+    kind: ClassVar[Literal["run_end"]] = "run_end"
+    run_id: str
+    status: str
+    text: str = ""
+    error: str = ""
+
+
+class AgentStart(BaseEvent, tag="agent_start"):
+    """An agent began. `message` is set for a delegation, and `parallel` for a branch."""
+
+    kind: ClassVar[Literal["agent_start"]] = "agent_start"
+    message: str | None = None
+    parallel: bool = False
+
+
+class AgentEnd(BaseEvent, tag="agent_end"):
+    """An agent stopped. `status` is "ok", "failed", "paused" or "cancelled"."""
+
+    kind: ClassVar[Literal["agent_end"]] = "agent_end"
+    text: str = ""
+    status: str = "ok"
+
+
+class ModelStart(BaseEvent, tag="model_start"):
+    kind: ClassVar[Literal["model_start"]] = "model_start"
+    model: str = ""
+
+
+class TextDelta(BaseEvent, tag="text_delta"):
+    kind: ClassVar[Literal["text_delta"]] = "text_delta"
+    text: str
+
+
+class ReasoningDelta(BaseEvent, tag="reasoning_delta"):
+    kind: ClassVar[Literal["reasoning_delta"]] = "reasoning_delta"
+    text: str
+
+
+class ModelRetry(BaseEvent, tag="model_retry"):
+    """The request is sent again after `delay` seconds. Drop the deltas that it gave so far."""
+
+    kind: ClassVar[Literal["model_retry"]] = "model_retry"
+    reason: str
+    delay: float = 0.0
+
+
+class ModelEnd(BaseEvent, tag="model_end"):
+    kind: ClassVar[Literal["model_end"]] = "model_end"
+    text: str
+    tool_calls: tuple[ToolCall, ...]
+    usage: Usage
+    model: str = ""
+
+
+class ToolCalled(BaseEvent, tag="tool_call"):
+    kind: ClassVar[Literal["tool_call"]] = "tool_call"
+    tool: str
+    arguments: dict[str, Any]
+    call_id: str
+
+
+class ToolExecuted(BaseEvent, tag="tool_executed"):
+    """A call was answered. `output` is the result's JSON form, and `text` what the model reads."""
+
+    kind: ClassVar[Literal["tool_executed"]] = "tool_executed"
+    tool: str
+    text: str
+    output: Any
+    is_error: bool
+    call_id: str
+
+
+class Transfer(BaseEvent, tag="transfer"):
+    kind: ClassVar[Literal["transfer"]] = "transfer"
+    target: str
+
+
+class CycleEnd(BaseEvent, tag="cycle_end"):
+    """`reason` is "escalated", "until" or "max_iterations"."""
+
+    kind: ClassVar[Literal["cycle_end"]] = "cycle_end"
+    reason: str
+    iterations: int
+
+
+class Waiting(BaseEvent, tag="pending"):
+    kind: ClassVar[Literal["pending"]] = "pending"
+    pending: Pending
+
+
+class Progress(BaseEvent, tag="progress"):
+    """Slow work, such as a download, has reached `done` of `total` (0 if that is unknown)."""
+
+    kind: ClassVar[Literal["progress"]] = "progress"
+    text: str
+    done: int = 0
+    total: int = 0
+
+
+class Warned(BaseEvent, tag="warning"):
+    """Something is probably a mistake. It is also logged, under "retinue"."""
+
+    kind: ClassVar[Literal["warning"]] = "warning"
+    text: str
+
+
+Event = (
+    RunStarted
+    | RunEnded
+    | AgentStart
+    | AgentEnd
+    | ModelStart
+    | TextDelta
+    | ReasoningDelta
+    | ModelRetry
+    | ModelEnd
+    | ToolCalled
+    | ToolExecuted
+    | Transfer
+    | CycleEnd
+    | Waiting
+    | Progress
+    | Warned
+)
+
+
+class EventLog(list[Any]):
+    """Each event as it is emitted, then its path and its key. Most are never read."""
+
+    filled: list[Event] | None = None
+
+    def tell(self, listener: Callable[[Event], None], emitted: tuple[Any, ...]) -> None:
+        self.extend(emitted)
+        listener(self.read()[-1])
+
+    def read(self) -> list[Event]:
+        """Every event so far, filled in."""
+        read = self.filled = self.filled or []
+        for at in range(0, len(self), 3):
+            event, path, event.key = self[at : at + 3]
+            event.agent, event.path, event.seq = path[-1], path, len(read)
+            read.append(event)
+        self.clear()
+        return read

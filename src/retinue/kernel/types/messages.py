@@ -1,0 +1,155 @@
+"""The values that pass between agents and models, in a form that belongs to no provider."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, Literal, Self
+
+from msgspec import Struct, structs
+from msgspec.structs import astuple
+
+from retinue.kernel.types.media import Media
+
+
+class Value(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """An immutable value whose defaults take no room in the journal."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return structs.replace(self, **changes)
+
+
+class ToolCall(Value, frozen=True, gc=False):
+    """A model's request to run a tool.
+
+    The kernel sets `id`: nine letters and digits, which every provider accepts. If the model's
+    arguments were not a JSON object, `raw` holds them as they came, and the call is never run.
+    """
+
+    name: str
+    arguments: dict[str, Any] = {}
+    id: str = ""
+    raw: str | None = None
+
+
+class Message(Value, frozen=True, gc=False):
+    """One turn of a conversation.
+
+    `agent` names the author of an assistant or tool message, or the only reader of a user message.
+    A tool message answers the call `call_id`; if it is `quiet`, other agents see neither.
+    `transfer` names the agent to whom the conversation passed. `opaque` maps a provider to data,
+    such as signed reasoning, that may be sent back to that provider alone. A user or tool message
+    may carry `media`.
+    """
+
+    role: Literal["user", "assistant", "tool"]
+    text: str = ""
+    agent: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+    is_error: bool = False
+    quiet: bool = False
+    transfer: str | None = None
+    opaque: dict[str, Any] | None = None
+    media: tuple[Media, ...] = ()
+
+
+class ToolSpec(Value, frozen=True):
+    """A tool as a model sees it. `parameters` is a JSON Schema for an object."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class Usage(Value, frozen=True, gc=False):
+    """What model calls used. Cached tokens are part of the input, reasoning of the output.
+
+    `cost` is in US dollars. It is None if the price of any of the calls is unknown.
+    """
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: float | None = None
+    cache_write_tokens: int = 0
+
+    def __add__(self, other: Usage) -> Usage:
+        return total([self, other])
+
+
+UNUSED = Usage()
+
+
+def total(usages: Sequence[Usage]) -> Usage:
+    requests, given, made, cached, reasoning, costs, written = zip(*map(astuple, usages))  # noqa: B905
+    known = None not in compress(costs, requests)
+    cost = sum(filter(None, costs), 0.0) if known else None
+    return Usage(
+        sum(requests), sum(given), sum(made), sum(cached), sum(reasoning), cost, sum(written)
+    )
+
+
+class ModelRequest(Value, frozen=True, kw_only=True):
+    """What a model is asked.
+
+    `messages` start with the user, alternate, hold each call's result right after the call, and
+    end on user or tool content. `output_schema` is the JSON Schema that a text reply must fit.
+    The instruction says so too, so a model that cannot enforce it may ignore it.
+    """
+
+    instruction: str = ""
+    messages: Sequence[Message] = ()
+    tools: Sequence[ToolSpec] = ()
+    output_schema: dict[str, Any] | None = None
+
+
+class ModelResponse(Value, frozen=True):
+    """What a model answered.
+
+    `finish` is "length" if the reply was cut short, "refusal" if the provider withheld it, and
+    "malformed" if the provider could not parse its own model's tool call. The kernel fills in
+    `model`, the name of the model that answered.
+    """
+
+    text: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    usage: Usage = UNUSED
+    finish: Literal["stop", "length", "refusal", "malformed"] = "stop"
+    opaque: dict[str, Any] | None = None
+    model: str = ""
+
+
+class Reply(Value, frozen=True):
+    """What an agent returns.
+
+    `output` is the parsed value, else the text. `transfer` names the agent that goes on.
+    `error` is set on the stand-in for a branch that failed under `on_error="continue"`.
+    `said` marks a text that only gathers what is in the conversation, so it is not added again.
+    """
+
+    text: str = ""
+    output: Any = None
+    agent: str = ""
+    escalated: bool = False
+    transfer: str | None = None
+    error: str | None = None
+    said: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Actions(Struct, omit_defaults=True):
+    """What a tool or step asks of its agent.
+
+    `escalate` ends the agent and the nearest cycle. `transfer_to_agent` passes the conversation
+    on. `skip_summarization` makes the tool's result the agent's reply.
+    """
+
+    escalate: bool = False
+    transfer_to_agent: str | None = None
+    skip_summarization: bool = False

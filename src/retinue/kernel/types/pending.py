@@ -1,0 +1,52 @@
+"""What a paused run waits for, and the decisions that let it go on."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from retinue.kernel.types.messages import Value
+
+
+class Pending(Value, frozen=True):
+    """One thing that a person must decide. Its `id` is unique and can be used once.
+
+    A step in doubt has the `idempotency_key` that it ran with, by which to look for its effect.
+    """
+
+    id: str
+    kind: Literal["approval", "question", "in_doubt"]
+    agent: str
+    path: tuple[str, ...]
+    prompt: str
+    tool: str | None = None
+    arguments: dict[str, Any] | None = None
+    idempotency_key: str | None = None
+
+
+class Allow(Value, frozen=True, tag="allow"):
+    """Run the tool that awaits approval."""
+
+
+class Retry(Value, frozen=True, tag="retry"):
+    """Run the step in doubt again: its effect did not happen."""
+
+
+class Answer(Value, frozen=True, tag="answer"):
+    """Take `value` as the answer to the question, or as the result of the tool or step."""
+
+    value: Any
+
+
+class Deny(Value, frozen=True, tag="deny"):
+    """Say no. A model reads `note` as the tool's error; an agent's own code gets `Denied`."""
+
+    note: str = ""
+
+
+Decision = Allow | Retry | Answer | Deny
+
+ACCEPTED: dict[str, tuple[type[Decision], ...]] = {
+    "approval": (Allow, Deny, Answer),
+    "question": (Answer, Deny),
+    "in_doubt": (Retry, Answer, Deny),
+}
