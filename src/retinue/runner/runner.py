@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any, Self, TypedDict, Unpack
 
 from retinue import models
+from retinue._util.portal import wait_for
 from retinue.kernel import (
     AgentNode,
     BaseAgent,
@@ -35,7 +36,7 @@ from retinue.kernel import (
     system,
 )
 from retinue.models import prices
-from retinue.runner import bridge, tracing, turns
+from retinue.runner import tracing, turns
 from retinue.runner.execution import Execution
 from retinue.runner.job import LocalJob
 from retinue.runner.result import RunResult, result_of
@@ -141,7 +142,7 @@ class Runner:
         return await execution.wait()
 
     def run_sync(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
-        return bridge.wait_for(lambda: self.run(message, **options))
+        return wait_for(lambda: self.run(message, **options))
 
     def stream(self, message: str, **options: Unpack[RunOptions]) -> RunStream:
         return RunStream(self._turn(message, **options))
@@ -161,7 +162,7 @@ class Runner:
     def resume_sync(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
     ) -> RunResult:
-        return bridge.wait_for(lambda: self.resume(session_id, decisions, **options))
+        return wait_for(lambda: self.resume(session_id, decisions, **options))
 
     def resume_stream(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]

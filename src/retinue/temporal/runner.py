@@ -11,6 +11,7 @@ from typing import Any, Self, Unpack, cast
 
 from temporalio.client import Client
 
+from retinue._util.portal import wait_for
 from retinue.kernel import (
     Answer,
     BaseAgent,
@@ -26,7 +27,7 @@ from retinue.kernel import (
     fix_surrogates,
     to_jsonable,
 )
-from retinue.runner import Runner, RunResult, RunStream, bridge
+from retinue.runner import Runner, RunResult, RunStream
 from retinue.runner.execution import Execution
 from retinue.runner.runner import Decisions, ResumeOptions, RunOptions
 from retinue.sessions import SessionService, Store
@@ -66,7 +67,7 @@ class TemporalRunner:
         return await self._execution(*self._turn(message, options)).wait()
 
     def run_sync(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
-        return bridge.wait_for(lambda: self.run(message, **options))
+        return wait_for(lambda: self.run(message, **options))
 
     def stream(self, message: str, **options: Unpack[RunOptions]) -> RunStream:
         return RunStream(cast(Execution, self._execution(*self._turn(message, options))))
@@ -79,7 +80,7 @@ class TemporalRunner:
     def resume_sync(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
     ) -> RunResult:
-        return bridge.wait_for(lambda: self.resume(session_id, decisions, **options))
+        return wait_for(lambda: self.resume(session_id, decisions, **options))
 
     def resume_stream(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]

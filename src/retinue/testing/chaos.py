@@ -8,8 +8,8 @@ from typing import Unpack
 
 from msgspec import Struct
 
+from retinue._util.portal import wait_for
 from retinue.kernel import ReplayMismatch, UsageError, as_text, choices
-from retinue.runner.bridge import wait_for
 from retinue.testing.bench import Bench, Outcome, Rebuild, check_counts, pick, unequal
 from retinue.testing.chaos_faults import (
     CRASHES,

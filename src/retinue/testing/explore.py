@@ -9,9 +9,9 @@ from typing import NamedTuple, Unpack
 
 from msgspec import Struct
 
+from retinue._util.portal import wait_for
 from retinue.analysis.runs import Difference, diff
 from retinue.kernel import UsageError
-from retinue.runner.bridge import wait_for
 from retinue.testing.bench import Bench, Outcome, Rebuild, check_counts, pick, unequal
 from retinue.testing.explore_gates import Choose, Gates, Lines
 from retinue.testing.personas import Persona

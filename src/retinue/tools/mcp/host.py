@@ -7,14 +7,12 @@ other, outlast them, and still be closed when the program exits.
 from __future__ import annotations
 
 import asyncio
-import atexit
-import os
-import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
+from retinue._util.portal import Portal
 from retinue.tools.mcp.endpoint import Endpoint, Stale, require_sdk
 
 if TYPE_CHECKING:
@@ -29,38 +27,8 @@ class Host:
     def __init__(self) -> None:
         self._current: dict[Endpoint, Connection] = {}  # The least recently used comes first.
         self._open: set[Connection] = set()  # Those too that are on their way out.
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="retinue-mcp", daemon=True).start()
 
     async def use(self, endpoint: Endpoint, work: Callable[[Connection], Awaitable[T]]) -> T:
-        """Await `work` from any loop. A cancellation reaches it, and waits until it has stopped."""
-        outcome: Future[T] = Future()
-        tasks: list[asyncio.Task[None]] = []
-
-        async def main() -> None:
-            try:
-                outcome.set_result(await self._use(endpoint, work))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        self._loop.call_soon_threadsafe(lambda: tasks.append(self._loop.create_task(main())))
-        waiting = asyncio.wrap_future(outcome)
-        # Read here, so that asyncio does not report an error that a cancellation overtook.
-        waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
-        try:
-            await asyncio.wait([waiting])
-        except asyncio.CancelledError:
-            # One turn of the loop later, so that `main` has started and will report.
-            self._loop.call_soon_threadsafe(self._loop.call_soon, lambda: tasks[0].cancel())
-            await asyncio.wait([waiting])
-            raise
-        return waiting.result()
-
-    def close(self, owner: object = None) -> Future[None]:
-        """Begin to close the connections of `owner`, or all of them. Any thread may call it."""
-        return asyncio.run_coroutine_threadsafe(self._close(owner), self._loop)
-
-    async def _use(self, endpoint: Endpoint, work: Callable[[Connection], Awaitable[T]]) -> T:
         with suppress(Stale):
             return await self._once(endpoint, work)
         return await self._once(endpoint, work)
@@ -90,7 +58,7 @@ class Host:
         if self._current.get(connection.endpoint) is connection:
             del self._current[connection.endpoint]
 
-    async def _close(self, owner: object) -> None:
+    async def close(self, owner: object = None) -> None:
         closing = [c for c in self._open if owner is None or c.endpoint.owner is owner]
         for connection in closing:
             connection.close()
@@ -98,25 +66,15 @@ class Host:
             await asyncio.wait([connection.task for connection in closing])
 
 
-_lock = threading.Lock()
-_hosts: dict[int, Host] = {}  # A fork needs its own.
+_portal: Portal = Portal(
+    "retinue-mcp", closing=lambda: _portal.local(Host).close(), grace=EXIT_GRACE
+)
 
 
-def host() -> Host:
-    with _lock:
-        if os.getpid() not in _hosts:
-            _hosts[os.getpid()] = Host()
-        return _hosts[os.getpid()]
+async def use(endpoint: Endpoint, work: Callable[[Connection], Awaitable[T]]) -> T:
+    return await _portal.run(lambda: _portal.local(Host).use(endpoint, work))
 
 
-def release(owner: object = None) -> Future[None] | None:
-    """`Host.close`, if there is a host. It takes no lock, since the garbage collector calls it."""
-    running = _hosts.get(os.getpid())
-    return running.close(owner) if running else None
-
-
-@atexit.register
-def _shut_down() -> None:
-    if closing := release():
-        with suppress(TimeoutError):
-            closing.result(EXIT_GRACE)
+def release(owner: object) -> Future[None] | None:
+    """Begin to close the connections of `owner`. The garbage collector may call this."""
+    return _portal.start(lambda: _portal.local(Host).close(owner)) if _portal.started else None

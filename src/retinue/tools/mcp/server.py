@@ -23,7 +23,7 @@ from retinue.kernel import (
 )
 from retinue.models.http import parse_url
 from retinue.tools.mcp.endpoint import Endpoint, as_command, as_env, as_headers
-from retinue.tools.mcp.host import host, release
+from retinue.tools.mcp.host import release, use
 from retinue.tools.mcp.tool import Listed, McpTool
 from retinue.tools.toolset import Toolset
 
@@ -118,7 +118,7 @@ class McpServer(Toolset):
         await self.close()
 
     async def _listing(self, ctx: InvocationContext) -> str:
-        tools = await host().use(await self._endpoint_for(ctx), lambda found: found.list_tools())
+        tools = await use(await self._endpoint_for(ctx), lambda found: found.list_tools())
         named = {tool.name: tool for tool in tools}
         if self._headers is None:  # Otherwise this user may rightly lack some.
             self._check_names(named)

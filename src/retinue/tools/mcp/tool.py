@@ -19,7 +19,7 @@ from retinue.kernel import (
     ToolSpec,
 )
 from retinue.tools.mcp.endpoint import Lost, McpError
-from retinue.tools.mcp.host import host
+from retinue.tools.mcp.host import use
 from retinue.tools.schema import MAX_PROBLEMS
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class McpTool(BaseTool):
     async def run(self, ctx: InvocationContext, arguments: dict[str, Any]) -> Any:
         endpoint, name = await self._server._endpoint_for(ctx), self._listed.name
         try:
-            return await host().use(endpoint, lambda connection: connection.call(name, arguments))
+            return await use(endpoint, lambda connection: connection.call(name, arguments))
         except Lost:
             raise
         except McpError as error:
