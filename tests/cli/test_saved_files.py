@@ -25,16 +25,15 @@ FORMS = {
     "notepad": ("\ufeff", "utf-8", "\r\n", ""),
     "powershell": ("\ufeff", "utf-16-le", "\r\n", ""),
     "utf-16-be": ("\ufeff", "utf-16-be", "\n", ""),
-    "utf-32": ("\ufeff", "utf-32-le", "\n", ""),
     "cr-and-blank-lines": ("", "utf-8", "\r", "\n  \n"),
 }
 every_form = pytest.mark.parametrize("form", FORMS)
 UNREADABLE = {
     "cp1252": ("A=1\nB=é\n".encode("cp1252"), "line 2 is not UTF-8"),
-    "unmarked": ("A=1\n".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
-    "appended": (b"A=1\n" + "B=2\n".encode("utf-16-le"), "as PowerShell's >> leaves"),
-    "cut": ("A=1\n".encode("utf-16")[:-1], "It was probably cut short"),
-    "binary": (b"\x89PNG\r\n\x1a\n\0\0\0\r", "probably binary"),
+    "unmarked": ("A=1\n".encode("utf-16-le"), "UTF-16 with no mark"),
+    "appended": (b"A=1\n" + "B=2\n".encode("utf-16-le"), "NUL bytes"),
+    "cut": ("A=1\n".encode("utf-16")[:-1], "line 1 is not UTF-16"),
+    "binary": (b"\x89PNG\r\n\x1a\n\0\0\0\r", "line 1 is not UTF-8"),
 }
 
 

@@ -33,7 +33,7 @@ def test_a_function_may_have_a_counterparty_called_user():
     assert (report.final_output, report.reached) == ("Yes", ["user"])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     ("name", "text"), [("c.json", AS_JSON), ("c.yml", AS_YAML), ("c", AS_JSON), ("c", AS_YAML)]
 )

@@ -6,13 +6,14 @@ import io
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from retinue._util import text as decoding
-from retinue._util.text import MIB
+import webencodings
+
+from retinue._util import files
+from retinue._util.files import MIB
+from retinue._util.text import not_text
 from retinue.cli.output import cannot_write
 from retinue.kernel import UsageError
 
@@ -24,13 +25,9 @@ MAX_MESSAGE = 4 * MIB
 MAX_IMPORT = 256 * MIB
 
 
-def read_bytes(path: str, limit: int) -> bytes:
-    """The content of `path`, where "-" is standard input."""
-    return decoding.read_bytes(sys.stdin.buffer if path == "-" else path, _named(path), limit)
-
-
 def read_text(path: str, limit: int) -> str:
-    return decoding.decode(read_bytes(path, limit), _named(path))
+    """The text of `path`, where "-" is standard input."""
+    return files.read_text(sys.stdin.buffer if path == "-" else path, _named(path), limit)
 
 
 def read_message(path: str) -> str:
@@ -41,8 +38,22 @@ def read_message(path: str) -> str:
 
 def read_messages() -> Iterator[str]:
     """Each line of standard input that is not blank, as it arrives."""
-    lines = decoding.read_lines(sys.stdin.buffer, _named("-"), MAX_MESSAGE)
-    return filter(None, map(str.strip, lines))
+    stream = cast("io.BufferedReader", sys.stdin.buffer)
+    # The library's own incremental decoder would wait for more after a short line such as "y".
+    _, encoding = webencodings.decode(stream.peek(3), "utf-8")
+    lines = io.TextIOWrapper(stream, encoding.name, "surrogateescape")
+    try:
+        for number, line in enumerate(iter(lambda: lines.readline(MAX_MESSAGE + 1), ""), 1):
+            if len(line) > MAX_MESSAGE:
+                raise files.too_large("standard input", MAX_MESSAGE)
+            if re.search("[\0\udc80-\udcff]", line):
+                raise not_text("standard input", f"line {number} is not {encoding.name.upper()}")
+            if message := line.lstrip("\ufeff").strip():
+                yield message
+    except UnicodeDecodeError:
+        raise not_text("standard input", f"it is not {encoding.name.upper()} throughout") from None
+    finally:
+        lines.detach()  # Collecting the wrapper would otherwise close standard input.
 
 
 def load_env() -> None:
@@ -90,19 +101,7 @@ def _fault(entry: Binding) -> str | None:
 def write_whole(path: str, text: str) -> None:
     """Write `path` for its owner alone. If that fails, a file that was there is unchanged."""
     try:
-        if os.path.exists(path) and not os.path.isfile(path):  # A device or a pipe.
-            Path(path).write_bytes(text.encode())
-            return
-        target = Path(os.path.realpath(path))
-        number, draft = tempfile.mkstemp(dir=target.parent, prefix=".retinue-")
-        try:
-            with open(number, "wb") as file:
-                file.write(text.encode())
-                file.flush()
-                os.fsync(number)
-            os.replace(draft, target)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        files.write_atomically(path, text.encode(), private=True)
     except OSError as error:
         raise cannot_write(repr(path), error) from error
 

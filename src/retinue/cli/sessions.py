@@ -118,7 +118,7 @@ def import_(
 ) -> None:
     """Store an exported session, and print its id."""
     with reporting(as_json, debug):
-        data = files.read_bytes(file, files.MAX_IMPORT)
+        data = files.read_text(file, files.MAX_IMPORT)
         made = with_service(
             db,
             lambda service: service.import_session(

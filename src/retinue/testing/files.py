@@ -7,11 +7,11 @@ import os
 import re
 from typing import Any
 
-from retinue._util.text import MIB, decode, read_bytes
+from retinue._util import files
 from retinue.kernel import UsageError
 
 File = str | os.PathLike[str]
-MAX_BYTES = 256 * MIB
+MAX_BYTES = 256 * files.MIB
 _STRAY = {
     "`": "it has a Markdown fence. Remove the lines with ```",
     "\t": "a tab cannot stand here. Use spaces, or \\t within double quotes",
@@ -23,7 +23,7 @@ _STRAY = {
 
 def read_text(path: File, what: str) -> str:
     named = f"the {what} {os.fspath(path)!r}"
-    return decode(read_bytes(path, named, MAX_BYTES), named)
+    return files.read_text(path, named, MAX_BYTES)
 
 
 def parse_json(text: str) -> Any:
