@@ -7,7 +7,7 @@ from queue import SimpleQueue
 import pytest
 
 from retinue import FunctionAgent, Runner, SessionService, StoreError
-from retinue.sessions import Batch
+from retinue.sessions import Batch, SharedChanged
 from retinue.sessions.service import new_header
 from tests.postgres.server import PASSWORD, sql
 
@@ -55,6 +55,29 @@ async def test_a_commit_that_arrives_after_its_repeat_changes_nothing(proxied, p
     await proxied.release(lease)
     assert await proxied.rows(header) == [b"0", b'"marked"', b"2", b"3"]
     assert await proxied.shared("app", "user") == {"app:key": b"2"}
+
+
+@pytest.mark.parametrize("rows", [[], [b"1"]])
+async def test_a_repeated_commit_does_not_conflict_with_itself(proxied, proxy, rows):
+    header, lease = await held(proxied)
+    proxy.once("answer lost", b"marked")
+    await proxied.append(lease, batch(*rows, key=b'"marked"').replace(expect={"app:key": None}))
+    await proxied.release(lease)
+    assert (proxy.faults, await proxied.rows(header)) == (1, [b"0", *rows])
+
+
+@pytest.mark.parametrize("fault", ["answer lost", "held back"])
+async def test_a_refused_commit_stays_refused(proxied, proxy, open_store, fault):
+    header, lease = await held(proxied)
+    proxy.once(fault, b"marked")
+    with pytest.raises(SharedChanged):
+        await proxied.append(lease, batch(b'"marked"').replace(expect={"app:key": b"1"}))
+    await open_store().create(new_header("app", "user", "other"), [], {"app:key": b"1"})
+    if fault == "held back":
+        proxy.deliver()
+    await proxied.append(lease, batch(b"1"))
+    await proxied.release(lease)
+    assert (proxy.faults, await proxied.rows(header)) == (1, [b"0", b"1"])
 
 
 async def test_a_silent_connection_is_replaced(proxied, proxy, monkeypatch):

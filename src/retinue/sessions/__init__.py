@@ -4,6 +4,16 @@ from retinue.sessions.feed import Feed
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.reading import Session
 from retinue.sessions.service import SessionService
-from retinue.sessions.store import Batch, Header, Lease, Store
+from retinue.sessions.store import Batch, Header, Lease, SharedChanged, Store
 
-__all__ = ["Batch", "Feed", "Header", "Lease", "MemoryStore", "Session", "SessionService", "Store"]
+__all__ = [
+    "Batch",
+    "Feed",
+    "Header",
+    "Lease",
+    "MemoryStore",
+    "Session",
+    "SessionService",
+    "SharedChanged",
+    "Store",
+]

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from retinue.kernel import UsageError
-from retinue.sessions.store import Batch, Header, Lease, Store, lost
+from retinue.sessions.store import Batch, Header, Lease, Store, changed, check_rewrite, lost
 
 
 class Entry(Struct, gc=False):
@@ -112,6 +112,14 @@ class MemoryStore(Store):
     async def append(self, lease: Lease, batch: Batch) -> None:
         with self._lock:
             entry = self._held(lease)
+            if batch.expect:
+                shared = self._shared_with(lease.header.app_name, lease.header.user_id)
+                if any(shared.get(key) != value for key, value in batch.expect.items()):
+                    raise changed(lease)
+            if batch.rewrite:
+                check_rewrite(lease, batch, len(entry.rows))
+                for number, row in batch.rewrite.items():
+                    entry.rows[number] = row
             entry.rows += batch.rows
             entry.header = replace(
                 entry.header, status=batch.status, run_id=batch.run_id, last_update_time=batch.time

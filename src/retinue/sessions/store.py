@@ -52,6 +52,11 @@ class Batch(Value, frozen=True):
     user and `app:` keys for its app, as JSON; None deletes one. With `sync`, the batch must
     survive a power cut; without, the death of the process. After the `last`, the lease is released,
     which a store may do in the same commit.
+
+    `expect` gives the bytes that shared keys must hold at the moment of the commit, or None for
+    a key that must be absent. If one differs, nothing is stored, the lease is kept even after the
+    `last`, and `SharedChanged` is raised. `rewrite` replaces rows of earlier commits, by their
+    number from 0, and the store keeps no copy of what they held.
     """
 
     rows: Sequence[Any]
@@ -61,6 +66,12 @@ class Batch(Value, frozen=True):
     publish: Mapping[str, bytes | None] = {}
     sync: bool = False
     last: bool = False
+    expect: Mapping[str, bytes | None] = {}
+    rewrite: Mapping[int, bytes] = {}
+
+
+class SharedChanged(StoreError):
+    """A shared key did not hold what `Batch.expect` said. Read it again, and send a new batch."""
 
 
 class Lent(Protocol):
@@ -165,6 +176,34 @@ class Store(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Free connections and threads. A later call opens them again."""
+
+
+def owner(header: Header, key: str) -> str:
+    """The user whose shared key this is, or "" if it is the app's."""
+    return header.user_id if key.startswith("user:") else ""
+
+
+def check_rewrite(lease: Lease, batch: Batch, count: int) -> None:
+    """Refuse to rewrite a row that is not among the `count` that are stored."""
+    for number in batch.rewrite:
+        if not 0 <= number < count:
+            raise StoreError(
+                f"Session {lease.header.id!r} has {count} rows, so row {number} cannot be "
+                "rewritten. Nothing was stored. Number the rows of earlier commits from 0."
+            )
+
+
+def rewritten(lines: bytes, end: int, rewrite: Mapping[int, bytes]) -> bytes:
+    """The `lines` of a commit that left its session with `end` rows, with `rewrite` applied."""
+    rows = lines.split(b"\n")
+    return b"\n".join(rewrite.get(n, row) for n, row in enumerate(rows, end - len(rows)))
+
+
+def changed(lease: Lease) -> SharedChanged:
+    return SharedChanged(
+        f"Another session changed a user: or app: key that session {lease.header.id!r} had read, "
+        "so this commit stored nothing. Read the key again."
+    )
 
 
 def lost(lease: Lease) -> StoreError:

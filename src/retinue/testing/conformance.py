@@ -14,13 +14,14 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
 from retinue.agents import FunctionAgent
 from retinue.kernel import Answer, InvocationContext, StoreError
 from retinue.runner import Runner
-from retinue.sessions import Batch, Header, Lease, Store
+from retinue.sessions import Batch, Header, Lease, SharedChanged, Store
 
 __all__ = ["CHECKS"]
 
@@ -80,12 +81,14 @@ def expect(actual: object, expected: object, rule: str) -> None:
         raise AssertionError(f"{rule}: expected {expected!r:.300}, got {actual!r:.300}.")
 
 
-async def expect_refusal(write: Awaitable[None], rule: str) -> None:
+async def expect_refusal(
+    write: Awaitable[object], rule: str, error: type[Exception] = StoreError
+) -> None:
     try:
         await write
-    except StoreError:
+    except error:
         return
-    raise AssertionError(f"{rule}: expected a StoreError, and none was raised.")
+    raise AssertionError(f"{rule}: expected a {error.__name__}, and none was raised.")
 
 
 def batch(*rows: bytes, status: str = "running", run_id: str = "r1", **fields: Any) -> Batch:
@@ -178,6 +181,70 @@ async def shared_keys_belong_to_their_app_or_user(t: Trial) -> None:
     expect(dict(await t.other.shared(t.app, "ann")), own, "Shared keys outlast their session")
     expect(dict(await t.other.shared(t.app, "bob")), {"app:a": b"[2]"}, "user: keys are private")
     expect(dict(await t.other.shared(t.app + "2", "ann")), {}, "Apps share nothing")
+
+
+@check
+async def a_commit_is_stored_only_if_shared_keys_are_as_it_expects(t: Trial) -> None:
+    header, before = t.header(), {"app:a": b"1", "user:u": b"null"}
+    await t.store.create(header, [b"0"], before)
+    lease = await t.acquire(header)
+    whole = batch(b"1", publish={"app:a": None, "app:b": b"2"}, rewrite={0: b"9"}, last=True)
+    for wrong in {"app:a": b"1.0"}, {"user:u": None}, {"app:a": b"1", "user:absent": b"null"}:
+        refused = t.store.append(lease, whole.replace(expect=wrong))
+        await expect_refusal(refused, f"A commit that expects {wrong} is refused", SharedChanged)
+    expect(await t.other.header(t.app, "s"), header, "A refused commit leaves the header")
+    expect(await t.rows(header), [b"0"], "A refused commit leaves the rows")
+    expect(dict(await t.other.shared(t.app, "ann")), before, "A refused commit publishes nothing")
+    expect(await t.other.acquire(header, lambda: None), None, "A refused commit keeps the lease")
+    await t.store.append(lease, whole.replace(expect=before | {"app:b": None}))
+    await t.store.release(lease)
+    after = {"app:b": b"2", "user:u": b"null"}
+    expect(dict(await t.other.shared(t.app, "ann")), after, "A commit that is right is stored")
+
+
+@check
+async def racing_writers_that_expect_what_they_read_lose_no_write(t: Trial) -> None:
+    async def count(store: Store, header: Header, keys: list[str]) -> None:
+        lease = await store.acquire(header, lambda: None)
+        assert lease is not None
+        for number in range(5):
+            while True:
+                shared = await store.shared(t.app, "ann")
+                old = {key: shared.get(key) for key in keys}
+                new = {key: b"%d" % (int(value or 0) + 1) for key, value in old.items()}
+                with suppress(SharedChanged):
+                    await store.append(lease, batch(*[b"1"][: number % 2], expect=old, publish=new))
+                    break
+        await store.release(lease)
+        expect(await t.rows(header), [b"1", b"1"], "Each commit is stored once")
+
+    keys = ["app:a", "user:b", "app:c"]
+    headers = [await t.create(f"s{number}") for number in range(6)]
+    await asyncio.gather(
+        *(count(t.store, header, keys) for header in headers[:3]),
+        *(count(t.other, header, keys[::-1]) for header in headers[3:]),
+    )
+    expect(dict(await t.other.shared(t.app, "ann")), dict.fromkeys(keys, b"30"), "No write is lost")
+
+
+@check
+async def a_commit_rewrites_earlier_rows(t: Trial) -> None:
+    rows = [b"%d" % number for number in range(8)]
+    header, neighbour = await t.create("s", *rows[:3]), await t.create("neighbour", *rows)
+    lease = await t.acquire(header)
+    for part in rows[3:4], rows[4:6], rows[6:]:
+        await t.store.append(lease, batch(*part))
+    for number in -1, 8:
+        beyond = t.store.append(lease, batch(b"8", rewrite={1: b"{}", number: b"{}"}))
+        await expect_refusal(beyond, "Only a stored row can be rewritten")
+    rewrite = {7: b'"longer than it was"', 0: b"{}", 2: b"[]", 3: b"null"}
+    await t.store.append(lease, batch(b"8", rewrite=rewrite))
+    await t.store.append(lease, batch(rewrite={8: b"true"}, last=True))
+    await t.store.release(lease)
+    now = [rewrite.get(number, row) for number, row in enumerate(rows)] + [b"true"]
+    for start in range(len(now)):
+        expect(await t.rows(header, start), now[start:], f"Rewritten rows from {start} on")
+    expect(await t.rows(neighbour), rows, "Another session's rows stay")
 
 
 @check

@@ -47,6 +47,7 @@ class Held:
     number: int = 0  # The session's.
     fence: int = 0
     records: int = 0
+    serial: int = 0  # Of the last commit that the server stored or refused.
     given_up: bool = False
     in_doubt: bool = False  # A commit failed, so `records` may be behind.
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)

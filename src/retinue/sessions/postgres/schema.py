@@ -69,7 +69,44 @@ CREATE TABLE retinue.shared (
     PRIMARY KEY (app_name, user_id, digest)
 );
 CREATE TABLE retinue.format (version integer PRIMARY KEY);
-INSERT INTO retinue.format VALUES ({FORMAT});
+INSERT INTO retinue.format VALUES (1);
+END $$
+"""
+
+# Unlike a statement, `publish` reads afresh once it has its locks, which cover absent keys too.
+UPGRADE = f"""
+DO $$ BEGIN
+PERFORM pg_advisory_xact_lock({int.from_bytes(b"Rtnu")});
+IF (SELECT max(version) FROM retinue.format) > 1 THEN
+    RETURN;
+END IF;
+ALTER TABLE retinue.sessions
+    ADD serial bigint NOT NULL DEFAULT 0, ADD refused boolean NOT NULL DEFAULT false;
+CREATE FUNCTION retinue.publish(
+    app text, locks bigint[], owners text[], digests bytea[], keys bytea[],
+    checks boolean[], olds bytea[], writes boolean[], news bytea[]
+) RETURNS boolean LANGUAGE plpgsql AS $body$ BEGIN
+    PERFORM pg_advisory_xact_lock(id) FROM unnest(locks) AS id;
+    IF EXISTS (
+        SELECT FROM unnest(owners, digests, checks, olds) AS k (owner, digest, checked, old)
+        WHERE checked AND k.old IS DISTINCT FROM (
+            SELECT value FROM retinue.shared
+            WHERE app_name = app AND user_id = owner AND digest = k.digest
+        )
+    ) THEN
+        RETURN false;
+    END IF;
+    DELETE FROM retinue.shared
+    USING unnest(owners, digests, writes, news) AS k (owner, digest, written, value)
+    WHERE written AND k.value IS NULL
+    AND app_name = app AND user_id = owner AND shared.digest = k.digest;
+    INSERT INTO retinue.shared SELECT app, owner, digest, key, value
+    FROM unnest(owners, digests, keys, news) AS k (owner, digest, key, value)
+    WHERE value IS NOT NULL
+    ON CONFLICT (app_name, user_id, digest) DO UPDATE SET value = excluded.value;
+    RETURN true;
+END $body$;
+UPDATE retinue.format SET version = 2;
 END $$
 """
 
@@ -113,7 +150,9 @@ async def _prepare(db: Connection, location: str) -> None:
     ((version,),) = await found.fetchall()
     if type(version) is not int:
         raise _foreign(location)
-    if version > FORMAT:
+    if version == 1:
+        await db.execute(UPGRADE)
+    if version > max(FORMAT, 2):
         raise StoreError(
             f"{location} has format {version}, and this version of Retinue reads up to {FORMAT}. "
             "A newer one wrote it. Upgrade Retinue."

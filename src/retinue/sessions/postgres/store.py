@@ -16,7 +16,7 @@ from retinue.sessions.postgres.schema import Connection
 from retinue.sessions.postgres.url import parse
 from retinue.sessions.postgres.worker import Worker, close, submit
 from retinue.sessions.sqlite.leases import EXPIRE, drop_token, new_token
-from retinue.sessions.store import Batch, Header, Lease, Store, lost
+from retinue.sessions.store import Batch, Header, Lease, Store, changed, check_rewrite, lost
 
 T = TypeVar("T")
 
@@ -87,9 +87,12 @@ class PostgresStore(Store):
             async with held.writing:
                 if held.in_doubt:
                     raise lost(lease)
+                check_rewrite(lease, batch, held.records)
                 held.in_doubt = True
-                await worker.pool.run(lambda db: tables.append(db, lease, held, batch))
+                stored = await worker.pool.run(lambda db: tables.append(db, lease, held, batch))
                 held.in_doubt = False
+                if not stored:
+                    raise changed(lease)
 
         await submit(self._server, append)
 

@@ -17,7 +17,7 @@ from retinue.kernel import StoreError
 from retinue.sessions.postgres.leases import AGE, Held
 from retinue.sessions.postgres.schema import SETTLED, UNSETTLED, USER, Connection
 from retinue.sessions.sqlite.leases import EXPIRE, is_alive, this_system
-from retinue.sessions.store import Batch, Header, Lease, lost
+from retinue.sessions.store import Batch, Header, Lease, lost, owner, rewritten
 
 Row = tuple[Any, ...]
 
@@ -35,16 +35,14 @@ OURS = "number = %(number)s AND fence = %(fence)s AND token = %(token)s"
 ADD = """, added AS (
     INSERT INTO retinue.batches SELECT number, records, %(lines)b FROM session
 )"""
-PUBLISH = """, changes AS (
-    SELECT owner, digest, key, value FROM session, unnest(
-        %(owners)b::text[], %(digests)b::bytea[], %(keys)b::bytea[], %(values)b::bytea[]
-    ) AS change (owner, digest, key, value)
-), dropped AS (
-    DELETE FROM retinue.shared USING changes WHERE changes.value IS NULL
-    AND app_name = %(app)s AND user_id = owner AND shared.digest = changes.digest
-), published AS (
-    INSERT INTO retinue.shared SELECT %(app)s, * FROM changes WHERE value IS NOT NULL
-    ON CONFLICT (app_name, user_id, digest) DO UPDATE SET value = excluded.value
+REWRITE = """, rewritten AS (
+    UPDATE retinue.batches SET lines = new.lines
+    FROM session, unnest(%(ends)b::bigint[], %(rewritten)b::bytea[]) AS new (records, lines)
+    WHERE batches.session = number AND batches.records = new.records
+)"""
+PUBLISH = """retinue.publish(
+    %(app)s, %(locks)b::bigint[], %(owners)b::text[], %(digests)b::bytea[], %(keys)b::bytea[],
+    %(checks)b::boolean[], %(olds)b::bytea[], %(writes)b::boolean[], %(news)b::bytea[]
 )"""
 
 
@@ -58,7 +56,9 @@ async def create(
     )
     values: dict[str, Any] = {"user": header.user_id, "status": header.status, "count": len(rows)}
     values |= {"run": header.run_id, "time": header.last_update_time}
-    return await _write(db, statement, values, header, rows, publish)
+    values |= _contents(header, rows, publish, {})
+    query = f"WITH session AS ({statement} RETURNING number, records){ADD if rows else ''}"
+    return bool(await _ask(db, f"{query} SELECT {PUBLISH if publish else 1} FROM session", values))
 
 
 async def exists(db: Connection, header: Header) -> bool:
@@ -137,7 +137,7 @@ async def acquire(db: Connection, header: Header, held: Held) -> Lease | None:
         " cancelled = cancelled AND token IS NOT DISTINCT FROM %(token)s"
         f" WHERE {THE_SESSION}"
         f" AND (token IS NULL OR token IN (%(token)s, %(dead)s) OR {AGE} >= {EXPIRE})"
-        f" RETURNING {HEADER}, number, fence, records"
+        f" RETURNING {HEADER}, number, fence, records, serial"
     )
     values = _key(header) | {"token": held.token, "system": this_system(), "pid": os.getpid()}
     taken = await _ask(db, statement, values | {"dead": held.token})
@@ -149,30 +149,52 @@ async def acquire(db: Connection, header: Header, held: Held) -> Lease | None:
             taken = await _ask(db, statement, values | {"dead": holder[0][0]})
     if not taken:
         return None
-    held.number, held.fence, held.records = taken[0][-3:]
+    held.number, held.fence, held.records, held.serial = taken[0][-4:]
     return Lease(_header(taken[0]), held.fence)
 
 
-async def append(db: Connection, lease: Lease, held: Held, batch: Batch) -> None:
-    """The count of records makes a repeat do nothing, however late it reaches the server."""
-    statement = (
-        "UPDATE retinue.sessions SET records = %(after)s, status = %(status)s, run_id = %(run)s,"
-        f" updated = %(time)s, renewed = now() WHERE {OURS} AND records = %(before)s"
-    )
-    after = held.records + len(batch.rows)
-    values = _ours(held) | {"before": held.records, "after": after}
+async def append(db: Connection, lease: Lease, held: Held, batch: Batch) -> bool:
+    """Whether `batch` was stored, which it is unless a shared key differs from what it expects.
+
+    Either verdict uses up a serial number, so a repeat does nothing, however late it arrives.
+    """
+    values = _ours(held) | _contents(lease.header, batch.rows, batch.publish, batch.expect)
+    values |= {"before": held.records, "after": held.records + len(batch.rows)}
     values |= {"status": batch.status, "run": batch.run_id, "time": batch.time}
-    if not await _write(db, statement, values, lease.header, batch.rows, batch.publish):
-        found = await _ask(db, f"SELECT records FROM retinue.sessions WHERE {OURS}", values)
-        if not found:
+    values["serial"] = held.serial + 1
+    query, due = "WITH", f"{OURS} AND records = %(before)s AND serial = %(serial)s - 1"
+    if batch.publish or batch.expect:
+        query += f"""
+            locked AS MATERIALIZED (SELECT FROM retinue.sessions WHERE {due} FOR UPDATE),
+            verdict AS MATERIALIZED (SELECT {PUBLISH} FROM locked),
+            refusal AS (
+                UPDATE retinue.sessions SET serial = %(serial)s, refused = true
+                WHERE number = %(number)s AND NOT (TABLE verdict)
+            ),"""
+        due = "number = %(number)s AND (TABLE verdict)"
+    query += f""" session AS (
+        UPDATE retinue.sessions SET records = %(after)s, status = %(status)s, run_id = %(run)s,
+        updated = %(time)s, renewed = now(), serial = %(serial)s, refused = false
+        WHERE {due} RETURNING number, records
+    ){ADD if batch.rows else ""}"""
+    if batch.rewrite:
+        query += REWRITE
+        values |= await _rewritten(db, held, batch.rewrite)
+    stored = bool(await _ask(db, f"{query} SELECT 1 FROM session", values))
+    if not stored:
+        query = f"SELECT records, serial, refused FROM retinue.sessions WHERE {OURS}"
+        if not (found := await _ask(db, query, values)):
             raise lost(lease)
-        if found != [(after,)]:
+        ((records, serial, refused),) = found
+        stored = not refused
+        if (records, serial) != (values["after" if stored else "before"], values["serial"]):
             raise StoreError(
-                f"Session {lease.header.id!r} has {found[0][0]} records, and this writer stored "
+                f"Session {lease.header.id!r} has {records} records, and this writer stored "
                 f"{held.records}, so it stored nothing more. The database probably went back to a "
                 "backup or a lagging standby. Read the session to see where it stands."
             )
-    held.records = after
+    held.records, held.serial = values["after" if stored else "before"], values["serial"]
+    return stored
 
 
 async def release(db: Connection, held: Held) -> None:
@@ -200,35 +222,57 @@ async def flag_cancel(db: Connection, header: Header) -> None:
     )
 
 
-async def _write(
-    db: Connection,
-    statement: str,
-    values: dict[str, Any],
+def _contents(
     header: Header,
     rows: Sequence[bytes],
     publish: Mapping[str, bytes | None],
-) -> bool:
-    """Store `rows` and `publish` if `statement` writes the session's row."""
-    query, values = (
-        f"WITH session AS ({statement} RETURNING number, records)",
-        values | _key(header),
-    )
+    expect: Mapping[str, bytes | None],
+) -> dict[str, Any]:
+    """The parameters of ADD and PUBLISH."""
     if (size := sum(map(len, [*rows, *filter(None, publish.values())]))) > MAX_COMMIT:
         raise StoreError(
             f"Session {header.id!r} would store {size:,} bytes at once, and the limit is "
             f"{MAX_COMMIT:,}. Nothing was stored. Keep large data in files, and their names here."
         )
-    if rows:
-        query += ADD
-        values["lines"] = b"\n".join(rows)
-    if publish:
-        query += PUBLISH
-        keys = sorted(publish)  # Writers that lock in one order seldom deadlock.
-        values["owners"] = [header.user_id if key.startswith("user:") else "" for key in keys]
-        values["keys"] = [key.encode() for key in keys]
-        values["digests"] = [blake2b(key, digest_size=16).digest() for key in values["keys"]]
-        values["values"] = [publish[key] for key in keys]
-    return bool(await _ask(db, f"{query} SELECT 1 FROM session", values))
+    values = _key(header) | {"lines": b"\n".join(rows)}
+    if keys := list({**publish, **expect}):
+        owners = [owner(header, key) for key in keys]
+        digests = [blake2b(key.encode(), digest_size=16).digest() for key in keys]
+        # An owner's keys share 16 locks, since the server's table of locks is small.
+        locks = {
+            _lock(header.app_name, who, digest[0] % 16)
+            for who, digest in zip(owners, digests, strict=True)
+        }
+        values |= {
+            "locks": sorted(locks),  # Writers that lock in one order never deadlock.
+            "owners": owners,
+            "digests": digests,
+            "keys": [key.encode() for key in keys],
+            "checks": [key in expect for key in keys],
+            "olds": [expect.get(key) for key in keys],
+            "writes": [key in publish for key in keys],
+            "news": [publish.get(key) for key in keys],
+        }
+    return values
+
+
+def _lock(*names: object) -> int:
+    return int.from_bytes(blake2b(ascii(names).encode(), digest_size=7).digest())
+
+
+async def _rewritten(db: Connection, held: Held, rewrite: Mapping[int, bytes]) -> dict[str, Any]:
+    """The parameters of REWRITE. Only the holder changes these rows, so they may be read first."""
+    found = await _ask(
+        db,
+        "SELECT records, lines FROM retinue.batches WHERE session = %(number)s AND records IN ("
+        "  SELECT (SELECT min(records) FROM retinue.batches"
+        "    WHERE session = %(number)s AND records > n) FROM unnest(%(rows)s::bigint[]) AS n)",
+        {"number": held.number, "rows": list(rewrite)},
+    )
+    return {
+        "ends": [end for end, _ in found],
+        "rewritten": [rewritten(lines, end, rewrite) for end, lines in found],
+    }
 
 
 async def _headers(db: Connection, where: str, **values: Any) -> list[Header]:

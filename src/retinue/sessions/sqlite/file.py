@@ -126,6 +126,14 @@ def _check(db: sqlite3.Connection, path: str) -> bool:
     return True
 
 
+def empty_log(db: sqlite3.Connection) -> None:
+    """Fold the write-ahead log into the file and cut it to nothing: it holds old pages."""
+    if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+        error = sqlite3.OperationalError("database is locked")
+        error.sqlite_errorcode = sqlite3.SQLITE_BUSY
+        raise error
+
+
 def is_busy(error: Exception) -> bool:
     return _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from sqlite3 import Connection
 
 from retinue.kernel import StoreError
-from retinue.sessions.sqlite import tables
+from retinue.sessions.sqlite import file, tables
 from retinue.sessions.sqlite.leases import Held, drop_token, new_token
 from retinue.sessions.sqlite.worker import Worker
 from retinue.sessions.store import Batch, Header, Lease, Store, lost
@@ -82,7 +82,8 @@ class SqliteStore(Store):
                 drop_token(held.token)
 
         committed = forget if batch.last else None
-        return self._worker.submit(work, write=True, sync=batch.sync, committed=committed)
+        stored = self._worker.submit(work, write=True, sync=batch.sync, committed=committed)
+        return self._purged(stored) if batch.rewrite else stored
 
     async def release(self, lease: Lease) -> None:
         held = self._worker.leases.held.pop((lease.header.uid, lease.fence), None)
@@ -105,6 +106,11 @@ class SqliteStore(Store):
 
     async def close(self) -> None:
         await self._worker.close()
+
+    async def _purged(self, stored: Awaitable[None]) -> None:
+        await stored
+        with suppress(StoreError):  # The commit stands, and the log goes at the next purge.
+            await self._worker.submit(file.empty_log, patience=2.0)
 
     def _require(self, lease: Lease) -> None:
         if (lease.header.uid, lease.fence) not in self._worker.leases.held:

@@ -16,7 +16,16 @@ from zlib import crc32
 from retinue.kernel import StoreError
 from retinue.sessions.sqlite.file import SETTLED, UNSETTLED
 from retinue.sessions.sqlite.leases import is_alive, this_system
-from retinue.sessions.store import Batch, Header, Lease, lost
+from retinue.sessions.store import (
+    Batch,
+    Header,
+    Lease,
+    changed,
+    check_rewrite,
+    lost,
+    owner,
+    rewritten,
+)
 
 SPAN = 2**32
 HEADER = "app_name, user_id, id, uid, status, run_id, updated, token, system, pid, renewed"
@@ -134,6 +143,16 @@ def acquire(db: Connection, header: Header, token: int) -> tuple[Lease, int] | N
 
 def append(db: Connection, lease: Lease, batch: Batch) -> None:
     number, records, status = _fenced(db, lease)
+    for key, expected in batch.expect.items():
+        found = db.execute(
+            "SELECT CAST(value AS BLOB) FROM shared WHERE app_name = ? AND user_id = ? AND key = ?",
+            (lease.header.app_name, owner(lease.header, key), key),
+        ).fetchone()
+        if (found[0] if found else None) != expected:
+            raise changed(lease)
+    if batch.rewrite:
+        check_rewrite(lease, batch, records)
+        _rewrite(db, lease.header, number, batch.rewrite)
     records += len(batch.rows)
     _add(db, lease.header, number * SPAN + records, batch.rows)
     db.execute(
@@ -188,9 +207,25 @@ def _add(db: Connection, header: Header, place: int, rows: Sequence[bytes]) -> N
         )
 
 
+def _rewrite(db: Connection, header: Header, number: int, rewrite: Mapping[int, bytes]) -> None:
+    done = 0
+    for row in sorted(rewrite):
+        if row >= done:
+            place, checksum, data = db.execute(
+                "SELECT place, checksum, CAST(lines AS BLOB) FROM batches WHERE place > ?"
+                " ORDER BY place LIMIT 1",
+                (number * SPAN + row,),
+            ).fetchone()
+            if checksum != _checksum(header.uid, place, data):
+                raise _damaged(header, row, "does not match its checksum")
+            done = place - number * SPAN
+            db.execute("DELETE FROM batches WHERE place = ?", (place,))
+            _add(db, header, place, [rewritten(data, done, rewrite)])
+
+
 def _publish(db: Connection, header: Header, values: Mapping[str, bytes | None]) -> None:
     for key, value in values.items():
-        where = header.app_name, header.user_id if key.startswith("user:") else "", key
+        where = header.app_name, owner(header, key), key
         if value is None:
             db.execute("DELETE FROM shared WHERE app_name = ? AND user_id = ? AND key = ?", where)
         else:
@@ -200,9 +235,9 @@ def _publish(db: Connection, header: Header, values: Mapping[str, bytes | None])
             )
 
 
-def _checksum(owner: str, place: int, data: bytes) -> int:
+def _checksum(name: str, place: int, data: bytes) -> int:
     """It covers where the data belongs too, so that a row in the wrong place is noticed."""
-    return crc32(data, crc32(f"{owner} {place}".encode()))
+    return crc32(data, crc32(f"{name} {place}".encode()))
 
 
 def _damaged(header: Header, intact: int, fact: str) -> StoreError:

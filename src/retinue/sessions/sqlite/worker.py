@@ -14,9 +14,11 @@ from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
+from retinue._util.store_files import StoreFiles, identity
 from retinue.kernel import StoreError
 from retinue.sessions.sqlite import file
 from retinue.sessions.sqlite.leases import Leases
+from retinue.sessions.store import SharedChanged
 
 T = TypeVar("T")
 
@@ -47,6 +49,7 @@ class Worker:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self.files = StoreFiles(path)
         self.reset()
 
     def reset(self) -> None:
@@ -98,6 +101,7 @@ class Worker:
         if db is not None:
             with suppress(sqlite3.Error):
                 db.close()
+        self.files.opened = {}
 
     def _serve(self) -> None:
         jobs: list[Job] = []
@@ -161,7 +165,9 @@ class Worker:
         else:
             for job, result in zip(jobs, results, strict=False):
                 job.done, job.result = True, result
-                if job.committed is not None:
+                if isinstance(result, SharedChanged):
+                    job.error = result
+                elif job.committed is not None:
                     job.committed(result)
 
     def _transact(self, jobs: list[Job]) -> list[Any]:
@@ -171,7 +177,10 @@ class Worker:
         results, end = [], monotonic() + SLICE
         with db:
             for job in jobs:
-                results.append(job.work(db))
+                try:
+                    results.append(job.work(db))
+                except SharedChanged as refusal:  # Raised before any write, so nothing to undo.
+                    results.append(refusal)
                 if monotonic() > end:
                     break
         return results
@@ -179,6 +188,7 @@ class Worker:
     def _connect(self, *, sync: bool | None = None) -> sqlite3.Connection:
         if self._db is None:
             self._db = file.connect(self.path)
+            self.files.opened = {name: identity(name) for name in self.files.names}
         if sync is not None and sync != self._syncing:
             self._db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
             self._syncing = sync

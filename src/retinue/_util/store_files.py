@@ -1,0 +1,52 @@
+"""The files that this process's SQLite stores use, which nothing but SQLite may open.
+
+Closing any descriptor of a file drops every POSIX lock that the process has on it. Another process
+then takes the database to be unused and deletes its write-ahead log, with the commits in it.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+
+SUFFIXES = ("", "-wal", "-shm", "-journal")
+
+Identity = tuple[int, int]
+
+_registered: set[weakref.ref[StoreFiles]] = set()
+
+
+class StoreFiles:
+    """The database at the real path `path` and its companions, registered while this lives."""
+
+    def __init__(self, path: str) -> None:
+        self.names = [path + suffix for suffix in SUFFIXES]
+        self.opened: dict[str, Identity | None] = {}  # An open file may since have been renamed.
+        _registered.add(weakref.ref(self, _registered.discard))
+
+
+def is_store_file(file: str | os.PathLike[str] | os.stat_result) -> bool:
+    """Whether `file` is a store's, under any name or link. Ask before opening it.
+
+    A path also counts if a store would make that file later. Nothing is opened.
+    """
+    stores = [files for ref in _registered.copy() if (files := ref())]
+    if not stores:
+        return False
+    names = {name for files in stores for name in files.names}
+    if isinstance(file, os.stat_result):
+        found = file.st_dev, file.st_ino
+    elif existing := identity(file):
+        found = existing
+    else:  # Some file systems ignore case.
+        return os.path.realpath(file).casefold() in map(str.casefold, names)
+    return found in map(identity, names) or any(found in files.opened.values() for files in stores)
+
+
+def identity(path: str | os.PathLike[str]) -> Identity | None:
+    """The device and inode of the file at `path`, or None if there is none."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
