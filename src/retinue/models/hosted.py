@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import msgspec
 
+from retinue._util.masking import host_of
 from retinue.kernel import (
     ContextOverflow,
     Event,
@@ -19,8 +20,7 @@ from retinue.kernel import (
     ModelRetry,
     UsageError,
 )
-from retinue.models.http import Endpoint, Reader
-from retinue.models.redact import host_of
+from retinue.models.http import Reader, Transport
 from retinue.models.vendors import Access, find_access
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class HostedModel(Model):
         access = find_access(self.vendor, self._ROUTE, name, api_key=api_key, base_url=base_url)
         self._access = access
         self._missing_key = "" if headers else access.missing_key
-        self._endpoint = Endpoint(
+        self._endpoint = Transport(
             access.url,
             model=name,
             headers={**self._headers(access), **(headers or {})},

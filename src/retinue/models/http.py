@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import io
-import random
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult
 
 import msgspec
 
-from retinue.kernel import ContextOverflow, ModelError, ModelResponse, ModelRetry, Usage, UsageError
+from retinue._util.backoff import backoff
+from retinue._util.checks import check_count, check_seconds
+from retinue._util.endpoint import HttpEndpoint, parse_url
+from retinue._util.masking import host_of, redact, url_secrets
+from retinue.kernel import ContextOverflow, ModelError, ModelResponse, ModelRetry, Usage
 from retinue.models.connections import shared_session
 from retinue.models.failure import Failure, reported
-from retinue.models.redact import basic_token, host_of, redact, url_secrets
 from retinue.models.sse import EventParser
 
 if TYPE_CHECKING:
@@ -45,16 +47,7 @@ class Reader(Protocol):
         """Return the reply, once the end mark has come or the stream has ended without it."""
 
 
-def parse_url(text: str, setting: str) -> SplitResult:
-    """Split a URL. The error leaves it out, as it may hold a key, or be one."""
-    with suppress(ValueError):
-        url = urlsplit(text.strip())
-        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
-            return url
-    raise UsageError(f"{setting} is not an HTTP URL. Write it like http://localhost:8000.")
-
-
-class Endpoint:
+class Transport:
     """A URL that streams a model's replies.
 
     `key_setting` and `url_setting` name what the user should change if the key or the URL turns
@@ -75,11 +68,10 @@ class Endpoint:
         first_byte_timeout: float,
         stall_timeout: float,
     ) -> None:
-        if not isinstance(retries, int) or retries < 0:
-            raise UsageError(f"retries is {retries!r}. Give a whole number, 0 or more.")
-        for timeout in (connect_timeout, first_byte_timeout, stall_timeout):
-            if not isinstance(timeout, int | float) or not timeout > 0:
-                raise UsageError(f"A timeout is {timeout!r}. Give a number of seconds above 0.")
+        check_count("retries", retries, least=0)
+        check_seconds("connect_timeout", connect_timeout)
+        check_seconds("first_byte_timeout", first_byte_timeout)
+        check_seconds("stall_timeout", stall_timeout)
         self._model = model
         self._key_setting = key_setting
         self._url_setting = url_setting
@@ -88,23 +80,12 @@ class Endpoint:
         self._connect_timeout = connect_timeout
         self._first_byte_timeout = first_byte_timeout
         self._stall_timeout = stall_timeout
-        self._url = url._replace(netloc=host_of(url), fragment="")
+        endpoint = HttpEndpoint.of(url, headers, f"model {model!r}")
+        self._url = endpoint.url
         self._headers = {"content-type": "application/json", "user-agent": "retinue"}
+        self._headers.update(endpoint.headers)
         # A long name of a model, in the path, looks like a token.
-        self._secrets = [secret for secret in url_secrets(url) if secret not in model]
-        for name, value in headers.items():
-            if not isinstance(value, str) or not re.fullmatch(
-                r"[!-9;-~]+:[ -~]*", f"{name}:{value}"
-            ):
-                raise UsageError(
-                    f"The {name!r} header of model {model!r} is not one line of ASCII text."
-                    f" Check {key_setting} and headers= for a stray character."
-                )
-            self._headers[name.lower()] = value
-            if not name.endswith("-version"):
-                self._secrets += [value.removeprefix("Bearer ").removeprefix("Basic ")]
-        if url.username is not None:
-            self._headers["authorization"] = f"Basic {basic_token(url)}"
+        self._secrets = [secret for secret in endpoint.secrets if secret not in model]
 
     def __str__(self) -> str:
         path = redact(self._url.path, self._secrets)
@@ -115,7 +96,7 @@ class Endpoint:
     ) -> ModelResponse:
         """Send `body` until an attempt succeeds. Each attempt gets a reader of its own."""
         data = msgspec.json.encode(body)
-        attempts = 0
+        attempts, pauses = 0, backoff(FIRST_BACKOFF, MAX_BACKOFF)
         while True:
             attempts += 1
             try:
@@ -128,10 +109,7 @@ class Endpoint:
             if failure.malformed:
                 return ModelResponse(detail, usage=Usage(requests=1), finish="malformed")
             reason = f"{failure.fact}: {detail}" if detail else failure.fact
-            delay = failure.wait
-            if delay is None:
-                backoff = min(MAX_BACKOFF, FIRST_BACKOFF * 2 ** min(attempts - 1, 10))
-                delay = backoff * random.uniform(0.5, 1)
+            delay = next(pauses) if failure.wait is None else failure.wait
             if not failure.retry or attempts > self._retries or delay > MAX_WAIT:
                 kind = ContextOverflow if failure.overflow else ModelError
                 raise kind(self._explain(failure, reason, attempts), status=failure.status)

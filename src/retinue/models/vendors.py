@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import SplitResult, quote, urlsplit
 
+from retinue._util.endpoint import parse_url
+from retinue._util.masking import host_of
 from retinue.kernel import UsageError, choices
-from retinue.models.http import parse_url
-from retinue.models.redact import host_of
 
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from retinue._util.checks import check_count
 from retinue.kernel import (
     ContextOverflow,
     Model,
@@ -86,12 +87,8 @@ class Throttled(Wrapper):
         requests_per_minute: int | None = None,
     ) -> None:
         super().__init__(model)
-        for name, limit in (
-            ("max_concurrency", max_concurrency),
-            ("requests_per_minute", requests_per_minute),
-        ):
-            if limit is not None and (type(limit) is not int or limit < 1):
-                raise UsageError(f"{name} is {limit!r}. Give 1 or more, or None.")
+        check_count("max_concurrency", max_concurrency, optional=True)
+        check_count("requests_per_minute", requests_per_minute, optional=True)
         self._most = max_concurrency or float("inf")
         self._starts: deque[float] = deque(maxlen=requests_per_minute or 0)
         self._running: set[asyncio.Future[None]] = set()

@@ -17,8 +17,8 @@ from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 
+from retinue._util.masking import redact
 from retinue.kernel import StoreError, UsageError
-from retinue.models.redact import redact
 from retinue.temporal.workflow import SIGNAL, WORKFLOW
 
 ADDRESS = re.compile(r"([\w.-]{1,253}|\[[0-9A-Fa-f:]+\]):(\d{1,5})", re.ASCII)

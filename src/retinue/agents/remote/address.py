@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from retinue._util.endpoint import parse_url
+from retinue._util.masking import basic_token, host_of, redact, url_secrets
 from retinue.kernel import RetinueError, UsageError
-from retinue.models.http import parse_url
-from retinue.models.redact import basic_token, host_of, redact, url_secrets
 
 CARD_PATH = "/.well-known/agent-card.json"
 

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from retinue._util.checks import check_count
 from retinue.kernel import Model, ModelError, ModelRequest, ModelResponse, UsageError
 from retinue.models.local.job import Job
 
@@ -44,8 +45,7 @@ class LocalModel(Model):
     ) -> None:
         threads = default_threads() if threads is None else threads
         for name, value in (("max_tokens", max_tokens), ("context", context), ("threads", threads)):
-            if type(value) is not int or value < 1:
-                raise UsageError(f"{name} is {value!r}. Give a whole number, 1 or more.")
+            check_count(name, value)
         if not isinstance(temperature, int | float) or not temperature >= 0:
             raise UsageError(f"temperature is {temperature!r}. Give a number, 0 or more.")
         self._source = os.fspath(name_or_path)

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from retinue._util.masking import host_of, redact, url_secrets
 from retinue.kernel import RetinueError, UsageError
-from retinue.models.redact import host_of, redact, url_secrets
 
 Pairs = tuple[tuple[str, str], ...]
 MIN_SECRET = 8  # Masking a shorter value, such as "true", would garble a message.

@@ -12,6 +12,7 @@ from typing import Any, Self
 import msgspec
 from msgspec import structs
 
+from retinue._util.endpoint import parse_url
 from retinue.kernel import (
     BaseFilter,
     BaseTool,
@@ -21,7 +22,6 @@ from retinue.kernel import (
     collect,
     identifier,
 )
-from retinue.models.http import parse_url
 from retinue.tools.mcp.endpoint import Endpoint, as_command, as_env, as_headers
 from retinue.tools.mcp.host import release, use
 from retinue.tools.mcp.tool import Listed, McpTool
