@@ -26,7 +26,7 @@ KEY = "the-secret-key-1234"
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr("retinue.temporal.job.FIRST_CHECK", 0.1)
-    monkeypatch.setattr("retinue.temporal.job.LOOK", 60)
+    monkeypatch.setattr("retinue.temporal.job.UNBLOCK_TIMEOUT", 60)
 
 
 def test_what_cannot_work_is_refused_at_once(tmp_path):
@@ -73,7 +73,7 @@ async def test_with_no_worker_a_client_warns_and_then_gives_up(cluster, impatien
 async def test_a_request_to_a_mistyped_queue_does_not_block_its_session(
     cluster, tmp_path, impatient, monkeypatch, how, place
 ):
-    from retinue.temporal.job import Remote
+    from retinue.temporal.job import Cluster
 
     service = SessionService(cluster.db, wait=0.3)
     wrong = cluster.client(agents.echo, task_queue="mistyped", session_service=service)
@@ -94,7 +94,7 @@ async def test_a_request_to_a_mistyped_queue_does_not_block_its_session(
             assert await client.cancel("s")
         elif how == "unseen":  # As when Temporal is away at the time.
             with monkeypatch.context() as patch:
-                patch.setattr(Remote, "unblock", lambda *_: asyncio.sleep(0))
+                patch.setattr(Cluster, "unblock", lambda *_: asyncio.sleep(0))
                 await stuck.stop()
         else:
             if how == "give up":
@@ -273,7 +273,7 @@ async def test_the_namespace_tls_and_key_come_from_the_environment(
         direct = await Client.connect(cluster.address, namespace="other")
         async with working(cluster, agents.echo, temporal=direct):
             assert (await client.run("Hello")).status == "ok"
-        assert (await client._remote.connection.client()).api_key == KEY
+        assert (await client._cluster.connection.client()).api_key == KEY
 
 
 @pytest.mark.parametrize(

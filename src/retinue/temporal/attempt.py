@@ -23,14 +23,14 @@ from retinue.runner import Runner
 from retinue.runner.job import LocalJob
 from retinue.sessions import Header, Lease
 from retinue.temporal.connection import DispatchError
-from retinue.temporal.tickets import BEGUN, Failure, Request, Tickets
+from retinue.temporal.tickets import BEGUN, Failure, Tickets, WorkerRequest
 
 MAX_LOST = 10
 
 logger = logging.getLogger("retinue.worker")
 
 
-class Attempt:
+class TicketAttempt:
     """`first` says that there was none before it, and `lost` how many of those were to blame."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Attempt:
         finally:
             await job.stop()
 
-    async def _begin(self, request: Request, ticket: Header) -> LocalJob | None:
+    async def _begin(self, request: WorkerRequest, ticket: Header) -> LocalJob | None:
         runner = self._runner(request)
         session = await runner.session_service.store.header(request.app_name, request.session_id)
         if session is None or session.uid != ticket.user_id:
@@ -145,7 +145,7 @@ class Attempt:
         return await runner.submit_resume(session.id, user_id=request.user_id, deps=self._deps)
 
     async def _submit(
-        self, runner: Runner, session: Header, request: Request, run_id: str
+        self, runner: Runner, session: Header, request: WorkerRequest, run_id: str
     ) -> LocalJob | None:
         if request.message is not None:
             return await runner.submit(
@@ -170,7 +170,7 @@ class Attempt:
             deps=self._deps,
         )
 
-    def _runner(self, request: Request) -> Runner:
+    def _runner(self, request: WorkerRequest) -> Runner:
         if runner := self._runners.get((request.app_name, request.agent)):
             return runner
         here = [name for app_name, name in self._runners if app_name == request.app_name]
@@ -182,7 +182,7 @@ class Attempt:
         )
 
 
-async def _is_decided(runner: Runner, session: Header, request: Request, run_id: str) -> bool:
+async def _is_decided(runner: Runner, session: Header, request: WorkerRequest, run_id: str) -> bool:
     """Whether an attempt recorded the decisions, and died before it could say so."""
     if not request.decisions:
         return False

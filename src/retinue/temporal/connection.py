@@ -22,7 +22,7 @@ from retinue.kernel import StoreError, UsageError
 from retinue.temporal.workflow import SIGNAL, WORKFLOW
 
 ADDRESS = re.compile(r"([\w.-]{1,253}|\[[0-9A-Fa-f:]+\]):(\d{1,5})", re.ASCII)
-PATIENCE = timedelta(seconds=30)  # For a server that restarts.
+RPC_TIMEOUT = timedelta(seconds=30)  # For a server that restarts.
 CONNECT_SECONDS = 15
 POLL_SECONDS = 75  # A live worker asks for work at least once a minute.
 SETTINGS = "TEMPORAL_NAMESPACE, TEMPORAL_API_KEY and TEMPORAL_TLS*"
@@ -34,7 +34,7 @@ class DispatchError(StoreError):
 
 
 @dataclass(frozen=True)
-class Line:
+class WorkflowState:
     """A session's workflow, the task queue that must move next, and whether a worker is at it."""
 
     workflow_id: str
@@ -43,7 +43,7 @@ class Line:
     served: bool
 
 
-class Connection:
+class TemporalConnection:
     """One task queue. It connects at first use, and then serves any loop."""
 
     def __init__(self, temporal: str | Client, task_queue: str) -> None:
@@ -68,9 +68,9 @@ class Connection:
         return self._client
 
     async def send(self, session_uid: str, ticket_id: str, task_queue: str = "") -> None:
-        """Put a ticket last in its session's line. This needs no worker."""
+        """Put a ticket last in its session's workflow. This needs no worker."""
         client, task_queue = await self.client(), task_queue or self.task_queue
-        with self.explained():
+        with self.translate_errors():
             await client.start_workflow(
                 WORKFLOW,
                 [],
@@ -78,15 +78,15 @@ class Connection:
                 task_queue=task_queue,
                 start_signal=SIGNAL,
                 start_signal_args=[ticket_id, task_queue],
-                rpc_timeout=PATIENCE,
+                rpc_timeout=RPC_TIMEOUT,
             )
 
-    async def line(self, session_uid: str) -> Line | None:
+    async def workflow(self, session_uid: str) -> WorkflowState | None:
         """None if Temporal has nothing left to do for the session."""
         handle = (await self.client()).get_workflow_handle(_workflow_id(session_uid))
-        with self.explained():
+        with self.translate_errors():
             try:
-                found = await handle.describe(rpc_timeout=PATIENCE)
+                found = await handle.describe(rpc_timeout=RPC_TIMEOUT)
             except RPCError as error:
                 if error.status != RPCStatusCode.NOT_FOUND:
                     raise
@@ -97,15 +97,15 @@ class Connection:
         for pending in found.raw_description.pending_activities:
             task_queue = pending.activity_options.task_queue.name or task_queue
             served = pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
-        return Line(found.id, found.run_id, task_queue, served)
+        return WorkflowState(found.id, found.run_id, task_queue, served)
 
-    async def sent(self, line: Line) -> dict[str, str]:
-        """The task queue of each ticket that the line has had, in their order."""
+    async def sent(self, workflow: WorkflowState) -> dict[str, str]:
+        """The task queue of each ticket that the workflow has had, in their order."""
         client = await self.client()
-        handle = client.get_workflow_handle(line.workflow_id, run_id=line.run_id)
+        handle = client.get_workflow_handle(workflow.workflow_id, run_id=workflow.run_id)
         decode, pairs = client.data_converter.decode, []
-        with self.explained():
-            async for event in handle.fetch_history_events(rpc_timeout=PATIENCE):
+        with self.translate_errors():
+            async for event in handle.fetch_history_events(rpc_timeout=RPC_TIMEOUT):
                 if given := event.workflow_execution_started_event_attributes.input.payloads:
                     pairs += (await decode(given))[0]
                 signal = event.workflow_execution_signaled_event_attributes
@@ -113,11 +113,13 @@ class Connection:
                     pairs.append(await decode(signal.input.payloads))
         return dict(pairs)
 
-    async def end(self, line: Line) -> None:
+    async def end(self, workflow: WorkflowState) -> None:
         """Of several that try this at once, all but one raise."""
-        handle = (await self.client()).get_workflow_handle(line.workflow_id, run_id=line.run_id)
-        with self.explained():
-            await handle.terminate(reason="Its request was withdrawn.", rpc_timeout=PATIENCE)
+        handle = (await self.client()).get_workflow_handle(
+            workflow.workflow_id, run_id=workflow.run_id
+        )
+        with self.translate_errors():
+            await handle.terminate(reason="Its request was withdrawn.", rpc_timeout=RPC_TIMEOUT)
 
     async def has_worker(self, task_queue: str = "") -> bool:
         client = await self.client()
@@ -127,14 +129,14 @@ class Connection:
             task_queue=TaskQueue(name=task_queue or self.task_queue),
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
         )
-        with self.explained():
+        with self.translate_errors():
             found = await client.workflow_service.describe_task_queue(
-                request, retry=True, timeout=PATIENCE
+                request, retry=True, timeout=RPC_TIMEOUT
             )
         return any(time.time() - p.last_access_time.seconds < POLL_SECONDS for p in found.pollers)
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (RuntimeError, RPCError, TimeoutError) as error:
@@ -163,8 +165,8 @@ class Connection:
                 "TEMPORAL_API_KEY or a gRPC header has a character that cannot be sent. "
                 "Look for a line break at its end."
             )
-        retry = RetryConfig(max_elapsed_time_millis=PATIENCE.seconds * 1000, max_retries=30)
-        with self.explained():
+        retry = RetryConfig(max_elapsed_time_millis=RPC_TIMEOUT.seconds * 1000, max_retries=30)
+        with self.translate_errors():
             async with asyncio.timeout(CONNECT_SECONDS):
                 try:
                     return await Client.connect(**config, retry_config=retry)

@@ -22,24 +22,24 @@ from retinue.kernel import (
 from retinue.runner import Runner, RunResult
 from retinue.sessions import Header
 from retinue.sessions.hold import finish
-from retinue.temporal.connection import Connection, DispatchError, Line
+from retinue.temporal.connection import DispatchError, TemporalConnection, WorkflowState
 from retinue.temporal.tickets import BEGUN, Tickets
 
 FIRST_CHECK = 3.0  # Seconds of waiting before Temporal is asked why. The gaps then double.
 MAX_CHECK = 60.0
 MAX_PAUSE = 2.0  # Seconds between looks at a ticket of which nothing is announced.
-LOOK = 3.0  # Seconds that a withdrawal waits for Temporal, which it can do without.
+UNBLOCK_TIMEOUT = 3.0  # Seconds that a withdrawal waits for Temporal, which it can do without.
 
 logger = logging.getLogger("retinue")
 
 
 @dataclass(frozen=True)
-class Remote:
+class Cluster:
     """What a client has of the cluster. Its `runner` reads and cancels, and runs nothing."""
 
     runner: Runner
     tickets: Tickets
-    connection: Connection
+    connection: TemporalConnection
 
     def check_outside(self, session: Header) -> None:
         """Refuse to wait for a session from within the run that holds it."""
@@ -50,26 +50,30 @@ class Remote:
             )
 
     async def unblock(self, session: Header) -> None:
-        """Start the session's line afresh if it stands at a withdrawn ticket that nobody will take.
+        """Restart the session's workflow if it waits at a withdrawn ticket that nobody will take.
 
         Only a worker of that ticket's queue could drop it, and a mistyped queue has none.
         """
         with suppress(StoreError, TimeoutError):  # Whoever waits behind it tries again.
-            async with asyncio.timeout(LOOK):
-                line = await self.connection.line(session.uid)
-                if not line or line.served or await self.connection.has_worker(line.task_queue):
+            async with asyncio.timeout(UNBLOCK_TIMEOUT):
+                workflow = await self.connection.workflow(session.uid)
+                if (
+                    not workflow
+                    or workflow.served
+                    or await self.connection.has_worker(workflow.task_queue)
+                ):
                     return
-                waiting = await self._waiting(session, line)
-            if not waiting or waiting[0][1] != line.task_queue:
-                await finish(partial(self._renew, session, line))
+                waiting = await self._waiting(session, workflow)
+            if not waiting or waiting[0][1] != workflow.task_queue:
+                await finish(partial(self._renew, session, workflow))
 
-    async def _renew(self, session: Header, line: Line) -> None:
-        await self.connection.end(line)
-        for ticket_id, task_queue in await self._waiting(session, line):  # More may have come.
+    async def _renew(self, session: Header, workflow: WorkflowState) -> None:
+        await self.connection.end(workflow)
+        for ticket_id, task_queue in await self._waiting(session, workflow):  # More may have come.
             await self.connection.send(session.uid, ticket_id, task_queue)
 
-    async def _waiting(self, session: Header, line: Line) -> list[tuple[str, str]]:
-        sent = await self.connection.sent(line)
+    async def _waiting(self, session: Header, workflow: WorkflowState) -> list[tuple[str, str]]:
+        sent = await self.connection.sent(workflow)
         live = {ticket.id for ticket in await self.tickets.open(session)}
         return [(id, task_queue) for id, task_queue in sent.items() if id in live]
 
@@ -77,35 +81,35 @@ class Remote:
 class RemoteJob:
     """A run that workers have been given. It goes on whatever becomes of this process."""
 
-    def __init__(self, remote: Remote, session: Header, ticket: Header) -> None:
+    def __init__(self, cluster: Cluster, session: Header, ticket: Header) -> None:
         self.session_id = session.id
         self.run_id = ticket.run_id
-        self._remote = remote
+        self._cluster = cluster
         self._session = session
         self._ticket = ticket
 
     async def result(self) -> RunResult:
         """Wait for what `run` would return or raise. Giving up the wait does not stop the run."""
         await self._watch(until_begun=False)
-        failure = await self._remote.tickets.failure(self._ticket.id)
+        failure = await self._cluster.tickets.failure(self._ticket.id)
         if failure and not failure.begun:
             raise failure.error()
-        result = await _read(self._remote, self._session, self.run_id)
+        result = await _read(self._cluster, self._session, self.run_id)
         if failure:
             raise _with_result(failure.error(), result)
         if result.status in ("ok", "paused"):
             return result
-        return await outcome(self._remote, self._session, self.run_id)
+        return await outcome(self._cluster, self._session, self.run_id)
 
     async def stop(self) -> None:
         """Interrupt the run, which can be resumed. One that has not begun is withdrawn."""
-        await self._remote.tickets.withdraw(self._ticket)
-        await self._remote.unblock(self._session)
+        await self._cluster.tickets.withdraw(self._ticket)
+        await self._cluster.unblock(self._session)
 
     async def _begun(self) -> None:
         """Wait until the run has begun, or raise why it was refused."""
         if not await self._watch(until_begun=True):
-            failure = await self._remote.tickets.failure(self._ticket.id)
+            failure = await self._cluster.tickets.failure(self._ticket.id)
             if failure and not failure.begun:
                 raise failure.error()
 
@@ -117,26 +121,26 @@ class RemoteJob:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(changed.set)
 
-        patience = self._remote.runner.session_service.wait
+        timeout = self._cluster.runner.session_service.wait
         began = answered = monotonic()
         pause, check = 0.1, FIRST_CHECK
-        async with self._remote.tickets.listen(self._ticket, wake):
+        async with self._cluster.tickets.listen(self._ticket, wake):
             while True:
                 changed.clear()
                 try:
-                    ticket = await self._remote.tickets.get(self._ticket.id)
+                    ticket = await self._cluster.tickets.get(self._ticket.id)
                 except StoreError:
-                    if monotonic() - answered > patience:
+                    if monotonic() - answered > timeout:
                         raise
                 else:
                     answered = monotonic()
                     if ticket is None or (until_begun and ticket.status == BEGUN):
                         return ticket is not None
-                    self._remote.check_outside(self._session)
+                    self._cluster.check_outside(self._session)
                     if (waited := answered - began) >= check:
-                        await self._check(give_up=until_begun and waited >= patience)
+                        await self._check(give_up=until_begun and waited >= timeout)
                         check = waited + min(waited, MAX_CHECK)
-                        check = min(check, patience) if waited < patience else check
+                        check = min(check, timeout) if waited < timeout else check
                 with suppress(TimeoutError):
                     async with asyncio.timeout(pause := min(pause * 2, MAX_PAUSE)):
                         await changed.wait()
@@ -144,9 +148,9 @@ class RemoteJob:
     async def _check(self, *, give_up: bool) -> None:
         """Raise if the wait would be for ever, and warn if it may be."""
         try:
-            line = await self._remote.connection.line(self._session.uid)
-            lost = line is None and await self._is_lost()
-            task_queue = line and await self._unattended(line)
+            workflow = await self._cluster.connection.workflow(self._session.uid)
+            lost = workflow is None and await self._is_lost()
+            task_queue = workflow and await self._unattended(workflow)
         except StoreError as error:
             logger.warning("Run %r is still awaited. %s", self.run_id, error)
             return
@@ -165,47 +169,49 @@ class RemoteJob:
         else:
             logger.warning("%s, so run %r waits. %s", nobody, self.run_id, fix)
             return
-        await self._remote.tickets.withdraw(self._ticket, why)
-        await self._remote.unblock(self._session)
+        await self._cluster.tickets.withdraw(self._ticket, why)
+        await self._cluster.unblock(self._session)
         raise why
 
     async def _is_lost(self) -> bool:
-        """Whether the ticket, which is in no line, is left with nobody to serve it."""
-        remote, session = self._remote, self._session
+        """Whether the ticket, which is in no workflow, is left with nobody to serve it."""
+        cluster, session = self._cluster, self._session
         await asyncio.sleep(1)  # Another client may be just about to send it.
-        if await remote.connection.line(session.uid):
+        if await cluster.connection.workflow(session.uid):
             return False
-        now = await remote.runner.session_service.store.header(session.app_name, session.id)
+        now = await cluster.runner.session_service.store.header(session.app_name, session.id)
         if now and now.status == "running":  # It may be this client that has the wrong namespace.
             return False
-        return await remote.tickets.get(self._ticket.id) is not None
+        return await cluster.tickets.get(self._ticket.id) is not None
 
-    async def _unattended(self, line: Line) -> str | None:
+    async def _unattended(self, workflow: WorkflowState) -> str | None:
         """A task queue with no worker, on which the ticket depends."""
-        connection = self._remote.connection
-        if line.served:
+        connection = self._cluster.connection
+        if workflow.served:
             return None
-        for task_queue in dict.fromkeys([line.task_queue, connection.task_queue]):
+        for task_queue in dict.fromkeys([workflow.task_queue, connection.task_queue]):
             if not await connection.has_worker(task_queue):
-                await self._remote.unblock(self._session)
-                return task_queue if await connection.line(self._session.uid) == line else None
+                await self._cluster.unblock(self._session)
+                return (
+                    task_queue if await connection.workflow(self._session.uid) == workflow else None
+                )
         return None
 
 
-async def outcome(remote: Remote, session: Header, run_id: str) -> RunResult:
+async def outcome(cluster: Cluster, session: Header, run_id: str) -> RunResult:
     """What `run` would return or raise for a run, once no request about it is left."""
     while True:
-        for ticket in await remote.tickets.open(session):
+        for ticket in await cluster.tickets.open(session):
             if ticket.run_id == run_id:
                 try:
-                    await RemoteJob(remote, session, ticket)._watch(until_begun=False)
+                    await RemoteJob(cluster, session, ticket)._watch(until_begun=False)
                 except DispatchError:  # Temporal lost it, but a resume may have finished the run.
-                    ran = ticket.status == BEGUN and await _read(remote, session, run_id)
+                    ran = ticket.status == BEGUN and await _read(cluster, session, run_id)
                     if not (ran and ran.status == "ok"):
                         raise
-        failures = await remote.tickets.failures(session, run_id)
+        failures = await cluster.tickets.failures(session, run_id)
         try:
-            result = await _read(remote, session, run_id)
+            result = await _read(cluster, session, run_id)
         except SessionError:
             if failures:
                 raise failures[-1].error() from None
@@ -214,12 +220,12 @@ async def outcome(remote: Remote, session: Header, run_id: str) -> RunResult:
             return result
         if result.status != "running":
             raise _with_result(_error(result, [f.error() for f in failures if f.begun]), result)
-        remote.check_outside(session)
+        cluster.check_outside(session)
         await asyncio.sleep(0.5)  # It has been resumed since, or it runs outside the workers.
 
 
-async def _read(remote: Remote, session: Header, run_id: str) -> RunResult:
-    return await remote.runner.result(session.id, run_id, user_id=session.user_id)
+async def _read(cluster: Cluster, session: Header, run_id: str) -> RunResult:
+    return await cluster.runner.result(session.id, run_id, user_id=session.user_id)
 
 
 def _error(result: RunResult, kept: list[RetinueError]) -> RetinueError:

@@ -33,10 +33,10 @@ from retinue.runner.runner import Decisions, ResumeOptions, RunOptions
 from retinue.sessions import SessionService, Store
 from retinue.sessions.hold import finish
 from retinue.sessions.service import check_name, new_id, state_writes
-from retinue.temporal.connection import Connection
-from retinue.temporal.job import Remote, RemoteJob, outcome
+from retinue.temporal.connection import TemporalConnection
+from retinue.temporal.job import Cluster, RemoteJob, outcome
 from retinue.temporal.stream import RemoteExecution
-from retinue.temporal.tickets import BEGUN, Request, Tickets
+from retinue.temporal.tickets import BEGUN, Tickets, WorkerRequest
 from retinue.temporal.worker import shareable
 
 
@@ -56,12 +56,12 @@ class TemporalRunner:
         app_name: str = "app",
         task_queue: str = "retinue",
     ) -> None:
-        connection = Connection(temporal, task_queue)
+        connection = TemporalConnection(temporal, task_queue)
         runner = Runner(agent, app_name=app_name, session_service=session_service)
         self.agent = runner.agent
         self.app_name = app_name
         self.session_service = shareable(runner.session_service)
-        self._remote = Remote(runner, Tickets(self.session_service), connection)
+        self._cluster = Cluster(runner, Tickets(self.session_service), connection)
 
     async def run(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
         return await self._execution(*self._turn(message, options)).wait()
@@ -109,39 +109,39 @@ class TemporalRunner:
         By default it is the last one sent. Giving up the wait does not stop it.
         """
         session = await self.session_service.require(self.app_name, user_id, session_id)
-        if run_id is None and (tickets := await self._remote.tickets.open(session)):
+        if run_id is None and (tickets := await self._cluster.tickets.open(session)):
             run_id = tickets[-1].run_id
         if run_id is None:
             run_id = (await self.result(session_id, user_id=user_id)).run_id
-        return await outcome(self._remote, session, run_id)
+        return await outcome(self._cluster, session, run_id)
 
     async def result(
         self, session_id: str, run_id: str | None = None, *, user_id: str = "user"
     ) -> RunResult:
         """A run that has begun, as it stands. It waits for nothing."""
-        return await self._remote.runner.result(session_id, run_id, user_id=user_id)
+        return await self._cluster.runner.result(session_id, run_id, user_id=user_id)
 
     async def cancel(self, session_id: str, *, user_id: str = "user") -> bool:
         """End the session's run, and withdraw its requests that no worker has begun."""
         session = await self.session_service.require(self.app_name, user_id, session_id)
         waiting = [
-            each for each in await self._remote.tickets.open(session) if each.status != BEGUN
+            each for each in await self._cluster.tickets.open(session) if each.status != BEGUN
         ]
         for ticket in reversed(waiting):  # Or each withdrawal would let the next one begin.
-            await self._remote.tickets.withdraw(ticket)
-        ended = await self._remote.runner.cancel(session_id, user_id=user_id)
+            await self._cluster.tickets.withdraw(ticket)
+        ended = await self._cluster.runner.cancel(session_id, user_id=user_id)
         if waiting:
-            await self._remote.unblock(session)
+            await self._cluster.unblock(session)
         return ended or bool(waiting)
 
     async def connect(self) -> None:
         """Reach the store and Temporal now, and not at first use, to find a wrong setting early."""
-        await self._remote.tickets.get("none")
-        await self._remote.connection.has_worker()
+        await self._cluster.tickets.get("none")
+        await self._cluster.connection.has_worker()
 
     async def close(self) -> None:
         """Close the store, if this runner opened it."""
-        await self._remote.runner.close()
+        await self._cluster.runner.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -149,7 +149,7 @@ class TemporalRunner:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _execution(self, request: Request, run_id: str | None = None) -> RemoteExecution:
+    def _execution(self, request: WorkerRequest, run_id: str | None = None) -> RemoteExecution:
         follow = partial(
             self.session_service.follow,
             app_name=self.app_name,
@@ -158,7 +158,7 @@ class TemporalRunner:
         )
         return RemoteExecution(follow, partial(self._submit, request, run_id))
 
-    async def _submit(self, request: Request, run_id: str | None = None) -> RemoteJob:
+    async def _submit(self, request: WorkerRequest, run_id: str | None = None) -> RemoteJob:
         job = await self._send(request, run_id, awaited=True)
         try:
             await job._begun()
@@ -168,8 +168,10 @@ class TemporalRunner:
             raise
         return job
 
-    async def _send(self, request: Request, run_id: str | None, *, awaited: bool) -> RemoteJob:
-        tickets, connection = self._remote.tickets, self._remote.connection
+    async def _send(
+        self, request: WorkerRequest, run_id: str | None, *, awaited: bool
+    ) -> RemoteJob:
+        tickets, connection = self._cluster.tickets, self._cluster.connection
         await connection.client()
         session = await self.session_service.require(
             self.app_name, request.user_id, request.session_id, create=run_id is not None
@@ -177,7 +179,7 @@ class TemporalRunner:
         if run_id is None and not session.run_id:
             raise SessionError(f"Session {session.id!r} has no run to resume. Send it a message.")
         if awaited:
-            self._remote.check_outside(session)
+            self._cluster.check_outside(session)
         ticket = await tickets.new(session, run_id or session.run_id)
         try:
             await finish(partial(tickets.create, ticket, request))
@@ -186,9 +188,9 @@ class TemporalRunner:
             with suppress(RetinueError):
                 await finish(partial(tickets.withdraw, ticket))
             raise
-        return RemoteJob(self._remote, session, ticket)
+        return RemoteJob(self._cluster, session, ticket)
 
-    def _turn(self, message: str, options: RunOptions) -> tuple[Request, str]:
+    def _turn(self, message: str, options: RunOptions) -> tuple[WorkerRequest, str]:
         if not isinstance(message, str):
             raise UsageError(
                 f"A message is text, not {type(message).__name__}. Pass data as state."
@@ -202,7 +204,9 @@ class TemporalRunner:
         )
         return request, new_id() if run_id is None else check_name("run_id", run_id)
 
-    def _resumption(self, session_id: str, decisions: Decisions, options: ResumeOptions) -> Request:
+    def _resumption(
+        self, session_id: str, decisions: Decisions, options: ResumeOptions
+    ) -> WorkerRequest:
         request, limits = self._request(session_id, options, ResumeOptions), options.get("limits")
         if not isinstance(decisions, Mapping | None):
             raise UsageError("Decisions go by pending id: {result.pending[0].id: Allow()}.")
@@ -215,7 +219,7 @@ class TemporalRunner:
             limits=limits and limits.changes(),
         )
 
-    def _request(self, session_id: str, options: Mapping[str, Any], known: type) -> Request:
+    def _request(self, session_id: str, options: Mapping[str, Any], known: type) -> WorkerRequest:
         for name in options.keys() - known.__annotations__:
             raise UsageError(
                 f"There is no option {name!r} here. {choices(name, known.__annotations__)}"
@@ -225,7 +229,7 @@ class TemporalRunner:
                 "deps are live objects, which cannot be sent to a worker. Give them to it as "
                 "Worker(deps=...), and pass data as state."
             )
-        return Request(
+        return WorkerRequest(
             agent=self.agent.name,
             app_name=self.app_name,
             user_id=options.get("user_id", "user"),

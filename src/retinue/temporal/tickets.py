@@ -46,7 +46,7 @@ _KINDS: dict[str, type[RetinueError]] = {
 }
 
 
-class Request(Value, frozen=True, kw_only=True):
+class WorkerRequest(Value, frozen=True, kw_only=True):
     """A message, or with none, a resume."""
 
     agent: str
@@ -110,7 +110,7 @@ class Tickets:
             last_update_time=time.time(),
         )
 
-    async def create(self, ticket: Header, request: Request) -> None:
+    async def create(self, ticket: Header, request: WorkerRequest) -> None:
         await self._store.create(ticket, [msgspec.json.encode(request)], {})
 
     async def get(self, ticket_id: str) -> Header | None:
@@ -120,10 +120,10 @@ class Tickets:
         """The session's tickets that wait or are being served, oldest first."""
         return await self._store.headers(REQUESTS, user_id=session.uid)
 
-    async def request(self, ticket: Header) -> Request:
+    async def request(self, ticket: Header) -> WorkerRequest:
         rows = await self._store.rows(ticket)
         try:
-            return msgspec.json.decode(rows[0] if rows else b"", type=Request)
+            return msgspec.json.decode(rows[0] if rows else b"", type=WorkerRequest)
         except msgspec.DecodeError:
             raise DispatchError(
                 "A worker could not read the request, which probably comes from a later version "

@@ -17,14 +17,14 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from retinue.kernel import RetinueError, StoreError, UsageError
 from retinue.runner import Runner
 from retinue.sessions import SessionService
-from retinue.temporal.attempt import Attempt
-from retinue.temporal.connection import Connection
+from retinue.temporal.attempt import TicketAttempt
+from retinue.temporal.connection import TemporalConnection
 from retinue.temporal.tickets import Tickets
 from retinue.temporal.workflow import ACTIVITY, SessionWorkflow
 
 MAX_SLOTS = 100_000
 MAX_DRAIN = 86_400
-BEAT = 2.0
+HEARTBEAT_SECONDS = 2.0
 PRUNE_SECONDS = 3600
 
 logger = logging.getLogger("retinue.worker")
@@ -60,7 +60,7 @@ class Worker:
         if not (isinstance(drain, int | float) and 0 <= drain <= MAX_DRAIN):
             raise UsageError(f"drain is {drain!r}. Give seconds from 0 to {MAX_DRAIN:,}.")
         self._tickets = Tickets(shareable(given[0].session_service))
-        self._connection = Connection(temporal, task_queue)
+        self._connection = TemporalConnection(temporal, task_queue)
         self._slots, self._drain, self._deps = slots, drain, deps
         self._stopped = asyncio.Event()
 
@@ -75,7 +75,7 @@ class Worker:
             activities=[self._activity],
             max_concurrent_activities=self._slots,
             graceful_shutdown_timeout=timedelta(seconds=self._drain),
-            max_heartbeat_throttle_interval=timedelta(seconds=BEAT),
+            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
             # Or a dead worker's sessions wait ten seconds for each decision.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         )
@@ -96,7 +96,7 @@ class Worker:
             logger.info("Draining: runs under way have %g s to end.", self._drain)
             await worker.shutdown()
             await asyncio.wait([pruning])
-            with self._connection.explained():
+            with self._connection.translate_errors():
                 await running
 
     def stop(self) -> None:
@@ -110,7 +110,7 @@ class Worker:
         info = activity.info()
         excused = info.heartbeat_details[0] if info.heartbeat_details else 0
         lost = info.attempt - 1 - excused
-        attempt = Attempt(
+        attempt = TicketAttempt(
             self._runners, self._tickets, self._deps, first=info.attempt == 1, lost=lost
         )
         beating = asyncio.create_task(_beat(lambda: activity.heartbeat(excused)))
@@ -162,5 +162,5 @@ def _cause(why: activity.ActivityCancellationDetails | None) -> str:
 
 async def _beat(heartbeat: Callable[[], None]) -> None:
     while True:
-        await asyncio.sleep(BEAT)  # A short run needs none.
+        await asyncio.sleep(HEARTBEAT_SECONDS)  # A short run needs none.
         heartbeat()
