@@ -340,12 +340,11 @@ def exit_codes() -> Iterator[str]:
 
 def routes() -> Iterator[str]:
     from retinue import LlmAgent
-    from retinue.server import create_app, studio
+    from retinue.server import create_app
 
     app = create_app(LlmAgent("any"))
-    private = {route.path for route in studio.routes(app._hub)} - {"/"}
-    for route in sorted(app._router.routes, key=lambda route: route.path):
-        if route.path not in private:
+    for route in sorted(app._routes, key=lambda route: route.path):
+        if "/studio/" not in route.path:
             methods = ", ".join(sorted(route.methods - {"HEAD"}))
             yield f"| `{route.path.replace(':path', '')}` | {methods} |"
 

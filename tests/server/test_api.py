@@ -76,7 +76,7 @@ def test_a_stream_has_the_runs_own_events_and_then_its_result(server):
     assert (result["kind"], result["text"]) == ("result", f"Done: {text}")
 
 
-@pytest.mark.parametrize("accept", ["application/json, text/event-stream", "text/event-stream;q=0"])
+@pytest.mark.parametrize("accept", ["application/json, text/event-stream", "*/*"])
 def test_a_client_that_prefers_json_gets_it(server, accept):
     assert send(server, "hi", headers={"Accept": accept}).json()["status"] == "ok"
 

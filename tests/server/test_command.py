@@ -141,6 +141,7 @@ def test_killing_a_reloading_server_frees_its_port(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs TCP_USER_TIMEOUT.")
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_connection_of_a_client_that_takes_nothing_is_dropped(stream, tmp_path):
     code = """

@@ -2,8 +2,6 @@
 
 import re
 import socket
-import urllib.error
-import urllib.request
 
 import httpx
 import pytest
@@ -11,7 +9,7 @@ import pytest
 from retinue import Runner, UsageError
 from retinue.server import create_app
 from tests.server.api_agents import agent, cashier
-from tests.server.harness import Served, events, refused, send, until
+from tests.server.harness import Served, events, refused, send
 
 TOKEN = "a-long-secret-4f1c"
 
@@ -61,7 +59,7 @@ def test_a_token_guards_all_but_the_page_and_the_card(monkeypatch):
     app = create_app(agent)
     with Served(app) as server:
         opened = set()
-        for route in app._router.routes:
+        for route in app._routes:
             path = route.path.replace("{", "").replace("}", "").replace(":path", "") or "/"
             assert server.http.post(path).status_code == 401
             if server.http.get(path).status_code != 401:
@@ -130,10 +128,9 @@ def test_every_answer_forbids_inline_code_and_framing():
 def test_an_oversized_body_is_refused_however_it_is_sent():
     with Served(create_app(agent)) as server:
         url = f"{server.url}/api/sessions/s/runs"
-        with pytest.raises(urllib.error.HTTPError) as caught:  # It sends all before it reads.
-            urllib.request.urlopen(url, b" " * (40 << 20))
-        with caught.value as answer:
-            assert (answer.code, b"16 MiB" in answer.read()) == (413, True)
+        assert "16 MiB" in refused(
+            server.http.post(url, content=b" " * (17 << 20)), 413, "TooLarge"
+        )
         chunks = (b" " * (1 << 20) for _ in range(17))
         refused(server.http.post(url, content=chunks), 413, "TooLarge")
         refused(send(server, "x" * (5 << 20)), 413, "TooLarge")
@@ -165,7 +162,7 @@ def test_an_app_that_cannot_work_is_refused(agents, options, reason):
 
 def half_a_request(server):
     raw = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-    raw.sendall(b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 50\r\n\r\n{")
+    raw.sendall(b"POST /agui HTTP/1.1\r\nHost: localhost\r\nContent-Length: 50\r\n\r\n{")
     return raw
 
 
@@ -175,14 +172,3 @@ def test_a_body_that_never_arrives_is_408_and_ends_its_connection(monkeypatch):
         answer = b"".join(iter(lambda: raw.recv(4096), b""))
     assert answer.startswith(b"HTTP/1.1 408") and b"TooSlow" in answer
     assert b"connection: close" in answer.lower()
-
-
-def test_past_the_limit_of_open_requests_it_answers_429_and_recovers():
-    app = create_app(agent)
-    assert app._http._max_requests == 4000
-    app._http._max_requests = 2  # That many sockets are more than a test may open.
-    with Served(app) as server:
-        with half_a_request(server), half_a_request(server):
-            until(lambda: server.http.get("/api/agents").status_code == 429)
-            assert "2 requests open" in refused(send(server, "hi"), 429, "Overloaded")
-        until(lambda: send(server, "hi").status_code == 200)

@@ -53,7 +53,8 @@ def test_no_file_makes_markup_from_text_or_names_another_host():
 
 
 def test_a_user_sees_nothing_of_another():
-    app = create_app(greeter, authenticate=lambda r: r.headers.get("x-user"), studio=True)
+    options = {"studio": True, "sources": {"greeter": f"{__name__}:greeter"}}
+    app = create_app(greeter, authenticate=lambda r: r.headers.get("x-user"), **options)
     owner, other = {"x-user": "owner"}, {"x-user": "other"}
     with Served(app) as server:
         run_id = run(server, "s", headers=owner)["run_id"]
@@ -153,7 +154,7 @@ def test_what_no_test_could_replay_is_refused():
         for session, roots, reason in [
             ("a", ["failing", "failing"], "Turn 1 did not finish"),
             ("b", ["local", "greeter"], "Turn 2 went to another agent"),
-            ("c", ["local"], "no module holds it"),
+            ("c", ["local"], "sources="),
         ]:
             ids = [run(server, session, agent=root)["run_id"] for root in roots]
             refusal = view(server, "test", id=session, run=ids[-1])

@@ -22,6 +22,7 @@ class Node(Value, frozen=True, omit_defaults=False):
     name: str
     kind: str
     details: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
 
 
 class Edge(Value, frozen=True, omit_defaults=False):
@@ -39,7 +40,7 @@ class Diagram:
     def __init__(self, agent: BaseAgent) -> None:
         parts = outline(agent)
         self._nodes = {
-            part: Node(f"n{number}", part.name, _kind(part), tuple(_details(part)))
+            part: Node(f"n{number}", part.name, _kind(part), tuple(_details(part)), _tools(part))
             for number, part in enumerate(parts)
         }
         self._root = parts[0]
@@ -104,13 +105,17 @@ def _kind(part: Part) -> str:
     return type(part.agent).__name__ if part.kind == "custom" else part.kind
 
 
+def _tools(part: Part) -> tuple[str, ...]:
+    return tuple(tool.name for tool in part.tools if not tool.agents)
+
+
 def _details(part: Part) -> Iterator[str]:
     agent = part.agent
     if isinstance(agent, CycleAgent) and agent.max_iterations:
         yield f"at most {agent.max_iterations} times"
     if part.nodes:
         yield f"starts at {_targets(part, START)}"
-    if tools := [tool.name for tool in part.tools if not tool.agents]:
+    if tools := _tools(part):
         yield f"tools: {', '.join(tools)}"
     for toolset in part.toolsets:
         names = "all" if toolset.tool_names is None else ", ".join(toolset.tool_names) or "none"

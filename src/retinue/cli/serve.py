@@ -20,7 +20,7 @@ from retinue.sessions.service import new_id
 
 if TYPE_CHECKING:
     from retinue.server import App
-    from retinue.server.hub import Hub
+    from retinue.server.service import RunService
 
 Agents = Annotated[
     list[str], Argument(metavar="AGENT...", help="A folder, file.py[:name] or module[:name].")
@@ -109,21 +109,21 @@ def serve(
 
 def _serve(settings: Settings) -> None:
     from retinue.server.guard import is_loopback
-    from retinue.server.process import Server, listen, url_of
+    from retinue.server.process import DrainingServer, listen, url_of
 
     with listen(settings.host, settings.port, secured=_has_token()) as listener:
         # Elsewhere it has a token, and is reached by names that it cannot know.
         unknown = [] if is_loopback(listener.getsockname()[0]) else ["*"]
         app, url = _app(settings, settings.hosts or unknown), url_of(listener)
 
-        async def ready(hub: Hub) -> None:
-            needs = ", with the token in RETINUE_TOKEN" if hub.secured else ""
-            output.tell(f"Serving {', '.join(hub.dispatchers)} at {url}{needs}")
+        async def ready(service: RunService) -> None:
+            needs = ", with the token in RETINUE_TOKEN" if service.secured else ""
+            output.tell(f"Serving {', '.join(service.dispatchers)} at {url}{needs}")
             if settings.demo:
-                await _demo(hub, settings.demo)
+                await _demo(service, settings.demo)
 
         _show_logs()
-        server = Server(app, ready)
+        server = DrainingServer(app, ready)
         server.run([listener])
     if server.interrupted:
         raise typer.Exit(INTERRUPTED)
@@ -152,11 +152,11 @@ def _app(settings: Settings, hosts: list[str]) -> App:
     )
 
 
-async def _demo(hub: Hub, message: str) -> None:
-    session_id, root = new_id(), next(iter(hub.dispatchers))
+async def _demo(service: RunService, message: str) -> None:
+    session_id, root = new_id(), next(iter(service.dispatchers))
     output.tell(f"Demo, in session {session_id}, to {root}: {glimpse(message)}")
     try:
-        result = await (await hub.start("user", session_id, message, agent=root)).result()
+        result = await (await service.start("user", session_id, message, agent=root)).result()
     except RetinueError as error:
         output.tell(f"The demo was not run: {error}")
         return

@@ -1,48 +1,51 @@
-"""The ASGI app: every protocol's routes, behind one guard, around one hub."""
+"""The ASGI app: every protocol's routes, behind one guard, around one `RunService`."""
 
 from __future__ import annotations
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable, Sequence
+import sys
+import warnings
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
+from importlib import import_module
 from typing import Any, Self
 
-from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.middleware.exceptions import ExceptionMiddleware
-from starlette.routing import BaseRoute, Router
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from retinue.agents.remote.address import CARD_PATH
 from retinue.kernel import (
     BaseAgent,
     BaseFilter,
     Limits,
     ModelChoice,
-    RetinueError,
     UsageError,
     collect,
 )
 from retinue.runner import Runner
 from retinue.runner.job import Dispatcher
-from retinue.server import a2a, agui, api, studio
-from retinue.server.errors import on_error
-from retinue.server.guard import Authenticate, Guard, bearer, host_names, origin_names
-from retinue.server.hub import Hub
+from retinue.server.api.routes import api_routes
+from retinue.server.guard import (
+    MAX_BODY,
+    Authenticate,
+    Guard,
+    RequireUser,
+    bearer,
+    host_names,
+    origin_names,
+)
+from retinue.server.service import RunService
+from retinue.server.studio.routes import page_routes, view_routes
 from retinue.sessions import SessionService, Store
 from retinue.sessions.service import check_name
 
 DRAIN_SECONDS = 20.0  # Under the 30 s after which most supervisors kill.
 Root = BaseAgent | Dispatcher
-
-
-def _routes(hub: Hub, with_studio: bool) -> list[BaseRoute]:
-    """All need the token, but for those that `guard.public` has marked."""
-    return [
-        *api.routes(hub),
-        *a2a.routes(hub),
-        *agui.routes(hub),
-        *(studio.routes(hub) if with_studio else ()),
-    ]
 
 
 def create_app(
@@ -60,6 +63,7 @@ def create_app(
     allow_origins: Iterable[str] = (),
     max_runs: int = 1000,
     studio: bool | None = None,
+    sources: Mapping[str, str] | None = None,
 ) -> App:
     """An ASGI app that serves `agents`: each an agent, a `Runner`, or a client of workers.
 
@@ -70,7 +74,8 @@ def create_app(
     `authenticate(request)`, sync or async, which returns a user's id or None. With neither, the
     app answers on loopback alone. `allow_hosts` and `allow_origins` add to localhost and to the
     app's own pages. The `studio` shows instructions and tools, so with `authenticate` it is off
-    unless asked for.
+    unless asked for. `sources` tells its "Save as test" where each root is defined:
+    `{"desk": "desk.py:agent"}`.
     """
     if token is not None and authenticate is not None:
         raise UsageError("There is both a token and authenticate. Check the token in authenticate.")
@@ -90,7 +95,7 @@ def create_app(
         session_service = SessionService(session_service, wait=15)
     app_name = getattr(ready, "app_name", "app") if app_name is None else app_name
     options = {"model": model, "limits": limits, "filters": collect(filters)}
-    hub = Hub(
+    service = RunService(
         _dispatchers(roots, check_name("app_name", app_name), session_service, options),
         session_service,
         app_name=app_name,
@@ -99,8 +104,23 @@ def create_app(
         secured=check is not None,
         many_users=authenticate is not None,
     )
-    routes = _routes(hub, authenticate is None if studio is None else studio)
-    return App(hub, routes, check, host_names(allow_hosts), origin_names(allow_origins), borrowed)
+    # A card and the Studio's page are public, since they are what asks a client for its token.
+    card = partial(_call_protocol, "a2a", "card", service)
+    public = [Route(CARD_PATH, card), Route("/a2a/{agent:path}" + CARD_PATH, card)]
+    a2a, agui = (partial(_call_protocol, name, "respond", service) for name in ("a2a", "agui"))
+    private = [
+        *api_routes(service),
+        Route("/a2a/{agent:path}", a2a, methods=["POST"]),
+        Route("/agui", agui, methods=["POST"]),
+        Route("/agui/{agent:path}", agui, methods=["POST"]),
+    ]
+    if authenticate is None if studio is None else studio:
+        public += page_routes()
+        private += view_routes(service, sources or {})
+    signed_in = RequireUser(Router(private, redirect_slashes=False, max_body_size=MAX_BODY), check)
+    router = Router([*public, Mount("", signed_in)], redirect_slashes=False)
+    guard = Guard(router, host_names(allow_hosts), origin_names(allow_origins), service.secured)
+    return App(service, [*public, *private], guard, borrowed)
 
 
 class App:
@@ -112,29 +132,16 @@ class App:
     """
 
     def __init__(
-        self,
-        hub: Hub,
-        routes: list[BaseRoute],
-        authenticate: Authenticate | None,
-        hosts: frozenset[str],
-        origins: frozenset[str],
-        borrowed: bool,
+        self, service: RunService, routes: list[Route], guard: Guard, borrowed: bool
     ) -> None:
-        self._hub = hub
-        self._borrowed = borrowed
-        self._router = Router(routes, redirect_slashes=False, lifespan=self._lifespan)
-        self._http: ASGIApp = Guard(
-            ExceptionMiddleware(self._router, {HTTPException: on_error, RetinueError: on_error}),
-            routes,
-            authenticate=authenticate,
-            hosts=hosts,
-            origins=origins,
-            max_requests=max(1000, 4 * hub.jobs.limit),
-        )
-        if origins:
+        self._service = service
+        self._routes = routes
+        self._borrowed = borrowed  # Whether the store is the caller's to close.
+        self._http: ASGIApp = guard
+        if guard.origins:
             self._http = CORSMiddleware(
-                self._http,
-                allow_origins=sorted(origins),
+                guard,
+                allow_origins=sorted(guard.origins),
                 allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
                 allow_credentials=True,
@@ -144,28 +151,43 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope = {**scope, "app": self}
         if scope["type"] == "http":
-            self._hub.open()
+            self._service.open()
             await self._http(scope, receive, send)
         elif scope["type"] == "lifespan":
-            await self._router(scope, receive, send)
+            await Router(lifespan=self._lifespan)(scope, receive, send)
         else:
             await send({"type": "websocket.close"})
 
     async def __aenter__(self) -> Self:
-        self._hub.reopen()
+        self._service.reopen()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._hub.drain(DRAIN_SECONDS)
-        for dispatcher in self._hub.dispatchers.values():
+        await self._service.drain(DRAIN_SECONDS)
+        await self._service.jobs.interrupt()
+        for dispatcher in self._service.dispatchers.values():
             await dispatcher.close()
         if not self._borrowed:
-            await self._hub.session_service.close()
+            await self._service.sessions.close()
 
     @asynccontextmanager
     async def _lifespan(self, _: object) -> AsyncIterator[None]:
         async with self:
             yield
+
+
+async def _call_protocol(name: str, view: str, service: RunService, request: Request) -> Response:
+    """Import a protocol at its first request: its SDK is slow to load, and often not needed."""
+    module = f"retinue.server.{name}.endpoint"
+    if not hasattr(sys.modules.get(module), view):
+        # The A2A SDK warns of its own default on import, which fails a request under `-W error`.
+        warnings.filterwarnings("ignore", ".* A2A tracing")
+        try:
+            await asyncio.to_thread(import_module, module)
+        except ImportError as error:
+            raise UsageError("In Retinue's checkout, run: pip install '.[server]'") from error
+    response: Response = await getattr(sys.modules[module], view)(service, request)
+    return response
 
 
 def _dispatchers(

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import Response
 
 from retinue.kernel import (
@@ -29,50 +28,50 @@ logger = logging.getLogger("retinue.server")
 MAX_MESSAGE = 4000  # An error may quote the request, which can be far longer.
 
 
-class Refusal(RetinueError):
+class RequestError(RetinueError):
     """A request that the server will not serve. The class's name is the error's `type`."""
 
-    status: int
+    status_code: int
     headers: dict[str, str] = {}
 
 
-class BadRequest(Refusal):
-    status = 400
+class BadRequest(RequestError):
+    status_code = 400
 
 
-class Unauthorized(Refusal):
-    status = 401
+class Unauthorized(RequestError):
+    status_code = 401
     headers = {"WWW-Authenticate": "Bearer"}
 
 
-class Forbidden(Refusal):
-    status = 403
+class Forbidden(RequestError):
+    status_code = 403
 
 
-class NotFound(Refusal):
-    status = 404
+class NotFound(RequestError):
+    status_code = 404
 
 
-class TooSlow(Refusal):
-    status = 408
-    headers = {"Connection": "close"}  # Or the next request would be read as the rest of the body.
+class TooSlow(RequestError):
+    status_code = 408
+    headers = {"Connection": "close"}  # The next request would read as the rest of this body.
 
 
-class TooLarge(Refusal):
-    status = 413
+class TooLarge(RequestError):
+    status_code = 413
 
 
-class KeyReused(Refusal):
-    status = 422
+class KeyReused(RequestError):
+    status_code = 422
 
 
-class Overloaded(Refusal):
-    status = 429
+class Overloaded(RequestError):
+    status_code = 429
     headers = {"Retry-After": "1"}
 
 
-class ShuttingDown(Refusal):
-    status = 503
+class ShuttingDown(RequestError):
+    status_code = 503
     headers = {"Retry-After": "1"}
 
 
@@ -109,9 +108,7 @@ def encode(value: Any) -> bytes:
 
 
 def status_of(error: Exception) -> int:
-    if isinstance(error, Refusal):
-        return error.status
-    if isinstance(error, HTTPException):
+    if isinstance(error, RequestError | HTTPException):
         return error.status_code
     if isinstance(error, UsageError | StateError):
         return 400
@@ -120,30 +117,22 @@ def status_of(error: Exception) -> int:
     return 503 if isinstance(error, StoreError) else 500
 
 
-def describe(error: Exception) -> Error:
+def describe(error: Exception) -> Problem:
     """What a client may know of `error`. The server's own faults go to its log instead."""
-    if isinstance(error, HTTPException):
-        return Error(Problem(HTTPStatus(error.status_code).phrase.replace(" ", ""), error.detail))
+    if isinstance(error, HTTPException):  # The router's 404 or 405.
+        text = "There is no such method and path. /api/openapi.json lists the routes."
+        return Problem(HTTPStatus(error.status_code).phrase.replace(" ", ""), text)
     if isinstance(error, StoreError):
         logger.error("%s", error)
         text = "The sessions' store, or a worker, is out of reach. The server's log says how."
-        return Error(Problem("StoreError", text))
+        return Problem("StoreError", text)
     if status_of(error) == 500:
         logger.error("A request failed.", exc_info=error)
-        return Error(Problem("ServerError", "The server failed. Its log has the reason."))
+        return Problem("ServerError", "The server failed. Its log has the reason.")
     pending = error.pending if isinstance(error, SessionPaused) else []
-    return Error(Problem(type(error).__name__, fix_surrogates(str(error))[:MAX_MESSAGE], pending))
+    return Problem(type(error).__name__, fix_surrogates(str(error))[:MAX_MESSAGE], pending)
 
 
 def response_for(error: Exception) -> Response:
-    headers = error.headers if isinstance(error, Refusal | HTTPException) else None
-    return Json(describe(error), status_of(error), headers)
-
-
-async def on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException) and error.status_code in (404, 405):
-        error.detail = (
-            f"There is no {request.method} {request.scope['path']!r:.200}. "
-            "/api/openapi.json lists the routes."
-        )
-    return response_for(error)
+    headers = error.headers if isinstance(error, RequestError | HTTPException) else None
+    return Json(Error(describe(error)), status_of(error), headers)

@@ -7,34 +7,23 @@ import hmac
 import inspect
 import ipaddress
 import re
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from retinue.kernel import UsageError
-from retinue.server.errors import (
-    Forbidden,
-    Overloaded,
-    TooLarge,
-    TooSlow,
-    Unauthorized,
-    response_for,
-)
+from retinue.server.errors import Forbidden, TooLarge, TooSlow, Unauthorized, response_for
 from retinue.sessions.service import check_name
 
 Authenticate = Callable[[Request], "str | Awaitable[str | None] | None"]
-R = TypeVar("R", bound=BaseRoute)
 
-USER = "retinue.user"  # The key, in a request's scope, of whom the guard let in.
+USER = "retinue.user"  # The key of the user's id in a request's scope.
 MAX_BODY = 16 << 20
 BODY_SECONDS = 120.0
-LINGER_SECONDS = 10.0
 HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
@@ -51,12 +40,6 @@ HEADERS = {
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::\d{1,5})?", re.ASCII)
 
 
-def public(route: R) -> R:
-    """Mark a route that anyone may GET, with no token. It must hold nothing of any user's."""
-    vars(route)["public"] = True
-    return route
-
-
 def is_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
@@ -66,7 +49,7 @@ def is_loopback(host: str) -> bool:
 
 
 def bearer(token: str) -> Authenticate:
-    """Lets in whoever has `token`, as the one user."""
+    """An `authenticate` that admits the holder of `token` as the one user."""
     if not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
         raise UsageError(
             "The token (RETINUE_TOKEN) cannot be sent in a header. Use ASCII with no spaces."
@@ -102,26 +85,17 @@ def origin_names(given: Iterable[str]) -> frozenset[str]:
     return frozenset(names)
 
 
+@dataclass
 class Guard:
-    """Wraps `app`, whose routes are `routes`. With no `authenticate`, for this machine only."""
+    """Checks each request's source, adds the security headers, and turns errors into responses.
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        routes: Sequence[BaseRoute],
-        *,
-        authenticate: Authenticate | None,
-        hosts: frozenset[str],
-        origins: frozenset[str],
-        max_requests: int,
-    ) -> None:
-        self._app = app
-        self._routes = routes
-        self._authenticate = authenticate
-        self._hosts = hosts
-        self._origins = origins
-        self._max_requests = max_requests
-        self._requests = 0
+    Unless requests need credentials (`secured`), only this machine is served.
+    """
+
+    app: ASGIApp
+    hosts: frozenset[str]
+    origins: frozenset[str]
+    secured: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -138,79 +112,80 @@ class Guard:
 
         try:
             self._check_source(scope)
-            if not self._is_public(scope):
-                scope[USER] = await self._user(scope)
-            await self._serve(scope, receive, sending)
+            # Starlette would refuse this too, but in plain text and not as a JSON error.
+            if int(Headers(scope=scope).get("content-length", 0)) > MAX_BODY:
+                raise _too_large()
+            await self.app(scope, receive, sending)
         except ClientDisconnect:
             pass
         except Exception as error:
             if started:
                 raise
-            await _refuse(response_for(error), scope, receive, sending)
+            await response_for(error)(scope, receive, sending)
 
     def _check_source(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         name = _name(host)
-        if not (name and (is_loopback(name) or self._hosts & {name, "*"})):
+        if not (name and (is_loopback(name) or self.hosts & {name, "*"})):
             raise Forbidden(
                 f"This server does not answer to the host {host!r:.100}. Reach it as localhost, or "
                 "name the host with --allow-host (allow_hosts= in code)."
             )
-        if origin is not None and origin.lower() not in (
-            f"http://{host}",
-            f"https://{host}",
-            *self._origins,
-        ):
+        allowed = f"http://{host}", f"https://{host}", *self.origins
+        if origin is not None and origin.lower() not in allowed:
             raise Forbidden(
                 f"Pages from {origin!r:.100} may not use this server. If they should, name the "
                 "origin with --allow-origin (allow_origins= in code)."
             )
         # A program can send any Host, so what counts here is the address that it reached.
-        if self._authenticate is None and _is_outward(scope):
+        if not self.secured and _is_outward(scope):
             raise Forbidden(
                 "This server has no token, so it answers on loopback alone. "
                 "Set RETINUE_TOKEN, or pass token= or authenticate= to create_app."
             )
 
-    def _is_public(self, scope: Scope) -> bool:
-        if scope["method"] in ("GET", "HEAD"):
-            for route in self._routes:
-                if route.matches(scope)[0] is Match.FULL:
-                    return "public" in vars(route)
-        return False
 
-    async def _user(self, scope: Scope) -> str:
-        if self._authenticate is None:
-            return "user"
-        found = self._authenticate(Request(scope))
+@dataclass
+class RequireUser:
+    """Admits the requests that `authenticate` knows. Without one, every request is from "user"."""
+
+    app: ASGIApp
+    authenticate: Authenticate | None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        found = self.authenticate(Request(scope)) if self.authenticate else "user"
         user = await found if inspect.isawaitable(found) else found
         if not user:
             raise Unauthorized("The request does not say who sent it. Sign in, and try again.")
         try:
-            return check_name("user id", user)
-        except UsageError:  # Not the client's fault, and what came back may hold a secret.
+            scope[USER] = check_name("user id", user)
+        except UsageError:  # The fault is the server's, and the value may hold a secret.
             raise TypeError("authenticate must return a user's id as text, or None.") from None
+        await self.app(scope, receive, send)
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._requests >= self._max_requests:
-            raise Overloaded(
-                f"The server has {self._requests:,} requests open, which is its limit. Try again."
-            )
-        self._requests += 1
-        try:
-            unread = [await _body(Request(scope, receive))]
 
-            async def receiving() -> Message:
-                return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+def user_of(request: Request) -> str:
+    return str(request.scope[USER])
 
-            await self._app(scope, receiving, send)
-        finally:
-            self._requests -= 1
+
+async def read_body(request: Request) -> bytes:
+    """The body, within its limits. Every route reads its body through this function."""
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            return await request.body()
+    except TimeoutError:
+        raise TooSlow(f"The body did not arrive in {BODY_SECONDS:g} s. Send it again.") from None
+    except HTTPException:  # Starlette raises it at the router's `max_body_size`.
+        raise _too_large() from None
+
+
+def _too_large() -> TooLarge:
+    return TooLarge(f"The body is over the limit of {MAX_BODY >> 20} MiB. Send less at once.")
 
 
 def _name(host: str) -> str:
-    """The name in a Host header, without its port. It is empty if the header is malformed."""
+    """The name in a Host header, without its port, or "" if the header is malformed."""
     found = _HOST.fullmatch(host.lower())
     return (found[1] or found[2]).removesuffix(".") if found else ""
 
@@ -222,36 +197,3 @@ def _is_outward(scope: Scope) -> bool:
     except ValueError:  # A Unix socket, or a client that calls the app in its own process.
         return False
     return not is_loopback(address)
-
-
-async def _body(request: Request) -> bytes:
-    declared = request.headers.get("content-length", "")
-    size = float(declared) if declared.isdecimal() else 0
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            more = size <= MAX_BODY
-            while more:
-                message = await request.receive()
-                if message["type"] == "http.disconnect":
-                    raise ClientDisconnect
-                body += message.get("body", b"")
-                more = message.get("more_body", False) and len(body) <= MAX_BODY
-    except TimeoutError:
-        raise TooSlow(f"The body did not arrive in {BODY_SECONDS:g} s. Send it again.") from None
-    if max(size, len(body)) > MAX_BODY:
-        raise TooLarge(f"The body is over the limit of {MAX_BODY >> 20} MiB. Send less at once.")
-    return bytes(body)
-
-
-async def _refuse(response: Response, scope: Scope, receive: Receive, send: Send) -> None:
-    """Answer at once. Closing on a client that is still sending would lose it the answer."""
-    start = {"status": response.status_code, "headers": response.raw_headers}
-    await send({"type": "http.response.start", **start})
-    await send({"type": "http.response.body", "body": response.body, "more_body": True})
-    if response.status_code in (401, 403, 413, 429) and scope["method"] == "POST":
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LINGER_SECONDS):
-                while (await asyncio.wait_for(receive(), 1)).get("more_body"):
-                    pass
-    await send({"type": "http.response.body"})

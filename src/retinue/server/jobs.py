@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
+from time import monotonic
 
 from retinue.kernel import RetinueError, StoreError
 from retinue.runner import RunResult
@@ -18,7 +19,7 @@ Submit = Callable[[], Awaitable[Job]]
 Read = Callable[[str], Awaitable[RunResult]]
 
 
-class Ticket:
+class RunHandle:
     """A job whose `result()` raises only if the store or server fails. `status` tells the rest."""
 
     def __init__(self, session_id: str, run_id: str, wait: Callable[[], Awaitable[RunResult]]):
@@ -44,7 +45,7 @@ class Jobs:
         """Those that run in this process, or have yet to begin."""
         return [task for task, job in self._tasks.items() if isinstance(job, LocalJob | None)]
 
-    async def add(self, submit: Submit, read: Read) -> Ticket:
+    async def add(self, submit: Submit, read: Read) -> RunHandle:
         """Returns once the run has begun. `read` gives a run's stored result, by its id."""
         if self.draining:
             raise ShuttingDown("The server is shutting down. Try again when it is back.")
@@ -62,13 +63,20 @@ class Jobs:
         if not begun.done():
             await _outcome(task)  # It raises the refusal.
         job = begun.result()
-        return Ticket(job.session_id, job.run_id, partial(_outcome, task))
+        return RunHandle(job.session_id, job.run_id, partial(_outcome, task))
 
-    async def drain(self, seconds: float) -> None:
-        """Give the runs in this process `seconds` to stop by themselves, then interrupt them."""
-        self.draining = True
+    async def drain(self, seconds: float, skip_grace: Callable[[], bool]) -> None:
+        """Take no more runs, and give those in this process `seconds` to stop by themselves."""
+        self.draining, deadline = True, monotonic() + seconds
+        if self.local and not skip_grace():
+            logger.info("Stopping. Runs under way have %g s to end.", seconds)
+        while self.local and not skip_grace() and monotonic() < deadline:
+            await asyncio.wait(self.local, timeout=0.05)
+
+    async def interrupt(self) -> None:
+        """Stop the runs that are left after `drain`."""
         if self.local:
-            await asyncio.wait(self.local, timeout=seconds)
+            logger.info("Runs interrupted: %d. The next start resumes them.", len(self.local))
         stops = []
         for task, job in self._tasks.items():
             if isinstance(job, LocalJob):

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import errno
-import multiprocessing
 import signal
 import socket
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from time import monotonic
 from types import FrameType
 from typing import Any
 
@@ -21,7 +19,7 @@ from retinue.server import sse
 from retinue.server.app import DRAIN_SECONDS, App
 from retinue.server.errors import logger
 from retinue.server.guard import is_loopback
-from retinue.server.hub import Hub
+from retinue.server.service import RunService
 
 FAREWELL_SECONDS = 2.0  # For the last answers to reach their clients.
 
@@ -46,11 +44,13 @@ def listen(host: str, port: int, *, secured: bool) -> socket.socket:
         if error.errno == errno.EADDRINUSE:
             fact = f"Port {port} is in use, perhaps by another server. Stop that, or pass --port."
         else:
-            reason = str(error.strerror).partition(" (while")[0]
-            fact = f"Cannot listen on {host}, port {port}: {reason}. Pass another --host or --port."
+            fact = f"Cannot listen on {host}: {error.strerror}. Pass another --host or --port."
         raise UsageError(fact) from None
-    # Connections inherit it. Without it, each small write may wait 40 ms for the one before.
+    # Connections inherit these options. Without NODELAY, a small write may wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if sys.platform == "linux":  # uvicorn keeps a connection until its client has taken all.
+        stall = round(sse.STALL_SECONDS * 1000)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall)
     return listener
 
 
@@ -59,88 +59,62 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class Server(uvicorn.Server):
+class DrainingServer(uvicorn.Server):
     """SIGTERM drains. Ctrl-C, or a second signal, interrupts the runs at once.
 
-    `ready` is run once requests are taken. `interrupted` says whether Ctrl-C ended it.
+    `ready` is run once requests are taken. `interrupted` says whether Ctrl-C ended the server.
     """
 
-    def __init__(self, app: App, ready: Callable[[Hub], Coroutine[Any, Any, None]]) -> None:
-        super().__init__(
-            uvicorn.Config(
-                app,
-                lifespan="on",
-                ws="none",
-                log_config=None,
-                access_log=False,
-                server_header=False,
-                timeout_keep_alive=75,  # Longer than proxies keep theirs, so that they close first.
-                timeout_graceful_shutdown=5,
-            )
+    def __init__(self, app: App, ready: Callable[[RunService], Coroutine[Any, Any, None]]) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="on",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=75,  # Longer than proxies keep theirs, so that they close first.
+            timeout_graceful_shutdown=5,
         )
+        super().__init__(config)
         self.interrupted = False
-        self._hub = app._hub
+        self._service = app._service
         self._ready = ready
-        self._hurried = False
-        self._unsent: dict[tuple[asyncio.Transport, int], float] = {}  # That many bytes, since.
+        self._skip_grace = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         _allow_many_files()
         # A store that cannot be used ends the command here, and not each request later.
-        await self._hub.session_service.list_sessions(app_name=self._hub.app_name, limit=1)
+        await self._service.sessions.list_sessions(app_name=self._service.app_name, limit=1)
         await super().startup(sockets)
-        self._greeting = asyncio.create_task(self._ready(self._hub))
-
-    async def on_tick(self, counter: int) -> bool:
-        if not counter % 10:  # Once a second.
-            self._drop_stalled()
-            # If --reload's process was killed, nothing else would end this one and free the port.
-            if (parent := multiprocessing.parent_process()) and not parent.is_alive():
-                self.should_exit = self._hurried = True
-        return await super().on_tick(counter)
+        self._greeting = asyncio.create_task(self._ready(self._service))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Requests are still served meanwhile, so a client can follow or cancel its run.
-        jobs, loop = self._hub.jobs, asyncio.get_running_loop()
-        jobs.draining, deadline = True, loop.time() + DRAIN_SECONDS
-        if jobs.local and not self._hurried:
-            logger.info("Stopping. Runs under way have %g s to end.", DRAIN_SECONDS)
-        while jobs.local and not self._hurried and loop.time() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
-        if jobs.local:
-            logger.info("Runs interrupted: %d. The next start resumes them.", len(jobs.local))
+        loop = asyncio.get_running_loop()
+        await self._service.drain(DRAIN_SECONDS, skip_grace=lambda: self._skip_grace)
         stuck = loop.call_later(FAREWELL_SECONDS, _heed_signals)
-        await self._hub.drain(0)
+        await self._service.jobs.interrupt()
         stuck.cancel()
         loop.call_later(FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
 
-    def _drop_stalled(self) -> None:
-        """uvicorn closes a connection only once all is sent, so these would stay for ever."""
-        now, before, self._unsent = monotonic(), self._unsent, {}
-        for connection in list(self.server_state.connections):
-            if size := (transport := connection.transport).get_write_buffer_size():
-                since = self._unsent[transport, size] = before.get((transport, size), now)
-                if now - since > sse.STALL_SECONDS:
-                    transport.abort()
-
     def _hang_up(self) -> None:
-        """On the clients that have stalled, or that follow another process's run."""
+        """Drop the clients that have stalled, or that follow another process's run."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.interrupted |= sig == signal.SIGINT
-        self._hurried = self.should_exit or self.interrupted
+        self._skip_grace = self.should_exit or self.interrupted
         self.should_exit = True
 
 
 def _heed_signals() -> None:
     """A run takes long to stop if its store is away, or if its code ignores cancellation."""
-    with suppress(ValueError):  # Off the main thread, signals are not this server's.
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, signal.SIG_DFL)
-        logger.info("A run is slow to stop. Another Ctrl-C ends the server at once, as a crash.")
+    logger.info("A run is slow to stop. Another Ctrl-C ends the server at once, as a crash.")
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _allow_many_files() -> None:

@@ -57,7 +57,7 @@ class Recovery:
     ) -> None:
         self._store = store
         self._app_name = app_name
-        self._revive = revive
+        self._resume_cut_short = revive
         self._left: set[str] | None = None  # Session ids. None until they have been listed.
         # A request may be what starts it, and must lend these runs nothing of its own.
         self._task = asyncio.create_task(self._run(), context=contextvars.Context())
@@ -95,7 +95,7 @@ class Recovery:
         try:
             header = await self._store.header(self._app_name, session_id)
             if header and header.status in CUT_SHORT:
-                await self._revive(header)
+                await self._resume_cut_short(header)
             return header is None or header.status != "running"
         except Overloaded:
             return False

@@ -1,4 +1,8 @@
-"""A response of server-sent events that always cleans up after its client."""
+"""A response of server-sent events that always cleans up after its client.
+
+sse-starlette is not used here: it takes a lock and a cancel scope for each event, which costs ten
+times the CPU, and it ends streams at SIGTERM, when their runs are still draining.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from retinue.server.errors import ErrorEvent, describe, encode
 
 PING_SECONDS = 15.0  # Proxies close a connection that stays silent.
-STALL_SECONDS = 60.0  # A client that takes nothing for this long is dropped. It can reconnect.
+STALL_SECONDS = 60.0  # A client that takes nothing for this long is dropped.
 
 
 def frame(data: Any, *, event: str = "", id: int = 0) -> bytes:
@@ -60,7 +64,7 @@ class EventStream(Response):
             try:
                 chunk = await anext(self._frames, None)
             except Exception as error:
-                chunk = frame(ErrorEvent(describe(error).error), event="error")
+                chunk = frame(ErrorEvent(describe(error)), event="error")
         await self._send(b"", send, more=False)
 
     async def _send(self, chunk: bytes, send: Send, *, more: bool = True) -> None:

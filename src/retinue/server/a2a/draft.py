@@ -5,17 +5,17 @@ from __future__ import annotations
 from a2a.types import TaskArtifactUpdateEvent
 
 from retinue.kernel import events
-from retinue.server.a2a.tasks import Run, artifact
+from retinue.server.a2a.tasks import TaskView, artifact
 
 
-class Draft:
+class ReplyStream:
     """Streams whoever speaks in the conversation into the one artifact.
 
     Nobody knows which speech is the reply until the run ends, so each replaces the one before it.
     Delegations and parallel branches are not shown.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: TaskView) -> None:
         self._ids = run.task_id, run.session_id
         self._hidden: set[str] = set()
         self._heard = False  # Whether the speech under way was followed from its start.

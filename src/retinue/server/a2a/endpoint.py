@@ -19,75 +19,73 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from retinue.kernel import SIGNATURES, BaseAgent
-from retinue.server.a2a.handler import Handler
+from retinue.server.a2a.handler import TaskHandler
 from retinue.server.errors import Json, NotFound
-from retinue.server.hub import Hub
+from retinue.server.guard import read_body, user_of
+from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame
 
 CACHE = "max-age=300"
-REMEMBERED_ANSWERS = 10_000
+VERSION = version("retinue")
+_answers: deque[str] = deque(maxlen=10_000)
 
 
-class Endpoint:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._version = version("retinue")
-        self._answers: deque[str] = deque(maxlen=REMEMBERED_ANSWERS)
-
-    async def card(self, request: Request) -> Response:
-        """The card of the root that the path names, or else of the first."""
-        name = request.path_params.get("agent", next(iter(self._hub.dispatchers)))
-        if name not in self._hub.dispatchers:  # Anyone may ask, so the others are not listed.
-            raise NotFound(f"No agent {name!r:.200} is served. /api/agents lists those that are.")
-        origin = f"{request.scope['scheme']}://{request.headers['host']}"
-        url = f"{origin}{quote(request.scope.get('root_path', ''))}/a2a/{quote(name, safe='')}"
-        card = self._describe(self._hub.root(name).agent, url)
-        (route,) = create_agent_card_routes(card, cache_control=CACHE)
-        response: Response = await route.endpoint(request)
-        return response
-
-    async def call(self, request: Request) -> Response:
-        hub = self._hub
-        name = hub.root(request.path_params["agent"]).agent.name
-        try:  # The SDK's parser lets in NaN and half a surrogate pair, on which it later fails.
-            msgspec.json.decode(await request.body())
-        except (ValueError, RecursionError) as error:
-            return Json(build_error_response(None, JSONParseError(message=str(error))))
-        handler = Handler(hub, name, hub.user(request), self._answers)
-        (route,) = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
-        response: Response = await route.endpoint(request)
-        if isinstance(response, EventSourceResponse):
-            # The SDK's own response would drop its client at SIGTERM, and never a stalled one.
-            return EventStream(_frames(response.body_iterator, handler))
-        handler.raise_overload()
-        return response
-
-    def _describe(self, agent: BaseAgent, url: str) -> AgentCard:
-        description = agent.description or f"The agent {agent.name}"
-        skill = AgentSkill(id=agent.name, name=agent.name, description=description, tags=["agent"])
-        card = AgentCard(
-            name=agent.name,
-            description=description,
-            version=self._version,
-            supported_interfaces=[
-                AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version=number)
-                for number in ("1.0", "0.3")
-            ],
-            capabilities=AgentCapabilities(streaming=True, push_notifications=False),
-            default_input_modes=[
-                *("text/plain", "application/json", "image/webp"),
-                *SIGNATURES.values(),
-            ],
-            default_output_modes=["text/plain"],
-            skills=[skill],
-        )
-        if self._hub.secured and not self._hub.many_users:  # An app's own scheme is unknown here.
-            card.security_schemes["bearer"].http_auth_security_scheme.scheme = "Bearer"
-            card.security_requirements.add().schemes["bearer"].SetInParent()
-        return card
+async def card(service: RunService, request: Request) -> Response:
+    """The card of the root that the path names, or else of the first."""
+    name = request.path_params.get("agent", next(iter(service.dispatchers)))
+    if name not in service.dispatchers:  # Anyone may ask, so the others are not listed.
+        raise NotFound(f"No agent {name!r:.200} is served. /api/agents lists those that are.")
+    origin = f"{request.scope['scheme']}://{request.headers['host']}"
+    url = f"{origin}{quote(request.scope.get('root_path', ''))}/a2a/{quote(name, safe='')}"
+    card = _describe(service, service.root(name).agent, url)
+    (route,) = create_agent_card_routes(card, cache_control=CACHE)
+    response: Response = await route.endpoint(request)
+    return response
 
 
-async def _frames(events: Any, handler: Handler) -> AsyncGenerator[bytes]:
+async def respond(service: RunService, request: Request) -> Response:
+    name = service.root(request.path_params["agent"]).agent.name
+    body = await read_body(request)
+    try:  # The SDK's parser lets in NaN and half a surrogate pair, on which it later fails.
+        msgspec.json.decode(body)
+    except (ValueError, RecursionError) as error:
+        return Json(build_error_response(None, JSONParseError(message=str(error))))
+    handler = TaskHandler(service, name, user_of(request), _answers)
+    (route,) = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
+    response: Response = await route.endpoint(request)
+    if isinstance(response, EventSourceResponse):
+        # The SDK's own response would drop its client at SIGTERM, and never a stalled one.
+        return EventStream(_frames(response.body_iterator, handler))
+    handler.raise_overload()
+    return response
+
+
+def _describe(service: RunService, agent: BaseAgent, url: str) -> AgentCard:
+    description = agent.description or f"The agent {agent.name}"
+    skill = AgentSkill(id=agent.name, name=agent.name, description=description, tags=["agent"])
+    card = AgentCard(
+        name=agent.name,
+        description=description,
+        version=VERSION,
+        supported_interfaces=[
+            AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version=number)
+            for number in ("1.0", "0.3")
+        ],
+        capabilities=AgentCapabilities(streaming=True, push_notifications=False),
+        default_input_modes=[
+            *("text/plain", "application/json", "image/webp"),
+            *SIGNATURES.values(),
+        ],
+        default_output_modes=["text/plain"],
+        skills=[skill],
+    )
+    if service.secured and not service.many_users:  # An app's own scheme is unknown here.
+        card.security_schemes["bearer"].http_auth_security_scheme.scheme = "Bearer"
+        card.security_requirements.add().schemes["bearer"].SetInParent()
+    return card
+
+
+async def _frames(events: Any, handler: TaskHandler) -> AsyncGenerator[bytes]:
     async with aclosing(handler), aclosing(events):
         async for event in events:
             handler.raise_overload()

@@ -1,4 +1,4 @@
-"""The protocol's operations, done through the hub. A handler serves one request."""
+"""The protocol's operations, done through the service. A handler serves one request."""
 
 from __future__ import annotations
 
@@ -19,22 +19,22 @@ from a2a.utils.task import apply_history_length, validate_history_length
 
 from retinue.kernel import RunExists, RunStarted, SessionBusy, SessionPaused, UsageError, digest
 from retinue.server.a2a import listing, parts
-from retinue.server.a2a.draft import Draft
-from retinue.server.a2a.tasks import Run, read_runs, run_id_for, split_id
+from retinue.server.a2a.draft import ReplyStream
+from retinue.server.a2a.tasks import TaskView, read_runs, run_id_for, split_id
 from retinue.server.errors import NotFound, Overloaded, ShuttingDown, describe, status_of
-from retinue.server.hub import POLL, Hub
-from retinue.server.jobs import Ticket
+from retinue.server.jobs import RunHandle
+from retinue.server.service import POLL, RunService
 from retinue.sessions.feed import Feed
 from retinue.sessions.service import new_id
 
 TURN_SECONDS = 60.0  # How long a message waits for the task before it in its context.
 
 
-class Handler(RequestHandler):
+class TaskHandler(RequestHandler):
     """Acts for `user` on the tasks of the root `agent`. `answers` marks those taken lately."""
 
-    def __init__(self, hub: Hub, agent: str, user: str, answers: deque[str]) -> None:
-        self._hub = hub
+    def __init__(self, service: RunService, agent: str, user: str, answers: deque[str]) -> None:
+        self._service = service
         self._agent = agent
         self._user = user
         self._answers = answers
@@ -56,10 +56,10 @@ class Handler(RequestHandler):
         self, params: types.SendMessageRequest, context: Context
     ) -> types.Task:
         with self._translated():
-            ticket = await self._send(params, await self._context(params))
+            handle = await self._send(params, await self._context(params))
             if not params.configuration.return_immediately:
-                await ticket.result()
-            run = await self._run(ticket.session_id, ticket.run_id)
+                await handle.result()
+            run = await self._run(handle.session_id, handle.run_id)
             return apply_history_length(run.task(), params.configuration)
 
     def on_message_send_stream(
@@ -83,13 +83,13 @@ class Handler(RequestHandler):
         self, params: types.ListTasksRequest, context: Context
     ) -> types.ListTasksResponse:
         with self._translated():
-            return await listing.page(self._hub, self._agent, self._user, params)
+            return await listing.page(self._service, self._agent, self._user, params)
 
     async def on_cancel_task(self, params: types.CancelTaskRequest, context: Context) -> types.Task:
         with self._translated():
             run = await self._task(params.id)
             if not run.over:
-                await self._hub.cancel(self._user, run.session_id)
+                await self._service.cancel(self._user, run.session_id)
                 if (run := await self._task(params.id)).status == "cancelled":
                     return run.task()
             raise errors.TaskNotCancelableError("The task has ended already.")
@@ -106,18 +106,18 @@ class Handler(RequestHandler):
     async def _send_stream(self, params: types.SendMessageRequest) -> AsyncGenerator[Event]:
         with self._translated():
             session_id = await self._context(params)
-            async with self._hub.follow(self._user, session_id) as feed:
-                ticket = await self._send(params, session_id)
-                run = await self._run(session_id, ticket.run_id)
+            async with self._service.follow(self._user, session_id) as feed:
+                handle = await self._send(params, session_id)
+                run = await self._run(session_id, handle.run_id)
                 yield apply_history_length(run.working(), params.configuration)
-                async with aclosing(self._updates(feed, run, ticket.result())) as updates:
+                async with aclosing(self._updates(feed, run, handle.result())) as updates:
                     async for update in updates:
                         yield update
 
     async def _subscribe(self, task_id: str) -> AsyncGenerator[Event]:
         with self._translated():
             run = await self._task(task_id)
-            async with self._hub.follow(self._user, run.session_id) as feed:
+            async with self._service.follow(self._user, run.session_id) as feed:
                 if run.over:
                     raise errors.UnsupportedOperationError("The task has ended. Get it instead.")
                 yield run.task()
@@ -125,19 +125,19 @@ class Handler(RequestHandler):
                     async for update in updates:
                         yield update
 
-    async def _next_stop(self, run: Run) -> None:
+    async def _next_stop(self, run: TaskView) -> None:
         """Wait until the run stops. One that waits must first be answered, by whoever."""
-        hub, seen, now = self._hub, None, run
+        service, seen, now = self._service, None, run
         while now.waits and now.stops == run.stops:
-            if hub.jobs.draining:
+            if service.jobs.draining:
                 return
             await asyncio.sleep(POLL)
-            if seen != (header := await hub.header(self._user, run.session_id)):
+            if seen != (header := await service.header(self._user, run.session_id)):
                 seen, now = header, await self._task(run.task_id)
-        await hub.watch(self._user, run.session_id, run.id).result()
+        await service.watch(self._user, run.session_id, run.id).result()
 
-    async def _updates(self, feed: Feed, run: Run, until: Any) -> AsyncGenerator[Event]:
-        draft = Draft(run)
+    async def _updates(self, feed: Feed, run: TaskView, until: Any) -> AsyncGenerator[Event]:
+        draft = ReplyStream(run)
         async with aclosing(feed.events(run_id=run.id, until=until)) as events:
             async for event in events:
                 past = 0 < event.seq <= feed.last
@@ -166,7 +166,7 @@ class Handler(RequestHandler):
             raise errors.InvalidParamsError("The task is in another context. Leave out contextId.")
         return session_id
 
-    async def _send(self, params: types.SendMessageRequest, session_id: str) -> Ticket:
+    async def _send(self, params: types.SendMessageRequest, session_id: str) -> RunHandle:
         if params.message.task_id:
             return await self._answer(params.message)
         deadline = monotonic() + TURN_SECONDS
@@ -176,25 +176,25 @@ class Handler(RequestHandler):
             except SessionBusy:
                 if monotonic() > deadline:
                     raise
-            header = await self._hub.header(self._user, session_id)
+            header = await self._service.header(self._user, session_id)
             with suppress(TimeoutError):
                 async with asyncio.timeout(deadline - monotonic()):
-                    await self._hub.watch(self._user, session_id, header.run_id).result()
+                    await self._service.watch(self._user, session_id, header.run_id).result()
 
-    async def _start(self, message: types.Message, session_id: str) -> Ticket:
+    async def _start(self, message: types.Message, session_id: str) -> RunHandle:
         """A repeated message gets the task that it began, unless that failed or was cancelled."""
-        hub, (text, media) = self._hub, parts.content(message)
+        service, (text, media) = self._service, parts.content(message)
         runs = await self._runs(session_id) if message.context_id else []
         lost = {run.id for run in runs if run.over and run.status != "ok"}
         about: list[object] = [self._user, self._agent, session_id, text, [m.data for m in media]]
         while (run_id := run_id_for(message.message_id, *about)) in lost:
             about.append("again")
         try:
-            return await hub.start(
+            return await service.start(
                 self._user, session_id, text, agent=self._agent, media=media, run_id=run_id
             )
         except RunExists:
-            return hub.watch(self._user, session_id, run_id)
+            return service.watch(self._user, session_id, run_id)
         except SessionPaused:
             waiting = (await self._runs(session_id))[-1].task_id
             raise errors.UnsupportedOperationError(
@@ -202,12 +202,12 @@ class Handler(RequestHandler):
                 "Answer with its taskId, or cancel it."
             ) from None
 
-    async def _answer(self, message: types.Message) -> Ticket:
+    async def _answer(self, message: types.Message) -> RunHandle:
         run = await self._task(message.task_id)
         # Text names no pending id, so a "yes" that is sent twice would also decide the next one.
         mark = digest([run.task_id, message.message_id, parts.content(message)[0]], 12)
         if mark in self._answers:
-            return self._hub.watch(self._user, run.session_id, run.id)
+            return self._service.watch(self._user, run.session_id, run.id)
         if not run.waits:
             raise errors.UnsupportedOperationError(
                 "The task has ended. Leave out taskId to begin another in its context."
@@ -215,27 +215,27 @@ class Handler(RequestHandler):
                 else "The task is at work, and takes a message only when it asks for one."
             )
         decisions = parts.decisions(message, run.turn.pending())
-        ticket = await self._hub.resume(self._user, run.session_id, decisions)
+        handle = await self._service.resume(self._user, run.session_id, decisions)
         self._answers.append(mark)
-        return ticket
+        return handle
 
-    async def _task(self, task_id: str) -> Run:
+    async def _task(self, task_id: str) -> TaskView:
         if not task_id:
             raise errors.InvalidParamsError("The task's id is missing.")
         return await self._run(*split_id(task_id))
 
-    async def _run(self, session_id: str, run_id: str) -> Run:
+    async def _run(self, session_id: str, run_id: str) -> TaskView:
         for run in await self._runs(session_id):
             if run.id == run_id and run.turn.start.agent == self._agent:
                 return run
         raise errors.TaskNotFoundError("You have no such task with this agent. Check its id.")
 
-    async def _runs(self, session_id: str) -> list[Run]:
+    async def _runs(self, session_id: str) -> list[TaskView]:
         try:
-            header = await self._hub.header(self._user, session_id)
+            header = await self._service.header(self._user, session_id)
         except (NotFound, UsageError):
             return []
-        return await read_runs(self._hub.session_service.store, header)
+        return await read_runs(self._service.sessions.store, header)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -247,7 +247,7 @@ class Handler(RequestHandler):
         except Exception as error:
             if isinstance(error, Overloaded | ShuttingDown):
                 self._overload = error
-            status, message = status_of(error), describe(error).error.message
+            status, message = status_of(error), describe(error).message
             if status == 409:
                 raise errors.UnsupportedOperationError(message) from None
             kind = errors.InternalError if status >= 429 else errors.InvalidParamsError

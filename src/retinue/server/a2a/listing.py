@@ -18,25 +18,27 @@ from a2a.utils.task import (
     validate_page_size,
 )
 
-from retinue.server.a2a.tasks import Run, read_runs
+from retinue.server.a2a.tasks import TaskView, read_runs
 from retinue.server.errors import NotFound
-from retinue.server.hub import Hub
+from retinue.server.service import RunService
 from retinue.sessions.service import UNFINISHED
 from retinue.sessions.store import Header
 
 LIVE = (TaskState.TASK_STATE_WORKING, TaskState.TASK_STATE_INPUT_REQUIRED)
 
 
-async def page(hub: Hub, agent: str, user: str, params: ListTasksRequest) -> ListTasksResponse:
+async def page(
+    service: RunService, agent: str, user: str, params: ListTasksRequest
+) -> ListTasksResponse:
     size = params.page_size if params.HasField("page_size") else DEFAULT_LIST_TASKS_PAGE_SIZE
     validate_page_size(size)
     validate_history_length(params)
     cursor = decode_list_tasks_cursor(params.page_token)
     if params.page_token and not cursor:
         raise InvalidParamsError("The pageToken is not one that this server gave.")
-    since, total, best = params.status_timestamp_after.ToMilliseconds(), 0, list[Run]()
-    async for header in _headers(hub, user, params):
-        for run in await read_runs(hub.session_service.store, header):
+    since, total, best = params.status_timestamp_after.ToMilliseconds(), 0, list[TaskView]()
+    async for header in _headers(service, user, params):
+        for run in await read_runs(service.sessions.store, header):
             if (
                 run.turn.start.agent == agent
                 and params.status in (TaskState.TASK_STATE_UNSPECIFIED, run.state)
@@ -54,24 +56,26 @@ async def page(hub: Hub, agent: str, user: str, params: ListTasksRequest) -> Lis
     return ListTasksResponse(tasks=tasks, next_page_token=token, page_size=size, total_size=total)
 
 
-async def _headers(hub: Hub, user: str, params: ListTasksRequest) -> AsyncIterator[Header]:
+async def _headers(
+    service: RunService, user: str, params: ListTasksRequest
+) -> AsyncIterator[Header]:
     if params.context_id:
         with suppress(NotFound):
-            yield await hub.header(user, params.context_id)
+            yield await service.header(user, params.context_id)
         return
-    store, after = hub.session_service.store, ""
+    store, after = service.sessions.store, ""
     statuses = UNFINISHED if params.status in LIVE else None
     while headers := await store.headers(
-        hub.app_name, user_id=user, statuses=statuses, after=after, limit=500
+        service.app_name, user_id=user, statuses=statuses, after=after, limit=500
     ):
         for header in headers:
             yield header
         after = headers[-1].id
 
 
-def _place(run: Run) -> ListTasksCursor:
+def _place(run: TaskView) -> ListTasksCursor:
     return ListTasksCursor(run.stamp * 1_000_000, run.task_id)
 
 
-def _newest(runs: list[Run]) -> list[Run]:
+def _newest(runs: list[TaskView]) -> list[TaskView]:
     return sorted(runs, key=lambda run: (run.stamp, run.task_id), reverse=True)

@@ -52,7 +52,7 @@ def run_id_for(message_id: str, *about: object) -> str:
     return f"{digest([message_id, *about], 12)}.{kept}"
 
 
-class Run:
+class TaskView:
     """One run, over all its resumes."""
 
     def __init__(self, session_id: str, turn: RunLog) -> None:
@@ -157,16 +157,16 @@ def artifact(text: str) -> Artifact:
     return Artifact(artifact_id=REPLY, name=REPLY, parts=[Part(text=text)])
 
 
-async def read_runs(store: Store, header: Header) -> list[Run]:
+async def read_runs(store: Store, header: Header) -> list[TaskView]:
     """The session's runs, oldest first."""
     reading = Reading(header.uid, encoded=not store.in_process)
-    story, runs = Story(), list[Run]()
+    story, runs = Story(), list[TaskView]()
     for record in await reading.read(await store.rows(header) or (), header.id):
         told = story.tell(record)
         if isinstance(record, RunStart) and story.journal.turn:
             if runs and not runs[-1].over:
                 runs[-1].status = "closed"
-            runs.append(Run(header.id, story.journal.turn))
+            runs.append(TaskView(header.id, story.journal.turn))
         elif runs:
             runs[-1].add(record)
             if told and isinstance(end := told[-1][1], RunEnded):

@@ -28,10 +28,11 @@ from retinue.kernel import (
 )
 from retinue.runner import RunResult
 from retinue.server.agui import interrupts
-from retinue.server.agui.telling import Telling
+from retinue.server.agui.encoder import AgUiEncoder
 from retinue.server.errors import BadRequest, NotFound, describe, status_of
-from retinue.server.hub import Hub
-from retinue.server.jobs import Ticket
+from retinue.server.guard import read_body, user_of
+from retinue.server.jobs import RunHandle
+from retinue.server.service import RunService
 from retinue.server.sse import EventStream
 from retinue.sessions.feed import Feed
 from retinue.sessions.reading import SHARED
@@ -39,23 +40,23 @@ from retinue.sessions.reading import SHARED
 _encode = EventEncoder().encode
 
 
-async def respond(hub: Hub, request: Request) -> Response:
+async def respond(service: RunService, request: Request) -> Response:
     name = request.path_params.get("agent")
-    if name is None and len(hub.dispatchers) > 1:
+    if name is None and len(service.dispatchers) > 1:
         raise BadRequest("This server has several agents, so post to /agui/NAME.")
-    agent = hub.root(name).agent.name
+    agent = service.root(name).agent.name
     try:
-        asked = ui.RunAgentInput.model_validate_json(await request.body())
+        asked = ui.RunAgentInput.model_validate_json(await read_body(request))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "body"
         raise BadRequest(f"This is no RunAgentInput. At {place}: {first['msg']}.") from None
-    return EventStream(Exchange(hub, hub.user(request), agent, asked).frames())
+    return EventStream(Exchange(service, user_of(request), agent, asked).frames())
 
 
 class Exchange:
-    def __init__(self, hub: Hub, user: str, agent: str, asked: ui.RunAgentInput) -> None:
-        self._hub = hub
+    def __init__(self, service: RunService, user: str, agent: str, asked: ui.RunAgentInput) -> None:
+        self._service = service
         self._user = user
         self._agent = agent
         self._asked = asked
@@ -66,39 +67,39 @@ class Exchange:
     async def frames(self) -> AsyncGenerator[bytes]:
         """A refusal that concerns the thread's runs is an event. Any other is an HTTP error."""
         started = _frame(ui.RunStartedEvent(thread_id=self._thread, run_id=self._asked.run_id))
-        async with self._hub.follow(self._user, self._thread) as feed:
+        async with self._service.follow(self._user, self._thread) as feed:
             try:
-                ticket = await self._begin()
+                handle = await self._begin()
             except RetinueError as error:
                 if not (self._asked.resume and status_of(error) == 400) and status_of(error) != 409:
                     raise
                 yield started + _frame(_error(error))
                 return
             yield started
-            telling = Telling(ticket.run_id, self._asked.messages)
+            encoder = AgUiEncoder(handle.run_id, self._asked.messages)
             try:
-                async with aclosing(self._news(feed, ticket, telling)) as news:
+                async with aclosing(self._news(feed, handle, encoder)) as news:
                     async for told in news:
                         yield b"".join(map(_frame, told))
-                yield b"".join(map(_frame, self._end(telling, await ticket.result())))
+                yield b"".join(map(_frame, self._end(encoder, await handle.result())))
             except Exception as error:
                 yield _frame(_error(error))
 
     async def _news(
-        self, feed: Feed, ticket: Ticket, telling: Telling
+        self, feed: Feed, handle: RunHandle, encoder: AgUiEncoder
     ) -> AsyncGenerator[list[ui.BaseEvent]]:
-        """`telling` hears the whole run, and the client what follows the pause that it answers."""
+        """`encoder` hears the whole run, and the client what follows the pause that it answers."""
         answered = {entry.interrupt_id for entry in self._asked.resume or () if self._repeats}
         new, asked = not self._resumes, False
-        async with aclosing(feed.events(run_id=ticket.run_id, until=ticket.result())) as events:
+        async with aclosing(feed.events(run_id=handle.run_id, until=handle.result())) as events:
             async for event in events:
                 asked = asked or (isinstance(event, Waiting) and event.pending.id in answered)
                 new = new or (isinstance(event, RunStarted) and (asked or event.seq > feed.last))
-                if (told := list(telling.tell(event))) and new:
+                if (told := list(encoder.tell(event))) and new:
                     yield told
 
-    async def _begin(self) -> Ticket:
-        hub, asked, journal = self._hub, self._asked, await self._journal()
+    async def _begin(self) -> RunHandle:
+        service, asked, journal = self._service, self._asked, await self._journal()
         last = asked.messages[-1] if asked.messages else None
         text, media = _content(last) if isinstance(last, ui.UserMessage) else (None, [])
         if asked.resume and (turn := journal.turn):
@@ -106,13 +107,13 @@ class Exchange:
             if text in (None, turn.start.message):
                 self._resumes, self._repeats = True, not decisions
                 if decisions:
-                    return await hub.resume(self._user, self._thread, decisions)
-                return hub.watch(self._user, self._thread, turn.start.run_id)
+                    return await service.resume(self._user, self._thread, decisions)
+                return service.watch(self._user, self._thread, turn.start.run_id)
             # The person has typed on instead of answering.
             if any(e.status == "resolved" for e in asked.resume if e.interrupt_id in decisions):
                 raise SessionPaused("A run takes answers or a new message. Send the answers first.")
             if decisions:
-                await hub.cancel(self._user, self._thread)
+                await service.cancel(self._user, self._thread)
         elif asked.resume:
             raise SessionError(f"Thread {self._thread!r} has no run to resume. Check its id.")
         if last is None or text is None:
@@ -120,7 +121,7 @@ class Exchange:
         run_id = digest([self._user, self._thread, asked.run_id, last.id, text], 12)
         state = _changes(asked.state, journal)
         try:
-            return await hub.start(
+            return await service.start(
                 self._user,
                 self._thread,
                 text,
@@ -130,32 +131,32 @@ class Exchange:
                 run_id=run_id,
             )
         except RunExists:
-            return hub.watch(self._user, self._thread, run_id)
+            return service.watch(self._user, self._thread, run_id)
 
     async def _journal(self) -> Journal:
         try:
-            header = await self._hub.header(self._user, self._thread)
+            header = await self._service.header(self._user, self._thread)
         except NotFound:
             return Journal()
         if header.status == "new":
             return Journal()
-        return (await self._hub.session_service.read_run(header, None))[0]
+        return (await self._service.sessions.read_run(header, None))[0]
 
-    def _end(self, telling: Telling, result: RunResult) -> Iterator[ui.BaseEvent]:
-        yield from telling.close()
+    def _end(self, encoder: AgUiEncoder, result: RunResult) -> Iterator[ui.BaseEvent]:
+        yield from encoder.close()
         if result.status not in ("ok", "paused", "cancelled"):
             message = result.error or "The run was cut short. Send the request again to follow it."
             yield ui.RunErrorEvent(message=message, code=result.status)
             return
         start = max(n for n, m in enumerate(result.messages) if m.role == "user" and not m.agent)
         snapshot = self._repeats or result.status == "paused"
-        yield from telling.settle(result.messages[start:], snapshot=snapshot)
+        yield from encoder.settle(result.messages[start:], snapshot=snapshot)
         yield ui.StateSnapshotEvent(snapshot=_own(result.state))
         end = ui.RunFinishedEvent(thread_id=self._thread, run_id=self._asked.run_id)
         if result.status == "ok":
             end.outcome, end.result = ui.RunFinishedSuccessOutcome(), to_jsonable(result.output)
         elif result.status == "paused":
-            waiting = [interrupts.interrupt(p, telling.call_of(p)) for p in result.pending]
+            waiting = [interrupts.interrupt(p, encoder.call_of(p)) for p in result.pending]
             end.outcome = ui.RunFinishedInterruptOutcome(interrupts=waiting)
         else:
             end.outcome = ui.RunFinishedCancelledOutcome()
@@ -193,7 +194,7 @@ def _changes(state: Any, journal: Journal) -> dict[str, Any]:
 
 
 def _error(error: Exception) -> ui.RunErrorEvent:
-    problem = describe(error).error
+    problem = describe(error)
     return ui.RunErrorEvent(message=problem.message, code=problem.type)
 
 

@@ -29,11 +29,11 @@ from retinue.kernel import (
     visible,
 )
 
-GLIMPSE = 120  # Characters of a result that a row holds. Its step has all of it.
+PREVIEW = 120  # Characters of a result that a row holds. Its step has all of it.
 KINDS = {"call": "agent", "ask": "question"}
 
 
-class Row(Struct, omit_defaults=True):
+class TreeRow(Struct, omit_defaults=True):
     """A call or step in a run's tree. Times are ms of running time, and usage includes what is
     below it. Two rows with the same `mark` did the same thing with the same outcome.
     """
@@ -52,7 +52,7 @@ class Row(Struct, omit_defaults=True):
 
 
 @dataclass
-class Run:
+class RunView:
     """One run: `records[start:end]` of its session. `state` is as it found it."""
 
     records: Sequence[Record]
@@ -84,12 +84,12 @@ class Run:
             "decisions": turn.decisions,
         }
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[TreeRow]:
         """The call tree, in declared order. A branch is no row: its agent is marked instead."""
         whats = self.turn.seen | dict.fromkeys(self.models, "model")
         keys = [key for key, what in whats.items() if _kind(what) not in ("branch", "timeout")]
-        rows: dict[str, Row] = {}
-        parents: list[tuple[Row, Row]] = []
+        rows: dict[str, TreeRow] = {}
+        parents: list[tuple[TreeRow, TreeRow]] = []
         for key in sorted(keys, key=key_order):
             parent = next((rows[above] for above in _above(key) if above in rows), None)
             rows[key] = self._row(key, whats[key], parent.depth + 1 if parent else 0)
@@ -153,9 +153,9 @@ class Run:
         after = visible(scope.values)
         return {"writes": difference(visible(self.state), after), "state": after}
 
-    def _row(self, key: str, what: str, depth: int) -> Row:
+    def _row(self, key: str, what: str, depth: int) -> TreeRow:
         turn, done = self.turn, self.turn.done.get(key)
-        row = Row(key, _kind(what), _name(what), self.status, depth)
+        row = TreeRow(key, _kind(what), _name(what), self.status, depth)
         if key in turn.called:
             row.name, row.parallel = turn.called[key].name, turn.called[key].parallel
         elif key in self.models:
@@ -166,7 +166,7 @@ class Run:
             row.status, outcome = _outcome(row.kind, done)
         elif any(above in turn.done for above in _above(key)):
             row.status = "cancelled"  # A timeout cut it short.
-        row.text, row.mark = outcome[:GLIMPSE], digest([what, row.status, outcome])
+        row.text, row.mark = outcome[:PREVIEW], digest([what, row.status, outcome])
         return row
 
     def _requests(self, key: str) -> Iterator[dict[str, Any]]:
@@ -189,14 +189,14 @@ class Run:
         return None
 
 
-def read_runs(records: Sequence[Record], *, live: bool) -> list[Run]:
+def read_runs(records: Sequence[Record], *, live: bool) -> list[RunView]:
     """The runs in `records`. Unless the session is `live`, one that never stopped has crashed."""
     journal = Journal()
-    runs: list[Run] = []
+    runs: list[RunView] = []
     for number, record in enumerate(records):
         journal.add(record)
         if isinstance(record, RunStart) and journal.turn:
-            runs.append(Run(records, journal.turn, number, journal.values))
+            runs.append(RunView(records, journal.turn, number, journal.values))
         elif isinstance(record, Requested):
             usage = runs[-1].models.get(record.key, ("", Usage()))[1] + record.usage
             runs[-1].models[record.key] = journal.requests.latest.model, usage

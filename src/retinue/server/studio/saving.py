@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from retinue.analysis.messages import messages_in
-from retinue.kernel import BaseAgent, UsageError, to_jsonable
-from retinue.server.studio.runs import Run
+from retinue.kernel import UsageError, to_jsonable
+from retinue.server.studio.runs import RunView
 from retinue.sessions import export
 from retinue.sessions.codec import Codec
 
@@ -63,23 +64,29 @@ RECORDING = [
 '''
 
 
-def as_test(agent: BaseAgent, runs: Sequence[Run], output: Any) -> tuple[str, str]:
+def as_test(sources: Mapping[str, str], runs: Sequence[RunView], output: Any) -> tuple[str, str]:
     """The name and text of a file that tests `runs`, a session's first, ending in `output`."""
-    module, variable = _home(agent)
-    path = Path(str(module.__file__)).resolve()
-    if module.__package__ and module.__spec__:  # It may have relative imports.
-        loader, top = "importlib", module.__package__.count(".") + 1
-        load = f"vars(importlib.import_module({module.__spec__.name!r}))[{variable!r}]"
+    root = runs[0].turn.start.agent
+    if root not in sources:
+        raise UsageError(
+            f"A test cannot import {root!r}, since the server was not told where it is defined. "
+            f"Pass create_app(sources={{{root!r}: 'file.py:variable'}}), or use `retinue serve`."
+        )
+    source, _, variable = sources[root].rpartition(":")
+    path, module = _locate(source)
+    if top := len(module) - 1:  # A file in a package may have relative imports.
+        loader, dotted = "importlib", ".".join(module).removesuffix(".__init__")
+        load = f"vars(importlib.import_module({dotted!r}))[{variable!r}]"
     else:
-        loader, top, load = "runpy", 0, f"runpy.run_path(str(found[0]))[{variable!r}]"
+        loader, load = "runpy", f"runpy.run_path(str(found[0]))[{variable!r}]"
     messages = [message for run in runs for message in messages_in(run.turn)]
-    route = [m.to for m in messages if not m.unknown and (m.frm, m.to) != ("user", agent.name)]
+    route = [m.to for m in messages if not m.unknown and (m.frm, m.to) != ("user", root)]
     # A model that named an unknown agent and then corrected itself would be judged broken.
     healthy = not any(message.unknown for message in messages)
     words = re.findall(r"[a-z0-9]+", runs[-1].turn.start.message[:200].lower())
     name = f"test_{'_'.join(words[:6])[:60] or 'conversation'}"
     here, searched = Path.cwd().resolve(), {Path(folder).resolve() for folder in sys.path}
-    # The folders from which it may import, nearest last so that it is searched first.
+    # The folders that the agent's file may import from. The last is searched first.
     above = [n for n, p in enumerate(path.parents) if p in searched and p.is_relative_to(here)]
     levels = sorted({top, *(n for n in above if n > top)}, reverse=True)
     return f"{name}.py", FILE.format(
@@ -95,7 +102,7 @@ def as_test(agent: BaseAgent, runs: Sequence[Run], output: Any) -> tuple[str, st
     )
 
 
-def check_replayable(runs: Sequence[Run]) -> None:
+def check_replayable(runs: Sequence[RunView]) -> None:
     for number, run in enumerate(runs, 1):
         if run.status != "ok":
             raise UsageError(
@@ -109,7 +116,7 @@ def check_replayable(runs: Sequence[Run]) -> None:
             )
 
 
-def _recording(run: Run) -> str:
+def _recording(run: RunView) -> str:
     rows = list(map(Codec().encode, run.records[: run.end]))
     cover = export.Cover(
         app_name="app",
@@ -123,18 +130,14 @@ def _recording(run: Run) -> str:
     return export.dump(cover, rows)
 
 
-def _home(agent: BaseAgent) -> tuple[ModuleType, str]:
-    """A module that has `agent` at its top level, and the variable's name."""
-    found = [
-        (module, variable)
-        for module in list(sys.modules.values())
-        if type(module) is ModuleType and vars(module).get("__file__")
-        for variable, value in list(vars(module).items())
-        if value is agent
-    ]
-    if not found:
-        raise UsageError(
-            f"A test cannot import {agent.name!r}, since no module holds it in a top-level "
-            "variable. Give it one, outside any function: agent = ..."
-        )
-    return min(found, key=lambda pair: pair[0].__name__ == "__main__")
+def _locate(source: str) -> tuple[Path, list[str]]:
+    """The file of `source`, a path or a module, and the names from its top package down to it."""
+    if source.lower().endswith(".py"):
+        path = Path(source).resolve()
+        packages = takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents)
+        return path, [*reversed([folder.name for folder in packages]), path.stem]
+    spec = find_spec(source) if source else None
+    if not (spec and spec.origin):
+        raise UsageError(f"There is no module {source!r}. Give a source as 'file.py:variable'.")
+    inside = ["__init__"] if spec.submodule_search_locations else []
+    return Path(spec.origin).resolve(), [*source.split("."), *inside]

@@ -47,16 +47,20 @@ export class System {
     ruler.font = `600 12px ${getComputedStyle(document.body).fontFamily}`;
     const byId = new Map(nodes.map((node) => [node.id, node]));
     for (const node of nodes) {
-      const tools = node.details.find((detail) => detail.startsWith("tools: "))?.split(", ");
-      node.caption = facts(cut(node.kind, 20), tools && count(tools.length, "tool"));
+      const tools = node.tools.length;
+      node.caption = facts(cut(node.kind, 20), tools && count(tools, "tool"));
       const text = Math.max(
         ruler.measureText(cut(node.name, 22)).width,
         0.8 * ruler.measureText(node.caption).width,
       );
       node.width = node.kind === "end" ? 44 : text + 22;
     }
-    for (const edge of edges)
-      Object.assign(edge, { from: byId.get(edge.source), to: byId.get(edge.target) });
+    const steps = new Map(); // How many steps each agent has so far. They come in order.
+    for (const edge of edges) {
+      const { source, target, kind } = edge;
+      if (kind === "step") steps.set(source, (edge.number = (steps.get(source) ?? 0) + 1));
+      Object.assign(edge, { from: byId.get(source), to: byId.get(target) });
+    }
     Object.assign(this, {
       nodes,
       edges,
@@ -201,7 +205,7 @@ function drawEdge(edge) {
     { "data-from": from.name, "data-to": to.name },
     svg("title", `${from.name} → ${to.name}: ${label || kind}`),
     svg("path", { d: d?.join("") ?? arch(edge) }),
-    step && svg("text", { x: step[0] - 7, y: step[1] - 6 }, label.replace("step ", "")),
+    step && svg("text", { x: step[0] - 7, y: step[1] - 6 }, edge.number),
   );
 }
 

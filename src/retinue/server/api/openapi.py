@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import Route
 
-from retinue.server.api_types import Id
+from retinue.server.api.types import Id
 from retinue.server.errors import BadRequest, Error, ErrorEvent, Json
-from retinue.server.hub import Hub
+from retinue.server.guard import read_body, user_of
+from retinue.server.service import RunService
 
 T = TypeVar("T")
 
@@ -34,13 +35,13 @@ HEADERS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 @dataclass
-class Call:
-    hub: Hub
+class ApiCall:
+    service: RunService
     request: Request
 
     @property
     def user(self) -> str:
-        return self.hub.user(self.request)
+        return user_of(self.request)
 
     @property
     def session_id(self) -> str:
@@ -54,8 +55,8 @@ class Call:
 
 
 @dataclass
-class Operation:
-    """`handler` gets a `Call`, then the `query` or the `body`. `gives` has a type per status."""
+class ApiRoute:
+    """`handler` gets an `ApiCall`, then the `query` or `body`. `gives` has a type per status."""
 
     method: str
     path: str
@@ -80,22 +81,24 @@ def decode(content: bytes, shape: type[T]) -> T:
         raise BadRequest("The body is nested too deep. A value may have 100 levels.") from None
 
 
-def as_routes(operations: Sequence[Operation], hub: Hub) -> list[BaseRoute]:
-    paths: dict[str, dict[str, Operation]] = {}
+def as_routes(operations: Sequence[ApiRoute], service: RunService) -> list[Route]:
+    paths: dict[str, dict[str, ApiRoute]] = {}
     for operation in operations:
         paths.setdefault(operation.path, {})[operation.method] = operation
-    described = cache(partial(_document, operations, hub.secured))
+    described = cache(partial(_document, operations, service.secured))
 
     async def openapi(request: Request) -> Response:
         return Json({**described(), "servers": [{"url": request.scope.get("root_path") or "/"}]})
 
     return [
-        *(Route(path, partial(_serve, hub, ops), methods=ops) for path, ops in paths.items()),
+        *(Route(path, partial(_serve, service, ops), methods=ops) for path, ops in paths.items()),
         Route("/api/openapi.json", openapi),
     ]
 
 
-async def _serve(hub: Hub, operations: Mapping[str, Operation], request: Request) -> Response:
+async def _serve(
+    service: RunService, operations: Mapping[str, ApiRoute], request: Request
+) -> Response:
     operation = operations["GET" if request.method == "HEAD" else request.method]
     given: list[Any] = []
     if operation.query:
@@ -104,12 +107,12 @@ async def _serve(hub: Hub, operations: Mapping[str, Operation], request: Request
         except msgspec.ValidationError as error:
             raise BadRequest(f"The query does not fit: {error}. See /api/openapi.json.") from None
     if operation.body:
-        given.append(decode(await request.body(), operation.body))
-    answer = await operation.handler(Call(hub, request), *given)
+        given.append(decode(await read_body(request), operation.body))
+    answer = await operation.handler(ApiCall(service, request), *given)
     return answer if isinstance(answer, Response) else Json(answer)
 
 
-def _document(operations: Sequence[Operation], secured: bool) -> dict[str, Any]:
+def _document(operations: Sequence[ApiRoute], secured: bool) -> dict[str, Any]:
     schemas: dict[str, Any] = {}
 
     def schema(shape: Any) -> dict[str, Any]:
@@ -135,7 +138,7 @@ def _document(operations: Sequence[Operation], secured: bool) -> dict[str, Any]:
     }
 
 
-def _describe(operation: Operation, schema: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+def _describe(operation: ApiRoute, schema: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
     def as_json(shape: Any) -> dict[str, Any]:
         return {"application/json": {"schema": schema(shape)}} if shape else {}
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
-
-from starlette.requests import HTTPConnection
 
 from retinue.kernel import (
     HIDDEN,
@@ -33,8 +31,7 @@ from retinue.server.errors import (
     TooLarge,
     logger,
 )
-from retinue.server.guard import USER
-from retinue.server.jobs import Jobs, Submit, Ticket
+from retinue.server.jobs import Jobs, RunHandle, Submit
 from retinue.server.recovery import CUT_SHORT, Recovery, root_to_resume
 from retinue.sessions import Header, Session, SessionService
 from retinue.sessions.feed import Feed
@@ -44,7 +41,7 @@ MAX_MESSAGE = 4 << 20
 POLL = 0.25
 
 
-class Hub:
+class RunService:
     """Every method acts for one `user`, to whom another's session is `NotFound`.
 
     A refusal is a `RetinueError`, and `errors.status_of` gives its HTTP status. `secured` says
@@ -63,7 +60,7 @@ class Hub:
         many_users: bool,
     ) -> None:
         self.dispatchers = dispatchers
-        self.session_service = session_service
+        self.sessions = session_service
         self.app_name = app_name
         self.secured = secured
         self.many_users = many_users
@@ -71,11 +68,6 @@ class Hub:
         self._deps = {} if deps is None else {"deps": deps}
         self._gates: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self._recovery: Recovery | None = None
-
-    def user(self, request: HTTPConnection) -> str:
-        """Who sent it. A request for a public route has no user."""
-        user: str = request.scope[USER]
-        return user
 
     def root(self, name: str | None = None) -> Dispatcher:
         """The dispatcher of the root `name`, which may be left out if there is only one."""
@@ -95,7 +87,7 @@ class Hub:
         return header
 
     async def session(self, user: str, session_id: str) -> Session:
-        session = await self.session_service.get_session(
+        session = await self.sessions.get_session(
             app_name=self.app_name, user_id=user, session_id=session_id
         )
         if session is None:
@@ -103,15 +95,13 @@ class Hub:
         return session
 
     def follow(self, user: str, session_id: str) -> AbstractAsyncContextManager[Feed]:
-        """Enter it before `start` or `resume`, to miss none of the run's passing events."""
-        return self.session_service.follow(
-            app_name=self.app_name, user_id=user, session_id=session_id
-        )
+        """Enter this before `start` or `resume`, to miss none of the run's transient events."""
+        return self.sessions.follow(app_name=self.app_name, user_id=user, session_id=session_id)
 
     async def result(self, user: str, session_id: str, run_id: str | None = None) -> RunResult:
         """A run as it stands, by default the latest."""
         await self.header(user, session_id)
-        # Any root can read any run. Its own adds only the type of the output, which JSON drops.
+        # Any root can read any run: the run's own root adds only the output's type.
         reader = next(iter(self.dispatchers.values()))
         try:
             return await reader.result(session_id, run_id, user_id=user)
@@ -129,7 +119,7 @@ class Hub:
         media: Sequence[Media] = (),
         run_id: str | None = None,
         key: str | None = None,
-    ) -> Ticket:
+    ) -> RunHandle:
         """Begin a run, and make the session if need be. `agent` defaults to the session's last.
 
         With an idempotency `key`, a repeat gets the first request's run. With a `run_id` of the
@@ -162,13 +152,13 @@ class Hub:
 
     async def resume(
         self, user: str, session_id: str, decisions: Mapping[str, Decision] | None = None
-    ) -> Ticket:
-        """Go on with the latest run. If just these decisions were made already, it is a retry."""
+    ) -> RunHandle:
+        """Go on with the latest run. A request whose decisions were all made already is a retry."""
         async with self._gate(user, session_id):
             header = await self.header(user, session_id)
             if header.status == "new":
                 raise SessionError(f"Session {session_id!r} has no run to resume. Send a message.")
-            turn = (await self.session_service.read_run(header, None))[0].turn
+            turn = (await self.sessions.read_run(header, None))[0].turn
             assert turn is not None
             if decisions and all(_same(turn.decisions.get(id), d) for id, d in decisions.items()):
                 return self.watch(user, session_id, turn.start.run_id)
@@ -190,31 +180,31 @@ class Hub:
     async def delete(self, user: str, session_id: str) -> None:
         async with self._gate(user, session_id):
             _check_free(await self.header(user, session_id))
-            await self.session_service.delete_session(
+            await self.sessions.delete_session(
                 app_name=self.app_name, user_id=user, session_id=session_id
             )
 
-    def watch(self, user: str, session_id: str, run_id: str) -> Ticket:
-        """A ticket for a run that began earlier, in whatever process."""
-        return Ticket(session_id, run_id, partial(self._await_run, user, session_id, run_id))
+    def watch(self, user: str, session_id: str, run_id: str) -> RunHandle:
+        """A handle for a run that began earlier, in whatever process."""
+        return RunHandle(session_id, run_id, partial(self._await_run, user, session_id, run_id))
 
     async def catch_up(self, header: Header) -> None:
         """If start-up is about to resume this session, do it now, for a client that follows it."""
         if header.status in CUT_SHORT and self._recovery and self._recovery.covers(header.id):
             with suppress(RetinueError):
-                await self._revive(header)
+                await self._resume_cut_short(header)
 
     def open(self) -> None:
-        """Begin, once, to resume the runs that were cut short. It does not wait for them."""
+        """Begin, once, to resume the runs that were cut short, in the background."""
         if self._recovery is None:
-            self._recovery = Recovery(self.session_service.store, self.app_name, self._revive)
+            self._recovery = Recovery(self.sessions.store, self.app_name, self._resume_cut_short)
 
-    async def drain(self, seconds: float) -> None:
-        """Take no more runs, and after `seconds` interrupt those that are left."""
+    async def drain(self, seconds: float, skip_grace: Callable[[], bool] = bool) -> None:
+        """End the recovery, and drain the jobs."""
         self.jobs.draining = True
         if self._recovery is not None:
             await self._recovery.stop()
-        await self.jobs.drain(seconds)
+        await self.jobs.drain(seconds, skip_grace)
 
     def reopen(self) -> None:
         """As `open`, and after a drain too: tests enter one app many times."""
@@ -239,17 +229,17 @@ class Hub:
                 )
 
     def _gate(self, user: str, session_id: str) -> asyncio.Lock:
-        """Held from the look at a session until its run has begun, so that one of two wins."""
+        """A lock held from reading a session until its run begins, so one of two requests wins."""
         return self._gates.setdefault((user, session_id), asyncio.Lock())
 
     async def _find(self, user: str, session_id: str) -> Header | None:
         check_name("session id", session_id)
-        header = await self.session_service.store.header(self.app_name, session_id)
+        header = await self.sessions.store.header(self.app_name, session_id)
         if header and header.user_id != user:
             raise _no_session(session_id)
         return header
 
-    async def _add(self, user: str, session_id: str, submit: Submit) -> Ticket:
+    async def _add(self, user: str, session_id: str, submit: Submit) -> RunHandle:
         try:
             return await self.jobs.add(submit, partial(self.result, user, session_id))
         except SessionError:
@@ -259,13 +249,13 @@ class Hub:
     async def _await_run(self, user: str, session_id: str, run_id: str) -> RunResult:
         while (header := await self.header(user, session_id)).run_id == run_id:
             if header.status in CUT_SHORT:
-                if ticket := await self._revive(header):
-                    return await ticket.result()
+                if handle := await self._resume_cut_short(header):
+                    return await handle.result()
                 root = self.dispatchers.get((await self.session(user, session_id)).agent)
                 if wait := getattr(root, "wait", None):
-                    with suppress(RetinueError):  # Another worker takes it over.
+                    with suppress(RetinueError):  # Another worker takes the run over.
                         await wait(session_id, run_id, user_id=user)
-                header = await self.header(user, session_id)  # Another may have resumed it.
+                header = await self.header(user, session_id)  # Another server may have resumed it.
             if header.status != "running":
                 break
             if self.jobs.draining and not self.jobs.local:
@@ -273,19 +263,19 @@ class Hub:
             await asyncio.sleep(POLL)
         return await self.result(user, session_id, run_id)
 
-    async def _revive(self, header: Header) -> Ticket | None:
+    async def _resume_cut_short(self, header: Header) -> RunHandle | None:
         """Resume the run if it is still cut short, and is this server's to resume."""
         user, session_id = header.user_id, header.id
         async with self._gate(user, session_id):
             header = await self.header(user, session_id)
-            name = await root_to_resume(self.session_service.store, header)
+            name = await root_to_resume(self.sessions.store, header)
             root = self.dispatchers.get(name)
             if not isinstance(root, Runner):  # Workers take up their own runs again.
                 return None
             submit = partial(root.submit_resume, session_id, user_id=user, **self._deps)
-            ticket = await self._add(user, session_id, submit)
+            handle = await self._add(user, session_id, submit)
         logger.info("Resumed the %s run in session %r.", header.status, session_id)
-        return ticket
+        return handle
 
 
 def _no_session(session_id: str) -> NotFound:

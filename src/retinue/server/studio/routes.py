@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import Route
 
 from retinue import analysis
 from retinue.server.errors import BadRequest, Json, NotFound
-from retinue.server.guard import HEADERS, public
-from retinue.server.hub import Hub
+from retinue.server.guard import HEADERS, user_of
+from retinue.server.service import RunService
 from retinue.server.studio import saving
 from retinue.server.studio.listing import Listing
-from retinue.server.studio.runs import Run, read_runs
+from retinue.server.studio.runs import RunView, read_runs
 from retinue.sessions.reading import Reading
 
 STATIC = Path(__file__).with_name("static")
@@ -29,7 +29,7 @@ TYPES = {
     ".css": "text/css",
     ".svg": "image/svg+xml",
 }
-# With these the browser itself refuses innerHTML and its kin.
+# With Trusted Types required, the browser itself refuses innerHTML and its kin.
 POLICY = (
     f"{HEADERS['content-security-policy']}; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
@@ -37,39 +37,35 @@ POLICY = (
 MAX_LISTED = 5000
 
 
-def routes(hub: Hub) -> list[BaseRoute]:
-    """The page and its files need no token, since it is the page that asks for one."""
-    views = Views(hub)
-    files = [file for file in sorted(STATIC.iterdir()) if file.suffix in TYPES]
+def page_routes() -> list[Route]:
     return [
-        *(public(Route(_address(file), partial(_send, file))) for file in files),
-        *(
-            Route(f"/api/studio/{view.__name__}", partial(_answer, view))
-            for view in (
-                views.sessions,
-                views.session,
-                views.system,
-                views.tree,
-                views.step,
-                views.compare,
-                views.test,
-            )
-        ),
+        Route("/" if file.name == "index.html" else f"/studio/{file.name}", partial(_send, file))
+        for file in sorted(STATIC.iterdir())
+        if file.suffix in TYPES
     ]
 
 
-class Views:
-    """Each takes its arguments from the query. Work that grows with a journal runs in a thread."""
+def view_routes(service: RunService, sources: Mapping[str, str]) -> list[Route]:
+    views = StudioViews(service, sources)
+    return [
+        Route(f"/api/studio/{name}", partial(_answer, getattr(views, name)))
+        for name in ("sessions", "session", "system", "tree", "step", "compare", "test")
+    ]
 
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._listing = Listing(hub)
+
+class StudioViews:
+    """A view takes its arguments from the query. Work that grows with a journal gets a thread."""
+
+    def __init__(self, service: RunService, sources: Mapping[str, str]) -> None:
+        self._sources = sources
+        self._service = service
+        self._listing = Listing(service)
 
     async def sessions(self, request: Request) -> Any:
         limit = _given(request, "limit")
         if not (limit.isdecimal() and len(limit) < 10):
             raise BadRequest(f"The limit is {limit!r:.40}. Give a whole number.")
-        return await self._listing.latest(self._hub.user(request), min(int(limit), MAX_LISTED))
+        return await self._listing.latest(user_of(request), min(int(limit), MAX_LISTED))
 
     async def session(self, request: Request) -> Any:
         runs = await self._runs(request)
@@ -78,7 +74,7 @@ class Views:
         return {"status": status, "pending": pending, "runs": [run.summary() for run in runs]}
 
     async def system(self, request: Request) -> Any:
-        agent = self._hub.root(_given(request, "agent")).agent
+        agent = self._service.root(_given(request, "agent")).agent
         diagram = await asyncio.to_thread(analysis.Diagram, agent)
         return {"nodes": diagram.nodes, "edges": diagram.edges}
 
@@ -95,12 +91,12 @@ class Views:
         return step
 
     async def compare(self, request: Request) -> Any:
-        hub, user, exports = self._hub, self._hub.user(request), []
+        service, user, exports = self._service, user_of(request), []
         for side in "ab":
-            header = await hub.header(user, _given(request, side))
+            header = await service.header(user, _given(request, side))
             exports.append(
-                await hub.session_service.export_session(
-                    app_name=hub.app_name, user_id=user, session_id=header.id
+                await service.sessions.export_session(
+                    app_name=service.app_name, user_id=user, session_id=header.id
                 )
             )
         runs = {name: _given(request, name) for name in ("run_a", "run_b")}
@@ -110,19 +106,19 @@ class Views:
         runs = await self._runs_up_to(request)
         saving.check_replayable(runs)
         start, session_id = runs[-1].turn.start, _given(request, "id")
-        root = self._hub.root(start.agent or None)
-        result = await root.result(session_id, start.run_id, user_id=self._hub.user(request))
-        name, text = await asyncio.to_thread(saving.as_test, root.agent, runs, result.output)
+        root = self._service.root(start.agent or None)
+        result = await root.result(session_id, start.run_id, user_id=user_of(request))
+        name, text = await asyncio.to_thread(saving.as_test, self._sources, runs, result.output)
         return {"name": name, "text": text}
 
-    async def _runs(self, request: Request) -> list[Run]:
-        header = await self._hub.header(self._hub.user(request), _given(request, "id"))
-        store = self._hub.session_service.store
+    async def _runs(self, request: Request) -> list[RunView]:
+        header = await self._service.header(user_of(request), _given(request, "id"))
+        store = self._service.sessions.store
         reading = Reading(header.uid, encoded=not store.in_process)
         records = await reading.read(await store.rows(header) or (), header.id)
         return await asyncio.to_thread(read_runs, records, live=header.status != "crashed")
 
-    async def _runs_up_to(self, request: Request) -> list[Run]:
+    async def _runs_up_to(self, request: Request) -> list[RunView]:
         runs, run_id = await self._runs(request), _given(request, "run")
         for number, run in enumerate(runs, 1):
             if run.turn.start.run_id == run_id:
@@ -134,10 +130,6 @@ def _given(request: Request, name: str) -> str:
     if name not in request.query_params:
         raise BadRequest(f"The query lacks {name!r}. Reload the page, which may be out of date.")
     return request.query_params[name]
-
-
-def _address(file: Path) -> str:
-    return "/" if file.name == "index.html" else f"/studio/{file.name}"
 
 
 def _send(file: Path, request: Request) -> Response:

@@ -9,117 +9,120 @@ from typing import Any
 from urllib.parse import quote
 
 from starlette.responses import Response
-from starlette.routing import BaseRoute
+from starlette.routing import Route
 
 from retinue.kernel import Event, Media
-from retinue.server import api_types as types
-from retinue.server.api_spec import Call, Operation, as_routes
+from retinue.server.api import types
+from retinue.server.api.openapi import ApiCall, ApiRoute, as_routes
 from retinue.server.errors import BadRequest, Json
-from retinue.server.hub import Hub
-from retinue.server.jobs import Ticket
+from retinue.server.jobs import RunHandle
+from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame
 from retinue.sessions import Session
 
-Begin = Callable[[], Awaitable[Ticket]]
+Begin = Callable[[], Awaitable[RunHandle]]
 
 
-async def list_agents(call: Call) -> types.Agents:
+async def list_agents(call: ApiCall) -> types.Agents:
     """List the agents that a run can start at."""
-    roots = [dispatcher.agent for dispatcher in call.hub.dispatchers.values()]
+    roots = [dispatcher.agent for dispatcher in call.service.dispatchers.values()]
     return types.Agents([types.AgentInfo(root.name, root.description) for root in roots])
 
 
-async def list_sessions(call: Call, page: types.Page) -> types.Sessions:
+async def list_sessions(call: ApiCall, page: types.Page) -> types.Sessions:
     """List your sessions, by id."""
-    found: list[Any] = await call.hub.session_service.list_sessions(
-        app_name=call.hub.app_name, user_id=call.user, after=page.after, limit=page.limit + 1
+    found: list[Any] = await call.service.sessions.list_sessions(
+        app_name=call.service.app_name, user_id=call.user, after=page.after, limit=page.limit + 1
     )
     rows = [types.SessionInfo(h.id, h.status, h.run_id, h.last_update_time) for h in found]
     return types.Sessions(*_paged(rows, page))
 
 
-async def list_pending(call: Call, page: types.Page) -> types.Inbox:
+async def list_pending(call: ApiCall, page: types.Page) -> types.Inbox:
     """List your sessions that await a decision."""
-    found = await call.hub.session_service.list_pending(
-        app_name=call.hub.app_name, user_id=call.user, after=page.after, limit=page.limit + 1
+    found = await call.service.sessions.list_pending(
+        app_name=call.service.app_name, user_id=call.user, after=page.after, limit=page.limit + 1
     )
     rows = [types.PausedSession(**_info(one), pending=one.pending) for one in found]
     return types.Inbox(*_paged(rows, page))
 
 
-async def get_session(call: Call) -> types.SessionDetail:
+async def get_session(call: ApiCall) -> types.SessionDetail:
     """Read a session: its conversation, state, runs and what is pending."""
-    return _detail(await call.hub.session(call.user, call.session_id))
+    return _detail(await call.service.session(call.user, call.session_id))
 
 
-async def delete_session(call: Call) -> Response:
+async def delete_session(call: ApiCall) -> Response:
     """Erase a session that is not running."""
-    await call.hub.delete(call.user, call.session_id)
+    await call.service.delete(call.user, call.session_id)
     return Response(status_code=204)
 
 
-async def fork_session(call: Call, body: types.ForkRequest) -> Response:
+async def fork_session(call: ApiCall, body: types.ForkRequest) -> Response:
     """Copy a session as at the end of a finished run."""
-    hub = call.hub
+    service = call.service
     if body.at is None:
-        await hub.header(call.user, call.session_id)
+        await service.header(call.user, call.session_id)
     else:
-        await hub.result(call.user, call.session_id, body.at)
-    copy = await hub.session_service.fork_session(
-        app_name=hub.app_name, user_id=call.user, session_id=call.session_id, at=body.at
+        await service.result(call.user, call.session_id, body.at)
+    copy = await service.sessions.fork_session(
+        app_name=service.app_name, user_id=call.user, session_id=call.session_id, at=body.at
     )
     return Json(_detail(copy), 201, _location(call, copy.id))
 
 
-async def start_run(call: Call, body: types.RunRequest) -> Response:
+async def start_run(call: ApiCall, body: types.RunRequest) -> Response:
     """Send a message, and make the session if need be. A run that fails is still a result."""
     key = call.request.headers.get("idempotency-key")
     if key is not None and not 0 < len(key) <= 256:
         raise BadRequest("An Idempotency-Key has 1 to 256 characters. A UUID will do.")
     media = [Media.from_bytes(item.data, item.name) for item in body.media]
-    begin = partial(call.hub.start, call.user, call.session_id, body.message, agent=body.agent)
+    begin = partial(call.service.start, call.user, call.session_id, body.message, agent=body.agent)
     return await _answer(call, body, partial(begin, state=body.state, media=media, key=key), 0)
 
 
-async def resume_run(call: Call, body: types.ResumeRequest) -> Response:
+async def resume_run(call: ApiCall, body: types.ResumeRequest) -> Response:
     """Decide what is pending, and go on with the latest run. Repeating a request is safe."""
-    begin = partial(call.hub.resume, call.user, call.session_id, body.decisions)
+    begin = partial(call.service.resume, call.user, call.session_id, body.decisions)
     return await _answer(call, body, begin, None)
 
 
-async def get_run(call: Call) -> types.Result:
+async def get_run(call: ApiCall) -> types.Result:
     """Read a run as it stands, without waiting."""
     run_id = call.request.path_params["run_id"]
-    return types.as_result(await call.hub.result(call.user, call.session_id, run_id))
+    return types.as_result(await call.service.result(call.user, call.session_id, run_id))
 
 
-async def cancel_run(call: Call) -> types.Cancelled:
+async def cancel_run(call: ApiCall) -> types.Cancelled:
     """End the session's run, and void what is pending."""
-    return types.Cancelled(await call.hub.cancel(call.user, call.session_id))
+    return types.Cancelled(await call.service.cancel(call.user, call.session_id))
 
 
-async def follow_session(call: Call, cursor: types.Cursor) -> Response:
+async def follow_session(call: ApiCall, cursor: types.Cursor) -> Response:
     """Replay a session's events, then follow it for as long as a run is live."""
     seen = call.last_event_id()
-    header = await call.hub.header(call.user, call.session_id)
+    header = await call.service.header(call.user, call.session_id)
 
     async def frames() -> AsyncGenerator[bytes]:
-        async with call.hub.follow(call.user, call.session_id) as feed:
-            await call.hub.catch_up(header)
+        async with call.service.follow(call.user, call.session_id) as feed:
+            await call.service.catch_up(header)
             yield b""
-            async with aclosing(feed.events(after=cursor.after if seen is None else seen)) as told:
-                async for event in told:
+            async with aclosing(
+                feed.events(after=cursor.after if seen is None else seen)
+            ) as events:
+                async for event in events:
                     yield _frame(event)
 
     return EventStream(frames())
 
 
-async def _answer(call: Call, modes: types.Modes, begin: Begin, after: int | None) -> Response:
+async def _answer(call: ApiCall, modes: types.Modes, begin: Begin, after: int | None) -> Response:
     """Begin a run, and answer in the way that was asked. A stream starts `after` that event."""
     if modes.stream and not modes.wait:
         raise BadRequest("A stream lasts as long as the run. Drop either 'stream' or 'wait'.")
     seen = call.last_event_id()
-    if modes.stream or (modes.wait and _wants_events(call.request.headers.get("accept", ""))):
+    accept = call.request.headers.get("accept", "").lower()
+    if modes.stream or (modes.wait and accept.startswith("text/event-stream")):
         return EventStream(_run_frames(call, begin, after if seen is None else seen))
     job = await begin()
     if modes.wait:
@@ -128,33 +131,24 @@ async def _answer(call: Call, modes: types.Modes, begin: Begin, after: int | Non
     return Json(types.Accepted(job.session_id, job.run_id), 202, location)
 
 
-async def _run_frames(call: Call, begin: Begin, after: int | None) -> AsyncGenerator[bytes]:
-    async with call.hub.follow(call.user, call.session_id) as feed:
+async def _run_frames(call: ApiCall, begin: Begin, after: int | None) -> AsyncGenerator[bytes]:
+    async with call.service.follow(call.user, call.session_id) as feed:
         job = await begin()
         yield b""
         after = feed.last if after is None else after
         async with aclosing(
             feed.events(after=after, run_id=job.run_id, until=job.result())
-        ) as told:
-            async for event in told:
+        ) as events:
+            async for event in events:
                 yield _frame(event)
     yield frame(types.as_result(await job.result()), event="result")
-
-
-def _wants_events(accept: str) -> bool:
-    """Whether the client takes events, and names no JSON before them."""
-    for item in accept.lower().replace(" ", "").split(","):
-        kind, _, weight = item.partition(";q=")
-        if kind in ("text/event-stream", "application/json") and (weight or "1").strip("0."):
-            return kind == "text/event-stream"
-    return False
 
 
 def _frame(event: Event) -> bytes:
     return frame(event, event=event.kind, id=event.seq)
 
 
-def _location(call: Call, *parts: str) -> dict[str, str]:
+def _location(call: ApiCall, *parts: str) -> dict[str, str]:
     prefix = quote(call.request.scope.get("root_path", ""))
     return {"Location": "/".join([prefix, "api/sessions", *(quote(p, safe="") for p in parts)])}
 
@@ -182,13 +176,13 @@ _SESSION = "/api/sessions/{session_id}"
 _RUN = {200: types.Result, 202: types.Accepted}
 _STREAM = Event | types.Result
 _CURSOR = "Last-Event-ID"
-OPERATIONS = [
-    Operation("GET", "/api/agents", list_agents, {200: types.Agents}),
-    Operation("GET", "/api/pending", list_pending, {200: types.Inbox}, query=types.Page),
-    Operation("GET", "/api/sessions", list_sessions, {200: types.Sessions}, query=types.Page),
-    Operation("GET", _SESSION, get_session, {200: types.SessionDetail}),
-    Operation("DELETE", _SESSION, delete_session, {204: None}),
-    Operation(
+ROUTES = [
+    ApiRoute("GET", "/api/agents", list_agents, {200: types.Agents}),
+    ApiRoute("GET", "/api/pending", list_pending, {200: types.Inbox}, query=types.Page),
+    ApiRoute("GET", "/api/sessions", list_sessions, {200: types.Sessions}, query=types.Page),
+    ApiRoute("GET", _SESSION, get_session, {200: types.SessionDetail}),
+    ApiRoute("DELETE", _SESSION, delete_session, {204: None}),
+    ApiRoute(
         "POST",
         f"{_SESSION}/runs",
         start_run,
@@ -197,8 +191,8 @@ OPERATIONS = [
         events=_STREAM,
         headers=("Idempotency-Key", _CURSOR),
     ),
-    Operation("GET", f"{_SESSION}/runs/{{run_id}}", get_run, {200: types.Result}),
-    Operation(
+    ApiRoute("GET", f"{_SESSION}/runs/{{run_id}}", get_run, {200: types.Result}),
+    ApiRoute(
         "GET",
         f"{_SESSION}/events",
         follow_session,
@@ -207,7 +201,7 @@ OPERATIONS = [
         events=Event,
         headers=(_CURSOR,),
     ),
-    Operation(
+    ApiRoute(
         "POST",
         f"{_SESSION}/resume",
         resume_run,
@@ -216,12 +210,12 @@ OPERATIONS = [
         events=_STREAM,
         headers=(_CURSOR,),
     ),
-    Operation("POST", f"{_SESSION}/cancel", cancel_run, {200: types.Cancelled}),
-    Operation(
+    ApiRoute("POST", f"{_SESSION}/cancel", cancel_run, {200: types.Cancelled}),
+    ApiRoute(
         "POST", f"{_SESSION}/fork", fork_session, {201: types.SessionDetail}, body=types.ForkRequest
     ),
 ]
 
 
-def routes(hub: Hub) -> list[BaseRoute]:
-    return as_routes(OPERATIONS, hub)
+def api_routes(service: RunService) -> list[Route]:
+    return as_routes(ROUTES, service)

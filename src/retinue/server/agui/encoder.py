@@ -12,7 +12,7 @@ from retinue.kernel import Message, Pending, ToolCall, as_text, digest, events
 Told = Iterator[ui.BaseEvent]
 
 
-class Telling:
+class AgUiEncoder:
     """Give it each event of one run, in order. What is said within a delegation stays private.
 
     `known` are the messages that the client sent, and so holds.
