@@ -152,7 +152,7 @@ def test_an_oversized_body_is_refused_however_it_is_sent():
         (agent, {"token": "t", "authenticate": print}, "both"),
         (agent, {"allow_origins": ["*"]}, "no origin"),
         (agent, {"allow_hosts": ["https://a.example"]}, "no host"),
-        (agent, {"max_runs": 0}, "from 1 up"),
+        (agent, {"max_runs": 0}, "max_runs is 0"),
     ],
 )
 def test_an_app_that_cannot_work_is_refused(agents, options, reason):

@@ -1,15 +1,10 @@
 """Agents over HTTP: a JSON API, A2A, AG-UI and the Studio, as one ASGI app."""
 
-from retinue.kernel import UsageError
+from retinue._util.extras import needs_extra
 
-try:
+with needs_extra("server", "Serving agents"):
     import starlette  # noqa: F401
     import uvicorn  # noqa: F401
-except ImportError as error:
-    raise UsageError(
-        "Serving agents needs Starlette and uvicorn. "
-        "In Retinue's checkout, run: pip install '.[server]'"
-    ) from error
 
 from retinue.server.app import App, create_app
 

@@ -18,6 +18,8 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from retinue._util.checks import check_count
+from retinue._util.extras import needs_extra
 from retinue.agents.remote.address import CARD_PATH
 from retinue.kernel import (
     BaseAgent,
@@ -81,8 +83,7 @@ def create_app(
         raise UsageError("There is both a token and authenticate. Check the token in authenticate.")
     if not (authenticate is None or callable(authenticate)):
         raise UsageError("authenticate is a function from a request to a user's id, or to None.")
-    if type(max_runs) is not int or max_runs < 1:
-        raise UsageError(f"max_runs is {max_runs!r}. Give a whole number from 1 up.")
+    check_count("max_runs", max_runs)
     token = (os.environ.get("RETINUE_TOKEN") or None) if token is None else token
     check = authenticate or (None if token is None else bearer(token))
 
@@ -182,10 +183,8 @@ async def _call_protocol(name: str, view: str, service: RunService, request: Req
     if not hasattr(sys.modules.get(module), view):
         # The A2A SDK warns of its own default on import, which fails a request under `-W error`.
         warnings.filterwarnings("ignore", ".* A2A tracing")
-        try:
+        with needs_extra("server", f"Serving /{name}"):
             await asyncio.to_thread(import_module, module)
-        except ImportError as error:
-            raise UsageError("In Retinue's checkout, run: pip install '.[server]'") from error
     response: Response = await getattr(sys.modules[module], view)(service, request)
     return response
 
@@ -206,10 +205,8 @@ def _dispatchers(
                 f"{root!r:.80} is neither an agent nor a runner, so it cannot be served."
             )
         name, store = root.agent.name, getattr(root, "session_service", service).store
-        if (store.location, getattr(root, "app_name", app_name)) != (
-            service.store.location,
-            app_name,
-        ):
+        same_store = store.location == service.store.location
+        if not same_store or getattr(root, "app_name", app_name) != app_name:
             raise UsageError(
                 f"The runner of {name!r} has other sessions than the app. "
                 "Give all of them the same session_service and app_name."

@@ -31,7 +31,7 @@ logger = logging.getLogger("retinue.worker")
 
 
 class TicketAttempt:
-    """`first` says that there was none before it, and `lost` how many of those were to blame."""
+    """`first` says that no attempt came before, and `lost` how many lost their worker."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class TicketAttempt:
         self._deps = deps
         self._first = first
         self._lost = lost
-        self.reached = False  # Whether it got as far as holding the ticket.
+        self.reached = False  # Whether the attempt got as far as holding the ticket.
 
     async def serve(self, ticket_id: str) -> None:
         """See the ticket to its end. Whatever this raises, another attempt is due."""
@@ -90,9 +90,9 @@ class TicketAttempt:
                 begun = True
                 logger.info("%s: %s", name, await self._follow(job, lease))
         except RetinueError as error:
-            passing = isinstance(error, StoreError) and not isinstance(error, DispatchError)
-            passing |= isinstance(error, SessionBusy) and begun
-            if passing and self._lost + 1 < MAX_LOST:
+            transient = isinstance(error, StoreError) and not isinstance(error, DispatchError)
+            transient |= isinstance(error, SessionBusy) and begun
+            if transient and self._lost + 1 < MAX_LOST:
                 raise
             if isinstance(error, RunCancelled):
                 logger.info("%s: cancelled", name)

@@ -44,7 +44,7 @@ class WorkflowState:
 
 
 class TemporalConnection:
-    """One task queue. It connects at first use, and then serves any loop."""
+    """A client for one task queue, which connects at first use and then serves any loop."""
 
     def __init__(self, temporal: str | Client, task_queue: str) -> None:
         if not (isinstance(task_queue, str) and re.fullmatch(r"[\w.:-]{1,200}", task_queue)):
@@ -153,7 +153,7 @@ class TemporalConnection:
                 f"A TLS file for Temporal cannot be read: {error.strerror}. "
                 "Check the TEMPORAL_TLS_*_PATH variables."
             ) from None
-        except Exception:  # Its own message may quote a line of the file, with the key.
+        except Exception:  # The SDK's message may quote a line of the file, with the key.
             raise UsageError(
                 f"The settings for Temporal cannot be read. Check {SETTINGS}, and temporal.toml "
                 "if you have one: a certificate takes a path or data, not both."

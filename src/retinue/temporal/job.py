@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 
+from retinue._util.backoff import backoff
 from retinue.kernel import (
     AgentError,
     LimitExceeded,
@@ -35,7 +36,7 @@ logger = logging.getLogger("retinue")
 
 @dataclass(frozen=True)
 class Cluster:
-    """What a client has of the cluster. Its `runner` reads and cancels, and runs nothing."""
+    """What a client has of the cluster. `runner` reads and cancels, and runs nothing."""
 
     runner: Runner
     tickets: Tickets
@@ -54,7 +55,7 @@ class Cluster:
 
         Only a worker of that ticket's queue could drop it, and a mistyped queue has none.
         """
-        with suppress(StoreError, TimeoutError):  # Whoever waits behind it tries again.
+        with suppress(StoreError, TimeoutError):  # The next client in the queue tries again.
             async with asyncio.timeout(UNBLOCK_TIMEOUT):
                 workflow = await self.connection.workflow(session.uid)
                 if (
@@ -114,7 +115,7 @@ class RemoteJob:
                 raise failure.error()
 
     async def _watch(self, *, until_begun: bool) -> bool:
-        """Wait for the ticket to go, or just for its run to begin. Returns whether it is there."""
+        """Wait for the ticket to go, or just for its run to begin. True if the ticket is left."""
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
 
         def wake(_: bytes) -> None:
@@ -123,7 +124,7 @@ class RemoteJob:
 
         timeout = self._cluster.runner.session_service.wait
         began = answered = monotonic()
-        pause, check = 0.1, FIRST_CHECK
+        pauses, check = backoff(0.2, MAX_PAUSE), FIRST_CHECK
         async with self._cluster.tickets.listen(self._ticket, wake):
             while True:
                 changed.clear()
@@ -142,7 +143,7 @@ class RemoteJob:
                         check = waited + min(waited, MAX_CHECK)
                         check = min(check, timeout) if waited < timeout else check
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(pause := min(pause * 2, MAX_PAUSE)):
+                    async with asyncio.timeout(next(pauses)):
                         await changed.wait()
 
     async def _check(self, *, give_up: bool) -> None:
@@ -176,11 +177,11 @@ class RemoteJob:
     async def _is_lost(self) -> bool:
         """Whether the ticket, which is in no workflow, is left with nobody to serve it."""
         cluster, session = self._cluster, self._session
-        await asyncio.sleep(1)  # Another client may be just about to send it.
+        await asyncio.sleep(1)  # Another client may be about to send the ticket.
         if await cluster.connection.workflow(session.uid):
             return False
         now = await cluster.runner.session_service.store.header(session.app_name, session.id)
-        if now and now.status == "running":  # It may be this client that has the wrong namespace.
+        if now and now.status == "running":  # This client may have the wrong namespace.
             return False
         return await cluster.tickets.get(self._ticket.id) is not None
 
@@ -205,7 +206,9 @@ async def outcome(cluster: Cluster, session: Header, run_id: str) -> RunResult:
             if ticket.run_id == run_id:
                 try:
                     await RemoteJob(cluster, session, ticket)._watch(until_begun=False)
-                except DispatchError:  # Temporal lost it, but a resume may have finished the run.
+                except (
+                    DispatchError
+                ):  # Temporal lost the ticket, but a resume may have finished the run.
                     ran = ticket.status == BEGUN and await _read(cluster, session, run_id)
                     if not (ran and ran.status == "ok"):
                         raise
@@ -221,7 +224,7 @@ async def outcome(cluster: Cluster, session: Header, run_id: str) -> RunResult:
         if result.status != "running":
             raise _with_result(_error(result, [f.error() for f in failures if f.begun]), result)
         cluster.check_outside(session)
-        await asyncio.sleep(0.5)  # It has been resumed since, or it runs outside the workers.
+        await asyncio.sleep(0.5)  # The run was resumed since, or runs outside the workers.
 
 
 async def _read(cluster: Cluster, session: Header, run_id: str) -> RunResult:

@@ -127,7 +127,7 @@ class TemporalRunner:
         waiting = [
             each for each in await self._cluster.tickets.open(session) if each.status != BEGUN
         ]
-        for ticket in reversed(waiting):  # Or each withdrawal would let the next one begin.
+        for ticket in reversed(waiting):  # Oldest first, a withdrawal would start the next.
             await self._cluster.tickets.withdraw(ticket)
         ended = await self._cluster.runner.cancel(session_id, user_id=user_id)
         if waiting:
@@ -184,7 +184,7 @@ class TemporalRunner:
         try:
             await finish(partial(tickets.create, ticket, request))
             await connection.send(session.uid, ticket.id)
-        except BaseException:  # Temporal may have it all the same, and the caller is told no.
+        except BaseException:  # Temporal may have the ticket, though the caller gets an error.
             with suppress(RetinueError):
                 await finish(partial(tickets.withdraw, ticket))
             raise

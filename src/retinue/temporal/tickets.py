@@ -1,4 +1,4 @@
-"""What passes between a client and a worker. It lies in the store, so Temporal sees only its id.
+"""What passes between a client and a worker. The store holds it, and Temporal only its id.
 
 A ticket is a request, kept as a session of one row in an app of its own. The worker that serves
 it holds its lease, and deletes it at the end. If the request ended in an error, that is first left
@@ -36,7 +36,7 @@ from retinue.temporal.connection import DispatchError
 REQUESTS = "retinue:requests"
 ERRORS = "retinue:errors"
 KEPT = {REQUESTS: timedelta(days=30), ERRORS: timedelta(days=1)}
-BEGUN = "ok"  # The status of a ticket whose run has begun. It is one that `prune` may erase.
+BEGUN = "ok"  # The status of a ticket whose run has begun: a status that `prune` may erase.
 MAX_WAITING = 1000
 
 _KINDS: dict[str, type[RetinueError]] = {
@@ -165,7 +165,7 @@ class Tickets:
                         f"A worker was told to stop run {ticket.run_id!r}, and has not after "
                         f"{self._service.wait:g} s. Its code is probably blocking the event loop."
                     ) from None
-            except SessionError:  # It has ended by itself.
+            except SessionError:  # The ticket was served meanwhile.
                 return
 
     async def failure(self, ticket_id: str) -> Failure | None:
@@ -190,5 +190,5 @@ class Tickets:
             await self._service.prune_sessions(older_than=age, app_name=app_name)
 
     async def _announce(self, ticket: Header) -> None:
-        with suppress(RetinueError):  # Whoever waits also looks for itself.
+        with suppress(RetinueError):  # A waiting client also polls.
             await self._store.announce(REQUESTS, ticket.id, b"{}")

@@ -76,7 +76,7 @@ class Worker:
             max_concurrent_activities=self._slots,
             graceful_shutdown_timeout=timedelta(seconds=self._drain),
             max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
-            # Or a dead worker's sessions wait ten seconds for each decision.
+            # By default a dead worker's sessions wait ten seconds for each decision.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         )
         running = asyncio.create_task(worker.run())
@@ -132,7 +132,7 @@ class Worker:
         finally:
             beating.cancel()
         activity.heartbeat(excused)
-        # Raised out here, so that it has no cause whose text Temporal would keep.
+        # Raised out here, so that the error has no cause whose text Temporal would keep.
         benign = ApplicationErrorCategory.BENIGN
         raise ApplicationError(reason, next_retry_delay=delay, category=benign)
 

@@ -25,7 +25,7 @@ RETRY = RetryPolicy(backoff_coefficient=1.5, maximum_interval=timedelta(seconds=
 
 @workflow.defn(name=WORKFLOW, sandboxed=False)
 class SessionWorkflow:
-    """It ends when no ticket waits, so a paused or idle session costs Temporal nothing."""
+    """Ends when no ticket waits, so a paused or idle session costs Temporal nothing."""
 
     @workflow.init
     def __init__(self, waiting: list[list[str]]) -> None:
@@ -56,6 +56,6 @@ async def _serve(ticket_id: str, task_queue: str) -> None:
             retry_policy=RETRY,
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
-    except ActivityError as error:  # Only an operator ends one so. The session's others go on.
+    except ActivityError as error:  # An operator ended the activity. The next tickets go on.
         if isinstance(error.cause, CancelledError):
             raise

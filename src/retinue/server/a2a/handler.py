@@ -19,15 +19,14 @@ from a2a.utils.task import apply_history_length, validate_history_length
 
 from retinue.kernel import RunExists, RunStarted, SessionBusy, SessionPaused, UsageError, digest
 from retinue.server.a2a import listing, parts
-from retinue.server.a2a.draft import ReplyStream
-from retinue.server.a2a.tasks import TaskView, read_runs, run_id_for, split_id
+from retinue.server.a2a.tasks import ReplyStream, TaskView, read_runs, run_id_for, split_id
 from retinue.server.errors import NotFound, Overloaded, ShuttingDown, describe, status_of
 from retinue.server.jobs import RunHandle
 from retinue.server.service import POLL, RunService
 from retinue.sessions.feed import Feed
 from retinue.sessions.service import new_id
 
-TURN_SECONDS = 60.0  # How long a message waits for the task before it in its context.
+QUEUE_SECONDS = 60.0  # How long a message waits for the task before it in its context.
 
 
 class TaskHandler(RequestHandler):
@@ -42,7 +41,7 @@ class TaskHandler(RequestHandler):
         self._stream: AsyncGenerator[Event] | None = None
 
     def raise_overload(self) -> None:
-        """JSON-RPC has no code for it, and only an HTTP status tells a client to try again."""
+        """JSON-RPC has no code for overload: only an HTTP status tells a client to try again."""
         if overload := self._overload:
             self._overload = None
             raise overload
@@ -142,13 +141,13 @@ class TaskHandler(RequestHandler):
             async for event in events:
                 past = 0 < event.seq <= feed.last
                 if isinstance(event, RunStarted) and not past:
-                    yield _news(run.working())
-                elif update := draft.hear(event, past=past):
+                    yield _status_update(run.working())
+                elif update := draft.update_for(event, past=past):
                     yield update
         run = await self._task(run.task_id)
         if update := draft.finish(run.reply):
             yield update
-        yield _news(run.task())
+        yield _status_update(run.task())
 
     async def _context(self, params: types.SendMessageRequest) -> str:
         """Check the request, and give the id of its session."""
@@ -169,7 +168,7 @@ class TaskHandler(RequestHandler):
     async def _send(self, params: types.SendMessageRequest, session_id: str) -> RunHandle:
         if params.message.task_id:
             return await self._answer(params.message)
-        deadline = monotonic() + TURN_SECONDS
+        deadline = monotonic() + QUEUE_SECONDS
         while True:
             try:
                 return await self._start(params.message, session_id)
@@ -254,7 +253,7 @@ class TaskHandler(RequestHandler):
             raise kind(message) from None
 
 
-def _news(task: types.Task) -> Event:
+def _status_update(task: types.Task) -> Event:
     return types.TaskStatusUpdateEvent(
         task_id=task.id, context_id=task.context_id, status=task.status
     )

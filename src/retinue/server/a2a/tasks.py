@@ -5,7 +5,16 @@ from __future__ import annotations
 import re
 from urllib.parse import quote, unquote
 
-from a2a.types import Artifact, Message, Part, Role, Task, TaskState, TaskStatus
+from a2a.types import (
+    Artifact,
+    Message,
+    Part,
+    Role,
+    Task,
+    TaskArtifactUpdateEvent,
+    TaskState,
+    TaskStatus,
+)
 from a2a.utils.constants import TERMINAL_TASK_STATES
 
 from retinue.kernel import (
@@ -18,6 +27,7 @@ from retinue.kernel import (
     RunStop,
     as_text,
     digest,
+    events,
     to_jsonable,
 )
 from retinue.server.a2a import parts
@@ -34,7 +44,7 @@ ENDS = {
 
 
 def task_id(session_id: str, run_id: str) -> str:
-    """It names both, so that any server can find the task with no index."""
+    """A task's id names its session and its run, so any server finds it with no index."""
     return f"{quote(session_id, safe='')}:{quote(run_id, safe='')}"
 
 
@@ -106,7 +116,7 @@ class TaskView:
             id=self.task_id,
             context_id=self.session_id,
             status=status,
-            artifacts=[artifact(self.reply)] if self.reply else [],
+            artifacts=[_artifact(self.reply)] if self.reply else [],
             history=self._history(),
         )
 
@@ -153,7 +163,7 @@ class TaskView:
         )
 
 
-def artifact(text: str) -> Artifact:
+def _artifact(text: str) -> Artifact:
     return Artifact(artifact_id=REPLY, name=REPLY, parts=[Part(text=text)])
 
 
@@ -179,3 +189,55 @@ async def read_runs(store: Store, header: Header) -> list[TaskView]:
             now = await store.header(header.app_name, header.id)
             last.status = "crashed" if now == header else "running"
     return runs
+
+
+class ReplyStream:
+    """Streams whoever speaks in the conversation into the one artifact.
+
+    Nobody knows which speech is the reply until the run ends, so each replaces the one before it.
+    Delegations and parallel branches are not shown.
+    """
+
+    def __init__(self, run: TaskView) -> None:
+        self._ids = run.task_id, run.session_id
+        self._hidden: set[str] = set()
+        self._heard = False  # Whether the speech under way was followed from its start.
+        self._key: str | None = None
+        self._shown: list[str] = []
+
+    def update_for(self, event: events.Event, *, past: bool) -> TaskArtifactUpdateEvent | None:
+        if isinstance(event, events.AgentStart) and (event.parallel or event.message is not None):
+            self._hidden.add(event.key)
+        if past or _under(event.key, self._hidden):
+            return None
+        if isinstance(event, events.AgentStart | events.ModelStart | events.ModelRetry):
+            self._heard, self._key = True, None
+        if not (isinstance(event, events.TextDelta) and event.text and self._heard):
+            return None
+        if not (append := event.key == self._key):
+            self._key, self._shown = event.key, []
+        self._shown.append(event.text)
+        return self._update(event.text, append=append, last=False)
+
+    def finish(self, reply: str) -> TaskArtifactUpdateEvent | None:
+        """The update that leaves a client with exactly `reply`, whatever it missed."""
+        shown = "".join(self._shown)
+        if shown and reply.startswith(shown):
+            return self._update(reply.removeprefix(shown), append=True, last=True)
+        return self._update(reply, append=False, last=True) if shown or reply else None
+
+    def _update(self, text: str, *, append: bool, last: bool) -> TaskArtifactUpdateEvent:
+        task, context = self._ids
+        return TaskArtifactUpdateEvent(
+            task_id=task,
+            context_id=context,
+            artifact=_artifact(text),
+            append=append,
+            last_chunk=last,
+        )
+
+
+def _under(key: str, places: set[str]) -> bool:
+    while key and key not in places:
+        key = key.rpartition(".")[0]
+    return bool(key)

@@ -1,4 +1,4 @@
-"""A run's events, retold as those of AG-UI."""
+"""A run's events, encoded as those of AG-UI."""
 
 from __future__ import annotations
 
@@ -9,52 +9,52 @@ from ag_ui import core as ui
 
 from retinue.kernel import Message, Pending, ToolCall, as_text, digest, events
 
-Told = Iterator[ui.BaseEvent]
+UiEvents = Iterator[ui.BaseEvent]
 
 
 class AgUiEncoder:
-    """Give it each event of one run, in order. What is said within a delegation stays private.
+    """Takes each event of one run, in order. What is said within a delegation stays private.
 
-    `known` are the messages that the client sent, and so holds.
+    `known` are the messages that the client sent, and so has already.
     """
 
     def __init__(self, run_id: str, known: Sequence[ui.Message]) -> None:
         self._run_id = run_id
         self._known = known
-        self._told: dict[str, ui.AssistantMessage | ui.ToolMessage] = {}
+        self._sent: dict[str, ui.AssistantMessage | ui.ToolMessage] = {}
         self._private: set[str] = set()
         self._steps: Counter[str] = Counter()
-        self._speaking: dict[str, tuple[ui.AssistantMessage, list[str]]] = {}  # by key
-        self._thinking: dict[str, str] = {}  # key: message id
+        self._speaking: dict[str, tuple[ui.AssistantMessage, list[str]]] = {}  # By key.
+        self._thinking: dict[str, str] = {}  # Message ids, by key.
         self._tries: Counter[str] = Counter()
         self._spoken: set[str] = set()  # The keys at or below which something was said.
-        self._calls: dict[str, tuple[tuple[str, ...], ToolCall]] = {}  # Those with no result yet.
+        self._calls: dict[str, tuple[tuple[str, ...], ToolCall]] = {}  # Calls with no result yet.
 
-    def tell(self, event: events.Event) -> Told:
+    def encode(self, event: events.Event) -> UiEvents:
         if isinstance(event, events.AgentStart) and event.message is not None:
             self._private.add(event.key)
         if isinstance(event, events.AgentStart | events.AgentEnd):
             yield from self._agent(event)
-        elif not self._private.isdisjoint(_places(event.key)):
+        elif not self._private.isdisjoint(_ancestry(event.key)):
             return
         elif isinstance(event, events.TextDelta) and event.text:
-            yield from self._speak(event, event.text)
+            yield from self._text_delta(event, event.text)
         elif isinstance(event, events.ReasoningDelta) and event.text:
-            yield from self._think(event)
+            yield from self._reasoning_delta(event)
         elif isinstance(event, events.ModelRetry):
-            yield from self._hush(event.key)
+            yield from self._end_messages(event.key)
         elif isinstance(event, events.ModelEnd):
-            yield from self._say(event, event.text)
+            yield from self._text_end(event, event.text)
         elif isinstance(event, events.ToolCalled):
             yield from self._call(event)
         elif isinstance(event, events.ToolExecuted) and event.call_id in self._calls:
             del self._calls[event.call_id]
             id, text = self._id("result", event.call_id), event.text
-            self._told[id] = ui.ToolMessage(id=id, tool_call_id=event.call_id, content=text)
+            self._sent[id] = ui.ToolMessage(id=id, tool_call_id=event.call_id, content=text)
             yield ui.ToolCallResultEvent(message_id=id, tool_call_id=event.call_id, content=text)
 
     def call_of(self, pending: Pending) -> str | None:
-        """The id of the shown tool call that `pending` is about. Each is given once."""
+        """The id of the shown tool call that `pending` is about. An id is given once."""
         about = pending.path, pending.tool, pending.arguments
         for id, (path, call) in self._calls.items():
             if (path, call.name, call.arguments) == about:
@@ -62,14 +62,14 @@ class AgUiEncoder:
                 return id
         return None
 
-    def close(self) -> Told:
+    def close(self) -> UiEvents:
         """End all that is open, as the protocol requires before a run finishes."""
-        yield from self._hush("")
+        yield from self._end_messages("")
         for name in +self._steps:
             yield ui.StepFinishedEvent(step_name=name)
         self._steps.clear()
 
-    def settle(self, said: Sequence[Message], *, snapshot: bool) -> Told:
+    def finish(self, said: Sequence[Message], *, snapshot: bool) -> UiEvents:
         """Leave the client with what the run `said` in the conversation, and no other text.
 
         A stream cannot take back a draft that was retried, or a router's aside. A snapshot can.
@@ -78,10 +78,10 @@ class AgUiEncoder:
         messages: dict[str, ui.Message] = {message.id: message for message in self._known}
         start = max((n for n, m in enumerate(self._known) if m.role == "user"), default=0)
         shown = {m.content for m in self._known[start:] if m.role == "assistant"}
-        for id, told in self._told.items():
-            if told.role == "tool" or told.tool_calls or told.content in texts:
-                messages[id] = told
-                shown.add(told.content if told.role == "assistant" else None)
+        for id, sent in self._sent.items():
+            if sent.role == "tool" or sent.tool_calls or sent.content in texts:
+                messages[id] = sent
+                shown.add(sent.content if sent.role == "assistant" else None)
             else:
                 snapshot = True
         for text, agent in texts.items():
@@ -94,45 +94,45 @@ class AgUiEncoder:
         if snapshot:
             yield ui.MessagesSnapshotEvent(messages=list(messages.values()))
 
-    def _agent(self, event: events.AgentStart | events.AgentEnd) -> Told:
+    def _agent(self, event: events.AgentStart | events.AgentEnd) -> UiEvents:
         # One agent may be active twice at once, and a step's name may not.
         if isinstance(event, events.AgentStart):
             self._steps[event.agent] += 1
             if self._steps[event.agent] == 1:
                 yield ui.StepStartedEvent(step_name=event.agent)
             return
-        yield from self._hush(event.key)
-        if event.key not in self._spoken and self._private.isdisjoint(_places(event.key)):
-            yield from self._say(event, event.text)
+        yield from self._end_messages(event.key)
+        if event.key not in self._spoken and self._private.isdisjoint(_ancestry(event.key)):
+            yield from self._text_end(event, event.text)
         if self._steps[event.agent]:
             self._steps[event.agent] -= 1
             if not self._steps[event.agent]:
                 yield ui.StepFinishedEvent(step_name=event.agent)
 
-    def _speak(self, event: events.Event, text: str) -> Told:
+    def _text_delta(self, event: events.Event, text: str) -> UiEvents:
         if event.key not in self._speaking:
-            yield from self._hush(event.key)
+            yield from self._end_messages(event.key)
             self._tries[event.key] += 1
             id = self._id(event.key, self._tries[event.key])
-            self._told[id] = message = ui.AssistantMessage(id=id, name=event.agent)
+            self._sent[id] = message = ui.AssistantMessage(id=id, name=event.agent)
             self._speaking[event.key] = message, []
-            self._spoken.update(_places(event.key))
+            self._spoken.update(_ancestry(event.key))
             yield ui.TextMessageStartEvent(message_id=id, role="assistant", name=event.agent)
         message, pieces = self._speaking[event.key]
         pieces.append(text)
         yield ui.TextMessageContentEvent(message_id=message.id, delta=text)
 
-    def _say(self, event: events.Event, text: str) -> Told:
-        """Finish a speech whose whole is `text`, of which the deltas may have given any part."""
+    def _text_end(self, event: events.Event, text: str) -> UiEvents:
+        """Finish a message whose whole is `text`, of which the deltas may have given any part."""
         shown = "".join(self._speaking[event.key][1]) if event.key in self._speaking else ""
         if not text.startswith(shown):
-            yield from self._hush(event.key)
+            yield from self._end_messages(event.key)
             shown = ""
         if rest := text.removeprefix(shown):
-            yield from self._speak(event, rest)
-        yield from self._hush(event.key)
+            yield from self._text_delta(event, rest)
+        yield from self._end_messages(event.key)
 
-    def _think(self, event: events.ReasoningDelta) -> Told:
+    def _reasoning_delta(self, event: events.ReasoningDelta) -> UiEvents:
         if event.key not in self._thinking:
             self._tries["reasoning"] += 1
             id = self._id("reasoning", event.key, self._tries["reasoning"])
@@ -142,22 +142,22 @@ class AgUiEncoder:
         id = self._thinking[event.key]
         yield ui.ReasoningMessageContentEvent(message_id=id, delta=event.text)
 
-    def _hush(self, place: str) -> Told:
-        """End the messages that are open at or below `place`."""
-        for key in [key for key in self._thinking if place in ("", *_places(key))]:
+    def _end_messages(self, root: str) -> UiEvents:
+        """End the messages that are open at or below `root`."""
+        for key in [key for key in self._thinking if root in ("", *_ancestry(key))]:
             id = self._thinking.pop(key)
             yield ui.ReasoningMessageEndEvent(message_id=id)
             yield ui.ReasoningEndEvent(message_id=id)
-        for key in [key for key in self._speaking if place in ("", *_places(key))]:
+        for key in [key for key in self._speaking if root in ("", *_ancestry(key))]:
             message, pieces = self._speaking.pop(key)
             message.content = "".join(pieces)
             yield ui.TextMessageEndEvent(message_id=message.id)
 
-    def _call(self, event: events.ToolCalled) -> Told:
+    def _call(self, event: events.ToolCalled) -> UiEvents:
         id, arguments = event.call_id, as_text(event.arguments)
         self._calls[id] = event.path, ToolCall(event.tool, event.arguments)
         parent = self._id(event.key, self._tries[event.key] or 1)
-        message = self._told.setdefault(parent, ui.AssistantMessage(id=parent))
+        message = self._sent.setdefault(parent, ui.AssistantMessage(id=parent))
         assert message.role == "assistant"
         function = ui.FunctionCall(name=event.tool, arguments=arguments)
         message.tool_calls = [*(message.tool_calls or ()), ui.ToolCall(id=id, function=function)]
@@ -171,8 +171,8 @@ class AgUiEncoder:
         return digest([self._run_id, *about], 12)
 
 
-def _places(key: str) -> Iterator[str]:
-    """`key`, and each place above it."""
+def _ancestry(key: str) -> Iterator[str]:
+    """`key`, and each key above it."""
     while key:
         yield key
         key = key.rpartition(".")[0]

@@ -1,4 +1,4 @@
-"""One request: begin or resume a run, and tell it until it stops."""
+"""One request: begin or resume a run, and stream it until it stops."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ from retinue.kernel import (
     visible,
 )
 from retinue.runner import RunResult
-from retinue.server.agui import interrupts
 from retinue.server.agui.encoder import AgUiEncoder
+from retinue.server.agui.interrupts import as_decisions, as_interrupt
 from retinue.server.errors import BadRequest, NotFound, describe, status_of
 from retinue.server.guard import read_body, user_of
 from retinue.server.jobs import RunHandle
@@ -55,6 +55,8 @@ async def respond(service: RunService, request: Request) -> Response:
 
 
 class Exchange:
+    """One AG-UI request, and the stream that answers it."""
+
     def __init__(self, service: RunService, user: str, agent: str, asked: ui.RunAgentInput) -> None:
         self._service = service
         self._user = user
@@ -78,32 +80,32 @@ class Exchange:
             yield started
             encoder = AgUiEncoder(handle.run_id, self._asked.messages)
             try:
-                async with aclosing(self._news(feed, handle, encoder)) as news:
-                    async for told in news:
-                        yield b"".join(map(_frame, told))
+                async with aclosing(self._batches(feed, handle, encoder)) as batches:
+                    async for batch in batches:
+                        yield b"".join(map(_frame, batch))
                 yield b"".join(map(_frame, self._end(encoder, await handle.result())))
             except Exception as error:
                 yield _frame(_error(error))
 
-    async def _news(
+    async def _batches(
         self, feed: Feed, handle: RunHandle, encoder: AgUiEncoder
     ) -> AsyncGenerator[list[ui.BaseEvent]]:
-        """`encoder` hears the whole run, and the client what follows the pause that it answers."""
+        """`encoder` gets the whole run, and the client what follows the pause that it answers."""
         answered = {entry.interrupt_id for entry in self._asked.resume or () if self._repeats}
         new, asked = not self._resumes, False
         async with aclosing(feed.events(run_id=handle.run_id, until=handle.result())) as events:
             async for event in events:
                 asked = asked or (isinstance(event, Waiting) and event.pending.id in answered)
                 new = new or (isinstance(event, RunStarted) and (asked or event.seq > feed.last))
-                if (told := list(encoder.tell(event))) and new:
-                    yield told
+                if (batch := list(encoder.encode(event))) and new:
+                    yield batch
 
     async def _begin(self) -> RunHandle:
         service, asked, journal = self._service, self._asked, await self._journal()
         last = asked.messages[-1] if asked.messages else None
         text, media = _content(last) if isinstance(last, ui.UserMessage) else (None, [])
         if asked.resume and (turn := journal.turn):
-            decisions = interrupts.decisions(asked.resume, turn)
+            decisions = as_decisions(asked.resume, turn)
             if text in (None, turn.start.message):
                 self._resumes, self._repeats = True, not decisions
                 if decisions:
@@ -150,13 +152,13 @@ class Exchange:
             return
         start = max(n for n, m in enumerate(result.messages) if m.role == "user" and not m.agent)
         snapshot = self._repeats or result.status == "paused"
-        yield from encoder.settle(result.messages[start:], snapshot=snapshot)
+        yield from encoder.finish(result.messages[start:], snapshot=snapshot)
         yield ui.StateSnapshotEvent(snapshot=_own(result.state))
         end = ui.RunFinishedEvent(thread_id=self._thread, run_id=self._asked.run_id)
         if result.status == "ok":
             end.outcome, end.result = ui.RunFinishedSuccessOutcome(), to_jsonable(result.output)
         elif result.status == "paused":
-            waiting = [interrupts.interrupt(p, encoder.call_of(p)) for p in result.pending]
+            waiting = [as_interrupt(p, encoder.call_of(p)) for p in result.pending]
             end.outcome = ui.RunFinishedInterruptOutcome(interrupts=waiting)
         else:
             end.outcome = ui.RunFinishedCancelledOutcome()

@@ -24,7 +24,7 @@ FLAGS = {"approval": "approved", "in_doubt": "retry"}
 REASONS = {"approval": "confirmation", "question": "input_required", "in_doubt": "retinue:in_doubt"}
 
 
-def interrupt(pending: Pending, call_id: str | None) -> Interrupt:
+def as_interrupt(pending: Pending, call_id: str | None) -> Interrupt:
     """`call_id` names the tool call that it is about, if the client was shown one."""
     schema: dict[str, Any] | None = None
     if flag := FLAGS.get(pending.kind):
@@ -40,7 +40,7 @@ def interrupt(pending: Pending, call_id: str | None) -> Interrupt:
     )
 
 
-def decisions(entries: Sequence[ResumeEntry], turn: RunLog) -> dict[str, Decision]:
+def as_decisions(entries: Sequence[ResumeEntry], turn: RunLog) -> dict[str, Decision]:
     """The decisions among `entries` that are new. They cover all that is pending, or nothing.
 
     A client must answer each interrupt that it knows of before it may go on, and its first try may
