@@ -28,6 +28,38 @@ def test_a_persona_may_be_null_or_carry_remarks():
     assert answers({"cook": remarks}, "?") == ['{"price": 3}']
 
 
+def test_data_whose_keys_resemble_a_replys_fields_is_data():
+    crew = {"cook": {"default": {"states": ["raw"], "texts": 2}}}
+    assert answers(crew, "?") == ['{"states": ["raw"], "texts": 2}']
+
+
+def test_yaml_aliases_and_merges_are_expanded(write):
+    text = "waiter: &base {default: &yes Gladly}\ncook:\n  <<: *base\n  facts: {soup: [*yes, *yes]}"
+    assert answers(write("c.yaml", text), "soup", "?") == ['["Gladly", "Gladly"]', "Gladly"]
+
+
+def repeated(first, repeat, levels):
+    lines = [
+        f"l{n}: &l{n} " + repeat.format(",".join([f"*l{n - 1}"] * 10)) for n in range(1, levels)
+    ]
+    return "cook:\n  default:\n    " + "\n    ".join([f"l0: &l0 {first}", *lines])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        repeated("[]", "[{}]", 12),
+        repeated("{a: 1}", "{{<<: [{}]}}", 12),
+        repeated("x" * 20_000, "[{}]", 5),
+        "cook: &all {default: [*all]}",
+    ],
+    ids=["lists", "merges", "text", "itself"],
+)
+def test_yaml_aliases_count_once_expanded(text, write):
+    with pytest.raises(UsageError, match="more than 1,000,000 parts"):
+        answers(write("c.yaml", text))
+
+
 def test_a_function_may_have_a_counterparty_called_user():
     report = run_multiagent(lambda: delegate("user", "Sure?"), {"user": {"default": "Yes"}})
     assert (report.final_output, report.reached) == ("Yes", ["user"])
@@ -50,10 +82,10 @@ def test_yaml_keeps_words_and_times_as_typed(write):
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
-        ("c.json", '{"cook":\n  {"facts" {}}}', "line 2, column 12"),
-        ("c.yaml", "cook:\n  facts: [a\nb: c", "not valid YAML at line 3, column 2"),
-        ("c.yaml", "cook: !!python/name:len", "not valid YAML at line 1"),
-        ("c.json", "", "line 1, column 1"),
+        ("c.json", '{"cook":\n  {"facts" {}}}', "line 2 column 12"),
+        ("c.yaml", "cook:\n  facts: [a\nb: c", "line 3, column 2"),
+        ("c.yaml", "cook: !!python/name:len", "not valid YAML"),
+        ("c.json", "", "line 1 column 1"),
         ("c.yaml", "", "A crew maps names to personas"),
         ("c.json", b'{"caf\xe9": {}}', "Save it as UTF-8"),
         ("c.json", '{"cook": {}, "cook": {}}', "'cook' is given twice"),
@@ -64,7 +96,8 @@ def test_yaml_keeps_words_and_times_as_typed(write):
         ("c.json", {"cook": {"fact": {}}}, "'cook' has no field 'fact'. Did you mean 'facts'?"),
         ("c.json", {"cook": {"facts": ["a"]}}, "facts must map keywords"),
         ("c.json", {"cook": {"script": "soup"}}, "script must be a list"),
-        ("c.json", {"cook": {"default": {"tranfer": "x"}}}, "Did you mean 'transfer'?"),
+        ("c.yaml", "cook: {default: !!int many}", "not valid YAML"),
+        ("c.json", {"cook": {"default": {"text": "", "tranfer": "x"}}}, "Did you mean 'transfer'?"),
         ("c.json", {"cook": {"default": {"escalate": "yes"}}}, "Expected `bool`"),
     ],
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 import msgspec
@@ -76,7 +75,7 @@ def _line(value: Any) -> Line:
     if not isinstance(value, dict | list):
         return Line("" if value is None else str(value))
     fields = Line.__struct_fields__
-    if isinstance(value, list) or not any(get_close_matches(k, fields, cutoff=0.85) for k in value):
+    if isinstance(value, list) or value.keys().isdisjoint(fields):
         return Line(as_text(value))
     if wrong := [key for key in value if key not in fields]:
         raise UsageError(
