@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import os
 from typing import Any
 
+from msgspec import UNSET
+
+from retinue.analysis.changes import changes
 from retinue.kernel import RetinueError
 from retinue.testing.recording import CALL_MODEL, Question, Recording
 
 MOST = 6  # Differences shown.
 WIDTH = 100
-_FIXES = {
-    "model": "give the agent a persona or a scripted model",
-    "tool": "let tools run with --live-tools (live_tools=True)",
-    "agent": "give the agent a persona",
+_SUBJECTS = {
+    "model": ("the model call of", "give the agent a persona or a scripted model"),
+    "tool": ("the tool", "let tools run with --live-tools (live_tools=True)"),
+    "agent": ("the remote agent", "give the agent a persona"),
 }
 
 
@@ -23,66 +26,54 @@ class ReplayMiss(RetinueError, LookupError):
 
 
 def missed(question: Question, recording: Recording) -> ReplayMiss:
+    subject, other_fix = _SUBJECTS[question.kind]
+    subject, other_fix = f"{subject} {question.name!r}", f", or {other_fix}"
+    if question.name == CALL_MODEL:
+        subject, other_fix = "a model call", ""
+    fact = f"No answer is recorded for {subject}. Record one with --record (record=){other_fix}."
+    return ReplayMiss(f"{fact}\n{what_changed(question, recording)}")
+
+
+def what_changed(question: Question, recording: Recording) -> str:
     kind, name, content = question
-    what = {"model": f"the model call of {name!r}", "agent": f"the remote agent {name!r}"}
-    subject = "a model call" if name == CALL_MODEL else what.get(kind, f"the tool {name!r}")
-    other = "" if name == CALL_MODEL else f", or {_FIXES[kind]}"
-    lines = [f"No answer is recorded for {subject}. Record one with --record (record=){other}."]
+    if count := len(recording.answers.get(question.key, ())):
+        return f"It was recorded {count} time(s), and is now made once more: {_cut(content)}"
     peers = [q for q in recording.questions.values() if q.kind == kind]
     peers = [q for q in peers if q.name == name] or (peers if kind != "agent" else [])
-    if question.key in recording.answers:
-        count = len(recording.answers[question.key])
-        lines.append(f"It was recorded {count} time(s), and is now made once more: {_cut(content)}")
-    elif peers:
-        changes = min((_changes(peer, question) for peer in peers), key=_size)
-        lines.append("It differs from the nearest recorded one:")
-        for place, old, new in changes[:MOST]:
-            start = max(0, _alike(old, new) - WIDTH // 3)
-            lines += [f"  {place}", f"    - {_part(old, start)}", f"    + {_part(new, start)}"]
-        if changes[MOST:]:
-            lines.append(f"  and in {len(changes) - MOST} more places")
-    else:
+    if not peers:
         asked = content["messages"][-1].get("text", "") if kind == "model" else content
-        lines.append(f"It was asked: {_cut(asked)}")
-    return ReplayMiss("\n".join(lines))
+        return f"It was asked: {_cut(asked)}"
+    found = min((_differences(peer, question) for peer in peers), key=_size)
+    lines = ["It differs from the nearest recorded one:"]
+    for path, old, new in found[:MOST]:
+        start = max(0, _alike(old, new) - WIDTH // 3)
+        lines += [f"  {path}", f"    - {_excerpt(old, start)}", f"    + {_excerpt(new, start)}"]
+    if found[MOST:]:
+        lines.append(f"  and in {len(found) - MOST} more places")
+    return "\n".join(lines)
 
 
-def _changes(recorded: Question, asked: Question) -> list[tuple[str, str, str]]:
-    old, new = (dict(_leaves(q.content, "")) | {"(name)": q.name} for q in (recorded, asked))
+def _differences(recorded: Question, asked: Question) -> list[tuple[str, str, str]]:
+    def text(value: Any) -> str:
+        return "(absent)" if value is UNSET else repr(value)
 
-    def at(side: dict[str, Any], place: str) -> str:
-        return repr(side[place]) if place in side else "(absent)"
-
-    places = [place for place in new | old if old.get(place, ...) != new.get(place, ...)]
-    return [(place or "message", at(old, place), at(new, place)) for place in places]
+    renamed = changes(recorded.name, asked.name, ("(name)",))
+    found = [*changes(recorded.content, asked.content), *renamed]
+    return [(change.path or "message", text(change.a), text(change.b)) for change in found]
 
 
-def _size(changes: list[tuple[str, str, str]]) -> tuple[int, int]:
-    return len(changes), -sum(_alike(old, new) for _, old, new in changes)
+def _size(found: list[tuple[str, str, str]]) -> tuple[int, int]:
+    return len(found), -sum(_alike(old, new) for _, old, new in found)
 
 
 def _alike(old: str, new: str) -> int:
     """How many characters the two start with in common."""
-    pairs = enumerate(zip(old, new, strict=False))
-    return next((n for n, (a, b) in pairs if a != b), min(len(old), len(new)))
+    return len(os.path.commonprefix([old, new]))  # noqa: RUF071
 
 
-def _leaves(value: Any, place: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) and value:
-        for key, item in value.items():
-            name = key if key.isidentifier() else repr(key)
-            yield from _leaves(item, f"{place}.{name}" if place else name)
-    elif isinstance(value, list) and value:
-        for number, item in enumerate(value):
-            yield from _leaves(item, f"{place}[{number}]")
-    else:
-        yield place, value
-
-
-def _part(text: str, start: int) -> str:
-    return "…" * bool(start) + text[start : start + WIDTH] + "…" * (len(text) > start + WIDTH)
+def _excerpt(text: str, start: int, width: int = WIDTH) -> str:
+    return "…" * bool(start) + text[start : start + width] + "…" * (len(text) > start + width)
 
 
 def _cut(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text[: 3 * WIDTH] + "…" * (len(text) > 3 * WIDTH)
+    return _excerpt(json.dumps(value, ensure_ascii=False), 0, 3 * WIDTH)

@@ -6,10 +6,13 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
+from retinue._util.files import write_atomically
+from retinue._util.portal import Portal
 from retinue.kernel import (
     BaseAgent,
     BaseFilter,
@@ -37,7 +40,6 @@ from retinue.testing.recording import Opening, Recording, load_recording
 from retinue.testing.replay import Replay
 from retinue.testing.report import SystemReport
 from retinue.testing.watch import Watch
-from retinue.tools.workspace.root import Root
 
 Orchestrator = BaseAgent | Callable[..., Any]
 Counterparties = Mapping[str, Any] | File | None
@@ -100,12 +102,8 @@ def _save(trial: Trial, path: Path, *, failed: bool) -> list[str]:
         same = isinstance(replayed, str | os.PathLike) and path.samefile(replayed)
         if same and not trial.replay.went_live:
             return []
-    data, real = trial.export().encode(), path.resolve()
     with _recording_to(path):
-        if path.exists() and not path.is_file():  # A device or a pipe.
-            path.write_bytes(data)
-        else:
-            Root(real.parent).replace(real, data)  # Whole, or else the old one stays.
+        write_atomically(path, trial.export().encode())
     return []
 
 
@@ -246,29 +244,18 @@ class Trial:
 
     def run_sync(self) -> SystemReport:
         """`run` on a loop of its own, so that code which blocks that loop still times out."""
-        loop = asyncio.new_event_loop()
-        task, timeout = loop.create_task(self.run()), self.test.timeout
-
-        def serve() -> None:
-            while not task.done():
-                with suppress(BaseException):  # asyncio lets a SystemExit escape from any task.
-                    loop.run_until_complete(task)
-            loop.run_until_complete(loop.shutdown_asyncgens())  # This closes the connection pool.
-            loop.close()
-
-        thread = threading.Thread(target=serve, daemon=True)
-        thread.start()
+        portal, context = Portal("retinue-test", closing=_cancel_tasks), copy_context()
+        outcome = portal.start(lambda: asyncio.create_task(self.run(), context=context))
+        timeout = self.test.timeout
         try:
-            thread.join(timeout and min(timeout + PATIENCE, threading.TIMEOUT_MAX))
-        except BaseException:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(task.cancel)
-            thread.join(PATIENCE)
-            raise
-        if task.done():
-            return task.result()
-        self.failure = TimeoutError(f"after {timeout:g} s its code still blocked the event loop")
-        return verdict.judge(self)
+            return outcome.result(timeout and min(timeout + PATIENCE, threading.TIMEOUT_MAX))
+        except TimeoutError:
+            self.failure = TimeoutError(
+                f"after {timeout:g} s its code still blocked the event loop"
+            )
+            return verdict.judge(self)
+        finally:
+            portal.close()
 
     def export(self) -> str:
         """The run so far as a recording."""
@@ -296,6 +283,13 @@ class Trial:
     def _decide(self, pending: Pending) -> Decision | None:
         decide = self.test.options.get("decide")
         return (decide and decide(pending)) or self.replay.decision(pending)
+
+
+async def _cancel_tasks() -> None:
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Paused(RetinueError):
