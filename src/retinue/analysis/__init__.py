@@ -1,8 +1,7 @@
 """Look at a system, or at its runs, with no model call."""
 
-from retinue.analysis.checks import check
+from retinue.analysis.checks import Finding, check
 from retinue.analysis.diagram import Diagram
-from retinue.analysis.finding import Finding
 from retinue.analysis.runs import Difference, Step, diff
 
 __all__ = ["Diagram", "Difference", "Finding", "Step", "check", "diff"]

@@ -2,16 +2,41 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from difflib import get_close_matches
+from itertools import combinations
+from typing import Literal
 
 from retinue.agents import CycleAgent, LlmAgent, RemoteA2aAgent, TransferAgent
 from retinue.agents.graph.shape import START
-from retinue.analysis.finding import Finding
-from retinue.analysis.keys import read_keys, shared_keys
+from retinue.analysis.keys import (
+    ANY,
+    always_writes,
+    branches,
+    output_keys,
+    template_keys,
+    written,
+    written_before,
+)
 from retinue.analysis.outline import DELEGATIONS, Part, outline, reach
-from retinue.kernel import BaseAgent, UsageError, agents_in, check_rules
+from retinue.kernel import BaseAgent, UsageError, Value, agents_in, check_rules
 from retinue.tools.control import exit_loop
+
+
+class Finding(Value, frozen=True):
+    """One likely mistake. `path` names the agents from the root to the one at fault."""
+
+    severity: Literal["error", "warning"]
+    rule: str
+    path: tuple[str, ...]
+    message: str
+    fix: str
+
+    def __str__(self) -> str:
+        place = " > ".join(self.path)
+        return f"{self.severity}: {place}: {self.message} [{self.rule}]\n  fix: {self.fix}"
 
 
 def check(
@@ -24,8 +49,8 @@ def check(
     """
     parts = outline(agent)
     findings = [
-        *read_keys(parts, {state} if isinstance(state, str) else set(state)),
-        *shared_keys(parts),
+        *_missing_keys(parts, {state} if isinstance(state, str) else set(state)),
+        *_parallel_writes(parts),
         *_endless_cycles(parts),
         *_tool_clashes(parts),
         *_unusable_tools(parts),
@@ -43,9 +68,97 @@ def unlisted(agent: BaseAgent) -> list[str]:
     return list(dict.fromkeys(toolset.name for toolset in toolsets if toolset.tool_names is None))
 
 
+def _missing_keys(parts: list[Part], given: Collection[str]) -> Iterator[Finding]:
+    """Template fields that will find nothing. The caller writes the keys in `given`."""
+    before, anywhere = written_before(parts), written(parts)
+    for part in parts:
+        fields = template_keys(part)
+        there = before[part].union(given)
+        for key, optional in fields.items():
+            if key in there or key == part.agent.output_key:  # An agent may read its last answer.
+                continue
+            if key not in anywhere:
+                yield from _unwritten_key(part, key, optional, there - set(fields), anywhere)
+            elif not optional and ANY not in there:
+                yield from _early_read(part, key, parts)
+
+
+def _parallel_writes(parts: list[Part]) -> Iterator[Finding]:
+    """Keys that are the `output_key` of two branches, with no reducer."""
+    for part in parts:
+        groups = branches(part)
+        above = [other for other in parts if part in other.below] if groups else []
+        # An enclosing reducer applies too, and code may pass one to `ctx.parallel`.
+        if any(other.code.mentions("reducers") for other in above):
+            continue
+        reduced = {key for other in above for key in getattr(other.agent, "reducers", None) or ()}
+        reported: set[str] = set()
+        for group in groups:
+            outputs = [(name, branch, output_keys(branch.below)) for name, branch in group]
+            for (one, first, ours), (other, second, theirs) in combinations(outputs, 2):
+                for key in sorted((ours & theirs) - reduced - reported):
+                    reported.add(key)
+                    sure = always_writes(first, key) and always_writes(second, key)
+                    yield Finding(
+                        "error" if sure else "warning",
+                        "parallel-write",
+                        part.path,
+                        f"The branches {one!r} and {other!r} {'' if sure else 'may '}both write "
+                        f"{key!r}, and only the later one's value is kept.",
+                        f"Give each its own output_key, or add reducers={{{key!r}: ...}}.",
+                    )
+
+
+def _unwritten_key(
+    part: Part, key: str, optional: bool, there: set[str], anywhere: set[str]
+) -> Iterator[Finding]:
+    declare = f"If the caller gives it, check with --state {key}."
+    fact = f"The instruction reads {{{key}{'?' * optional}}}, which no agent is seen to write."
+    # An agent may read {notes} and write `note`, or read both, with no slip.
+    others = sorted(anywhere - {part.agent.output_key, *template_keys(part)})
+    if meant := next((real for real in [*sorted(there), *others] if _is_slip(key, real)), None):
+        sure, fix = not optional and ANY not in there, f"Did you mean {{{meant}}}? {declare}"
+        yield Finding("error" if sure else "warning", "misspelt-key", part.path, fact, fix)
+    elif not optional:
+        near = get_close_matches(key, sorted(anywhere | there), n=1)
+        fix = f"Did you mean {{{near[0]}}}? " if near else ""
+        fix += f"Make it an earlier agent's output_key, or write {{{key}?}}. {declare}"
+        yield Finding("warning", "unwritten-key", part.path, fact, fix)
+
+
+def _early_read(part: Part, key: str, parts: list[Part]) -> Iterator[Finding]:
+    # Code that spells the key may only read it, so it is not named as the writer.
+    if writer := next((other for other in parts if other.agent.output_key == key), None):
+        yield Finding(
+            "warning",
+            "early-read",
+            part.path,
+            f"The instruction reads {{{key}}} before {writer.name!r} has written it, so on the "
+            "first turn it is empty.",
+            f"Run {writer.name!r} before {part.name!r}, not after or beside it. If an earlier "
+            f"turn or the caller gives it, write {{{key}?}}.",
+        )
+
+
+def _is_slip(typed: str, real: str) -> bool:
+    """Whether the two differ only in case and separators, or by one slip of the finger."""
+    one, other = (re.sub(r"[_-]", "", key).casefold() for key in (typed, real))
+    if one == other:
+        return True
+    if min(len(one), len(other)) < 3 or max(len(one), len(other)) < 4:
+        return False
+    while one and other and one[0] == other[0]:
+        one, other = one[1:], other[1:]
+    while one and other and one[-1] == other[-1]:
+        one, other = one[:-1], other[:-1]
+    if any(map(str.isdigit, one + other)):  # `draft2` beside `draft1` is a series.
+        return False
+    return max(len(one), len(other)) == 1 or (len(one) == 2 and one == other[::-1])
+
+
 def _endless_cycles(parts: list[Part]) -> Iterator[Finding]:
     def heard(part: Part) -> Iterator[Part]:
-        """Those of its children whose escalation goes on upwards."""
+        """The children of `part` whose escalation goes on upwards."""
         for how, child, _ in part.links:
             if how not in DELEGATIONS and not child.agent.catches_escalation:
                 yield child
@@ -75,7 +188,7 @@ def _endless_cycles(parts: list[Part]) -> Iterator[Finding]:
 
 
 def _tool_clashes(parts: list[Part]) -> Iterator[Finding]:
-    # Under another LlmAgent, one may transfer to its parent and its peers.
+    # Under another LlmAgent, an LlmAgent may transfer to its parent and its peers.
     transferring = {part for part in parts if part.agent.sub_agents}
     for parent in parts:
         for how, child, _ in parent.links if isinstance(parent.agent, LlmAgent) else ():
@@ -135,7 +248,7 @@ def _never_handed_to(parts: list[Part]) -> Iterator[Finding]:
 def _left_out(parts: list[Part], defined: tuple[BaseAgent, ...]) -> Iterator[Finding]:
     used = {id(part.agent.identity) for part in parts}
     outside = [outline(agent) for agent in defined if id(agent.identity) not in used]
-    # One that runs others, or that another runs, belongs to a second system.
+    # An agent that runs others, or that another runs, belongs to a second system.
     used.update(id(part.agent.identity) for other in outside if other[1:] for part in other)
     for part, *_ in outside:
         if id(part.agent.identity) not in used:

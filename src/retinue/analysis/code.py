@@ -1,6 +1,6 @@
 """What can be told about a user's code without running it.
 
-It reads bytecode, which a lambda or a notebook's function has even when there is no source.
+The reader goes by bytecode, which a lambda or a notebook's function has even with no source.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from typing import Any
 from retinue.kernel import BaseAgent
 
 STANDARD = os.path.join(os.path.dirname(os.__file__), "")
-MAX_OBJECTS = 2000  # Followed from the code of one agent.
+MAX_OBJECTS = 2000  # The most objects that are followed from one agent's code.
 
 
 @dataclass
@@ -28,9 +28,9 @@ class Code:
     """What some code mentions, together with the user's functions and values that it refers to."""
 
     texts: set[str] = field(default_factory=set)
-    names: set[str] = field(default_factory=set)  # Of variables and attributes.
+    names: set[str] = field(default_factory=set)  # Variables and attributes.
     agents: list[BaseAgent] = field(default_factory=list)
-    computes_keys: bool = False  # Whether it may store under a key that it does not spell.
+    computes_keys: bool = False  # Whether the code may store under a key that it does not spell.
 
     def mentions(self, *words: str) -> bool:
         return not (self.names.isdisjoint(words) and self.texts.isdisjoint(words))
@@ -95,7 +95,7 @@ def _read_function(fn: FunctionType, code: Code) -> Iterator[object]:
         yield from block.co_consts
     yield from (fn.__defaults__, fn.__kwdefaults__)
     for cell in fn.__closure__ or ():
-        with suppress(ValueError):  # Its variable has no value yet.
+        with suppress(ValueError):  # The cell's variable has no value yet.
             yield cell.cell_contents
     for name in names:
         value = fn.__globals__.get(name)

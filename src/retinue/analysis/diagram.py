@@ -11,7 +11,7 @@ from retinue.analysis.messages import inert
 from retinue.analysis.outline import Link, Part, outline, reach
 from retinue.kernel import BaseAgent, Value
 
-# The edges that code always takes are solid. Those that a model or a router chooses are dashed.
+# Edges that code always takes are solid. Edges that a model or a router chooses are dashed.
 FIXED = ("step", "branch", "edge", "calls")
 
 

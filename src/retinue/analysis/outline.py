@@ -28,7 +28,7 @@ from retinue.tools.toolset import Toolset
 
 T = TypeVar("T", bound=Hashable)
 
-# A subclass that keeps `run` keeps its pattern. One with a `run` of its own may do anything.
+# A subclass that keeps `run` keeps its pattern. A subclass with its own `run` may do anything.
 KINDS: dict[type[BaseAgent], str] = {
     TeamAgent: "team",
     LlmAgent: "llm",
@@ -80,7 +80,7 @@ class Part:
 
     @cached_property
     def kind(self) -> str:
-        """The name of its pattern, or "custom"."""
+        """The name of the agent's pattern, or "custom"."""
         for base, kind in KINDS.items():
             if isinstance(self.agent, base) and type(self.agent).run is base.run:
                 return kind
@@ -125,7 +125,7 @@ class Part:
 
     @cached_property
     def below(self) -> list[Part]:
-        """Itself, and all that it may run."""
+        """This agent, and all that it may run."""
         return reach([self], lambda part: (link.part for link in part.links))
 
     @cached_property
