@@ -226,7 +226,7 @@ async def test_a_prompt_that_ollama_cut_is_warned_of():
         ({"api_key": b"bytes"}, "api_key= takes text"),
         ({"api_key": "two\nlines"}, "not one line of ASCII"),
         ({"retries": -1}, "retries is -1"),
-        ({"stall_timeout": 0}, "A timeout is 0"),
+        ({"stall_timeout": 0}, "stall_timeout is 0"),
         ({"extra_body": {"x": object()}}, "must be JSON"),
     ],
 )

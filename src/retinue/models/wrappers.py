@@ -6,11 +6,12 @@ import asyncio
 import copy
 import threading
 from collections import deque
-from contextlib import suppress
+from contextlib import nullcontext
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from retinue._util.checks import check_count
+from retinue._util.semaphore import SharedSemaphore
 from retinue.kernel import (
     ContextOverflow,
     Model,
@@ -89,33 +90,14 @@ class Throttled(Wrapper):
         super().__init__(model)
         check_count("max_concurrency", max_concurrency, optional=True)
         check_count("requests_per_minute", requests_per_minute, optional=True)
-        self._most = max_concurrency or float("inf")
+        self._semaphore = SharedSemaphore(max_concurrency) if max_concurrency else None
         self._starts: deque[float] = deque(maxlen=requests_per_minute or 0)
-        self._running: set[asyncio.Future[None]] = set()
-        self._waiting: dict[asyncio.Future[None], None] = {}
         self._lock = threading.Lock()
 
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
-        ticket = asyncio.get_running_loop().create_future()
-        try:
-            with self._lock:
-                self._waiting[ticket] = None
-                self._admit()
-            await asyncio.wait([ticket])
+        async with self._semaphore.slot() if self._semaphore else nullcontext():
             await asyncio.sleep(self._book())
             return await ask_model(resolve_model(ctx, self.model), request, ctx)
-        finally:
-            with self._lock:
-                self._waiting.pop(ticket, None)
-                self._running.discard(ticket)
-                self._admit()
-
-    def _admit(self) -> None:
-        while self._waiting and len(self._running) < self._most:
-            del self._waiting[ticket := next(iter(self._waiting))]
-            with suppress(RuntimeError):  # Its loop has closed.
-                ticket.get_loop().call_soon_threadsafe(ticket.set_result, None)
-                self._running.add(ticket)
 
     def _book(self) -> float:
         """Take the next start that keeps every minute within the limit. Returns the wait."""
