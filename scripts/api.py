@@ -331,10 +331,10 @@ def commands(command=None, name: str = "retinue") -> Iterator[str]:
 
 
 def exit_codes() -> Iterator[str]:
-    from retinue.cli import errors, multiagent
+    from retinue.cli import errors
 
     codes = [(code, name) for name, code in vars(errors).items() if type(code) is int]
-    for code, name in sorted([(0, "DONE"), *codes, (multiagent.BROKEN, "BROKEN")]):
+    for code, name in sorted([(0, "DONE"), *codes]):
         yield f"| {code} | {name.lower().replace('_', ' ')} |"
 
 

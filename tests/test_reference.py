@@ -6,7 +6,7 @@ import re
 import pytest
 
 from retinue import FunctionTool, Limits, McpServer, RemoteA2aAgent, SessionService, Workspace
-from retinue.cli import errors, multiagent
+from retinue.cli import errors
 from retinue.models import LocalModel
 from retinue.models.vendors import VENDORS
 from retinue.pool import AgentPool, Subagents
@@ -57,7 +57,7 @@ def test_every_flag_is_listed_once_for_each_command_that_has_it():
 
 def test_every_exit_code_is_listed():
     real = [value for value in vars(errors).values() if type(value) is int]
-    assert [int(row[0]) for row in rows("cli.md", "code")] == sorted([0, *real, multiagent.BROKEN])
+    assert [int(row[0]) for row in rows("cli.md", "code")] == sorted([0, *real])
 
 
 def test_every_variable_is_listed():

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import pytest
 
-from retinue.cli import output
 from retinue.cli.app import app
+from retinue.cli.render import output
 
 
 class Ran(NamedTuple):

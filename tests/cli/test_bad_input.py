@@ -42,7 +42,7 @@ def test_a_file_in_a_package_may_import_relatively(folder):
         ("def (", "not valid Python: invalid syntax ({}, line 3)"),
         ("import absent", "imports 'absent', which is not installed ({}, line 3)"),
         ("raise SystemExit", "exits when it is imported ({}, line 3)"),
-        ("", "defines no agent"),
+        ("", "No agent was found"),
         ("a, b = make('a'), make('b')", "Name one: bad.py:a, bad.py:b"),
         ("ChainAgent('c', sub_agents=[make('a'), make('a')])", "Two different agents are named"),
     ],
@@ -76,9 +76,9 @@ def test_a_wrong_command(command, told):
         ("note", "Hi".encode("utf-16-le"), "Save it as UTF-8"),
         ("note", b"x" * (4 * 2**20 + 1), "limit of 4 MiB"),
         (".env", b"#" * (2**20 + 1), "limit of 1 MiB"),
-        (".env", b"A=1\n\nKEY='s3cret\n", "Line 3 of '.env'"),
+        (".env", b"A=1\nKEY=s3cret\xe9", "line 2 is not UTF-8"),
     ],
-    ids=["utf-16", "huge", "huge-env", "open-quote"],
+    ids=["utf-16", "huge", "huge-env", "cp1252-env"],
 )
 def test_a_file_that_cannot_be_read(folder, name, content, told):
     (folder / "note").write_text("Hi")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from retinue.cli.new import TEMPLATE
+from retinue.cli.commands.new import TEMPLATE
 from tests.cli.harness import advised, fails, retinue, succeeds
 from tests.support.provider import call
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from retinue.cli.launch import Launch
+from retinue.cli.commands.driver import Launch
 from tests.cli.agents import HOSTILE
 from tests.cli.harness import advised, fails, json_lines, retinue, start, succeeds
 
@@ -126,7 +126,7 @@ def test_the_advice_doubles_a_limit_that_is_a_fraction():
     ],
 )
 def test_a_printed_command_holds_no_password(db, shown):
-    launch = Launch("desk.py", None, db, "user", "app", None)
+    launch = Launch(agent="desk.py", db=db)
     for printed in launch.resume_command("s"), launch.chat_command("s"):
         assert shlex.split(printed)[-2:] == ["--db", shown]
 

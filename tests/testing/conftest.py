@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
-from retinue.cli import output
 from retinue.cli.app import app
+from retinue.cli.render import output
 from tests.support.provider import Provider
 
 

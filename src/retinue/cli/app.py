@@ -1,52 +1,83 @@
-"""The table of commands."""
+"""The table of commands, and the wrapper that they share."""
 
-from __future__ import annotations
-
+import asyncio
+import dataclasses
+import inspect
 import os
 import sys
-from typing import Annotated
+import threading
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter
+from typing import Annotated, Any
 
 import typer
 
-from retinue.cli import (
-    chaos,
-    chat,
-    check,
-    diff,
-    explore,
-    graph,
-    mcp,
-    multiagent,
-    new,
-    output,
-    resume,
-    run,
-    serve,
-    sessions,
-    worker,
-)
-from retinue.cli.errors import report, reporting
+from retinue.cli import options
+from retinue.cli.commands import analysis, mcp, new, run, serve, sessions, testing, worker
+from retinue.cli.errors import BROKEN, report, reporting
+from retinue.cli.render import output
 
-app = typer.Typer(
-    no_args_is_help=True,
+EXIT_GRACE = 3  # Seconds that a broken system's threads get to end.
+
+
+def _command(function: Callable[..., Any]) -> Callable[..., None]:
+    """`function`, plain or async, as a command that takes --debug and reports its errors.
+
+    A parameter whose type is a dataclass stands for a set of options, one for each field.
+    """
+    own = inspect.signature(function).parameters
+    groups = {
+        name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)
+    }
+    flat: dict[str, Parameter] = {}
+    for name, parameter in own.items():
+        flat |= inspect.signature(groups[name]).parameters if name in groups else {name: parameter}
+    flat["debug"] = Parameter(
+        "debug", Parameter.KEYWORD_ONLY, default=False, annotation=options.Debug
+    )
+
+    @wraps(function)
+    def command(**given: Any) -> None:
+        with reporting(given.get("as_json", False), given["debug"]):
+            for name, group in groups.items():
+                given[name] = group(**{f.name: given[f.name] for f in dataclasses.fields(group)})
+            if inspect.iscoroutine(work := function(**{name: given[name] for name in own})):
+                asyncio.run(work)
+
+    parameters = [p.replace(kind=Parameter.KEYWORD_ONLY) for p in flat.values()]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {p.name: p.annotation for p in parameters}
+    return command
+
+
+def _group(*functions: Callable[..., Any], **settings: Any) -> typer.Typer:
+    group = typer.Typer(no_args_is_help=True, **settings)
+    for function in functions:
+        group.command(function.__name__.removesuffix("_"))(_command(function))
+    return group
+
+
+app = _group(
+    new.new,
+    run.run,
+    run.chat,
+    run.resume,
+    analysis.check,
+    analysis.graph,
+    testing.chaos,
+    testing.explore,
+    serve.serve,
+    mcp.mcp,
+    worker.worker,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(new.new)
-app.command()(run.run)
-app.command()(chat.chat)
-app.command()(resume.resume)
-app.add_typer(sessions.app, name="sessions")
-sessions.app.command()(diff.diff)
-app.command()(check.check)
-app.command()(graph.graph)
-multiagent.register(app)
-app.command()(chaos.chaos)
-app.command()(explore.explore)
-app.command()(serve.serve)
-app.command("mcp")(mcp.serve)
-app.command()(worker.worker)
+app.add_typer(
+    _group(*sessions.COMMANDS, name="sessions", help="List, show, copy and erase stored sessions.")
+)
+app.add_typer(_group(testing.run, name="multiagent", help="Test a system of agents as a system."))
 
 
 def _show_version(wanted: bool) -> None:
@@ -68,16 +99,15 @@ def _retinue(
     """Run, pause, resume and test systems of LLM agents."""
 
 
-def _leave_ascii() -> None:
-    """Start again in UTF-8 mode, if in this locale no argument, path or variable can have an é."""
-    if sys.getfilesystemencoding() == "ascii" and "utf8" not in sys._xoptions:
-        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-
-
 def main() -> None:
-    _leave_ascii()
     output.prepare()
     try:
         app(prog_name="retinue")
     except OSError as error:  # Help is the one thing that is written outside a command.
         sys.exit(report(output.give_up(error)))
+    except SystemExit as end:
+        if end.code == BROKEN:  # Python would wait for ever for a thread that is stuck.
+            deadline = threading.Timer(EXIT_GRACE, os._exit, [BROKEN])
+            deadline.daemon = True
+            deadline.start()
+        raise

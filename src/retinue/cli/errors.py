@@ -11,12 +11,13 @@ from pathlib import Path
 
 import typer
 
-from retinue.cli import output
+from retinue.cli.render import output
 from retinue.kernel import AgentError, RetinueError, UsageError
 
 FAILED = 1
 BAD_USAGE = 2
 PAUSED = 3
+BROKEN = 9
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
@@ -33,7 +34,7 @@ class Interrupted(RetinueError):
 
 @contextmanager
 def reporting(as_json: bool = False, debug: bool = False) -> Iterator[None]:
-    """Wrap the body of a command. Whatever it raises is reported, and ends the process."""
+    """Report whatever the body raises, and exit with its code."""
     try:
         yield
     except typer.Exit:

@@ -1,9 +1,6 @@
 """The arguments and options that several commands take."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -11,38 +8,37 @@ from typer import Argument, Option
 from retinue.kernel import NAMES, Limits, UsageError, choices
 from retinue.sessions.service import REMOTE
 
+Many = list[str] | None  # The type of an option that may be repeated.
+
 Agent = Annotated[str, Argument(metavar="AGENT", help="file.py[:name] or module[:name].")]
+Agents = Annotated[
+    list[str], Argument(metavar="AGENT...", help="A folder, file.py[:name] or module[:name].")
+]
 SessionId = Annotated[str, Argument(metavar="SESSION", help="The session's id.")]
 Model = Annotated[
     str | None,
     Option("--model", metavar="MODEL", help="For agents that name none: openai:NAME, local, ..."),
 ]
 Db = Annotated[str, Option("--db", metavar="DB", help="A SQLite file or postgresql:// URL.")]
-OptionalDb = Annotated[
-    str | None,
-    Option("--db", metavar="DB", help="Keep the session in this SQLite file or postgresql:// URL."),
-]
-Session = Annotated[
-    str | None, Option("--session", metavar="ID", help="Continue or begin this session.")
-]
 User = Annotated[str, Option("--user", metavar="ID", help="Whose session it is.")]
 App = Annotated[str, Option("--app", metavar="NAME", help="The app that the session is in.")]
 Limit = Annotated[
-    list[str] | None,
+    Many,
     Option("--limit", metavar="NAME=N", help="Set a limit, such as model_calls=50 or depth=none."),
 ]
+TaskQueue = Annotated[str, Option(metavar="NAME", help="The Temporal queue for these agents.")]
 Json = Annotated[bool, Option("--json", help="Write JSON lines.")]
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 
 
-def parse_limits(given: Sequence[str]) -> Limits | None:
+def parse_limits(given: Many) -> Limits | None:
     """The limits that the `--limit` options set, or None if there are none."""
     values: dict[str, Any] = {}
-    for each in given:
+    for each in given or ():
         name, _, number = each.partition("=")
-        name, names = name.replace("-", "_"), NAMES
-        if name not in names:
-            raise UsageError(f"There is no limit {name!r}. {choices(name, names)}")
+        name = name.replace("-", "_")
+        if name not in NAMES:
+            raise UsageError(f"There is no limit {name!r}. {choices(name, NAMES)}")
         kind = float if name in ("cost", "seconds") else int
         try:
             values[name] = None if number.lower() == "none" else kind(number)

@@ -1,31 +1,95 @@
-"""What `run`, `chat` and `resume` share: see a run through, and say how to go on from there."""
-
-from __future__ import annotations
+"""Seeing a run through from the command line, and saying how to go on from there."""
 
 import asyncio
-import logging
 import os
+import re
 import sys
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Self
+from urllib.parse import unquote
 
 import typer
 
-from retinue.cli import output, pauses
+from retinue.cli import options
 from retinue.cli.errors import PAUSED, Interrupted
-from retinue.cli.launch import Launch
-from retinue.cli.views import JsonView, View
-from retinue.kernel import Decision, LimitExceeded, RetinueError, RunContext, SessionPaused
-from retinue.runner import RunResult, RunStream
+from retinue.cli.loading import files
+from retinue.cli.loading.agents import load_agent
+from retinue.cli.render import output, pauses
+from retinue.cli.render.text import command
+from retinue.cli.render.views import JsonView, View, logging_to
+from retinue.kernel import Decision, LimitExceeded, RetinueError, SessionPaused
+from retinue.runner import Runner, RunResult, RunStream
 from retinue.sessions.service import new_id
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """The options that say what runs and where, as a runner and as the command that goes on."""
+
+    agent: options.Agent
+    model: options.Model = None
+    db: Annotated[
+        str | None,
+        typer.Option(
+            "--db", metavar="DB", help="Keep the session in this SQLite file or postgresql:// URL."
+        ),
+    ] = None
+    user: options.User = "user"
+    app: options.App = "app"
+    limit: options.Limit = None
+
+    @property
+    def durable(self) -> bool:
+        return self.db not in (None, ":memory:")
+
+    def runner(self) -> Runner:
+        """Read .env and import the user's code."""
+        limits = options.parse_limits(
+            self.limit
+        )  # A mistyped one is refused before that code runs.
+        files.load_env()
+        agent = load_agent(self.agent)
+        return Runner(
+            agent, app_name=self.app, session_service=self.db, model=self.model, limits=limits
+        )
+
+    def resume_command(self, session_id: str, *more: str) -> str:
+        names, flags = [self.agent, session_id], [*self._flags(), *more]
+        if any(name.startswith("-") for name in names):
+            return command("resume", *flags, "--", *names)
+        return command("resume", *names, *flags)
+
+    def chat_command(self, session_id: str) -> str:
+        return command("chat", self.agent, "--session", session_id, *self._flags())
+
+    def _flags(self) -> list[str]:
+        flags = []
+        for flag, value, default in [
+            ("--db", self.db and _without_password(self.db), None),
+            ("--model", self.model, None),
+            ("--user", self.user, "user"),
+            ("--app", self.app, "app"),
+            *(("--limit", limit, None) for limit in self.limit or ()),
+        ]:
+            if value is not None and value != default:
+                flags += [flag, value]
+        return flags
+
+
+def _without_password(db: str) -> str:
+    """A printed command ends up in logs. PostgreSQL also takes its password from PGPASSWORD."""
+    if "://" not in db:
+        return db
+    place, _, query = re.sub(r"(://[^:/]*):[^/]*@", r"\1@", db, count=1).partition("?")
+    kept = [pair for pair in query.split("&") if "password=" not in unquote(pair)]
+    return f"{place}?{'&'.join(kept)}".removesuffix("?")
 
 
 class Driver:
     """One agent on one session. Use it with `with`.
 
-    Its event loop runs only while a run does. So a prompt is a plain blocking read, and Ctrl-C
+    The event loop runs only while a run does. So a prompt is a plain blocking read, and Ctrl-C
     in a run is asyncio's cancellation, on every system.
     """
 
@@ -65,8 +129,9 @@ class Driver:
         return self._launch.resume_command(self.session_id, *flags, *["--json"] * self._as_json)
 
     def _resumption(self, decisions: Mapping[str, Decision]) -> RunStream:
+        limits = options.parse_limits(self._launch.limit)
         return self._runner.resume_stream(
-            self.session_id, decisions, user_id=self._user, limits=self._launch.limits
+            self.session_id, decisions, user_id=self._user, limits=limits
         )
 
     def _drive(self, stream: RunStream) -> None:
@@ -91,12 +156,12 @@ class Driver:
         capable = os.environ.get("TERM") != "dumb" and "utf" in output.stdout.encoding.lower()
         if not (self._terminal and capable):
             return View()
-        from retinue.cli.live import LiveView
+        from retinue.cli.render.live import LiveView
 
         return LiveView()
 
     async def _watch(self, stream: RunStream, view: View) -> RunResult:
-        with view.watching(), _logging_to(view):
+        with view.watching(), logging_to(view):
             try:
                 async with stream:
                     async for event in stream:
@@ -137,32 +202,3 @@ class Driver:
             return f"To go on: {self._resume_command('--limit', raised)}"
         cancelled = error.result is not None and error.result.status == "cancelled"
         return f"To go on: {self._resume_command()}" if self._began and not cancelled else None
-
-
-class _Notes(logging.Handler):
-    def __init__(self, view: View) -> None:
-        super().__init__(logging.WARNING)
-        self._view = view
-        self._loop = asyncio.get_running_loop()
-        self._thread = threading.get_ident()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        # What a run logs as it publishes an event is shown as that event.
-        if record.funcName == RunContext.publish.__name__:
-            return
-        if threading.get_ident() == self._thread:  # Put off, it might come after the run's end.
-            self._view.note(record.getMessage())
-        else:
-            self._loop.call_soon_threadsafe(self._view.note, record.getMessage())
-
-
-@contextmanager
-def _logging_to(view: View) -> Iterator[None]:
-    logger, handler = logging.getLogger("retinue"), _Notes(view)
-    propagate, logger.propagate = logger.propagate, False
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.propagate = propagate

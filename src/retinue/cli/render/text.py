@@ -26,7 +26,7 @@ def safe(text: str) -> str:
     return _ACTIVE.sub(lambda match: _escape(match[0]), text.replace("\r\n", "\n"))
 
 
-def glimpse(text: str, most: int = 500) -> str:
+def preview(text: str, most: int = 500) -> str:
     """The start of `text`, safe and on one line."""
     return " ".join(safe(text[:most]).split()) + ("…" if len(text) > most else "")
 
@@ -45,9 +45,9 @@ def label(name: str) -> str:
 
 
 def signature(arguments: Mapping[str, Any]) -> str:
-    """A tool's arguments as in a call, cut to a glimpse."""
+    """A tool's arguments as in a call, cut to a preview."""
     pairs = (f"{label(k)}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items())
-    return f"({glimpse(', '.join(pairs))})"
+    return f"({preview(', '.join(pairs))})"
 
 
 def count(number: int, noun: str) -> str:

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from retinue.cli import output
-from retinue.cli.text import glimpse, label, literal
+from retinue.cli.render import output
+from retinue.cli.render.text import label, literal, preview
 from retinue.kernel import Allow, Answer, Decision, Deny, Pending, Retry
 
 # For each kind of pending item: what a person may want, and the flag that says so.
@@ -31,7 +31,7 @@ def describe(item: Pending) -> str:
     if item.kind == "approval":
         head = f"{who} needs approval to call {tool}"
         if caution := item.prompt.removeprefix(f"Allow {item.tool}?").strip():
-            head += f". {glimpse(caution)}"
+            head += f". {preview(caution)}"
     else:
         head = f"{who} started {tool}, which left no result. Did it take effect?"
     arguments = (item.arguments or {}).items()

@@ -11,8 +11,8 @@ from time import monotonic
 
 from rich.text import Text
 
-from retinue.cli.text import count, glimpse, signature
-from retinue.cli.views import retrying
+from retinue.cli.render.text import count, preview, signature
+from retinue.cli.render.views import retrying
 from retinue.kernel import events
 
 SPINNER = "⠋⠙⠸⢰⣠⣄⡆⠇"
@@ -31,7 +31,7 @@ CYCLE_ENDINGS = {
 
 
 @dataclass(eq=False)
-class Row:
+class TreeRow:
     """One line, `title`, or else `prose` to be wrapped. Once `settled` it never changes."""
 
     gutter: str
@@ -42,12 +42,12 @@ class Row:
 
 
 @dataclass(eq=False)
-class Node:
+class OpenCall:
     """An agent or a tool call that is under way."""
 
     indent: str
-    head: Row
-    foot: Row
+    head: TreeRow
+    foot: TreeRow
     began: float
     activity: str = ""
     tokens: int = 0
@@ -58,11 +58,13 @@ class Tree:
     """`rows` holds what has not been taken yet, in the order in which it is drawn."""
 
     def __init__(self) -> None:
-        self.rows: list[Row] = []
-        self._nodes: dict[str, Node] = {}
-        self._speech: dict[str, Row] = {}
-        self._stages: dict[str, tuple[str, Row]] = {}
-        self._last_words: Row | None = None  # Kept unsettled, since they may be the run's reply.
+        self.rows: list[TreeRow] = []
+        self._nodes: dict[str, OpenCall] = {}
+        self._speech: dict[str, TreeRow] = {}
+        self._stages: dict[str, tuple[str, TreeRow]] = {}
+        self._last_words: TreeRow | None = (
+            None  # Kept unsettled, since they may be the run's reply.
+        )
 
     def add(self, event: events.Event) -> None:
         key = event.key
@@ -74,7 +76,7 @@ class Tree:
             case events.AgentEnd():
                 self._end_agent(event)
             case events.ModelStart():
-                self._set_activity(key, f"asking {glimpse(event.model)}")
+                self._set_activity(key, f"asking {preview(event.model)}")
             case events.ReasoningDelta():
                 self._set_activity(key, "thinking")
             case events.TextDelta():
@@ -88,7 +90,7 @@ class Tree:
             case events.ModelEnd():
                 self._end_model(event)
             case events.ToolCalled() if event.tool != "transfer_to_agent":
-                title = Text.assemble((glimpse(event.tool), "magenta"), signature(event.arguments))
+                title = Text.assemble((preview(event.tool), "magenta"), signature(event.arguments))
                 self._open(key, "├─ ", title)
             case events.ToolExecuted():
                 self._end_tool(event)
@@ -114,13 +116,13 @@ class Tree:
             facts = _facts(node.activity, node.tokens, duration(now - node.began, digits=0))
             node.foot.title = Text.assemble((spinner, "cyan"), (f" {facts}", "dim"))
 
-    def take_settled(self) -> list[Row]:
+    def take_settled(self) -> list[TreeRow]:
         """Remove and return the rows at the top that will not change."""
         end = next((n for n, row in enumerate(self.rows) if not row.settled), len(self.rows))
         taken, self.rows = self.rows[:end], self.rows[end:]
         return taken
 
-    def under_way(self) -> list[Row]:
+    def under_way(self) -> list[TreeRow]:
         """The rows that matter most when there is no room for all."""
         heads = {node.head for node in self._nodes.values()}
         return [row for row in self.rows if not row.settled or row in heads]
@@ -135,7 +137,7 @@ class Tree:
             self.rows.remove(self._last_words)
         self._last_words = None
 
-    def _above(self, key: str) -> list[Node]:
+    def _above(self, key: str) -> list[OpenCall]:
         """The nodes at and above `key`, nearest first."""
         found = []
         while key:
@@ -144,7 +146,7 @@ class Tree:
             key = key.rpartition(".")[0]
         return found
 
-    def _insert(self, key: str, joint: str, row: Row) -> Row:
+    def _insert(self, key: str, joint: str, row: TreeRow) -> TreeRow:
         if above := self._above(key):
             above[0].childless = False
             row.gutter = above[0].indent + joint
@@ -154,7 +156,7 @@ class Tree:
         return row
 
     def _remark(self, key: str, text: str, style: str) -> None:
-        self._insert(key, "├─ ", Row("", prose=text, style=style))
+        self._insert(key, "├─ ", TreeRow("", prose=text, style=style))
 
     def _set_activity(self, key: str, activity: str) -> None:
         for node in self._above(key)[:1]:
@@ -162,11 +164,11 @@ class Tree:
 
     def _open(self, key: str, joint: str, title: Text) -> None:
         self._hold(None)
-        head = self._insert(key, joint, Row("", title))
+        head = self._insert(key, joint, TreeRow("", title))
         indent = head.gutter and head.gutter.removesuffix(joint) + "│  "
-        foot = Row(indent + "└─ ", Text(), settled=False)
+        foot = TreeRow(indent + "└─ ", Text(), settled=False)
         self.rows.insert(self.rows.index(head) + 1, foot)
-        self._nodes[key] = Node(indent, head, foot, monotonic())
+        self._nodes[key] = OpenCall(indent, head, foot, monotonic())
 
     def _close(self, key: str, status: str, title: Text | None = None) -> None:
         node = self._nodes.pop(key)
@@ -184,11 +186,11 @@ class Tree:
             self._close(key, status)
 
     def _start_agent(self, event: events.AgentStart) -> None:
-        title = Text.assemble((glimpse(event.agent), "bold cyan"))
+        title = Text.assemble((preview(event.agent), "bold cyan"))
         if event.parallel:
             title.append(" in parallel", "dim")
         if event.message is not None:
-            title.append(f" ← {glimpse(event.message)}", "dim")
+            title.append(f" ← {preview(event.message)}", "dim")
         self._open(event.key, "╞═ " if event.parallel else "├─ ", title)
 
     def _end_agent(self, event: events.AgentEnd) -> None:
@@ -210,20 +212,20 @@ class Tree:
 
     def _end_tool(self, event: events.ToolExecuted) -> None:
         mark = ("✗", "red") if event.is_error else ENDINGS["ok"]
-        title = Text.assemble(mark, (f" {glimpse(event.text)}", "red" if event.is_error else "dim"))
+        title = Text.assemble(mark, (f" {preview(event.text)}", "red" if event.is_error else "dim"))
         if event.key in self._nodes:
             self._close_below(f"{event.key}.", "cancelled")
             self._close(event.key, "ok", title)
         elif event.is_error:
-            self._insert(event.key, "├─ ", Row("", title))
+            self._insert(event.key, "├─ ", TreeRow("", title))
 
-    def _speak(self, key: str) -> Row:
+    def _speak(self, key: str) -> TreeRow:
         if key not in self._speech:
             self._hold(None)
-            self._speech[key] = self._insert(key, "│  ", Row("", settled=False))
+            self._speech[key] = self._insert(key, "│  ", TreeRow("", settled=False))
         return self._speech[key]
 
-    def _hold(self, words: Row | None) -> None:
+    def _hold(self, words: TreeRow | None) -> None:
         if self._last_words:
             self._last_words.settled = True
         self._last_words = words
@@ -233,7 +235,7 @@ class Tree:
         if key in self._stages and self._stages[key][0] != event.text:
             self._end_stage(key)
         if key not in self._stages:
-            self._stages[key] = event.text, self._insert(key, "├─ ", Row("", settled=False))
+            self._stages[key] = event.text, self._insert(key, "├─ ", TreeRow("", settled=False))
         title = Text()
         if event.total > 0:
             share = min(max(event.done / event.total, 0), 1)
@@ -241,7 +243,7 @@ class Tree:
             title = Text.assemble(
                 ("━" * full, "green"), ("─" * (BAR - full), "dim"), f" {int(share * 100):3}% "
             )
-        self._stages[key][1].title = title.append(glimpse(event.text))
+        self._stages[key][1].title = title.append(preview(event.text))
 
     def _end_stage(self, key: str) -> None:
         self._stages.pop(key)[1].settled = True

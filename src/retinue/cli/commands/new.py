@@ -1,7 +1,5 @@
 """`retinue new`: a small working project."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from contextlib import ExitStack, suppress
@@ -10,13 +8,13 @@ from typing import Annotated
 
 from typer import Argument
 
-from retinue.cli import options, output
-from retinue.cli.errors import reporting
-from retinue.cli.text import safe
+from retinue.cli import options
+from retinue.cli.render import output
+from retinue.cli.render.text import safe
 from retinue.kernel import UsageError
 
-# Each file there ends in .in, so that git, pytest and the linters do not take it for our own.
-TEMPLATE = Path(__file__).with_name("template")
+# Each template ends in .in, so that git, pytest and the linters do not take it for our own.
+TEMPLATE = Path(__file__).parents[1] / "template"
 FILES = (
     ".env.example",
     ".gitignore",
@@ -37,26 +35,22 @@ README.md has the rest."""
 
 
 def new(
-    folder: Annotated[str, Argument(metavar="FOLDER", help="It is made if it is not there.")],
+    folder: Annotated[str, Argument(metavar="FOLDER", help="Made if it is not there.")],
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Write a small working project. Nothing is overwritten."""
-    with reporting(as_json, debug):
-        if not folder:
-            raise UsageError("FOLDER is empty. Name one, or give . for the working directory.")
-        root = Path(folder)
-        if taken := _in_the_way(root):
-            raise UsageError(
-                f"The project would replace {', '.join(repr(str(path)) for path in taken)}, so "
-                "nothing was written. Name a new folder, or move what is there."
-            )
-        _write(root)
-        if as_json:
-            output.write_json({"folder": safe(folder), "files": FILES})
-        else:
-            place = f"./{root}" if folder.startswith("-") else root.as_posix()
-            output.write(NEXT.format(folder=folder, place=shlex.quote(place)))
+    if not folder:
+        raise UsageError("FOLDER is empty. Name one, or give . for the working directory.")
+    root = Path(folder)
+    if taken := _in_the_way(root):
+        raise UsageError(
+            f"The project would replace {', '.join(repr(str(path)) for path in taken)}, so "
+            "nothing was written. Name a new folder, or move what is there."
+        )
+    _write(root)
+    place = f"./{root}" if folder.startswith("-") else root.as_posix()
+    text = NEXT.format(folder=folder, place=shlex.quote(place))
+    output.write_either(as_json, {"folder": safe(folder), "files": FILES}, text)
 
 
 def _in_the_way(root: Path) -> list[Path]:
@@ -75,7 +69,9 @@ def _write(root: Path) -> None:
                     if not folder.is_dir():
                         folder.mkdir()
                         undo.callback(_remove, folder)
-                with path.open("xb") as file:  # It fails if a file has appeared since the check.
+                with path.open(
+                    "xb"
+                ) as file:  # Opening fails if a file has appeared since the check.
                     undo.callback(_remove, path)
                     file.write(content)
             except OSError as error:

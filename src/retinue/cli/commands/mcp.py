@@ -1,7 +1,5 @@
 """`retinue mcp`: an agent as the one tool of an MCP server, on standard input and output."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import sys
@@ -9,12 +7,12 @@ import threading
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
-from retinue.cli import options, output, pauses
-from retinue.cli.errors import reporting
-from retinue.cli.launch import Launch
+import msgspec
+
+from retinue.cli.commands.driver import Launch
+from retinue.cli.render import output, pauses
 from retinue.kernel import Pending, RetinueError, SessionPaused, Warned, identifier, to_jsonable
 from retinue.sessions.service import new_id
 from retinue.tools.mcp.endpoint import require_sdk
@@ -22,61 +20,56 @@ from retinue.tools.mcp.endpoint import require_sdk
 if TYPE_CHECKING:
     from mcp import types
 
-PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "message": {"type": "string", "description": "The whole task: it sees nothing else."},
-        "session_id": {
-            "type": "string",
-            "description": "From an earlier result, to go on with that conversation.",
-        },
-    },
-    "required": ["message"],
-    "additionalProperties": False,
-}
+
+class ToolInput(msgspec.Struct, forbid_unknown_fields=True):
+    message: Annotated[
+        str, msgspec.Meta(pattern=r"\S", description="The whole task: it sees nothing else.")
+    ]
+    session_id: Annotated[
+        str | None,
+        msgspec.Meta(description="From an earlier result, to go on with that conversation."),
+    ] = None
 
 
-def serve(
-    agent: options.Agent,
-    model: options.Model = None,
-    db: options.OptionalDb = None,
-    user: options.User = "user",
-    app: options.App = "app",
-    limit: options.Limit = None,
-    debug: options.Debug = False,
-) -> None:
+def mcp(launch: Launch) -> None:
     """Serve an agent as an MCP tool, on standard input and output."""
-    with reporting(debug=debug):
-        require_sdk("`retinue mcp`")
-        # Before the user's code is loaded, so that none of it can read or write the protocol.
-        output.reserve()
-        requests = _reserve_input()
-        asyncio.run(_serve(Service(Launch(agent, model, db, user, app, limit)), requests))
+    require_sdk("`retinue mcp`")
+    # Before the user's code is loaded, so that none of it can read or write the protocol.
+    output.reserve()
+    requests = _reserve_input()
+    asyncio.run(_serve(AgentServer(launch), requests))
 
 
-class Service:
-    """It takes messages and no decisions, so a client cannot approve what it asked for."""
+class AgentServer:
+    """The tool takes messages and no decisions, so a client cannot approve what it asked for."""
 
     def __init__(self, launch: Launch) -> None:
         self.runner = launch.runner()
         self._launch = launch
         self._name = identifier(self.runner.agent.name)
 
-    async def list_tools(self, *_: object) -> types.ListToolsResult:
+    async def list_tools(self, *_: object) -> "types.ListToolsResult":
         from mcp import types
 
         agent = self.runner.agent
         description = agent.description or f"Ask {agent.name}."
-        tool = types.Tool(name=self._name, description=description, input_schema=PARAMETERS)
+        schema = msgspec.json.schema(ToolInput)["$defs"]["ToolInput"]
+        tool = types.Tool(name=self._name, description=description, input_schema=schema)
         return types.ListToolsResult(tools=[tool])
 
-    async def call_tool(self, _: object, call: types.CallToolRequestParams) -> types.CallToolResult:
-        if fault := self._fault(call.name, arguments := call.arguments or {}):
-            return _result("refused", fault)
-        session_id = arguments.get("session_id") or new_id()
+    async def call_tool(
+        self, _: object, call: "types.CallToolRequestParams"
+    ) -> "types.CallToolResult":
+        if call.name != self._name:
+            return _result("refused", f"There is no tool {call.name!r}. Call {self._name!r}.")
+        try:
+            given = msgspec.convert(call.arguments or {}, ToolInput)
+        except msgspec.ValidationError as error:
+            return _result("refused", f"{error}. Give a message, and optionally a session_id.")
+        session_id = given.session_id or new_id()
         try:
             result = await self.runner.run(
-                arguments["message"], session_id=session_id, user_id=self._launch.user
+                given.message, session_id=session_id, user_id=self._launch.user
             )
         except SessionPaused as error:
             return self._paused(session_id, error.pending)
@@ -86,25 +79,12 @@ class Service:
         if result.status == "paused":
             return self._paused(session_id, result.pending)
         answer = _result("ok", result.text, session_id, output=to_jsonable(result.output))
-        # Such as that the reply was cut short. Standard error does not reach the client's model.
+        # Warnings go in the result, since standard error does not reach the client's model.
         warnings = [f"warning: {e.text}" for e in result.events if isinstance(e, Warned)]
         answer.content[1:1] = [answer.content[0].model_copy(update={"text": w}) for w in warnings]
         return answer
 
-    def _fault(self, name: str, arguments: dict[str, Any]) -> str | None:
-        if name != self._name:
-            return f"There is no tool {name!r}. The only one is {self._name!r}."
-        message = arguments.get("message")
-        if not (
-            isinstance(message, str)
-            and message.strip()
-            and isinstance(arguments.get("session_id"), str | None)
-            and set(arguments) <= {"message", "session_id"}
-        ):
-            return "Give a message, and optionally a session_id, each as text, and nothing else."
-        return None
-
-    def _paused(self, session_id: str, pending: list[Pending]) -> types.CallToolResult:
+    def _paused(self, session_id: str, pending: list[Pending]) -> "types.CallToolResult":
         if self._launch.durable:
             how = "Whoever runs the server can decide, with `retinue resume`. You cannot."
             resume = partial(self._launch.resume_command, session_id)
@@ -115,7 +95,7 @@ class Service:
         return _result("paused", "\n\n".join([*parts, how]), session_id)
 
 
-def _result(status: str, text: str, session_id: str = "", **more: Any) -> types.CallToolResult:
+def _result(status: str, text: str, session_id: str = "", **more: Any) -> "types.CallToolResult":
     from mcp import types
 
     # Many clients show their model the text alone, so the session is named there too.
@@ -128,7 +108,9 @@ def _result(status: str, text: str, session_id: str = "", **more: Any) -> types.
     )
 
 
-async def _serve(service: Service, requests: TextIO) -> None:
+async def _serve(service: AgentServer, requests: TextIO) -> None:
+    from importlib.metadata import version
+
     import anyio
     from mcp.server import Server
     from mcp.server.stdio import stdio_server

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import io
+import logging
 import os
 import sys
 from contextlib import suppress
@@ -11,7 +12,8 @@ from typing import Any, TextIO
 
 import msgspec
 
-from retinue.cli.text import safe
+from retinue._util.files import write_atomically
+from retinue.cli.render.text import safe
 from retinue.kernel import RetinueError
 
 stdout: TextIO = sys.stdout
@@ -62,12 +64,39 @@ def write_json(value: Any) -> None:
     write(safe(msgspec.json.encode(value).decode()))
 
 
+def write_either(as_json: bool, value: Any, text: str) -> None:
+    """Write a command's result: `value` with --json, and `text` without."""
+    if as_json:
+        write_json(value)
+    else:
+        write(text)
+
+
+def write_file(path: str, text: str) -> None:
+    """Write `path` for its owner alone. If that fails, a file that was there is unchanged."""
+    try:
+        write_atomically(path, text.encode(), private=True)
+    except OSError as error:
+        raise cannot_write(repr(path), error) from error
+
+
 def tell(text: str) -> None:
     """Write a line for the person who watches. The work goes on even if they cannot get it."""
     try:
         print(safe(text), file=sys.stderr, flush=True)
     except OSError:
         _discard(sys.stderr)
+
+
+class TellHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(self.format(record))
+
+
+def show_logs(logger: str, layout: str) -> None:
+    """Show warnings, and what `logger` has to say, unless the user's code has set logging up."""
+    logging.basicConfig(handlers=[TellHandler()], format=layout, datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger(logger).setLevel(logging.INFO)
 
 
 def give_up(error: OSError) -> OutputError:

@@ -8,27 +8,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
-from rich.segment import Segment, Segments
-from rich.style import Style
 from rich.text import Text
 
-from retinue.cli import output
-from retinue.cli.text import count, safe
-from retinue.cli.tree import Row, Tree, duration
-from retinue.cli.views import View
+from retinue.cli.render import output
+from retinue.cli.render.text import count, safe
+from retinue.cli.render.tree import Tree, TreeRow, duration
+from retinue.cli.render.views import View
 from retinue.kernel import AgentEnd, Event
 from retinue.runner import RunResult
 
 # Seconds between frames. A local model shares the cores, so an idle tree is seldom drawn.
 BUSY_FRAME = 0.125
 IDLE_FRAME = 0.5
-MAX_PROSE = 20_000  # Characters of one text in the tree. The reply below it is never cut.
-DIM = Style(dim=True)
+MAX_PROSE = 20_000  # Characters of one text in the tree. The reply below is never cut.
 CONTINUED = str.maketrans("├╞─═", "││  ")
-
-Line = list[Segment]
 
 
 class LiveView(View):
@@ -42,7 +37,7 @@ class LiveView(View):
     @contextmanager
     def watching(self) -> Iterator[None]:
         self._tree, self._reply, began = Tree(), "", monotonic()
-        # While it is on, what a tool prints goes above the moving part.
+        # While the display is on, what a tool prints goes above the moving part.
         live = Live(
             console=self._console,
             auto_refresh=False,
@@ -50,7 +45,7 @@ class LiveView(View):
             redirect_stderr=sys.stderr.isatty(),
         )
         with live:
-            self._console.show_cursor()  # A killed process could not bring it back.
+            self._console.show_cursor()  # A killed process could not bring the cursor back.
             self._tick(live)
             try:
                 yield
@@ -59,7 +54,7 @@ class LiveView(View):
                 self._seconds += monotonic() - began
                 self._tree.stop()
                 self._tree.drop_reply(self._reply)
-                live.update(Segments([]), refresh=True)
+                live.update(Group(), refresh=True)
                 self._print(self._tree.rows)
 
     def show(self, event: Event) -> None:
@@ -91,32 +86,32 @@ class LiveView(View):
             self._due = monotonic() + IDLE_FRAME
             self._tree.animate()
             settled = self._tree.take_settled()
-            with self._console:  # One write, so that it does not flicker.
-                live.update(_joined(self._frame()), refresh=True)
+            with self._console:  # One write, so that the screen does not flicker.
+                live.update(Group(*self._frame()), refresh=True)
                 self._print(settled)
         self._timer = asyncio.get_running_loop().call_later(BUSY_FRAME, self._tick, live)
 
-    def _print(self, rows: list[Row]) -> None:
+    def _print(self, rows: list[TreeRow]) -> None:
         width = self._console.width
         if lines := [line for row in rows for line in self._lines(row, width)]:
-            self._console.print(_joined([*lines, []]))
+            self._console.print(Group(*lines))
 
-    def _frame(self) -> list[Line]:
-        """The moving part. It must fit the screen, since what scrolls off cannot be redrawn."""
+    def _frame(self) -> list[Text]:
+        """The moving part, cut to fit the screen, since what scrolls off cannot be redrawn."""
         width, height = self._console.size
         height, rows = max(height - 2, 2), self._tree.rows
         if len(rows) > height:
             rows = self._tree.under_way()
         if len(rows) > height:
-            more = Row("", Text(f"⋮ {count(len(rows) - height + 1, 'more row')}"), style="dim")
+            more = TreeRow("", Text(f"⋮ {count(len(rows) - height + 1, 'more row')}"), style="dim")
             rows = [*rows[: height - 1], more]
         texts = sum(row.title is None for row in rows)
         share = 1 + (height - len(rows)) // max(texts, 1)
         return [line for row in rows for line in self._lines(row, width, share)]
 
-    def _lines(self, row: Row, width: int, last: int | None = None) -> list[Line]:
+    def _lines(self, row: TreeRow, width: int, last: int | None = None) -> list[Text]:
         """The lines of `row`, or only the `last` few."""
-        gutter = row.gutter[-(width // 6 * 3) :]  # However deep it is, half the width is for text.
+        gutter = row.gutter[-(width // 6 * 3) :]  # At any depth, half the width is for text.
         room = max(width - len(gutter) - 1, 1)
         if row.title is not None:
             texts = [row.title.copy()]
@@ -124,10 +119,10 @@ class LiveView(View):
         else:
             prose = _start(row.prose) if last is None else _end(row.prose, last, room)
             texts = list(Text(safe(prose)).wrap(self._console, room, tab_size=4))[-(last or 0) :]
-        style, lines = Style.parse(row.style or "none"), []
+        lines = []
         for text in texts:
-            styled = Segment.apply_style(text.render(self._console), style)
-            lines.append([Segment(gutter, DIM), *styled])
+            text.stylize_before(row.style)
+            lines.append(Text.assemble((gutter, "dim"), text, no_wrap=True))
             gutter = gutter.translate(CONTINUED)
         return lines
 
@@ -144,10 +139,6 @@ def _end(prose: str, lines: int, room: int) -> str:
     stride = lines * room
     tail = prose[max(len(prose) // stride - 1, 0) * stride :].strip()
     return "\n".join(tail.split("\n")[-lines:])
-
-
-def _joined(lines: list[Line]) -> Segments:
-    return Segments([segment for line in lines for segment in (Segment.line(), *line)][1:])
 
 
 def _cost(result: RunResult) -> str:

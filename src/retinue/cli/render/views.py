@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
+import logging
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 
-from retinue.cli import output
-from retinue.kernel import Event, ModelRetry, Progress, Usage, Warned, to_jsonable
+from retinue.cli.render import output
+from retinue.kernel import Event, ModelRetry, Progress, RunContext, Usage, Warned, to_jsonable
 from retinue.runner import RunResult
 
 
 class View:
-    """Shows one run, over all its pauses. This one writes the reply and little else."""
+    """Shows one run, over all its pauses. This base class writes the reply and little else."""
 
     def __init__(self) -> None:
         self._tenths: dict[str, int] = {}
@@ -76,3 +79,33 @@ def _whole(usages: dict[str, Usage]) -> dict[str, dict[str, Any]]:
 
 def retrying(event: ModelRetry) -> str:
     return f"{event.reason.rstrip('.')}. Trying again in {event.delay:.1f} s."
+
+
+class NoteHandler(logging.Handler):
+    def __init__(self, view: View) -> None:
+        super().__init__(logging.WARNING)
+        self._view = view
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # What a run logs as it publishes an event is shown as that event.
+        if record.funcName == RunContext.publish.__name__:
+            return
+        if threading.get_ident() == self._thread:  # A note put off might come after the run's end.
+            self._view.note(record.getMessage())
+        else:
+            self._loop.call_soon_threadsafe(self._view.note, record.getMessage())
+
+
+@contextmanager
+def logging_to(view: View) -> Iterator[None]:
+    """Show Retinue's log in `view`, and nowhere else."""
+    logger, handler = logging.getLogger("retinue"), NoteHandler(view)
+    propagate, logger.propagate = logger.propagate, False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagate

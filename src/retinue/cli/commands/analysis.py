@@ -1,0 +1,86 @@
+"""`retinue check` and `retinue graph`: look at a system without running it."""
+
+import sys
+from typing import Annotated
+
+from typer import Exit, Option
+
+from retinue.cli import options
+from retinue.cli.errors import FAILED
+from retinue.cli.loading import files
+from retinue.cli.loading.agents import load_agent, offline
+from retinue.cli.render import output
+from retinue.cli.render.text import command, count, safe
+from retinue.kernel import BaseAgent, UsageError, choices
+
+FORMATS = ("tree", "mermaid", "dot")
+
+
+def check(
+    agent: options.Agent,
+    state: Annotated[
+        options.Many, Option(metavar="KEY", help="A state key that the caller gives.")
+    ] = None,
+    strict: Annotated[bool, Option("--strict", help="Fail on a warning too.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Find mistakes in a system, with no model call."""
+    from retinue.analysis import checks
+
+    root, keys = _load(agent), state or []
+    findings = checks.check(root, state=keys, defined=_beside(root))
+    unlisted = checks.unlisted(root)
+    errors = sum(finding.severity == "error" for finding in findings)
+    warnings = len(findings) - errors
+    facts = {
+        "agent": root.name,
+        "errors": errors,
+        "warnings": warnings,
+        "findings": findings,
+        "servers_not_checked": unlisted,
+        "command": command("check", *(f"--state={key}" for key in keys), "--", agent),
+    }
+    total = f"{count(errors, 'error')}, {count(warnings, 'warning')}."
+    lines = [*map(str, findings), total if findings else f"No mistakes found in {root.name}."]
+    lines += [
+        f"Not checked: the tools of the MCP server {name!r}, and so the names in "
+        "permissions. To have them checked, name its tools with only=."
+        for name in unlisted
+    ]
+    output.write_either(as_json, facts, safe("\n".join(lines)))
+    if errors or (strict and warnings):
+        raise Exit(FAILED)
+
+
+def graph(
+    agent: options.Agent,
+    form: Annotated[
+        str, Option("--format", metavar="FORMAT", help="tree (the default), mermaid or dot.")
+    ] = "tree",
+    as_json: options.Json = False,
+) -> None:
+    """Draw a system as a tree, Mermaid or DOT."""
+    from retinue.analysis import Diagram
+
+    if form not in FORMATS:
+        raise UsageError(f"There is no format {form!r}. {choices(form, FORMATS)}")
+    diagram = Diagram(_load(agent))
+    facts = {"nodes": diagram.nodes, "edges": diagram.edges}
+    output.write_either(as_json, facts, getattr(diagram, form)())
+
+
+def _load(spec: str) -> BaseAgent:
+    output.reserve()
+    files.load_env()
+    with offline(spec):
+        return load_agent(spec)
+
+
+def _beside(root: BaseAgent) -> list[BaseAgent]:
+    """The agents at the top level of each module that has `root` there."""
+    found: list[BaseAgent] = []
+    for module in list(sys.modules.values()):
+        values = list(getattr(module, "__dict__", {}).values())
+        if any(value is root for value in values):
+            found += [value for value in values if issubclass(type(value), BaseAgent)]
+    return found

@@ -1,0 +1,167 @@
+"""`retinue run`, `chat` and `resume`: turns of one agent on one session."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import msgspec
+from typer import Argument, Option
+
+from retinue._util.text import decode
+from retinue.cli import options
+from retinue.cli.commands.driver import Driver, Launch
+from retinue.cli.errors import Interrupted, report
+from retinue.cli.loading import files
+from retinue.cli.options import Many
+from retinue.cli.render import output
+from retinue.cli.render.pauses import read_line
+from retinue.kernel import (
+    AgentError,
+    Allow,
+    Answer,
+    Decision,
+    Deny,
+    LimitExceeded,
+    Retry,
+    UsageError,
+)
+
+Session = Annotated[str | None, Option(metavar="ID", help="Continue or begin this session.")]
+
+
+def run(
+    launch: Launch,
+    message: Annotated[
+        str | None, Argument(metavar="MESSAGE", help="With none, or -, standard input is read.")
+    ] = None,
+    file: Annotated[
+        str | None, Option("--file", metavar="FILE", help="Read the message from this file.")
+    ] = None,
+    session: Session = None,
+    as_json: options.Json = False,
+) -> None:
+    """Send an agent one message and show its reply."""
+    text = _message(message, file)
+    with Driver(launch, session, as_json=as_json) as driver:
+        driver.send(text)
+        if launch.durable and session is None and not as_json:
+            output.tell(f"Session: {driver.session_id}")
+
+
+def _message(message: str | None, file: str | None) -> str:
+    if message is not None and file is not None:
+        raise UsageError("There is both a MESSAGE and a --file. Give one of them.")
+    if message == "-" or (message is None and file is None and not sys.stdin.isatty()):
+        file = "-"
+    if file is not None:
+        message = files.read_message(file)
+    elif message:  # Python keeps an argument's bytes as surrogates if the locale cannot read them.
+        message = decode(message.encode(errors="surrogateescape"), "MESSAGE")
+    if not message or message.isspace():
+        raise UsageError(
+            "There is no message, or it is empty. Give it in quotes after AGENT, with --file, "
+            "or on standard input. For a conversation, use `retinue chat`."
+        )
+    return message
+
+
+def chat(
+    launch: Launch,
+    session: Session = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Talk with an agent. From a pipe, each line is a message."""
+    with Driver(launch, session, as_json=as_json) as driver:
+        if launch.durable and not as_json:
+            again = launch.chat_command(driver.session_id)
+            output.tell(f"To come back to this conversation: {again}")
+        if driver.interactive:
+            _converse(driver, debug)
+        else:
+            for message in files.read_messages():
+                driver.send(message)
+
+
+def _converse(driver: Driver, debug: bool) -> None:
+    output.tell("Ctrl-C stops a turn. Ctrl-D or /exit leaves.")
+    for message in filter(None, iter(_next_message, "/exit")):
+        try:
+            driver.send(message)
+        except Interrupted as interruption:
+            if interruption.at_prompt:  # A paused session would take no new message.
+                driver.cancel()
+            output.tell("Stopped. The conversation is kept.")
+        except (AgentError, LimitExceeded) as error:
+            report(error, debug=debug)
+        output.write("")
+
+
+def _next_message() -> str:
+    try:
+        return read_line("> ")
+    except EOFError:
+        return "/exit"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredLaunch(Launch):
+    db: options.Db = field()  # With no default, unlike its base's.
+
+
+def resume(
+    launch: StoredLaunch,
+    session: options.SessionId,
+    allow: Annotated[Many, Option(metavar="ID", help="Run the tool that awaits approval.")] = None,
+    deny: Annotated[Many, Option(metavar="ID[=NOTE]", help="Say no, and why.")] = None,
+    retry: Annotated[Many, Option(metavar="ID", help="Run the step in doubt again.")] = None,
+    answer: Annotated[
+        Many, Option(metavar="ID=TEXT", help="Answer a question, or give a tool's result.")
+    ] = None,
+    answer_json: Annotated[
+        Many, Option(metavar="ID=JSON", help="The same, for a value that is not text.")
+    ] = None,
+    cancel: Annotated[bool, Option("--cancel", help="End the run; void what is pending.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Go on with a paused, failed or interrupted run."""
+    flags = {"allow": allow, "deny": deny, "retry": retry, "answer": answer}
+    decisions: dict[str, Decision] = {}
+    for id, decision in _decisions({**flags, "answer-json": answer_json}):
+        if id in decisions:
+            raise UsageError(f"There are two decisions on {id!r}. Give one for each id.")
+        decisions[id] = decision
+    if cancel and decisions:
+        raise UsageError("--cancel voids what is pending. Give it or decisions, not both.")
+    options.existing(launch.db)
+    with Driver(launch, session, as_json=as_json) as driver:
+        if cancel:
+            cancelled = driver.cancel()
+            text = "Cancelled the run." if cancelled else "There is no run to cancel."
+            output.write_either(as_json, {"session_id": session, "cancelled": cancelled}, text)
+        else:
+            driver.resume(decisions)
+
+
+def _decisions(flags: Mapping[str, Many]) -> Iterator[tuple[str, Decision]]:
+    for flag, values in flags.items():
+        for given in values or ():
+            id, equals, value = given.partition("=")
+            if flag in ("allow", "retry"):
+                yield given, Allow() if flag == "allow" else Retry()
+            elif flag == "deny":
+                yield id, Deny(value)
+            elif not equals:
+                raise UsageError(f"--{flag} {given} has no value. Write --{flag} ID=VALUE.")
+            else:
+                yield id, Answer(value if flag == "answer" else _from_json(value))
+
+
+def _from_json(text: str) -> object:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"--answer-json got {text!r:.80}, which is not JSON ({error}). For text, use --answer."
+        ) from None

@@ -1,0 +1,199 @@
+"""`retinue serve`: agents behind the HTTP API, A2A, AG-UI and the Studio."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from retinue.cli import options
+from retinue.cli.errors import INTERRUPTED, reporting
+from retinue.cli.loading import files
+from retinue.cli.loading.agents import discover, split
+from retinue.cli.options import Many
+from retinue.cli.render import output
+from retinue.cli.render.text import preview
+from retinue.kernel import BaseAgent, RetinueError, UsageError
+from retinue.sessions import SessionService
+from retinue.sessions.service import new_id
+
+if TYPE_CHECKING:
+    from retinue.server import App
+    from retinue.server.service import RunService
+    from retinue.temporal import TemporalRunner
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeFlags:
+    agents: options.Agents
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Any but loopback needs RETINUE_TOKEN.")
+    ] = "127.0.0.1"
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000
+    model: options.Model = None
+    db: options.Db = "retinue.db"
+    app: options.App = "app"
+    limit: options.Limit = None
+    demo: Annotated[
+        str | None, Option(metavar="MESSAGE", help="Send this at start-up. Or RETINUE_DEMO.")
+    ] = None
+    reload: Annotated[bool, Option("--reload", help="Start again when a Python file changes.")] = (
+        False
+    )
+    allow_host: Annotated[Many, Option(metavar="NAME", help="Also answer to this Host.")] = None
+    allow_origin: Annotated[Many, Option(metavar="URL", help="Let this site call it.")] = None
+    max_runs: Annotated[
+        int, Option(metavar="N", min=1, help="Past this many at once, answer 429.")
+    ] = 1000
+    temporal: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Hand runs to workers: HOST:PORT.")
+    ] = None
+    task_queue: options.TaskQueue = "retinue"
+
+
+def serve(flags: ServeFlags, debug: options.Debug = False) -> None:
+    """Serve agents over HTTP, A2A and AG-UI, with the Studio."""
+    if flags.temporal is not None and (flags.model or flags.limit):
+        raise UsageError("With --temporal, workers run the agents. Give them --model and --limit.")
+    files.load_env()
+    if flags.demo is None:
+        flags = replace(flags, demo=os.environ.get("RETINUE_DEMO"))
+    if flags.reload:
+        _supervise(flags, debug)
+    else:
+        _serve(flags)
+
+
+def _serve(flags: ServeFlags) -> None:
+    from retinue.server.guard import is_loopback
+    from retinue.server.process import DrainingServer, listen, url_of
+
+    with listen(flags.host, flags.port, secured=_has_token()) as listener:
+        # Off loopback the server has a token, and is reached by names that it cannot know.
+        unknown = [] if is_loopback(listener.getsockname()[0]) else ["*"]
+        app, url = _app(flags, flags.allow_host or unknown), url_of(listener)
+
+        async def ready(service: "RunService") -> None:
+            needs = ", with the token in RETINUE_TOKEN" if service.secured else ""
+            output.tell(f"Serving {', '.join(service.dispatchers)} at {url}{needs}")
+            if flags.demo:
+                await _demo(service, flags.demo)
+
+        output.show_logs("retinue.server", "%(message)s")
+        server = DrainingServer(app, ready)
+        server.run([listener])
+    if server.interrupted:
+        raise Exit(INTERRUPTED)
+
+
+def _app(flags: ServeFlags, hosts: list[str]) -> "App":
+    from retinue.server import create_app
+
+    found = discover(flags.agents)
+    clients = flags.temporal is not None and _clients(found.values(), flags, flags.temporal)
+    return create_app(
+        clients or list(found.values()),
+        app_name=flags.app,
+        session_service=None if clients else flags.db,
+        model=flags.model,
+        limits=options.parse_limits(flags.limit),
+        allow_hosts=hosts,
+        allow_origins=flags.allow_origin or [],
+        max_runs=flags.max_runs,
+        sources={agent.name: place for place, agent in found.items()},
+    )
+
+
+def _clients(
+    agents: Iterable[BaseAgent], flags: ServeFlags, address: str
+) -> "list[TemporalRunner]":
+    """One for each agent, once the database and Temporal have answered."""
+    from retinue.temporal import TemporalRunner
+
+    service = SessionService(flags.db, wait=15)  # A request over HTTP should not wait a minute.
+    clients = [
+        TemporalRunner(
+            agent,
+            temporal=address,
+            session_service=service,
+            app_name=flags.app,
+            task_queue=flags.task_queue,
+        )
+        for agent in agents
+    ]
+    for client in clients:
+        asyncio.run(client.connect())
+    return clients
+
+
+async def _demo(service: "RunService", message: str) -> None:
+    session_id, root = new_id(), next(iter(service.dispatchers))
+    output.tell(f"Demo, in session {session_id}, to {root}: {preview(message)}")
+    try:
+        result = await (await service.start("user", session_id, message, agent=root)).result()
+    except RetinueError as error:
+        output.tell(f"The demo was not run: {error}")
+        return
+    if result.status == "ok":
+        output.tell(f"{result.agent}: {result.text}")
+    for item in result.pending if result.status == "paused" else ():
+        output.tell(f"{item.agent} waits for you in the Studio: {preview(item.prompt)}")
+
+
+def _supervise(flags: ServeFlags, debug: bool) -> None:
+    """Serve from a child process, and replace it at each edit. A broken edit waits for the next."""
+    from retinue.server.process import listen
+
+    with listen(flags.host, flags.port, secured=_has_token()) as listener:
+        flags = replace(flags, port=listener.getsockname()[1])
+
+    from watchfiles import PythonFilter, run_process
+
+    logging.getLogger("watchfiles").setLevel(logging.ERROR)
+    run_process(
+        *{_folder_of(spec) for spec in flags.agents},
+        target=_child,
+        args=(flags, debug),
+        watch_filter=PythonFilter(),
+        callback=lambda changes: output.tell(f"Reloading: {min(changes)[1]} changed."),
+        sigint_timeout=10,
+        ignore_permission_denied=True,
+    )
+
+
+def _folder_of(spec: str) -> str:
+    source = split(spec)[0]
+    return os.path.abspath(next(filter(os.path.isdir, [source, os.path.dirname(source), "."])))
+
+
+def _child(flags: ServeFlags, debug: bool) -> None:
+    output.prepare()
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    sys.dont_write_bytecode = True  # A cached file can hide an edit made within the same second.
+    if os.environ.get("WATCHFILES_CHANGES") != "[]":
+        flags = replace(flags, demo=None)
+    try:
+        with reporting(debug=debug):
+            _serve(flags)
+    except Exit as end:
+        if end.exit_code != INTERRUPTED:
+            output.tell("Waiting for an edit.")
+
+
+def _stop_with_parent() -> None:
+    """A supervisor that is killed cannot stop its child, which would keep the port."""
+    from multiprocessing import parent_process
+
+    if parent := parent_process():
+        parent.join()
+        signal.raise_signal(signal.SIGINT)
+
+
+def _has_token() -> bool:
+    return bool(os.environ.get("RETINUE_TOKEN"))

@@ -1,0 +1,176 @@
+"""`retinue sessions`: look after the sessions in a database."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Annotated
+
+from typer import Argument, Option
+
+from retinue._util.store_files import is_store_file
+from retinue.cli import options
+from retinue.cli.loading import files
+from retinue.cli.options import App, Db, Json, SessionId, User
+from retinue.cli.render import output, reports
+from retinue.cli.render.sessions import listing, summary, transcript
+from retinue.cli.render.text import count, safe
+from retinue.kernel import SessionError, UsageError
+from retinue.sessions import SessionService
+
+AnyUser = Annotated[str | None, Option("--user", metavar="ID", help="Only this user's sessions.")]
+NewId = Annotated[str | None, Option("--as", metavar="ID", help="The id of the new session.")]
+UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+async def list_(
+    db: Db,
+    pending: Annotated[bool, Option("--pending", help="Only those that await a decision.")] = False,
+    after: Annotated[str, Option(metavar="ID", help="Begin after this id.")] = "",
+    limit: Annotated[int | None, Option(metavar="N", min=1, help="At most this many.")] = None,
+    user: AnyUser = None,
+    app: App = "app",
+    as_json: Json = False,
+) -> None:
+    """List sessions by id."""
+    async with _opened(db) as service:
+        select = service.list_pending if pending else service.list_sessions
+        found = await select(app_name=app, user_id=user, after=after, limit=limit)
+    if as_json:
+        for session in found:
+            output.write_json(summary(session))
+    elif found:
+        output.write("\n".join(listing(found)))
+    else:
+        output.tell(f"No sessions found in app {app!r}.")
+
+
+async def show(
+    session: SessionId, db: Db, user: User = "user", app: App = "app", as_json: Json = False
+) -> None:
+    """Show a session's messages, state and pending items."""
+    async with _opened(db) as service:
+        await service.require(app, user, session)
+        found = await service.get_session(app_name=app, user_id=user, session_id=session)
+    if found is None:
+        raise SessionError(f"Session {session!r} was deleted meanwhile.")
+    output.write_either(as_json, found, safe("\n".join(transcript(found))))
+
+
+async def export(
+    session: SessionId,
+    db: Db,
+    out: Annotated[str, Option(metavar="FILE", help="The file; - is standard output.")] = "-",
+    user: User = "user",
+    app: App = "app",
+    as_json: Json = False,
+) -> None:
+    """Write a whole session as JSON lines."""
+    async with _opened(db) as service:
+        text = await service.export_session(app_name=app, user_id=user, session_id=session)
+        if out != "-" and is_store_file(out):
+            raise UsageError(f"--out {out} would overwrite the database. Name another file.")
+    if out == "-":
+        output.write(text.removesuffix("\n"))
+        return
+    output.write_file(out, text)
+    output.write_either(as_json, {"id": session, "out": out}, f"Exported {session} to {out}.")
+
+
+async def import_(
+    file: Annotated[str, Argument(metavar="FILE", help="An export; - is standard input.")],
+    db: Db,
+    new_id: NewId = None,
+    user: Annotated[str | None, Option(metavar="ID", help="Give it to this user.")] = None,
+    app: Annotated[str | None, Option(metavar="NAME", help="Put it in this app.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Store an exported session, and print its id."""
+    text = files.read_text(file, files.MAX_IMPORT)
+    async with _opened(db, create=True) as service:
+        made = await service.import_session(text, app_name=app, user_id=user, session_id=new_id)
+    output.write_either(as_json, summary(made), made.id)
+
+
+async def fork(
+    session: SessionId,
+    db: Db,
+    at: Annotated[
+        str | None, Option(metavar="RUN", help="Copy up to this run, not the latest finished.")
+    ] = None,
+    new_id: NewId = None,
+    user: User = "user",
+    app: App = "app",
+    as_json: Json = False,
+) -> None:
+    """Copy a session, and print the copy's id."""
+    async with _opened(db) as service:
+        made = await service.fork_session(
+            app_name=app, user_id=user, session_id=session, at=at, new_session_id=new_id
+        )
+    output.write_either(as_json, summary(made), made.id)
+
+
+async def diff(
+    a: Annotated[str, Argument(metavar="A", help="A session's id.")],
+    b: Annotated[str, Argument(metavar="B", help="Another's, or the same.")],
+    db: Db,
+    run_a: Annotated[str | None, Option(metavar="RUN", help="Only this run of A.")] = None,
+    run_b: Annotated[str | None, Option(metavar="RUN", help="Only this run of B.")] = None,
+    user: User = "user",
+    app: App = "app",
+    as_json: Json = False,
+) -> None:
+    """Show the first step at which two sessions part."""
+    from retinue import analysis
+
+    async with _opened(db) as service:
+        first = await service.export_session(app_name=app, user_id=user, session_id=a)
+        second = await service.export_session(app_name=app, user_id=user, session_id=b)
+    found = analysis.diff(first, second, run_a=run_a, run_b=run_b)
+    lines = (
+        reports.parting(found) if found else ["They took the same steps, with the same results."]
+    )
+    output.write_either(as_json, {"same": found is None, "difference": found}, "\n".join(lines))
+
+
+async def delete(
+    session: SessionId, db: Db, user: User = "user", app: App = "app", as_json: Json = False
+) -> None:
+    """Erase a session."""
+    async with _opened(db) as service:
+        await service.require(app, user, session)
+        await service.delete_session(app_name=app, user_id=user, session_id=session)
+    output.write_either(as_json, {"deleted": [session]}, f"Deleted {session}.")
+
+
+async def prune(
+    db: Db,
+    older_than: Annotated[str, Option(metavar="AGE", help="Such as 90m, 12h, 30d or 8w.")],
+    user: AnyUser = None,
+    app: App = "app",
+    as_json: Json = False,
+) -> None:
+    """Erase old sessions, but none with an unfinished run."""
+    age = _age(older_than)
+    async with _opened(db) as service:
+        erased = await service.prune_sessions(older_than=age, app_name=app, user_id=user)
+    output.write_either(as_json, {"deleted": erased}, f"Deleted {count(len(erased), 'session')}.")
+
+
+COMMANDS = (list_, show, export, import_, fork, diff, delete, prune)
+
+
+@asynccontextmanager
+async def _opened(db: str, *, create: bool = False) -> AsyncIterator[SessionService]:
+    service = SessionService(db if create else options.existing(db))
+    try:
+        yield service
+    finally:
+        await service.close()
+
+
+def _age(text: str) -> timedelta:
+    if match := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", text):
+        return timedelta(**{UNITS[match[2]]: float(match[1])})
+    raise UsageError(f"{text!r} is no age. Give a number and a unit (s, m, h, d or w), as in 30d.")
