@@ -8,8 +8,8 @@ from typing import Any, Literal, Unpack
 
 from retinue.agents.llm import LlmAgent, prompts
 from retinue.agents.llm.agent import Instruction, Tools, as_tools
-from retinue.agents.llm.builtins import roster
 from retinue.agents.llm.history import History
+from retinue.agents.llm.toolbox import list_agents
 from retinue.kernel import (
     AgentOptions,
     BadCall,
@@ -66,7 +66,7 @@ class TeamAgent(LlmAgent):
         super().__init__(name, model=model, instruction=instruction, tools=tools, **options)
 
     def _guidance(self) -> list[str]:
-        return [prompts.TEAM.format(agents=roster(self.members))]
+        return [prompts.TEAM.format(agents=list_agents(self.members))]
 
 
 class DelegateTool(BaseTool):

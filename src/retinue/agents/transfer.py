@@ -7,9 +7,8 @@ from typing import Unpack
 
 from retinue.agents.llm import prompts, template
 from retinue.agents.llm.agent import transfer_targets
-from retinue.agents.llm.builtins import TransferTool, roster
-from retinue.agents.llm.loop import FORGIVEN, gave_up
-from retinue.agents.llm.toolbox import Toolbox
+from retinue.agents.llm.loop import MAX_RETRIES, gave_up
+from retinue.agents.llm.toolbox import Toolbox, TransferTool, list_agents
 from retinue.kernel import (
     AgentOptions,
     BaseAgent,
@@ -22,7 +21,6 @@ from retinue.kernel import (
     UsageError,
     agents_in,
     check_model,
-    model_step,
     system,
 )
 
@@ -82,7 +80,9 @@ class TransferAgent(BaseAgent):
 
         async def build(ctx: InvocationContext) -> ModelRequest:
             rules = template.fill(self.transfer_instruction, ctx) or prompts.ROUTE_RULES
-            text = prompts.ROUTE.format(target=self.agent.name, agents=roster(targets), rules=rules)
+            text = prompts.ROUTE.format(
+                target=self.agent.name, agents=list_agents(targets), rules=rules
+            )
             messages = ctx.messages + notes
             return ModelRequest(instruction=text, messages=messages, tools=toolbox.specs)
 
@@ -92,11 +92,11 @@ class TransferAgent(BaseAgent):
             return toolbox.fault(response.tool_calls[:1])
 
         def check(response: ModelResponse) -> None:
-            if len(notes) == FORGIVEN and (last := fault(response)):
+            if len(notes) == MAX_RETRIES and (last := fault(response)):
                 raise gave_up(last)
 
         while True:
-            response = await model_step(ctx, build, private=True, check=check)
+            response = await ctx.generate(build, private=True, check=check)
             if not (reason := fault(response)):
                 return (
                     response.tool_calls[0].arguments["agent_name"] if response.tool_calls else None

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Literal, Self, Unpack
 
-from retinue.agents.llm import prompts
-from retinue.agents.llm.builtins import OutputTool, TransferTool, roster
-from retinue.agents.llm.history import History, check_history
-from retinue.agents.llm.loop import Activation, Offer
-from retinue.agents.llm.toolbox import Toolbox
+from retinue.agents.llm import prompts, template
+from retinue.agents.llm.history import History, check_history, look
+from retinue.agents.llm.loop import Check, ToolLoop
+from retinue.agents.llm.toolbox import OutputTool, Toolbox, TransferTool, list_agents
 from retinue.kernel import (
+    AgentError,
     AgentOptions,
     BadCall,
     BaseAgent,
     BaseTool,
+    ContextOverflow,
     InvocationContext,
+    Message,
     ModelChoice,
+    ModelRequest,
+    ModelResponse,
     Reply,
     UsageError,
     as_text,
     check_model,
+    fix_surrogates,
     system,
 )
 from retinue.tools.function import FunctionTool
@@ -93,31 +99,20 @@ class LlmAgent(BaseAgent):
         self.default_transfer_message = default_transfer_message
         self.next_turn = next_turn
         self._schema = output_schema and Schema(output_schema, f"The output_schema of {name!r}")
-        self._offers: dict[tuple[tuple[str, str], ...], Offer] = {}
+        self._loops: dict[tuple[tuple[str, str], ...], ToolLoop] = {}
         Toolbox(name, self.tools)
         system([self])
 
     async def run(self, ctx: InvocationContext) -> Reply | str:
-        frame, targets = ctx._frame, self.sub_agents
-        if len(frame.place.lineage) > 1:
-            to_parent = not self.disallow_transfer_to_parent
-            targets = transfer_targets(ctx, to_parent, not self.disallow_transfer_to_peers)
-        # A description may come late, as a remote agent's does.
-        key = tuple([(agent.name, agent.description) for agent in targets]) if targets else ()
-        if self.toolsets:
-            offer = self._offer(targets, await list_tools(ctx, self.toolsets))
-        elif (offer := self._offers.get(key)) is None:  # type: ignore[assignment]
-            if len(self._offers) >= 64:  # Those for parents made per request must not pile up.
-                self._offers = {}
-            offer = self._offers[key] = self._offer(targets)
-        return await Activation(self, offer, ctx, len(frame.messages)).run()
+        loop = await self._loop_for(ctx)
+        return await loop.run(ctx, _Requests(self, loop, ctx).generate)
 
     def with_tools(self, tools: Tools) -> Self:
         """A copy that has `tools` as well."""
         other = copy.copy(self)
         both: tuple[BaseTool | Toolset, ...] = (*self.tools, *self.toolsets, *as_tools(tools))
         other.tools, other.toolsets = _separate(self.name, both)
-        other._offers = {}
+        other._loops = {}
         vars(other).pop("read_only", None)
         Toolbox(self.name, other.tools)
         return other
@@ -141,12 +136,26 @@ class LlmAgent(BaseAgent):
         """What follows the instruction, apart from the words on transfers and output."""
         return []
 
-    def _offer(self, targets: tuple[BaseAgent, ...], listed: Sequence[BaseTool] = ()) -> Offer:
+    async def _loop_for(self, ctx: InvocationContext) -> ToolLoop:
+        targets = transfer_targets(
+            ctx, not self.disallow_transfer_to_parent, not self.disallow_transfer_to_peers
+        )
+        if self.toolsets:  # A server's tools may differ from run to run, so they are not cached.
+            return self._make_loop(targets, await list_tools(ctx, self.toolsets))
+        # Descriptions are in the key because a remote agent learns its own late.
+        key = tuple((agent.name, agent.description) for agent in targets)
+        if (loop := self._loops.get(key)) is None:
+            if len(self._loops) >= 64:  # Parents that are made per request must not pile up.
+                self._loops = {}
+            loop = self._loops[key] = self._make_loop(targets)
+        return loop
+
+    def _make_loop(self, targets: Sequence[BaseAgent], listed: Sequence[BaseTool] = ()) -> ToolLoop:
         tools = [*self.tools, *listed]
         guidance, schema, on_output = self._guidance(), self._schema, ""
         if targets:
             tools.append(TransferTool(targets))
-            default = prompts.TRANSFER.format(name=self.name, agents=roster(targets))
+            default = prompts.TRANSFER.format(name=self.name, agents=list_agents(targets))
             custom = self.default_transfer_message
             guidance.append(default if custom is None else custom)
         if schema and tools:
@@ -154,11 +163,73 @@ class LlmAgent(BaseAgent):
             on_output = prompts.OUTPUT_BY_TOOL.format(tool=tools[-1].name)
         elif schema:
             on_output = prompts.OUTPUT_AS_TEXT.format(schema=as_text(schema.json))
-        toolbox = Toolbox(self.name, tools, [agent.name for agent in targets])
-        text = "\n\n".join(filter(None, [*guidance, on_output]))
-        final = not schema and type(self).run is LlmAgent.run
-        text_schema = schema.json if schema and not tools else None
-        return Offer(toolbox, toolbox.specs, text, schema, text_schema, on_output, final)
+        return ToolLoop(
+            toolbox=Toolbox(self.name, tools, [agent.name for agent in targets]),
+            all_at_once=self.parallel_tool_calls,
+            schema=schema,
+            guidance="\n\n".join(filter(None, [*guidance, on_output])),
+            output_guidance=on_output,
+        )
+
+
+class _Requests:
+    """Builds and sends one activation's requests, with less history each time one is too long."""
+
+    def __init__(self, agent: LlmAgent, loop: ToolLoop, ctx: InvocationContext) -> None:
+        self.agent, self.loop, self.ctx = agent, loop, ctx
+        self.first_own = 0 if agent.include_previous_history else len(ctx.messages)
+        self.truncation_level = 0
+        self.can_truncate = agent.history is not None
+
+    async def generate(self, check: Check | None) -> ModelResponse:
+        while True:
+            try:
+                return await self.ctx.generate(self._build, check=check)
+            except AgentError as error:
+                if error.type_name != "ContextOverflow":
+                    raise
+                if not self.can_truncate:
+                    raise self._with_advice(error) from error.__cause__
+                self.truncation_level += 1
+
+    async def _build(self, ctx: InvocationContext) -> ModelRequest:
+        tools, schema = self.loop.toolbox.specs, self.loop.schema
+        return ModelRequest(
+            instruction=await self._instruction(ctx),
+            messages=await self._messages(ctx),
+            tools=tools,
+            output_schema=schema.json if schema and not tools else None,
+        )
+
+    async def _instruction(self, ctx: InvocationContext) -> str:
+        instruction = self.agent.instruction
+        if isinstance(instruction, str):
+            text = template.fill(instruction, ctx)
+        else:
+            made = instruction(ctx)
+            text = await made if inspect.isawaitable(made) else made
+            if not isinstance(text, str):
+                raise UsageError(f"An instruction function must return text, not {text!r}.")
+        return fix_surrogates("\n\n".join(filter(None, [text, self.loop.guidance])))
+
+    async def _messages(self, ctx: InvocationContext) -> list[Message]:
+        agent, messages = self.agent, ctx.messages
+        if not agent.include_previous_history:
+            own = [m for m in messages[self.first_own :] if m.agent == agent.name]
+            messages = [Message("user", ctx.message, media=ctx.media), *own]
+        if agent.history is not None:
+            messages, self.can_truncate = await look(
+                agent.history, ctx, messages, self.truncation_level
+            )
+        return messages
+
+    def _with_advice(self, error: AgentError) -> ContextOverflow:
+        fix = "Shorten the message, the instruction or the tools' results (max_result=)"
+        if self.agent.history is None:
+            fix = "Give the agent history=Summary() or Window(20)"
+        return ContextOverflow(
+            f"{error.message} {fix}, or use a model with a larger context window."
+        )
 
 
 def as_tools(tools: Tools) -> tuple[Any, ...]:

@@ -19,7 +19,6 @@ from retinue.kernel import (
     UsageError,
     check_model,
     digest,
-    model_step,
     render,
 )
 
@@ -83,7 +82,7 @@ class Summary:
             if not response.text.strip():
                 raise ModelError("The model wrote an empty summary. Resume, or try another model.")
 
-        return (await model_step(ctx, build, model=self.model, private=True, check=check)).text
+        return (await ctx.generate(build, model=self.model, private=True, check=check)).text
 
 
 def check_history(history: History | None) -> View | None:
@@ -107,18 +106,18 @@ def takes_two(fn: Callable[..., Any]) -> bool:
 
 
 async def look(
-    view: View, ctx: InvocationContext, messages: list[Message], halvings: int
+    view: View, ctx: InvocationContext, messages: list[Message], truncation_level: int
 ) -> tuple[list[Message], bool]:
     """What `view` keeps, halved that many times, and whether it could be halved again."""
     if isinstance(view, Summary):
-        size = min(_units(messages), view.after) >> halvings
-        if halvings:
+        size = min(_units(messages), view.after) >> truncation_level
+        if truncation_level:
             view = copy.copy(view)
             view.after, view.keep = max(1, size), max(1, min(view.keep, size // 2))
         return await _apply(view, ctx, messages), size > 1
     kept = await _apply(view, ctx, messages)
-    size = _units(kept) >> halvings
-    return await _apply(Window(max(1, size)), ctx, kept) if halvings else kept, size > 1
+    size = _units(kept) >> truncation_level
+    return await _apply(Window(max(1, size)), ctx, kept) if truncation_level else kept, size > 1
 
 
 def _units(messages: list[Message]) -> int:

@@ -20,7 +20,7 @@ def fill(template: str, ctx: InvocationContext) -> str:
         return template
     text, fields = _parsed(template)
     for key, typed, after in fields:
-        value = ctx._frame.scope.values.get(key, _MISSING)  # Only read, so it needs no copy.
+        value = ctx.state.get(key, _MISSING)
         if type(value) is not str:
             value = _missing(key, typed, ctx) if value is _MISSING else as_text(value)
         text += value + after

@@ -1,17 +1,18 @@
-"""The tools on offer in one activation, and the answering of a reply's calls."""
+"""The tools that a model is offered, built-in ones included, and the answering of its calls."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from itertools import groupby
+from typing import Any, NoReturn
 
 import msgspec
 
 from retinue.agents.llm import prompts
-from retinue.agents.llm.builtins import Refusal
 from retinue.kernel import (
     BadCall,
+    BaseAgent,
     BaseTool,
     InvocationContext,
     ToolCall,
@@ -20,8 +21,9 @@ from retinue.kernel import (
     ToolSpec,
     UsageError,
     choices,
-    tool_step,
 )
+from retinue.tools.agent import required, texts
+from retinue.tools.schema import Schema
 
 Answered = list[tuple[BaseTool, ToolResult]]
 
@@ -44,9 +46,9 @@ class Toolbox:
     def tool_for(self, call: ToolCall) -> BaseTool:
         if call.name not in self.tools:
             text = f"There is no tool {call.name!r}. {choices(call.name, self.tools)}"
-            return Refusal(call.name, BadCall(text))
+            return RefusedTool(call.name, BadCall(text))
         if call.raw is not None:
-            return Refusal(call.name, BadCall(prompts.BAD_JSON))
+            return RefusedTool(call.name, BadCall(prompts.BAD_JSON))
         return self.tools[call.name]
 
     def fault(self, calls: Sequence[ToolCall]) -> str | None:
@@ -62,9 +64,6 @@ class Toolbox:
         self, ctx: InvocationContext, calls: Sequence[ToolCall], all_at_once: bool
     ) -> Answered:
         """Answer every call: the ordinary ones first, then the transfers, of which one may win."""
-        if len(calls) == 1:
-            tool = self.tool_for(calls[0])
-            return [(tool, await tool_step(ctx, tool, calls[0], targets=self.targets))]
         pairs = [(self.tool_for(call), call) for call in calls]
         ordinary = [pair for pair in pairs if not pair[0].transfers]
         answered: Answered = []
@@ -72,7 +71,7 @@ class Toolbox:
             ordinary, lambda pair: all_at_once or pair[0].only_reads(pair[1].arguments)
         ):
             group = list(neighbours)
-            steps = [partial(tool_step, tool=t, call=c, targets=self.targets) for t, c in group]
+            steps = [partial(self._call, tool, call) for tool, call in group]
             if together and len(steps) > 1:
                 results = [msgspec.convert(r.output, ToolResult) for r in await ctx.parallel(steps)]
             else:
@@ -81,11 +80,85 @@ class Toolbox:
         for tool, call in pairs:
             if tool.transfers:
                 if any(_leaves(*pair) for pair in answered):
-                    tool = Refusal(tool.name, ToolError(prompts.NOT_TRANSFERRED), quiet=True)
-                answered.append((tool, await tool_step(ctx, tool, call, targets=self.targets)))
+                    tool = RefusedTool(tool.name, ToolError(prompts.NOT_TRANSFERRED), quiet=True)
+                answered.append((tool, await self._call(tool, call, ctx)))
         return answered
+
+    async def _call(self, tool: BaseTool, call: ToolCall, ctx: InvocationContext) -> ToolResult:
+        return await ctx.call_tool(tool, call, targets=self.targets)
 
 
 def _leaves(tool: BaseTool, result: ToolResult) -> bool:
     actions = result.actions
     return bool(actions and (tool.transfers or actions.escalate or actions.transfer_to_agent))
+
+
+def list_agents(agents: Iterable[BaseAgent]) -> str:
+    return "\n".join(f"- {agent.name}: {agent.description}".rstrip(": ") for agent in agents)
+
+
+class TransferTool(BaseTool):
+    """One list of targets feeds the prompt, the enum and the check."""
+
+    idempotent = quiet = is_control_flow = transfers = True
+
+    def __init__(self, targets: Sequence[BaseAgent]) -> None:
+        super().__init__("transfer_to_agent")
+        self.targets = {agent.name: agent for agent in targets}
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        names = {"type": "string", "enum": list(self.targets)}
+        return ToolSpec(self.name, prompts.TRANSFER_TOOL, required(agent_name=names))
+
+    def validate(self, arguments: dict[str, Any]) -> str:
+        (name,) = texts(arguments, "agent_name")
+        if name not in self.targets:
+            raise BadCall(f"You cannot transfer to {name!r}. {choices(name, self.targets)}")
+        return name
+
+    async def run(self, ctx: InvocationContext, arguments: str) -> str:
+        ctx.actions.transfer_to_agent = arguments
+        return prompts.TRANSFERRED.format(name=arguments)
+
+
+class OutputTool(BaseTool):
+    """Typed output for an agent that has tools too, since many providers refuse the two at once."""
+
+    idempotent = return_direct = quiet = is_control_flow = True
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__("final_answer")
+        self.schema = schema
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(self.name, prompts.OUTPUT_TOOL, self.schema.parameters)
+
+    def validate(self, arguments: dict[str, Any]) -> Any:
+        self.schema.parse(data := self.schema.unwrap(arguments))
+        return data
+
+    async def run(self, ctx: InvocationContext, arguments: Any) -> Any:
+        return arguments
+
+
+class RefusedTool(BaseTool):
+    """Stands in for the tool of a call that cannot run, so that it is answered as any other."""
+
+    idempotent = True
+
+    def __init__(self, name: str, error: Exception, *, quiet: bool = False) -> None:
+        super().__init__(name)
+        self.error = error
+        self.quiet = quiet
+
+    @property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(self.name, "", required())
+
+    def validate(self, arguments: dict[str, Any]) -> NoReturn:
+        raise self.error
+
+    async def run(self, ctx: InvocationContext, arguments: Any) -> NoReturn:
+        raise self.error
