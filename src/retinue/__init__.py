@@ -40,6 +40,7 @@ from retinue.kernel import (
     ModelError,
     ModelRequest,
     ModelResponse,
+    OutcomeUnknown,
     Pending,
     ReplayMismatch,
     Reply,
@@ -76,6 +77,7 @@ from retinue.tools import (
     ask_user,
     exit_loop,
     handoff,
+    tool,
 )
 
 __all__ = [
@@ -117,6 +119,7 @@ __all__ = [
     "ModelRequest",
     "ModelResponse",
     "OpenAIResponsesModel",
+    "OutcomeUnknown",
     "ParallelAgent",
     "Pending",
     "Permission",
@@ -160,4 +163,5 @@ __all__ = [
     "handoff",
     "handoff_graph",
     "register_filter",
+    "tool",
 ]

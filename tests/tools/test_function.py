@@ -2,10 +2,15 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import dataclasses
 import datetime
 import functools
+import inspect
+import math
 import sys
 import threading
+from collections.abc import Iterable
+from decimal import Decimal
 from typing import Annotated, Literal
 
 import pydantic
@@ -21,6 +26,7 @@ from retinue import (
     ToolError,
     UsageError,
     Workspace,
+    tool,
 )
 from retinue.testing import call
 from tests.support.parts import llm, read, results, run, writes
@@ -185,8 +191,8 @@ async def test_tools_that_cannot_work_are_refused():
         await told(opaque)
     with pytest.raises(UsageError, match="two tools named 'book'"):
         LlmAgent("a", tools=[book, book])
-    with pytest.raises(UsageError, match="generator"):
-        FunctionTool(lambda: (yield))
+    with pytest.raises(UsageError, match="function of an idempotency key"):
+        FunctionTool(book, reconcile=True)
 
 
 async def test_sys_exit_in_a_tool_is_its_error():
@@ -207,3 +213,85 @@ def test_what_is_not_a_tool_is_refused_with_its_own_fix(tmp_path):
     ]:
         with pytest.raises(UsageError, match=fix):
             LlmAgent("coder", tools=[wrong])
+
+
+@dataclasses.dataclass
+class Leg:
+    km: float
+    most: float = math.inf
+
+
+class Trip(pydantic.BaseModel):
+    legs: dict[str, list[Leg]] = {}
+    fare: Decimal = pydantic.Field(Decimal(1), allow_inf_nan=True)
+    most: float = math.inf
+
+
+def travel(
+    euros: float | None = None,
+    trip: Trip | None = None,
+    stops: Iterable[float] = (),
+    rates: dict[float, int] | None = None,
+    most: float = math.inf,
+    name: str = "",
+):
+    return "Ran"
+
+
+@pytest.mark.parametrize("number", ["NaN", "nan", "inf", "-Infinity", "1e999"])
+async def test_nan_and_infinity_are_refused_at_any_depth(number):
+    for place, arguments in {
+        "euros": {"euros": number},
+        "trip.legs.out.0.km": {"trip": {"legs": {"out": [{"km": number}]}}},
+        "trip.fare": {"trip": {"fare": number.replace("1e999", "sNaN")}},
+        "stops.1": {"stops": [1, number]},
+        "rates": {"rates": {number: 1}},
+    }.items():
+        assert f"{place}: Input should be a finite number" in await told(travel, **arguments)
+
+
+async def test_infinite_defaults_and_text_that_spells_nan_are_no_fault():
+    assert await told(travel, trip={"legs": {"out": [{"km": 1}]}}, name="NaN") == "Ran"
+
+
+async def test_nan_is_refused_by_input_and_output_schemas():
+    replies = '{"km": NaN}', '{"km": 1e999}', '{"km": 2, "most": 3}'
+    inner = llm("inner", *replies, output_schema=Leg)
+    assert (await run(inner)).output.km == 2
+
+    inner = llm("inner", input_schema=Leg)
+    await run(outer := llm("a", call("inner", km="inf"), "Oh", tools=[AgentTool(inner)]))
+    assert "km: Input should be a finite number" in results(outer)[0]
+
+
+Context = InvocationContext
+
+
+async def test_a_decorated_function_is_a_tool_and_still_a_function():
+    @tool
+    def double(n: int) -> int:
+        """Double a number."""
+        return 2 * n
+
+    @tool(read_only=True, name="who")
+    async def whoami(one: InvocationContext[dict], other: Context, third: Context | None = None):
+        return [one.user_id == other.user_id == third.user_id]
+
+    assert (double(2), double.__name__, double.__doc__) == (4, "double", "Double a number.")
+    assert list(inspect.signature(double).parameters) == ["n"]
+    assert (double.read_only, whoami.read_only, whoami.name) == (False, True, "who")
+    assert (await told(double, n="3"), await told(whoami)) == ("6", "[true]")
+    with pytest.raises(TypeError, match="read_onyl"):
+        tool(read_onyl=True)(book)
+
+
+async def test_a_decorated_method_is_a_tool_of_its_instance():
+    @dataclasses.dataclass
+    class Till:
+        cash: int
+
+        @tool(requires_approval=lambda euros: euros > 9)
+        def add(self, euros: int) -> int:
+            return self.cash + euros
+
+    assert (Till(1).add(2), await told(Till(10).add, euros=2)) == (3, "12")

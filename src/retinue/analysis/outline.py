@@ -105,7 +105,7 @@ class Part:
         for tool in self.tools:
             if not isinstance(tool, FunctionTool):
                 found += [tool] * is_users(type(tool))
-            elif tool._signature.contexts and is_users(tool._signature.source):
+            elif tool.signature.contexts and is_users(tool.signature.source):
                 found.append(tool.fn)
         if self.kind == "custom":
             found += [type(agent), *vars(agent).values()]

@@ -114,7 +114,7 @@ from retinue.kernel.types.messages import (
     total,
 )
 from retinue.kernel.types.pending import ACCEPTED, Allow, Answer, Decision, Deny, Pending, Retry
-from retinue.kernel.types.results import read_result
+from retinue.kernel.types.results import ResultReader, read_result
 
 __all__ = [
     "ACCEPTED",
@@ -180,6 +180,7 @@ __all__ = [
     "ReplyCutOff",
     "Requested",
     "Requests",
+    "ResultReader",
     "Resumed",
     "RetinueError",
     "Retry",

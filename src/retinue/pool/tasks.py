@@ -52,7 +52,7 @@ class TaskTool(BaseTool):
         super().__init__(TASK_RUN)
         self.catalog = catalog
         self.subagents = subagents
-        self.rules = [permission._for_children()] if permission else []
+        self.rules = [permission.for_children()] if permission else []
         listed = catalog.templates if subagents.templates is None else subagents.templates
         self.allowed = {template_id: catalog.find(template_id) for template_id in listed}
 

@@ -3,7 +3,7 @@
 from retinue.kernel import BaseTool, InvocationContext
 from retinue.tools.agent import AgentTool
 from retinue.tools.control import ask_user, exit_loop, handoff
-from retinue.tools.function import FunctionTool
+from retinue.tools.function import FunctionTool, tool
 from retinue.tools.mcp import McpServer
 from retinue.tools.permission import Permission
 from retinue.tools.workspace import Workspace
@@ -19,4 +19,5 @@ __all__ = [
     "ask_user",
     "exit_loop",
     "handoff",
+    "tool",
 ]

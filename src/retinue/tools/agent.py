@@ -52,13 +52,15 @@ class AgentTool(BaseTool):
         parameters = self._schema.parameters if self._schema else required(request=request)
         return ToolSpec(self.name, description, parameters)
 
-    def validate(self, arguments: dict[str, Any]) -> str:
-        if self._schema:
-            return as_text(to_jsonable(self._schema.parse(self._schema.unwrap(arguments))))
-        return texts(arguments, "request")[0]
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if not self._schema:
+            return {"request": texts(arguments, "request")[0]}
+        data: dict[str, Any] = to_jsonable(self._schema.parse(self._schema.unwrap(arguments)))
+        return {"value": data} if self._schema.wrapped else data
 
-    async def run(self, ctx: InvocationContext, arguments: str) -> Any:
-        return (await ctx.call(self.agent, arguments)).output
+    async def run(self, ctx: InvocationContext, arguments: dict[str, Any]) -> Any:
+        request = self._schema.unwrap(arguments) if self._schema else arguments["request"]
+        return (await ctx.call(self.agent, as_text(request))).output
 
 
 def required(**properties: Any) -> dict[str, Any]:

@@ -3,20 +3,42 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from functools import cached_property, partial, update_wrapper
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
+from retinue._util.checks import check_count, check_seconds
 from retinue.kernel import (
+    Answer,
     BaseFilter,
     BaseTool,
     InvocationContext,
+    OutcomeUnknown,
+    ResultReader,
+    Retry,
+    StateError,
     ToolSpec,
     UsageError,
     collect,
-    outcome,
+    invoke,
 )
+from retinue.tools.schema import describe_value
 from retinue.tools.signature import Signature
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+Reconcile = Callable[[str], Answer | Retry | Awaitable[Answer | Retry | None] | None]
 
 
 class FunctionTool(BaseTool):
@@ -25,14 +47,16 @@ class FunctionTool(BaseTool):
     A parameter named `tool_context` or typed `InvocationContext` gets the context.
 
     Args:
-        read_only: It has no effect, so it may run beside others and again after a crash.
-        idempotent: Running it twice is as good as once, so it is never in doubt.
+        read_only: The tool has no effect, so it may run beside others and again after a crash.
+        idempotent: Running the tool twice is as good as once, so it is never in doubt.
         requires_approval: Pause for a person first. A function decides for each call: it takes
             some of the tool's arguments by name, or all of them as one dict.
-        return_direct: Its result is the agent's reply.
-        reentrant: It is agent code: it may use verbs, and replay may enter it again.
-        timeout: Seconds. Past them it is an error, or in doubt if it has an effect.
-        max_result: The most characters of its result that a model reads. None is all.
+        reconcile: Settles a call that is in doubt, before a person is asked. It takes the call's
+            idempotency key, and returns `Answer(result)`, `Retry()`, or None to ask after all.
+        return_direct: The tool's result is the agent's reply.
+        reentrant: The tool is agent code: it may use verbs, and replay may enter it again.
+        timeout: Seconds, past which a call is an error, or in doubt if it has an effect.
+        max_result: The most characters of a result that a model reads. None is all.
     """
 
     def __init__(
@@ -44,6 +68,7 @@ class FunctionTool(BaseTool):
         read_only: bool = False,
         idempotent: bool = False,
         requires_approval: bool | Callable[..., Any] = False,
+        reconcile: Reconcile | None = None,
         return_direct: bool = False,
         reentrant: bool = False,
         timeout: float | None = None,
@@ -51,49 +76,52 @@ class FunctionTool(BaseTool):
         filters: Iterable[BaseFilter] | None = (),
         filters_name: Iterable[str] | None = (),
     ) -> None:
-        if isinstance(fn, FunctionTool):
-            name, description = name or fn.name, description or fn.description
-            requires_approval = requires_approval or fn.requires_approval
-            read_only, idempotent = read_only or fn.read_only, idempotent or fn.idempotent
-            reentrant, return_direct = reentrant or fn.reentrant, return_direct or fn.return_direct
-            max_result = fn.max_result if max_result == BaseTool.max_result else max_result
-            timeout, filters = timeout or fn.timeout, (*collect(filters, ()), *fn.filters)
-            self.is_control_flow, self.approval_warning, fn = (
-                fn.is_control_flow,
-                fn.approval_warning,
-                fn.fn,
-            )
+        if isinstance(fn, FunctionTool):  # The options add to those that the tool has.
+            inner, fn = fn, fn.fn
+            name = name or inner.name
+            description = description or inner.description
+            read_only = read_only or inner.read_only
+            idempotent = idempotent or inner.idempotent
+            requires_approval = requires_approval or inner.requires_approval
+            reconcile = reconcile or inner.reconcile
+            return_direct = return_direct or inner.return_direct
+            reentrant = reentrant or inner.reentrant
+            timeout = timeout or inner.timeout
+            max_result = inner.max_result if max_result == BaseTool.max_result else max_result
+            filters = (*collect(filters, ()), *inner.filters)
+            self.is_control_flow = inner.is_control_flow
+            self.approval_warning = inner.approval_warning
         if not callable(fn):
             raise UsageError(_not_a_tool(fn))
-        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-            raise UsageError(f"The tool {fn.__name__} is a generator. Return its result whole.")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise UsageError(f"timeout is {timeout!r}. Give seconds above 0, or None.")
-        if max_result is not None and (type(max_result) is not int or max_result < 1):
-            raise UsageError(f"max_result is {max_result!r}. Give a number of characters, or None.")
+        if not (reconcile is None or callable(reconcile)):
+            raise UsageError(f"reconcile is {reconcile!r}. Give a function of an idempotency key.")
+        check_seconds("timeout", timeout, optional=True)
+        check_count("max_result", max_result, optional=True)
         self.fn: Callable[..., Any] = fn
-        self._is_async = inspect.iscoroutinefunction(fn)
-        self._signature = signature = Signature(fn, "")
-        name = name or getattr(signature.source, "__name__", type(fn).__name__)
-        super().__init__(name, filters=filters, filters_name=filters_name)
-        signature.owner = f"A parameter of the tool {self.name}"
+        self.signature = Signature(fn, name)
+        super().__init__(self.signature.name, filters=filters, filters_name=filters_name)
         self.description: str | None = description
         self.read_only = read_only
         self.idempotent = idempotent
         self.requires_approval: bool | Callable[..., Any] = requires_approval
+        self.reconcile = reconcile
         self.return_direct = return_direct
         self.reentrant = reentrant
         self.timeout = timeout
         self.max_result = max_result
+        self._is_async = inspect.iscoroutinefunction(fn)
         self._rule = self._adapt(requires_approval) if callable(requires_approval) else None
 
     @cached_property
     def spec(self) -> ToolSpec:
-        description, parameters = self._signature.describe()
+        description, parameters = self.signature.document()
         return ToolSpec(self.name, self.description or description, parameters)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return self._signature.parse(arguments)
+        return self.signature.parse(arguments)
+
+    def describe(self, validated: dict[str, Any]) -> dict[str, Any]:
+        return {name: describe_value(value) for name, value in validated.items()}
 
     async def needs_approval(self, arguments: dict[str, Any]) -> bool:
         if self._rule is None:
@@ -102,12 +130,28 @@ class FunctionTool(BaseTool):
         return bool(await verdict if inspect.isawaitable(verdict) else verdict)
 
     async def run(self, ctx: InvocationContext, arguments: dict[str, Any]) -> Any:
-        args, kwargs = self._signature.bind(arguments, ctx)
-        return await outcome(ctx, partial(self.fn, *args, **kwargs), self._is_async)
+        """Call `fn`, and consume the iterators in its result as part of the same attempt."""
+        call, reader = self.signature.bind(self.fn, arguments, ctx), ResultReader()
+
+        def call_in_thread() -> Any:
+            result = call()  # A database cursor can be read only in the thread that made it.
+            return result if inspect.isawaitable(result) else reader.drain(result)
+
+        try:
+            result = await invoke(ctx, call if self._is_async else call_in_thread)
+            return await reader.finish(result)
+        except StateError as error:
+            if not reader.draining:
+                raise
+            raise OutcomeUnknown(
+                f"{self.name} ran, but its result cannot be read: {error}."
+            ) from error
+        finally:
+            reader.abandoned = True
 
     def _adapt(self, rule: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
         """`rule` as a function of one dict."""
-        own = {field.name for field in self._signature.fields}
+        own = {field.name for field in self.signature.fields}
         parameters = inspect.signature(rule).parameters.values()
         if any(p.kind is p.VAR_KEYWORD for p in parameters):
             return lambda arguments: rule(**arguments)
@@ -144,3 +188,53 @@ def _not_a_tool(thing: object) -> str:
     if isinstance(thing, str):
         fix = f"Only a pool's template takes tools by name. {fix}"
     return f"{thing!r} is not a tool. {fix}"
+
+
+class ToolOptions(TypedDict, total=False):
+    """The options of `FunctionTool`."""
+
+    name: str | None
+    description: str | None
+    read_only: bool
+    idempotent: bool
+    requires_approval: bool | Callable[..., Any]
+    reconcile: Reconcile | None
+    return_direct: bool
+    reentrant: bool
+    timeout: float | None
+    max_result: int | None
+    filters: Iterable[BaseFilter] | None
+    filters_name: Iterable[str] | None
+
+
+class DecoratedTool(FunctionTool, Generic[P, R]):
+    """A tool that can still be called as the function or method that it decorates."""
+
+    def __init__(self, fn: Callable[P, R], options: ToolOptions) -> None:
+        super().__init__(fn, **options)
+        self._options = options
+        update_wrapper(self, fn, updated=())
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self.fn(*args, **kwargs)
+        return result
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(
+        self: DecoratedTool[Concatenate[Any, Q], R], instance: object, owner: type
+    ) -> DecoratedTool[Q, R]: ...
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None:
+            return self
+        return DecoratedTool(self.fn.__get__(instance, owner), self._options)
+
+
+@overload
+def tool(fn: Callable[P, R], /, **options: Unpack[ToolOptions]) -> DecoratedTool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], DecoratedTool[P, R]]: ...
+def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """`FunctionTool` as a decorator: `@tool`, or `@tool(read_only=True)` with its options."""
+    return partial(DecoratedTool, options=options) if fn is None else DecoratedTool(fn, options)

@@ -67,7 +67,7 @@ class Permission(Rule):
             )
         self._unchecked.clear()
 
-    def _for_children(self, *, may_relax: bool = True) -> Self:
+    def for_children(self, *, may_relax: bool = True) -> Self:
         """A copy that, if it `may_relax`, decides by itself what needs approval below it."""
         other = copy.copy(self)
         other.relaxes = other._may_relax = may_relax and self._may_relax

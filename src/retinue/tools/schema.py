@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import cmath
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from retinue.kernel import BadCall, UsageError
+from retinue.kernel import BadCall, ResultReader, StateError, UsageError, read_result
 
 MAX_PROBLEMS = 10
 
@@ -58,19 +63,71 @@ class Schema:
         return arguments["value"] if self.wrapped else arguments
 
     def parse(self, data: Any) -> Any:
+        refuse_non_finite(data)  # As JSON it would turn into null.
         return self.parse_json(msgspec.json.encode(data))
 
     def parse_json(self, text: str | bytes) -> Any:
         """The instance, or a `BadCall` that tells a model what to mend."""
         adapter = self._adapter
         try:
-            return adapter.validate_json(text)
+            parsed = adapter.validate_json(text)
         except ValueError as error:
             problems = [
-                f"{'.'.join(map(str, problem['loc'])) or 'the value'}: {problem['msg']}"
+                problem_at(problem["loc"], problem["msg"])
                 for problem in error.errors()[:MAX_PROBLEMS]  # type: ignore[attr-defined]
             ]
-            raise BadCall(f"It does not fit the schema. {'; '.join(problems)}") from None
+            raise misfit(problems) from None
+        refuse_non_finite(parsed)
+        return parsed
+
+
+def misfit(problems: Iterable[str]) -> BadCall:
+    return BadCall(f"It does not fit the schema. {'; '.join(problems)}")
+
+
+def problem_at(path: Iterable[object], message: str) -> str:
+    return f"{'.'.join(map(str, path)) or 'the value'}: {message}"
+
+
+def refuse_non_finite(value: Any, path: tuple[object, ...] = ()) -> None:
+    """Raise `BadCall` for NaN or infinity at any depth: NaN passes a check like `amount > 100`."""
+    if type(value) in (str, int, bool, type(None)):
+        return
+    if isinstance(value, float | complex | Decimal):
+        if not (value.is_finite() if isinstance(value, Decimal) else cmath.isfinite(value)):
+            raise misfit([problem_at(path, "Input should be a finite number")])
+        return
+    for name, part in _given_parts(value):
+        refuse_non_finite(name, path)
+        refuse_non_finite(part, (*path, name))
+
+
+def _given_parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The parts of `value` by name, without defaults: an author may well choose infinity."""
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple) and hasattr(value, "_field_defaults"):
+        defaults, parts = value._field_defaults, value._asdict()  # type: ignore[attr-defined]
+        return [(name, part) for name, part in parts.items() if part is not defaults.get(name)]
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return enumerate(value)
+    if given := getattr(value, "model_fields_set", None):
+        aliases = {name: field.alias for name, field in type(value).__pydantic_fields__.items()}
+        return [(aliases.get(name) or name, part) for name, part in value if name in given]
+    if dataclasses.is_dataclass(value):
+        fields = [(field, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+        return [(field.name, part) for field, part in fields if part is not field.default]
+    return ()
+
+
+def describe_value(value: Any) -> Any:
+    """The JSON form of an argument. A live object, as a default may be, is named by its type."""
+    try:
+        if not ResultReader.is_lazy(value):
+            return read_result(value)[0]
+    except StateError:
+        pass
+    return f"<{type(value).__name__}>"
 
 
 def unusable(owner: str, error: Exception) -> UsageError:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property, partial
 from inspect import Parameter
-from types import SimpleNamespace
-from typing import Annotated, Any, get_type_hints
+from types import GenericAlias, SimpleNamespace
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from retinue.kernel import InvocationContext, UsageError
 from retinue.tools.schema import Schema, unusable
 
 
 class Signature:
-    def __init__(self, fn: Callable[..., Any], owner: str) -> None:
-        self.owner = owner
+    """`name` is the tool's, and by default the function's."""
+
+    def __init__(self, fn: Callable[..., Any], name: str | None) -> None:
         try:
             self.parameters = list(inspect.signature(fn).parameters.values())
         except ValueError:
@@ -28,7 +31,8 @@ class Signature:
             bound.update(fn.keywords)
             fn = fn.func
         self.source = inspect.unwrap(fn)
-        self.contexts = [p.name for p in self.parameters if _is_context(p)]
+        self.name: str = name or getattr(self.source, "__name__", type(fn).__name__)
+        self.contexts = [p.name for p in self.parameters if self._is_context(p)]
         self.reserved = bound.union(self.contexts)
         self.open = any(p.kind is p.VAR_KEYWORD for p in self.parameters)
         self.fields = [
@@ -43,21 +47,22 @@ class Signature:
     def schema(self) -> Schema:
         from pydantic import ConfigDict, Field, PydanticUserError, create_model
 
+        owner = f"A parameter of the tool {self.name}"
         try:
             # Fields go by alias, since pydantic reserves names such as `schema` and `_id`.
             fields: dict[str, Any] = {
                 f"f{number}": (
-                    Annotated[self._type(p), Field(alias=p.name)],
+                    Annotated[_eager(self._type(p)), Field(alias=p.name)],
                     ... if p.default is p.empty else p.default,
                 )
                 for number, p in enumerate(self.fields)
             }
             config = ConfigDict(extra="allow" if self.open else "forbid")
-            return Schema(create_model("Arguments", __config__=config, **fields), self.owner)
+            return Schema(create_model("Arguments", __config__=config, **fields), owner)
         except (PydanticUserError, NameError) as error:
-            raise unusable(self.owner, error) from None
+            raise unusable(owner, error) from None
 
-    def describe(self) -> tuple[str, dict[str, Any]]:
+    def document(self) -> tuple[str, dict[str, Any]]:
         """The description and the schema of the arguments, with the docstring's words in both."""
         import docstring_parser
 
@@ -78,10 +83,11 @@ class Signature:
         return named
 
     def bind(
-        self, arguments: dict[str, Any], ctx: InvocationContext
-    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        self, fn: Callable[..., Any], arguments: dict[str, Any], ctx: InvocationContext
+    ) -> Callable[[], Any]:
         kwargs = arguments | dict.fromkeys(self.contexts, ctx)
-        return self._positional and [*map(kwargs.pop, self._positional)], kwargs
+        args = [kwargs.pop(name) for name in self._positional]
+        return partial(fn, *args, **kwargs)
 
     def _type(self, parameter: Parameter) -> Any:
         if parameter.annotation is parameter.empty:
@@ -92,6 +98,16 @@ class Signature:
         holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
         return get_type_hints(holder, names, include_extras=True)["it"]
 
+    def _is_context(self, parameter: Parameter) -> bool:
+        annotation = parameter.annotation
+        with suppress(Exception):  # A name that only a type checker imports counts as written.
+            annotation = self._type(parameter)
+        text = f"{parameter.annotation} {getattr(annotation, '__value__', annotation)}"
+        return parameter.name == "tool_context" or bool(re.search(r"\bInvocationContext\b", text))
 
-def _is_context(parameter: Parameter) -> bool:
-    return parameter.name == "tool_context" or "InvocationContext" in str(parameter.annotation)
+
+def _eager(annotation: Any) -> Any:
+    """`Iterable[T]` as `list[T]`, whose items pydantic validates before the tool runs."""
+    if Iterable not in (annotation, get_origin(annotation)):
+        return annotation
+    return GenericAlias(list, get_args(annotation) or Any)
