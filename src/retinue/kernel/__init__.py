@@ -98,7 +98,14 @@ from retinue.kernel.types.events import (
     Waiting,
     Warned,
 )
-from retinue.kernel.types.jsonable import as_text, digest, fix_surrogates, to_jsonable
+from retinue.kernel.types.jsonable import (
+    MAX_PARTS,
+    as_text,
+    check_size,
+    digest,
+    fix_surrogates,
+    to_jsonable,
+)
 from retinue.kernel.types.limits import NAMES, Limits
 from retinue.kernel.types.media import SIGNATURES, Media, as_media
 from retinue.kernel.types.messages import (
@@ -121,6 +128,7 @@ __all__ = [
     "FORMAT",
     "GO_ON",
     "HIDDEN",
+    "MAX_PARTS",
     "NAMES",
     "SIGNATURES",
     "Actions",
@@ -227,6 +235,7 @@ __all__ = [
     "check_model",
     "check_options",
     "check_rules",
+    "check_size",
     "checked",
     "choices",
     "collect",
