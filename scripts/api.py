@@ -1,13 +1,17 @@
 """Write docs/api.md: the API reference, which is also the snapshot of all that is public.
 
 Signatures are read from the source, not from live objects, so that the text is the same on every
-Python and with every version of a dependency.
+Python and with every version of a dependency. They are written as stubs, which ruff lays out.
 """
 
 import ast
 import re
+import subprocess
+import sys
+import textwrap
 from collections.abc import Iterator
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +41,7 @@ INTERNAL = {
     "BaseAgent": "hooks identity parse_output",
     "BaseTool": "approval_warning delegates hooks is_control_flow needs_approval only_reads quiet "
     "transfers validate",
+    "DecoratedTool": "__init__",
     "Diagram": "edges nodes",
     "Feed": "__init__",
     "FunctionTool": "signature",
@@ -53,12 +58,20 @@ INTERNAL = {
     "RunStream": "__init__",
     "SessionService": "holds read_run require start",
     "State": "__init__ flush refresh setdefault",
-    "Value": "replace",  # The introduction gives it once.
     "Workspace": "NAMES",
 }
 # Private classes in public signatures, and what a user knows in their place.
 KNOWN_AS = {"LocalJob": "Job", "Recording": "File", "RemoteJob": "Job", "Toolset": "McpServer"}
 PROTOCOLS = {"__aenter__": "`async with`", "__aiter__": "`async for`", "__add__": "`+`"}
+DECORATORS = {
+    "abstractmethod",
+    "asynccontextmanager",
+    "classmethod",
+    "overload",
+    "property",
+    "staticmethod",
+}
+WIDTH = 100  # As in pyproject.toml, since `ruff format` checks the page too.
 
 INTRODUCTION = """\
 # API reference
@@ -66,9 +79,9 @@ INTRODUCTION = """\
 What this page lists is public, and keeps working in every later version. Everything else is
 private, with or without an underscore. `make api` writes the page from the source.
 
-Import a name from a module that lists it. A subclass has the members of its base. A *value* is an
-immutable msgspec struct, and `value.replace(**changes)` gives a changed copy. Each entry has the
-start of its docstring, and `help()` shows the rest."""
+Import a name from a module that lists it. A subclass has the members of its base. A `Value` is an
+immutable msgspec struct: its fields are its parameters, and `value.replace(**changes)` gives a
+changed copy. Each entry has the start of its docstring, and `help()` shows the rest."""
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -79,11 +92,14 @@ class Definition(NamedTuple):
     node: ast.stmt
 
 
+def file_of(module: str) -> Path:
+    path = ROOT.joinpath("src", *module.split("."))
+    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+
+
 @cache
 def source(module: str) -> ast.Module:
-    path = ROOT.joinpath("src", *module.split("."))
-    file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
-    return ast.parse(file.read_bytes())
+    return ast.parse(file_of(module).read_bytes())
 
 
 def target(node: ast.AST) -> str | None:
@@ -96,15 +112,19 @@ def target(node: ast.AST) -> str | None:
 
 @cache
 def find(module: str, name: str) -> Definition | None:
-    """What `name` means in `module`, if Retinue defines it."""
+    """What `name` means in `module`, if Retinue defines it. `name` may be `events.Warned`."""
+    first, _, rest = name.partition(".")
     for top in source(module).body:
         for node in top.body if isinstance(top, ast.If) else [top]:
             if target(node) == name:
                 return Definition(module, name, node)
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("retinue."):
+            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "retinue":
                 for alias in node.names:
-                    if (alias.asname or alias.name) == name:
-                        return find(node.module, alias.name)
+                    if (alias.asname or alias.name) == first:
+                        if rest and file_of(inner := f"{node.module}.{alias.name}").exists():
+                            return find(inner, rest)
+                        if node.module != module:
+                            return find(node.module, name.replace(first, alias.name, 1))
     return None
 
 
@@ -112,22 +132,15 @@ def exports(module: str) -> list[str]:
     return ast.literal_eval(find(module, "__all__").node.value)
 
 
-def summary(node: ast.AST) -> str:
-    text = " ".join((ast.get_docstring(node) or "").partition("\n\n")[0].split())
-    return f" {text}" if text else ""
-
-
-def awaited(node: Function) -> ast.expr | None:
-    """The result of a plain function that returns a coroutine, which its callers take as async."""
-    match node.returns:
-        case ast.Subscript(value=ast.Name(id="Coroutine"), slice=ast.Tuple(elts=[_, _, result])):
-            return result
-    return None
+def bare(node: ast.expr) -> str:
+    """The name of a base or decorator, without its arguments."""
+    return re.match(r"[\w.]*", ast.unparse(node))[0]
 
 
 def lineage(cls: Definition) -> list[Definition]:
-    found = [find(cls.module, base.id) for base in cls.node.bases if isinstance(base, ast.Name)]
-    return [cls, *(ancestor for base in found if base for ancestor in lineage(base))]
+    found = [find(cls.module, bare(base)) for base in cls.node.bases]
+    classes = [base for base in found if base and base.name != "Value"]
+    return [cls, *(ancestor for base in classes for ancestor in lineage(base))]
 
 
 def members(cls: Definition) -> Iterator[tuple[str, ast.AST]]:
@@ -140,133 +153,138 @@ def members(cls: Definition) -> Iterator[tuple[str, ast.AST]]:
                 yield node.attr, node
 
 
+def summary(node: ast.AST) -> str:
+    return " ".join((ast.get_docstring(node) or "").partition("\n\n")[0].split())
+
+
+def block(head: str, paragraphs: list[str], body: list[str], depth: int = 1) -> str:
+    """A class or function with a docstring, to stand `depth` levels deep."""
+    text = "\n\n".join(filter(None, paragraphs))
+    lines = f'"""{text}"""'.split("\n") if text else []
+    docstring = [textwrap.fill(line, WIDTH - 4 * depth, break_on_hyphens=False) for line in lines]
+    return f"{head}:\n" + textwrap.indent("\n".join([*docstring, *body]) or "...", "    ")
+
+
+def formatted(code: str) -> str:
+    ruff = [sys.executable, "-m", "ruff", "format", "--stdin-filename=api.pyi"]
+    return subprocess.check_output(ruff, input=code, encoding="utf-8", cwd=ROOT)
+
+
+def laid_out(stubs: list[str]) -> str:
+    # With a trailing comma, a signature that is too long for one line gets one for each parameter.
+    code = re.sub(r",?(\n *\) ->)", r",\1", formatted("\n\n".join(stubs)))
+    return f"```pyi\n{formatted(code)}```"
+
+
 class Reference:
     def __init__(self) -> None:
         found = (find(module, name) for module in MODULES for name in exports(module))
         self.public = set(filter(None, found))
         self.mentioned: list[Definition] = []  # The aliases and option sets in signatures.
 
-    def lines(self) -> Iterator[str]:
+    def parts(self) -> Iterator[str]:
         homes: dict[Definition, str] = {}
         for module in MODULES:
-            yield f"## {module}\n\n{summary(source(module)).strip()}"
+            yield f"## {module}\n\n{summary(source(module))}"
             found = [d for name in sorted(exports(module)) if (d := find(module, name))]
             if again := [f"`{d.name}`" for d in found if d in homes]:
                 yield f"As above: {', '.join(again)}."
-            for definition in found:
-                if homes.setdefault(definition, module) == module:
-                    yield self.entry(definition)
+            if new := [d for d in found if homes.setdefault(d, module) == module]:
+                yield laid_out([self.stub(definition) for definition in new])
         yield "## Types in signatures\n\nThese are shorthand, and are not for import."
-        entries = [self.entry(definition) for definition in self.mentioned]  # The list grows.
-        yield from sorted(entries)
+        stubs = {self.stub(definition) for definition in self.mentioned}  # The list grows.
+        yield laid_out(sorted(stubs))
 
-    def entry(self, definition: Definition) -> str:
+    def stub(self, definition: Definition) -> str:
         module, name, node = definition
         if isinstance(node, ast.ClassDef):
-            return self.class_entry(definition)
+            return self.class_stub(definition)
         if isinstance(node, Function):
-            return f"**`{name}`**`{self.signature(module, node)}`{self.kind(node)}{summary(node)}"
-        if isinstance(node, ast.AnnAssign) and ast.unparse(node.annotation) == "TypeAlias":
-            meaning = ast.parse(node.value.value, mode="eval").body
-            return f"**`{name}`**` = {self.type(module, meaning)}`"
-        if isinstance(node, ast.AnnAssign):
-            return f"**`{name}`**`: {self.type(module, node.annotation)}`"
-        if isinstance(node.value, ast.Call):
-            return f"**`{name}`**`: {ast.unparse(node.value.func)}`"
-        return f"**`{name}`**` = {self.type(module, node.value)}`"
+            return self.function(module, name, source(module).body, depth=1)
+        if isinstance(node, ast.AnnAssign) and bare(node.annotation) != "TypeAlias":
+            return f"{name}: {self.type(module, node.annotation)}"
+        if isinstance(node.value, ast.Call) and bare(node.value) not in ("TypeVar", "ParamSpec"):
+            return f"{name}: {bare(node.value)}"
+        if isinstance(node, ast.AnnAssign) and isinstance(node.value, ast.Constant):  # In quotes.
+            return f"{name} = {self.type(module, ast.parse(node.value.value, mode='eval'))}"
+        return f"{name} = {self.type(module, node.value)}"
 
-    def class_entry(self, cls: Definition) -> str:
+    def class_stub(self, cls: Definition) -> str:
+        """The class with the members of its private bases, as if they were its own."""
         family = lineage(cls)
-        base = next((c for c in family[1:] if c in self.public), None)
-        own = family[: family.index(base)] if base else family
+        names = {bare(n) for c in family for n in c.node.bases + c.node.decorator_list}
+        if cls not in self.public and cls.name not in INTERNAL and "TypedDict" not in names:
+            raise LookupError(f"A public signature has {cls.name}. Export it, or hide that member.")
+        own = list(takewhile(lambda c: c == cls or c not in self.public, family))
         hidden = {name for c in family for name in INTERNAL.get(c.name, "").split()}
         inherited = {name for c in family[len(own) :] for name, _ in members(c)}
-        found: dict[str, tuple[str, ast.AST]] = {}
+        found: dict[str, tuple[Definition, ast.AST]] = {}
         for owner in own:
             for name, node in members(owner):
-                found.setdefault(name, (owner.module, node))
+                found.setdefault(name, (owner, node))
 
-        fields = self.fields(own)
-        head = f"({', '.join(fields.values())})" if fields else ""
-        if "__init__" in found:
-            head = self.signature(*found["__init__"]) if "__init__" not in hidden else ""
-        elif "__init__" in hidden:
-            head, fields = "", {}
-        notes = [*([f"extends `{base.name}`"] if base else []), *self.foreign_bases(own)]
-        if cls not in self.public and "keyword options" not in self.foreign_bases(family):
-            raise LookupError(f"A public signature has {cls.name}. Export it, or hide that member.")
-        if "kind" in found and "kind" in inherited:
-            notes.append(f"kind `{found['kind'][1].value.value}`")
-        notes += [f"supports {use}" for name, use in PROTOCOLS.items() if name in found]
-        lines = [f"**`{cls.name}`**" + (f"`{head}`" if head else "")]
-        lines[0] += (f" *({'; '.join(notes)})*" if notes else "") + summary(cls.node)
+        is_record = names & {"NamedTuple", "Struct", "TypedDict", "Value", "dataclass"}
+        fields = self.fields(own, hidden) if is_record and "__init__" not in hidden else {}
+        data, methods, attributes = list(fields.values()), [], []
+        for name, (owner, node) in found.items():
+            is_new = name[0] != "_" and name not in inherited
+            if name in {*hidden, *fields} or not (
+                is_new or name in ("__init__", "__call__", "kind")
+            ):
+                continue
+            if isinstance(node, Function):
+                methods.append(self.function(owner.module, name, owner.node.body, depth=2))
+            elif isinstance(node, ast.AnnAssign):
+                data.append(f"{name}: {self.type(owner.module, node.annotation)}")
+            else:
+                attributes.append(f"`{name}`")
+        uses = [use for name, use in PROTOCOLS.items() if name in found]
+        paragraphs = [
+            summary(cls.node),
+            attributes and f"Attributes: {', '.join(sorted(attributes))}.",
+            uses and f"Supports {', '.join(uses)}.",
+        ]
+        return block(self.class_head(own), paragraphs, data + methods)
 
-        shown = [n for n in found if n[0] != "_" and n not in {*hidden, *inherited, *fields}]
-        data = [n for n in shown if not isinstance(found[n][1], Function)]
-        if data:
-            lines.append(
-                "- " + ", ".join(f"`{self.attribute(n, *found[n])}`" for n in sorted(data))
-            )
-        lines += [self.method(*found[name]) for name in shown if name not in data]
-        return "\n".join(lines)
+    def class_head(self, own: list[Definition]) -> str:
+        bases = [
+            self.type(c.module, base)
+            for c in own
+            for base in c.node.bases
+            if find(c.module, bare(base)) not in own
+        ]
+        bases += [ast.unparse(k) for c in own for k in c.node.keywords if k.arg == "total"]
+        mark = "@dataclass\n" * ("dataclass" in map(bare, own[0].node.decorator_list))
+        return f"{mark}class {own[0].name}({', '.join(dict.fromkeys(bases))})"
 
-    def foreign_bases(self, own: list[Definition]) -> list[str]:
-        names = {ast.unparse(base).partition("[")[0] for c in own for base in c.node.bases}
-        words = {"Value": "value", "Protocol": "protocol", "TypedDict": "keyword options"}
-        standard = {
-            "Exception",
-            "LookupError",
-            "MutableMapping",
-            "NamedTuple",
-            "ValueError",
-            "dict",
-        }
-        words |= {name: f"extends `{name}`" for name in sorted(standard)}
-        return [word for name, word in words.items() if name in names]
-
-    def fields(self, own: list[Definition]) -> dict[str, str]:
+    def fields(self, own: list[Definition], hidden: set[str]) -> dict[str, str]:
         """The parameters of a struct, dataclass or set of options."""
-        bases = " ".join(ast.unparse(n) for c in own for n in c.node.bases + c.node.decorator_list)
-        if not re.search("Struct|TypedDict|NamedTuple|dataclass|BaseEvent|Value", bases):
-            return {}
         found = {}
-        for module, name, cls in reversed(own):
+        for module, _, cls in reversed(own):
             options = " ".join(map(ast.unparse, cls.keywords + cls.decorator_list))
             for node in cls.body:
-                if isinstance(node, ast.AnnAssign) and "ClassVar" not in ast.unparse(node):
+                if isinstance(node, ast.AnnAssign) and bare(node.annotation) != "ClassVar":
                     if "kw_only=True" in options:
-                        found["*"] = "*"
-                    field = node.target.id
-                    if field[0] != "_" and field not in INTERNAL.get(name, "").split():
-                        found[field] = self.parameter(module, field, node.annotation, node.value)
+                        found["_"] = "_: KW_ONLY"
+                    if (name := node.target.id)[0] != "_" and name not in hidden:
+                        found[name] = self.parameter(module, name, node.annotation, node.value)
         return found
 
-    def attribute(self, name: str, module: str, node: ast.AST) -> str:
-        return self.parameter(module, name, getattr(node, "annotation", None), None)
+    def function(self, module: str, name: str, scope: list[ast.stmt], depth: int) -> str:
+        """The function `name` in `scope`, or each of its overloads."""
+        nodes = [node for node in scope if target(node) == name]
+        overloads = [node for node in nodes if "overload" in map(bare, node.decorator_list)]
+        heads = [self.function_head(module, node) for node in overloads or nodes[:1]]
+        text = next(filter(None, map(summary, nodes)), "")
+        return "\n".join(
+            [*(f"{head}: ..." for head in heads[:-1]), block(heads[-1], [text], [], depth)]
+        )
 
-    def method(self, module: str, node: Function) -> str:
-        if re.search("property", " ".join(map(ast.unparse, node.decorator_list))):
-            text = f"{node.name}: {self.type(module, node.returns)}"
-        else:
-            text = node.name + self.signature(module, node)
-        return f"- `{text}`{self.kind(node)}{summary(node)}"
-
-    def kind(self, node: Function) -> str:
-        marks = [ast.unparse(decorator) for decorator in node.decorator_list]
-        words = {"abstractmethod": "abstract", "classmethod": "on the class"}
-        words |= {"staticmethod": "on the class", "asynccontextmanager": "`async with`"}
-        notes = [words[mark] for mark in marks if mark in words]
-        is_async = isinstance(node, ast.AsyncFunctionDef) or awaited(node)
-        if is_async and "asynccontextmanager" not in marks:
-            yields = any(isinstance(inner, ast.Yield) for inner in ast.walk(node))
-            notes.append("`async for`" if yields else "async")
-        return f" *({'; '.join(notes)})*" if notes else ""
-
-    def signature(self, module: str, node: Function) -> str:
+    def function_head(self, module: str, node: Function) -> str:
         def show(arg: ast.arg, default: ast.expr | None = None, stars: str = "") -> str:
             return self.parameter(module, stars + arg.arg, arg.annotation, default)
 
-        args = node.args
+        args, returns = node.args, node.returns or ast.Constant(None)
         ordered = args.posonlyargs + args.args
         parts = list(
             map(show, ordered, [None] * (len(ordered) - len(args.defaults)) + args.defaults)
@@ -278,9 +296,12 @@ class Reference:
         parts += map(show, args.kwonlyargs, args.kw_defaults)
         if args.kwarg:
             parts.append(show(args.kwarg, stars="**"))
-        returns = awaited(node) or node.returns
-        result = "" if node.name == "__init__" else f" -> {self.type(module, returns)}"
-        return f"({', '.join(part for part in parts if part not in ('self', 'cls'))}){result}"
+        keyword = "async def" if isinstance(node, ast.AsyncFunctionDef) else "def"
+        if bare(returns) == "Coroutine":  # Callers take such a function as async.
+            keyword, returns = "async def", returns.slice.elts[2]
+        marks = [bare(mark).removeprefix("cached_") for mark in node.decorator_list]
+        head = "".join(f"@{mark}\n" for mark in marks if mark in DECORATORS) + keyword
+        return f"{head} {node.name}({', '.join(parts)}) -> {self.type(module, returns)}"
 
     def parameter(
         self, module: str, name: str, annotation: ast.expr | None, default: ast.expr | None
@@ -292,21 +313,16 @@ class Reference:
             default = ast.Constant(...)
         return f"{text} = {ast.unparse(default)}" if default else text
 
-    def type(self, module: str, node: ast.expr) -> str:
+    def type(self, module: str, node: ast.AST) -> str:
         for inner in ast.walk(node):
-            found = None
-            match inner:
-                case ast.Name(id=name) if name not in KNOWN_AS:
-                    found = find(module, name)
-                case ast.Attribute(value=ast.Name(id=sibling)):
-                    sibling = f"{module.rpartition('.')[0]}.{sibling}"
-                    if ROOT.joinpath("src", *sibling.split(".")).with_suffix(".py").exists():
-                        found = find(sibling, inner.attr)
-            if found and found not in self.public and found not in self.mentioned:
-                self.mentioned.append(found)
+            if isinstance(inner, ast.Name | ast.Attribute):
+                name = ast.unparse(inner)
+                found = name not in (*KNOWN_AS, "Value") and find(module, name)
+                if found and found not in self.public and found not in self.mentioned:
+                    self.mentioned.append(found)
         text = re.sub(r"\b[a-z_]+\.(?=[A-Z])", "", ast.unparse(node))
         text = re.sub(r"\w+", lambda word: KNOWN_AS.get(word[0], word[0]), text)
-        return re.sub(r"\b(\w+) \| \1\b", r"\1", text).replace("builtins.", "")
+        return re.sub(r"\b(\w+) \| \1\b(?!\[)", r"\1", text).replace("builtins.", "")
 
 
 def commands(command=None, name: str = "retinue") -> Iterator[str]:
@@ -353,7 +369,7 @@ def routes() -> Iterator[str]:
 def page() -> str:
     parts = [
         INTRODUCTION,
-        *Reference().lines(),
+        *Reference().parts(),
         "## Commands\n\n[The command line](cli.md) explains them. Each also takes `-h/--help`.",
         "\n".join(["| command | flags |", "| --- | --- |", *commands()]),
         "\n".join(["| exit code | means |", "| --- | --- |", *exit_codes()]),

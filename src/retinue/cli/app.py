@@ -27,7 +27,7 @@ def _command(function: Callable[..., Any]) -> Callable[..., None]:
     A parameter whose type is a dataclass stands for a set of options, one for each field.
     """
     own = inspect.signature(function).parameters
-    groups = {
+    groups: dict[str, Any] = {
         name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)
     }
     flat: dict[str, Parameter] = {}
