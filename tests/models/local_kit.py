@@ -95,8 +95,8 @@ class Listener:
 class Hub(ThreadingHTTPServer):
     """Serves `repositories`, and answers 403 for any other.
 
-    Each entry of `faults` spoils one request for weights: a number hangs up after that many
-    bytes, and "garble" changes them. `starts` holds the offset that each such request asked for.
+    Each entry of `faults` spoils one request for weights: "garble" changes the bytes, and a number
+    is the status to answer with. `fetched` counts those requests.
     """
 
     def __init__(self):
@@ -104,8 +104,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
         self.faults = []
-        self.starts = []
-        self.ranges = True
+        self.fetched = 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, name, folder):
@@ -114,37 +113,32 @@ class Hub(ThreadingHTTPServer):
 
 class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
-        owner, name, verb, *rest = (*self.path.removeprefix("/api/models")[1:].split("/"), "", "")
+        path = self.path.partition("?")[0].removeprefix("/api/models")
+        owner, name, *rest = (*path[1:].split("/"), "")
         files = self.server.repositories.get(f"{owner}/{name}")
         if files is None:
             self.answer(403, b"")
-        elif verb == "tree":
-            self.answer(200, json.dumps([entry(*file) for file in files.items()]).encode())
-        elif rest[1].endswith(".json"):
-            self.answer(200, files[rest[1]])
+        elif rest[0] != "resolve":
+            listing = {"id": name, "siblings": [{"rfilename": file} for file in files]}
+            self.answer(200, json.dumps(listing).encode())
+        elif self.command == "HEAD" or rest[2].endswith(".json"):
+            self.answer(200, files[rest[2]])
         else:
-            self.send_weights(files[rest[1]])
+            self.server.fetched += 1
+            fault = self.server.faults.pop(0) if self.server.faults else 200
+            data = files[rest[2]]
+            self.answer(*((200, data[::-1]) if fault == "garble" else (fault, data)))
 
-    def send_weights(self, data):
-        hub = self.server
-        hub.starts.append(int(self.headers["Range"].removeprefix("bytes=").rstrip("-")))
-        data = data[hub.starts[-1] :] if hub.ranges else data
-        fault = hub.faults.pop(0) if hub.faults else None
-        if fault == "garble":
-            data, fault = data[::-1], None
-        self.answer(206 if hub.ranges else 200, data, fault)
+    do_HEAD = do_GET
 
-    def answer(self, status, data, cut=None):
+    def answer(self, status, data):
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
+        self.send_header("ETag", hashlib.sha256(data).hexdigest())
+        self.send_header("X-Repo-Commit", "0" * 40)
         self.end_headers()
-        self.wfile.write(data[:cut])
+        if self.command == "GET":
+            self.wfile.write(data)
 
     def log_message(self, *args):
         pass
-
-
-def entry(name, data):
-    digest = hashlib.sha256(data).hexdigest()
-    lfs = {"oid": digest, "size": len(data), "pointerSize": 0}
-    return {"type": "file", "path": name, "size": len(data), "oid": digest, "lfs": lfs}

@@ -4,8 +4,8 @@ import pytest
 
 from retinue.kernel import Message, ModelError, ToolCall, UsageError
 from retinue.models import ChatCompletionsModel
-from tests.models.harness import HELLO, IMAGE, PDF, SCHEMA, WEATHER, Recorder, ask
-from tests.support.provider import DONE, KEY, Provider, Raw, Say, delta, error
+from tests.models.harness import HELLO, IMAGE, PDF, SCHEMA, WEATHER, ask
+from tests.support.provider import DONE, KEY, Provider, Raw, delta, error
 
 pytestmark = pytest.mark.usefixtures("clean_environment")
 
@@ -198,23 +198,6 @@ async def test_a_model_that_takes_no_media_says_so(reply, words):
     with Provider([reply]) as provider, pytest.raises(ModelError, match=words):
         await ask(provider.model(), HELLO.replace(media=(IMAGE,)))
     assert len(provider.requests) == 1
-
-
-async def test_a_call_written_as_text_is_warned_of_and_not_run():
-    events = Recorder()
-    with Provider(['<tool_call>{"name": "weather"}</tool_call>']) as provider:
-        response = await ask(provider.model(), tools=[WEATHER], events=events)
-    assert response.tool_calls == ()
-    assert "tool parser" in events.texts("warning")[0]
-
-
-async def test_a_prompt_that_ollama_cut_is_warned_of():
-    events = Recorder()
-    with Provider([Say("OK", input_tokens=4096), Say("OK", input_tokens=20_000)]) as provider:
-        for _ in range(2):
-            await ask(provider.model(vendor="ollama"), instruction="word " * 20_000, events=events)
-    [warning] = events.texts("warning")
-    assert "OLLAMA_CONTEXT_LENGTH" in warning
 
 
 @pytest.mark.parametrize(

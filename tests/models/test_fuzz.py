@@ -14,7 +14,7 @@ import pytest
 
 from retinue.kernel import ModelRequest, ModelResponse
 from retinue.models import AnthropicModel, ChatCompletionsModel, GeminiModel, OpenAIResponsesModel
-from retinue.models.failure import Failure
+from retinue.models.failure import AttemptFailed
 from retinue.models.sse import EventParser
 from tests.models.harness import parse, split, turn
 from tests.models.test_recorded import WIRE
@@ -91,12 +91,12 @@ def damage(rng, streams):
 
 def read(model, pieces):
     """What the transport does with a body, less the network."""
-    parser, reader, deliver = EventParser(), model._read(id), model._endpoint._deliver
+    parser, reader = EventParser(), model._read(id)
     try:
-        if not any(deliver(parser.feed(piece), reader) for piece in pieces):
-            deliver(parser.close(), reader)
+        if not any(reader.feed(parser.feed(piece)) for piece in pieces):
+            reader.feed(parser.close())
         return reader.response()
-    except Failure as failure:
+    except AttemptFailed as failure:
         return failure.fact
 
 
@@ -116,7 +116,7 @@ def test_a_damaged_stream_is_read_or_refused(protocol, kind):
             if isinstance(whole, ModelResponse):
                 replies += 1
                 stored = msgspec.json.decode(msgspec.json.encode(whole), type=ModelResponse)
-                assert msgspec.json.encode(model._finished(ModelRequest(messages=turn(stored))))
+                assert msgspec.json.encode(model._payload(ModelRequest(messages=turn(stored))))
         except Exception as fault:
             fault.add_note(f"In case {case}: {body[:3000]!r}")
             raise

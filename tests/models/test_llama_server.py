@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from retinue import ContextOverflow, LlmAgent, ModelError, Runner
 from retinue.kernel import Message
 from retinue.models import AnthropicModel, ChatCompletionsModel, OpenAIResponsesModel
-from retinue.models.local.job import Job
+from retinue.models.local.task import BlockingTask
 from tests.models.harness import HELLO, IMAGE, ask
 from tests.support.provider import KEY
 
@@ -47,7 +47,7 @@ def address():
     from retinue.models.local.weights import locate
 
     params = xllamacpp.CommonParams()
-    params.model.path = str(locate("HuggingFaceTB/SmolLM2-135M-Instruct", Job(id)))
+    params.model.path = str(locate("HuggingFaceTB/SmolLM2-135M-Instruct", BlockingTask(id)))
     params.chat_template = TEMPLATE
     params.n_ctx, params.n_parallel = 1024, 1
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = 1

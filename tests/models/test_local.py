@@ -26,7 +26,7 @@ from retinue import (
 )
 from retinue.models.local import LocalModel, decode, engine, prompt
 from retinue.models.local.convert import convert
-from retinue.models.local.job import Job
+from retinue.models.local.task import BlockingTask
 from tests.models.local_kit import Listener, make_model, question
 
 FIRST_SPECIAL = 257
@@ -52,14 +52,19 @@ class Wall(BaseModel):
 
 
 def build(folder, **options):
-    convert(make_model(folder, **options), folder / "m.gguf", name="m", job=Job(Listener().emit))
+    convert(
+        make_model(folder, **options),
+        folder / "m.gguf",
+        name="m",
+        task=BlockingTask(Listener().emit),
+    )
     return folder / "m.gguf"
 
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     yield build(tmp_path_factory.mktemp("tiny").resolve())
-    engine.unload()
+    engine.worker.call(engine.unload)
 
 
 def local(path, **settings):
@@ -67,7 +72,7 @@ def local(path, **settings):
 
 
 def loaded(path):
-    return engine.load(path, context=8192, threads=1, job=Job(Listener().emit))
+    return engine.load(path, context=8192, threads=1, task=BlockingTask(Listener().emit))
 
 
 async def test_text_is_streamed_and_counted(path):
@@ -227,7 +232,9 @@ async def test_a_damaged_file(tmp_path, capfd):
 
 async def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "xllamacpp", None)
-    with pytest.raises(UsageError, match=r"needs xllamacpp.*pip install '\.\[local\]'"):
+    with pytest.raises(
+        UsageError, match=r"needs the local extra.*xllamacpp.*pip install '\.\[local\]'"
+    ):
         await LocalModel("missing.gguf").generate(question(), Listener())
 
 
@@ -277,5 +284,6 @@ speaking.wait(60)
 
 async def test_media_is_refused_and_never_dropped(path):
     request = ModelRequest(messages=[Message("user", "Look", media=(Media("image/png", ""),))])
-    with pytest.raises(ModelError, match="reads only text"):
+    with pytest.raises(ModelError, match="reads only text") as caught:
         await local(path).generate(request, Listener())
+    assert caught.value.status == 400

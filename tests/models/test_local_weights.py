@@ -2,10 +2,8 @@
 
 import errno
 import os
-import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -13,8 +11,8 @@ import pytest
 from huggingface_hub import constants
 
 from retinue import ModelError, UsageError
-from retinue.models.local.job import Job, Stopped
 from retinue.models.local.model import DEFAULT
+from retinue.models.local.task import Abandoned, BlockingTask
 from retinue.models.local.weights import READY_MADE, best_gguf, locate
 from tests.models.local_kit import LAYER, Hub, Listener, make_model, weights
 
@@ -42,13 +40,13 @@ def hub(folder, monkeypatch):
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr("retinue.models.local.hub.PAUSE", 0)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
         yield hub
         hub.shutdown()
 
 
 def find(name, listener=None):
-    return locate(str(name), Job((listener or Listener()).emit))
+    return locate(str(name), BlockingTask((listener or Listener()).emit))
 
 
 def tensors(path):
@@ -85,8 +83,8 @@ def test_a_download_says_its_size_shows_progress_and_leaves_only_the_model(hub, 
     listener = Listener()
     path = find("acme/tiny", listener)
 
-    assert "Downloading acme/tiny (92 kB) once" in caplog.text
-    for stage in ("Downloading acme/tiny (92 kB)", "Converting acme/tiny"):
+    assert "Downloading acme/tiny (92.3kB) once" in caplog.text
+    for stage in ("Downloading acme/tiny (92.3kB)", "Converting acme/tiny"):
         first, *_, last = [event for event in listener.events if event.text == stage]
         assert (first.done, last.done) == (0, last.total)
     assert {file.name for file in path.parent.iterdir()} <= {"model.gguf", "lock"}
@@ -94,20 +92,21 @@ def test_a_download_says_its_size_shows_progress_and_leaves_only_the_model(hub, 
     assert find("acme/tiny") == path
 
 
-def test_a_dropped_connection_is_picked_up(hub):
-    hub.faults = [1000, 2000, 3000, 4000]
-    assert find("acme/tiny").exists()
-    assert hub.starts == [0, 1000, 3000, 6000, 10_000]
-
-
-@pytest.mark.parametrize("ranges", [True, False])
-def test_a_failed_download_goes_on_in_the_next_run(hub, ranges, caplog):
-    hub.faults, hub.ranges = [5000, 0, 0], ranges
-    with pytest.raises(ModelError, match="goes on where it stopped"):
+def test_a_failed_download_is_made_again_in_the_next_run(hub):
+    hub.faults = [410]
+    with pytest.raises(ModelError, match=r"(?s)Cannot download acme/tiny.*run again"):
         find("acme/tiny")
     assert find("acme/tiny").exists()
-    assert hub.starts[-1] == 5000
-    assert "87 kB to go" in caplog.text
+
+
+def test_a_cancelled_download_stops(cache):
+    def cancel(event):
+        task.cancelled = True
+
+    task = BlockingTask(cancel)
+    with pytest.raises(Abandoned):
+        locate("acme/tiny", task)
+    assert not list(cache.rglob("*.safetensors"))
 
 
 def test_a_damaged_download_is_not_kept(hub):
@@ -115,16 +114,16 @@ def test_a_damaged_download_is_not_kept(hub):
     with pytest.raises(ModelError, match="arrived damaged"):
         find("acme/tiny")
     assert find("acme/tiny").exists()
-    assert hub.starts == [0, 0]
+    assert hub.fetched == 2
 
 
 def test_a_stopped_conversion_leaves_no_model_and_keeps_the_download(hub, cache):
-    job = Job(lambda event: event.text.startswith("Converting") and job.stopped.set())
-    with pytest.raises(Stopped):
-        locate("acme/tiny", job)
+    task = BlockingTask(lambda event: setattr(task, "cancelled", "Converting" in event.text))
+    with pytest.raises(Abandoned):
+        locate("acme/tiny", task)
     assert not [*cache.rglob("*.gguf"), *cache.rglob("*.partial")]
     assert find("acme/tiny").exists()
-    assert hub.starts == [0]
+    assert hub.fetched == 1
 
 
 def test_the_default_is_taken_ready_made(hub):
@@ -148,11 +147,11 @@ def test_parts_and_projectors_are_not_taken_for_a_model():
 
 def test_two_processes_fetch_once(hub):
     code = """
-from retinue.models.local.job import Job
+from retinue.models.local.task import BlockingTask
 from retinue.models.local.weights import locate
 print("ready", flush=True)
 input()
-print(locate("acme/tiny", Job(lambda event: None)))
+print(locate("acme/tiny", BlockingTask(lambda event: None)))
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], text=True, **pipes) as other:
@@ -160,14 +159,7 @@ print(locate("acme/tiny", Job(lambda event: None)))
         print(file=other.stdin, flush=True)
         path = find("acme/tiny")
         assert other.communicate()[0].strip() == str(path)
-    assert hub.starts == [0]
-
-
-def test_a_disk_that_is_too_full_is_refused_before_the_download(hub, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50_000))
-    with pytest.raises(ModelError, match=r"only 50 kB is free.*RETINUE_CACHE"):
-        find("acme/tiny")
-    assert hub.starts == []
+    assert hub.fetched == 1
 
 
 def test_a_disk_that_fills_up_is_reported(folder, cache, monkeypatch):
@@ -196,7 +188,7 @@ def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub, 
     hub.publish("acme/other", make_model(tmp_path / "other", model_type="mamba"))
     with pytest.raises(UsageError, match=r"architecture is 'mamba'.*name a GGUF"):
         find("acme/other")
-    assert hub.starts == []
+    assert hub.fetched == 0
 
 
 @pytest.mark.parametrize("name", ["", "smollm", "models/missing.gguf", "../up/there", "/no/such"])

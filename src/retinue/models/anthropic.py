@@ -4,25 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
+
+import msgspec
+from msgspec import Struct
 
 from retinue.kernel import (
+    ContextOverflow,
     Media,
     Message,
-    ModelError,
     ModelRequest,
     ModelResponse,
+    ReplyCutOff,
     TextDelta,
     ToolCall,
     Usage,
 )
-from retinue.models.anthropic_reader import AnthropicReader
-from retinue.models.hosted import Emit, HostedModel, Json
-from retinue.models.turns import CallIds, Piece, assemble, is_image, take_apart
+from retinue.models.failure import AttemptFailed, reported
+from retinue.models.hosted import HostedModel, Json
+from retinue.models.reader import Emit, StreamReader, endings
+from retinue.models.turns import (
+    CallIds,
+    Piece,
+    as_object,
+    assemble,
+    is_image,
+    parse_call,
+    take_apart,
+)
 from retinue.models.vendors import Access
-
-if TYPE_CHECKING:
-    from retinue.kernel import InvocationContext
 
 API_VERSION = "2023-06-01"
 MAX_TOKENS = 16_000  # The protocol has no default.
@@ -82,7 +92,7 @@ class AnthropicModel(HostedModel):
     def _read(self, emit: Emit) -> AnthropicReader:
         return AnthropicReader(self._origin, emit)
 
-    async def _ask(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
+    async def _ask(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         """A provider that runs tools of its own may pause a turn, which goes on if sent back."""
         messages, usage, said = request.messages, Usage(), ""
         pieces: list[Piece] = []
@@ -90,12 +100,16 @@ class AnthropicModel(HostedModel):
 
         def read() -> AnthropicReader:
             if attempts and said:
-                ctx.emit(TextDelta(said))  # The retry has told consumers to drop it.
-            attempts.append(self._read(ctx.emit))
+                emit(TextDelta(said))  # The retry has told consumers to drop this text.
+            attempts.append(self._read(emit))
             return attempts[-1]
 
         for _ in range(MAX_PAUSES + 1):
-            part = await self._endpoint.post(self._finished(request), read, ctx)
+            try:
+                part = await self._transport.post(self._payload(request), read, emit)
+            except AttemptFailed as failure:
+                failure.usage += usage
+                raise
             usage += part.usage
             if not (pieces or attempts[-1].paused) or part.finish in ("refusal", "malformed"):
                 return part.replace(usage=usage)
@@ -107,10 +121,9 @@ class AnthropicModel(HostedModel):
             so_far = Message("assistant", said, opaque=whole.opaque)
             request = request.replace(messages=[*messages, so_far])
             attempts.clear()
-        raise ModelError(
-            f"Model {self.name!r} paused its turn more than {MAX_PAUSES} times. Give it a smaller"
-            " task, or set max_uses on the tools that the provider runs."
-        )
+        fix = "Give it a smaller task, or set max_uses on the tools that the provider runs."
+        fact = f"paused its turn more than {MAX_PAUSES} times"
+        raise AttemptFailed(fact, fix=fix, kind=ReplyCutOff, usage=usage)
 
     def _body(self, request: ModelRequest) -> Json:
         body: Json = {"model": self.name, "max_tokens": MAX_TOKENS, "stream": True}
@@ -210,3 +223,183 @@ def _close(schema: Any) -> Json:
     if not closed.keys() & {"type", "enum", "const", "anyOf", "$ref"}:
         raise ValueError
     return closed
+
+
+class _AnthropicDetails(Struct, gc=False):
+    thinking_tokens: int | None = None
+    explanation: str | None = None
+
+
+class _AnthropicUsage(Struct, gc=False):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    output_tokens_details: _AnthropicDetails | None = None
+
+
+class _AnthropicFields(Struct, gc=False):
+    """What is read of a block, of a block's delta or of the message's delta."""
+
+    type: str | None = None
+    id: str | None = None
+    name: str | None = None
+    text: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    partial_json: str | None = None
+    stop_reason: str | None = None
+    stop_details: _AnthropicDetails | None = None
+
+
+class _AnthropicEvent(Struct, gc=False):
+    type: str | None = None
+    index: int | None = None
+    content_block: Json | None = None
+    delta: _AnthropicFields | None = None
+    message: _AnthropicEvent | str | None = None
+    content: list[Json] | None = None
+    usage: _AnthropicUsage | None = None
+    error: Any = None
+
+
+class _PartialBlock(Struct):
+    """A block that is still arriving. `pieces` are its text, its thinking or its input."""
+
+    start: Json
+    head: _AnthropicFields
+    pieces: list[str] = []
+    signature: str = ""
+
+
+_decode = msgspec.json.Decoder(_AnthropicEvent).decode
+
+
+class AnthropicReader(StreamReader):
+    ENDINGS = endings(
+        stop="end_turn stop_sequence pause_turn",
+        calls="tool_use",
+        length="max_tokens",
+        refusal="refusal",
+        malformed="schema_enforcement_failed",
+        transient="server_timeout",
+    )
+
+    def __init__(self, origin: str, emit: Emit) -> None:
+        super().__init__(origin, emit)
+        self._blocks: list[_PartialBlock] = []
+        self._by_index: dict[int | None, _PartialBlock] = {}
+        self._usage = _AnthropicUsage()
+        self._explanation: str | None = None
+
+    @property
+    def paused(self) -> bool:
+        return self.reason == "pause_turn"
+
+    def take(self, payload: bytes) -> bool:
+        event = _decode(payload)
+        if event.error or event.type == "error":
+            raise reported(payload)
+        match event.type:
+            case "content_block_delta" if event.delta:
+                if event.index not in self._by_index:
+                    raise AttemptFailed("sent part of a block that it had not begun", retry=True)
+                self._add(self._by_index[event.index], event.delta)
+            case "content_block_start" if event.content_block:
+                self._open(event.index, event.content_block)
+            case "message_start" if isinstance(event.message, _AnthropicEvent):
+                self._begin(event.message)
+            case "message_delta":
+                self._count(event.usage)
+                self._end(event.delta or _AnthropicFields())
+            case "message_stop":
+                self.ended = True
+            case "message":  # The server did not stream.
+                self._begin(event)
+                self._end(msgspec.json.decode(payload, type=_AnthropicFields))
+                self.ended = True
+        return self.ended
+
+    def build(self) -> ModelResponse:
+        if self.reason == "model_context_window_exceeded":
+            raise AttemptFailed(
+                "ran out of context in the middle of the reply", kind=ContextOverflow
+            )
+        finish = self.finish(has_calls=any(each.head.type == "tool_use" for each in self._blocks))
+        if finish in ("refusal", "malformed"):
+            return ModelResponse(self._explanation or "".join(self.text), (), self.usage(), finish)
+        return assemble(self.origin, self.pieces(), self.usage(), finish)
+
+    def pieces(self) -> list[Piece]:
+        pieces: list[Piece] = []
+        for block in self._blocks:
+            start, head, joined = block.start, block.head, "".join(block.pieces)
+            cut = self.reason == "max_tokens" and block is self._blocks[-1]
+            if not joined and start.get("input"):
+                joined = msgspec.json.encode(start["input"]).decode()
+            if head.type == "text":
+                pieces.append((joined, {}))
+            elif head.type == "tool_use":
+                pieces.append((parse_call(head.name or "", joined, cut=cut), {"id": head.id}))
+            elif head.type == "thinking":
+                # Thinking that was cut short has no signature, and would be refused. A server
+                # that signs nothing still needs its thinking back.
+                if block.signature or not cut:
+                    pieces.append(
+                        (None, start | {"thinking": joined, "signature": block.signature})
+                    )
+            elif not (cut and "input" in start):
+                # Redacted thinking, or the use or the result of a tool that the provider ran.
+                streamed = {"input": as_object(joined) or {}} if joined else {}
+                pieces.append((None, start | streamed))
+        return pieces
+
+    def _begin(self, message: _AnthropicEvent) -> None:
+        for index, block in enumerate(message.content or ()):
+            self._open(index, block)
+        self._count(message.usage)
+
+    def _end(self, fields: _AnthropicFields) -> None:
+        if fields.stop_reason:
+            self.stop(fields.stop_reason)
+            self._explanation = (fields.stop_details or _AnthropicDetails()).explanation
+
+    def _open(self, index: int | None, start: Json) -> None:
+        block = self._by_index[index] = _PartialBlock(
+            start, msgspec.convert(start, _AnthropicFields)
+        )
+        self._blocks.append(block)
+        self.began = True
+        self._add(block, block.head)
+
+    def _add(self, block: _PartialBlock, delta: _AnthropicFields) -> None:
+        if delta.text and block.head.type == "text":
+            block.pieces.append(delta.text)
+            self.say(delta.text)
+        elif delta.thinking and block.head.type == "thinking":
+            block.pieces.append(delta.thinking)
+            self.think(delta.thinking)
+        elif delta.partial_json and block.head.type not in ("text", "thinking"):
+            block.pieces.append(delta.partial_json)
+        if delta.signature:
+            block.signature += delta.signature
+
+    def _count(self, usage: _AnthropicUsage | None) -> None:
+        """Each count is a running total, and a later event may leave some out."""
+        for field in _AnthropicUsage.__struct_fields__:
+            if (value := getattr(usage, field, None)) is not None:
+                setattr(self._usage, field, value)
+
+    def usage(self) -> Usage:
+        usage = self._usage
+        read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+        return Usage(
+            requests=1,
+            # The provider's own count is only of what follows the last cache mark.
+            input_tokens=(usage.input_tokens or 0) + read + written,
+            output_tokens=usage.output_tokens or 0,
+            cached_tokens=read,
+            cache_write_tokens=written,
+            reasoning_tokens=(usage.output_tokens_details or _AnthropicDetails()).thinking_tokens
+            or 0,
+        )

@@ -6,105 +6,124 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import msgspec
 
-# Few providers have a code for it, so these are their words.
+from retinue.kernel import ContextOverflow, ModelError, ReplyCutOff, Usage
+
+T = TypeVar("T")
+NO_USAGE = Usage()
+
+# Few providers have a code for an overflow, so these are their words.
 _OVERFLOW = re.compile(
     r"context[_ ](length|size|window|limit)|(prompt|input) is too long|maximum prompt length"
     r"|input token count.{0,40}exceeds|reduce the length of the messages|range of input length"
-    r"|exceeded model token limit|input tokens exceed|request_too_large",
+    r"|exceeded model token limit|input tokens exceed|request_too_large|string_above_max_length"
+    r"|`inputs` (tokens \+|must have less)",
     re.I,
 )
-# Waiting cures none of these, whatever status they come with.
+# Waiting cures none of these, whatever status they come with: each has its true one, and a fix.
 _LASTING = {
     r"insufficient[_ ](quota|balance|credits)|arrearage|perday|per day|billing_(error|hard_limit)"
     r"|credit balance|credits are depleted|spend(ing)?[_ ](cap|limit)|api usage limits": (
-        "The account is out of credit or over its quota: check its billing and limits."
+        402,
+        "The account is out of credit or over its quota: check its billing and limits.",
     ),
+    r"api key not valid|api_key_invalid|invalid_api_key|authentication_error": (401, ""),
     r"jinja|chat[_ ]template|roles must alternate": (
+        None,
         "The server's chat template refused the conversation: use a model and a template that"
-        " support system messages and tools."
+        " support system messages and tools.",
     ),
     r"image input is not supported|support image input|not a multimodal model": (
-        "This model cannot read images: choose one that can, or send text."
+        400,
+        "This model cannot read images: choose one that can, or send text.",
     ),
 }
-# Inside a stream there is no status to say that the request itself is at fault.
-_REQUEST_FAULT = re.compile(
-    r"invalid_(request|prompt|image)|_policy|(authentication|permission|not_found)_error"
-)
+# An error inside a stream has no status, so its type or code stands for one.
+_STATUS_IN_STREAM = {
+    r"permission_error": 403,
+    r"not_found_error": 404,
+    r"invalid_(request|prompt|image|base64|argument)|bad_?request|_policy|unsupported_image"
+    r"|image_(file_)?too_|image_parse_error|validation error": 400,
+}
 
 
-class Failure(Exception):
-    """One attempt went wrong. The transport tries again, or turns this into a `ModelError`.
+@dataclass(eq=False, repr=False)
+class AttemptFailed(Exception):
+    """One attempt went wrong. Unless another succeeds, the user gets an error of class `kind`.
 
     `fact` completes the sentence "The model ...". `detail` is text from outside, which may hold a
     key and is shown only once redacted. `wait` is the delay that the provider asked for.
-    `malformed` means that the provider rejected its own model's tool call, and `overflow` that
-    the request is too long for the model.
+    `malformed` means that the provider rejected its own model's tool call. The transport fills in
+    `attempts` and `usage`, for the request as a whole.
     """
 
-    def __init__(
-        self,
-        fact: str,
-        detail: str = "",
-        *,
-        fix: str = "",
-        status: int | None = None,
-        retry: bool = False,
-        wait: float | None = None,
-        malformed: bool = False,
-        overflow: bool = False,
-    ) -> None:
-        super().__init__(fact)
-        self.fact = fact
-        self.detail = detail
-        self.fix = fix
-        self.status = status
-        self.retry = retry
-        self.wait = wait
-        self.malformed = malformed
-        self.overflow = overflow
+    fact: str
+    detail: str = ""
+    fix: str = ""
+    kind: type[ModelError] = ModelError
+    status: int | None = None
+    retry: bool = False
+    wait: float | None = None
+    malformed: bool = False
+    attempts: int = 1
+    usage: Usage = NO_USAGE
+
+    def __str__(self) -> str:
+        return f"{self.fact}: {self.detail}" if self.detail else self.fact
+
+    @property
+    def refused(self) -> bool:
+        """Whether the fault is in something that the request holds, other than its length."""
+        return self.status in (400, 422) and self.kind is ModelError
 
 
-def unfinished(began: bool, last: bytes) -> Failure:
-    """A stream ended without its end mark. If no reply `began`, its `last` event may say why."""
-    if began:
-        return Failure("ended its stream in the middle of the reply", retry=True)
-    return Failure("sent no reply", last.decode(errors="replace"), retry=True)
+def add_tokens(usage: Usage, failed: Usage) -> Usage:
+    """`usage` with the tokens of attempts that failed. However many, they are one request."""
+    if not (failed.input_tokens or failed.output_tokens):
+        return usage
+    return (usage + failed).replace(requests=1)
+
+
+def cut_off(fact: str, detail: str = "", *, retry: bool) -> AttemptFailed:
+    return AttemptFailed(fact, detail, kind=ReplyCutOff, retry=retry)
 
 
 def reported(
     body: bytes, status: int | None = None, headers: Mapping[str, str] | None = None
-) -> Failure:
-    """Read an error body. With no `status`, it came inside a stream that had begun well."""
+) -> AttemptFailed:
+    """Read an error body. With no `status`, the error came inside a stream that had begun well."""
     headers = headers or {}
     text = body.decode(errors="replace")
     error = _unwrap(text)
-    fact = f"answered HTTP {status}" if status else "reported an error"
-    codes = (status, error.get("status_code"), error.get("code"))
-    status = next((code for code in codes if isinstance(code, int) and 300 <= code < 600), None)
-    if status:
-        retry = status in (408, 409, 429) or (status >= 500 and status != 501)
-    else:
-        retry = not _REQUEST_FAULT.search(text)
-    if "x-should-retry" in headers:
-        retry = headers["x-should-retry"] == "true"
-    fix = next((fix for sign, fix in _LASTING.items() if re.search(sign, text, re.I)), "")
-    # A rate limit may speak of tokens too.
-    overflow = not fix and status != 429 and bool(_OVERFLOW.search(text))
-    return Failure(
-        fact,
+    failure = AttemptFailed(
+        f"answered HTTP {status}" if status else "reported an error",
         headers.get("location") or _message(error) or text,
-        fix=fix,
-        status=status,
-        retry=retry and not (fix or overflow),
         wait=_wait(headers, text),
         malformed=error.get("code") == "tool_use_failed",
-        overflow=overflow,
     )
+    codes = map(str, (status, error.get("status_code"), error.get("code")))
+    status = next((int(code) for code in codes if re.fullmatch(r"[345][0-9]{2}", code)), None)
+    if lasting := _look_up(_LASTING, text):
+        # A 400 makes the kernel leave content out of later requests, so it must mean just that.
+        meant, failure.fix = lasting
+        failure.status = meant if meant and (status in (None, 400) or meant == 400) else status
+    elif status == 413 or (status != 429 and _OVERFLOW.search(text)):  # A 429 may speak of tokens.
+        failure.kind, failure.status = ContextOverflow, status or 400
+    else:
+        status = 400 if status == 415 else status or _look_up(_STATUS_IN_STREAM, text)
+        transient = status in (None, 408, 409, 429) or (status or 0) >= 500
+        asked = headers.get("x-should-retry")
+        failure.status = status
+        failure.retry = asked == "true" if asked else transient and status != 501
+    return failure
+
+
+def _look_up(table: Mapping[str, T], text: str) -> T | None:
+    return next((value for sign, value in table.items() if re.search(sign, text, re.I)), None)
 
 
 def _unwrap(text: str) -> dict[str, Any]:

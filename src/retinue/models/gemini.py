@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
-from retinue.kernel import Media, Message, ModelRequest, ToolCall, ToolSpec
-from retinue.models.gemini_reader import GeminiReader
-from retinue.models.hosted import Emit, HostedModel, Json
-from retinue.models.turns import CallIds, media_after_results, take_apart
+import msgspec
+from msgspec import Struct
+
+from retinue.kernel import Media, Message, ModelRequest, ModelResponse, ToolCall, ToolSpec, Usage
+from retinue.models.failure import reported
+from retinue.models.hosted import HostedModel, Json
+from retinue.models.reader import Emit, StreamReader, endings
+from retinue.models.turns import (
+    CallIds,
+    Piece,
+    assemble,
+    media_after_results,
+    parse_call,
+    take_apart,
+)
 from retinue.models.vendors import Access
 
 # Google's own stand-in for the signature of a call that another model made.
@@ -88,7 +100,7 @@ class GeminiModel(HostedModel):
                 if given := part.pop("id", None):
                     named["id"] = ids.choose(content, given)
                 part["functionCall"] = {**named, "args": content.arguments}
-                if needs_signature:  # Only the first call of a batch does.
+                if needs_signature:  # Only the first call of a batch needs one.
                     part.setdefault("thoughtSignature", UNSIGNED)
                     needs_signature = False
             elif content or (content is not None and part):
@@ -99,7 +111,7 @@ class GeminiModel(HostedModel):
 
 
 def _tool(tool: ToolSpec) -> Json:
-    # Its other field, `parameters`, takes only a subset of JSON Schema.
+    # The other field, `parameters`, takes only a subset of JSON Schema.
     described = {"name": tool.name, "description": tool.description}
     return {**described, "parametersJsonSchema": tool.parameters}
 
@@ -109,8 +121,149 @@ def _media(media: Media) -> Json:
 
 
 def _result(message: Message, named: Json) -> Json:
-    # As text, since a "$ref" key in a structured result is taken for a reference.
+    # The result goes as text, since a "$ref" key in a structured result is taken for a reference.
     result = {**named, "response": {"error" if message.is_error else "output": message.text}}
     if message.media:
         result["parts"] = [_media(media) for media in message.media]
     return {"functionResponse": result}
+
+
+class _CamelCase(Struct, gc=False, rename="camel"):
+    pass
+
+
+class _GeminiCall(_CamelCase):
+    id: str | None = None
+    name: str | None = None
+    args: Any = None
+
+
+class _GeminiPart(_CamelCase):
+    text: str | None = None
+    thought: bool | None = None
+    thought_signature: str | None = None
+    function_call: _GeminiCall | None = None
+
+
+class _GeminiContent(_CamelCase):
+    parts: list[Json] | None = None
+
+
+class _Candidate(_CamelCase):
+    index: int | None = None
+    content: _GeminiContent | None = None
+    finish_reason: str | None = None
+    finish_message: str | None = None
+
+
+class _Feedback(_CamelCase):
+    block_reason: str | None = None
+
+
+class _GeminiUsage(_CamelCase):
+    prompt_token_count: int | None = None
+    tool_use_prompt_token_count: int | None = None
+    cached_content_token_count: int | None = None
+    candidates_token_count: int | None = None
+    thoughts_token_count: int | None = None
+
+
+class _GeminiChunk(_CamelCase):
+    candidates: list[_Candidate] | None = None
+    prompt_feedback: _Feedback | None = None
+    usage_metadata: _GeminiUsage | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_GeminiChunk | list[_GeminiChunk]).decode
+
+
+class GeminiReader(StreamReader):
+    """The stream has no end mark but the finish reason, and may go on after that."""
+
+    ENDINGS = endings(
+        stop="STOP",
+        length="MAX_TOKENS CONTINUATION",
+        refusal="SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII ESCALATION"
+        " MODEL_ARMOR IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT IMAGE_RECITATION",
+        malformed="MALFORMED_FUNCTION_CALL MALFORMED_RESPONSE UNEXPECTED_TOOL_CALL",
+        transient="OTHER",
+    )
+
+    def __init__(self, origin: str, emit: Emit) -> None:
+        super().__init__(origin, emit)
+        self._pieces: list[Piece] = []
+        self._usage = _GeminiUsage()
+        self._explanation = self._blocked = ""
+
+    def take(self, payload: bytes) -> None:
+        chunks = _decode(payload)
+        # A proxy that drops `alt=sse` gives all the chunks as one list.
+        for chunk in chunks if isinstance(chunks, list) else [chunks]:
+            if chunk.error:
+                raise reported(msgspec.json.encode({"error": chunk.error}))
+            if chunk.usage_metadata and chunk.usage_metadata.prompt_token_count is not None:
+                self._usage = chunk.usage_metadata
+            if chunk.prompt_feedback and chunk.prompt_feedback.block_reason:
+                self.ended, self._blocked = True, chunk.prompt_feedback.block_reason
+            for candidate in chunk.candidates or ():
+                if not candidate.index:
+                    self._add_candidate(candidate)
+
+    def build(self) -> ModelResponse:
+        finish = "refusal" if self._blocked else self.finish()
+        if finish in ("refusal", "malformed"):
+            reason = ": ".join(filter(None, [self._blocked or self.reason, self._explanation]))
+            return ModelResponse(reason, (), self.usage(), finish)
+        self._close_text()
+        return assemble(self.origin, self._pieces, self.usage(), finish)
+
+    def usage(self) -> Usage:
+        usage = self._usage
+        thoughts = usage.thoughts_token_count or 0
+        return Usage(
+            requests=1,
+            input_tokens=(usage.prompt_token_count or 0) + (usage.tool_use_prompt_token_count or 0),
+            output_tokens=(usage.candidates_token_count or 0) + thoughts,
+            cached_tokens=usage.cached_content_token_count or 0,
+            reasoning_tokens=thoughts,
+        )
+
+    def _add_candidate(self, candidate: _Candidate) -> None:
+        for part in (candidate.content or _GeminiContent()).parts or ():
+            self.began = True
+            self._add(part)
+        if candidate.finish_reason:
+            self.stop(candidate.finish_reason)
+            self.ended, self._explanation = True, candidate.finish_message or ""
+
+    def _add(self, raw: Json) -> None:
+        part = msgspec.convert(raw, _GeminiPart)
+        signed = {"thoughtSignature": part.thought_signature} if part.thought_signature else {}
+        if call := part.function_call:
+            made = parse_call(call.name or "", msgspec.json.encode(call.args).decode())
+            self._keep((made, signed | ({"id": call.id} if call.id else {})))
+        elif part.text is None:
+            if raw:  # The work of a tool that the provider ran, or a signature on its own.
+                self._keep((None, raw))
+        elif part.thought:
+            self.think(part.text)
+            if signed:  # An unsigned thought is a summary, of no use to the model.
+                self._keep((None, raw))
+        elif signed:  # A signed part may not be joined to its neighbours.
+            self._close_text()
+            self.say(part.text)
+            self.text.clear()
+            self._pieces.append((part.text, signed))
+        else:
+            self.say(part.text)
+
+    def _keep(self, piece: Piece) -> None:
+        self._close_text()
+        self._pieces.append(piece)
+
+    def _close_text(self) -> None:
+        """Make one piece of the unsigned text since the last piece."""
+        if self.text:
+            self._pieces.append(("".join(self.text), {}))
+            self.text.clear()

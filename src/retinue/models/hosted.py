@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import msgspec
 
 from retinue._util.masking import host_of
 from retinue.kernel import (
-    ContextOverflow,
-    Event,
     Model,
-    ModelError,
     ModelRequest,
     ModelResponse,
     ModelRetry,
     UsageError,
 )
-from retinue.models.http import Reader, Transport
-from retinue.models.vendors import Access, find_access
+from retinue.models.failure import AttemptFailed
+from retinue.models.http import Transport
+from retinue.models.ollama import check_read_whole
+from retinue.models.reader import Emit, StreamReader
+from retinue.models.vendors import VENDORS, Access, find_access
 
 if TYPE_CHECKING:
     from retinue.kernel import InvocationContext
 
 Json = dict[str, Any]
-Emit = Callable[[Event], object]
 
 _BAD_REASONING = re.compile(
     r"signature|thinking\W+block|encrypted.content|required ('reasoning'|following) item", re.I
@@ -38,11 +37,7 @@ _BAD_SCHEMA = re.compile(r"schema|grammar|(output|response|text).(config|format)
 class HostedModel(Model):
     """A model behind an HTTP API. A subclass is a protocol: it writes requests and reads replies.
 
-    `vendor` supplies the URL and the key from its variables. Its key is never sent to a
-    `base_url` of another host: give `api_key` too. A setting left as None is not sent, and one
-    that the protocol lacks is refused. `extra_body` is laid over the request, and a None in it
-    removes that field. `native_schema` says whether to ask the server to enforce an output schema.
-    `proxy` is a URL, True for the environment's, or False for none.
+    `ChatCompletionsModel` describes the options. One that the protocol lacks is refused.
     """
 
     _PROTOCOL: ClassVar[str]
@@ -84,8 +79,9 @@ class HostedModel(Model):
         self.vendor = vendor or self._VENDOR
         access = find_access(self.vendor, self._ROUTE, name, api_key=api_key, base_url=base_url)
         self._access = access
+        self.reports_cost = VENDORS[self.vendor].reports_cost
         self._missing_key = "" if headers else access.missing_key
-        self._endpoint = Transport(
+        self._transport = Transport(
             access.url,
             model=name,
             headers={**self._headers(access), **(headers or {})},
@@ -111,7 +107,7 @@ class HostedModel(Model):
         )
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r} at {self._endpoint}>"
+        return f"<{type(self).__name__} {self.name!r} at {self._transport}>"
 
     def with_name(self, name: str) -> Model:
         return type(self)(name, **self._options)
@@ -120,38 +116,42 @@ class HostedModel(Model):
         if self._missing_key:
             raise UsageError(f"Model {self.name!r} has no API key. {self._missing_key}")
         if request.output_schema and (request.tools or not self._native_schema):
-            # Never beside tools: some servers refuse the pair, and others stop calling them.
+            # A schema never goes beside tools: some servers refuse the pair, others stop calling.
             request = request.replace(output_schema=None)
-        # A reply with this key was made with none of the reasoning before it.
-        afresh, mark = f"afresh:{self._origin}", {}
+        # A reply that has this key in `opaque` was made without the reasoning before it.
+        afresh, mark = f"afresh:{self._origin}", dict[str, bool]()
         marks = [at for at, each in enumerate(request.messages) if afresh in (each.opaque or ())]
         if marks:
             request = _without_reasoning(request, before=marks[-1])
         while True:
             try:
-                response = await self._ask(request, ctx)
-            except ModelError as error:
-                reason = error.message if error.status in (400, 422) else ""
-                signed = any(self._origin in (each.opaque or ()) for each in request.messages)
-                if signed and _BAD_REASONING.search(reason):
-                    # A signature may be bound to a key, or to an instruction or a history that
-                    # has since changed. Sending it for ever would end the conversation.
-                    request = _without_reasoning(request, before=len(request.messages))
-                    mark, dropped = {afresh: True}, "its earlier reasoning"
-                elif request.output_schema and _BAD_SCHEMA.search(reason):
-                    # The instruction holds the schema too, and the agent validates the reply.
-                    request, dropped = request.replace(output_schema=None), "the output schema"
-                else:
-                    _note_media(error, request)
-                    raise
-                ctx.emit(ModelRetry(f"Model {self.name!r} refused {dropped}, which is left out"))
+                response = await self._ask(request, ctx.emit)
+                if self._access.at_ollama:
+                    check_read_whole(request, response.usage)
+            except AttemptFailed as caught:
+                failure = caught
             else:
                 return response.replace(opaque={**(response.opaque or {}), **mark} or None)
+            reason = failure.detail if failure.refused else ""
+            signed = any(self._origin in (each.opaque or ()) for each in request.messages)
+            if signed and _BAD_REASONING.search(reason):
+                # A signature may be bound to a key, or to an instruction or a history that has
+                # since changed. Sending it for ever would end the conversation.
+                request = _without_reasoning(request, before=len(request.messages))
+                mark, dropped = {afresh: True}, "its earlier reasoning"
+            elif request.output_schema and _BAD_SCHEMA.search(reason):
+                # The instruction holds the schema too, and the agent validates the reply.
+                request, dropped = request.replace(output_schema=None), "the output schema"
+            else:
+                raise self._transport.error(
+                    failure, _media_note(request) if failure.refused else ""
+                )
+            ctx.emit(ModelRetry(f"Model {self.name!r} refused {dropped}, which is left out"))
 
-    async def _ask(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
-        return await self._endpoint.post(self._finished(request), lambda: self._read(ctx.emit), ctx)
+    async def _ask(self, request: ModelRequest, emit: Emit) -> ModelResponse:
+        return await self._transport.post(self._payload(request), lambda: self._read(emit), emit)
 
-    def _finished(self, request: ModelRequest) -> Json:
+    def _payload(self, request: ModelRequest) -> Json:
         """The body with the settings in it."""
         own = self._body(request)
         body = _overlay(own, self._settings)
@@ -205,7 +205,7 @@ class HostedModel(Model):
         """The request on the wire. The same start of a conversation must give the same start."""
 
     @abstractmethod
-    def _read(self, emit: Emit) -> Reader:
+    def _read(self, emit: Emit) -> StreamReader:
         """A reader for one attempt."""
 
 
@@ -228,9 +228,7 @@ def _without_reasoning(request: ModelRequest, *, before: int) -> ModelRequest:
     return request.replace(messages=[*bare, *request.messages[before:]])
 
 
-def _note_media(error: ModelError, request: ModelRequest) -> None:
+def _media_note(request: ModelRequest) -> str:
     """Servers refuse media in words such as "unknown variant", which point nowhere."""
     kinds = sorted({media.mime_type for message in request.messages for media in message.media})
-    if kinds and error.status in (400, 415, 422) and not isinstance(error, ContextOverflow):
-        error.message += f" The request holds {', '.join(kinds)}, which this model may not take."
-        error.args = (error.message,)
+    return f"The request holds {', '.join(kinds)}, which this model may not take." if kinds else ""

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 from urllib.parse import SplitResult
 
 import msgspec
@@ -17,15 +17,21 @@ from retinue._util.backoff import backoff
 from retinue._util.checks import check_count, check_seconds
 from retinue._util.endpoint import HttpEndpoint, parse_url
 from retinue._util.masking import host_of, redact, url_secrets
-from retinue.kernel import ContextOverflow, ModelError, ModelResponse, ModelRetry, Usage
+from retinue.kernel import (
+    ContextOverflow,
+    ModelError,
+    ModelResponse,
+    ModelRetry,
+    ReplyCutOff,
+)
 from retinue.models.connections import shared_session
-from retinue.models.failure import Failure, reported
+from retinue.models.failure import NO_USAGE, AttemptFailed, add_tokens, reported
+from retinue.models.reader import Emit, StreamReader
 from retinue.models.sse import EventParser
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
-    from retinue.kernel import InvocationContext
 
 MAX_STREAM_BYTES = 256 * 2**20
 MAX_ERROR_BYTES = 64 * 2**10
@@ -34,17 +40,17 @@ MAX_BACKOFF = 8.0
 MAX_WAIT = 60.0
 DRAIN_SECONDS = 0.25
 
+_ADVICE = {
+    401: "The key is missing, wrong or revoked: check {key}.",
+    402: "The account is out of credit: check its billing.",
+    403: "The key may not have access to this model: check {key}.",
+    404: "Check the model's name and {url}.",
+    405: "Check the model's name and {url}.",
+    407: "The proxy wants a login: write it as http://user:password@host:port.",
+    429: "That is a rate limit: run fewer calls at once, or try again later.",
+}
+
 _is_ping = re.compile(rb'{\s*"type":\s*"(ping|keepalive)"').match
-
-
-class Reader(Protocol):
-    """A protocol's reading of one stream. Either method may raise `Failure`."""
-
-    def feed(self, payload: bytes) -> bool:
-        """Take the data of one event, and return whether it was the end mark."""
-
-    def response(self) -> ModelResponse:
-        """Return the reply, once the end mark has come or the stream has ended without it."""
 
 
 class Transport:
@@ -92,29 +98,44 @@ class Transport:
         return f"{self._url.scheme}://{self._url.netloc}{path}"
 
     async def post(
-        self, body: Mapping[str, Any], new_reader: Callable[[], Reader], ctx: InvocationContext
+        self, body: Mapping[str, Any], new_reader: Callable[[], StreamReader], emit: Emit
     ) -> ModelResponse:
-        """Send `body` until an attempt succeeds. Each attempt gets a reader of its own."""
+        """Send `body` until an attempt succeeds, or raise the last `AttemptFailed`.
+
+        Either way, the usage includes what the failed attempts reported.
+        """
         data = msgspec.json.encode(body)
-        attempts, pauses = 0, backoff(FIRST_BACKOFF, MAX_BACKOFF)
+        attempts, spent, pauses = 0, NO_USAGE, backoff(FIRST_BACKOFF, MAX_BACKOFF)
         while True:
-            attempts += 1
+            attempts, reader = attempts + 1, new_reader()
             try:
-                return await self._attempt(data, new_reader())
-            except Failure as caught:
-                # What follows stays outside this block, so that no error is chained to one of
-                # aiohttp's: those carry the request's headers.
-                failure = caught
-            detail = redact(failure.detail, self._secrets)
-            if failure.malformed:
-                return ModelResponse(detail, usage=Usage(requests=1), finish="malformed")
-            reason = f"{failure.fact}: {detail}" if detail else failure.fact
-            delay = next(pauses) if failure.wait is None else failure.wait
-            if not failure.retry or attempts > self._retries or delay > MAX_WAIT:
-                kind = ContextOverflow if failure.overflow else ModelError
-                raise kind(self._explain(failure, reason, attempts), status=failure.status)
-            ctx.emit(ModelRetry(f"Model {self._model!r} {reason}", delay))
+                response = await self._attempt(data, reader)
+                if attempts == 1:
+                    return response
+                return response.replace(usage=add_tokens(response.usage, spent))
+            except AttemptFailed as failure:
+                spent = add_tokens(spent, reader.usage())
+                failure.attempts, failure.usage = attempts, spent
+                failure.detail = redact(failure.detail, self._secrets)
+                if failure.malformed:
+                    return ModelResponse(failure.detail, usage=spent, finish="malformed")
+                delay = next(pauses) if failure.wait is None else failure.wait
+                if not failure.retry or attempts > self._retries or delay > MAX_WAIT:
+                    raise
+                emit(ModelRetry(f"Model {self._model!r} {failure}", delay))
             await asyncio.sleep(delay)
+
+    def error(self, failure: AttemptFailed, note: str = "") -> ModelError:
+        """The error for the user. Raise it outside any `except`: aiohttp's errors hold the key."""
+        sentences = [f"Model {self._model!r} at {self} {str(failure).rstrip('.')}."]
+        if failure.attempts > 1:
+            sentences.append(f"It was tried {failure.attempts} times.")
+        if failure.retry and failure.wait and failure.wait > MAX_WAIT:
+            sentences.append(f"It asks for a wait of {failure.wait:.0f} s.")
+        sentences += [failure.fix or self._advise(failure), note]
+        error = failure.kind(" ".join(sentences).rstrip(), status=failure.status)
+        error.usage = failure.usage  # type: ignore[attr-defined]
+        return error
 
     @cached_property
     def _proxy(self) -> SplitResult | None:
@@ -133,7 +154,7 @@ class Transport:
         self._secrets += url_secrets(url)
         return url
 
-    async def _attempt(self, data: bytes, reader: Reader) -> ModelResponse:
+    async def _attempt(self, data: bytes, reader: StreamReader) -> ModelResponse:
         import aiohttp
 
         proxy = self._proxy
@@ -162,7 +183,7 @@ class Transport:
         return reader.response()
 
     async def _read(
-        self, response: ClientResponse, reader: Reader, deadline: asyncio.Timeout
+        self, response: ClientResponse, reader: StreamReader, deadline: asyncio.Timeout
     ) -> None:
         parser = EventParser()
         now = asyncio.get_running_loop().time
@@ -171,37 +192,24 @@ class Transport:
             size += len(chunk)
             if size > MAX_STREAM_BYTES:
                 fact = f"sent a reply of more than {MAX_STREAM_BYTES // 2**20} MiB"
-                raise Failure(fact, fix="It may be looping: set max_tokens=.")
+                raise AttemptFailed(fact, fix="The model may be looping: set max_tokens=.")
             # A keep-alive comment or a ping says nothing of the model, so it is no progress.
             if not all(map(_is_ping, events := parser.feed(chunk))):
-                if self._deliver(events, reader):
+                if reader.feed(events):
                     deadline.reschedule(None)
                     return await _drain(response)
                 deadline.reschedule(now() + self._stall_timeout)
-        self._deliver(parser.close(), reader)
+        reader.feed(parser.close())
 
-    def _deliver(self, events: list[bytes], reader: Reader) -> bool:
-        for payload in events:
-            try:
-                if reader.feed(payload):
-                    return True
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                text = payload.decode(errors="replace")
-                if text.startswith("{") and not isinstance(error, msgspec.ValidationError):
-                    raise Failure("sent a broken event", text, retry=True) from None
-                fix = f"Check that {self._url_setting} points to the provider's API."
-                raise Failure("sent something other than a reply", text, fix=fix) from None
-        return False
-
-    def _silence(self, *, started: bool) -> Failure:
+    def _silence(self, *, started: bool) -> AttemptFailed:
         if started:
             fact, option = f"stalled for {self._stall_timeout:g} s", "stall_timeout="
         else:
             fact, option = f"sent nothing for {self._first_byte_timeout:g} s", "first_byte_timeout="
         fix = f"The server may be overloaded. If it is only slow, raise {option}."
-        return Failure(fact, fix=fix, retry=True)
+        return AttemptFailed(fact, fix=fix, retry=True)
 
-    def _diagnose(self, error: Exception) -> Failure:
+    def _diagnose(self, error: Exception) -> AttemptFailed:
         import aiohttp
 
         fact = "could not be reached"
@@ -209,57 +217,43 @@ class Transport:
         if self._proxy:
             fact += f" through the proxy {host_of(self._proxy)}"
             fix += " To go around the proxy, list the host in NO_PROXY."
-        if isinstance(error, aiohttp.ClientConnectorCertificateError):
-            fix = "If a private authority signed its certificate, name that one in SSL_CERT_FILE."
-            return Failure(fact, str(error.certificate_error), fix=fix)
-        if isinstance(error, aiohttp.ClientSSLError):
-            fix = f"If the server speaks plain HTTP, start {self._url_setting} with http://."
-            return Failure(fact, str(error.os_error), fix=fix)
-        if isinstance(error, aiohttp.ClientHttpProxyError):
-            return Failure(fact, f"HTTP {error.status}", fix=fix, retry=error.status >= 500)
-        if isinstance(error, aiohttp.ConnectionTimeoutError):
-            detail = f"no connection within connect_timeout={self._connect_timeout:g} s"
-            return Failure(fact, detail, fix=fix, retry=True)
-        if isinstance(error, aiohttp.ClientConnectorError):
-            refused = isinstance(error.os_error, ConnectionRefusedError)
-            detail = "connection refused" if refused else str(error.os_error)
-            return Failure(fact, detail, fix=fix, retry=True)
-        if isinstance(error, aiohttp.InvalidURL | UnicodeError):
-            return Failure(fact, "the host's name is not valid", fix=fix)
-        if isinstance(error, aiohttp.ClientResponseError):
-            return Failure("did not answer in HTTP", error.message, fix=fix)
-        return Failure("broke off the connection", str(error), retry=True)
+        match error:
+            case aiohttp.ClientSSLError():
+                fix = (
+                    f"If the server speaks plain HTTP, start {self._url_setting} with http://."
+                    " If a private authority signed its certificate, name that in SSL_CERT_FILE."
+                )
+                return AttemptFailed(fact, str(error), fix)
+            case aiohttp.ConnectionTimeoutError():
+                detail = f"no connection within connect_timeout={self._connect_timeout:g} s"
+                return AttemptFailed(fact, detail, fix, retry=True)
+            case aiohttp.ClientConnectorError(os_error=cause):
+                refused = isinstance(cause, ConnectionRefusedError)
+                return AttemptFailed(
+                    fact, "connection refused" if refused else str(cause), fix, retry=True
+                )
+            case aiohttp.ClientHttpProxyError(status=status):
+                return AttemptFailed(fact, f"HTTP {status}", fix, retry=status >= 500)
+            case aiohttp.ClientResponseError():
+                return AttemptFailed("did not answer in HTTP", error.message, fix)
+            case aiohttp.InvalidURL() | UnicodeError():
+                return AttemptFailed(fact, "the host's name is not valid", fix)
+        return AttemptFailed("broke off the connection", str(error), retry=True)
 
-    def _explain(self, failure: Failure, reason: str, attempts: int) -> str:
-        sentences = [f"Model {self._model!r} at {self} {reason.rstrip('.')}."]
-        if attempts > 1:
-            sentences.append(f"It was tried {attempts} times.")
-        if failure.retry and failure.wait and failure.wait > MAX_WAIT:
-            sentences.append(f"It asks for a wait of {failure.wait:.0f} s.")
-        return " ".join([*sentences, failure.fix or self._advise(failure)])
-
-    def _advise(self, failure: Failure) -> str:
-        if failure.overflow:
+    def _advise(self, failure: AttemptFailed) -> str:
+        if failure.kind is ContextOverflow:
             return "The request does not fit the model's context window."
-        # Gemini answers a wrong key with a 400.
-        match 401 if "API key not valid" in failure.detail else failure.status:
-            case 401:
-                return f"The key is missing, wrong or revoked: check {self._key_setting}."
-            case 402:
-                return "The account is out of credit: check its billing."
-            case 403:
-                return f"The key may not have access to this model: check {self._key_setting}."
-            case 404 | 405:
-                return f"Check the model's name and {self._url_setting}."
-            case 407:
-                return "The proxy wants a login: write it as http://user:password@host:port."
-            case 429:
-                return "That is a rate limit: run fewer calls at once, or try again later."
-            case int(status) if status < 400:
-                return f"Redirects are not followed: put the final URL in {self._url_setting}."
-            case int() if not failure.retry:
-                return "Check that this model supports the settings and tools that it was given."
-        return "The fault is probably the server's or the network's: try again later."
+        if failure.status in _ADVICE:
+            return _ADVICE[failure.status].format(key=self._key_setting, url=self._url_setting)
+        if failure.kind is ReplyCutOff and not failure.retry:
+            return "The reply may be incomplete, so it is not used."
+        if failure.retry:
+            return "The fault is probably the server's or the network's: try again later."
+        if failure.status is None:
+            return f"Check that {self._url_setting} points to the provider's API."
+        if failure.status < 400:
+            return f"Redirects are not followed: put the final URL in {self._url_setting}."
+        return "Check that this model supports the settings and tools that it was given."
 
 
 async def _error_body(response: ClientResponse) -> bytes:

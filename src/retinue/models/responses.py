@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from retinue.kernel import (
     Media,
     Message,
-    ModelError,
     ModelRequest,
     ModelResponse,
     ToolCall,
     ToolSpec,
+    Usage,
 )
-from retinue.models.hosted import Emit, HostedModel, Json
-from retinue.models.responses_reader import ResponsesReader
-from retinue.models.turns import CallIds, data_url, is_image, take_apart
-
-if TYPE_CHECKING:
-    from retinue.kernel import InvocationContext
+from retinue.models.failure import AttemptFailed, reported
+from retinue.models.hosted import HostedModel, Json
+from retinue.models.reader import Emit, StreamReader, endings
+from retinue.models.turns import (
+    CallIds,
+    Piece,
+    assemble,
+    data_url,
+    is_image,
+    parse_call,
+    take_apart,
+)
 
 
 class OpenAIResponsesModel(HostedModel):
@@ -45,15 +52,15 @@ class OpenAIResponsesModel(HostedModel):
     def _read(self, emit: Emit) -> ResponsesReader:
         return ResponsesReader(self._origin, emit, limit=self._settings.get("max_output_tokens"))
 
-    async def _ask(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
+    async def _ask(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         try:
-            return await super()._ask(request, ctx)
-        except ModelError as error:
+            return await super()._ask(request, emit)
+        except AttemptFailed as failure:
             # A deployment may have any name, so only its server knows whether the model reasons.
-            if "Encrypted content is not supported" not in error.message:
+            if "Encrypted content is not supported" not in failure.detail:
                 raise
         self._reasons = False
-        return await super()._ask(request, ctx)
+        return await super()._ask(request, emit)
 
     def _body(self, request: ModelRequest) -> Json:
         body: Json = {"model": self.name, "stream": True, "store": False}
@@ -106,7 +113,7 @@ class OpenAIResponsesModel(HostedModel):
 
 def _tool(tool: ToolSpec) -> Json:
     described = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    # Left unsaid, it is strict, and then the model must fill in every optional parameter.
+    # A tool is strict by default, and then the model must fill in every optional parameter.
     return {"type": "function", **described, "strict": False}
 
 
@@ -125,3 +132,163 @@ def _media(media: Media) -> Json:
         "filename": media.name or "file.pdf",
         "file_data": data_url(media),
     }
+
+
+class _OutputPart(Struct, gc=False):
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _OutputItem(Struct, gc=False):
+    """What is read of a message or a function call."""
+
+    id: str | None = None
+    status: str | None = None
+    phase: str | None = None
+    content: list[_OutputPart] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _ResponsesDetails(Struct, gc=False):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    reason: str | None = None
+
+
+class _ResponsesUsage(Struct, gc=False):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _ResponsesDetails | None = None
+    output_tokens_details: _ResponsesDetails | None = None
+
+
+class _FinalResponse(Struct, gc=False):
+    status: str | None = None
+    output: list[Json] | None = None
+    usage: _ResponsesUsage | None = None
+    incomplete_details: _ResponsesDetails | None = None
+    error: Any = None
+
+
+class _ResponsesEvent(Struct, gc=False):
+    type: str | None = None
+    delta: Any = None
+    item: Json | None = None
+    response: _FinalResponse | None = None
+    error: Any = None
+    object: Any = None
+
+
+_decode = msgspec.json.Decoder(_ResponsesEvent).decode
+_ENDS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class ResponsesReader(StreamReader):
+    """Deltas are only emitted, since the finished item repeats them.
+
+    The finish reason is the response's status, or why it is incomplete.
+    """
+
+    ENDINGS = endings(
+        stop="completed",
+        length="max_output_tokens max_tokens",
+        refusal="content_filter",
+        transient="failed cancelled in_progress queued",
+    )
+
+    def __init__(self, origin: str, emit: Emit, *, limit: int | None) -> None:
+        super().__init__(origin, emit)
+        self._limit = limit
+        self._items: list[Json] = []
+        self._begun: list[str] = []  # The name of each call.
+        self._usage = _ResponsesUsage()
+        self._pieces: list[Piece] = []
+
+    def take(self, payload: bytes) -> bool:
+        event = _decode(payload)
+        if event.error or event.type == "error":
+            raise reported(payload)
+        kind, delta = event.type, event.delta if isinstance(event.delta, str) else ""
+        if kind == "response.output_text.delta":
+            self.say(delta)
+        elif kind == "response.refusal.delta":
+            self.stop("content_filter")
+            self.say(delta)
+        elif kind in ("response.reasoning_text.delta", "response.reasoning_summary_text.delta"):
+            self.think(delta)
+        elif kind == "response.output_item.added" and event.item:
+            if event.item.get("type") == "function_call":
+                self._begun.append(str(event.item.get("name")))
+        elif kind == "response.output_item.done" and event.item:
+            self._items.append(event.item)
+        elif kind and kind in _ENDS:
+            self._end(kind.removeprefix("response."), event.response or _FinalResponse())
+        elif event.object == "response":  # The server did not stream.
+            self._end("completed", msgspec.json.decode(payload, type=_FinalResponse))
+        self.began = self.began or bool(delta or event.item)
+        return self.ended
+
+    def build(self) -> ModelResponse:
+        return assemble(self.origin, self._pieces, self.usage(), self.finish())
+
+    def usage(self) -> Usage:
+        usage = self._usage
+        cache = usage.input_tokens_details or _ResponsesDetails()
+        return Usage(
+            requests=1,
+            input_tokens=usage.input_tokens or 0,
+            output_tokens=usage.output_tokens or 0,
+            cached_tokens=cache.cached_tokens or 0,
+            cache_write_tokens=cache.cache_write_tokens or 0,
+            reasoning_tokens=(usage.output_tokens_details or _ResponsesDetails()).reasoning_tokens
+            or 0,
+        )
+
+    def _end(self, status: str, final: _FinalResponse) -> None:
+        self._usage, self.ended = final.usage or _ResponsesUsage(), True
+        if final.error:
+            # The rest of the event echoes the request, whose words could be taken for the error's.
+            raise reported(msgspec.json.encode({"error": final.error}))
+        if status == "completed":
+            status = final.status or status
+        self.stop((final.incomplete_details or _ResponsesDetails()).reason or status)
+        if self._limit and self._usage.output_tokens == self._limit:
+            self.stop("max_output_tokens")  # llama.cpp calls every reply complete.
+        # The last event repeats the items, and may hold one that was cut before its own end.
+        items = max(self._items, final.output or [], key=len)
+        # An id ties an item to its reasoning, and nothing is stored for an id alone to find.
+        thoughts = [item for item in items if item.get("type") == "reasoning"]
+        whole = all(item.get("encrypted_content") or item.get("content") for item in thoughts)
+        pieces = self._pieces = [
+            self._piece(item, linked=whole and bool(thoughts))
+            for item in items
+            if whole or item.get("type") != "reasoning"
+        ]
+        said = "".join(content for content, _ in pieces if isinstance(content, str))
+        if not self.text:
+            self.say(said)
+        elif not said:
+            pieces.append(("".join(self.text), {}))
+        # A call that began and never finished must not pass for a reply without calls.
+        ended = sum(isinstance(content, ToolCall) for content, _ in pieces)
+        pieces += [(ToolCall(name, raw=""), {}) for name in self._begun[ended:]]
+
+    def _piece(self, raw: Json, *, linked: bool) -> Piece:
+        if raw.get("type") not in ("message", "function_call"):
+            # Reasoning, or the work of a tool that the provider ran. A null is refused as input.
+            return None, {key: value for key, value in raw.items() if value is not None}
+        item = msgspec.convert(raw, _OutputItem)
+        if item.status == "incomplete":
+            self.stop("incomplete")
+        fields = {"id": linked and item.id, "phase": item.phase, "call_id": item.call_id}
+        kept = {key: value for key, value in fields.items() if value}
+        if raw["type"] == "function_call":
+            cut = self.reason != "completed" and item.status != "completed"
+            return parse_call(item.name or "", item.arguments or "", cut=cut), kept
+        parts = item.content or ()
+        if any(part.refusal for part in parts):
+            self.stop("content_filter")
+        return "".join(part.text or part.refusal or "" for part in parts), kept

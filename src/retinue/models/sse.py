@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.json import encode
 
-from retinue.models.failure import Failure
+from retinue.models.failure import AttemptFailed
 
 MAX_EVENT_BYTES = 16 * 2**20
 
@@ -12,9 +12,9 @@ MAX_EVENT_BYTES = 16 * 2**20
 class EventParser:
     """Turns bytes, split anywhere, into the data of each event.
 
-    It stays in bytes, so only CR and LF end a line and no character is decoded in halves. Event
-    names are dropped, since every protocol repeats them in the data. Lines that are no part of an
-    event, such as a plain JSON body or a proxy's complaint, come out as one payload at the end.
+    Nothing is decoded here, so only CR and LF end a line and no character is split. Event names
+    are dropped, since every protocol repeats them in the data. Lines that are no part of an event,
+    such as a plain JSON body or a proxy's complaint, come out as one payload at the end.
     """
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class EventParser:
         events = self._parse(lines)
         self._held = 0 if events else self._held + len(chunk)
         if self._held > MAX_EVENT_BYTES:
-            raise Failure(f"sent an event of more than {MAX_EVENT_BYTES // 2**20} MiB")
+            raise AttemptFailed(f"sent an event of more than {MAX_EVENT_BYTES // 2**20} MiB")
         return events
 
     def close(self) -> list[bytes]:

@@ -12,13 +12,14 @@ from retinue._util.endpoint import parse_url
 from retinue._util.masking import host_of
 from retinue.kernel import UsageError, choices
 
+OLLAMA_PORT = 11434
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
 
 
 class Vendor(NamedTuple):
     """`names` is a pattern for the start of the model names that are plainly this vendor's.
 
-    Its URL is in `<NAME>_BASE_URL`, or else in `usual_url_variable`, which its own SDK reads.
+    The URL is in `<NAME>_BASE_URL`, or else in `usual_url_variable`, which the vendor's SDK reads.
     """
 
     name: str
@@ -28,10 +29,11 @@ class Vendor(NamedTuple):
     needs_key: bool = True
     usual_url_variable: str = ""
     version: str = "/v1"
+    reports_cost: bool = False
 
     @property
     def url_variable(self) -> str:
-        """The one that is set, or else the one to set."""
+        """The URL's variable that is set, or else the one to set."""
         own, usual = f"{self.name.upper().replace('-', '_')}_BASE_URL", self.usual_url_variable
         return usual if usual and not os.environ.get(own, "").strip() else own
 
@@ -98,7 +100,9 @@ VENDORS = {
             "qwen|qwq|qvq",
         ),
         Vendor("ollama", "http://localhost:11434/v1", ("OLLAMA_API_KEY",), needs_key=False),
-        Vendor("openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",)),
+        Vendor(
+            "openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",), reports_cost=True
+        ),
     )
 }
 
@@ -116,6 +120,7 @@ class Access:
     key_setting: str
     missing_key: str
     at_azure: bool
+    at_ollama: bool
 
 
 def find_access(
@@ -144,4 +149,7 @@ def find_access(
             " The model 'local' needs no key."
         )
     located = vendor.locate(url, route, model)
-    return Access(located, key, url_setting, key_setting, missing_key, vendor.at_azure(url))
+    at_ollama = name == "ollama" or url.port == OLLAMA_PORT
+    return Access(
+        located, key, url_setting, key_setting, missing_key, vendor.at_azure(url), at_ollama
+    )

@@ -16,8 +16,7 @@ from gguf import GGMLQuantizationType as Quantization
 from numpy.typing import NDArray
 
 from retinue.kernel import UsageError
-from retinue.models.local.disk import require_space
-from retinue.models.local.job import Job
+from retinue.models.local.task import BlockingTask
 
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "smollm3": gguf.MODEL_ARCH.SMOLLM3}
 DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
@@ -69,12 +68,12 @@ def check_convertible(folder: Path, name: str) -> None:
     )
 
 
-def convert(folder: Path, target: Path, *, name: str, job: Job) -> None:
+def convert(folder: Path, target: Path, *, name: str, task: BlockingTask) -> None:
     """Write the model in `folder` to `target`, which appears only when it is whole."""
     partial = target.with_suffix(".partial")
     try:
         check_convertible(folder, name)
-        write(folder, partial, name, job)
+        write(folder, partial, name, task)
         partial.replace(target)
     except (KeyError, ValueError, TypeError, FileNotFoundError) as error:
         if isinstance(error, UsageError):
@@ -87,7 +86,7 @@ def convert(folder: Path, target: Path, *, name: str, job: Job) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write(folder: Path, target: Path, name: str, job: Job) -> None:
+def write(folder: Path, target: Path, name: str, task: BlockingTask) -> None:
     config = read_json(folder / "config.json")
     architecture = ARCHITECTURES[config["model_type"]]
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
@@ -95,7 +94,6 @@ def write(folder: Path, target: Path, name: str, job: Job) -> None:
     small = sum(math.prod(tensor.shape) for tensor in tensors) < SMALL_MODEL
     kinds = [quantization(tensor, small=small) for tensor in tensors]
     sizes = [stored_size(tensor, kind) for tensor, kind in zip(tensors, kinds, strict=True)]
-    require_space(target.parent, sum(sizes), f"Converting {name}")
 
     with closing(gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture])) as writer:
         writer.add_name(name)
@@ -110,10 +108,10 @@ def write(folder: Path, target: Path, name: str, job: Job) -> None:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for done, (tensor, kind) in enumerate(zip(tensors, kinds, strict=True)):
-            job.progress(f"Converting {name}", sum(sizes[:done]), sum(sizes))
+            task.progress(f"Converting {name}", sum(sizes[:done]), sum(sizes))
             blocks = [gguf.quantize(rows, kind) for rows in reordered(tensor, config)]
             writer.write_tensor_data(np.concatenate(blocks))
-    job.progress(f"Converting {name}", sum(sizes), sum(sizes))
+    task.progress(f"Converting {name}", sum(sizes), sum(sizes))
 
 
 def index(file: Path) -> Iterator[Tensor]:
@@ -134,7 +132,7 @@ def index(file: Path) -> Iterator[Tensor]:
 def quantization(tensor: Tensor, *, small: bool) -> Quantization:
     if len(tensor.shape) == 1 or tensor.shape[-1] % 32:
         return Quantization.F32
-    # These few feel rounding the most.
+    # Rounding harms these few tensors the most.
     delicate = any(part in tensor.name for part in ("embed_tokens", "lm_head", "v_proj", "k_proj"))
     return Quantization.Q8_0 if small or delicate else Quantization.Q4_0
 

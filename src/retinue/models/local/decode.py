@@ -17,9 +17,9 @@ from retinue.kernel import (
 )
 from retinue.models.local import grammar, prompt
 from retinue.models.local.engine import Completion, Engine
-from retinue.models.local.job import Job
+from retinue.models.local.task import BlockingTask
 
-# In logits. A small model leans towards answering, even when told to pass the work on.
+# A bias in logits: a small model leans towards answering, even when told to pass the work on.
 RELUCTANCE_TO_REPLY = 1.75
 # An agent with tools and an output schema must answer through this tool.
 ANSWER_TOOL = "final_answer"
@@ -27,16 +27,16 @@ ANSWER_TOOL = "final_answer"
 LEAST_ROOM = 64
 
 
-class Decoder:
-    """Answers one request. The caller holds the engine's turn."""
+class ReplyWriter:
+    """Answers one request."""
 
     def __init__(
-        self, engine: Engine, request: ModelRequest, settings: dict[str, Any], job: Job
+        self, engine: Engine, request: ModelRequest, settings: dict[str, Any], task: BlockingTask
     ) -> None:
         self.engine = engine
         self.request = request
         self.settings = settings
-        self.job = job
+        self.task = task
         self.prompt = prompt.encode(request, engine)
         self.steps: list[Completion] = []
 
@@ -45,7 +45,8 @@ class Decoder:
             raise ContextOverflow(
                 f"The conversation has {len(self.prompt)} tokens, and the local model's context "
                 f"holds {self.engine.context}, the reply included. "
-                "LocalModel(context=) sets that."
+                "LocalModel(context=) sets that.",
+                status=400,
             )
         if tool := self.choose():
             call = self.write_call(tool)
@@ -104,7 +105,7 @@ class Decoder:
             self.engine.compiles[rule] = probe.text == "\a"
             if not self.engine.compiles[rule]:
                 text = f"The local model cannot be held to the schema of {owner}, only to JSON."
-                self.job.emit(Warned(text=text))
+                self.task.emit(Warned(text=text))
         if self.engine.compiles[rule]:
             return schema
         return {"type": schema["type"]} if "type" in schema else {}
@@ -122,8 +123,8 @@ class Decoder:
     def complete(self, start: str, settings: dict[str, Any], *, stream: bool = False) -> Completion:
         """Let the model go on from `start`. Each step finds the prompt already read."""
         tokens = self.prompt + prompt.plain(start, self.engine)
-        on_text = (lambda text: self.job.emit(TextDelta(text=text))) if stream else None
-        self.steps.append(self.engine.complete(tokens, settings, self.job, on_text))
+        on_text = (lambda text: self.task.emit(TextDelta(text=text))) if stream else None
+        self.steps.append(self.engine.complete(tokens, settings, self.task, on_text))
         return self.steps[-1]
 
     def usage(self) -> Usage:

@@ -1,4 +1,4 @@
-"""llama.cpp, loaded once per process and model. Everything here blocks, so it runs in a job."""
+"""llama.cpp, loaded once per process and model. Everything here blocks, and runs on `worker`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import http.client
 import json
 import os
 import secrets
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from retinue.kernel import ModelError
-from retinue.models.local.job import Job, exiting
+from retinue._util.portal import Portal
+from retinue.kernel import ModelError, ReplyCutOff
+from retinue.models.local.task import BlockingTask, exiting
 
 # A request can be stopped only between batches of its prompt.
 BATCH_TOKENS = 64
@@ -22,7 +22,7 @@ BATCH_TOKENS = 64
 PROMPT_CACHE_MIB = 512
 
 engines: dict[tuple[Path, int, int], Engine] = {}
-loading = threading.Lock()
+worker = Portal("retinue-local")
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,14 @@ class Completion:
 
 
 class Engine:
-    """One loaded model. Hold `turn` while completing: it has room for one conversation."""
+    """One loaded model, with room for one conversation at a time."""
 
     def __init__(self, path: Path, context: int, threads: int) -> None:
-        self.turn = threading.Lock()
         self.compiles: dict[str, bool] = {}
         # llama.cpp always opens a loopback port. The key keeps other programs out.
         self._key = secrets.token_urlsafe()
         self._server = start_server(path, context, threads, self._key)
-        # It may be less than was asked for: a model cannot read more than it was trained on.
+        # The context may be less than was asked for: no more than the model was trained on.
         self.context: int = self._ask("/props")["default_generation_settings"]["n_ctx"]
 
     def tokenize(self, text: str, *, special: bool = False, first: bool = False) -> list[int]:
@@ -61,7 +60,7 @@ class Engine:
         self,
         prompt: list[int],
         settings: dict[str, Any],
-        job: Job,
+        task: BlockingTask,
         on_text: Callable[[str], object] | None = None,
     ) -> Completion:
         pieces: list[str] = []
@@ -71,7 +70,7 @@ class Engine:
         def receive(chunk: dict[str, Any]) -> bool:
             # An exception cannot pass through llama.cpp. Returning True stops it.
             try:
-                job.check()
+                task.check()
                 last.update(chunk)
                 if "error" not in chunk and (text := chunk["choices"][0]["text"]):
                     pieces.append(text)
@@ -86,20 +85,22 @@ class Engine:
         if failures:
             raise failures[0]
         if "usage" not in last:
-            raise ModelError(f"llama.cpp gave no reply: {reason(last)}")
+            raise (ReplyCutOff if pieces else ModelError)(f"llama.cpp gave up: {reason(last)}")
+        finish = last["choices"][0]["finish_reason"]
+        if finish not in ("stop", "length"):
+            raise ReplyCutOff(f"llama.cpp stopped for an unknown reason: {finish}")
         return Completion(
             text="".join(pieces),
-            cut_short=last["choices"][0]["finish_reason"] == "length",
+            cut_short=finish == "length",
             output_tokens=last["usage"]["completion_tokens"],
             cached_tokens=last["usage"]["prompt_tokens_details"]["cached_tokens"],
         )
 
     def close(self) -> None:
-        with self.turn:
-            del self._server
+        del self._server
 
     def _ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        # The binding has no call for these. http.client, unlike others, never uses a proxy.
+        # The binding has no call for these routes. http.client, unlike others, never uses a proxy.
         address = self._server.listening_address.removeprefix("http://")
         data = json.dumps(body, ensure_ascii=False).encode(errors="replace") if body else None
         headers = {"Authorization": f"Bearer {self._key}"}
@@ -110,7 +111,7 @@ class Engine:
         finally:
             connection.close()
         if "error" in answer:
-            raise ModelError(f"llama.cpp refused the conversation: {reason(answer)}")
+            raise ModelError(f"llama.cpp refused the conversation: {reason(answer)}", status=400)
         return answer
 
 
@@ -118,23 +119,26 @@ def reason(answer: dict[str, Any]) -> str:
     return str(answer.get("error", answer).get("message", "it stopped early"))
 
 
-def load(path: Path, *, context: int, threads: int, job: Job) -> Engine:
+def load(path: Path, *, context: int, threads: int, task: BlockingTask) -> Engine:
     key = (path, context, threads)
     if key not in engines:
-        with job.holding(loading):
-            if key not in engines:
-                job.progress("Loading the model")
-                engines[key] = Engine(*key)
-                job.progress("Loading the model", 1, 1)
+        task.progress("Loading the model")
+        engines[key] = Engine(*key)
+        task.progress("Loading the model", 1, 1)
     return engines[key]
 
 
-def start_server(path: Path, context: int, threads: int, key: str) -> Any:
+def import_llama() -> Any:
     # OpenMP reads this as it loads. By default its threads spin for milliseconds at each of a
     # token's hundreds of barriers, and generation all but stops when a core is taken.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     import xllamacpp
 
+    return xllamacpp
+
+
+def start_server(path: Path, context: int, threads: int, key: str) -> Any:
+    xllamacpp = import_llama()
     params = xllamacpp.CommonParams()
     params.model.path = str(path)
     params.n_ctx = context
@@ -158,14 +162,14 @@ def start_server(path: Path, context: int, threads: int, key: str) -> Any:
         ) from error
 
 
-def unload() -> None:
-    with loading:
-        while engines:
-            engines.popitem()[1].close()
+async def unload() -> None:
+    while engines:
+        engines.popitem()[1].close()
 
 
 @atexit.register
 def _shut_down() -> None:
     """A thread that is still inside llama.cpp when the interpreter ends would crash it."""
     exiting.set()
-    unload()
+    if worker.started:
+        worker.call(unload)

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from retinue._util.checks import check_count
+from retinue._util.extras import needs_extra
+from retinue._util.portal import Portal
 from retinue.kernel import Model, ModelError, ModelRequest, ModelResponse, UsageError
-from retinue.models.local.job import Job
+from retinue.models.local.task import BlockingTask
 
 if TYPE_CHECKING:
     from retinue.kernel import InvocationContext
 
 DEFAULT = "HuggingFaceTB/SmolLM3-3B"
-LIBRARIES = ("filelock", "gguf", "huggingface_hub", "numpy", "xllamacpp")
-# Memory, not arithmetic, limits generation beyond this.
+# Memory, not arithmetic, limits generation beyond this many threads.
 MOST_THREADS = 8
+
+# A download must not hold up the models that are loaded.
+_fetcher = Portal("retinue-download")
 
 
 class LocalModel(Model):
@@ -28,8 +31,8 @@ class LocalModel(Model):
 
     `name_or_path` is a GGUF file, a folder of safetensors, or `OWNER/NAME` or
     `OWNER/NAME/FILE.gguf` on the Hugging Face hub. `context` is the most tokens in a prompt and
-    its reply. Instances that agree in model, `context` and `threads` share one loaded copy, and
-    their calls take turns.
+    its reply. Instances that agree in model, `context` and `threads` share one loaded copy.
+    Calls to local models take turns.
     """
 
     vendor = "local"
@@ -57,30 +60,27 @@ class LocalModel(Model):
 
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
         if shown := [media.label for message in request.messages for media in message.media]:
-            raise ModelError(
-                f"The local model reads only text, and was sent {shown[0]}. Use a hosted model."
-            )
-        return await Job(ctx.emit).run(lambda job: self._respond(request, job))
+            text = f"The local model reads only text, and was sent {shown[0]}. Use a hosted model."
+            raise ModelError(text, status=400)
+        from retinue.models.local.decode import ReplyWriter
+        from retinue.models.local.engine import load, worker
 
-    def _respond(self, request: ModelRequest, job: Job) -> ModelResponse:
-        if self._path is None:
-            require_libraries()
-        from retinue.models.local.decode import Decoder
-        from retinue.models.local.engine import load
-        from retinue.models.local.weights import locate
+        task = BlockingTask(ctx.emit)
+        path = self._path = self._path or await task.run(_fetcher, lambda: self._locate(task))
 
-        self._path = self._path or locate(self._source, job).resolve()
-        engine = load(self._path, context=self._context, threads=self._threads, job=job)
-        with job.holding(engine.turn):
-            return Decoder(engine, request, self._settings, job).respond()
+        def respond() -> ModelResponse:
+            engine = load(path, context=self._context, threads=self._threads, task=task)
+            return ReplyWriter(engine, request, self._settings, task).respond()
 
+        return await task.run(worker, respond)
 
-def require_libraries() -> None:
-    if missing := [name for name in LIBRARIES if find_spec(name) is None]:
-        raise UsageError(
-            f"The local model needs {', '.join(missing)}. "
-            "In Retinue's checkout, run: pip install '.[local]'"
-        )
+    def _locate(self, task: BlockingTask) -> Path:
+        with needs_extra("local", "The local model"):
+            from retinue.models.local.engine import import_llama
+            from retinue.models.local.weights import locate
+
+            import_llama()
+        return locate(self._source, task).resolve()
 
 
 def default_threads() -> int:

@@ -11,8 +11,8 @@ from retinue.kernel import ModelRequest, ToolSpec
 from retinue.models.local.engine import Engine
 
 # Small models do not keep to the tool format of their own templates, and some templates have
-# none. This comes first, so that it is read once for all agents. Without its examples SmolLM3
-# answers nearly everything itself.
+# none. The rules come first, so that they are read once for all agents. Without the examples
+# SmolLM3 answers nearly everything itself.
 RULES = """\
 Choose one action at a time, as JSON: {"action": <name>, "arguments": {...}}. Use a tool whenever \
 one fits the request or your instructions call for it. Choose "reply" only when no tool fits, or \
@@ -33,7 +33,7 @@ PLACE = re.compile(r"@@(\d+)@@")
 
 
 def reply_name(request: ModelRequest) -> str:
-    """The action that answers in text. It gives way to a tool of the same name."""
+    """The name of the action that answers in text, which no tool has."""
     name = "reply"
     while any(tool.name == name for tool in request.tools):
         name += "_in_text"

@@ -3,32 +3,40 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import os
 import re
 import shutil
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from retinue.kernel import UsageError, choices
-from retinue.models.local import hub
+import huggingface_hub as hub
+from filelock import FileLock, Timeout
+from huggingface_hub.utils.tqdm import tqdm
+
+from retinue.kernel import ModelError, UsageError, choices
 from retinue.models.local.convert import check_convertible, convert
-from retinue.models.local.disk import cache_folder, claim, readable, require_space
-from retinue.models.local.job import Job
+from retinue.models.local.task import BlockingTask
 
-# A third of the download, and nothing to convert.
+logger = logging.getLogger("retinue")
+
+LISTING_TIMEOUT = 120
+UNAVAILABLE = (401, 403, 404)
+# A ready GGUF is a third of the download, and needs no converting.
 READY_MADE = {"HuggingFaceTB/SmolLM3-3B": "ggml-org/SmolLM3-3B-GGUF"}
-# The fastest on a CPU first.
+# The quantization that is fastest on a CPU comes first.
 QUANTIZATIONS = ("q4_0", "q4_k_m", "q5_k_m", "q8_0")
 DESCRIPTIONS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(\w[\w.-]*\.gguf))?")
 
 
-def locate(name: str, job: Job) -> Path:
-    """Find, fetch or convert the model. Once it is in the cache, this needs no network."""
+def locate(name: str, task: BlockingTask) -> Path:
+    """Find, fetch or convert the model. A model that is in the cache needs no network."""
     path = Path(os.path.expanduser(name))
     if name and path.is_dir():
-        return from_folder(path, job)
+        return from_folder(path, task)
     if path.is_file():
         return checked(path)
     match = HUB_NAME.fullmatch(name)
@@ -37,12 +45,38 @@ def locate(name: str, job: Job) -> Path:
             f"There is no model at {name!r}. Give a GGUF file, a folder of safetensors, or a "
             "name on the Hugging Face hub, such as HuggingFaceTB/SmolLM2-1.7B-Instruct."
         )
-    target = cache_folder() / name.replace("/", "--") / "model.gguf"
-    if not target.exists():
-        with claim(target.parent, job):
-            if not target.exists():
-                from_hub(match[1], match[2], target, job)
-    return target
+    return cached(name.replace("/", "--"), lambda at: from_hub(match[1], match[2], at, task), task)
+
+
+def cached(name: str, make: Callable[[Path], None], task: BlockingTask) -> Path:
+    """The model `name` in the cache. If it is missing, one process calls `make` and others wait."""
+    target = cache_folder() / name / "model.gguf"
+    if target.exists():
+        return target
+    lock = FileLock(target.parent / "lock")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=0.2)
+            except Timeout:
+                task.progress("Waiting for another process that is fetching this model")
+        if not target.exists():
+            make(target)
+        return target
+    except OSError as error:
+        raise ModelError(
+            f"Cannot write the model to {target.parent}: {error.strerror or error}. Make sure that"
+            " it is writable and has room, or set RETINUE_CACHE to a folder on another disk."
+        ) from error
+    finally:
+        lock.release()
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("RETINUE_CACHE"):
+        return Path(chosen).expanduser() / "models"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "retinue" / "models"
 
 
 def checked(path: Path) -> Path:
@@ -52,7 +86,7 @@ def checked(path: Path) -> Path:
     return path
 
 
-def from_folder(folder: Path, job: Job) -> Path:
+def from_folder(folder: Path, task: BlockingTask) -> Path:
     if ready := best_gguf(path.name for path in folder.iterdir()):
         return checked(folder / ready)
     weights = sorted(folder.glob("*.safetensors"))
@@ -62,64 +96,118 @@ def from_folder(folder: Path, job: Job) -> Path:
     stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime) for file in weights]
     name = folder.resolve().name
     digest = hashlib.sha256(repr(stamps).encode()).hexdigest()[:12]
-    target = cache_folder() / f"{name}-{digest}" / "model.gguf"
-    if not target.exists():
-        with claim(target.parent, job):
-            if not target.exists():
-                size = readable(sum(size for _, size, _ in stamps))
-                job.announce(f"Converting {folder} ({size}) once, into {target.parent}")
-                convert(folder, target, name=name, job=job)
-    return target
+
+    def make(target: Path) -> None:
+        logger.warning("Converting %s once, into %s", folder, target.parent)
+        convert(folder, target, name=name, task=task)
+
+    return cached(f"{name}-{digest}", make, task)
 
 
-def from_hub(repository: str, filename: str | None, target: Path, job: Job) -> None:
-    downloads = target.parent / "download"
-    downloads.mkdir(exist_ok=True)
-    # A download of safetensors that has begun is not thrown away.
-    if repository in READY_MADE and not filename and not (downloads / "config.json").exists():
-        with suppress(hub.Unavailable):  # Some mirrors serve only safetensors.
-            fetch_model(READY_MADE[repository], None, downloads, target, job)
-    if not target.exists():
-        fetch_model(repository, filename, downloads, target, job)
-    shutil.rmtree(downloads)
+def from_hub(repository: str, filename: str | None, target: Path, task: BlockingTask) -> None:
+    if repository in READY_MADE and not filename:
+        try:
+            return fetch_model(READY_MADE[repository], None, target, task)
+        except ModelError as error:
+            if error.status not in UNAVAILABLE:  # Some mirrors serve only safetensors.
+                raise
+    fetch_model(repository, filename, target, task)
 
 
-def fetch_model(name: str, filename: str | None, downloads: Path, target: Path, job: Job) -> None:
-    files = {file.name: file for file in hub.list_files(name)}
+def fetch_model(source: str, filename: str | None, target: Path, task: BlockingTask) -> None:
+    # Files go beside the target and not to the hub's own cache, so that safetensors can be deleted
+    # once they are converted.
+    folder = target.parent / "download"
+    files = list_files(source)
     if filename and filename not in files:
-        raise UsageError(f"{name} has no {filename}. {choices(filename, ggufs(files))}")
+        raise UsageError(f"{source} has no {filename}. {choices(filename, ggufs(files))}")
+    weights = [name for name in files if name.endswith(".safetensors")]
     if ready := filename or best_gguf(files):
-        fetch_weights([files[ready]], downloads, job)
-        (downloads / ready).replace(target)
-        return
-    weights = [file for file in files.values() if file.name.endswith(".safetensors")]
-    if not weights or not files.keys() >= {"config.json", "tokenizer.json"}:
-        raise hub.Unavailable(
-            f"{name} holds neither a whole GGUF file nor safetensors with a config.json and a "
+        fetch_weights(source, [ready], folder, task)
+        (folder / ready).replace(target)
+    elif weights and {"config.json", "tokenizer.json"} <= files:
+        for name in files.intersection(DESCRIPTIONS):
+            download(source, name, folder, lambda size: task.check())
+        check_convertible(folder, source)
+        fetch_weights(source, weights, folder, task)
+        convert(folder, target, name=source, task=task)
+    else:
+        raise ModelError(
+            f"{source} holds neither a whole GGUF file nor safetensors with a config.json and a "
             "tokenizer.json. Name a repository that does."
         )
-    descriptions = [files[each] for each in DESCRIPTIONS if each in files]
-    hub.download(descriptions, downloads, f"Reading the description of {name}", job)
-    check_convertible(downloads, name)
-    # The converted file stands beside the download for a moment, at up to half of its size.
-    fetch_weights(weights, downloads, job, spare=sum(file.size for file in weights) // 2)
-    convert(downloads, target, name=name, job=job)
+    shutil.rmtree(folder)
 
 
-def fetch_weights(
-    files: Sequence[hub.RemoteFile], folder: Path, job: Job, *, spare: int = 0
-) -> None:
-    name, size = files[0].repository, sum(file.size for file in files)
-    missing = sum(file.missing(folder) for file in files)
-    require_space(folder, missing + spare, f"Fetching {name}")
-    if missing:
-        amount = readable(size) if missing == size else f"{readable(missing)} to go"
-        job.announce(f"Downloading {name} ({amount}) once, into {folder.parent}")
-    hub.download(files, folder, f"Downloading {name} ({readable(size)})", job)
+def list_files(repository: str) -> set[str]:
+    """The files at the top of a repository."""
+    with hub_errors(repository):
+        files = hub.model_info(repository, timeout=LISTING_TIMEOUT).siblings or ()
+    return {file.rfilename for file in files if Path(file.rfilename).name == file.rfilename}
+
+
+def fetch_weights(repository: str, names: list[str], folder: Path, task: BlockingTask) -> None:
+    with hub_errors(repository):
+        files = {name: hub.get_hf_file_metadata(hub.hf_hub_url(repository, name)) for name in names}
+    total, done = sum(file.size or 0 for file in files.values()), 0
+    stage = f"Downloading {repository} ({tqdm.format_sizeof(total, 'B')})"
+    # Only a warning reaches stderr where logging is not set up.
+    logger.warning("%s once, into %s", stage, folder.parent)
+
+    def report(size: int) -> None:
+        task.progress(stage, done + size, total)
+
+    for name, file in files.items():
+        report(0)
+        download(repository, name, folder, report)
+        done += file.size or 0
+        # The client checks only the size. A large file's tag is its SHA-256.
+        with (folder / name).open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        if len(file.etag or "") == len(digest) and file.etag != digest:
+            (folder / name).unlink()
+            raise ModelError(f"{name} of {repository} arrived damaged. Run again to fetch it anew.")
+
+
+def download(repository: str, name: str, folder: Path, report: Callable[[int], None]) -> None:
+    furthest = 0  # The client may keep two bars for one file.
+
+    class ReportingBar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
+            self.n += n or 0
+            furthest = max(furthest, int(self.n))
+            report(furthest)
+
+    with hub_errors(repository):
+        hub.hf_hub_download(repository, name, local_dir=folder, tqdm_class=ReportingBar)
+
+
+@contextmanager
+def hub_errors(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The client's HTTP library, and so its errors, vary by version.
+        if isinstance(error, OSError) and error.errno:
+            raise  # The fault is the disk's.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in UNAVAILABLE:
+            raise ModelError(
+                f"The hub does not serve {repository} (HTTP {status}). Check the name, and set "
+                "HF_TOKEN if the model is private or gated.",
+                status=status,
+            ) from error
+        raise ModelError(
+            f"Cannot download {repository} ({type(error).__name__}: {error}). Check the connection"
+            " and run again. With no network, use local:PATH-TO-A-GGUF-FILE."
+        ) from error
 
 
 def ggufs(names: Iterable[str]) -> list[str]:
-    """The names that hold a whole model, and not a part of one or its eyes."""
+    """The names that hold a whole model, and not a part of one or its image projector."""
     partial = re.compile(r"mmproj|-\d{5}-of-\d{5}")
     return [name for name in names if name.endswith(".gguf") and not partial.search(name)]
 

@@ -1,0 +1,35 @@
+"""Ollama answers a prompt that is too long after silently dropping part of it.
+
+The only sign is its count of the prompt's tokens, which is compared here with a lower bound.
+"""
+
+from __future__ import annotations
+
+import re
+
+from retinue.kernel import ContextOverflow, ModelRequest, Usage
+from retinue.models.failure import AttemptFailed
+
+# Tokenizers spend a token or more on each of these: four CJK characters, three digits, a word.
+# Spaces and punctuation count for nothing, since one token may stand for a long run of them.
+_TOKEN = re.compile(r"[\u3040-\u9fff]{1,4}|\d{1,3}|[^\W\d_][A-Za-z'\x80-\U0010ffff]{0,15}")
+MARGIN = 0.8
+# Half of Ollama's smallest default context. A shorter prompt is taken to fit.
+LEAST_TOKENS = 1024
+
+
+def check_read_whole(request: ModelRequest, usage: Usage) -> None:
+    read = usage.input_tokens
+    if usage.cached_tokens > read:  # The server has left the cached part out of its count.
+        read += usage.cached_tokens
+    # Some chat templates leave out the calls of a message that has text.
+    texts = [m.text or " ".join(str(c.arguments) for c in m.tool_calls) for m in request.messages]
+    sent = sum(len(_TOKEN.findall(text)) for text in (request.instruction, *texts))
+    if sent > LEAST_TOKENS and 0 < read < MARGIN * sent:
+        raise AttemptFailed(
+            f"read only {read} tokens of a prompt that has about {sent} or more",
+            fix="Ollama drops what does not fit: raise OLLAMA_CONTEXT_LENGTH on the server.",
+            kind=ContextOverflow,
+            status=400,
+            usage=usage,
+        )
