@@ -167,7 +167,8 @@ async def test_a_writer_stops_if_the_database_went_back_in_time(open_store, url)
     await store.append(lease, batch(b"1"))
     sql(
         url,
-        "DELETE FROM retinue.batches WHERE records = 2; UPDATE retinue.sessions SET records = 1",
+        "DELETE FROM retinue.batches WHERE records = 2;"
+        " UPDATE retinue.sessions SET records = 1, records_2 = 1, serial = 0",
     )
     with pytest.raises(StoreError, match="went back to a backup"):
         await store.append(lease, batch(b"2"))

@@ -5,7 +5,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import threading
 import traceback
 from pathlib import Path
 
@@ -214,7 +213,7 @@ async def test_a_paused_session_moves_from_sqlite(open_store, tmp_path):
 
 
 async def test_many_live_runs_share_three_connections_which_close_frees(url):
-    everyone, threads = asyncio.Barrier(101), set(threading.enumerate())
+    everyone = asyncio.Barrier(101)
 
     async def wait(ctx):
         await everyone.wait()
@@ -230,7 +229,16 @@ async def test_many_live_runs_share_three_connections_which_close_frees(url):
     async with asyncio.timeout(30):
         while sql(url, CONNECTIONS) != [(0,)]:
             await asyncio.sleep(0.01)
-    assert not [t for t in set(threading.enumerate()) - threads if t.name == "retinue-postgres"]
+
+
+async def test_a_store_that_is_idle_disconnects_and_works_again(url, open_store, monkeypatch):
+    monkeypatch.setattr("retinue.sessions.postgres.store.IDLE", 0)
+    store = open_store()
+    assert await store.headers("app") == []
+    async with asyncio.timeout(30):
+        while sql(url, CONNECTIONS) != [(0,)]:
+            await asyncio.sleep(0.05)
+    assert await store.headers("app") == []
 
 
 async def test_deltas_reach_a_follower_on_another_store(open_store):

@@ -331,7 +331,7 @@ def test_a_store_that_fails_under_a_run_is_503_too(stream, server, gate, tmp_pat
     with ThreadPoolExecutor(1) as pool, closing(sqlite3.connect(tmp_path / "s.db")) as db:
         waiting = pool.submit(send, server, f"wait {gate}", stream=stream)
         until(lambda: noted(f"{gate}.log"))
-        db.execute("CREATE TRIGGER fail BEFORE INSERT ON batches BEGIN SELECT * FROM lost; END")
+        db.execute("CREATE TRIGGER fail BEFORE INSERT ON commits BEGIN SELECT * FROM lost; END")
         gate.touch()
         response = waiting.result()
     if stream:

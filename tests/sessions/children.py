@@ -7,7 +7,7 @@ import sys
 import warnings
 
 from retinue import Allow, FunctionAgent, RetinueError, Runner
-from retinue.sessions.sqlite import leases
+from retinue.sessions import leases
 from tests.sessions.agents import counter, desk
 
 

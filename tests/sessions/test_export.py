@@ -55,8 +55,8 @@ async def test_an_export_cut_at_any_byte_is_refused(service, export):
     [
         ('"amount":5', '"amount":9', "does not match its checksum"),
         ('"shared":{"user:tier":"gold"', '"shared":{"user:tier":"iron"', "does not match"),
-        ('"retinue":1', '"retinue":2', "format 2.*Upgrade"),
-        ('"retinue":1', '"other":1', "not an exported session"),
+        ('"retinue":2', '"retinue":99', "format 99.*Upgrade"),
+        ('"retinue":2', '"other":1', "not an exported session"),
     ],
 )
 async def test_a_changed_export_is_refused(service, export, old, new, fact):

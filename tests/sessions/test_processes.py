@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 
 from retinue import Runner, SessionBusy, SessionPaused, SessionService
-from retinue.sessions.sqlite import leases
+from retinue.sessions import leases
 from tests.sessions.agents import counter, desk
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX processes")

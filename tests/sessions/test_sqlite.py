@@ -17,6 +17,7 @@ import pytest
 
 from retinue import Allow, Runner, SessionService, StoreError
 from retinue.sessions import Batch
+from retinue.sessions.sqlite import file as sqlite_file
 from retinue.sessions.sqlite import worker
 from tests.sessions.agents import Gate, counter, desk
 
@@ -132,7 +133,7 @@ async def test_a_locked_file_holds_up_writes_but_neither_reads_nor_the_loop(
         db.execute("BEGIN IMMEDIATE")
         waiting = asyncio.create_task(stored.create_session(session_id="patient"))
         assert await stored.get_session(session_id="old")
-        monkeypatch.setattr(worker, "PATIENCE", 0.05)
+        monkeypatch.setattr(sqlite_file, "PATIENCE", 0.05)
         with pytest.raises(StoreError, match=r"locked.*kept a transaction open"):
             await stored.create_session(session_id="hasty")
         assert not waiting.done()
@@ -199,8 +200,8 @@ async def test_another_programs_database_that_it_left_with_a_log(path, tmp_path)
 
 async def test_a_newer_format(path):
     await add(path)
-    sql(path, "PRAGMA user_version = 2")
-    await refused(path, "has format 2.*Upgrade Retinue")
+    sql(path, "PRAGMA user_version = 99")
+    await refused(path, "has format 99.*Upgrade Retinue")
 
 
 async def test_a_file_cut_short(path):
@@ -249,15 +250,17 @@ def test_a_run_resumes_once_the_disk_is_freed(spawn, path):
 @pytest.mark.parametrize(
     "damage",
     [
-        """UPDATE batches SET lines = replace(lines, '"count",1', '"count",7')""",
-        "UPDATE batches SET lines = x'ff1e00' WHERE place = (SELECT min(place) FROM batches)",
-        "DELETE FROM batches WHERE place = (SELECT min(place) FROM batches)",
-        "DELETE FROM batches WHERE lines LIKE '%think%'",
-        "DELETE FROM batches WHERE place = (SELECT max(place) FROM batches)",
-        "DELETE FROM batches",
-        "UPDATE batches SET place = place + 1 WHERE place = (SELECT max(place) FROM batches)",
+        "UPDATE slots SET data = replace(data, 'count', 'mount')",
+        "UPDATE slots SET data = x'ff1e00' WHERE slot = (SELECT min(slot) FROM commits)",
+        "DELETE FROM slots WHERE slot = (SELECT max(slot) FROM commits)",
+        "DELETE FROM commits WHERE place = (SELECT min(place) FROM commits)",
+        "DELETE FROM commits WHERE place IN (SELECT place FROM batches WHERE lines LIKE '%think%')",
+        "DELETE FROM commits WHERE place = (SELECT max(place) FROM commits)",
+        "DELETE FROM commits",
+        "UPDATE commits SET place = place + 1 WHERE place = (SELECT max(place) FROM commits)",
+        "DELETE FROM slots WHERE slot IN (SELECT slot FROM shared_keys)",
         "UPDATE sessions SET records = records - 1",
-        "UPDATE shared SET value = '2'",
+        "UPDATE slots SET data = '2' WHERE slot IN (SELECT slot FROM shared_keys)",
     ],
 )
 async def test_damage_is_reported_and_spares_other_sessions(path, stored, damage):

@@ -12,8 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from retinue import Runner, SessionService, StoreError
+from retinue.sessions import leases
 from retinue.sessions.service import new_header
-from retinue.sessions.sqlite import leases, worker
+from retinue.sessions.sqlite import worker
 from tests.sessions.agents import Gate
 from tests.sessions.test_sqlite import add, posix, sql
 
@@ -122,8 +123,10 @@ async def test_a_dead_holder_is_known_on_macos_and_left_to_expire_on_windows(
     gate = Gate()
     job = await Runner(gate.agent, session_service=stored).submit("Go", session_id="live")
     await gate.reached.wait()
-    await stored.import_session(await stored.export_session(session_id="live"), session_id="s")
+    export = await stored.export_session(session_id="live")
     await job.stop()
+    await stored.delete_session(session_id="live")
+    await stored.import_session(export, session_id="s")
 
     monkeypatch.setattr(leases, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr(leases, "this_system", leases.this_system.__wrapped__)  # Not the cached.

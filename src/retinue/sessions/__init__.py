@@ -5,6 +5,7 @@ from retinue.sessions.memory import MemoryStore
 from retinue.sessions.reading import Session
 from retinue.sessions.service import SessionService
 from retinue.sessions.store import Batch, Header, Lease, SharedChanged, Store
+from retinue.sessions.usage import UsageTotal
 
 __all__ = [
     "Batch",
@@ -16,4 +17,5 @@ __all__ = [
     "SessionService",
     "SharedChanged",
     "Store",
+    "UsageTotal",
 ]

@@ -10,13 +10,28 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from retinue.kernel import UsageError
-from retinue.sessions.store import Batch, Header, Lease, Store, changed, check_rewrite, lost
+from retinue._util.checks import check_count
+from retinue.sessions.store import (
+    ERASABLE,
+    FINAL,
+    Batch,
+    Header,
+    Lease,
+    Store,
+    changed,
+    check_rewrite,
+    lost,
+    owner,
+)
+from retinue.sessions.usage import UsageTotal
 
 
-class Entry(Struct, gc=False):
+class StoredSession(Struct, gc=False):
     header: Header
     rows: list[Any]
+    runs: list[str]
+    claim: str | None
+    pending: bool
     fence: int = 0
     on_cancel: Callable[[], None] | None = None  # Set while the session is held.
 
@@ -28,35 +43,42 @@ class Entry(Struct, gc=False):
 class MemoryStore(Store):
     """With `max_sessions`, a new session beyond that many erases the longest unused one.
 
-    One that is held, or whose run is unfinished, is never erased.
+    Its usage goes with it. One that is held, awaits a decision or has crashed is never erased.
     """
 
     in_process = True
 
     def __init__(self, *, max_sessions: int | None = None) -> None:
-        if max_sessions is not None and (type(max_sessions) is not int or max_sessions < 1):
-            raise UsageError(f"max_sessions is {max_sessions!r}. Give 1 or more, or None.")
+        check_count("max_sessions", max_sessions, optional=True)
         self._max_sessions = max_sessions
         self._idle: OrderedDict[str, Header] = OrderedDict()  # By uid, longest unused first.
         self.location = f"memory {id(self)}"
-        self._apps: dict[str, dict[str, Entry]] = {}
-        self._entries: dict[str, Entry] = {}  # By uid.
-        self._shared: dict[tuple[str, str | None], dict[str, bytes]] = {}
+        self._apps: dict[str, dict[str, StoredSession]] = {}
+        self._entries: dict[str, StoredSession] = {}  # By uid.
+        self._shared: dict[tuple[str, str], dict[str, bytes]] = {}
+        self._usage: dict[tuple[str, str], list[tuple[float, UsageTotal]]] = {}  # By app and uid.
         self._lock = threading.Lock()
 
     async def create(
-        self, header: Header, rows: Sequence[Any], publish: Mapping[str, bytes | None]
+        self,
+        header: Header,
+        rows: Sequence[Any],
+        publish: Mapping[str, bytes | None],
+        runs: Sequence[str] = (),
+        claim: str | None = None,
     ) -> bool:
         with self._lock:
             sessions = self._apps.setdefault(header.app_name, {})
-            if header.id in sessions:
+            claimed = claim and any(entry.claim == claim for entry in self._entries.values())
+            if claimed or header.id in sessions:
                 return False
-            sessions[header.id] = self._entries[header.uid] = Entry(header, list(rows))
+            entry = StoredSession(header, list(rows), list(runs), claim, header.status not in FINAL)
+            sessions[header.id] = self._entries[header.uid] = entry
             if publish:
                 self._publish(header, publish)
             if self._max_sessions:
                 self._make_room(self._max_sessions)
-                self._rest(header)
+                self._rest(entry)
             return True
 
     async def header(self, app_name: str, session_id: str) -> Header | None:
@@ -92,6 +114,20 @@ class MemoryStore(Store):
             ]
         return sorted(found, key=lambda header: header.id)[:limit]
 
+    async def copies(self, run: str) -> list[Header]:
+        with self._lock:
+            return [entry.shown() for entry in self._entries.values() if run in entry.runs]
+
+    async def usage(self, app_name: str, since: float) -> list[UsageTotal]:
+        with self._lock:
+            return [
+                usage
+                for (app, _), entries in self._usage.items()
+                if app == app_name
+                for time, usage in entries
+                if time >= since
+            ]
+
     async def acquire(self, header: Header, on_cancel: Callable[[], None]) -> Lease | None:
         with self._lock:
             entry = self._entries.get(header.uid)
@@ -104,7 +140,7 @@ class MemoryStore(Store):
             shared = self._shared_with(header.app_name, header.user_id) if self._shared else {}
             return Lease(entry.header, entry.fence, shared)
 
-    def _lend(self, lease: Lease) -> Entry | None:
+    def _lend(self, lease: Lease) -> StoredSession | None:
         if not self.in_process or type(self).append is not MemoryStore.append:
             return None  # A subclass that watches the commits gets them all.
         return self._entries[lease.header.uid]
@@ -121,6 +157,11 @@ class MemoryStore(Store):
                 for number, row in batch.rewrite.items():
                     entry.rows[number] = row
             entry.rows += batch.rows
+            entry.runs += batch.runs
+            entry.pending = batch.pending
+            if batch.usage:
+                entries = self._usage.setdefault((lease.header.app_name, lease.header.uid), [])
+                entries += [(batch.time, usage) for usage in batch.usage]
             entry.header = replace(
                 entry.header, status=batch.status, run_id=batch.run_id, last_update_time=batch.time
             )
@@ -133,11 +174,21 @@ class MemoryStore(Store):
             if entry and entry.fence == lease.fence:
                 entry.on_cancel = None
                 if self._max_sessions:
-                    self._rest(entry.header)
+                    self._rest(entry)
 
     async def delete(self, lease: Lease) -> None:
         with self._lock:
             self._erase(self._held(lease).header)
+
+    async def delete_user(self, app_name: str, user_id: str) -> None:
+        with self._lock:
+            self._shared.pop((app_name, user_id), None)
+            for (app, _), entries in self._usage.items():
+                if app == app_name:
+                    entries[:] = [
+                        (time, usage.replace(user="") if usage.user == user_id else usage)
+                        for time, usage in entries
+                    ]
 
     async def flag_cancel(self, header: Header) -> None:
         with self._lock:
@@ -147,20 +198,22 @@ class MemoryStore(Store):
             on_cancel()
 
     def _shared_with(self, app_name: str, user_id: str) -> dict[str, bytes]:
-        return self._shared.get((app_name, None), {}) | self._shared.get((app_name, user_id), {})
+        return self._shared.get((app_name, ""), {}) | self._shared.get((app_name, user_id), {})
 
-    def _rest(self, header: Header) -> None:
-        if header.status in ("new", "ok", "cancelled"):
-            self._idle[header.uid] = header
+    def _rest(self, entry: StoredSession) -> None:
+        if entry.header.status in ERASABLE and not entry.pending:
+            self._idle[entry.header.uid] = entry.header
 
     def _make_room(self, most: int) -> None:
         while self._idle and len(self._entries) > most:
-            self._erase(self._idle.popitem(last=False)[1])
+            _, header = self._idle.popitem(last=False)
+            self._erase(header)
+            self._usage.pop((header.app_name, header.uid), None)
 
     def _erase(self, header: Header) -> None:
         del self._apps[header.app_name][header.id], self._entries[header.uid]
 
-    def _held(self, lease: Lease) -> Entry:
+    def _held(self, lease: Lease) -> StoredSession:
         entry = self._entries.get(lease.header.uid)
         if entry is None or entry.fence != lease.fence or entry.on_cancel is None:
             raise lost(lease)
@@ -168,8 +221,7 @@ class MemoryStore(Store):
 
     def _publish(self, header: Header, values: Mapping[str, bytes | None]) -> None:
         for key, value in values.items():
-            owner = header.user_id if key.startswith("user:") else None
-            shared = self._shared.setdefault((header.app_name, owner), {})
+            shared = self._shared.setdefault((header.app_name, owner(header, key)), {})
             if value is None:
                 shared.pop(key, None)
             else:

@@ -11,7 +11,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapp
 from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
-from retinue.kernel import StoreError, Value
+from retinue.kernel import RunStart, StoreError, Value
+from retinue.sessions.usage import UsageTotal
+
+FINAL = ("new", "ok", "cancelled")  # The statuses of a session with no run to resume.
+ERASABLE = (*FINAL, "failed", "interrupted")  # Pruning takes these, unless a decision is awaited.
+UNFINISHED = f"status NOT IN {FINAL}"  # In SQL, spelt as the partial indexes spell it.
 
 _listeners: dict[tuple[str, str, str], list[Callable[[bytes], None]]] = {}
 _listening = threading.Lock()
@@ -57,6 +62,9 @@ class Batch(Value, frozen=True):
     a key that must be absent. If one differs, nothing is stored, the lease is kept even after the
     `last`, and `SharedChanged` is raised. `rewrite` replaces rows of earlier commits, by their
     number from 0, and the store keeps no copy of what they held.
+
+    `runs` has a key for each run that these rows start, for `Store.copies`. `usage` is what their
+    model requests used, for `Store.usage`. `pending` says that the run awaits a decision.
     """
 
     rows: Sequence[Any]
@@ -68,6 +76,9 @@ class Batch(Value, frozen=True):
     last: bool = False
     expect: Mapping[str, bytes | None] = {}
     rewrite: Mapping[int, bytes] = {}
+    runs: Sequence[str] = ()
+    usage: Sequence[UsageTotal] = ()
+    pending: bool = False
 
 
 class SharedChanged(StoreError):
@@ -86,14 +97,22 @@ class Store(ABC):
     and sort by code point.
     """
 
-    location: str  # Equal for two stores over the same data.
-    in_process = False  # True only if it never waits, and so can keep records as they are.
+    location: str  # Two stores over the same data have the same location.
+    in_process = False  # True only for a store that never waits, and keeps records unencoded.
 
     @abstractmethod
     async def create(
-        self, header: Header, rows: Sequence[Any], publish: Mapping[str, bytes | None]
+        self,
+        header: Header,
+        rows: Sequence[Any],
+        publish: Mapping[str, bytes | None],
+        runs: Sequence[str] = (),
+        claim: str | None = None,
     ) -> bool:
-        """Store a new session, all or nothing. If its app has that id already, return False."""
+        """Store a new session, all or nothing. `publish` and `runs` are as in a `Batch`.
+
+        Return False if its app has that id already, or any session of any app has that `claim`.
+        """
 
     @abstractmethod
     async def header(self, app_name: str, session_id: str) -> Header | None: ...
@@ -119,6 +138,17 @@ class Store(ABC):
         """The sessions whose id sorts above `after`, by id. "running" selects "crashed" too."""
 
     @abstractmethod
+    async def copies(self, run: str) -> list[Header]:
+        """The sessions, of any app, that were given the key `run` among their `runs`."""
+
+    @abstractmethod
+    async def usage(self, app_name: str, since: float) -> list[UsageTotal]:
+        """The `usage` of the app's batches from time `since` on, those of deleted sessions too.
+
+        Entries with the same user, agent and model may come added up, or apart.
+        """
+
+    @abstractmethod
     async def acquire(self, header: Header, on_cancel: Callable[[], None]) -> Lease | None:
         """Take the session now, or return None if it is held or gone.
 
@@ -138,6 +168,13 @@ class Store(ABC):
     @abstractmethod
     async def delete(self, lease: Lease) -> None:
         """Erase the session. If the lease was released or lost, raise."""
+
+    @abstractmethod
+    async def delete_user(self, app_name: str, user_id: str) -> None:
+        """Erase the user's `user:` keys in the app, and make "" the `user` of their usage."""
+
+    async def purge(self) -> None:  # noqa: B027
+        """Remove the copies of erased data that the store's logs still hold."""
 
     @abstractmethod
     async def flag_cancel(self, header: Header) -> None:
@@ -176,6 +213,16 @@ class Store(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Free connections and threads. A later call opens them again."""
+
+
+def run_key(start: RunStart) -> str:
+    """What every copy of a run has in common, and no other run."""
+    return start.salt + start.run_id
+
+
+def to_header(row: Sequence[Any]) -> Header:
+    """The header whose fields are the first columns of `row`."""
+    return Header(**dict(zip(Header.__struct_fields__, row, strict=False)))
 
 
 def owner(header: Header, key: str) -> str:

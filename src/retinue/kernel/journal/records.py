@@ -12,7 +12,7 @@ from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import Actions, Message, ToolSpec, Usage, Value
 from retinue.kernel.types.pending import Decision, Pending
 
-FORMAT = 1
+FORMAT = 2
 
 Status = Literal["running", "ok", "paused", "failed", "interrupted", "cancelled"]
 

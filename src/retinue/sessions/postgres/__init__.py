@@ -1,15 +1,8 @@
 """Sessions in a PostgreSQL database, which any number of machines may share."""
 
-from retinue.kernel import UsageError
+from retinue._util.extras import needs_extra
 
-try:
-    import psycopg  # noqa: F401
-except ImportError as error:
-    raise UsageError(
-        "A postgresql:// store needs the postgres extra, which is not installed. "
-        "In Retinue's checkout, run: pip install '.[postgres]'"
-    ) from error
-
-from retinue.sessions.postgres.store import PostgresStore
+with needs_extra("postgres", "A postgresql:// store"):
+    from retinue.sessions.postgres.store import PostgresStore
 
 __all__ = ["PostgresStore"]

@@ -15,8 +15,8 @@ from hashlib import blake2b
 from itertools import count
 from time import monotonic
 
-from retinue.sessions.postgres.pool import Server
-from retinue.sessions.postgres.schema import Connection, answering
+from retinue.sessions.postgres.pool import Connector, answering
+from retinue.sessions.postgres.schema import Connection
 
 Receive = Callable[[bytes], None]
 
@@ -32,9 +32,9 @@ def channel_of(app_name: str, session_id: str) -> str:
 
 
 class Relay:
-    """It belongs to one event loop. What is asked of it meanwhile shares the next round trip."""
+    """A relay belongs to one event loop. Requests that come together share a round trip."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Connector) -> None:
         self.listeners: dict[str, list[Receive]] = {}
         self.wake = asyncio.Event()
         self._server = server
@@ -61,7 +61,7 @@ class Relay:
         await self._next_round()
 
     async def remove(self, channel: str, receive: Receive) -> None:
-        with suppress(KeyError, ValueError):  # A forked child never added it.
+        with suppress(KeyError, ValueError):  # A forked child never added the listener.
             self.listeners[channel].remove(receive)
             if not self.listeners[channel]:
                 del self.listeners[channel]
@@ -88,7 +88,7 @@ class Relay:
         if self._db is not None:
             try:
                 self._collect(self._db)
-            except Exception:  # It broke while idle, and nothing of `outbox` has been sent.
+            except Exception:  # The connection broke while idle, so nothing has been sent.
                 await self._disconnect()
         if self._db is None:
             if not (outbox or self.listeners) or monotonic() < self._retry_at:
@@ -115,7 +115,7 @@ class Relay:
                 async with asyncio.timeout(RETRY if self.listeners else None):
                     await self.wake.wait()
             return
-        # psycopg's `notifies()` keeps the connection to itself, and it has more to do.
+        # psycopg's `notifies()` would keep the connection from sending meanwhile.
         loop, socket = asyncio.get_running_loop(), self._db.fileno()
         loop.add_reader(socket, self.wake.set)
         try:
@@ -129,7 +129,7 @@ class Relay:
             self._hear(note.relname.decode(), note.extra.decode(errors="replace"))
 
     def _hear(self, channel: str, payload: str) -> None:
-        with suppress(ValueError):  # Another program's.
+        with suppress(ValueError):  # The payload is another program's.
             sender, _, at, size, piece = payload.split(" ")
             if at == "0":
                 self._pieces = []

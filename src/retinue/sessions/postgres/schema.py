@@ -1,32 +1,34 @@
-"""The database: its tables, connecting to it, and saying what is wrong with it."""
+"""The tables: making them, and upgrading those of format 1."""
 
 from __future__ import annotations
 
 import asyncio
-import re
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Any
 
 import psycopg
+from msgspec.structs import astuple
 from psycopg import errors
 
 from retinue.kernel import FORMAT, StoreError
-from retinue.sessions.postgres.url import Address
+from retinue.sessions.store import UNFINISHED
+from retinue.sessions.upgrade import Backfill, newer_format
 
 Connection = psycopg.AsyncConnection[tuple[Any, ...]]
 
-SETTLED = ("new", "ok", "cancelled")
-UNSETTLED = f"status NOT IN {SETTLED}"
-# Three names of the greatest length would not fit in an entry of an index. It comes first
-# there, or a planner with no statistics might read that whole index to find one id.
+# Three names of the greatest length would not fit in an entry of an index. The user comes
+# first there, or a planner with no statistics might read that whole index to find one id.
 USER = "left(user_id, 64)"
 
-# One statement, so a process that is suspended halfway through leaves nothing locked.
-SCHEMA = f"""
+# The server ends the transaction of a process that is suspended, so its locks do not last.
+ALONE = f"""
+SET LOCAL statement_timeout = 0;
+SET LOCAL idle_in_transaction_session_timeout = '60s';
+SELECT pg_advisory_xact_lock({int.from_bytes(b"Rtnu")});
+SET LOCAL lock_timeout = '5s'
+"""
+
+FORMAT_1 = f"""
 DO $$ BEGIN
-PERFORM pg_advisory_xact_lock({int.from_bytes(b"Rtnu")});
 IF EXISTS (SELECT FROM pg_tables WHERE schemaname = 'retinue' AND tablename = 'format') THEN
     RETURN;
 END IF;
@@ -53,7 +55,7 @@ CREATE TABLE retinue.sessions (
     UNIQUE (app_name, id)
 ) WITH (fillfactor = 80);
 CREATE INDEX sessions_by_user ON retinue.sessions ({USER}, app_name, id);
-CREATE INDEX sessions_unsettled ON retinue.sessions (app_name, id) WHERE {UNSETTLED};
+CREATE INDEX sessions_unsettled ON retinue.sessions (app_name, id) WHERE {UNFINISHED};
 CREATE TABLE retinue.batches (
     session bigint NOT NULL,
     records bigint NOT NULL,
@@ -73,15 +75,34 @@ INSERT INTO retinue.format VALUES (1);
 END $$
 """
 
+# A process of format 1 that is still running changes `records` without `records_2`, and is refused.
 # Unlike a statement, `publish` reads afresh once it has its locks, which cover absent keys too.
-UPGRADE = f"""
-DO $$ BEGIN
-PERFORM pg_advisory_xact_lock({int.from_bytes(b"Rtnu")});
-IF (SELECT max(version) FROM retinue.format) > 1 THEN
-    RETURN;
-END IF;
-ALTER TABLE retinue.sessions
+FORMAT_2 = """
+ALTER TABLE retinue.sessions ADD records_2 bigint, ADD claim text,
     ADD serial bigint NOT NULL DEFAULT 0, ADD refused boolean NOT NULL DEFAULT false;
+UPDATE retinue.sessions SET records_2 = records;
+ALTER TABLE retinue.sessions ADD CONSTRAINT "the store has format 2 now: upgrade Retinue"
+    CHECK (records_2 IS NOT DISTINCT FROM records);
+CREATE UNIQUE INDEX sessions_by_claim ON retinue.sessions (claim) WHERE claim IS NOT NULL;
+CREATE TABLE retinue.runs (session bigint, run text, PRIMARY KEY (session, run));
+CREATE INDEX runs_by_key ON retinue.runs (run);
+CREATE TABLE retinue.usage (
+    app_name text COLLATE "C" NOT NULL,
+    time float8 NOT NULL,
+    user_id text COLLATE "C" NOT NULL,
+    agent text NOT NULL,
+    model text NOT NULL,
+    requests bigint NOT NULL,
+    input_tokens bigint NOT NULL,
+    output_tokens bigint NOT NULL,
+    cached_tokens bigint NOT NULL,
+    cache_write_tokens bigint NOT NULL,
+    reasoning_tokens bigint NOT NULL,
+    known_cost float8 NOT NULL,
+    unpriced bigint NOT NULL,
+    estimated bigint NOT NULL
+);
+CREATE INDEX usage_by_time ON retinue.usage (app_name, time);
 CREATE FUNCTION retinue.publish(
     app text, locks bigint[], owners text[], digests bytea[], keys bytea[],
     checks boolean[], olds bytea[], writes boolean[], news bytea[]
@@ -106,123 +127,55 @@ CREATE FUNCTION retinue.publish(
     ON CONFLICT (app_name, user_id, digest) DO UPDATE SET value = excluded.value;
     RETURN true;
 END $body$;
-UPDATE retinue.format SET version = 2;
-END $$
+UPDATE retinue.format SET version = 2
 """
 
-# The statements count on both, whatever the database's own defaults are.
-SETTINGS = """
-SET default_transaction_isolation = 'read committed';
-SELECT set_config('synchronous_commit', 'on', false)
-WHERE current_setting('synchronous_commit') = 'off'
+JOURNALS = """
+SELECT number, app_name, user_id,
+    ARRAY(SELECT lines FROM retinue.batches WHERE session = number ORDER BY batches.records)
+FROM retinue.sessions WHERE number > %s ORDER BY number LIMIT 20
 """
-VERSION = "SELECT max(version) FROM retinue.format"
-
-# A refused connection has words, and no code.
-FULL = re.compile("too many c|connection slots")
-NOT_NOW = re.compile(f"the database system is|{FULL.pattern}")
 
 
-async def connect(address: Address) -> Connection:
-    """A connection on which each statement commits. It makes the tables if there are none."""
-    db = await Connection.connect(autocommit=True, **address.parameters)
+async def is_current(db: Connection, location: str) -> bool:
+    """Whether the tables are there, in today's format. Raises if they are newer, or not ours."""
     try:
-        with answering(db, 20.0):
-            await _prepare(db, address.location)
-    except BaseException:
-        await db.close()
-        raise
-    return db
-
-
-async def _prepare(db: Connection, location: str) -> None:
-    if (encoding := db.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
-        raise StoreError(
-            f"{location} has the encoding {encoding}, which cannot hold every name. "
-            "Use a database made with: createdb --encoding UTF8 --template template0"
-        )
-    await db.execute(SETTINGS)
-    try:
-        found = await db.execute(VERSION)
+        found = await db.execute("SELECT max(version) FROM retinue.format")
     except errors.UndefinedTable:
-        await db.execute(SCHEMA)
-        found = await db.execute(VERSION)
+        return False
     ((version,),) = await found.fetchall()
     if type(version) is not int:
-        raise _foreign(location)
-    if version == 1:
-        await db.execute(UPGRADE)
-    if version > max(FORMAT, 2):
-        raise StoreError(
-            f"{location} has format {version}, and this version of Retinue reads up to {FORMAT}. "
-            "A newer one wrote it. Upgrade Retinue."
-        )
+        raise foreign(location)
+    if version > FORMAT:
+        raise newer_format(location, version)
+    return version == FORMAT
 
 
-@contextmanager
-def answering(db: Connection, seconds: float) -> Iterator[None]:
-    """Break the connection if the block lasts too long. A cancellation would wait on the server."""
-
-    def sever() -> None:
-        with suppress(OSError, psycopg.Error):
-            borrowed = socket.socket(fileno=db.fileno())
-            try:
-                borrowed.shutdown(socket.SHUT_RDWR)
-            finally:
-                borrowed.detach()
-
-    timer = asyncio.get_running_loop().call_later(seconds, sever)
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
-def is_standby(error: Exception) -> bool:
-    return isinstance(error, errors.ReadOnlySqlTransaction)
-
-
-def may_pass(error: Exception, *, reached: bool) -> bool:
-    """Whether to try again. A server that was never `reached` more likely has a wrong URL."""
-    if not isinstance(error, psycopg.Error):
-        return False
-    if error.sqlstate is None:
-        broken = isinstance(error, psycopg.OperationalError)
-        return broken and (reached or bool(NOT_NOW.search(str(error))))
-    # A lost connection, a deadlock, a shutdown, a lock's timeout, or a primary that stepped down.
-    passing = error.sqlstate.startswith(("08", "40", "57P", "55P03"))
-    return passing or (reached and is_standby(error))
+async def upgrade(db: Connection, location: str) -> None:
+    """Make or upgrade the tables in one transaction, unless another connection just has."""
+    async with db.transaction(), db.cursor() as cursor:
+        await db.execute(ALONE)
+        await db.execute(FORMAT_1)
+        if await is_current(db, location):
+            return
+        await db.execute(FORMAT_2)
+        ((total,),) = await (await db.execute("SELECT count(*) FROM retinue.sessions")).fetchall()
+        backfill, number = Backfill(location, total), 0
+        while page := await (await db.execute(JOURNALS, [number], binary=True)).fetchall():
+            run_rows, usage_rows = [], []
+            for number, app_name, user_id, commits in page:
+                # In a thread, since this loop renews the leases of other stores.
+                runs, usage = await asyncio.to_thread(backfill.read, user_id, commits)
+                run_rows += [(number, run) for run in runs]
+                usage_rows += [(app_name, time, *astuple(each)) for time, each in usage]
+            for table, rows in ("runs", run_rows), ("usage", usage_rows):
+                async with cursor.copy(f"COPY retinue.{table} FROM STDIN") as copy:
+                    for row in rows:
+                        await copy.write_row(row)
+    backfill.finish()
 
 
-def explain(error: Exception, location: str, *, reached: bool) -> StoreError:
-    if isinstance(error, StoreError):
-        return error
-    # Later lines may quote the data.
-    fact = " ".join(str(error).partition("\n")[0].split()).rstrip(".")[:400] or repr(error)
-    fact = fact.removeprefix("connection failed: ")
-    if isinstance(error, errors.DuplicateTable | errors.UndefinedTable | errors.UndefinedColumn):
-        return _foreign(location)
-    if isinstance(error, errors.InsufficientPrivilege):
-        fix = (
-            "Let the role create a schema (GRANT CREATE ON DATABASE), or give it the schema "
-            "`retinue` and the tables in it."
-        )
-    elif is_standby(error):
-        fix = "It is probably a standby. Give the URL of the primary."
-    elif isinstance(error, errors.DiskFull):
-        fix = "Nothing stored was lost. Make room, then resume the run."
-    elif not isinstance(error, psycopg.OperationalError) or not (
-        error.sqlstate is None or may_pass(error, reached=reached)
-    ):
-        fix = "The server's log may say more."
-    elif reached:
-        fix = "The server is down, full or out of reach. Once it is back, resume the run."
-    else:
-        fix = "Check that the server runs, and the URL's host, port, database, user and password."
-    return StoreError(f"{location} cannot be used: {fact}. {fix}")
-
-
-def _foreign(location: str) -> StoreError:
+def foreign(location: str) -> StoreError:
     return StoreError(
         f"The schema `retinue` in {location} does not hold Retinue's tables. Another program made "
         "it, or a table was dropped. Nothing was changed. Use another database, or restore it."

@@ -1,24 +1,42 @@
-"""The `Store` interface, as work for the store's thread."""
+"""The `Store` interface, as work for an event loop on a thread of its own.
+
+So callers may be on any loop, even Windows' default one, which psycopg refuses, and leases are
+renewed while a caller's loop is blocked.
+"""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from itertools import count
+from time import monotonic
 from typing import TypeVar
 
+import psycopg
+
+from retinue._util.portal import Portal
+from retinue.kernel import StoreError
+from retinue.sessions.leases import EXPIRE, LeaseKeeper
 from retinue.sessions.postgres import tables
-from retinue.sessions.postgres.leases import Held
-from retinue.sessions.postgres.pool import Server
-from retinue.sessions.postgres.relay import channel_of
+from retinue.sessions.postgres.pool import FULL, ConnectionPool, Connector
+from retinue.sessions.postgres.relay import Relay, channel_of
 from retinue.sessions.postgres.schema import Connection
+from retinue.sessions.postgres.tables import PostgresLease
 from retinue.sessions.postgres.url import parse
-from retinue.sessions.postgres.worker import Worker, close, submit
-from retinue.sessions.sqlite.leases import EXPIRE, drop_token, new_token
 from retinue.sessions.store import Batch, Header, Lease, Store, changed, check_rewrite, lost
+from retinue.sessions.usage import UsageTotal
 
 T = TypeVar("T")
+
+TICK = 0.4  # How often the leases are checked for a cancel.
+RENEWAL_TIMEOUT = 3.0  # Short enough to renew through a new connection in time.
+IDLE = 60.0  # With nothing to do for this long, a store disconnects.
+
+_portal = Portal(
+    "retinue-postgres", new_loop=asyncio.SelectorEventLoop, closing=lambda: _close_all()
+)
 
 
 class PostgresStore(Store):
@@ -28,17 +46,22 @@ class PostgresStore(Store):
     """
 
     def __init__(self, url: str) -> None:
-        self._server = Server(parse(url))
+        self._server = Connector(parse(url))
         self.location = self._server.address.location
 
     async def create(
-        self, header: Header, rows: Sequence[bytes], publish: Mapping[str, bytes | None]
+        self,
+        header: Header,
+        rows: Sequence[bytes],
+        publish: Mapping[str, bytes | None],
+        runs: Sequence[str] = (),
+        claim: str | None = None,
     ) -> bool:
         tries = count()
 
         async def create(db: Connection) -> bool:
             again = next(tries) > 0
-            made = await tables.create(db, header, rows, publish)
+            made = await tables.create(db, header, rows, publish, runs, claim)
             return made or (again and await tables.exists(db, header))
 
         return await self._run(create)
@@ -65,70 +88,77 @@ class PostgresStore(Store):
             lambda db: tables.headers(db, app_name, user_id, statuses, after, limit)
         )
 
-    async def acquire(self, header: Header, on_cancel: Callable[[], None]) -> Lease | None:
-        held, lease = Held(new_token(), on_cancel), None
+    async def copies(self, run: str) -> list[Header]:
+        return await self._run(lambda db: tables.copies(db, run))
 
-        async def acquire(worker: Worker) -> Lease | None:
-            if taken := await worker.pool.run(lambda db: tables.acquire(db, header, held)):
-                worker.leases.held[header.uid, taken.fence] = held
+    async def usage(self, app_name: str, since: float) -> list[UsageTotal]:
+        return await self._run(lambda db: tables.usage(db, app_name, since))
+
+    async def acquire(self, header: Header, on_cancel: Callable[[], None]) -> Lease | None:
+        kept, lease = PostgresLease(on_cancel), None
+
+        async def acquire(link: ServerLink) -> Lease | None:
+            if taken := await link.pool.run(lambda db: tables.acquire(db, header, kept)):
+                link.leases.add(taken, kept)
             return taken
 
         try:
-            lease = await submit(self._server, acquire)
+            lease = await self._submit(acquire)
         finally:
             if lease is None:  # If the caller was cancelled, a lease that it never saw expires.
-                held.given_up = True
-                drop_token(held.token)
+                kept.end()
         return lease
 
     async def append(self, lease: Lease, batch: Batch) -> None:
-        async def append(worker: Worker) -> None:
-            held = _held(worker, lease)
-            async with held.writing:
-                if held.in_doubt:
+        async def append(link: ServerLink) -> None:
+            kept = link.leases.require(lease)
+            async with kept.writing:
+                if kept.in_doubt:
                     raise lost(lease)
-                check_rewrite(lease, batch, held.records)
-                held.in_doubt = True
-                stored = await worker.pool.run(lambda db: tables.append(db, lease, held, batch))
-                held.in_doubt = False
-                if not stored:
-                    raise changed(lease)
+                check_rewrite(lease, batch, kept.records)
+                kept.in_doubt = True
+                stored = await link.pool.run(lambda db: tables.append(db, lease, kept, batch))
+                kept.in_doubt = False
+            if not stored:
+                raise changed(lease)
 
-        await submit(self._server, append)
+        await self._submit(append)
 
     async def release(self, lease: Lease) -> None:
-        async def release(worker: Worker) -> None:
-            held = worker.leases.held.pop((lease.header.uid, lease.fence), None)
-            if held is not None:
-                held.given_up = True
+        async def release(link: ServerLink) -> None:
+            if kept := link.leases.pop(lease):
+                kept.mute()
                 try:
-                    await worker.pool.run(lambda db: tables.release(db, held), patience=EXPIRE)
+                    await link.pool.run(lambda db: tables.release(db, kept), timeout=EXPIRE)
                 finally:
-                    drop_token(held.token)
+                    kept.end()
 
-        with suppress(Exception):  # No longer renewed, it expires.
-            await asyncio.wait_for(submit(self._server, release), EXPIRE)
+        with suppress(Exception):  # No longer renewed, the lease expires.
+            await asyncio.wait_for(self._submit(release), EXPIRE)
 
     async def delete(self, lease: Lease) -> None:
-        async def delete(worker: Worker) -> None:
-            held, tries = _held(worker, lease), count()
+        async def delete(link: ServerLink) -> None:
+            kept, tries = link.leases.require(lease), count()
 
             async def erase(db: Connection) -> bool:
                 again = next(tries) > 0
-                erased = await tables.delete(db, held)
+                erased = await tables.delete(db, kept)
                 return erased or (again and not await tables.exists(db, lease.header))
 
-            if not await worker.pool.run(erase):
+            if not await link.pool.run(erase):
                 raise lost(lease)
 
-        await submit(self._server, delete)
+        await self._submit(delete)
+
+    async def delete_user(self, app_name: str, user_id: str) -> None:
+        await self._run(lambda db: tables.delete_user(db, app_name, user_id))
 
     async def flag_cancel(self, header: Header) -> None:
         await self._run(lambda db: tables.flag_cancel(db, header))
 
     async def announce(self, app_name: str, session_id: str, news: bytes) -> None:
         channel = channel_of(app_name, session_id)
-        await submit(self._server, lambda worker: worker.relay.announce(channel, news))
+        await self._submit(lambda link: link.relay.announce(channel, news))
 
     @asynccontextmanager
     async def listen(
@@ -136,20 +166,95 @@ class PostgresStore(Store):
     ) -> AsyncIterator[None]:
         channel = channel_of(app_name, session_id)
         try:
-            await submit(self._server, lambda worker: worker.relay.add(channel, receive))
+            await self._submit(lambda link: link.relay.add(channel, receive))
             yield
         finally:
-            await submit(self._server, lambda worker: worker.relay.remove(channel, receive))
+            await self._submit(lambda link: link.relay.remove(channel, receive))
 
     async def close(self) -> None:
-        await close(self._server)
+        async def close() -> None:
+            if link := _links().get(self._server):
+                await link.close()
+
+        if _portal.started:
+            await _portal.run(close)
 
     def _run(self, work: Callable[[Connection], Awaitable[T]]) -> Awaitable[T]:
-        return submit(self._server, lambda worker: worker.pool.run(work))
+        return self._submit(lambda link: link.pool.run(work))
+
+    def _submit(self, work: Callable[[ServerLink], Awaitable[T]]) -> Awaitable[T]:
+        """Start `work`, which is done even if its caller is cancelled."""
+
+        async def linked() -> T:
+            link = _links().get(self._server) or ServerLink(self._server)
+            link.jobs += 1
+            try:
+                return await work(link)
+            finally:
+                link.jobs -= 1
+                link.idle_until = monotonic() + IDLE
+
+        try:
+            return asyncio.wrap_future(_portal.start(linked))
+        except (OSError, RuntimeError) as error:
+            raise StoreError(
+                f"{self.location} cannot be used: {error}. This process is probably out of "
+                "files or threads. Raise its limits."
+            ) from error
 
 
-def _held(worker: Worker, lease: Lease) -> Held:
-    held = worker.leases.held.get((lease.header.uid, lease.fence))
-    if held is None:
-        raise lost(lease)
-    return held
+class ServerLink:
+    """A store's connections and leases. A link ends when idle, so a store needs no closing."""
+
+    def __init__(self, server: Connector) -> None:
+        self.pool = ConnectionPool(server, server.address.pool_size - 2)
+        self.leases = LeaseKeeper[PostgresLease]()
+        self.relay = Relay(server)
+        self.jobs = 0
+        self.idle_until = monotonic() + IDLE
+        self._server = server
+        self._renewals = ConnectionPool(server, 1)  # So that a queue of commits delays none.
+        self._stop = asyncio.Event()
+        self._chores = asyncio.gather(self._keep(), self.relay.serve(self._stop))
+        _links()[server] = self
+
+    async def close(self) -> None:
+        """Disconnect now if the store is not in use, or else as soon as it is not."""
+        self.idle_until = 0
+        if self._retire():
+            await self._chores
+
+    def _retire(self) -> bool:
+        in_use = self.jobs or self.leases or self.relay.listeners
+        if not (in_use or self._stop.is_set()) and monotonic() > self.idle_until:
+            del _links()[self._server]
+            self._stop.set()
+            self.relay.wake.set()
+        return self._stop.is_set()
+
+    async def _keep(self) -> None:
+        while not self._retire():
+            if leases := self.leases.live():
+                with suppress(Exception):  # The next tick tries again.
+                    await self._renew(partial(tables.keep, leases=leases))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stop.wait(), TICK)
+        await self._renewals.close()
+        await self.pool.close()
+
+    async def _renew(self, keep: Callable[[Connection], Awaitable[None]]) -> None:
+        try:
+            await self._renewals.attempt(keep, RENEWAL_TIMEOUT)
+        except psycopg.Error as error:
+            if not FULL.search(str(error)):
+                raise
+            await self.pool.attempt(keep, RENEWAL_TIMEOUT)
+
+
+def _links() -> dict[Connector, ServerLink]:
+    return _portal.local(dict)
+
+
+async def _close_all() -> None:
+    for link in list(_links().values()):
+        await link.close()

@@ -7,22 +7,42 @@ many records the session then had.
 
 from __future__ import annotations
 
+import asyncio
 import os
 import time
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from hashlib import blake2b
 from typing import Any
 
+import msgspec
+
 from retinue.kernel import StoreError
-from retinue.sessions.postgres.leases import AGE, Held
-from retinue.sessions.postgres.schema import SETTLED, UNSETTLED, USER, Connection
-from retinue.sessions.sqlite.leases import EXPIRE, is_alive, this_system
-from retinue.sessions.store import Batch, Header, Lease, lost, owner, rewritten
+from retinue.sessions.leases import EXPIRE, RENEW, KeptLease, is_alive, this_system
+from retinue.sessions.postgres.schema import USER, Connection
+from retinue.sessions.store import (
+    FINAL,
+    UNFINISHED,
+    Batch,
+    Header,
+    Lease,
+    lost,
+    owner,
+    rewritten,
+    to_header,
+)
+from retinue.sessions.usage import AMOUNTS, UsageTotal
 
 Row = tuple[Any, ...]
 
 MAX_COMMIT = 512 << 20  # Near 1 GB the server hangs up, which would look like an outage.
 
+# Nobody could renew while the server was down, so its start counts as a renewal. `abs`, so that a
+# clock that is set back does not keep a dead holder's lease.
+AGE = (
+    "least(abs(date_part('epoch', now() - renewed)),"
+    " abs(date_part('epoch', now() - pg_postmaster_start_time())))"
+)
 HEADER = "app_name, user_id, id, uid, status, run_id, updated"
 # Clones of a machine share a name, so a process id counts only from the same address too.
 HOLDER = (
@@ -31,34 +51,75 @@ HOLDER = (
 THE_SESSION = "app_name = %(app)s AND id = %(id)s AND uid = %(uid)s"
 OURS = "number = %(number)s AND fence = %(fence)s AND token = %(token)s"
 
-# These follow a statement named `session`, and do nothing unless it gave a row.
+# Clauses that follow a statement named `session`, and do nothing unless it gave a row.
 ADD = """, added AS (
     INSERT INTO retinue.batches SELECT number, records, %(lines)b FROM session
+)"""
+RUNS = """, started AS (
+    INSERT INTO retinue.runs SELECT number, unnest(%(runs)b::text[]) FROM session
+    ON CONFLICT DO NOTHING
+)"""
+USAGE = """, used AS (
+    INSERT INTO retinue.usage
+    SELECT entry.* FROM session, json_populate_recordset(NULL::retinue.usage, %(usage)s) AS entry
 )"""
 REWRITE = """, rewritten AS (
     UPDATE retinue.batches SET lines = new.lines
     FROM session, unnest(%(ends)b::bigint[], %(rewritten)b::bytea[]) AS new (records, lines)
     WHERE batches.session = number AND batches.records = new.records
 )"""
+
 PUBLISH = """retinue.publish(
     %(app)s, %(locks)b::bigint[], %(owners)b::text[], %(digests)b::bytea[], %(keys)b::bytea[],
     %(checks)b::boolean[], %(olds)b::bytea[], %(writes)b::boolean[], %(news)b::bytea[]
 )"""
 
 
+# A row that is locked is being written, which renews it. Waiting for it would hold up the others.
+KEEP = f"""
+WITH ours AS (SELECT * FROM unnest(%s::bigint[], %s::bigint[]) AS ours (number, token)),
+due AS (
+    SELECT number FROM retinue.sessions JOIN ours USING (number, token)
+    WHERE abs(date_part('epoch', now() - renewed)) > {2 * RENEW} FOR UPDATE OF sessions SKIP LOCKED
+),
+kept AS (UPDATE retinue.sessions SET renewed = now() WHERE number = ANY(ARRAY(TABLE due)))
+SELECT token FROM ours WHERE (
+    SELECT token = ours.token AND NOT cancelled FROM retinue.sessions WHERE number = ours.number
+) IS NOT TRUE
+"""
+
+
+class PostgresLease(KeptLease):
+    """A lease is a mark on the session's row and no lock, so it outlasts a connection."""
+
+    fence = records = 0
+    serial = 0  # Of the last commit that the server stored or refused.
+    in_doubt = False  # A commit failed, so `records` and `serial` may be behind.
+
+    @cached_property
+    def writing(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+
 async def create(
-    db: Connection, header: Header, rows: Sequence[bytes], publish: Mapping[str, bytes | None]
+    db: Connection,
+    header: Header,
+    rows: Sequence[bytes],
+    publish: Mapping[str, bytes | None],
+    runs: Sequence[str],
+    claim: str | None,
 ) -> bool:
-    statement = (
-        f"INSERT INTO retinue.sessions ({HEADER}, records) VALUES"
-        " (%(app)s, %(user)s, %(id)s, %(uid)s, %(status)s, %(run)s, %(time)s, %(count)s)"
-        " ON CONFLICT (app_name, id) DO NOTHING"
-    )
-    values: dict[str, Any] = {"user": header.user_id, "status": header.status, "count": len(rows)}
+    values = _contents(header, rows, publish, {})
+    values |= {"user": header.user_id, "status": header.status, "count": len(rows)}
     values |= {"run": header.run_id, "time": header.last_update_time}
-    values |= _contents(header, rows, publish, {})
-    query = f"WITH session AS ({statement} RETURNING number, records){ADD if rows else ''}"
-    return bool(await _ask(db, f"{query} SELECT {PUBLISH if publish else 1} FROM session", values))
+    values |= {"runs": list(runs), "claim": claim}
+    query = f"""WITH session AS (
+        INSERT INTO retinue.sessions ({HEADER}, records, records_2, claim) VALUES (
+            %(app)s, %(user)s, %(id)s, %(uid)s, %(status)s, %(run)s, %(time)s,
+            %(count)s, %(count)s, %(claim)s
+        ) ON CONFLICT DO NOTHING RETURNING number, records
+    ){ADD if rows else ""}{RUNS if runs else ""} SELECT {PUBLISH if publish else 1} FROM session"""
+    return bool(await _ask(db, query, values))
 
 
 async def exists(db: Connection, header: Header) -> bool:
@@ -83,8 +144,8 @@ async def headers(
         where += f" AND {USER} = {USER.replace('user_id', '%(user)s')} AND user_id = %(user)s"
     if statuses is not None:
         where += " AND status = ANY(%(statuses)s::text[])"
-        if set(statuses).isdisjoint(SETTLED):
-            where += f" AND {UNSETTLED}"
+        if set(statuses).isdisjoint(FINAL):
+            where += f" AND {UNFINISHED}"
     return await _headers(
         db,
         f"{where} ORDER BY id LIMIT %(limit)s",
@@ -94,6 +155,22 @@ async def headers(
         statuses=list(statuses or ()),
         limit=None if limit is None else min(limit, 2**62),
     )
+
+
+async def copies(db: Connection, run: str) -> list[Header]:
+    where = "number IN (SELECT session FROM retinue.runs WHERE run = %(run)s)"
+    return await _headers(db, where, run=run)
+
+
+async def usage(db: Connection, app_name: str, since: float) -> list[UsageTotal]:
+    sums = [f"sum({name}){'' if name == 'known_cost' else '::bigint'}" for name in AMOUNTS]
+    found = await _ask(
+        db,
+        f"SELECT user_id, agent, model, {', '.join(sums)} FROM retinue.usage"
+        " WHERE app_name = %(app)s AND time >= %(since)s GROUP BY 1, 2, 3",
+        {"app": app_name, "since": since},
+    )
+    return [UsageTotal(*row) for row in found]
 
 
 async def rows(db: Connection, header: Header, start: int) -> list[bytes] | None:
@@ -128,8 +205,8 @@ async def shared(db: Connection, app_name: str, user_id: str) -> dict[str, bytes
     return {key.decode(): value for key, value in found}
 
 
-async def acquire(db: Connection, header: Header, held: Held) -> Lease | None:
-    """The lease, if the session is free. `held` is then filled in."""
+async def acquire(db: Connection, header: Header, kept: PostgresLease) -> Lease | None:
+    """The lease, if the session is free. `kept` is then filled in."""
     statement = (
         "UPDATE retinue.sessions SET token = %(token)s, renewed = now(), system = %(system)s,"
         " address = inet_client_addr(), pid = %(pid)s,"
@@ -139,8 +216,8 @@ async def acquire(db: Connection, header: Header, held: Held) -> Lease | None:
         f" AND (token IS NULL OR token IN (%(token)s, %(dead)s) OR {AGE} >= {EXPIRE})"
         f" RETURNING {HEADER}, number, fence, records, serial"
     )
-    values = _key(header) | {"token": held.token, "system": this_system(), "pid": os.getpid()}
-    taken = await _ask(db, statement, values | {"dead": held.token})
+    values = _key(header) | {"token": kept.token, "system": this_system(), "pid": os.getpid()}
+    taken = await _ask(db, statement, values | {"dead": kept.token})
     if not taken:
         holder = await _ask(
             db, f"SELECT {HOLDER} FROM retinue.sessions WHERE {THE_SESSION}", values
@@ -149,19 +226,29 @@ async def acquire(db: Connection, header: Header, held: Held) -> Lease | None:
             taken = await _ask(db, statement, values | {"dead": holder[0][0]})
     if not taken:
         return None
-    held.number, held.fence, held.records, held.serial = taken[0][-4:]
-    return Lease(_header(taken[0]), held.fence)
+    kept.number, kept.fence, kept.records, kept.serial = taken[0][-4:]
+    return Lease(to_header(taken[0]), kept.fence)
 
 
-async def append(db: Connection, lease: Lease, held: Held, batch: Batch) -> bool:
+async def keep(db: Connection, leases: Sequence[PostgresLease]) -> None:
+    """Renew the leases that are due, and tell the holders that are cancelled or replaced."""
+    by_token = {kept.token: kept for kept in leases}
+    # As text, which costs a tenth of what psycopg takes to adapt a list.
+    arrays = [kept.number for kept in leases], by_token
+    found = await db.execute(KEEP, [f"{{{','.join(map(str, each))}}}" for each in arrays])
+    for (token,) in await found.fetchall():
+        by_token[token].cancel()
+
+
+async def append(db: Connection, lease: Lease, kept: PostgresLease, batch: Batch) -> bool:
     """Whether `batch` was stored, which it is unless a shared key differs from what it expects.
 
     Either verdict uses up a serial number, so a repeat does nothing, however late it arrives.
     """
-    values = _ours(held) | _contents(lease.header, batch.rows, batch.publish, batch.expect)
-    values |= {"before": held.records, "after": held.records + len(batch.rows)}
+    values = _ours(kept) | _contents(lease.header, batch.rows, batch.publish, batch.expect)
+    values |= {"before": kept.records, "after": kept.records + len(batch.rows)}
     values |= {"status": batch.status, "run": batch.run_id, "time": batch.time}
-    values["serial"] = held.serial + 1
+    values["serial"] = kept.serial + 1
     query, due = "WITH", f"{OURS} AND records = %(before)s AND serial = %(serial)s - 1"
     if batch.publish or batch.expect:
         query += f"""
@@ -173,13 +260,22 @@ async def append(db: Connection, lease: Lease, held: Held, batch: Batch) -> bool
             ),"""
         due = "number = %(number)s AND (TABLE verdict)"
     query += f""" session AS (
-        UPDATE retinue.sessions SET records = %(after)s, status = %(status)s, run_id = %(run)s,
-        updated = %(time)s, renewed = now(), serial = %(serial)s, refused = false
+        UPDATE retinue.sessions SET records = %(after)s, records_2 = %(after)s, run_id = %(run)s,
+        status = %(status)s, updated = %(time)s, renewed = now(),
+        serial = %(serial)s, refused = false
         WHERE {due} RETURNING number, records
     ){ADD if batch.rows else ""}"""
+    if batch.runs:
+        query += RUNS
+        values["runs"] = list(batch.runs)
+    if batch.usage:
+        query += USAGE
+        whose = {"app_name": values["app"], "time": batch.time, "user_id": lease.header.user_id}
+        entries = [msgspec.structs.asdict(usage) | whose for usage in batch.usage]
+        values["usage"] = msgspec.json.encode(entries).decode()
     if batch.rewrite:
         query += REWRITE
-        values |= await _rewritten(db, held, batch.rewrite)
+        values |= await _rewritten(db, kept, batch.rewrite)
     stored = bool(await _ask(db, f"{query} SELECT 1 FROM session", values))
     if not stored:
         query = f"SELECT records, serial, refused FROM retinue.sessions WHERE {OURS}"
@@ -190,28 +286,36 @@ async def append(db: Connection, lease: Lease, held: Held, batch: Batch) -> bool
         if (records, serial) != (values["after" if stored else "before"], values["serial"]):
             raise StoreError(
                 f"Session {lease.header.id!r} has {records} records, and this writer stored "
-                f"{held.records}, so it stored nothing more. The database probably went back to a "
+                f"{kept.records}, so it stored nothing more. The database probably went back to a "
                 "backup or a lagging standby. Read the session to see where it stands."
             )
-    held.records, held.serial = values["after" if stored else "before"], values["serial"]
+    kept.records, kept.serial = values["after" if stored else "before"], values["serial"]
     return stored
 
 
-async def release(db: Connection, held: Held) -> None:
+async def release(db: Connection, kept: PostgresLease) -> None:
     await db.execute(
         "UPDATE retinue.sessions SET token = NULL, renewed = NULL, system = NULL, address = NULL,"
         f" pid = NULL WHERE {OURS}",
-        _ours(held),
+        _ours(kept),
     )
 
 
-async def delete(db: Connection, held: Held) -> bool:
+async def delete(db: Connection, kept: PostgresLease) -> bool:
     statement = (
         f"WITH session AS (DELETE FROM retinue.sessions WHERE {OURS} RETURNING number), erased AS"
-        " (DELETE FROM retinue.batches USING session WHERE batches.session = number)"
+        " (DELETE FROM retinue.batches USING session WHERE batches.session = number),"
+        " forgotten AS (DELETE FROM retinue.runs USING session WHERE runs.session = number)"
         " SELECT 1 FROM session"
     )
-    return bool(await _ask(db, statement, _ours(held)))
+    return bool(await _ask(db, statement, _ours(kept)))
+
+
+async def delete_user(db: Connection, app_name: str, user_id: str) -> None:
+    theirs = "WHERE app_name = %(app)s AND user_id = %(user)s"
+    values = {"app": app_name, "user": user_id}
+    await db.execute(f"DELETE FROM retinue.shared {theirs}", values)
+    await db.execute(f"UPDATE retinue.usage SET user_id = '' {theirs}", values)
 
 
 async def flag_cancel(db: Connection, header: Header) -> None:
@@ -260,14 +364,16 @@ def _lock(*names: object) -> int:
     return int.from_bytes(blake2b(ascii(names).encode(), digest_size=7).digest())
 
 
-async def _rewritten(db: Connection, held: Held, rewrite: Mapping[int, bytes]) -> dict[str, Any]:
+async def _rewritten(
+    db: Connection, kept: PostgresLease, rewrite: Mapping[int, bytes]
+) -> dict[str, Any]:
     """The parameters of REWRITE. Only the holder changes these rows, so they may be read first."""
     found = await _ask(
         db,
         "SELECT records, lines FROM retinue.batches WHERE session = %(number)s AND records IN ("
         "  SELECT (SELECT min(records) FROM retinue.batches"
         "    WHERE session = %(number)s AND records > n) FROM unnest(%(rows)s::bigint[]) AS n)",
-        {"number": held.number, "rows": list(rewrite)},
+        {"number": kept.number, "rows": list(rewrite)},
     )
     return {
         "ends": [end for end, _ in found],
@@ -282,9 +388,9 @@ async def _headers(db: Connection, where: str, **values: Any) -> list[Header]:
     if ended := {row[-4] for row in found if row[4] == "running" and _has_ended(row)}:
         found = await _ask(db, query, values)
     return [
-        _header(row).replace(status="crashed")
+        to_header(row).replace(status="crashed")
         if row[4] == "running" and (row[-4] is None or row[-4] in ended or row[-1] >= EXPIRE)
-        else _header(row)
+        else to_header(row)
         for row in found
     ]
 
@@ -303,12 +409,8 @@ def _key(header: Header) -> dict[str, Any]:
     return {"app": header.app_name, "id": header.id, "uid": header.uid}
 
 
-def _ours(held: Held) -> dict[str, Any]:
-    return {"number": held.number, "fence": held.fence, "token": held.token}
-
-
-def _header(row: Row) -> Header:
-    return Header(**dict(zip(Header.__struct_fields__, row, strict=False)))
+def _ours(kept: PostgresLease) -> dict[str, Any]:
+    return {"number": kept.number, "fence": kept.fence, "token": kept.token}
 
 
 def _damaged(header: Header, intact: int) -> StoreError:

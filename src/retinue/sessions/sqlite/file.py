@@ -1,56 +1,20 @@
-"""The database file: its tables, opening it, and saying what is wrong with it."""
+"""The database file: opening it, watching it, and saying what is wrong with it."""
 
 from __future__ import annotations
 
 import os
 import sqlite3
 import threading
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from retinue._util.store_files import StoreFiles, identity
 from retinue.kernel import FORMAT, StoreError
+from retinue.sessions.sqlite import schema
+from retinue.sessions.upgrade import newer_format
 
-APPLICATION_ID = int.from_bytes(b"Rtnu")
-SETTLED = ("new", "ok", "cancelled")
-UNSETTLED = f"status NOT IN {SETTLED}"
-
-SCHEMA = f"""
-CREATE TABLE sessions (
-    number INTEGER PRIMARY KEY,
-    app_name TEXT NOT NULL,
-    user_id TEXT NOT NULL,
-    id TEXT NOT NULL,
-    uid TEXT NOT NULL,
-    status TEXT NOT NULL,
-    run_id TEXT NOT NULL,
-    updated REAL NOT NULL,
-    records INTEGER NOT NULL,
-    fence INTEGER NOT NULL DEFAULT 0,
-    token INTEGER,
-    system TEXT,
-    pid INTEGER,
-    renewed REAL,
-    cancelled INTEGER NOT NULL DEFAULT 0,
-    UNIQUE (app_name, id)
-);
-CREATE INDEX sessions_by_user ON sessions (app_name, user_id, id);
-CREATE INDEX sessions_unsettled ON sessions (app_name, id) WHERE {UNSETTLED};
-CREATE TABLE batches (
-    place INTEGER PRIMARY KEY,
-    checksum INTEGER NOT NULL,
-    lines TEXT NOT NULL
-);
-CREATE TABLE shared (
-    app_name TEXT NOT NULL,
-    user_id TEXT NOT NULL,
-    key TEXT NOT NULL,
-    checksum INTEGER NOT NULL,
-    value TEXT NOT NULL,
-    PRIMARY KEY (app_name, user_id, key)
-) WITHOUT ROWID;
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT}
-"""
+PATIENCE = 30.0  # How long to wait for another process's transaction.
 
 SETTINGS = """
 PRAGMA synchronous = NORMAL;
@@ -64,7 +28,56 @@ PRAGMA journal_size_limit = 8388608;
 _creating = threading.Lock()
 
 
-def connect(path: str) -> sqlite3.Connection:
+class Database:
+    """One connection to the store at `path`, made on demand.
+
+    SQLite goes on writing to a file that was deleted or replaced, and reports success. So each
+    transaction ends with `verify`, and after a failure nothing works until `reset`.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._files = StoreFiles(path)
+        self._db: sqlite3.Connection | None = None
+        self._syncing = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Accept whatever file is at the path next."""
+        self._identity: tuple[int, int] | None = None
+        self._lost: str | None = None
+
+    def connect(self, *, sync: bool | None = None) -> sqlite3.Connection:
+        if self._db is None and self._identity not in (None, identity(self.path)):
+            self._lost = self._lost or self.path
+        if self._lost:
+            raise _replaced(self._lost)
+        if self._db is None:
+            self._db = _connect(self.path)
+            self._files.opened = {name: identity(name) for name in self._files.names[:3]}
+            self._identity = self._files.opened[self.path]
+        if sync is not None and sync != self._syncing:
+            self._db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+            self._syncing = sync
+        return self._db
+
+    def verify(self) -> None:
+        """Raise unless the names of the open files still lead to them."""
+        for name, opened in self._files.opened.items():
+            if identity(name) != opened:
+                self._lost = name
+                raise _replaced(name)
+
+    def disconnect(self) -> None:
+        """The last connection to close folds the log into the file, even a log with no name."""
+        db, self._db, self._syncing = self._db, None, False
+        if db is not None:
+            with suppress(sqlite3.Error):
+                db.close()
+        self._files.opened = {}
+
+
+def _connect(path: str) -> sqlite3.Connection:
     """Open the store at `path`, making it if the file is missing or empty."""
     with _creating, suppress(FileExistsError):
         # SQLite gives the -wal and -shm files the mode of this one.
@@ -73,7 +86,7 @@ def connect(path: str) -> sqlite3.Connection:
         raise _no_database(path)
     uri = Path(path).as_uri()
     # A first look that cannot write: an ordinary connection would recover or checkpoint another
-    # program's file. It takes no lock either, so what it fails to read is left to the second.
+    # program's file. The look takes no lock, so what it fails to read is left to the next.
     with (
         suppress(sqlite3.Error),
         closing(sqlite3.connect(f"{uri}?mode=ro&immutable=1", uri=True)) as look,
@@ -91,6 +104,8 @@ def connect(path: str) -> sqlite3.Connection:
                 f"SQLite cannot keep a write-ahead log for {path}. It is probably on a network "
                 "drive. Move it to a local disk."
             )
+        if _check(db, path) < FORMAT:  # This read also makes the -wal and -shm files.
+            _upgrade(db, path)
     except BaseException:
         db.close()
         raise
@@ -103,35 +118,47 @@ def _create(db: sqlite3.Connection, path: str) -> None:
     if db.execute("SELECT 1 FROM sqlite_master").fetchone():
         _check(db, path)  # Another process came first.
     else:
-        for statement in SCHEMA.split(";"):
-            db.execute(statement)
+        schema.create(db)
     db.execute("COMMIT")
 
 
-def _check(db: sqlite3.Connection, path: str) -> bool:
-    """Whether the store has been made. Raises if the file is anything but that or empty."""
+def _upgrade(db: sqlite3.Connection, path: str) -> None:
+    began = time.time()
+    while True:
+        try:
+            db.execute("BEGIN IMMEDIATE")
+            break
+        except sqlite3.Error as error:
+            # Another process's upgrade may take long, but it keeps writing to the log.
+            quiet = time.time() - max(began, os.path.getmtime(f"{path}-wal"))
+            if not is_busy(error) or quiet > PATIENCE:
+                raise
+    with db:
+        if _check(db, path) == FORMAT:
+            return
+        backfill = schema.upgrade(db, path)
+    empty_log(db)
+    backfill.finish()
+
+
+def _check(db: sqlite3.Connection, path: str) -> int:
+    """The store's format, or 0 for an empty file. Raises if the file is anything else."""
     if db.execute("PRAGMA page_count").fetchone() == (0,):
-        return False
-    if db.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
+        return 0
+    if db.execute("PRAGMA application_id").fetchone() != (schema.APPLICATION_ID,):
         raise StoreError(
             f"{path} is a SQLite database, but not one of Retinue's. It probably belongs to "
             "another program, and was not changed. Give sessions a file of their own."
         )
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version > FORMAT:
-        raise StoreError(
-            f"{path} has format {version}, and this version of Retinue reads up to {FORMAT}. "
-            "A newer version wrote it, and it was not changed. Upgrade Retinue."
-        )
-    return True
+        raise newer_format(path, version)
+    return int(version)
 
 
-def empty_log(db: sqlite3.Connection) -> None:
-    """Fold the write-ahead log into the file and cut it to nothing: it holds old pages."""
-    if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-        error = sqlite3.OperationalError("database is locked")
-        error.sqlite_errorcode = sqlite3.SQLITE_BUSY
-        raise error
+def empty_log(db: sqlite3.Connection) -> bool:
+    """Fold the write-ahead log into the file and cut it to nothing, unless it is in use."""
+    return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
 
 def is_busy(error: Exception) -> bool:
@@ -178,6 +205,15 @@ def _advice(error: Exception, code: int, path: str) -> str:
     if isinstance(error, OSError) or code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
         return "Check the path, the free space, and the owner of any -wal and -shm files beside it."
     return "The file is probably damaged. Nothing was changed. Restore it from a backup."
+
+
+def _replaced(name: str) -> StoreError:
+    return StoreError(
+        f"{name} was deleted, moved or replaced while in use, so nothing more is stored, and "
+        "recent commits may be lost. Either a program removed it, or code in this process opened "
+        "the database as a plain file, which drops SQLite's locks. Stop every process that uses "
+        "the store, and start them again."
+    )
 
 
 def _no_database(path: str) -> StoreError:

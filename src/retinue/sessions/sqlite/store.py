@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import count
 from sqlite3 import Connection
+from time import monotonic
 
+from retinue._util.backoff import backoff
 from retinue.kernel import StoreError
+from retinue.sessions.leases import KeptLease
 from retinue.sessions.sqlite import file, tables
-from retinue.sessions.sqlite.leases import Held, drop_token, new_token
-from retinue.sessions.sqlite.worker import Worker
-from retinue.sessions.store import Batch, Header, Lease, Store, lost
+from retinue.sessions.sqlite.worker import SqliteThread
+from retinue.sessions.store import Batch, Header, Lease, Store
+from retinue.sessions.usage import UsageTotal
 
 
 class SqliteStore(Store):
@@ -22,13 +28,18 @@ class SqliteStore(Store):
             self.location = os.path.realpath(os.path.expanduser(path))
         except (OSError, ValueError) as error:
             raise StoreError(f"{path!r:.200} cannot be a file: {error}. Correct it.") from error
-        self._worker = Worker(self.location)
+        self._worker = SqliteThread(self.location)
 
     async def create(
-        self, header: Header, rows: Sequence[bytes], publish: Mapping[str, bytes | None]
+        self,
+        header: Header,
+        rows: Sequence[bytes],
+        publish: Mapping[str, bytes | None],
+        runs: Sequence[str] = (),
+        claim: str | None = None,
     ) -> bool:
         return await self._worker.submit(
-            lambda db: tables.create(db, header, rows, publish), write=True
+            lambda db: tables.create(db, header, rows, publish, runs, claim), write=True
         )
 
     async def header(self, app_name: str, session_id: str) -> Header | None:
@@ -53,53 +64,72 @@ class SqliteStore(Store):
             lambda db: tables.headers(db, app_name, user_id, statuses, after, limit)
         )
 
-    async def acquire(self, header: Header, on_cancel: Callable[[], None]) -> Lease | None:
-        token, taken = new_token(), None
+    async def copies(self, run: str) -> list[Header]:
+        return await self._worker.submit(lambda db: tables.copies(db, run))
 
-        def keep(taken: tuple[Lease, int] | None) -> None:
-            if taken is not None:
-                lease, number = taken
-                self._worker.leases.held[header.uid, lease.fence] = Held(number, token, on_cancel)
+    async def usage(self, app_name: str, since: float) -> list[UsageTotal]:
+        found: list[UsageTotal] = []
+        for page in count():
+            read = partial(tables.usage, app_name=app_name, since=since, page=page)
+            if (totals := await self._worker.submit(read)) is None:
+                break
+            found += totals
+        return found
+
+    async def acquire(self, header: Header, on_cancel: Callable[[], None]) -> Lease | None:
+        kept, lease = KeptLease(on_cancel), None
+
+        def keep(lease: Lease | None) -> None:
+            if lease is not None:
+                self._worker.leases.add(lease, kept)
 
         try:
-            taken = await self._worker.submit(
-                lambda db: tables.acquire(db, header, token), write=True, committed=keep
+            lease = await self._worker.submit(
+                lambda db: tables.acquire(db, header, kept), write=True, committed=keep
             )
         finally:
-            if taken is None:  # If the caller was cancelled, a lease that it never saw expires.
-                drop_token(token)
-        return taken[0] if taken else None
+            if lease is None:  # If the caller was cancelled, a lease that it never saw expires.
+                kept.end()
+        return lease
 
     def append(self, lease: Lease, batch: Batch) -> Awaitable[None]:
         def work(db: Connection) -> None:
-            self._require(lease)
+            self._worker.leases.require(lease)
             tables.append(db, lease, batch)
             if batch.last:
                 tables.release(db, lease)
 
         def forget(_: None) -> None:
-            if held := self._worker.leases.held.pop((lease.header.uid, lease.fence), None):
-                drop_token(held.token)
+            if batch.last and (kept := self._worker.leases.pop(lease)):
+                kept.end()
 
-        committed = forget if batch.last else None
-        stored = self._worker.submit(work, write=True, sync=batch.sync, committed=committed)
-        return self._purged(stored) if batch.rewrite else stored
+        async def purge() -> None:
+            await stored
+            with suppress(StoreError):  # The commit stands, and the next purge takes the old rows.
+                await self._purge(2.0)
+
+        stored = self._worker.submit(work, write=True, sync=batch.sync, committed=forget)
+        return purge() if batch.rewrite else stored
 
     async def release(self, lease: Lease) -> None:
-        held = self._worker.leases.held.pop((lease.header.uid, lease.fence), None)
-        if held is None:
-            return
-        try:
-            with suppress(StoreError):  # No longer renewed, it expires.
-                await self._worker.submit(
-                    lambda db: tables.release(db, lease), write=True, patience=2.0
-                )
-        finally:
-            drop_token(held.token)
+        if kept := self._worker.leases.pop(lease):
+            try:
+                with suppress(StoreError):  # No longer renewed, the lease expires.
+                    await self._worker.submit(
+                        lambda db: tables.release(db, lease), write=True, timeout=2.0
+                    )
+            finally:
+                kept.end()
 
     async def delete(self, lease: Lease) -> None:
-        self._require(lease)
+        self._worker.leases.require(lease)
         await self._worker.submit(lambda db: tables.delete(db, lease), write=True)
+
+    async def delete_user(self, app_name: str, user_id: str) -> None:
+        await self._worker.submit(lambda db: tables.delete_user(db, app_name, user_id), write=True)
+
+    async def purge(self) -> None:
+        await self._purge(file.PATIENCE)
 
     async def flag_cancel(self, header: Header) -> None:
         await self._worker.submit(lambda db: tables.flag_cancel(db, header), write=True)
@@ -107,11 +137,14 @@ class SqliteStore(Store):
     async def close(self) -> None:
         await self._worker.close()
 
-    async def _purged(self, stored: Awaitable[None]) -> None:
-        await stored
-        with suppress(StoreError):  # The commit stands, and the log goes at the next purge.
-            await self._worker.submit(file.empty_log, patience=2.0)
-
-    def _require(self, lease: Lease) -> None:
-        if (lease.header.uid, lease.fence) not in self._worker.leases.held:
-            raise lost(lease)
+    async def _purge(self, seconds: float) -> None:
+        # Each try takes the write lock, so the pauses let other writers in.
+        deadline, pauses = monotonic() + seconds, backoff(0.005, 0.2)
+        while not await self._worker.submit(file.empty_log):
+            if monotonic() > deadline:
+                raise StoreError(
+                    f"The data is deleted, but copies remain in the files of {self.location}. "
+                    "Another process has kept a transaction open, perhaps a backup or a SQLite "
+                    "shell. Once that has ended, delete again to remove them."
+                )
+            await asyncio.sleep(next(pauses))

@@ -1,7 +1,12 @@
 """Reading and writing the tables. Each function that writes runs inside a transaction.
 
-A row of `batches` holds the records of one commit, a line each. Its `place` is the session's
+A row of `commits` stands for the records of one commit, a line each. Its `place` is the session's
 number times 2**32, plus how many records the session then had, so a session is one range of keys.
+
+The bytes of records and shared values lie in `slots`. When SQLite moves rows between pages, it may
+leave copies in the pages' unused space, where no deletion reaches them. So a slot is never deleted
+or resized, and new ones go at the end, which moves no row. An erased slot is overwritten with
+zeros, and reused.
 """
 
 from __future__ import annotations
@@ -13,10 +18,13 @@ from sqlite3 import Connection
 from typing import Any
 from zlib import crc32
 
+from msgspec.structs import astuple
+
 from retinue.kernel import StoreError
-from retinue.sessions.sqlite.file import SETTLED, UNSETTLED
-from retinue.sessions.sqlite.leases import is_alive, this_system
+from retinue.sessions.leases import KeptLease, is_alive, this_system
 from retinue.sessions.store import (
+    FINAL,
+    UNFINISHED,
     Batch,
     Header,
     Lease,
@@ -25,29 +33,36 @@ from retinue.sessions.store import (
     lost,
     owner,
     rewritten,
+    to_header,
 )
+from retinue.sessions.usage import AMOUNTS, UsageTotal
 
 SPAN = 2**32
+USAGE_PAGE = 50_000  # The rows that one query adds up, while every other job waits.
 HEADER = "app_name, user_id, id, uid, status, run_id, updated, token, system, pid, renewed"
 THE_SESSION = "app_name = ? AND id = ? AND uid = ?"
+THE_KEY = "app_name = ? AND user_id = ? AND key = ?"
 RESTORE = "Nothing was changed. Restore the file from a backup, or the session from an export."
 
 
 def create(
-    db: Connection, header: Header, rows: Sequence[bytes], publish: Mapping[str, bytes | None]
+    db: Connection,
+    header: Header,
+    rows: Sequence[bytes],
+    publish: Mapping[str, bytes | None],
+    runs: Sequence[str],
+    claim: str | None,
 ) -> bool:
     inserted = db.execute(
-        "INSERT INTO sessions (app_name, id, uid, user_id, status, run_id, updated, records)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (app_name, id) DO NOTHING",
-        (
-            *_key(header),
-            *(header.user_id, header.status, header.run_id, header.last_update_time, len(rows)),
-        ),
+        "INSERT INTO sessions (app_name, user_id, id, uid, status, run_id, updated, records, claim)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+        (*astuple(header), len(rows), claim),
     )
     if not (inserted.rowcount and inserted.lastrowid):
         return False
     _add(db, header, inserted.lastrowid * SPAN + len(rows), rows)
     _publish(db, header, publish)
+    add_runs(db, inserted.lastrowid, runs)
     return True
 
 
@@ -72,15 +87,33 @@ def headers(
     if statuses is not None:
         where += f" AND status IN ({','.join('?' * len(statuses))})"
         values += statuses
-        if statuses and set(statuses).isdisjoint(SETTLED):
-            source, where = "sessions INDEXED BY sessions_unsettled", f"{where} AND {UNSETTLED}"
+        if statuses and set(statuses).isdisjoint(FINAL):
+            source, where = "sessions INDEXED BY sessions_unsettled", f"{where} AND {UNFINISHED}"
     query = f"SELECT {HEADER} FROM {source} WHERE {where} ORDER BY id LIMIT ?"
     most = -1 if limit is None else min(limit, SPAN)
     return [_shown(row) for row in db.execute(query, [*values, most]).fetchall()]
 
 
+def copies(db: Connection, run: str) -> list[Header]:
+    query = f"SELECT {HEADER} FROM runs JOIN sessions ON number = session WHERE run = ?"
+    return [_shown(row) for row in db.execute(query, (run,)).fetchall()]
+
+
+def usage(db: Connection, app_name: str, since: float, page: int) -> list[UsageTotal] | None:
+    """The totals of one page of the table, or None past its end."""
+    first = page * USAGE_PAGE
+    if not db.execute("SELECT 1 FROM usage WHERE rowid > ? LIMIT 1", (first,)).fetchall():
+        return None
+    found = db.execute(
+        f"SELECT user_id, agent, model, {', '.join(f'sum({name})' for name in AMOUNTS)} FROM usage"
+        " WHERE rowid > ? AND rowid <= ? AND app_name = ? AND time >= ? GROUP BY 1, 2, 3",
+        (first, first + USAGE_PAGE, app_name, since),
+    )
+    return [UsageTotal(*row) for row in found.fetchall()]
+
+
 def rows(db: Connection, header: Header, start: int) -> list[bytes] | None:
-    # One row for the lot: beside a busy loop, each costs a wait for the interpreter's lock.
+    # One result row for the lot: beside a busy loop, each row waits for the interpreter's lock.
     # JSON never holds the bytes 30 and 31.
     found = db.execute(
         "SELECT number, records, (SELECT CAST(group_concat("
@@ -114,7 +147,7 @@ def shared(db: Connection, app_name: str, user_id: str) -> dict[str, bytes]:
         (app_name, user_id),
     ).fetchall()
     for key, checksum, value in found:
-        if checksum != _checksum(key, 0, value):
+        if value is None or checksum != _checksum(key, 0, value):
             raise StoreError(
                 f"The value of {key!r} in app {app_name!r} is damaged: it does not match its "
                 f"checksum. The file was probably edited, or the disk is failing. {RESTORE}"
@@ -122,30 +155,43 @@ def shared(db: Connection, app_name: str, user_id: str) -> dict[str, bytes]:
     return {key: value for key, _, value in found}
 
 
-def acquire(db: Connection, header: Header, token: int) -> tuple[Lease, int] | None:
-    """The lease and the session's number, if it is free."""
+def acquire(db: Connection, header: Header, kept: KeptLease) -> Lease | None:
     query = f"SELECT number, fence, {HEADER} FROM sessions WHERE {THE_SESSION}"
     row = db.execute(query, _key(header)).fetchone()
     if row is None or is_alive(*row[-4:]):
         return None
-    number, fence = row[0], row[1] + 1
+    kept.number, fence = row[0], row[1] + 1
     db.execute(
         "UPDATE sessions SET fence = ?, token = ?, system = ?, pid = ?, renewed = ?, cancelled = 0"
         " WHERE number = ?",
-        (fence, token, this_system(), os.getpid(), time.time(), number),
+        (fence, kept.token, this_system(), os.getpid(), time.time(), kept.number),
     )
     try:
         values = shared(db, header.app_name, header.user_id)
     except StoreError:
-        values = None  # Only those who need them are refused, so the session can still be erased.
-    return Lease(_header(row[2:]), fence, values), number
+        values = None  # A run then meets the damage, but the session can still be erased.
+    return Lease(to_header(row[2:]), fence, values)
+
+
+def keep(db: Connection, leases: Sequence[KeptLease], *, renew: bool) -> None:
+    """Tell the holders that are cancelled or replaced, and if asked, renew every lease."""
+    numbers = ",".join(str(kept.number) for kept in leases)
+    tokens = ",".join(str(kept.token) for kept in leases)
+    ours = f"number IN ({numbers}) AND token IN ({tokens})"
+    query = f"SELECT group_concat(token) FROM sessions WHERE {ours} AND NOT cancelled"
+    undisturbed = set((db.execute(query).fetchone()[0] or "").split(","))
+    for kept in leases:
+        if str(kept.token) not in undisturbed:
+            kept.cancel()
+    if renew:
+        db.execute(f"UPDATE sessions SET renewed = ? WHERE {ours}", [time.time()])
 
 
 def append(db: Connection, lease: Lease, batch: Batch) -> None:
     number, records, status = _fenced(db, lease)
     for key, expected in batch.expect.items():
         found = db.execute(
-            "SELECT CAST(value AS BLOB) FROM shared WHERE app_name = ? AND user_id = ? AND key = ?",
+            f"SELECT CAST(value AS BLOB) FROM shared WHERE {THE_KEY}",
             (lease.header.app_name, owner(lease.header, key), key),
         ).fetchone()
         if (found[0] if found else None) != expected:
@@ -162,6 +208,8 @@ def append(db: Connection, lease: Lease, batch: Batch) -> None:
     if status != batch.status:  # Even an equal value would rewrite a page of the index.
         db.execute("UPDATE sessions SET status = ? WHERE number = ?", (batch.status, number))
     _publish(db, lease.header, batch.publish)
+    add_runs(db, number, batch.runs)
+    add_usage(db, lease.header.app_name, [(batch.time, usage) for usage in batch.usage])
 
 
 def release(db: Connection, lease: Lease) -> None:
@@ -175,9 +223,14 @@ def release(db: Connection, lease: Lease) -> None:
 def delete(db: Connection, lease: Lease) -> None:
     number = _fenced(db, lease)[0]
     db.execute("DELETE FROM sessions WHERE number = ?", (number,))
-    db.execute(
-        "DELETE FROM batches WHERE place > ? AND place < ?", (number * SPAN, (number + 1) * SPAN)
-    )
+    db.execute("DELETE FROM runs WHERE session = ?", (number,))
+    _erase(db, f"commits WHERE {places(number)}")
+
+
+def delete_user(db: Connection, app_name: str, user_id: str) -> None:
+    theirs = "WHERE app_name = ? AND user_id = ?"
+    _erase(db, f"shared_keys {theirs}", app_name, user_id)
+    db.execute(f"UPDATE usage SET user_id = '' {theirs}", (app_name, user_id))
 
 
 def flag_cancel(db: Connection, header: Header) -> None:
@@ -185,6 +238,52 @@ def flag_cancel(db: Connection, header: Header) -> None:
         f"UPDATE sessions SET cancelled = 1 WHERE {THE_SESSION} AND run_id = ? AND token NOT NULL",
         (*_key(header), header.run_id),
     )
+
+
+def places(number: int) -> str:
+    """The condition that selects the commits of the session `number`."""
+    return f"place > {number * SPAN} AND place < {(number + 1) * SPAN}"
+
+
+def add_commit(db: Connection, place: int, checksum: int, lines: bytes) -> None:
+    row = place, checksum, _fill_slot(db, lines), len(lines)
+    db.execute("INSERT INTO commits VALUES (?, ?, ?, ?)", row)
+
+
+def add_key(db: Connection, where: Sequence[str], checksum: int, value: bytes) -> None:
+    row = *where, checksum, _fill_slot(db, value), len(value)
+    db.execute("INSERT INTO shared_keys VALUES (?, ?, ?, ?, ?, ?)", row)
+
+
+def add_runs(db: Connection, number: int, runs: Sequence[str]) -> None:
+    if runs:
+        db.executemany("INSERT OR IGNORE INTO runs VALUES (?, ?)", [(number, run) for run in runs])
+
+
+def add_usage(db: Connection, app_name: str, entries: Sequence[tuple[float, UsageTotal]]) -> None:
+    if rows := [(app_name, time, *astuple(usage)) for time, usage in entries]:
+        db.executemany(f"INSERT INTO usage VALUES ({','.join('?' * len(rows[0]))})", rows)
+
+
+def _fill_slot(db: Connection, data: bytes) -> int | None:
+    query = "SELECT size, slot FROM free_slots WHERE size BETWEEN ? AND ? LIMIT 1"
+    if free := db.execute(query, (len(data), 2 * len(data) + 16)).fetchone():
+        size, slot = free
+        db.execute("DELETE FROM free_slots WHERE size = ? AND slot = ?", free)
+        db.execute("UPDATE slots SET data = ? WHERE slot = ?", (data.ljust(size), slot))
+        return int(slot)
+    # Up to an eighth to spare, so that a value which keeps growing seldom needs a new slot.
+    step = 1 << max(len(data).bit_length() - 4, 4)
+    padded = data.ljust(len(data) - len(data) % step + step)
+    return db.execute("INSERT INTO slots (data) VALUES (?)", (padded,)).lastrowid
+
+
+def _erase(db: Connection, rows: str, *values: object) -> None:
+    """Delete `rows`, given as a table and a condition, and clear their slots."""
+    theirs = f"WHERE slot IN (SELECT slot FROM {rows})"
+    db.execute(f"UPDATE slots SET data = zeroblob(length(data)) {theirs}", values)
+    db.execute(f"REPLACE INTO free_slots SELECT length(data), slot FROM slots {theirs}", values)
+    db.execute(f"DELETE FROM {rows}", values)
 
 
 def _fenced(db: Connection, lease: Lease) -> tuple[int, int, str]:
@@ -201,10 +300,7 @@ def _fenced(db: Connection, lease: Lease) -> tuple[int, int, str]:
 def _add(db: Connection, header: Header, place: int, rows: Sequence[bytes]) -> None:
     if rows:
         data = b"\n".join(rows)
-        db.execute(
-            "INSERT INTO batches VALUES (?, ?, CAST(? AS TEXT))",
-            (place, _checksum(header.uid, place, data), data),
-        )
+        add_commit(db, place, _checksum(header.uid, place, data), data)
 
 
 def _rewrite(db: Connection, header: Header, number: int, rewrite: Mapping[int, bytes]) -> None:
@@ -219,24 +315,20 @@ def _rewrite(db: Connection, header: Header, number: int, rewrite: Mapping[int, 
             if checksum != _checksum(header.uid, place, data):
                 raise _damaged(header, row, "does not match its checksum")
             done = place - number * SPAN
-            db.execute("DELETE FROM batches WHERE place = ?", (place,))
+            _erase(db, "commits WHERE place = ?", place)
             _add(db, header, place, [rewritten(data, done, rewrite)])
 
 
 def _publish(db: Connection, header: Header, values: Mapping[str, bytes | None]) -> None:
     for key, value in values.items():
         where = header.app_name, owner(header, key), key
-        if value is None:
-            db.execute("DELETE FROM shared WHERE app_name = ? AND user_id = ? AND key = ?", where)
-        else:
-            db.execute(
-                "REPLACE INTO shared VALUES (?, ?, ?, ?, CAST(? AS TEXT))",
-                (*where, _checksum(key, 0, value), value),
-            )
+        _erase(db, f"shared_keys WHERE {THE_KEY}", *where)
+        if value is not None:
+            add_key(db, where, _checksum(key, 0, value), value)
 
 
 def _checksum(name: str, place: int, data: bytes) -> int:
-    """It covers where the data belongs too, so that a row in the wrong place is noticed."""
+    """A CRC of `data` and of where it belongs, so that a row in the wrong place is noticed."""
     return crc32(data, crc32(f"{name} {place}".encode()))
 
 
@@ -251,11 +343,7 @@ def _key(header: Header) -> tuple[str, str, str]:
     return header.app_name, header.id, header.uid
 
 
-def _header(row: Sequence[Any]) -> Header:
-    return Header(**dict(zip(Header.__struct_fields__, row, strict=False)))
-
-
 def _shown(row: Sequence[Any]) -> Header:
-    header = _header(row)
+    header = to_header(row)
     crashed = header.status == "running" and not is_alive(*row[-4:])
     return header.replace(status="crashed") if crashed else header

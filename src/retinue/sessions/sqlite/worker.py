@@ -14,22 +14,20 @@ from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
-from retinue._util.store_files import StoreFiles, identity
 from retinue.kernel import StoreError
-from retinue.sessions.sqlite import file
-from retinue.sessions.sqlite.leases import Leases
+from retinue.sessions import leases
+from retinue.sessions.sqlite import file, tables
 from retinue.sessions.store import SharedChanged
 
 T = TypeVar("T")
 
-PATIENCE = 30.0  # How long a job waits for another process's transaction.
 SLICE = 0.05  # After this long a transaction takes on no more jobs, so others get their turn.
-TICK = 0.1  # How often the leases are looked after.
+TICK = 0.1  # How often the leases are checked for a cancel.
 IDLE = 5.0  # With nothing to do for this long, the thread closes the file and ends.
 
 
 @dataclass(slots=True)
-class Job:
+class SqliteJob:
     work: Callable[[sqlite3.Connection], Any]
     future: asyncio.Future[Any]
     deadline: float
@@ -41,23 +39,20 @@ class Job:
     error: StoreError | None = None
 
 
-class Worker:
+class SqliteThread:
     """Runs jobs on one connection. The writes that are queued together share a commit.
 
     The thread starts when there is work and ends when there is none, so a store needs no closing.
     """
 
     def __init__(self, path: str) -> None:
-        self.path = path
-        self.files = StoreFiles(path)
+        self.database = file.Database(path)
         self.reset()
 
     def reset(self) -> None:
-        self.leases = Leases()
+        self.leases = leases.LeaseKeeper[leases.KeptLease]()
         self.using = threading.Lock()  # Held by whoever touches the connection.
-        self._db: sqlite3.Connection | None = None
-        self._syncing = False
-        self._queue: SimpleQueue[Job | None] = SimpleQueue()
+        self._queue: SimpleQueue[SqliteJob | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._closing = False
 
@@ -67,7 +62,7 @@ class Worker:
         *,
         write: bool = False,
         sync: bool = False,
-        patience: float | None = None,
+        timeout: float | None = None,
         committed: Callable[[T], None] | None = None,
     ) -> asyncio.Future[T]:
         """Queue `work`, which is done even if the future is cancelled.
@@ -76,54 +71,52 @@ class Worker:
         its final result, in the thread.
         """
         future = asyncio.get_running_loop().create_future()
-        deadline = monotonic() + (patience or PATIENCE)
-        with _roster:
+        deadline = monotonic() + (timeout or file.PATIENCE)
+        with _threads_lock:
             if self._thread is None:
                 thread = threading.Thread(target=self._serve, name="retinue-sqlite", daemon=True)
                 thread.start()
                 self._thread = thread
                 _running.add(self)
             self._closing = False
-            self._queue.put(Job(work, future, deadline, write, sync, committed))
+            self._queue.put(SqliteJob(work, future, deadline, write, sync, committed))
         return future
 
     async def close(self) -> None:
         """Wait for the thread to end, unless the store is still in use."""
-        with _roster:
+        with _threads_lock:
             thread, self._closing = self._thread, True
             if thread is not None:
                 self._queue.put(None)
-        while thread and thread.is_alive() and self._closing and not self.leases.held:  # noqa: ASYNC110
+        while thread and thread.is_alive() and self._closing and not self.leases:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
-
-    def disconnect(self) -> None:
-        db, self._db, self._syncing = self._db, None, False
-        if db is not None:
-            with suppress(sqlite3.Error):
-                db.close()
-        self.files.opened = {}
+        if self._thread is None:
+            self.database.reset()
 
     def _serve(self) -> None:
-        jobs: list[Job] = []
-        active = tended = monotonic()
+        jobs: list[SqliteJob] = []
+        active = checked = renewed = monotonic()
         while True:
             jobs += self._take(wait=not jobs)
             now = monotonic()
-            if jobs or self.leases.held:
+            if jobs or self.leases:
                 active = now
             elif (self._closing or now - active > IDLE) and self._retire():
                 return
             with self.using:
                 self._perform(jobs)
-                if self.leases.held and now - tended >= TICK:
-                    tended = now
+                if self.leases and now - checked >= TICK:
+                    checked = now
                     with suppress(Exception):  # The next tick tries again.
-                        self.leases.tend(self._connect(sync=False))
+                        due = now - renewed >= leases.RENEW
+                        db = self.database.connect(sync=False)
+                        tables.keep(db, self.leases.live(), renew=due)
+                        renewed = now if due else renewed
             _report([job for job in jobs if job.done])
             if jobs := [job for job in jobs if not job.done]:
                 sleep(0.001)
 
-    def _take(self, *, wait: bool) -> list[Job]:
+    def _take(self, *, wait: bool) -> list[SqliteJob]:
         taken = []
         with suppress(Empty):
             taken.append(self._queue.get(wait, TICK))
@@ -133,15 +126,15 @@ class Worker:
 
     def _retire(self) -> bool:
         with self.using:
-            self.disconnect()
-        with _roster:
+            self.database.disconnect()
+        with _threads_lock:
             if not self._queue.empty():
                 return False
             self._thread = None
             _running.discard(self)
             return True
 
-    def _perform(self, jobs: list[Job]) -> None:
+    def _perform(self, jobs: list[SqliteJob]) -> None:
         """Do what can be done now. A write that must wait holds up no read and no lease."""
         end = monotonic() + SLICE
         for job in jobs:
@@ -150,9 +143,11 @@ class Worker:
         if writes := [job for job in jobs if job.write]:
             self._attempt(writes)
 
-    def _attempt(self, jobs: list[Job]) -> None:
+    def _attempt(self, jobs: list[SqliteJob]) -> None:
         try:
-            results = self._transact(jobs) if jobs[0].write else [jobs[0].work(self._connect())]
+            results = (
+                self._transact(jobs) if jobs[0].write else [jobs[0].work(self.database.connect())]
+            )
         except Exception as error:
             busy = file.is_busy(error)
             for job in jobs:
@@ -161,7 +156,7 @@ class Worker:
                     if not job.done:
                         break
                 elif not busy or monotonic() > job.deadline:
-                    job.done, job.error = True, file.explain(error, self.path)
+                    job.done, job.error = True, file.explain(error, self.database.path)
         else:
             for job, result in zip(jobs, results, strict=False):
                 job.done, job.result = True, result
@@ -170,9 +165,9 @@ class Worker:
                 elif job.committed is not None:
                     job.committed(result)
 
-    def _transact(self, jobs: list[Job]) -> list[Any]:
+    def _transact(self, jobs: list[SqliteJob]) -> list[Any]:
         """Commit the first job, and as many more as there is time for."""
-        db = self._connect(sync=any(job.sync for job in jobs))
+        db = self.database.connect(sync=any(job.sync for job in jobs))
         db.execute("BEGIN IMMEDIATE")
         results, end = [], monotonic() + SLICE
         with db:
@@ -183,21 +178,13 @@ class Worker:
                     results.append(refusal)
                 if monotonic() > end:
                     break
+            self.database.verify()
         return results
 
-    def _connect(self, *, sync: bool | None = None) -> sqlite3.Connection:
-        if self._db is None:
-            self._db = file.connect(self.path)
-            self.files.opened = {name: identity(name) for name in self.files.names}
-        if sync is not None and sync != self._syncing:
-            self._db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
-            self._syncing = sync
-        return self._db
 
-
-def _report(jobs: list[Job]) -> None:
+def _report(jobs: list[SqliteJob]) -> None:
     """Wake each loop once, however many of its jobs are done."""
-    by_loop: dict[asyncio.AbstractEventLoop, list[Job]] = {}
+    by_loop: dict[asyncio.AbstractEventLoop, list[SqliteJob]] = {}
     for job in jobs:
         by_loop.setdefault(job.future.get_loop(), []).append(job)
     for loop, done in by_loop.items():
@@ -205,7 +192,7 @@ def _report(jobs: list[Job]) -> None:
             loop.call_soon_threadsafe(_settle, done)
 
 
-def _settle(jobs: list[Job]) -> None:
+def _settle(jobs: list[SqliteJob]) -> None:
     for job in jobs:
         if job.future.cancelled():
             continue
@@ -215,29 +202,29 @@ def _settle(jobs: list[Job]) -> None:
             job.future.set_exception(job.error)
 
 
-_roster = threading.Lock()  # Guards the starting and ending of threads.
-_running: set[Worker] = set()
+_threads_lock = threading.Lock()  # Guards the starting and ending of threads.
+_running: set[SqliteThread] = set()
 
 
 def _before_fork() -> None:
     # SQLite notes its locks per process. A child that inherited the notes without the locks could
     # write to a log that the parent then deletes, even through a new connection.
-    _roster.acquire()
+    _threads_lock.acquire()
     for worker in _running:
         worker.using.acquire()
-        worker.disconnect()
+        worker.database.disconnect()
 
 
 def _after_fork_in_parent() -> None:
     for worker in _running:
         worker.using.release()
-    _roster.release()
+    _threads_lock.release()
 
 
 def _after_fork_in_child() -> None:
     while _running:
         _running.pop().reset()
-    _roster.release()
+    _threads_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
@@ -253,5 +240,5 @@ def _close_all() -> None:
     """Fold each log into its file, so that a store that was never closed is one file too."""
     for worker in list(_running):
         if worker.using.acquire(timeout=2):
-            worker.disconnect()
+            worker.database.disconnect()
             worker.using.release()

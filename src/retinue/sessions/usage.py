@@ -1,0 +1,69 @@
+"""What model requests used, as a store keeps it beside the journals."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from operator import add
+from typing import Any
+
+from msgspec.structs import astuple
+
+from retinue.kernel import Requested, Value
+
+GROUPS = ("user", "agent", "model")
+
+
+class UsageTotal(Value, frozen=True, gc=False):
+    """What some model requests used. `user`, `agent` and `model` are None unless grouped by.
+
+    `known_cost` is in US dollars, and leaves out the `unpriced` requests. `estimated` counts the
+    requests whose tokens no provider reported. The `user` of one who was deleted is "".
+    """
+
+    user: str | None
+    agent: str | None
+    model: str | None
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    known_cost: float = 0.0
+    unpriced: int = 0
+    estimated: int = 0
+
+    @property
+    def cost(self) -> float | None:
+        """In US dollars, or None if the price of any request is unknown."""
+        return None if self.unpriced else self.known_cost
+
+
+AMOUNTS = UsageTotal.__struct_fields__[len(GROUPS) :]
+
+
+def usage_of(user_id: str, record: Requested) -> UsageTotal:
+    usage, names = record.usage, (user_id, record.agent, (record.model or "").replace("\0", ""))
+    tokens = (
+        usage.input_tokens,
+        usage.output_tokens,
+        usage.cached_tokens,
+        usage.cache_write_tokens,
+        usage.reasoning_tokens,
+    )
+    cost = usage.cost or 0.0
+    if not 0 <= sum(tokens) + cost < 2**40:  # A database would refuse a faulty provider's numbers.
+        return UsageTotal(*names, requests=1, unpriced=1, estimated=1)
+    unpriced = usage.requests if usage.cost is None else 0
+    estimated = usage.requests if getattr(usage, "estimated", 0) else 0
+    return UsageTotal(*names, usage.requests, *tokens, cost, unpriced, estimated)
+
+
+def summed(parts: Iterable[UsageTotal], by: Collection[str]) -> list[UsageTotal]:
+    """One total for each combination of the groups in `by`, in the order of their names."""
+    sums: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+    for part in parts:
+        key = tuple(getattr(part, group) if group in by else None for group in GROUPS)
+        amounts = astuple(part)[len(GROUPS) :]
+        sums[key] = tuple(map(add, sums[key], amounts)) if key in sums else amounts
+    return [UsageTotal(*key, *sums[key]) for key in sorted(sums)]
