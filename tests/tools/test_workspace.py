@@ -53,7 +53,7 @@ def test_an_unknown_tool_is_refused_with_the_valid_ones(tmp_path):
         ({"sandbox": None}, "True or False"),
         ({"command_timeout": 0}, "command_timeout is 0"),
         ({"search_timeout": "5"}, "search_timeout is '5'"),
-        ({"max_output": 5}, "100 characters or more"),
+        ({"max_output": 5}, "100 or more"),
         ({"readable": "tools"}, "a list of paths"),
         ({"readable": ["no-such-folder"]}, "does not exist"),
         ({"env": {"PORT": 80}}, "are text"),

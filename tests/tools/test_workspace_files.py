@@ -48,16 +48,14 @@ async def test_what_is_written_is_read_back(tmp_path):
         ({"offset": 2}, "two\nthree\n"),
         ({"limit": 3}, "one\ntwo\nthree\n"),
         ({"offset": 2, "limit": 1}, "two\n[Cut after line 2. For the rest, use offset=3.]"),
-        ({"offset": 3, "column": 3}, "ree\n[Line 3 is shown from column 3.]"),
         ({"offset": 4}, "Error: offset is 4, but f ends at line 3."),
-        ({"column": 5}, "Error: Line 1 ends before column 5."),
-        ({"limit": 0}, "Error: offset, column and limit count from 1."),
-        ({"encoding": "hex"}, "Error: There is no encoding 'hex'. Give one such as utf-8, "),
+        ({"offset": 9}, "Error: offset is 9, but f ends at line 3."),
+        ({"limit": 0}, "Error: offset and limit count from 1."),
     ],
 )
 async def test_part_of_a_file_is_read(tmp_path, arguments, said):
     (tmp_path / "f").write_text("one\ntwo\nthree\n")
-    assert (await use(tmp_path, "fs_read", path="f", **arguments)).split("cp1252")[0] == said
+    assert await use(tmp_path, "fs_read", path="f", **arguments) == said
 
 
 async def test_following_the_notes_reads_the_whole_file(tmp_path):
@@ -70,12 +68,12 @@ async def test_following_the_notes_reads_the_whole_file(tmp_path):
         pages.append(page + "\n" * note.startswith("after"))
         if not (place := {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", note)}):
             break
-    assert "".join(pages) == text
+    assert "".join(pages) == text.replace("é" * 70_000 + "\n", "é" * 20_000)
 
 
 async def test_a_gigabyte_is_handled_in_little_memory(tmp_path):
     with open(tmp_path / "line", "wb") as line, open(tmp_path / "zeros", "wb") as zeros:
-        line.write(b"x" * 30_000_000)
+        line.write(b"x" * 30_000_000 + b"\n" + b"y" * 200_000)
         line.truncate(2**30)
         zeros.truncate(2**30)
     workspace = Workspace(tmp_path)
@@ -83,11 +81,11 @@ async def test_a_gigabyte_is_handled_in_little_memory(tmp_path):
 
     with under(megabytes=15):
         first = await use(workspace, "fs_read", path="line")
-        far = await use(workspace, "fs_read", path="line", column=25_000_000)
+        far = await use(workspace, "fs_read", path="line", offset=2)
         binary = await use(workspace, "fs_read", path="zeros")
         edited = await use(workspace, "fs_edit", path="line", old_string="x", new_string="y")
-    assert first.endswith("x\n[Cut within line 1. For the rest, use offset=1, column=20001.]")
-    assert far.endswith("column=25020000.]")
+    assert first.startswith("x" * 20_000 + "\n[Cut within line 1") and first.endswith("offset=2.]")
+    assert far.startswith("y" * 20_000)
     assert binary.startswith("Error: zeros is a binary file")
     assert edited.startswith("Error: line is over 10 MB")
 
@@ -133,44 +131,38 @@ async def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("mark", "encoding", "end", "options"),
+    ("mark", "encoding", "end"),
     [
-        ("", "utf-8", "\n", {}),
-        ("", "utf-8", "\r", {"encoding": "utf-8-sig"}),
-        ("\ufeff", "utf-8", "\r\n", {"encoding": "cp1252"}),
-        ("\ufeff", "utf-16-le", "\r\n", {}),
-        ("\ufeff", "utf-16-be", "\n", {}),
-        ("\ufeff", "utf-32-le", "\n", {}),
-        ("", "utf-16-le", "\n", {"encoding": "utf-16"}),
-        ("", "cp1252", "\r\n", {"encoding": "cp1252"}),
+        ("", "utf-8", "\n"),
+        ("", "utf-8", "\r"),
+        ("\ufeff", "utf-8", "\r\n"),
+        ("\ufeff", "utf-16-le", "\r\n"),
+        ("\ufeff", "utf-16-be", "\n"),
+        ("\ufeff", "utf-32-le", "\n"),
     ],
 )
-async def test_an_edit_keeps_the_encoding_mark_and_line_ends(
-    tmp_path, mark, encoding, end, options
-):
+async def test_an_edit_keeps_the_encoding_mark_and_line_ends(tmp_path, mark, encoding, end):
     def saved(text):
         return (mark + text.replace("\n", end)).encode(encoding)
 
-    _, after = await edit(tmp_path, saved("a\ncafé\ntea\nz"), "é\ntea", "é\n€5\n", **options)
+    _, after = await edit(tmp_path, saved("a\ncafé\ntea\nz"), "é\ntea", "é\n€5\n")
 
     assert after == saved("a\ncafé\n€5\n\nz")
-    assert await use(tmp_path, "fs_read", path="f", **options) == "a\ncafé\n€5\n\nz"
-    assert await use(tmp_path, "fs_grep", pattern=r"^(a|€5)$", **options) == "f:1:a\nf:3:€5"
+    assert await use(tmp_path, "fs_read", path="f") == "a\ncafé\n€5\n\nz"
+    assert await use(tmp_path, "fs_grep", pattern=r"^(a|€5)$") == "f:1:a\nf:3:€5"
 
 
 async def test_an_edit_leaves_mixed_line_ends_elsewhere_alone(tmp_path):
-    before = b"a\r\nb\nc\r\nb\r\nc\rd\r\n"
-    assert await edit(tmp_path, before, "\nb\nc", "\n\\1$$", replace_all=True) == (
-        "Replaced 2 matches in f.",
-        b"a\r\n\\1$$\r\n\\1$$\rd\r\n",
-    )
+    before = b"a\r\nb\nc\r\nd\re\r\n"
+    assert (await edit(tmp_path, before, "b\nc", "\\1\n$$"))[1] == b"a\r\n\\1\n$$\r\nd\re\r\n"
+    assert (await edit(tmp_path, before, "d", "1\n2"))[1] == b"a\r\nb\nc\r\n1\r\n2\re\r\n"
 
 
 async def test_an_unknown_encoding_is_reported_and_its_bytes_are_kept(tmp_path):
     assert (await edit(tmp_path, b"caf\xe9 one", "one", "two"))[1] == b"caf\xe9 two"
     said = await use(tmp_path, "fs_read", path="f")
-    assert said.startswith("caf\ufffd two\n[Some bytes of f did not decode")
-    assert "give an encoding for: f." in await use(tmp_path, "fs_grep", pattern="café")
+    assert said.startswith("caf\ufffd two\n[Some bytes of f are not UTF-8")
+    assert "not UTF-8, and match nothing, in: f." in await use(tmp_path, "fs_grep", pattern="café")
 
 
 @pytest.mark.parametrize(
@@ -183,11 +175,9 @@ async def test_an_unknown_encoding_is_reported_and_its_bytes_are_kept(tmp_path):
         (b"a", "a", "a", {}, "are the same"),
         (b"a\0", "a", "b", {}, "binary file"),
         (b"\xff\xfea\0b", "a", "b", {}, "binary file"),
-        (b"\xe9a", "é", "b", {}, "Give the file's encoding"),
-        (b"e\xcc\x81", "é", "b", {}, "accents as separate characters"),
+        (b"\xe9a", "é", "b", {}, "are not UTF-8"),
+        (b"a\r\nb\nc", "a\nb\nc", "d", {}, "mixes kinds of line end"),
         (b"\xe9a", "a", "ü", {}, "would mix two encodings"),
-        (b"\xe9a", "a", "日", {"encoding": "cp1252"}, "which has no '日'"),
-        (b"\x87\x90a", "a", "b", {"encoding": "cp932"}, "change bytes outside the edit"),
         pytest.param(b"a" * 4000, "a", "b" * 4000, {"replace_all": True}, "past 10 MB", id="huge"),
     ],
 )

@@ -104,11 +104,6 @@ async def test_line_numbers_hold_far_into_a_file(tmp_path):
     assert await use(tmp_path, "fs_read", path="f", offset=50_001) == "needle\n"
 
 
-async def test_grep_finds_an_accent_in_either_form(tmp_path):
-    (tmp_path / "f").write_text("café\ncafe\u0301\ncafe\n", "utf-8")
-    assert await use(tmp_path, "fs_grep", pattern="café") == "f:1:café\nf:2:cafe\u0301"
-
-
 async def test_grep_says_what_it_did_not_search(tmp_path):
     (tmp_path / "line").write_text("x" * 5000 + "needle" + "x" * 30_000_000 + "\nneedle")
     with open(tmp_path / "zeros", "wb") as zeros:

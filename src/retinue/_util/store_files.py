@@ -25,6 +25,11 @@ class StoreFiles:
         _registered.add(weakref.ref(self, _registered.discard))
 
 
+def store_paths() -> list[str]:
+    """The real path of each store's database."""
+    return [files.names[0] for ref in _registered.copy() if (files := ref())]
+
+
 def is_store_file(file: str | os.PathLike[str] | os.stat_result) -> bool:
     """Whether `file` is a store's, under any name or link. Ask before opening it.
 

@@ -5,9 +5,7 @@ A byte-order mark decides the encoding, UTF-8 or UTF-16. With no mark it is UTF-
 
 from __future__ import annotations
 
-import io
 import re
-from typing import BinaryIO, cast
 
 import webencodings
 
@@ -29,21 +27,3 @@ def decode(data: bytes, name: str) -> str:
 
 def not_text(name: str, cause: str) -> UsageError:
     return UsageError(f"Cannot read {name} as text: {cause}. Save it as UTF-8.")
-
-
-# Only the workspace's tools use what follows.
-KEEP = "surrogateescape"
-UNDECODED = re.compile("[\udc80-\udcff]")
-
-
-def split_mark(head: bytes, otherwise: str = "utf-8") -> tuple[bytes, str]:
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8"):
-        if head.startswith(mark := "\ufeff".encode(encoding)):
-            return mark, encoding
-    return b"", otherwise
-
-
-def as_text(file: BinaryIO, otherwise: str = "utf-8") -> io.TextIOWrapper:
-    mark, encoding = split_mark(cast("io.BufferedReader", file).peek(4), otherwise)
-    file.read(len(mark))
-    return io.TextIOWrapper(file, encoding, KEEP)

@@ -16,13 +16,14 @@ from retinue.tools.workspace.deadline import Deadline
 from retinue.tools.workspace.root import Root, explained
 from retinue.tools.workspace.text import legible, noted
 
-SKIPPED = (".git", ".hg", ".svn", ".venv", "__pycache__", "node_modules")  # By `**` alone.
+# `**` passes over these folders, unless the pattern names them.
+SKIPPED = (".git", ".hg", ".svn", ".venv", "__pycache__", "node_modules")
 MAX_ALTERNATIVES = 100
 
 Pattern = tuple[str, ...]  # What is still to match, a name at a time.
 
 
-class Stopped(Exception):
+class SearchStopped(Exception):
     """A search ended early. What it found until then still counts."""
 
 
@@ -41,7 +42,7 @@ class Walk:
 
     def check(self) -> None:
         if self.deadline.passed:
-            raise Stopped(f"The search stopped after {self.deadline.seconds:g} s. Narrow it.")
+            raise SearchStopped(f"The search stopped after {self.deadline.seconds:g} s. Narrow it.")
 
     def matches(self, pattern: str) -> Iterator[tuple[str, Path, bool]]:
         """The name and real path of each match, in order, and whether it is a folder."""
@@ -74,7 +75,7 @@ class Walk:
                     rest = f"There are more. For the next, use skip={skip + len(shown)}."
                     break
                 shown.append(legible(line))
-        except Stopped as reason:
+        except SearchStopped as reason:
             found = ["Found until then:", *shown] if shown else []
             raise ToolError("\n".join([str(reason), *found])) from None
         notes = [

@@ -1,4 +1,4 @@
-"""Lines by what they hold."""
+"""Searching the lines of files."""
 
 from __future__ import annotations
 
@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from retinue._util.text import UNDECODED
 from retinue.kernel import ToolError
 from retinue.tools.workspace import matcher
 from retinue.tools.workspace.deadline import Deadline
-from retinue.tools.workspace.finding import Stopped, Walk
+from retinue.tools.workspace.finding import SearchStopped, Walk
 from retinue.tools.workspace.root import Root, explained
-from retinue.tools.workspace.text import BLOCK, decoded, known, next_block
+from retinue.tools.workspace.text import BLOCK, UNDECODED, decoded, next_block
 
 MAX_LINE = 1_000_000  # Characters of one line that are searched.
 EXCERPT = 300  # Characters of one line that are shown.
@@ -29,7 +28,6 @@ def grep(
     deadline: Deadline,
     *,
     ignore_case: bool,
-    encoding: str,
     skip: int,
     cap: int,
 ) -> str:
@@ -39,16 +37,15 @@ def grep(
         explained("search", path),
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process,
     ):
-        search = Search(walk, process, known(encoding))
+        search = Search(walk, process)
         search.compile(pattern, re.IGNORECASE if ignore_case else re.NOFLAG)
         return walk.page(search.lines(path), skip, cap)
 
 
 class Search:
-    def __init__(self, walk: Walk, process: subprocess.Popen[bytes], encoding: str) -> None:
+    def __init__(self, walk: Walk, process: subprocess.Popen[bytes]) -> None:
         self.walk = walk
         self.process = process
-        self.encoding = encoding
 
     def compile(self, pattern: str, flags: re.RegexFlag) -> None:
         try:
@@ -84,14 +81,14 @@ class Search:
 
     def _file(self, name: str, real: Path) -> Iterator[str]:
         first = 1
-        with decoded(self.walk.root.open(real), name, self.encoding) as file:
+        with self.walk.root.open(real) as raw, decoded(raw, name) as file:
             for block in self._blocks(file, name):
                 if UNDECODED.search(block):
-                    self.walk.miss(f"Not valid {file.encoding}, so give an encoding for", name)
+                    self.walk.miss("Some bytes are not UTF-8, and match nothing, in", name)
                 try:
                     places = self._ask(block)
                 except (EOFError, BrokenPipeError):
-                    raise Stopped(
+                    raise SearchStopped(
                         f"The pattern took too long or too much memory on {name}. Simplify it: "
                         "avoid a repeat within a repeat, such as (a+)+, and a leading .*"
                     ) from None

@@ -9,7 +9,6 @@ import faulthandler
 import marshal
 import re
 import sys
-import unicodedata
 from contextlib import suppress
 
 SECONDS = 2  # For one block.
@@ -30,15 +29,8 @@ def main() -> None:
         return
     _send(None)
     while True:
-        block = _receive()[0]
-        places = {
-            number: found.start()
-            # A model types é as one character, and a file may hold it as e and an accent.
-            for form in dict.fromkeys([unicodedata.normalize("NFC", block), block])
-            for number, line in enumerate(form.split("\n"))
-            if (found := search(line))
-        }
-        _send(sorted(places.items()))
+        lines = enumerate(_receive()[0].split("\n"))
+        _send([(number, found.start()) for number, line in lines if (found := search(line))])
 
 
 def _receive() -> tuple[str, int]:
@@ -46,7 +38,7 @@ def _receive() -> tuple[str, int]:
         request: tuple[str, int] = marshal.load(sys.stdin.buffer)
     except EOFError:
         sys.exit()
-    faulthandler.dump_traceback_later(SECONDS, exit=True)  # Its timer needs no lock.
+    faulthandler.dump_traceback_later(SECONDS, exit=True)  # This timer works without the GIL.
     return request
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from retinue._util.store_files import is_store_file
 from retinue.kernel import ToolError
+from retinue.tools.workspace import stores
 
 # Each system lacks some of these. Without O_NONBLOCK, opening a FIFO would wait for a writer.
 FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
@@ -47,19 +49,31 @@ class Root:
         with self._folder(real) as fd, os.scandir(real if fd is None else fd) as entries:
             return sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
 
-    def open(self, real: Path) -> BinaryIO:
-        """An ordinary file, to read."""
-        with self._beside(real) as (fd, name):
-            self._check(real, os.lstat(name, dir_fd=fd))
-            return open(os.open(name, os.O_RDONLY | FLAGS, dir_fd=fd), "rb")
+    @contextmanager
+    def open(self, real: Path) -> Iterator[BinaryIO]:
+        """An ordinary file that is no store's, to read."""
+        with self._beside(real) as (folder, name):
+            self._check(real, os.lstat(name, dir_fd=folder))
+            fd = os.open(name, os.O_RDONLY | FLAGS, dir_fd=folder)
+        try:
+            with open(fd, "rb", closefd=False) as file:
+                yield file
+        finally:
+            # If a store has opened the file meanwhile, closing it would drop the store's locks.
+            if not is_store_file(os.fstat(fd)):
+                os.close(fd)
 
-    def replace(self, real: Path, data: bytes) -> None:
+    def replace(
+        self, real: Path, data: bytes, *, before_overwrite: Callable[[], None] = lambda: None
+    ) -> os.stat_result:
         """Make `data` the file's content, all at once or not at all."""
         self.path.mkdir(parents=True, exist_ok=True)
         with self._beside(real, create=True) as (fd, name):
             old = None
             with suppress(FileNotFoundError):
                 self._check(real, old := os.lstat(name, dir_fd=fd))
+            if is_store_file(real) or any(map(self._is_database, {real, stores.database_of(real)})):
+                raise self._database(real)
             # A rename asks only for the folder's permission, so it would get past the file's.
             if old and not (old.st_mode & 0o222 and os.access(name, os.W_OK, dir_fd=fd)):
                 raise ToolError(f"{self.name(real)} is read-only.")
@@ -72,11 +86,25 @@ class Root:
                     if old:
                         _inherit(file.fileno(), old)
                     os.fsync(file.fileno())
+                    written = os.fstat(file.fileno())
+                with suppress(FileNotFoundError):
+                    before_overwrite()
                 os.replace(draft, name, src_dir_fd=fd, dst_dir_fd=fd)
             except BaseException:
                 with suppress(OSError):
                     os.unlink(draft, dir_fd=fd)
                 raise
+        return written
+
+    def _is_database(self, real: Path) -> bool:
+        """Whether the file is a SQLite database, as a store that is closed now would be."""
+        if not real.is_file() or real.is_symlink():
+            return False
+        with self.open(real) as file:
+            return file.read(len(stores.SQLITE)) == stores.SQLITE
+
+    def _database(self, real: Path) -> ToolError:
+        return ToolError(f"{self.name(real)} is part of a database, which these tools leave alone.")
 
     def _check(self, real: Path, status: os.stat_result) -> None:
         if stat.S_ISDIR(status.st_mode):
@@ -86,6 +114,8 @@ class Root:
                 f"{self.name(real)} is no ordinary file: it is a pipe, a socket, a device or a "
                 "link that loops."
             )
+        if is_store_file(status) or stores.in_use(real):
+            raise self._database(real)
 
     @contextmanager
     def _beside(self, real: Path, *, create: bool = False) -> Iterator[tuple[int | None, Path]]:

@@ -7,9 +7,12 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+
+from retinue.tools.workspace import stores
 
 INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
@@ -32,17 +35,40 @@ class Sandbox:
                 self.mounts[real if path.is_relative_to(root) else path] = real
         self.env = env
         self._lock = threading.Lock()
+        self._running = 0
+        self._top_stores: list[Path] = []
 
     def problem(self) -> str | None:
         """Why commands run unconfined, or None. The first call tries bubblewrap, and blocks."""
         with self._lock:  # One verdict for good: approval and the command must not get two.
             return self._verdict
 
-    def command(self, script: str) -> tuple[list[str], dict[str, str]]:
-        """The arguments and the environment that run `script`."""
+    @contextmanager
+    def command(self, script: str) -> Iterator[tuple[list[str], dict[str, str]]]:
+        """The arguments and the environment that run `script`, for as long as it runs."""
         if self.problem():
-            return [_shell(), "-c", script], self._environment()
-        return self._confined(script)
+            yield [_shell(), "-c", script], self._environment()
+            return
+        with self._lock:
+            # A running command could fake a store, and swap it for a link before it is covered.
+            if not self._running:
+                self._top_stores = stores.top_stores(self.root)
+            self._running += 1
+        try:
+            yield self._confined(script, self._covers())
+        finally:
+            with self._lock:
+                self._running -= 1
+
+    def _covers(self) -> list[str]:
+        """Mounts that keep a command from opening, moving or deleting the files of stores."""
+        own, walls = stores.own_stores(self.root), []
+        folders = {folder for path in own for folder in path.parents if self.root in folder.parents}
+        for folder in sorted(folders):  # A mount point cannot be renamed.
+            walls += ["--bind", str(folder), str(folder)]
+        for path in stores.files_of([*own, *self._top_stores]):
+            walls += ["--ro-bind", os.devnull, str(path)]
+        return walls
 
     @cached_property
     def _verdict(self) -> str | None:
@@ -53,7 +79,7 @@ class Sandbox:
         if not self._bwrap:
             return "bubblewrap is not installed: there is no bwrap on PATH."
         self.root.mkdir(parents=True, exist_ok=True)
-        arguments, env = self._confined(":")
+        arguments, env = self._confined(":", [])
         try:
             probe = subprocess.run(
                 arguments,
@@ -78,7 +104,7 @@ class Sandbox:
         inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
         return {**inherited, "TERM": "dumb", **own, **self.env}
 
-    def _confined(self, script: str) -> tuple[list[str], dict[str, str]]:
+    def _confined(self, script: str, covers: list[str]) -> tuple[list[str], dict[str, str]]:
         # The command starts in a new session already. `--new-session` would only take it out of
         # the process group that a timeout ends.
         walls = ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
@@ -91,7 +117,7 @@ class Sandbox:
         # Outermost first, so that a readable folder around the workspace does not cover it.
         for place, source in sorted(self.mounts.items()):
             walls += ["--bind" if source == self.root else "--ro-bind", str(source), str(place)]
-        walls += ["--remount-ro", "/", "--chdir", str(self.root)]
+        walls += [*covers, "--remount-ro", "/", "--chdir", str(self.root)]
         env = self._environment(HOME="/tmp", TMPDIR="/tmp")
         return [self._bwrap, *walls, "--", _shell(), "-c", script], env
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from retinue.kernel import ToolError
+from retinue.kernel import OutcomeUnknown, ToolError
 from retinue.tools.workspace.deadline import Deadline
 from retinue.tools.workspace.root import explained
 from retinue.tools.workspace.sandbox import Sandbox
@@ -60,8 +60,10 @@ def run(sandbox: Sandbox, script: str, deadline: Deadline, *, cap: int) -> str:
         raise ToolError("bash_run needs Linux or macOS. On Windows, run under WSL.")
     if "\0" in script:
         raise ToolError("A command cannot hold a NUL character.")
+    with explained("start", "the shell"):
+        sandbox.root.mkdir(parents=True, exist_ok=True)
     output = Output(cap)
-    with _start(sandbox, script) as process:
+    with sandbox.command(script) as command, _start(sandbox, *command) as process:
         assert process.stdout
         try:
             output.read(
@@ -81,16 +83,14 @@ def run(sandbox: Sandbox, script: str, deadline: Deadline, *, cap: int) -> str:
         why = f"it did not end within {deadline.seconds:g} s"
         if output.size > FLOOD:
             why = f"it wrote over {FLOOD // 10**6} MB"
-        raise ToolError(noted(output.text(), f"The command was stopped: {why}."))
+        raise OutcomeUnknown(noted(output.text(), f"The command was stopped: {why}."))
     if status:  # Signals are numbered as a shell does, which is how bubblewrap reports them.
         return noted(output.text(), f"Exit status {status if status > 0 else 128 - status}.")
     return output.text() or noted("", "Exit status 0, with no output.")
 
 
-def _start(sandbox: Sandbox, script: str) -> subprocess.Popen[bytes]:
+def _start(sandbox: Sandbox, arguments: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
     with explained("start", "the shell"):
-        sandbox.root.mkdir(parents=True, exist_ok=True)
-        arguments, env = sandbox.command(script)
         return subprocess.Popen(
             arguments,
             cwd=sandbox.root,

@@ -10,9 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
+from retinue._util.checks import check_count, check_seconds
 from retinue.kernel import BaseTool, InvocationContext, ToolError, UsageError, choices
 from retinue.tools.function import FunctionTool
-from retinue.tools.workspace import finding, grep, reading, shell, writing
+from retinue.tools.workspace import files, finding, grep, shell
 from retinue.tools.workspace.deadline import within
 from retinue.tools.workspace.root import Root
 from retinue.tools.workspace.sandbox import Sandbox
@@ -59,13 +60,14 @@ class Workspace:
             raise UsageError(f"The workspace {self.root} is a file. Give a folder.")
         if not isinstance(sandbox, bool):  # No None from a missing setting may turn it off.
             raise UsageError(f"sandbox is {sandbox!r}. Give True or False.")
-        if not (isinstance(max_output, int) and max_output >= 100):
-            raise UsageError(f"max_output is {max_output!r}. Give 100 characters or more.")
+        check_count("max_output", max_output, least=100)
+        check_seconds("command_timeout", command_timeout)
+        check_seconds("search_timeout", search_timeout)
         self._sandbox = Sandbox(
             self.root, wanted=sandbox, readable=_existing(readable), env=_variables(env or {})
         )
-        self._command_timeout = _seconds("command_timeout", command_timeout)
-        self._search_timeout = _seconds("search_timeout", search_timeout)
+        self._command_timeout = command_timeout
+        self._search_timeout = search_timeout
         self._cap = max_output
         tools = [
             FunctionTool(self._read, name="fs_read", read_only=True),
@@ -76,7 +78,7 @@ class Workspace:
             FunctionTool(self._bash, name="bash_run", requires_approval=sandbox and self._exposed),
         ]
         self._tools = {tool.name: tool for tool in tools}
-        self._tools["bash_run"].approval_warning = self.approval_warning
+        self._tools["bash_run"].approval_warning = self._approval_warning
 
     def __repr__(self) -> str:
         return f"Workspace({str(self.root)!r})"
@@ -100,20 +102,13 @@ class Workspace:
     async def _exposed(self, command: str) -> bool:
         return await asyncio.to_thread(self.sandbox_problem) is not None
 
-    async def approval_warning(self) -> str:
+    async def _approval_warning(self) -> str:
         if problem := await asyncio.to_thread(self.sandbox_problem):
             return f"It runs unconfined, with all the rights of this process. {problem}"
         return ""
 
     async def _read(
-        self,
-        path: str,
-        *,
-        offset: int = 1,
-        limit: int | None = None,
-        column: int = 1,
-        encoding: str = "utf-8",
-        tool_context: InvocationContext,
+        self, path: str, *, offset: int = 1, limit: int | None = None, ctx: InvocationContext
     ) -> str:
         """Read a text file. A long one comes in pages, and each says how to get the next.
 
@@ -121,27 +116,19 @@ class Workspace:
             path: Relative to the workspace.
             offset: The line to start at.
             limit: The most lines to read.
-            column: The character of that first line to start at.
         """
         work = partial(
-            reading.read,
-            self._root,
-            path,
-            offset=offset,
-            column=column,
-            limit=limit,
-            encoding=encoding,
-            cap=self._cap,
+            files.read, self._root, ctx.state, path, offset=offset, limit=limit, cap=self._cap
         )
-        return await within(self._search_timeout, tool_context, work)
+        return await within(self._search_timeout, ctx, work)
 
-    def _write(self, path: str, content: str) -> str:
+    def _write(self, path: str, content: str, ctx: InvocationContext) -> str:
         """Write a whole file, in place of any that is there. Missing folders are made.
 
         Args:
             path: Relative to the workspace.
         """
-        return writing.write(self._root, path, content)
+        return files.write(self._root, ctx.state, path, content)
 
     def _edit(
         self,
@@ -150,7 +137,7 @@ class Workspace:
         new_string: str,
         *,
         replace_all: bool = False,
-        encoding: str = "utf-8",
+        ctx: InvocationContext,
     ) -> str:
         """Replace some text in a file, and leave the rest as it is.
 
@@ -158,11 +145,11 @@ class Workspace:
             path: Relative to the workspace.
             old_string: The exact text. It must occur just once, unless replace_all is set.
         """
-        return writing.edit(
-            self._root, path, old_string, new_string, replace_all=replace_all, encoding=encoding
+        return files.edit(
+            self._root, ctx.state, path, old_string, new_string, replace_all=replace_all
         )
 
-    async def _glob(self, pattern: str, *, skip: int = 0, tool_context: InvocationContext) -> str:
+    async def _glob(self, pattern: str, *, skip: int = 0, ctx: InvocationContext) -> str:
         """List the files and folders whose paths match a pattern.
 
         Args:
@@ -170,7 +157,7 @@ class Workspace:
             skip: How many matches to pass over.
         """
         work = partial(finding.glob, self._root, pattern, skip=skip, cap=self._cap)
-        return await within(self._search_timeout, tool_context, work)
+        return await within(self._search_timeout, ctx, work)
 
     async def _grep(
         self,
@@ -180,8 +167,7 @@ class Workspace:
         literal: bool = False,
         ignore_case: bool = False,
         skip: int = 0,
-        encoding: str = "utf-8",
-        tool_context: InvocationContext,
+        ctx: InvocationContext,
     ) -> str:
         """Find the lines that match a pattern, as path:line:text.
 
@@ -196,14 +182,13 @@ class Workspace:
             re.escape(pattern) if literal else pattern,
             path,
             ignore_case=ignore_case,
-            encoding=encoding,
             skip=skip,
             cap=self._cap,
         )
-        return await within(self._search_timeout, tool_context, work)
+        return await within(self._search_timeout, ctx, work)
 
     async def _bash(
-        self, command: str, *, timeout: float | None = None, tool_context: InvocationContext
+        self, command: str, *, timeout: float | None = None, ctx: InvocationContext
     ) -> str:
         """Run a shell command in the workspace, and give its output.
 
@@ -216,13 +201,7 @@ class Workspace:
             raise ToolError("timeout is in seconds, and must be above 0.")
         seconds = min(timeout or self._command_timeout, self._command_timeout)
         work = partial(shell.run, self._sandbox, command, cap=self._cap)
-        return await within(seconds, tool_context, work)
-
-
-def _seconds(name: str, value: float) -> float:
-    if not (isinstance(value, int | float) and value > 0):
-        raise UsageError(f"{name} is {value!r}. Give seconds above 0.")
-    return value
+        return await within(seconds, ctx, work)
 
 
 def _existing(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
