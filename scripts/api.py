@@ -48,7 +48,7 @@ INTERNAL = {
     "InvocationContext": "__init__",
     "Limits": "changes exceeded",
     "LlmAgent": "toolsets with_tools",
-    "McpServer": "tool_names",
+    "McpServer": "listing opened tool_names tools_in",
     "Permission": "check for_children needs_approval relaxes",
     "PooledAgent": "__init__",
     "Replies": "__init__",

@@ -1,9 +1,9 @@
-"""How many connections are kept, for how long, and how long a list may be."""
+"""How long connections are kept, and how long a list may be."""
 
 import pytest
 
 from retinue import LlmAgent, RetinueError, Runner
-from retinue.tools.mcp import connection, host
+from retinue.tools.mcp import connection
 from tests.mcp.harness import until
 from tests.mcp.test_tools import calls_once
 
@@ -19,26 +19,12 @@ async def visit(server, *users):
         assert (await runner.run("Hi", user_id=user)).text == user
 
 
-async def test_past_the_limit_the_connection_unused_for_longest_is_closed(web, monkeypatch):
-    monkeypatch.setattr(host, "MAX_USERS", 2)
-    async with by_user(web) as server:
-        await visit(server, "ann", "bob", "ann", "cy")
-        await until(lambda: web.count("closed-bob"))
-        await visit(server, "ann", "cy")
-        assert not web.count("closed-ann") and not web.count("closed-cy")
-        await visit(server, "bob")
-        await until(lambda: web.count("closed-ann"))
-
-
-async def test_a_users_idle_connection_is_closed_and_a_shared_one_is_kept(web, monkeypatch):
-    monkeypatch.setattr(connection, "IDLE", 0.2)
+async def test_a_users_connection_ends_with_the_agent_and_a_shared_one_is_kept(web):
     async with web.http("/old", headers={"Authorization": "all"}) as shared, by_user(web) as own:
         await visit(shared, "all")
-        for _ in range(2):
-            web.log.write_text("")
-            await visit(own, "ann")
-            await until(lambda: web.count("closed-ann"))
-            assert not web.count("closed-all")
+        await visit(own, "ann", "ann")
+        await until(lambda: web.count("closed-ann") == 2)
+        assert not web.count("closed-all")
 
 
 async def test_a_list_may_have_so_many_pages_and_no_more(web, monkeypatch):

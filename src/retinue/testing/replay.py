@@ -41,6 +41,7 @@ from retinue.testing.recording import (
     model_question,
     person_question,
 )
+from retinue.tools.toolset import given_listings
 
 
 class Replay(BaseFilter):
@@ -105,7 +106,7 @@ class Replay(BaseFilter):
         call_next: Callable[[AgentRequest], Awaitable[Reply]],
     ) -> Reply | str:
         if not (self.live or self.live_tools):
-            ctx._frame.run.listings = self.recording.listings
+            given_listings.set(self.recording.listings)
         if isinstance(request.agent, RemoteA2aAgent):
             text = self.answer(ctx, Question("agent", request.agent.name, request.message))
             if text is not None:

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Self
 
 from retinue.kernel import BaseFilter, BaseTool, InvocationContext
+
+LISTING_STEP = "list tools"  # The step's result is a dict of listings, by the toolset's name.
+
+# Listings to use instead of asking the toolsets of these names, as a replay does.
+given_listings: ContextVar[Mapping[str, str]] = ContextVar("given_listings")
 
 
 class Toolset(ABC):
@@ -14,34 +22,42 @@ class Toolset(ABC):
 
     name: str
     tool_names: Collection[str] | None = None  # All that it may offer, if that is known early.
-    filters: Sequence[BaseFilter] = ()  # They wrap each of its tools.
+    filters: Sequence[BaseFilter] = ()  # These wrap each of its tools.
+
+    def opened(self) -> AbstractContextManager[Self]:
+        """The toolset as one agent uses it, from the agent's start to its end."""
+        return nullcontext(self)
 
     @abstractmethod
-    async def _listing(self, ctx: InvocationContext) -> str:
-        """What there is now, as text: a session stores a text once, however often it comes."""
+    async def listing(self, ctx: InvocationContext) -> str:
+        """Today's tools, as text: a session stores a text once, however often it comes."""
 
     @abstractmethod
-    def _tools(self, listing: str) -> Sequence[BaseTool]:
+    def tools_in(self, listing: str) -> Sequence[BaseTool]:
         """The tools that `listing` describes, made with no I/O."""
 
 
-async def list_tools(ctx: InvocationContext, toolsets: Sequence[Toolset]) -> list[BaseTool]:
-    """The tools of `toolsets`. This is a step, so a resume sees the tools that the run saw."""
+@asynccontextmanager
+async def open_tools(
+    ctx: InvocationContext, toolsets: Sequence[Toolset]
+) -> AsyncIterator[list[BaseTool]]:
+    """The tools of `toolsets`. Listing is a step, so a resume sees the tools that the run saw."""
 
     async def ask(toolset: Toolset) -> str:
-        return ctx._frame.run.listings.get(toolset.name) or await toolset._listing(ctx)
+        return given_listings.get({}).get(toolset.name) or await toolset.listing(ctx)
 
     async def ask_all() -> dict[str, str]:
-        asked = map(ask, toolsets)
         found = {}
-        answers = await asyncio.gather(*asked, return_exceptions=True)
-        for toolset, answer in zip(toolsets, answers, strict=True):
+        answers = await asyncio.gather(*map(ask, opened), return_exceptions=True)
+        for toolset, answer in zip(opened, answers, strict=True):
             if isinstance(answer, BaseException):
                 raise answer
             found[toolset.name] = answer
         return found
 
-    listings = await ctx.step("list tools", ask_all, idempotent=True)
-    # One that was added while the run was paused has no listing until the next activation.
-    listed = (toolset for toolset in toolsets if toolset.name in listings)
-    return [tool for toolset in listed for tool in toolset._tools(listings[toolset.name])]
+    with ExitStack() as stack:
+        opened = [stack.enter_context(toolset.opened()) for toolset in toolsets]
+        listings = await ctx.step(LISTING_STEP, ask_all, idempotent=True)
+        # A toolset that was added while the run was paused has no listing until the next start.
+        listed = (toolset for toolset in opened if toolset.name in listings)
+        yield [tool for toolset in listed for tool in toolset.tools_in(listings[toolset.name])]

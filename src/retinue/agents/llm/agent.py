@@ -34,7 +34,7 @@ from retinue.kernel import (
 from retinue.tools.function import FunctionTool
 from retinue.tools.permission import Permission, check_permission
 from retinue.tools.schema import Schema
-from retinue.tools.toolset import Toolset, list_tools
+from retinue.tools.toolset import Toolset, open_tools
 
 Instruction = str | Callable[[InvocationContext], str | Awaitable[str]]
 Tools = Iterable[BaseTool | Toolset | Callable[..., Any]]
@@ -104,8 +104,14 @@ class LlmAgent(BaseAgent):
         system([self])
 
     async def run(self, ctx: InvocationContext) -> Reply | str:
-        loop = await self._loop_for(ctx)
-        return await loop.run(ctx, _Requests(self, loop, ctx).generate)
+        targets = transfer_targets(
+            ctx, not self.disallow_transfer_to_parent, not self.disallow_transfer_to_peers
+        )
+        if not self.toolsets:
+            return await self._run(ctx, self._loop_for(targets))
+        # A server's tools may differ from run to run, so their loop is not cached.
+        async with open_tools(ctx, self.toolsets) as listed:
+            return await self._run(ctx, self._make_loop(targets, listed))
 
     def with_tools(self, tools: Tools) -> Self:
         """A copy that has `tools` as well."""
@@ -136,12 +142,10 @@ class LlmAgent(BaseAgent):
         """What follows the instruction, apart from the words on transfers and output."""
         return []
 
-    async def _loop_for(self, ctx: InvocationContext) -> ToolLoop:
-        targets = transfer_targets(
-            ctx, not self.disallow_transfer_to_parent, not self.disallow_transfer_to_peers
-        )
-        if self.toolsets:  # A server's tools may differ from run to run, so they are not cached.
-            return self._make_loop(targets, await list_tools(ctx, self.toolsets))
+    async def _run(self, ctx: InvocationContext, loop: ToolLoop) -> Reply | str:
+        return await loop.run(ctx, _Requests(self, loop, ctx).generate)
+
+    def _loop_for(self, targets: Sequence[BaseAgent]) -> ToolLoop:
         # Descriptions are in the key because a remote agent learns its own late.
         key = tuple((agent.name, agent.description) for agent in targets)
         if (loop := self._loops.get(key)) is None:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import msgspec
 
+from retinue._util.extras import needs_extra
 from retinue.cli.commands.driver import Launch
 from retinue.cli.render import output, pauses
 from retinue.kernel import Pending, RetinueError, SessionPaused, Warned, identifier, to_jsonable
 from retinue.sessions.service import new_id
-from retinue.tools.mcp.endpoint import require_sdk
 
 if TYPE_CHECKING:
     from mcp import types
@@ -33,7 +33,8 @@ class ToolInput(msgspec.Struct, forbid_unknown_fields=True):
 
 def mcp(launch: Launch) -> None:
     """Serve an agent as an MCP tool, on standard input and output."""
-    require_sdk("`retinue mcp`")
+    with needs_extra("mcp", "`retinue mcp`"):
+        from mcp import Client  # noqa: F401  Version 1 of the SDK has none.
     # Before the user's code is loaded, so that none of it can read or write the protocol.
     output.reserve()
     requests = _reserve_input()

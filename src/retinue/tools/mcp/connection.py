@@ -1,4 +1,4 @@
-"""One connection to a server. All of this runs on the host's loop."""
+"""One connection to a server. All of this runs on the pool's loop."""
 
 from __future__ import annotations
 
@@ -7,50 +7,55 @@ import contextvars
 import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any
+from typing import Any, Self
 
 import anyio
 from mcp import Client, ClientSession, types
 from mcp.shared.exceptions import MCPError
 from pydantic import ValidationError
 
-from retinue.kernel import ToolError
-from retinue.tools.mcp.content import read_result
-from retinue.tools.mcp.endpoint import Endpoint, Lost, McpError, Stale
-from retinue.tools.mcp.tool import Listed
-from retinue.tools.mcp.transports import Http, Stdio, classify
+from retinue.tools.mcp.content import read_content
+from retinue.tools.mcp.endpoint import (
+    ConnectionLost,
+    ListedTool,
+    McpEndpoint,
+    McpError,
+    NoResult,
+    NotSent,
+)
+from retinue.tools.mcp.transports import HttpTransport, StdioTransport, classify
 
 MAX_PAGES = 1000
-IDLE = 600.0  # Seconds for which one user's connection is kept after its last request.
 
 
-class Connection:
-    """`task` alone opens and closes it, as the SDK requires. Other tasks send the requests."""
+class McpConnection:
+    """`task` alone opens and closes the session, as the SDK requires. Other tasks send the requests."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: McpEndpoint) -> None:
         self.endpoint = endpoint
-        self._transport = Http(endpoint) if endpoint.url else Stdio(endpoint)
+        http, limit = endpoint.http, endpoint.connect_timeout
+        self._transport = HttpTransport(http, limit) if http else StdioTransport(endpoint)
         self._session: ClientSession | None = None
         self._failure = endpoint.explain("was closed as it started")
         self._settled = asyncio.Event()
         self._borrowers = 0
         self._retired = False
-        self._listed = False  # Whether it has ever answered.
-        self._sound = False  # Whether it has answered since a call was last given up.
+        self._listed = False  # Whether the server has ever answered.
+        self._sound = False  # Whether the server has answered since a call was given up.
         # Unlike Task.cancel, a scope lets the SDK finish stopping the process.
-        self._scope = anyio.CancelScope(deadline=anyio.current_time() + endpoint.connect_timeout)
-        # It outlives the run that needed it first, so it takes none of that run's context.
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + limit)
+        # The task outlives the run that started it, so it takes none of that run's context.
         self.task = asyncio.create_task(self._own(), context=contextvars.Context())
 
     @property
     def retired(self) -> bool:
         """Whether new requests must go elsewhere."""
-        if self._session and (self._transport.ended or self._scope.cancel_called):
+        if self._transport.ended and self._session:
             self.retire()
         return self._retired
 
     def retire(self) -> None:
-        """Close it once the requests under way have ended, since they may yet be answered."""
+        """Close once the requests under way have ended, since they may yet be answered."""
         self._retired = True
         if not self._borrowers:
             self.close()
@@ -60,31 +65,27 @@ class Connection:
         self._scope.cancel()
 
     @asynccontextmanager
-    async def borrowed(self) -> AsyncIterator[None]:
+    async def borrowed(self) -> AsyncIterator[Self]:
         self._borrowers += 1
         try:
-            if self._session:
-                self._scope.deadline = math.inf
             await self._settled.wait()
-            yield
+            yield self
         finally:
             self._borrowers -= 1
             if not self._borrowers and (self._retired or not self._listed):
                 self.close()
                 await asyncio.wait([self.task])
-            elif not self._borrowers and self.endpoint.user is not None:
-                self._scope.deadline = anyio.current_time() + IDLE
 
-    async def list_tools(self) -> list[Listed]:
+    async def list_tools(self) -> list[ListedTool]:
         limit = self.endpoint.connect_timeout
         try:
             with self._requesting() as session:
                 async with asyncio.timeout(limit):
                     tools = await self._pages(session)
-        except (TimeoutError, Lost) as error:
+        except (TimeoutError, NoResult) as error:  # A list runs no tool, so none is in doubt.
             self.retire()
             late = self.endpoint.explain(f"did not list its tools within {limit:g} s")
-            kind = Stale if self._listed else McpError
+            kind = NotSent if self._listed else McpError
             raise kind(f"{str(error) or late} {self._transport.advice()}") from None
         self._listed = self._sound = True
         return [_listed(tool) for tool in tools]
@@ -101,8 +102,8 @@ class Connection:
             self._sound = False
             raise
         if not isinstance(result, types.CallToolResult):
-            raise ToolError(f"{name} asked for more input, which this client cannot give.")
-        return read_result(result, self.endpoint)
+            raise NoResult(f"{name} asked for more input, which this client cannot give.")
+        return read_content(result, self.endpoint)
 
     async def _pages(self, session: ClientSession) -> list[types.Tool]:
         tools: list[types.Tool] = []
@@ -120,17 +121,17 @@ class Connection:
             raise McpError(self._failure)
         if self._transport.ended or self._scope.cancel_called:
             self.retire()
-            raise Stale(self.endpoint.explain("has stopped", fix=self._transport.advice()))
+            raise NotSent(self.endpoint.explain("has stopped", fix=self._transport.advice()))
         try:
             yield self._session
         except MCPError as error:
             failure = classify(self.endpoint, error)
-            if isinstance(failure, Stale | Lost):
+            if isinstance(failure, NotSent | ConnectionLost):
                 self.retire()
             raise failure from None
         except ValidationError as error:
             fact = "answered with something that is not valid MCP"
-            raise McpError(self.endpoint.explain(fact, error.errors()[0]["msg"])) from None
+            raise NoResult(self.endpoint.explain(fact, error.errors()[0]["msg"])) from None
 
     async def _own(self) -> None:
         endpoint, fact, detail = self.endpoint, "", ""
@@ -148,7 +149,7 @@ class Connection:
                     f"did not answer within its connect_timeout of {endpoint.connect_timeout:g} s"
                 )
         except Exception as error:
-            fact = "cannot be reached" if endpoint.url else "did not start"
+            fact = "cannot be reached" if endpoint.http else "did not start"
             detail = _reason(error)
         finally:
             if fact:
@@ -163,9 +164,9 @@ def _reason(error: BaseException) -> str:
     return str(error.__cause__ or "") or str(error) or type(error).__name__
 
 
-def _listed(tool: types.Tool) -> Listed:
+def _listed(tool: types.Tool) -> ListedTool:
     hints = tool.annotations or types.ToolAnnotations()
-    return Listed(
+    return ListedTool(
         tool.name,
         tool.description or tool.title or "",
         # Some providers refuse an object that has no properties.

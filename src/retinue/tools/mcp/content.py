@@ -8,16 +8,18 @@ from typing import Any
 from mcp import types
 
 from retinue.kernel import Media, ToolError, as_text
-from retinue.tools.mcp.endpoint import Endpoint
+from retinue.tools.mcp.endpoint import MAX_ANSWER, McpEndpoint, NoResult
 
 
-def read_result(result: types.CallToolResult, endpoint: Endpoint) -> Any:
-    """Its text, else its structured content, in a list with its images and PDFs if it has any."""
+def read_content(result: types.CallToolResult, endpoint: McpEndpoint) -> Any:
+    """The text, else the structured content, in a list with any images and PDFs."""
     parts = [_read(block) for block in result.content]
     media = [part for part in parts if isinstance(part, Media)]
     said: Any = "\n".join(part for part in parts if isinstance(part, str))
     if not said and result.structured_content is not None:
         said = result.structured_content
+    if len(as_text(said)) > MAX_ANSWER:
+        raise NoResult(endpoint.explain(f"answered with over {MAX_ANSWER >> 20} MiB"))
     if result.is_error:
         raise ToolError(endpoint.mask(as_text(said)) or "The tool failed, and gave no reason.")
     if not media:

@@ -1,48 +1,59 @@
-"""Where a server is and for whom, and how to speak of it without giving a secret away."""
+"""Where a server is, what it says of a tool, and how a request to it can fail."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Mapping, Sequence
-from urllib.parse import urlsplit
+from typing import Any
 
 from msgspec import Struct
 
-from retinue._util.masking import host_of, redact, url_secrets
-from retinue.kernel import RetinueError, UsageError
+from retinue._util.endpoint import HttpEndpoint
+from retinue._util.masking import redact
+from retinue.kernel import RetinueError
 
-Pairs = tuple[tuple[str, str], ...]
+MAX_ANSWER = 64 * 2**20  # The SDK's own limit is too small for a photograph.
 MIN_SECRET = 8  # Masking a shorter value, such as "true", would garble a message.
 
 
 class McpError(RetinueError):
-    """A server could not be used, or refused a request."""
+    """A server could not be used, or refused a request before any tool could run."""
 
 
-class Stale(McpError):
+class NotSent(McpError):
     """The connection had ended before the request, which a new one may therefore carry."""
 
 
-class Lost(McpError):
-    """The request may have arrived, and no answer came."""
+class NoResult(RetinueError):
+    """The request may have been carried out, and its answer is an error or cannot be read."""
 
 
-class Endpoint(Struct, frozen=True, kw_only=True):
-    """Requests share a connection only if their endpoints are equal."""
+class ConnectionLost(NoResult):
+    """The request may have been carried out, and no answer came."""
+
+
+class ListedTool(Struct, frozen=True, omit_defaults=True):
+    """What a server says of a tool. A list of these is stored in the journal."""
 
     name: str
-    owner: object
+    description: str
+    parameters: dict[str, Any]
+    read_only: bool = False
+    idempotent: bool = False
+
+
+class McpEndpoint(Struct, frozen=True, kw_only=True):
+    """Requests share a connection only if their endpoints are equal. Any of `owners` closes it."""
+
+    name: str
+    owners: tuple[object, ...]
     connect_timeout: float
     command: tuple[str, ...] = ()
-    env: Pairs = ()
+    env: tuple[tuple[str, str], ...] = ()
     cwd: str | None = None
-    url: str = ""
-    headers: Pairs = ()
-    user: str | None = None
+    http: HttpEndpoint | None = None
 
     def __repr__(self) -> str:
-        place = host_of(urlsplit(self.url)) if self.url else os.path.basename(self.command[0])
+        place = self.http.url.netloc if self.http else os.path.basename(self.command[0])
         return f"The MCP server {self.name!r} ({place})"
 
     def explain(self, fact: str, detail: str = "", fix: str = "") -> str:
@@ -58,48 +69,6 @@ class Endpoint(Struct, frozen=True, kw_only=True):
         return text
 
     def _secrets(self) -> list[str]:
-        return [
-            *url_secrets(urlsplit(self.url)),
-            *(value for _, value in self.env if len(value) >= MIN_SECRET),
-            *(re.sub(r"(?i)^(bearer|basic|token) +", "", value) for _, value in self.headers),
-        ]
-
-
-def require_sdk(user: str) -> None:
-    try:
-        from mcp import Client  # noqa: F401  Version 1 has none.
-    except ImportError as error:
-        raise UsageError(
-            f"{user} needs version 2 of the mcp SDK. "
-            "In Retinue's checkout, run: pip install '.[mcp]'"
-        ) from error
-
-
-def as_command(name: str, command: object) -> tuple[str, ...]:
-    words = command if isinstance(command, Sequence) and not isinstance(command, str) else ()
-    if not (words and all(isinstance(word, str | os.PathLike) for word in words)):
-        raise UsageError(
-            f"The command of {name!r} must be a list of the program and its arguments, such as "
-            "['python', 'server.py']. No shell reads it."
-        )
-    return tuple(map(os.fspath, words))
-
-
-def as_env(name: str, env: object) -> Pairs:
-    if not isinstance(env, Mapping):
-        raise UsageError(f"The env of {name!r} must be a dict of names and values.")
-    for variable, value in env.items():
-        if not (isinstance(variable, str) and isinstance(value, str)):
-            raise UsageError(f"In the env of {name!r}, {variable!r} is not text. Is it set?")
-    return tuple(env.items())
-
-
-def as_headers(name: str, headers: object) -> Pairs:
-    if not isinstance(headers, Mapping):
-        raise UsageError(f"The headers of {name!r} must be a dict of names and values.")
-    for header, value in headers.items():
-        if not (isinstance(header, str) and re.fullmatch(r"[!-9;-~]+", header)):
-            raise UsageError(f"A header of {name!r} has a name that HTTP does not allow.")
-        if not (isinstance(value, str) and re.fullmatch(r"[ -~]*", value)):
-            raise UsageError(f"The {header!r} header of {name!r} is not one line of ASCII.")
-    return tuple(sorted((header.lower(), value.strip()) for header, value in headers.items()))
+        if self.http:
+            return list(self.http.secrets)
+        return [value for _, value in self.env if len(value) >= MIN_SECRET]

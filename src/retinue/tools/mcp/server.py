@@ -1,30 +1,38 @@
-"""An MCP server, as a user describes it."""
+"""An MCP server as a user describes it, and its tools."""
 
 from __future__ import annotations
 
 import asyncio
+import copy
 import inspect
 import os
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Self
 
 import msgspec
 from msgspec import structs
 
-from retinue._util.endpoint import parse_url
+from retinue._util.checks import check_count, check_seconds
+from retinue._util.endpoint import HttpEndpoint, parse_url
 from retinue.kernel import (
     BaseFilter,
     BaseTool,
     InvocationContext,
+    OutcomeUnknown,
+    ToolError,
+    ToolRequest,
+    ToolSpec,
     UsageError,
     choices,
     collect,
     identifier,
 )
-from retinue.tools.mcp.endpoint import Endpoint, as_command, as_env, as_headers
-from retinue.tools.mcp.host import release, use
-from retinue.tools.mcp.tool import Listed, McpTool
+from retinue.tools.mcp.arguments import as_read, check
+from retinue.tools.mcp.endpoint import ConnectionLost, ListedTool, McpEndpoint, McpError, NoResult
+from retinue.tools.mcp.pool import release, use
 from retinue.tools.toolset import Toolset
 
 Headers = Mapping[str, str]
@@ -41,18 +49,18 @@ class McpServer(Toolset):
         name: What errors and the journal call it.
         command: The program and its arguments, for stdio.
         env: What the program gets besides a few variables such as PATH and HOME.
-        url: Its address, for streamable HTTP.
-        headers: A dict, or a function of the context. With that, no users share a connection.
+        url: The address, for streamable HTTP.
+        headers: A dict, or a function of the context. With that, no runs share a connection.
         only: The tools to offer. By default, all.
         prefix: Goes before each name that the model and a `Permission` see.
         read_only: The tools that have no effect.
         idempotent: The tools for which twice is as good as once.
         trust_annotations: Take the server's word, too, on those two points.
         requires_approval: The tools to pause for, or a function of a name and the arguments.
-        timeout: Seconds for a call. Past them it is an error, or in doubt if it has an effect.
+        timeout: Seconds for a call, past which it is an error, or in doubt if it has an effect.
         connect_timeout: Seconds to start or connect, and again to list the tools.
         max_result: The most characters of a result that a model reads. None is all.
-        filters: They wrap each of its tools.
+        filters: Wrap each of the tools.
     """
 
     def __init__(
@@ -80,7 +88,9 @@ class McpServer(Toolset):
     ) -> None:
         if not (isinstance(name, str) and name.isprintable() and name.strip()) or "://" in name:
             raise UsageError("An MCP server takes a name first: McpServer('docs', url=...).")
-        _check_limits(timeout, connect_timeout, max_result)
+        check_seconds("timeout", timeout, optional=True)
+        check_seconds("connect_timeout", connect_timeout)
+        check_count("max_result", max_result, optional=True)
         if not isinstance(prefix, str):
             raise UsageError(f"The prefix of {name!r} must be text, such as 'docs_'.")
         self.name = name
@@ -100,15 +110,30 @@ class McpServer(Toolset):
         if self.only is not None:
             self.tool_names = [identifier(prefix + tool) for tool in sorted(self.only)]
         self._headers = headers if callable(headers) else None
-        self._endpoint = _endpoint(name, connect_timeout, command, env, cwd, url, headers)
-        weakref.finalize(self, release, self._endpoint.owner).atexit = False
+        place: dict[str, Any]
+        if command is not None and url is None and headers is None:
+            place = {"command": _as_command(name, command), "env": _as_env(name, env or {})}
+            place["cwd"] = cwd and os.fspath(cwd)
+        elif url is not None and command is None and env is None and cwd is None:
+            self._url = parse_url(url, f"The url of {name!r}")
+            fixed = {} if headers is None or self._headers else headers
+            place = {"http": HttpEndpoint.of(self._url, fixed, repr(name))}
+        else:
+            raise UsageError(
+                f"Give the MCP server {name!r} either command=, with any env= and cwd=, "
+                "or url=, with any headers=."
+            )
+        self._endpoint = McpEndpoint(
+            name=name, owners=(object(),), connect_timeout=connect_timeout, **place
+        )
+        weakref.finalize(self, release, *self._endpoint.owners).atexit = False
 
     def __repr__(self) -> str:
         return f"McpServer(name={self.name!r})"
 
     async def close(self) -> None:
         """End its connections and its process now. A later run opens them again."""
-        if closing := release(self._endpoint.owner):
+        if closing := release(self._endpoint.owners[0]):
             await asyncio.wrap_future(closing)
 
     async def __aenter__(self) -> Self:
@@ -117,7 +142,19 @@ class McpServer(Toolset):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _listing(self, ctx: InvocationContext) -> str:
+    @contextmanager
+    def opened(self) -> Iterator[Self]:
+        if self._headers is None:
+            yield self
+            return
+        own, owner = copy.copy(self), object()
+        own._endpoint = structs.replace(self._endpoint, owners=(*self._endpoint.owners, owner))
+        try:
+            yield own
+        finally:
+            release(owner)
+
+    async def listing(self, ctx: InvocationContext) -> str:
         tools = await use(await self._endpoint_for(ctx), lambda found: found.list_tools())
         named = {tool.name: tool for tool in tools}
         if self._headers is None:  # Otherwise this user may rightly lack some.
@@ -126,24 +163,24 @@ class McpServer(Toolset):
         offered = [named[name] for name in sorted(named) if self._offers(name)]
         return msgspec.json.encode(offered).decode()
 
-    def _tools(self, listing: str) -> list[McpTool]:
-        tools = msgspec.json.decode(listing, type=list[Listed])
+    def tools_in(self, listing: str) -> list[McpTool]:
+        tools = msgspec.json.decode(listing, type=list[ListedTool])
         return [McpTool(self, tool) for tool in tools if self._offers(tool.name)]
 
-    async def _endpoint_for(self, ctx: InvocationContext) -> Endpoint:
+    async def _endpoint_for(self, ctx: InvocationContext) -> McpEndpoint:
         if self._headers is None:
             return self._endpoint
         try:
             made = self._headers(ctx)
             headers = await made if inspect.isawaitable(made) else made
         except Exception as error:
-            # Its message is left out of ours, which is stored, since it may quote a key.
+            # The function's own message may quote a key, and this one is stored.
             raise UsageError(
                 f"The headers function of {self.name!r} raised {type(error).__name__}. "
                 "If it reads ctx.deps, give deps= to every run and every resume."
             ) from error
-        pairs = as_headers(self.name, headers)
-        return structs.replace(self._endpoint, headers=pairs, user=ctx.user_id)
+        http = HttpEndpoint.of(self._url, headers, repr(self.name))
+        return structs.replace(self._endpoint, http=http)
 
     def _offers(self, name: str) -> bool:
         return self.only is None or name in self.only
@@ -158,36 +195,79 @@ class McpServer(Toolset):
                 )
 
 
-def _endpoint(
-    name: str, limit: float, command: Any, env: Any, cwd: Any, url: Any, headers: Any
-) -> Endpoint:
-    endpoint = Endpoint(name=name, owner=object(), connect_timeout=limit)
-    if command is not None and url is None and headers is None:
-        return structs.replace(
-            endpoint,
-            command=as_command(name, command),
-            env=as_env(name, env or {}),
-            cwd=cwd and os.fspath(cwd),
-        )
-    if url is not None and command is None and env is None and cwd is None:
-        return structs.replace(
-            endpoint,
-            url=parse_url(url if isinstance(url, str) else "", f"The url of {name!r}").geturl(),
-            headers=() if callable(headers) else as_headers(name, headers or {}),
-        )
-    raise UsageError(
-        f"Give the MCP server {name!r} either command=, with any env= and cwd=, "
-        "or url=, with any headers=."
-    )
+class McpTool(BaseTool):
+    """One of a server's tools."""
+
+    def __init__(self, server: McpServer, listed: ListedTool) -> None:
+        super().__init__(server.prefix + listed.name, filters=[*server.filters, RetryIfLost()])
+        self._server = server
+        self._listed = listed
+        trusted = server.trust_annotations
+        self.read_only = self._among(server.read_only) or (trusted and listed.read_only)
+        self.idempotent = self._among(server.idempotent) or (trusted and listed.idempotent)
+        self.timeout = server.timeout
+        self.max_result = server.max_result
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(self.name, self._listed.description, self._listed.parameters)
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        check(self._listed.parameters, arguments)
+        return arguments
+
+    def describe(self, validated: dict[str, Any]) -> dict[str, Any]:
+        return as_read(self._listed.parameters, validated, defaults=True)
+
+    async def needs_approval(self, arguments: dict[str, Any]) -> bool:
+        rule = self._server.requires_approval
+        if not callable(rule):
+            return self._among(rule)
+        verdict = rule(self._listed.name, self.describe(arguments))
+        return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+
+    async def run(self, ctx: InvocationContext, arguments: dict[str, Any]) -> Any:
+        try:
+            endpoint = await self._server._endpoint_for(ctx)
+            return await use(endpoint, lambda found: found.call(self._listed.name, arguments))
+        except (McpError, UsageError) as error:
+            raise ToolError(error.message) from None
+        except ConnectionLost:
+            raise
+        except NoResult as error:
+            raise OutcomeUnknown(error.message) from None
+
+    def _among(self, chosen: bool | frozenset[str]) -> bool:
+        return chosen if isinstance(chosen, bool) else self._listed.name in chosen
 
 
-def _check_limits(timeout: object, connect_timeout: object, max_result: object) -> None:
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-        raise UsageError(f"timeout is {timeout!r}. Give seconds above 0, or None.")
-    if not (isinstance(connect_timeout, int | float) and connect_timeout > 0):
-        raise UsageError(f"connect_timeout is {connect_timeout!r}. Give seconds above 0.")
-    if max_result is not None and (type(max_result) is not int or max_result < 1):
-        raise UsageError(f"max_result is {max_result!r}. Give a number of characters, or None.")
+class RetryIfLost(BaseFilter):
+    """Passes on a lost call once more. The kernel runs it if that is safe, and else it pauses."""
+
+    async def tool(self, ctx: InvocationContext, request: ToolRequest, call_next: Any) -> Any:
+        try:
+            return await call_next(request)
+        except ConnectionLost:
+            return await call_next(request)
+
+
+def _as_command(name: str, command: object) -> tuple[str, ...]:
+    words = command if isinstance(command, Sequence) and not isinstance(command, str) else ()
+    if not (words and all(isinstance(word, str | os.PathLike) for word in words)):
+        raise UsageError(
+            f"The command of {name!r} must be a list of the program and its arguments, such as "
+            "['python', 'server.py']. No shell reads it."
+        )
+    return tuple(map(os.fspath, words))
+
+
+def _as_env(name: str, env: object) -> tuple[tuple[str, str], ...]:
+    if not isinstance(env, Mapping):
+        raise UsageError(f"The env of {name!r} must be a dict of names and values.")
+    for variable, value in env.items():
+        if not (isinstance(variable, str) and isinstance(value, str)):
+            raise UsageError(f"In the env of {name!r}, {variable!r} is not text. Is it set?")
+    return tuple(env.items())
 
 
 def _all_or_names(option: str, chosen: object) -> bool | frozenset[str]:

@@ -15,27 +15,26 @@ import httpx2
 from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
-from mcp.types import PARSE_ERROR
 
-from retinue.tools.mcp.endpoint import Endpoint, Lost, McpError, Stale
+from retinue._util.endpoint import HttpEndpoint
+from retinue.tools.mcp.endpoint import (
+    MAX_ANSWER,
+    ConnectionLost,
+    McpEndpoint,
+    McpError,
+    NoResult,
+    NotSent,
+)
 
 logger = logging.getLogger("retinue.mcp")
 
-MAX_EVENT = 64 * 2**20  # The SDK's own limit is too small for a photograph.
 REFUSALS = (401, 403, 407, 429)
-# The SDK words these as if the server had sent them, but each means that no answer came.
-UNANSWERED = (
-    "SSE stream",
-    "Server returned an error response",
-    "Unexpected content type",
-    "server answered a request with 202",
-)
 
 
-class Stdio:
+class StdioTransport:
     """A child process. What it writes to standard error is logged, and the end of that is kept."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: McpEndpoint) -> None:
         self._endpoint = endpoint
         self._tail: deque[str] = deque(maxlen=3)
         self._replies: Any = None
@@ -53,7 +52,7 @@ class Stdio:
                     self._replies = streams[0]
                     yield streams
         finally:
-            # For its last words. A child of the server may hold the pipe open, so not for long.
+            # Wait for the last output, but briefly: the server's own child may hold the pipe open.
             listener.join(0.1)
 
     @property
@@ -73,25 +72,26 @@ class Stdio:
                     logger.info("%s: %s", self._endpoint.name, self._endpoint.mask(line))
 
 
-class Http:
+class HttpTransport:
     ended = False  # Only a request can tell.
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+    def __init__(self, http: HttpEndpoint, connect_timeout: float) -> None:
+        self._http = http
+        self._connect_timeout = connect_timeout
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
         client = httpx2.AsyncClient(
-            headers=self._endpoint.headers,
-            timeout=httpx2.Timeout(None, connect=self._endpoint.connect_timeout),
+            headers=self._http.headers,
+            timeout=httpx2.Timeout(None, connect=self._connect_timeout),
             limits=httpx2.Limits(max_connections=None),
             event_hooks={"response": [_check_status]},
         )
         try:
             async with streamable_http_client(
-                self._endpoint.url,
+                self._http.url.geturl(),
                 http_client=client,
-                max_sse_event_size=MAX_EVENT,
+                max_sse_event_size=MAX_ANSWER,
                 keep_open_on_network_error=True,
             ) as streams:
                 yield streams
@@ -103,7 +103,7 @@ class Http:
         return "Check that it is running, its headers=, and its url=, which often ends in /mcp."
 
 
-class _Status(httpx2.RequestError):
+class _StatusError(httpx2.RequestError):
     def __init__(self, response: httpx2.Response) -> None:
         super().__init__(f"HTTP {response.status_code}", request=response.request)
         self.status = response.status_code
@@ -115,25 +115,24 @@ async def _check_status(response: httpx2.Response) -> None:
     # The specification has 404 for an unknown session, and many servers answer 400.
     forgotten = status in (400, 404) and MCP_SESSION_ID in request.headers
     if request.method == "POST" and (forgotten or status in (*REFUSALS, 502, 503, 504)):
-        raise _Status(response)
+        raise _StatusError(response)
 
 
-def classify(endpoint: Endpoint, error: MCPError) -> McpError:
-    """`Stale` if the request surely did not run, `Lost` if it may have, and else a refusal."""
+def classify(endpoint: McpEndpoint, error: MCPError) -> McpError | NoResult:
+    """An `McpError` only if the request surely did not run.
+
+    No JSON-RPC code proves that: servers send even "invalid params" for a tool's bad output.
+    """
     cause = error.__cause__
-    if isinstance(cause, _Status) and cause.status in REFUSALS:
+    if isinstance(cause, _StatusError) and cause.status in REFUSALS:
         fix = "Try again later." if cause.status == 429 else "Check its headers=."
         return McpError(endpoint.explain("refused the request", str(cause), fix))
-    if isinstance(cause, _Status) and cause.status < 500:
-        return Stale(endpoint.explain("does not know the session", str(cause)))
+    if isinstance(cause, _StatusError) and cause.status < 500:
+        return NotSent(endpoint.explain("does not know the session", str(cause)))
     unreached = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout)
     # A GET that fails to connect was only trying to pick up the answer.
     if isinstance(cause, httpx2.RequestError) and unreached and cause.request.method == "POST":
-        return Stale(endpoint.explain("cannot be reached", str(cause)))
-    if (
-        isinstance(error, ConnectionClosedError)
-        or error.code == PARSE_ERROR
-        or error.message.startswith(UNANSWERED)
-    ):
-        return Lost(endpoint.explain("gave no answer", str(cause or "") or error.message))
-    return McpError(endpoint.explain("refused the request", error.message))
+        return NotSent(endpoint.explain("cannot be reached", str(cause)))
+    if cause or isinstance(error, ConnectionClosedError):
+        return ConnectionLost(endpoint.explain("gave no answer", str(cause or "") or error.message))
+    return NoResult(endpoint.explain("gave no result", error.message))

@@ -10,7 +10,7 @@ from typing import BinaryIO, TextIO
 
 from retinue.kernel import HIDDEN, State, ToolError
 from retinue.tools.workspace.deadline import Deadline
-from retinue.tools.workspace.root import Root, explained
+from retinue.tools.workspace.root import RootFolder, explained
 from retinue.tools.workspace.text import (
     KEEP,
     UNDECODED,
@@ -29,7 +29,7 @@ MISSING = ""  # The version of a file that does not exist.
 _LOCKS = [threading.Lock() for _ in range(64)]
 
 
-class Seen:
+class SeenVersion:
     """The version of a file that a session last saw, kept in the session's state.
 
     After the file has changed, `unread` is the line that the session must read on from before
@@ -57,7 +57,7 @@ class Seen:
 
 
 def read(
-    root: Root,
+    root: RootFolder,
     state: State,
     path: str,
     deadline: Deadline,
@@ -70,7 +70,7 @@ def read(
     if min(offset, 1 if limit is None else limit) < 1:
         raise ToolError("offset and limit count from 1.")
     real = root.resolve(path)
-    seen, version = Seen(state, real), MISSING
+    seen, version = SeenVersion(state, real), MISSING
     with explained("read", path):
         try:
             with root.open(real) as file:
@@ -121,11 +121,11 @@ def _page(text: str, offset: int, limit: int | None, cap: int) -> tuple[str, int
     return page[: page.rindex("\n") + 1], following, cut
 
 
-def write(root: Root, state: State, path: str, content: str) -> str:
+def write(root: RootFolder, state: State, path: str, content: str) -> str:
     real, data = root.resolve(path), content.encode()
     if path.endswith("/"):
         raise ToolError(f"{path} names a folder. Write a file in it, and the folder is made.")
-    seen = Seen(state, real)
+    seen = SeenVersion(state, real)
 
     def check_unchanged() -> None:
         with root.open(real) as file:
@@ -143,7 +143,9 @@ def write(root: Root, state: State, path: str, content: str) -> str:
     return f"Wrote {len(data)} bytes to {root.name(real)}."
 
 
-def edit(root: Root, state: State, path: str, old: str, new: str, *, replace_all: bool) -> str:
+def edit(
+    root: RootFolder, state: State, path: str, old: str, new: str, *, replace_all: bool
+) -> str:
     real, old, new = root.resolve(path), _unified(old), _unified(new)
     if not old:
         raise ToolError("old_string is empty. Give the text to replace, or use fs_write.")
@@ -162,7 +164,7 @@ def edit(root: Root, state: State, path: str, old: str, new: str, *, replace_all
         data = mark + _replace(text, old, new, path).encode(encoding, KEEP)
         written = root.replace(real, data)
         # An edit does not show the session what someone else has changed elsewhere in the file.
-        if not (seen := Seen(state, real)).unread(_hash(before)):
+        if not (seen := SeenVersion(state, real)).unread(_hash(before)):
             seen.note(_version_of(data, written))
     return f"Replaced {count} {'match' if count == 1 else 'matches'} in {root.name(real)}."
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from retinue.kernel import ToolError
 from retinue.tools.workspace.deadline import Deadline
-from retinue.tools.workspace.root import Root, explained
+from retinue.tools.workspace.root import RootFolder, explained
 from retinue.tools.workspace.text import legible, noted
 
 # `**` passes over these folders, unless the pattern names them.
@@ -30,7 +30,7 @@ class SearchStopped(Exception):
 class Walk:
     """A search of the workspace. `missed` holds what it could not look into, by the reason."""
 
-    def __init__(self, root: Root, deadline: Deadline) -> None:
+    def __init__(self, root: RootFolder, deadline: Deadline) -> None:
         self.root = root
         self.deadline = deadline
         self.missed: dict[str, list[str]] = {}
@@ -127,7 +127,7 @@ class Walk:
                 yield self.root.name(path), real, real.is_dir()
 
 
-def glob(root: Root, pattern: str, deadline: Deadline, *, skip: int, cap: int) -> str:
+def glob(root: RootFolder, pattern: str, deadline: Deadline, *, skip: int, cap: int) -> str:
     walk = Walk(root, deadline)
     with explained("list", pattern):
         names = (name + "/" * folder for name, _, folder in walk.matches(pattern))

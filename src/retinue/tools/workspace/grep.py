@@ -14,7 +14,7 @@ from retinue.kernel import ToolError
 from retinue.tools.workspace import matcher
 from retinue.tools.workspace.deadline import Deadline
 from retinue.tools.workspace.finding import SearchStopped, Walk
-from retinue.tools.workspace.root import Root, explained
+from retinue.tools.workspace.root import RootFolder, explained
 from retinue.tools.workspace.text import BLOCK, UNDECODED, decoded, next_block
 
 MAX_LINE = 1_000_000  # Characters of one line that are searched.
@@ -22,7 +22,7 @@ EXCERPT = 300  # Characters of one line that are shown.
 
 
 def grep(
-    root: Root,
+    root: RootFolder,
     pattern: str,
     path: str,
     deadline: Deadline,
@@ -37,12 +37,12 @@ def grep(
         explained("search", path),
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process,
     ):
-        search = Search(walk, process)
+        search = LineSearch(walk, process)
         search.compile(pattern, re.IGNORECASE if ignore_case else re.NOFLAG)
         return walk.page(search.lines(path), skip, cap)
 
 
-class Search:
+class LineSearch:
     def __init__(self, walk: Walk, process: subprocess.Popen[bytes]) -> None:
         self.walk = walk
         self.process = process

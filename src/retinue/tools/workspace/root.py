@@ -20,7 +20,7 @@ DIRECTORY = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0) | FLAGS
 HAS_DIR_FD = os.open in os.supports_dir_fd
 
 
-class Root:
+class RootFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
 

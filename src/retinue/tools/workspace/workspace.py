@@ -15,7 +15,7 @@ from retinue.kernel import BaseTool, InvocationContext, ToolError, UsageError, c
 from retinue.tools.function import FunctionTool
 from retinue.tools.workspace import files, finding, grep, shell
 from retinue.tools.workspace.deadline import within
-from retinue.tools.workspace.root import Root
+from retinue.tools.workspace.root import RootFolder
 from retinue.tools.workspace.sandbox import Sandbox
 
 
@@ -55,7 +55,7 @@ class Workspace:
     ) -> None:
         if not (isinstance(root, str | os.PathLike) and os.fspath(root)):
             raise UsageError(f"A workspace is the path of a folder, not {root!r}.")
-        self._root = Root(root)
+        self._root = RootFolder(root)
         if os.path.exists(self.root) and not self.root.is_dir():
             raise UsageError(f"The workspace {self.root} is a file. Give a folder.")
         if not isinstance(sandbox, bool):  # No None from a missing setting may turn it off.
