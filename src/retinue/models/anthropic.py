@@ -81,9 +81,8 @@ class AnthropicModel(HostedModel):
         self._cache = cache
 
     def _headers(self, access: Access) -> dict[str, str]:
-        return {"anthropic-version": API_VERSION} | (
-            {"x-api-key": access.key} if access.key else {}
-        )
+        key = {"x-api-key": access.key} if access.key else {}
+        return {"anthropic-version": API_VERSION, **key}
 
     def _fields(self) -> dict[str, str]:
         same = {name: name for name in ("temperature", "top_p", "max_tokens")}
@@ -327,7 +326,8 @@ class AnthropicReader(StreamReader):
             )
         finish = self.finish(has_calls=any(each.head.type == "tool_use" for each in self._blocks))
         if finish in ("refusal", "malformed"):
-            return ModelResponse(self._explanation or "".join(self.text), (), self.usage(), finish)
+            text = "".join(content for content, _ in self.pieces() if isinstance(content, str))
+            return ModelResponse(self._explanation or text, (), self.usage(), finish)
         return assemble(self.origin, self.pieces(), self.usage(), finish)
 
     def pieces(self) -> list[Piece]:
@@ -375,7 +375,7 @@ class AnthropicReader(StreamReader):
     def _add(self, block: _PartialBlock, delta: _AnthropicFields) -> None:
         if delta.text and block.head.type == "text":
             block.pieces.append(delta.text)
-            self.say(delta.text)
+            self.emit(TextDelta(delta.text))
         elif delta.thinking and block.head.type == "thinking":
             block.pieces.append(delta.thinking)
             self.think(delta.thinking)

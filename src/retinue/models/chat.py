@@ -9,15 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from retinue.kernel import (
-    Media,
-    Message,
-    ModelRequest,
-    ModelResponse,
-    ToolCall,
-    ToolSpec,
-    Usage,
-)
+from retinue.kernel import Media, Message, ModelRequest, ModelResponse, ToolCall, ToolSpec, Usage
 from retinue.models.failure import reported
 from retinue.models.gemini import UNSIGNED
 from retinue.models.hosted import HostedModel, Json

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import msgspec
 
 from retinue._util.masking import host_of
 from retinue.kernel import (
+    InvocationContext,
     Model,
     ModelRequest,
     ModelResponse,
@@ -22,9 +23,6 @@ from retinue.models.http import Transport
 from retinue.models.ollama import check_read_whole
 from retinue.models.reader import Emit, StreamReader
 from retinue.models.vendors import VENDORS, Access, find_access
-
-if TYPE_CHECKING:
-    from retinue.kernel import InvocationContext
 
 Json = dict[str, Any]
 
@@ -82,11 +80,9 @@ class HostedModel(Model):
         self.reports_cost = VENDORS[self.vendor].reports_cost
         self._missing_key = "" if headers else access.missing_key
         self._transport = Transport(
-            access.url,
             model=name,
+            access=access,
             headers={**self._headers(access), **(headers or {})},
-            key_setting=access.key_setting,
-            url_setting=access.url_setting,
             proxy=proxy,
             retries=retries,
             connect_timeout=connect_timeout,
@@ -143,9 +139,8 @@ class HostedModel(Model):
                 # The instruction holds the schema too, and the agent validates the reply.
                 request, dropped = request.replace(output_schema=None), "the output schema"
             else:
-                raise self._transport.error(
-                    failure, _media_note(request) if failure.refused else ""
-                )
+                note = _media_note(request) if failure.refused else ""
+                raise self._transport.error(failure, note)
             ctx.emit(ModelRetry(f"Model {self.name!r} refused {dropped}, which is left out"))
 
     async def _ask(self, request: ModelRequest, emit: Emit) -> ModelResponse:

@@ -7,6 +7,7 @@ import io
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import SplitResult
@@ -17,17 +18,12 @@ from retinue._util.backoff import backoff
 from retinue._util.checks import check_count, check_seconds
 from retinue._util.endpoint import HttpEndpoint, parse_url
 from retinue._util.masking import host_of, redact, url_secrets
-from retinue.kernel import (
-    ContextOverflow,
-    ModelError,
-    ModelResponse,
-    ModelRetry,
-    ReplyCutOff,
-)
+from retinue.kernel import ContextOverflow, ModelError, ModelResponse, ModelRetry, ReplyCutOff
 from retinue.models.connections import shared_session
 from retinue.models.failure import NO_USAGE, AttemptFailed, add_tokens, reported
 from retinue.models.reader import Emit, StreamReader
 from retinue.models.sse import EventParser
+from retinue.models.vendors import Access
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
@@ -40,6 +36,7 @@ MAX_BACKOFF = 8.0
 MAX_WAIT = 60.0
 DRAIN_SECONDS = 0.25
 
+_HEADERS = {"content-type": "application/json", "user-agent": "retinue"}
 _ADVICE = {
     401: "The key is missing, wrong or revoked: check {key}.",
     402: "The account is out of credit: check its billing.",
@@ -53,45 +50,28 @@ _ADVICE = {
 _is_ping = re.compile(rb'{\s*"type":\s*"(ping|keepalive)"').match
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class Transport:
-    """A URL that streams a model's replies.
+    """A URL that streams a model's replies. The values of `headers` are treated as secrets."""
 
-    `key_setting` and `url_setting` name what the user should change if the key or the URL turns
-    out wrong. Every value in `headers` is treated as a secret, but for an API's version.
-    """
+    model: str
+    access: Access
+    headers: Mapping[str, str]
+    proxy: str | bool
+    retries: int
+    connect_timeout: float
+    first_byte_timeout: float
+    stall_timeout: float
 
-    def __init__(
-        self,
-        url: SplitResult,
-        *,
-        model: str,
-        headers: Mapping[str, str],
-        key_setting: str,
-        url_setting: str,
-        proxy: str | bool,
-        retries: int,
-        connect_timeout: float,
-        first_byte_timeout: float,
-        stall_timeout: float,
-    ) -> None:
-        check_count("retries", retries, least=0)
-        check_seconds("connect_timeout", connect_timeout)
-        check_seconds("first_byte_timeout", first_byte_timeout)
-        check_seconds("stall_timeout", stall_timeout)
-        self._model = model
-        self._key_setting = key_setting
-        self._url_setting = url_setting
-        self._proxy_option = proxy
-        self._retries = retries
-        self._connect_timeout = connect_timeout
-        self._first_byte_timeout = first_byte_timeout
-        self._stall_timeout = stall_timeout
-        endpoint = HttpEndpoint.of(url, headers, f"model {model!r}")
+    def __post_init__(self) -> None:
+        check_count("retries", self.retries, least=0)
+        for name in ("connect_timeout", "first_byte_timeout", "stall_timeout"):
+            check_seconds(name, getattr(self, name))
+        endpoint = HttpEndpoint.of(self.access.url, self.headers, f"model {self.model!r}")
         self._url = endpoint.url
-        self._headers = {"content-type": "application/json", "user-agent": "retinue"}
-        self._headers.update(endpoint.headers)
+        self.headers = {**_HEADERS, **dict(endpoint.headers)}
         # A long name of a model, in the path, looks like a token.
-        self._secrets = [secret for secret in endpoint.secrets if secret not in model]
+        self._secrets = [secret for secret in endpoint.secrets if secret not in self.model]
 
     def __str__(self) -> str:
         path = redact(self._url.path, self._secrets)
@@ -110,8 +90,6 @@ class Transport:
             attempts, reader = attempts + 1, new_reader()
             try:
                 response = await self._attempt(data, reader)
-                if attempts == 1:
-                    return response
                 return response.replace(usage=add_tokens(response.usage, spent))
             except AttemptFailed as failure:
                 spent = add_tokens(spent, reader.usage())
@@ -120,14 +98,14 @@ class Transport:
                 if failure.malformed:
                     return ModelResponse(failure.detail, usage=spent, finish="malformed")
                 delay = next(pauses) if failure.wait is None else failure.wait
-                if not failure.retry or attempts > self._retries or delay > MAX_WAIT:
+                if not failure.retry or attempts > self.retries or delay > MAX_WAIT:
                     raise
-                emit(ModelRetry(f"Model {self._model!r} {failure}", delay))
+                emit(ModelRetry(f"Model {self.model!r} {failure}", delay))
             await asyncio.sleep(delay)
 
     def error(self, failure: AttemptFailed, note: str = "") -> ModelError:
         """The error for the user. Raise it outside any `except`: aiohttp's errors hold the key."""
-        sentences = [f"Model {self._model!r} at {self} {str(failure).rstrip('.')}."]
+        sentences = [f"Model {self.model!r} at {self} {str(failure).rstrip('.')}."]
         if failure.attempts > 1:
             sentences.append(f"It was tried {failure.attempts} times.")
         if failure.retry and failure.wait and failure.wait > MAX_WAIT:
@@ -143,7 +121,7 @@ class Transport:
         # entry clash with the key.
         from urllib.request import getproxies, proxy_bypass
 
-        proxy, setting = self._proxy_option, "proxy="
+        proxy, setting = self.proxy, "proxy="
         if proxy is True and not proxy_bypass(self._url.netloc):
             proxies = getproxies()
             scheme = self._url.scheme if self._url.scheme in proxies else "all"
@@ -159,15 +137,15 @@ class Transport:
 
         proxy = self._proxy
         session = await shared_session()
-        deadline = asyncio.timeout(self._first_byte_timeout)
+        deadline = asyncio.timeout(self.first_byte_timeout)
         first_deadline = deadline.when()
         request = session.post(
             self._url.geturl(),
             # aiohttp wants a large body as a file, which it writes in pieces.
             data=data if len(data) < 2**20 else io.BytesIO(data),
-            headers=self._headers,
+            headers=self.headers,
             proxy=proxy.geturl() if proxy else None,
-            timeout=aiohttp.ClientTimeout(connect=self._connect_timeout),
+            timeout=aiohttp.ClientTimeout(connect=self.connect_timeout),
             # A redirect could take the key, and the conversation, to another host.
             allow_redirects=False,
         )
@@ -198,40 +176,39 @@ class Transport:
                 if reader.feed(events):
                     deadline.reschedule(None)
                     return await _drain(response)
-                deadline.reschedule(now() + self._stall_timeout)
+                deadline.reschedule(now() + self.stall_timeout)
         reader.feed(parser.close())
 
     def _silence(self, *, started: bool) -> AttemptFailed:
         if started:
-            fact, option = f"stalled for {self._stall_timeout:g} s", "stall_timeout="
+            fact, option = f"stalled for {self.stall_timeout:g} s", "stall_timeout="
         else:
-            fact, option = f"sent nothing for {self._first_byte_timeout:g} s", "first_byte_timeout="
+            fact, option = f"sent nothing for {self.first_byte_timeout:g} s", "first_byte_timeout="
         fix = f"The server may be overloaded. If it is only slow, raise {option}."
         return AttemptFailed(fact, fix=fix, retry=True)
 
     def _diagnose(self, error: Exception) -> AttemptFailed:
         import aiohttp
 
-        fact = "could not be reached"
-        fix = f"Check {self._url_setting}, the network, and that the server is running."
+        fact, url_setting = "could not be reached", self.access.url_setting
+        fix = f"Check {url_setting}, the network, and that the server is running."
         if self._proxy:
             fact += f" through the proxy {host_of(self._proxy)}"
             fix += " To go around the proxy, list the host in NO_PROXY."
         match error:
             case aiohttp.ClientSSLError():
                 fix = (
-                    f"If the server speaks plain HTTP, start {self._url_setting} with http://."
+                    f"If the server speaks plain HTTP, start {url_setting} with http://."
                     " If a private authority signed its certificate, name that in SSL_CERT_FILE."
                 )
                 return AttemptFailed(fact, str(error), fix)
             case aiohttp.ConnectionTimeoutError():
-                detail = f"no connection within connect_timeout={self._connect_timeout:g} s"
+                detail = f"no connection within connect_timeout={self.connect_timeout:g} s"
                 return AttemptFailed(fact, detail, fix, retry=True)
             case aiohttp.ClientConnectorError(os_error=cause):
                 refused = isinstance(cause, ConnectionRefusedError)
-                return AttemptFailed(
-                    fact, "connection refused" if refused else str(cause), fix, retry=True
-                )
+                detail = "connection refused" if refused else str(cause)
+                return AttemptFailed(fact, detail, fix, retry=True)
             case aiohttp.ClientHttpProxyError(status=status):
                 return AttemptFailed(fact, f"HTTP {status}", fix, retry=status >= 500)
             case aiohttp.ClientResponseError():
@@ -241,18 +218,19 @@ class Transport:
         return AttemptFailed("broke off the connection", str(error), retry=True)
 
     def _advise(self, failure: AttemptFailed) -> str:
+        url_setting = self.access.url_setting
         if failure.kind is ContextOverflow:
             return "The request does not fit the model's context window."
         if failure.status in _ADVICE:
-            return _ADVICE[failure.status].format(key=self._key_setting, url=self._url_setting)
+            return _ADVICE[failure.status].format(key=self.access.key_setting, url=url_setting)
         if failure.kind is ReplyCutOff and not failure.retry:
             return "The reply may be incomplete, so it is not used."
         if failure.retry:
             return "The fault is probably the server's or the network's: try again later."
         if failure.status is None:
-            return f"Check that {self._url_setting} points to the provider's API."
+            return f"Check that {url_setting} points to the provider's API."
         if failure.status < 400:
-            return f"Redirects are not followed: put the final URL in {self._url_setting}."
+            return f"Redirects are not followed: put the final URL in {url_setting}."
         return "Check that this model supports the settings and tools that it was given."
 
 

@@ -8,15 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from retinue.kernel import (
-    Media,
-    Message,
-    ModelRequest,
-    ModelResponse,
-    ToolCall,
-    ToolSpec,
-    Usage,
-)
+from retinue.kernel import Media, Message, ModelRequest, ModelResponse, ToolCall, ToolSpec, Usage
 from retinue.models.failure import AttemptFailed, reported
 from retinue.models.hosted import HostedModel, Json
 from retinue.models.reader import Emit, StreamReader, endings

@@ -8,12 +8,12 @@ import threading
 from collections import deque
 from contextlib import nullcontext
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from retinue._util.checks import check_count
 from retinue._util.semaphore import SharedSemaphore
 from retinue.kernel import (
     ContextOverflow,
+    InvocationContext,
     Model,
     ModelError,
     ModelRequest,
@@ -26,14 +26,11 @@ from retinue.kernel import (
 )
 from retinue.models.resolve import resolve
 
-if TYPE_CHECKING:
-    from retinue.kernel import InvocationContext
-
 MINUTE = 60.0
 
 
 class Wrapper(Model):
-    """It goes by the name of `model`, which may be a string and is then resolved at first use."""
+    """A model that goes by the name of `model`. A string there is resolved at first use."""
 
     def __init__(self, model: Model | str) -> None:
         self._wrap(_checked(model))
@@ -68,7 +65,7 @@ class Fallback(Wrapper):
                 return await ask_model(model, request, ctx)
             except ModelError as error:
                 errors.append(error)
-        # If one found the request too long, a shorter one is worth trying.
+        # If one model found the request too long, a shorter request is worth trying.
         overflow = any(isinstance(error, ContextOverflow) for error in errors)
         text = "\n".join(["Every model failed.", *(f"- {error}" for error in errors)])
         raise (ContextOverflow if overflow else ModelError)(text, status=errors[-1].status)
@@ -121,8 +118,7 @@ class Priced(Wrapper):
             raise UsageError("Prices are numbers from 0 up: Priced(model, input=0.5, output=2).")
 
     def with_name(self, name: str) -> Model:
-        inner = self.model  # These prices are not another model's.
-        return Fallback(inner).with_name(name)
+        return Fallback(self.model).with_name(name)  # These prices are not another model's.
 
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
         model = resolve_model(ctx, self.model)

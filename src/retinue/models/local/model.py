@@ -1,19 +1,22 @@
-"""The model that `local` names. Its libraries are loaded when it is first asked."""
+"""The model that `local` names. llama.cpp is imported when the model is first asked."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from retinue._util.checks import check_count
 from retinue._util.extras import needs_extra
 from retinue._util.portal import Portal
-from retinue.kernel import Model, ModelError, ModelRequest, ModelResponse, UsageError
+from retinue.kernel import (
+    InvocationContext,
+    Model,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    UsageError,
+)
 from retinue.models.local.task import BlockingTask
-
-if TYPE_CHECKING:
-    from retinue.kernel import InvocationContext
 
 DEFAULT = "HuggingFaceTB/SmolLM3-3B"
 # Memory, not arithmetic, limits generation beyond this many threads.
