@@ -29,7 +29,7 @@ MAX_PAGES = 1000
 
 
 class McpConnection:
-    """`task` alone opens and closes the session, as the SDK requires. Other tasks send the requests."""
+    """Only `task` opens and closes the session, as the SDK requires. Other tasks send requests."""
 
     def __init__(self, endpoint: McpEndpoint) -> None:
         self.endpoint = endpoint
