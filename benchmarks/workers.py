@@ -32,7 +32,9 @@ typical = desk(Clerk(0.2))
 
 
 def start_worker(cluster, name, slots):
-    return cluster.start("worker", f"{__file__}:{name}", "--slots", slots).wait_for("Taking runs")
+    worker = cluster.start("worker", f"{__file__}:{name}", "--slots", slots)
+    worker.expect("Taking runs")
+    return worker
 
 
 async def finished(cluster, workers):
@@ -44,7 +46,7 @@ async def finished(cluster, workers):
         cluster.start("worker", f"{__file__}:slow", "--slots", SLOTS) for _ in range(workers)
     ]
     for worker in starting:
-        worker.wait_for(": ok")
+        worker.expect(": ok")
     before = sql(cluster.db, FINISHED)[0][0]
     await asyncio.sleep(SECONDS)
     count = sql(cluster.db, FINISHED)[0][0] - before

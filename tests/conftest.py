@@ -6,6 +6,8 @@ import socket
 
 import pytest
 
+from tests.support.provider import Provider
+
 
 @pytest.fixture(autouse=True)
 def only_loopback(request, monkeypatch):
@@ -23,6 +25,16 @@ def only_loopback(request, monkeypatch):
         return connect(sock, address)
 
     monkeypatch.setattr(socket.socket, "connect", guarded)
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    """A model server on loopback, which agents that name no model use."""
+    with Provider() as provider:
+        for name, value in provider.env.items():
+            monkeypatch.setenv(name, value)
+        yield provider
+    assert not provider.refused
 
 
 @pytest.fixture(scope="module")

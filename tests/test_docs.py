@@ -12,7 +12,6 @@ import pytest
 
 from retinue import Runner, ToolCall
 from tests.support.manual import FENCE, Shell, commands, faults
-from tests.support.provider import Provider
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -20,13 +19,9 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture
-def provider(tmp_path, monkeypatch):
+def provider(provider, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with Provider() as provider:
-        for name, value in provider.env.items():
-            monkeypatch.setenv(name, value)
-        yield provider
-    assert not provider.refused
+    return provider
 
 
 def run_page(page, shell=None):

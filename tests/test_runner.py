@@ -1,6 +1,4 @@
 import asyncio
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +15,7 @@ from retinue import (
 )
 from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.support.parts import always, fails, llm, read, run
+from tests.support.processes import python
 
 
 async def test_one_stream_carries_the_whole_tree():
@@ -153,4 +152,4 @@ def test_an_unknown_option_is_refused():
 def test_import_loads_no_heavy_library():
     heavy = "{'aiohttp', 'httpx', 'sqlite3', 'pydantic', 'typer', 'rich', 'numpy', 'a2a', 'pytest'}"
     code = f"import sys, retinue, retinue.testing; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    assert python(code).stdout == "set()\n"

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -20,6 +17,7 @@ from retinue import (
 )
 from retinue.testing import call
 from tests.support.parts import llm, run
+from tests.support.processes import python
 from tests.support.provider import Provider, error
 
 
@@ -135,9 +133,7 @@ exporter = export.ConsoleSpanExporter(formatter=lambda span: span.name)
 provider.add_span_processor(export.SimpleSpanProcessor(exporter))
 runner.run_sync("Go")
 """
-    assert (
-        subprocess.check_output([sys.executable, "-c", code], text=True) == "False\ninvoke_agent a"
-    )
+    assert python(code).stdout == "False\ninvoke_agent a"
 
 
 async def test_a_span_names_the_model_inside_a_wrapper(spans):

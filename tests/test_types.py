@@ -9,7 +9,7 @@ import pytest
 
 from retinue import Event
 from tests import typed_sample
-from tests.cli.harness import succeeds
+from tests.support.command import succeeds
 
 ROOT = Path(__file__).parents[1]
 

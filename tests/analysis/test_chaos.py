@@ -1,6 +1,5 @@
 import itertools
 import json
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
@@ -22,7 +21,7 @@ from retinue import (
 )
 from retinue.testing import FunctionModel, ScriptedModel, call, delegate
 from retinue.testing.chaos import run_chaos
-from tests.analysis.command import again, retinue
+from tests.support.in_process import again, retinue
 
 
 def effects(report):
@@ -233,7 +232,6 @@ def test_the_command(tmp_path, monkeypatch):
     ]
     assert len(printed) == 4
     for command in printed:
-        del sys.modules["chaos_till"]  # A new process would not have it.
         (result,) = again(command, "--json").json()["results"]
         assert result in saved["results"]
 

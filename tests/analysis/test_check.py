@@ -32,7 +32,7 @@ from retinue import (
 )
 from retinue.analysis import check
 from retinue.pool import AgentTemplate, task_run
-from tests.analysis.command import again, retinue
+from tests.support.in_process import again, retinue
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

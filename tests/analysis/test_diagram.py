@@ -4,7 +4,7 @@ from pathlib import Path
 from retinue import END, START, AgentTool, BaseAgent, ChainAgent, LlmAgent, StateGraph
 from retinue.analysis import Diagram
 from retinue.pool import AgentTemplate, Subagents, task_run
-from tests.analysis.command import retinue
+from tests.support.in_process import retinue
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 AWKWARD = 'a"] --> b[<img src=x> `c` \\N &lt; %% $$x$$ fa:fa-car direction TB _d_'

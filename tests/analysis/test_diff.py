@@ -14,7 +14,7 @@ from retinue import (
 )
 from retinue.analysis import diff
 from retinue.testing import ScriptedModel, call
-from tests.analysis.command import retinue
+from tests.support.in_process import retinue
 
 
 def desk(price=5, instruction="Be brief."):

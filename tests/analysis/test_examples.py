@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from retinue.testing.chaos_faults import KINDS
-from tests.analysis.command import retinue
+from tests.support.in_process import retinue
 from tests.support.provider import Provider
 from tests.test_docs import try_the_first_tool
 

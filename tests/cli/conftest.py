@@ -3,14 +3,13 @@ import signal
 
 import pytest
 
-from tests.cli.harness import AGENTS
-from tests.support.provider import Provider
+from tests.cli import agents
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     """A working directory that holds agents.py, and the environment of a plain terminal."""
-    shutil.copy(AGENTS, tmp_path)
+    shutil.copy(agents.__file__, tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TERM", "xterm-256color")
     monkeypatch.setenv("PYTHONUTF8", "1")
@@ -23,11 +22,3 @@ def folder(tmp_path, monkeypatch):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield tmp_path
     signal.signal(signal.SIGINT, before)
-
-
-@pytest.fixture
-def provider(monkeypatch):
-    with Provider() as provider:
-        for name, value in provider.env.items():
-            monkeypatch.setenv(name, value)
-        yield provider

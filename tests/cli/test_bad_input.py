@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.cli.harness import advised, fails, retinue, succeeds
+from tests.support.command import advised, fails, retinue, succeeds
 
 HEAD = "from retinue import *\ndef make(name): return FunctionAgent(lambda _: name, name=name)\n"
 

@@ -7,7 +7,7 @@ import sysconfig
 
 import pytest
 
-from tests.cli import harness
+from tests.support import command
 
 SHELLS = {"bash": ["-i"], "zsh": ["-d", "-i"], "fish": ["-i"]}
 
@@ -29,8 +29,8 @@ def test_tab_completes_commands_options_and_files(shell, folder, monkeypatch):
     subprocess.run([shell, "-c", "retinue --install-completion; true"], check=True)
 
     (folder / "shop.py").write_text("from agents import echo")
-    monkeypatch.setattr(harness, "COMMAND", [shell, *SHELLS[shell]])
-    with harness.Terminal() as terminal:
+    monkeypatch.setattr(command, "COMMAND", [shell, *SHELLS[shell]])
+    with command.Terminal() as terminal:
         terminal.type("echo re''ady\n")
         terminal.expect("ready")
         first = "\t" * (shell == "zsh")  # There, the first Tab only loads typer's script.

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from retinue.cli.commands.new import TEMPLATE
-from tests.cli.harness import advised, fails, retinue, succeeds
+from tests.support.command import advised, fails, retinue, succeeds
 from tests.support.provider import call
 
 

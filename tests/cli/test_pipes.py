@@ -8,7 +8,7 @@ import pytest
 
 from retinue.cli.commands.driver import Launch
 from tests.cli.agents import HOSTILE
-from tests.cli.harness import advised, fails, json_lines, retinue, start, succeeds
+from tests.support.command import advised, fails, json_lines, retinue, start, succeeds
 
 posix = pytest.mark.skipif(os.name != "posix", reason="It sends signals.")
 

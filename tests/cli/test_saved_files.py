@@ -10,7 +10,8 @@ import pytest
 
 from retinue import LlmAgent, Runner, SessionService, StoreError, UsageError
 from retinue.testing import ScriptedModel, delegate, run_multiagent
-from tests.cli.harness import COMMAND, PATIENCE, fails, retinue, start, succeeds
+from tests.support.command import COMMAND, fails, retinue, start, succeeds
+from tests.support.processes import PATIENCE
 from tests.tools.test_workspace import use
 
 WORDS = "crème 日本語 Привет 🙂"

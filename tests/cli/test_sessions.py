@@ -8,7 +8,7 @@ import pytest
 
 from retinue import Runner
 from tests.cli import agents
-from tests.cli.harness import fails, json_lines, succeeds
+from tests.support.command import fails, json_lines, succeeds
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cli.harness import Terminal, advised, succeeds
+from tests.support.command import Terminal, advised, succeeds
 from tests.support.provider import Raw, Say, delta
 
 pytest.importorskip("termios")

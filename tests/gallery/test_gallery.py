@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.analysis.command import again, retinue
+from tests.support.in_process import again, retinue
 
 HERE = Path(__file__).parent
 CHECK = {

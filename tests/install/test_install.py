@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import tomllib
 import urllib.request
 from contextlib import contextmanager
@@ -10,12 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.harness import advised
 from tests.install.conftest import PATIENCE, ROOT, Install
 from tests.models.local_kit import make_model
 from tests.postgres import server as postgres
 from tests.remote import harness as remote
-from tests.support.provider import Provider, call
+from tests.support.command import advised
+from tests.support.processes import Background
+from tests.support.provider import call
 from tests.temporal import servers as temporal
 
 pytestmark = pytest.mark.slow
@@ -33,14 +33,10 @@ far = RemoteA2aAgent("far", agent_base_url=os.getenv("FAR", "http://127.0.0.1:9"
 
 
 @pytest.fixture(autouse=True)
-def provider(elsewhere, tmp_path, monkeypatch):
+def provider(provider, elsewhere, tmp_path, monkeypatch):
     Path("a.py").write_text(AGENTS)
     monkeypatch.setenv("RETINUE_CACHE", str(tmp_path / "cache"))
-    with Provider() as provider:
-        for name, value in provider.env.items():
-            monkeypatch.setenv(name, value)
-        yield provider
-    assert not provider.refused
+    return provider
 
 
 @pytest.fixture(scope="module")
@@ -56,16 +52,11 @@ def alone(wheel, tmp_path):
 @contextmanager
 def running(install, *args, until):
     """A command in the background, once it has said `until`. Gives all that it has said."""
-    log = Path("log")
-    with log.open("wb") as file:
-        command = [install.programs / "retinue", *args]
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=temporal.environment())
-    try:
-        assert temporal.says(process, log, until), log.read_text()
-        yield log.read_text()
-    finally:
-        process.kill()
-        process.wait()
+    with Background(
+        [install.programs / "retinue", *args], ".", env=temporal.environment()
+    ) as child:
+        child.expect(until)
+        yield child.log
 
 
 def fetch(url, body=None):

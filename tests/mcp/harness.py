@@ -1,12 +1,11 @@
 """The shop's processes, and what they have been asked."""
 
-import asyncio
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 from retinue.tools.mcp import McpServer
+from tests.support.processes import Background
 
 SCRIPT = Path(__file__).with_name("server.py")
 
@@ -26,13 +25,11 @@ class Shop:
 
     def start(self):
         """Serve HTTP, on the same port as the last time."""
-        self.process = subprocess.Popen([*self.command, str(self.port)], stdout=subprocess.PIPE)
-        with self.process.stdout:
-            self.port = int(self.process.stdout.readline())
+        self.process = Background([*self.command, self.port], self.log.parent)
+        self.port = int(self.process.expect(r"(?m)^(\d+)\n")[1])
 
     def kill(self):
         self.process.kill()
-        self.process.wait()
 
     def pids(self, what):
         """The process behind each entry of this kind in the log."""
@@ -49,9 +46,3 @@ def alive(pid):
     except ProcessLookupError:
         return False
     return True
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)

@@ -12,7 +12,7 @@ import pytest
 from mcp import Client, StdioServerParameters, stdio_client
 
 from retinue import SessionService
-from tests.mcp.harness import until
+from tests.support.processes import eventually
 
 SERVE = ["-m", "retinue", "mcp", str(Path(__file__).with_name("desk.py"))]
 
@@ -49,9 +49,9 @@ async def test_the_official_client_talks_to_an_agent(tmp_path, caplog):
             assert (await client.call_tool("refund", {"message": "Hi"})).is_error
 
             dawdling = asyncio.create_task(ask(message="Dawdle", session_id="slow"))
-            await until(lambda: "Dawdling" in errors.read_text())
+            await eventually(lambda: "Dawdling" in errors.read_text())
             dawdling.cancel()
-            await until(lambda: "Tidied up" in errors.read_text())
+            await eventually(lambda: "Tidied up" in errors.read_text())
             assert (await ask(message="Hi", session_id="slow"))[0] == "ok"
 
     assert not caplog.records  # The client logs each line that is not a message.

@@ -12,8 +12,9 @@ import pytest
 from retinue import Answer, RetinueError, Retry, RunCancelled, Runner
 from retinue.testing import call
 from retinue.tools.mcp import McpServer
-from tests.mcp.harness import alive, until
+from tests.mcp.harness import alive
 from tests.support.parts import llm, results, run
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="processes are probed with signals")
 
@@ -41,7 +42,7 @@ async def test_a_program_that_never_answers_is_stopped(shop, short_grace, system
 
     shop.log.write_text("")
     running = asyncio.create_task(run(llm("clerk", tools=[McpServer("shop", command=command)])))
-    await until(lambda: shop.count("started"))
+    await eventually(lambda: shop.count("started"))
     running.cancel()
     await asyncio.wait([running])
     assert not alive(*shop.pids("started"))
@@ -58,14 +59,14 @@ async def test_a_wrong_address_or_key_is_explained(web):
 async def test_a_child_that_dies_is_started_again_and_only_a_safe_call_is_repeated(shop):
     async def kill():
         os.kill(pid := shop.pids("started")[-1], signal.SIGKILL)
-        await until(lambda: not alive(pid))
+        await eventually(lambda: not alive(pid))
         await asyncio.sleep(0.1)  # Its pipe closes on another loop.
 
     async with shop.stdio(idempotent=["flaky"]) as server:
         script = [call("flaky"), call("kill"), call("wait"), "Done"]
         runner = Runner(agent := llm("clerk", *script, tools=[server, kill]))
         running = asyncio.create_task(runner.run("Go", session_id="s"))
-        await until(lambda: shop.count("wait") or running.done())
+        await eventually(lambda: shop.count("wait") or running.done())
         await kill()
 
         (doubt,) = (await running).pending
@@ -85,7 +86,7 @@ async def test_a_web_server_killed_mid_call_leaves_it_in_doubt_until_it_is_back(
         ]
         runners = [Runner(agent) for agent in agents]
         running = asyncio.gather(*(runner.run("Go", session_id="s") for runner in runners))
-        await until(lambda: shop.count("wait") == 2)
+        await eventually(lambda: shop.count("wait") == 2)
         shop.kill()
         doubts = [result.pending[0] for result in await running]
         assert [doubt.kind for doubt in doubts] == ["in_doubt"] * 2
@@ -137,11 +138,11 @@ async def test_a_cancellation_reaches_the_server(shop, web, path):
         runner = Runner(llm("clerk", call("wait"), call("pay"), "Done", tools=[server]))
         before = asyncio.all_tasks()
         running = asyncio.create_task(runner.run("Go", session_id="s"))
-        await until(lambda: shop.count("wait"))
+        await eventually(lambda: shop.count("wait"))
         await runner.cancel("s")
         with pytest.raises(RunCancelled):
             await running
-        await until(lambda: shop.count("cancelled"))
+        await eventually(lambda: shop.count("cancelled"))
         assert asyncio.all_tasks() == before
         assert (await runner.run("Again", session_id="s")).text == "Done"
     assert shop.pids("pay") == shop.pids("wait")

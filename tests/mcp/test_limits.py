@@ -4,8 +4,8 @@ import pytest
 
 from retinue import LlmAgent, RetinueError, Runner
 from retinue.tools.mcp import connection
-from tests.mcp.harness import until
 from tests.mcp.test_tools import calls_once
+from tests.support.processes import eventually
 
 
 def by_user(web):
@@ -23,7 +23,7 @@ async def test_a_users_connection_ends_with_the_agent_and_a_shared_one_is_kept(w
     async with web.http("/old", headers={"Authorization": "all"}) as shared, by_user(web) as own:
         await visit(shared, "all")
         await visit(own, "ann", "ann")
-        await until(lambda: web.count("closed-ann") == 2)
+        await eventually(lambda: web.count("closed-ann") == 2)
         assert not web.count("closed-all")
 
 

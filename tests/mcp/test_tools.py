@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -12,6 +10,7 @@ from retinue.testing import FunctionModel, ScriptedModel, call, run_multiagent
 from retinue.tools.mcp import McpServer
 from tests.mcp.harness import alive
 from tests.support.parts import llm, results, run
+from tests.support.processes import python
 
 
 def offered(agent):
@@ -210,7 +209,7 @@ from retinue import LlmAgent, Runner
 from retinue.tools.mcp import McpServer
 Runner(LlmAgent("clerk", tools=[McpServer("shop", command=["a"])])).run_sync("Hi")
 """
-    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    ran = python(code)
     assert ran.stderr.endswith("In Retinue's checkout, run: pip install '.[mcp]'\n")
 
 

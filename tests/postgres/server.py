@@ -6,7 +6,6 @@ with Postgres() as server:  # Skip the test first if MISSING.
 
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -15,6 +14,8 @@ from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from signal import SIGINT
+
+from tests.support.processes import free_port
 
 PASSWORD = "s3cret-Pw"
 
@@ -57,8 +58,7 @@ class Postgres:
         try:
             self._initialise()
             for tries_left in 2, 1, 0:  # Another process may take the port first.
-                with socket.create_server(("127.0.0.1", 0)) as probe:
-                    self.port = probe.getsockname()[1]
+                self.port = free_port()
                 with suppress(*[ChildProcessError] * bool(tries_left)):
                     self.start()
                     break

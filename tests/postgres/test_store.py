@@ -3,8 +3,6 @@
 import asyncio
 import shutil
 import socket
-import subprocess
-import sys
 import traceback
 from pathlib import Path
 
@@ -20,10 +18,12 @@ from retinue import (
     StoreError,
     UsageError,
 )
-from tests.cli.harness import AGENTS, advised, fails, retinue, succeeds
+from tests.cli import agents as cli_agents
 from tests.postgres.server import PASSWORD, sql
 from tests.sessions.agents import Gate, counter, desk
 from tests.sessions.test_feed import Speller
+from tests.support.command import advised, fails, retinue, succeeds
+from tests.support.processes import python
 
 CONNECTIONS = (
     "SELECT count(*) FROM pg_stat_activity"
@@ -103,7 +103,7 @@ def test_a_missing_extra_names_its_command():
     code = (
         "import sys, retinue; sys.modules['psycopg'] = None; retinue.SessionService('postgres://')"
     )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    done = python(code)
     assert "pip install '.[postgres]'" in done.stderr.splitlines()[-1]
 
 
@@ -263,7 +263,7 @@ async def test_deltas_reach_a_follower_on_another_store(open_store):
 
 @pytest.mark.slow
 def test_the_command_line_takes_a_url_and_never_prints_its_password(url, tmp_path, monkeypatch):
-    shutil.copy(AGENTS, tmp_path)
+    shutil.copy(cli_agents.__file__, tmp_path)
     monkeypatch.chdir(tmp_path)
     paused = retinue("run", "agents.py:payer", "Refund", "--db", url, "--session", "s")
     assert paused.returncode == 3

@@ -5,9 +5,12 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
+
+from tests.support.processes import Background
 
 
 class Server:
@@ -33,7 +36,6 @@ class Server:
 
     def kill(self):
         self._process.kill()
-        self._process.wait()
 
     def _fetch(self, path, body=None):
         with build_opener(ProxyHandler({})).open(self.url + path, body, timeout=30) as response:
@@ -45,11 +47,10 @@ def serve():
     """A running `Server`. The test is skipped if the packages for one are missing."""
     for module in ("a2a", "sse_starlette", "uvicorn"):
         pytest.importorskip(module, reason="needs the a2a extra and the dev group")
-    command = [sys.executable, str(Path(__file__).with_name("server.py"))]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        try:
-            port = process.stdout.readline()
-            assert port, "the A2A server did not start"
-            yield Server(f"http://127.0.0.1:{int(port)}", process)
-        finally:
-            process.kill()
+    command = [sys.executable, Path(__file__).with_name("server.py")]
+    with (
+        TemporaryDirectory() as folder,
+        Background(command, folder, stdin=subprocess.PIPE) as child,
+    ):
+        port = child.expect(r"(?m)^(\d+)\n")[1]
+        yield Server(f"http://127.0.0.1:{port}", child)

@@ -2,8 +2,6 @@
 
 import logging
 import socket
-import subprocess
-import sys
 import traceback
 
 import pytest
@@ -14,6 +12,7 @@ from tests.remote.harness import serve
 from tests.remote.test_answers import WAYS, shown
 from tests.remote.test_pauses import decide, tasks
 from tests.support.parts import run
+from tests.support.processes import python
 
 KEY = "sk-0123456789abcdef"
 
@@ -192,5 +191,5 @@ def test_without_the_extra_it_can_be_built_and_names_the_install_command():
         "from retinue.agents.remote import RemoteA2aAgent\n"
         "Runner(RemoteA2aAgent('weather', agent_base_url='http://localhost')).run_sync('Hi')"
     )
-    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    child = python(code)
     assert child.stderr.strip().endswith("run: pip install '.[a2a]'")

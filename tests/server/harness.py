@@ -10,28 +10,14 @@ with Command("desk.py", "--db", "desk.db", cwd=tmp_path) as server:
 
 import json
 import os
-import re
 import socket
-import subprocess
 import sys
-import tempfile
 import threading
-import time
-from pathlib import Path
 
 import httpx
 import uvicorn
 
-PATIENCE = 60  # Seconds after which a test that hangs is failed.
-
-
-def until(condition):
-    """Wait for `condition()` to be true, and return it."""
-    deadline = time.monotonic() + PATIENCE
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.02)
-    return found
+from tests.support.processes import PATIENCE, Background, until
 
 
 def events(response):
@@ -74,11 +60,11 @@ class Served:
         assert not self._thread.is_alive()
 
 
-class Command:
+class Command(Background):
     """`retinue serve ARGS` on a free port, which it keeps over a restart. `log` is its output."""
 
     def __init__(self, *args, cwd, env=None):
-        self._args, self._cwd, self._env = [str(arg) for arg in args], cwd, env or {}
+        self._args, self._cwd, self._env = args, cwd, env or {}
         self.port = 0
 
     def __enter__(self):
@@ -91,42 +77,10 @@ class Command:
         self.kill()
 
     def start(self):
-        number, self._log = tempfile.mkstemp(".log", dir=self._cwd)
-        with open(number, "wb") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "retinue", "serve", *self._args, "--port", str(self.port)],
-                cwd=self._cwd,
-                env={**os.environ, **self._env},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        try:
-            self.port = int(self.expect(r"Serving .* at http://\S+:(\d+)")[1])
-        except BaseException:
-            self.kill()
-            raise
+        command = [sys.executable, "-m", "retinue", "serve", *self._args, "--port", self.port]
+        super().__init__(command, self._cwd, cwd=self._cwd, env=os.environ | self._env)
+        self.port = int(self.expect(r"Serving .* at http://\S+:(\d+)")[1])
         self.url = f"http://127.0.0.1:{self.port}"
-
-    @property
-    def log(self):
-        return Path(self._log).read_text(encoding="utf-8")
-
-    def expect(self, pattern):
-        """Wait for `pattern` in the log."""
-        until(lambda: self.process.poll() is not None or re.search(pattern, self.log))
-        found = re.search(pattern, self.log)
-        assert found, self.log
-        return found
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait(PATIENCE)
-
-    def stop(self):
-        """Send SIGTERM, and return the exit code."""
-        self.process.terminate()
-        return self.process.wait(PATIENCE)
 
 
 def send(server, message, session="s", headers=None, **body):

@@ -14,8 +14,9 @@ from starlette.routing import Mount
 from retinue import FunctionAgent, FunctionTool, LlmAgent, SessionService
 from retinue.server import create_app
 from retinue.testing import ScriptedModel, call
-from tests.server.harness import PATIENCE, Served
+from tests.server.harness import Served
 from tests.server.shop import Shop
+from tests.support.processes import PATIENCE
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)

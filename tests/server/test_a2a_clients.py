@@ -11,8 +11,9 @@ import pytest
 from retinue import AgentError, Answer, ChainAgent, Deny, ParallelAgent, Retry, Runner, ToolCall
 from retinue.agents.remote import RemoteA2aAgent
 from retinue.server import create_app
-from tests.server.harness import PATIENCE, Command, Served, events, until
+from tests.server.harness import Command, Served, events
 from tests.server.shop import Shop
+from tests.support.processes import PATIENCE, until
 from tests.support.provider import Provider
 
 ROOT = Path(__file__).parents[2]

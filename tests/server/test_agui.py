@@ -12,9 +12,10 @@ import pytest
 from retinue import ChainAgent, FunctionAgent, LlmAgent, ParallelAgent, TransferAgent
 from retinue.server import create_app
 from retinue.testing import FunctionModel
-from tests.server.harness import PATIENCE, Served, events
+from tests.server.harness import Served, events
 from tests.server.shop import Shop
 from tests.support.parts import always
+from tests.support.processes import PATIENCE
 
 CLIENT = "@ag-ui/client@1.0.5"
 

@@ -12,7 +12,8 @@ import pytest
 
 from retinue.server import create_app
 from tests.server.api_agents import agent, cashier, noted
-from tests.server.harness import Served, events, refused, send, status, until
+from tests.server.harness import Served, events, refused, send, status
+from tests.support.processes import until
 
 PNG = b"\x89PNG\r\n\x1a\n and so on"
 STREAM = {"Accept": "text/event-stream"}

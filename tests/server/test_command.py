@@ -6,8 +6,9 @@ import sys
 import httpx
 import pytest
 
-from tests.cli.harness import fails
-from tests.server.harness import Command, refused, send, until
+from tests.server.harness import Command, refused, send
+from tests.support.command import fails
+from tests.support.processes import until
 from tests.support.provider import Provider
 
 

@@ -15,7 +15,8 @@ from retinue.server import create_app
 from retinue.sessions import SessionService
 from tests.server import api_agents
 from tests.server.api_agents import agent, cashier, noted
-from tests.server.harness import Command, Served, events, refused, send, status, until
+from tests.server.harness import Command, Served, events, refused, send, status
+from tests.support.processes import until
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="It sends signals.")
 KEY = {"Idempotency-Key": "k"}

@@ -5,7 +5,8 @@ import pytest
 from tests.postgres.server import MISSING, PASSWORD, Postgres
 from tests.server import api_agents
 from tests.server.api_agents import noted
-from tests.server.harness import Command, events, refused, send, status, until
+from tests.server.harness import Command, events, refused, send, status
+from tests.support.processes import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(MISSING), reason=MISSING or "")]
 KEY = {"Idempotency-Key": "k"}

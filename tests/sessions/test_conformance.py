@@ -1,10 +1,8 @@
-import subprocess
-import sys
-
 import pytest
 
 from retinue.sessions import MemoryStore
 from retinue.testing.conformance import CHECKS, a_former_holder_can_do_nothing
+from tests.support.processes import python
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -24,4 +22,4 @@ async def test_the_suite_names_the_rule_that_a_store_breaks():
 
 def test_the_suite_imports_neither_pytest_nor_sqlite():
     code = "import sys, retinue.testing.conformance; print({'pytest', 'sqlite3'} & {*sys.modules})"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    assert python(code).stdout.strip() == "set()"

@@ -1,8 +1,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.server.harness import PATIENCE
 from tests.studio.browser import CHROMIUM, chromium
+from tests.support.processes import PATIENCE
 
 
 # Not for the session: while Playwright runs, no async test can use this thread.

@@ -7,7 +7,7 @@ import sys
 import threading
 
 from retinue import Model, ModelResponse, Usage
-from tests.server.harness import PATIENCE
+from tests.support.processes import PATIENCE
 
 DESK = '''
 from pathlib import Path

@@ -21,9 +21,10 @@ from retinue import (
 )
 from retinue.server import create_app
 from retinue.testing import FunctionModel, ScriptedModel, call
-from tests.server.harness import Command, Served, until
+from tests.server.harness import Command, Served
 from tests.studio.browser import button, say
 from tests.studio.parts import DESK, Halting, run_pytest
+from tests.support.processes import until
 from tests.support.provider import Provider
 
 REFUND = [call("transfer_to_agent", agent_name="billing"), call("refund", order=7), "It is paid."]

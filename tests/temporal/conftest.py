@@ -6,6 +6,7 @@ from uuid import uuid4
 import pytest
 
 from tests.postgres.server import Postgres
+from tests.support.processes import eventually
 from tests.temporal.agents import marks
 from tests.temporal.servers import MISSING, Cluster, Temporal, environment
 
@@ -53,17 +54,10 @@ async def working(cluster, *agents, **options):
         await service.close()
 
 
-async def until(condition):
-    async with asyncio.timeout(120):
-        while not (found := condition()):
-            await asyncio.sleep(0.02)
-    return found
-
-
 async def at_gate(folder, times=1):
     """Wait until the gate has been reached that often. Returns the last process that did."""
     pids = lambda: [pid for name, pid in marks(folder) if name == "gate"]  # noqa: E731
-    return (await until(lambda: pids()[times - 1 :]))[0]
+    return (await eventually(lambda: pids()[times - 1 :]))[0]
 
 
 def names(folder):

@@ -2,19 +2,16 @@
 
 import os
 import shutil
-import signal
-import socket
-import subprocess
 import sys
 import tempfile
-import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 from tests.postgres import server as postgres
+from tests.support.processes import Background, free_port
 
 AGENTS = Path(__file__).with_name("agents.py")
-STARTING = 120  # Seconds, on a machine that is very busy.
 
 
 def _missing() -> str | None:
@@ -26,11 +23,6 @@ def _missing() -> str | None:
 
 
 MISSING = _missing()  # Why a test that needs a cluster must skip, or None.
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def environment() -> dict[str, str]:
@@ -47,7 +39,7 @@ class Temporal:
 
     def __init__(self, *, durable: bool = False) -> None:
         self.durable = durable
-        self.process: subprocess.Popen | None = None
+        self.process: Background | None = None
 
     def __enter__(self) -> "Temporal":
         self.folder = Path(tempfile.mkdtemp(prefix="retinue-temporal-"))
@@ -71,43 +63,20 @@ class Temporal:
         if self.durable:  # Against the death of the process, which needs no sync to disk.
             command += ["--db-filename", str(self.folder / "temporal.db")]
             command += ["--sqlite-pragma", "journal_mode=wal", "--sqlite-pragma", "synchronous=off"]
-        log = self.folder / "log"
         for _ in range(3):  # Another process may take one of its inner ports first.
-            self.process = spawn(command, log)
-            if says(self.process, log, "Metrics:"):
+            self.process = Background(command, self.folder, env=environment())
+            with suppress(AssertionError):
+                self.process.expect("Metrics:")
                 return
-            self.kill()
-        raise ChildProcessError(f"Temporal did not start:\n{log.read_text()}")
+        raise ChildProcessError(f"Temporal did not start:\n{self.process.log}")
 
     def kill(self) -> None:
         if self.process is not None:
             self.process.kill()
-            self.process.wait()
 
     def restart(self) -> None:
         self.kill()
         self.start()
-
-
-class Command:
-    """A `retinue` command that goes on in the background, and writes to `log`."""
-
-    def __init__(self, log: Path, *arguments: object) -> None:
-        self.log = log
-        self.process = spawn([sys.executable, "-m", "retinue", *map(str, arguments)], log)
-        self.pid = self.process.pid
-
-    def wait_for(self, text: str) -> "Command":
-        assert says(self.process, self.log, text), self.log.read_text()
-        return self
-
-    def terminate(self) -> int:
-        self.process.send_signal(signal.SIGTERM)
-        return self.process.wait(STARTING)
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
 
 
 class Cluster:
@@ -116,7 +85,7 @@ class Cluster:
     def __init__(self, folder: Path, db: str, address: str, task_queue: str = "retinue") -> None:
         self.folder, self.db, self.address, self.task_queue = folder, db, address, task_queue
         self.flags = ["--db", db, "--temporal", address, "--task-queue", task_queue]
-        self.commands: list[Command] = []
+        self.commands: list[Background] = []
 
     def __enter__(self) -> "Cluster":
         return self
@@ -125,35 +94,20 @@ class Cluster:
         for command in self.commands:
             command.kill()
 
-    def start(self, *arguments: object) -> Command:
-        log = self.folder / f"{arguments[0]}-{len(self.commands)}.log"
-        self.commands.append(Command(log, *arguments, *self.flags))
+    def start(self, *arguments: object) -> Background:
+        command = [sys.executable, "-m", "retinue", *arguments, *self.flags]
+        self.commands.append(Background(command, self.folder, env=environment()))
         return self.commands[-1]
 
-    def worker(self, *names: str, flags: tuple = ()) -> Command:
+    def worker(self, *names: str, flags: tuple = ()) -> Background:
         """One that has the agents with these `names` in agents.py, once it takes runs."""
         agents = [f"{AGENTS}:{name}" for name in names]
-        return self.start("worker", *agents, *flags).wait_for("Taking runs")
+        worker = self.start("worker", *agents, *flags)
+        worker.expect("Taking runs")
+        return worker
 
     def client(self, agent, **options):
         from retinue.temporal import TemporalRunner
 
         ours = {"temporal": self.address, "session_service": self.db, "task_queue": self.task_queue}
         return TemporalRunner(agent, **ours | options)
-
-
-def spawn(command: list[str], log: Path) -> subprocess.Popen:
-    with open(log, "wb") as file:
-        return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment()
-        )
-
-
-def says(process: subprocess.Popen, log: Path, text: str) -> bool:
-    """Wait for `text` in the process's log, or for its end."""
-    deadline = time.monotonic() + STARTING
-    while process.poll() is None and time.monotonic() < deadline:
-        if text in log.read_text():
-            break
-        time.sleep(0.02)
-    return text in log.read_text()

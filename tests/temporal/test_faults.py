@@ -9,8 +9,9 @@ import urllib.request
 import pytest
 
 from retinue import AgentError, Allow, Answer, StoreError
+from tests.support.processes import eventually
 from tests.temporal import agents
-from tests.temporal.conftest import at_gate, names, until, working
+from tests.temporal.conftest import at_gate, names, working
 from tests.temporal.servers import AGENTS
 
 pytestmark = pytest.mark.slow
@@ -47,8 +48,8 @@ async def test_a_worker_woken_after_its_timeout_writes_and_starts_nothing(cluste
 
         (tmp_path / str(first.pid)).touch()  # On waking, its next step is the last effect.
         first.process.send_signal(signal.SIGCONT)
-        await until(lambda: re.search("interrupted|put off", first.log.read_text()))
-        assert first.terminate() == 0
+        await eventually(lambda: re.search("interrupted|put off", first.log))
+        assert first.stop() == 0
 
         assert await client.session_service.export_session(session_id=job.session_id) == before
         (tmp_path / "open").touch()
@@ -57,8 +58,9 @@ async def test_a_worker_woken_after_its_timeout_writes_and_starts_nothing(cluste
 
 
 def serve(cluster, name):
-    server = cluster.start("serve", f"{AGENTS}:{name}", "--port", 0).wait_for("Serving")
-    url = re.search(r"http://[\d.:]+", server.log.read_text())[0]
+    server = cluster.start("serve", f"{AGENTS}:{name}", "--port", 0)
+    server.expect("Serving")
+    url = re.search(r"http://[\d.:]+", server.log)[0]
 
     def ask(path, body=None):
         data = None if body is None else json.dumps(body).encode()
@@ -90,7 +92,7 @@ async def test_a_server_that_exits_leaves_its_runs_to_the_workers(cluster, tmp_p
         ask(f"/api/sessions/{session_id}/runs", {"message": str(tmp_path), "wait": False})
     await at_gate(tmp_path, 2)
     ask("/api/sessions/cancelled/cancel", {})
-    server.terminate()
+    server.stop()
     (tmp_path / "open").touch()
 
     async with cluster.client(agents.steps) as client:
@@ -106,7 +108,7 @@ async def test_on_sigterm_a_worker_takes_no_more_and_finishes_its_runs(cluster, 
         job = await client.submit(str(tmp_path))
         queued = await client.enqueue(str(tmp_path), session_id=job.session_id)
         worker.process.send_signal(signal.SIGTERM)
-        worker.wait_for("Draining")
+        worker.expect("Draining")
         (tmp_path / "open").touch()
 
         assert worker.process.wait(120) == 0
@@ -191,7 +193,7 @@ async def test_the_run_of_an_ended_workflow_can_be_resumed(cluster, tmp_path, ca
         if awaited:
             with pytest.raises(DispatchError, match="Temporal no longer has"):
                 await job.result()
-        await until(lambda: "was interrupted" in caplog.text)
+        await eventually(lambda: "was interrupted" in caplog.text)
 
         (tmp_path / "open").touch()
         assert (await client.resume(job.session_id)).text == "done"

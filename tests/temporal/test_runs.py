@@ -136,7 +136,7 @@ async def test_an_agents_failure_is_reported_once_as_a_runner_raises_it(cluster,
     for error in remote.value, later.value, much_later.value:
         assert (str(error), error.type_name) == (str(local.value), "KeyError")
         assert (error.path, error.result.status) == (("broken",), "failed")
-    assert 'raise KeyError("the-error-text")' in cluster.commands[0].log.read_text()
+    assert 'raise KeyError("the-error-text")' in cluster.commands[0].log
 
 
 @pytest.mark.parametrize("kind", ["exit", "KeyboardInterrupt", "Abort"])
@@ -249,7 +249,7 @@ async def test_a_worker_that_lacks_the_agent_says_so(cluster):
     async with cluster.client(agents.echo, app_name="shop") as client:
         with pytest.raises(DispatchError, match=r"in app 'shop'\. It serves the app 'app'"):
             await client.run("Hello")
-    assert "no agent 'risky'" in cluster.commands[0].log.read_text()
+    assert "no agent 'risky'" in cluster.commands[0].log
 
 
 async def test_temporal_sees_only_ids_and_no_request_stays_in_the_database(cluster, tmp_path):

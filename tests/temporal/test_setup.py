@@ -13,9 +13,10 @@ import pytest
 from retinue import FunctionAgent, Runner, SessionBusy, SessionError, SessionService, UsageError
 from retinue.sessions import Header
 from tests.postgres.server import PASSWORD
+from tests.support.processes import eventually, free_port
 from tests.temporal import agents
-from tests.temporal.conftest import at_gate, until, working
-from tests.temporal.servers import AGENTS, environment, free_port
+from tests.temporal.conftest import at_gate, working
+from tests.temporal.servers import AGENTS, environment
 from tests.test_docs import BLOCK, ROOT
 
 temporal = pytest.importorskip("retinue.temporal", exc_type=UsageError)
@@ -61,7 +62,7 @@ async def test_with_no_worker_a_client_warns_and_then_gives_up(cluster, impatien
     caplog.clear()
     job = await client.enqueue("Kept", session_id="s")
     waiting = asyncio.create_task(job.result())
-    await until(lambda: caplog.text.count("Start `retinue worker`") >= 2)  # Past `wait`.
+    await eventually(lambda: caplog.text.count("Start `retinue worker`") >= 2)  # Past `wait`.
 
     async with working(cluster, agents.echo, deps="the worker's"):
         assert (await waiting).output == {"said": ["Kept"], "deps": "the worker's"}
@@ -146,7 +147,7 @@ async def test_waiting_in_another_namespace_does_not_stop_a_run(
         await at_gate(tmp_path)
         monkeypatch.setattr(RemoteJob, "_check", counted)
         waiting = asyncio.create_task(astray.wait(job.session_id))
-        await until(lambda: checks or waiting.done())
+        await eventually(lambda: checks or waiting.done())
         (tmp_path / "open").touch()
         assert (await waiting).text == "done"
 

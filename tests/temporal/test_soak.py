@@ -58,7 +58,7 @@ class Soak:
             await asyncio.sleep(due - time.monotonic())
             due = time.monotonic() + BETWEEN_KILLS
             for worker in workers:
-                assert worker.process.poll() is None, worker.log.read_text()
+                assert worker.process.poll() is None, worker.log
             workers.pop(0).kill()
             self.counts["kills"] += 1
             workers += await self.start_workers(1)

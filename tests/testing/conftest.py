@@ -1,19 +1,11 @@
 import json
 import sys
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 
-from retinue.cli.app import app
-from retinue.cli.render import output
-from tests.support.provider import Provider
-
-
-class Ran(NamedTuple):
-    code: int
-    out: str
-    err: str
+from tests.support.in_process import retinue
 
 
 @pytest.fixture
@@ -41,23 +33,6 @@ def write(folder):
 
 
 @pytest.fixture
-def multiagent(folder, monkeypatch, capsys):
+def multiagent(folder):
     """`retinue multiagent run`, in this process."""
-
-    def run(*args):
-        monkeypatch.setattr(output, "stdout", sys.stdout)
-        monkeypatch.setattr(output, "reserve", lambda: None)
-        with pytest.raises(SystemExit) as ended:
-            app(["multiagent", "run", *args], prog_name="retinue")
-        return Ran(ended.value.code, *capsys.readouterr())
-
-    return run
-
-
-@pytest.fixture
-def provider(monkeypatch):
-    with Provider() as provider:
-        for name, value in provider.env.items():
-            monkeypatch.setenv(name, value)
-        yield provider
-    assert not provider.refused
+    return partial(retinue, "multiagent", "run")

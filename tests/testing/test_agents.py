@@ -2,8 +2,6 @@
 
 import asyncio
 import re
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,6 +26,7 @@ from retinue import (
 )
 from retinue.pool import AgentPool, AgentTemplate, Room, task_run
 from retinue.testing import ScriptedModel, call, run_multiagent
+from tests.support.processes import python
 
 a, b, c = (LlmAgent(name=name) for name in "abc")
 TEMPLATES = [AgentTemplate(id="a"), AgentTemplate(id="b")]
@@ -274,7 +273,7 @@ def test_text_stays_text_in_mermaid():
 def test_importing_it_loads_no_heavy_library():
     heavy = "{'pytest', 'yaml', 'pydantic', 'typer', 'rich', 'aiohttp'}"
     code = f"import sys, retinue.testing; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    assert python(code).stdout == "set()\n"
 
 
 def test_a_runner_in_an_agents_worker_thread_is_in_the_test(provider):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.analysis.command import retinue as in_process
-from tests.cli.harness import retinue
+from tests.support.command import retinue
+from tests.support.in_process import retinue as in_process
 
 CREW = {
     "researcher": {"facts": {"research": "three papers"}},

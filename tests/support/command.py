@@ -8,11 +8,10 @@ import select
 import shlex
 import subprocess
 import sys
-from pathlib import Path
+
+from tests.support.processes import PATIENCE
 
 COMMAND = [sys.executable, "-W", "error", "-m", "retinue"]
-AGENTS = Path(__file__).with_name("agents.py")
-PATIENCE = 60  # Seconds after which a test that hangs is failed.
 
 
 def retinue(*args, stdin="", **options):

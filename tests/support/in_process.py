@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shlex
 import sys
 from contextlib import redirect_stderr
@@ -31,7 +32,8 @@ def retinue(*args):
         with pytest.raises(SystemExit) as ended:
             app([str(arg) for arg in args], prog_name="retinue")
     for name in set(sys.modules) - loaded:  # A system's globals end with its command's process.
-        if name.startswith("tests."):
+        file = getattr(sys.modules[name], "__file__", None) or ""
+        if name.startswith("tests.") or f"{os.sep}pytest-of-" in file:  # Or under `tmp_path`.
             del sys.modules[name]
     return Ran(ended.value.code, out.getvalue(), err.getvalue())
 
