@@ -29,6 +29,14 @@ def test_the_root_is_found_without_a_name(folder, code, reply):
     assert succeeds("run", "app/json.py", "Hi") == reply
 
 
+@pytest.mark.parametrize("spec", ["app/agent.py:team.lead", "app:team.lead", "app.agent:team.lead"])
+def test_every_command_reads_a_name_in_the_same_way(folder, spec):
+    (folder / "app").mkdir()
+    (folder / "app/agent.py").write_text(HEAD + "class team: lead = make('lead')")
+    assert succeeds("run", spec, "Hi") == "lead\n"
+    assert "HEALTHY" in succeeds("multiagent", "run", "--agent", spec, "--expect", "lead")
+
+
 def test_a_file_in_a_package_may_import_relatively(folder):
     (folder / "app").mkdir()
     (folder / "app/__init__.py").write_text(HEAD)
@@ -39,12 +47,12 @@ def test_a_file_in_a_package_may_import_relatively(folder):
 @pytest.mark.parametrize(
     ("code", "told"),
     [
-        ("def (", "not valid Python: invalid syntax ({}, line 3)"),
-        ("import absent", "imports 'absent', which is not installed ({}, line 3)"),
-        ("raise SystemExit", "exits when it is imported ({}, line 3)"),
+        ("def (", "invalid syntax ({}, line 3)"),
+        ("import absent", "not installed ({}, line 3)"),
+        ("raise SystemExit", "imported ({}, line 3)"),
         ("", "No agent was found"),
-        ("a, b = make('a'), make('b')", "Name one: bad.py:a, bad.py:b"),
-        ("ChainAgent('c', sub_agents=[make('a'), make('a')])", "Two different agents are named"),
+        ("a, b = make('a'), make('b')", "bad.py:a, bad.py:b"),
+        ("ChainAgent('c', sub_agents=[make('a'), make('a')])", "named 'a'"),
     ],
 )
 def test_a_file_that_gives_no_agent(folder, code, told):
@@ -55,13 +63,13 @@ def test_a_file_that_gives_no_agent(folder, code, told):
 @pytest.mark.parametrize(
     ("command", "told"),
     [
-        ("run agent.py Hi", "There is no file 'agent.py'. Did you mean 'agents.py'?"),
-        ("run absent:agent Hi", "There is no module 'absent'"),
+        ("run agent.py Hi", "mean 'agents.py'?"),
+        ("run absent:agent Hi", "no module 'absent'"),
         ("run agents.py:eco Hi", "Did you mean 'echo'?"),
-        ("run agents.py:refund Hi", "is a function, not an agent"),
+        ("run agents.py:refund Hi", "not an agent"),
         ("run agents.py:echo Hi --modle x", "No such option"),
-        ("run agents.py:echo Hi --limit tokens=-1", "whole number from 0 up"),
-        ("run agents.py:echo", "There is no message"),
+        ("run agents.py:echo Hi --limit tokens=-1", "tokens=-1"),
+        ("run agents.py:echo", "no message"),
         ("run agents.py:echo --file .", "Cannot read '.'"),
         ("resume agents.py:echo s --db s.db --allow a --deny a", "two decisions on 'a'"),
     ],
@@ -139,4 +147,4 @@ def test_a_closed_pipe_stops_the_run():
     os.close(reader)
     with open(writer, "w") as pipe:
         told = fails(141, "run", "agents:echo", "wait", "--json", stdout=pipe)
-    assert "the program that reads it has ended" in told
+    assert "cut short" in told

@@ -163,6 +163,13 @@ def test_an_env_line_that_is_skipped_is_named_but_not_quoted():
     assert "s3cret" not in done.stderr
 
 
+def test_an_env_value_that_the_locale_lacks_is_refused():
+    Path(".env").write_text("KEY=s3crét\n", "utf-8")
+    message = fails(2, "run", "agents.py:echo", "Hi", env=os.environ | ASCII)
+    assert "PYTHONUTF8=1" in message
+    assert "s3cr" not in message
+
+
 def test_env_files_that_were_joined():
     Path(".env").write_bytes(saved("A=1\n", "notepad") + saved(r"SAID='C:\temp'", "notepad"))
     assert piped("run", save("a.py", AGENT.encode()), "Hi") == f"Hi|C:\\temp|{WORDS}\n"

@@ -14,6 +14,7 @@ import webencodings
 from retinue._util import files
 from retinue._util.files import MIB
 from retinue._util.text import not_text
+from retinue.kernel import UsageError
 
 MAX_ENV = 1 * MIB
 MAX_MESSAGE = 4 * MIB
@@ -44,7 +45,8 @@ def read_messages() -> Iterator[str]:
             if len(line) > MAX_MESSAGE:
                 raise files.too_large("standard input", MAX_MESSAGE)
             if re.search("[\0\udc80-\udcff]", line):
-                raise not_text("standard input", f"line {number} is not {encoding.name.upper()}")
+                cause = "has NUL bytes" if "\0" in line else f"is not {encoding.name.upper()}"
+                raise not_text("standard input", f"line {number} {cause}")
             if message := line.lstrip("\ufeff").strip():
                 yield message
     except UnicodeDecodeError:
@@ -58,4 +60,9 @@ def load_env() -> None:
     if os.path.exists(".env") and not os.path.isdir(".env"):  # A folder is a virtual environment.
         from dotenv import load_dotenv
 
-        load_dotenv(stream=io.StringIO(read_text(".env", MAX_ENV)))
+        try:
+            load_dotenv(stream=io.StringIO(read_text(".env", MAX_ENV)))
+        except UnicodeEncodeError:
+            raise UsageError(
+                "This locale cannot hold the text of '.env'. Set PYTHONUTF8=1."
+            ) from None
