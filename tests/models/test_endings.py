@@ -154,7 +154,9 @@ def ollama_reads(tokens, cached=0):
 
 
 @pytest.mark.parametrize(
-    "text", ["word " * 6000, "слово " * 6000, "天气很好" * 6000, "12,345\n" * 3000], ids=range(4)
+    "text",
+    ["word " * 6000, "слово " * 6000, "天气很好" * 6000, "12,345\n" * 3000, '{"a": [1]}, ' * 1000],
+    ids=range(5),
 )
 async def test_a_prompt_that_ollama_cut_is_an_overflow(text):
     with (

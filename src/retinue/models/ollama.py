@@ -10,10 +10,17 @@ import re
 from retinue.kernel import ContextOverflow, ModelRequest, Usage
 from retinue.models.failure import AttemptFailed
 
-# Tokenizers spend a token or more on each of these: four CJK characters, three digits, a word.
-# Spaces and punctuation count for nothing, since one token may stand for a long run of them.
-_TOKEN = re.compile(r"[\u3040-\u9fff]{1,4}|\d{1,3}|[^\W\d_][A-Za-z'\x80-\U0010ffff]{0,15}")
-MARGIN = 0.8
+# Tokenizers cut text into pieces like these, and then spend a token or more on each. Spaces count
+# for nothing, since one token may stand for a long run of them.
+_TOKEN = re.compile(
+    r"""\W?[\u3040-\u9fff]{1,4}                         # a few Chinese or Japanese characters
+      | [\W_]?[^\W\d_][A-Za-z'\x80-\U0010ffff]{0,15}    # a word, with the space or mark before it
+      | \d{1,3}
+      | [ ]?(?:[^\w\s]|_)+                              # a run of punctuation
+    """,
+    re.VERBOSE,
+)
+MARGIN = 0.9
 # Half of Ollama's smallest default context. A shorter prompt is taken to fit.
 LEAST_TOKENS = 1024
 
