@@ -14,10 +14,8 @@ from retinue import (
     ParallelAgent,
     Runner,
 )
-from retinue.kernel.journal.journal import Journal
-from retinue.kernel.journal.records import Requested
-from retinue.sessions.codec import Codec
 from retinue.testing import FunctionModel, call
+from tests.support.journals import answered_requests
 from tests.support.parts import always, llm, writes
 from tests.support.provider import KEY, Provider
 
@@ -89,11 +87,7 @@ async def test_every_request_can_be_rebuilt_from_the_journal_alone():
         agent.model = model
     text = await export(Runner(ChainAgent("all", sub_agents=agents)), turns=3)
 
-    journal, codec, rebuilt = Journal(), Codec(), []
-    for line in text.encode().splitlines()[1:]:
-        journal.add(record := codec.decode(line))
-        if isinstance(record, Requested):
-            rebuilt.append(journal.requests.rebuild(record))
+    rebuilt = list(answered_requests(text))
     assert rebuilt == [request.replace(tools=list(request.tools)) for request in model.requests]
     assert len(rebuilt) == 12
 

@@ -5,8 +5,7 @@ import random
 import pytest
 
 from retinue import FunctionAgent, Message, Runner, ToolCall, Usage
-from retinue.kernel.journal.records import Done, Requested, RunStart, RunStop, Seed, Write
-from retinue.sessions.codec import Codec
+from retinue.kernel import Codec, Done, Operation, Requested, RunStart, RunStop, Seed, Write
 
 TEXTS = ["", "@", "@0", "@@1", "set", "role", "ação 🙂\n\0\x1e\x1f", "x" * 23, "x" * 24, "@" * 30]
 ATOMS = [*TEXTS, None, True, False, 0, 1, 1.0, 0.0, -0.0, 1e300, -(2**63), 2**64, 10**40]
@@ -44,7 +43,7 @@ def record(rng, state):
         [
             Seed(writes),
             RunStart("id", rng.choice(TEXTS), 1.5, writes[:1], writes[1:]),
-            Done("0.1", rng.choice(TEXTS), value(rng), tuple(effects)),
+            Done("0.1", Operation("step", rng.choice(TEXTS)), value(rng), tuple(effects)),
             Requested("0.1", "agent", Usage(), messages=(message(rng),), instruction=TEXTS[-1]),
             RunStop("ok", 0.5, effects),
         ]
@@ -55,14 +54,19 @@ def record(rng, state):
 def test_records_round_trip_while_writers_take_turns(seed):
     rng, state = random.Random(seed), {}
     codecs, alone = [Codec(), Codec()], Codec()
-    for _ in range(200):
+    rows, reprs = [], []
+    for number in range(200):
         rng.shuffle(codecs)
         original = record(rng, state)
         before = repr(original)  # `==` would take 1, 1.0 and True for one value.
-        row = codecs[0].encode(original)
-        assert row == alone.encode(original)
+        row = codecs[0].encode(original, number)
+        assert row == alone.encode(original, number)
         assert b"\n" not in row
-        assert repr(codecs[1].decode(row)) == before == repr(original)
+        assert repr(codecs[1].decode(row, number)[0]) == before == repr(original)
+        rows.append(row)
+        reprs.append(before)
+    for number in rng.sample(range(200), 20):  # Any row can be decoded without those before it.
+        assert repr(Codec(rows).decode(rows[number], number)[0]) == reprs[number]
 
 
 async def test_state_round_trips_through_a_store(service):

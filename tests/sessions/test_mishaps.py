@@ -18,7 +18,7 @@ from retinue import (
     UsageError,
 )
 from retinue.sessions import MemoryStore
-from retinue.sessions.holds import CACHED
+from retinue.sessions.locks import CACHED
 from retinue.sessions.sqlite import SqliteStore
 from retinue.testing import call
 from tests.sessions.agents import Gate, counter

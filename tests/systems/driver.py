@@ -8,10 +8,8 @@ from typing import Any
 import msgspec
 
 from retinue import BaseAgent, Limits, RetinueError, Runner, RunResult, RunStream, Session
-from retinue.kernel.journal.journal import Journal
-from retinue.kernel.journal.records import Requested
 from retinue.sessions import Store
-from retinue.sessions.codec import Codec
+from tests.support.journals import answered_requests
 from tests.systems import people
 from tests.systems.model import PureModel, request_token
 from tests.systems.world import TOKEN, World
@@ -90,11 +88,7 @@ class Driver:
         found: Counter[str] = Counter()
         if await self.session():
             export = await self.runner.session_service.export_session(session_id=SESSION)
-            journal = Journal()
-            for record in map(Codec().decode, export.encode().splitlines()[1:]):
-                journal.add(record)
-                if isinstance(record, Requested):
-                    found[request_token(journal.requests.rebuild(record))] += 1
+            found.update(map(request_token, answered_requests(export)))
         return found
 
     async def write_off(self) -> None:

@@ -14,7 +14,7 @@ from random import Random
 import pytest
 
 from retinue import SessionService
-from retinue.kernel.agent import system
+from retinue.kernel import system
 from tests.postgres.server import MISSING, Postgres, sql
 from tests.systems.driver import Driver
 from tests.systems.scale import WHOLE

@@ -21,7 +21,8 @@ from retinue.analysis.keys import (
     written_before,
 )
 from retinue.analysis.outline import DELEGATIONS, Part, outline, reach
-from retinue.kernel import BaseAgent, UsageError, Value, agents_in, check_rules
+from retinue.kernel import BaseAgent, UsageError, Value, agents_in
+from retinue.runner.settings import check_rules
 from retinue.tools.control import exit_loop
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from retinue.kernel import (
+    Codec,
     Done,
     Journal,
     Message,
@@ -27,7 +28,6 @@ from retinue.kernel import (
     visible,
 )
 from retinue.sessions import export
-from retinue.sessions.codec import Codec
 
 
 class Step(Value, frozen=True, omit_defaults=False):

@@ -1,62 +1,70 @@
 """The one mechanism under every pattern. It knows no provider, database or pattern.
 
-To read it, start at `context` (the verbs), then `frame` (how a verb is recorded and replayed).
+Other packages use only the names that this file exports. To read the kernel, start at `interfaces`
+(the verbs), then `engine/frame` (how a verb is recorded and replayed) and `journal/records`.
 """
 
-from retinue.kernel.agent import AgentOptions, BaseAgent, agents_in, system
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.engine.frame import AgentNode, Frame, as_agent_error
-from retinue.kernel.engine.model import (
+from retinue.kernel.engine.frame import Frame
+from retinue.kernel.engine.model import ask_model, model_asked, resolve_model
+from retinue.kernel.engine.node import AgentNode
+from retinue.kernel.engine.parallel import check_options
+from retinue.kernel.engine.run import RunContext, RunSettings
+from retinue.kernel.engine.threads import invoke
+from retinue.kernel.engine.tool import judge
+from retinue.kernel.engine.tree import CallTree, reply_of
+from retinue.kernel.hooks import Hooks
+from retinue.kernel.interfaces import (
+    AgentOptions,
+    AgentRequest,
+    BaseAgent,
+    BaseFilter,
+    BaseTool,
+    InvocationContext,
     Model,
     ModelChoice,
-    ask_model,
-    check_model,
-    model_asked,
-    model_step,
-    resolve_model,
-)
-from retinue.kernel.engine.parallel import check_options
-from retinue.kernel.engine.rules import Rule, check_rules, judge, rules_in
-from retinue.kernel.engine.run import RunContext, Setup, observers
-from retinue.kernel.engine.state import State, checked
-from retinue.kernel.engine.threads import invoke, outcome
-from retinue.kernel.engine.tool import BadCall, BaseTool, ToolResult, identifier, tool_step
-from retinue.kernel.filters import (
-    AgentRequest,
-    BaseFilter,
-    Hooks,
+    Rule,
     ToolRequest,
+    agents_in,
+    check_model,
     collect,
+    hooks_of,
+    identifier,
     register_filter,
+    system,
 )
+from retinue.kernel.journal.codec import Codec, encode_all
 from retinue.kernel.journal.history import GO_ON, detached, render
 from retinue.kernel.journal.journal import Journal
+from retinue.kernel.journal.live_events import LiveEvents
+from retinue.kernel.journal.projection import EventProjector, count_events
 from retinue.kernel.journal.records import (
     FORMAT,
     Asked,
     Attempt,
-    Called,
+    Change,
     Decided,
     Done,
-    Effect,
-    Failure,
+    Operation,
     Record,
     Requested,
     Resumed,
     RunStart,
     RunStop,
     Seed,
-    Status,
-    Transferred,
     Write,
     key_order,
+    now,
 )
-from retinue.kernel.journal.requests import Requests, Sent
-from retinue.kernel.journal.run_log import RunLog, unstored
-from retinue.kernel.journal.state import HIDDEN, BranchState, Reducers, difference, same, visible
+from retinue.kernel.journal.requests import Requests
+from retinue.kernel.journal.run_log import RunLog
+from retinue.kernel.journal.session_log import SessionLog
+from retinue.kernel.journal.state import HIDDEN, BranchState, Reducers, difference, visible
+from retinue.kernel.state import State, checked
 from retinue.kernel.types import events
 from retinue.kernel.types.errors import (
+    Abort,
     AgentError,
+    BadCall,
     ContextOverflow,
     Denied,
     Halt,
@@ -73,6 +81,7 @@ from retinue.kernel.types.errors import (
     SessionPaused,
     StateError,
     StoreError,
+    Suspend,
     ToolError,
     UsageError,
     choices,
@@ -83,7 +92,6 @@ from retinue.kernel.types.events import (
     BaseEvent,
     CycleEnd,
     Event,
-    EventLog,
     ModelEnd,
     ModelRetry,
     ModelStart,
@@ -91,6 +99,7 @@ from retinue.kernel.types.events import (
     ReasoningDelta,
     RunEnded,
     RunStarted,
+    RunStatus,
     TextDelta,
     ToolCalled,
     ToolExecuted,
@@ -98,6 +107,7 @@ from retinue.kernel.types.events import (
     Waiting,
     Warned,
 )
+from retinue.kernel.types.failure import Failure, as_agent_error
 from retinue.kernel.types.jsonable import (
     MAX_PARTS,
     as_text,
@@ -106,7 +116,7 @@ from retinue.kernel.types.jsonable import (
     fix_surrogates,
     to_jsonable,
 )
-from retinue.kernel.types.limits import NAMES, Limits
+from retinue.kernel.types.limits import DEFAULT_LIMITS, Limits
 from retinue.kernel.types.media import SIGNATURES, Media, as_media
 from retinue.kernel.types.messages import (
     Actions,
@@ -115,22 +125,24 @@ from retinue.kernel.types.messages import (
     ModelResponse,
     Reply,
     ToolCall,
+    ToolResult,
     ToolSpec,
     Usage,
-    Value,
     total,
 )
 from retinue.kernel.types.pending import ACCEPTED, Allow, Answer, Decision, Deny, Pending, Retry
 from retinue.kernel.types.results import ResultReader, read_result
+from retinue.kernel.types.value import Output, Value
 
 __all__ = [
     "ACCEPTED",
+    "DEFAULT_LIMITS",
     "FORMAT",
     "GO_ON",
     "HIDDEN",
     "MAX_PARTS",
-    "NAMES",
     "SIGNATURES",
+    "Abort",
     "Actions",
     "AgentEnd",
     "AgentError",
@@ -148,7 +160,9 @@ __all__ = [
     "BaseFilter",
     "BaseTool",
     "BranchState",
-    "Called",
+    "CallTree",
+    "Change",
+    "Codec",
     "ContextOverflow",
     "CycleEnd",
     "Decided",
@@ -156,9 +170,8 @@ __all__ = [
     "Denied",
     "Deny",
     "Done",
-    "Effect",
     "Event",
-    "EventLog",
+    "EventProjector",
     "Failure",
     "Frame",
     "Halt",
@@ -167,6 +180,7 @@ __all__ = [
     "Journal",
     "LimitExceeded",
     "Limits",
+    "LiveEvents",
     "Media",
     "Message",
     "Model",
@@ -177,7 +191,9 @@ __all__ = [
     "ModelResponse",
     "ModelRetry",
     "ModelStart",
+    "Operation",
     "OutcomeUnknown",
+    "Output",
     "Pending",
     "Progress",
     "ReasoningDelta",
@@ -198,19 +214,20 @@ __all__ = [
     "RunEnded",
     "RunExists",
     "RunLog",
+    "RunSettings",
     "RunStart",
     "RunStarted",
+    "RunStatus",
     "RunStop",
     "Seed",
-    "Sent",
     "SessionBusy",
     "SessionError",
+    "SessionLog",
     "SessionPaused",
-    "Setup",
     "State",
     "StateError",
-    "Status",
     "StoreError",
+    "Suspend",
     "TextDelta",
     "ToolCall",
     "ToolCalled",
@@ -220,7 +237,6 @@ __all__ = [
     "ToolResult",
     "ToolSpec",
     "Transfer",
-    "Transferred",
     "Usage",
     "UsageError",
     "Value",
@@ -234,34 +250,31 @@ __all__ = [
     "ask_model",
     "check_model",
     "check_options",
-    "check_rules",
     "check_size",
     "checked",
     "choices",
     "collect",
+    "count_events",
     "detached",
     "difference",
     "digest",
+    "encode_all",
     "events",
     "fix_surrogates",
+    "hooks_of",
     "identifier",
     "invoke",
     "judge",
     "key_order",
     "model_asked",
-    "model_step",
-    "observers",
-    "outcome",
+    "now",
     "read_result",
     "register_filter",
     "render",
+    "reply_of",
     "resolve_model",
-    "rules_in",
-    "same",
     "system",
     "to_jsonable",
-    "tool_step",
     "total",
-    "unstored",
     "visible",
 ]

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from retinue.agents import LlmAgent
 from retinue.agents.llm.agent import as_tools
-from retinue.kernel import BaseFilter, BaseTool, UsageError, check_rules, choices
+from retinue.kernel import BaseFilter, BaseTool, UsageError, choices
 from retinue.pool.tasks import TASK_RUN, TaskTool
 from retinue.pool.template import AgentTemplate, Subagents
+from retinue.runner.settings import check_rules
 from retinue.tools.workspace import Workspace
 
 Folder = Workspace | str | os.PathLike[str] | None

@@ -25,9 +25,8 @@ from retinue.pool.catalog import Catalog, Folder
 from retinue.pool.root import Root
 from retinue.pool.tasks import TaskTool
 from retinue.pool.template import AgentTemplate, Subagents
-from retinue.runner import Runner, turns
+from retinue.runner import Runner, lifecycle
 from retinue.sessions import SessionService, Store
-from retinue.sessions.reading import Reading
 
 ORIGIN = HIDDEN + "pool"  # The state key of an agent's template id and its model's name.
 
@@ -108,9 +107,9 @@ class AgentPool:
             _text(snapshot, "A snapshot", "Give it as in pool.fork(id, await agent.snapshot()).")
         new_id = f"{id[:200]}-fork-{os.urandom(4).hex()}"
         with self._place_for(new_id):
-            agent = self._build(new_id, parent.template_id, parent.runner.setup.model)
+            agent = self._build(new_id, parent.template_id, parent.runner.settings.model)
             if snapshot == BEGINNING:
-                await self._store(new_id, (await self._read(id, records=1)).journal.values)
+                await self._store(new_id, (await self._first_state(id)))
             else:
                 await parent.runner.fork(id, snapshot, new_session_id=new_id)
             return self._agents.setdefault(new_id, agent)
@@ -143,8 +142,8 @@ class AgentPool:
         header = await service.require(self.app_name, "user", id)
         if header.status not in ("new", "ok", "cancelled", "running"):
             if strategy == "crash":
-                async with service.holds.take(header, service.wait) as hold:
-                    await turns.deny_doubts(hold)
+                async with service.locks.writer(header, service.wait) as writer:
+                    await lifecycle.deny_doubts(writer)
             if auto_run:
                 await agent.resume()
         return agent
@@ -189,15 +188,14 @@ class AgentPool:
         interrupted = kind is not None and not issubclass(kind, Exception)
         await self.close(timeout=0 if interrupted else 30.0)
 
-    async def _read(self, id: str, records: int | None = None) -> Reading:
-        store = self.session_service.store
-        header = await self.session_service.require(self.app_name, "user", id)
-        reading = Reading(header.uid, encoded=not store.in_process)
-        await reading.read((await store.rows(header) or ())[:records], id)
-        return reading
+    async def _first_state(self, id: str) -> dict[str, Any]:
+        """The state that the agent's session was created with."""
+        service = self.session_service
+        log = await service.read(await service.require(self.app_name, "user", id))
+        return log.first_state()
 
     async def _origin(self, id: str) -> Any:
-        origin = (await self._read(id, records=1)).journal.values.get(ORIGIN)
+        origin = (await self._first_state(id)).get(ORIGIN)
         if origin is None:
             raise SessionError(f"The session {id!r} was not made by a pool. Open it with a Runner.")
         return origin

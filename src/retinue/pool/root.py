@@ -28,7 +28,7 @@ class Root(LlmAgent):
             return str(ctx.state.pop(SAID))
         if self.tasks and TASK in ctx.state:
             # A denial holds. The caller's own code needs no approval.
-            judge(ctx._frame, self.tasks)
+            judge(ctx, self.tasks)
             task = msgspec.convert(ctx.state[TASK], Task)
             return await self.tasks.delegate(ctx, task, self.task_models.get(task.message))
         return await super().run(ctx)

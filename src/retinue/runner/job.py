@@ -3,14 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Protocol, Unpack
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, TypedDict, Unpack
 
-if TYPE_CHECKING:
-    from retinue.kernel import BaseAgent, Decision
-    from retinue.runner.execution import Execution
-    from retinue.runner.result import RunResult
-    from retinue.runner.runner import ResumeOptions, RunOptions
+from retinue.kernel import BaseAgent, Decision, Limits, Media
+from retinue.runner.result import RunResult
+from retinue.runner.task import RunTask
+
+
+class RunOptions(TypedDict, total=False):
+    session_id: str | None
+    user_id: str
+    run_id: str | None
+    state: Mapping[str, Any] | None
+    deps: Any
+    media: Iterable[Media | str | os.PathLike[str]]
+
+
+class ResumeOptions(TypedDict, total=False):
+    user_id: str
+    deps: Any
+    limits: Limits | None
+    request_id: str | None
 
 
 class Job(Protocol):
@@ -29,7 +44,8 @@ class Job(Protocol):
 class Dispatcher(Protocol):
     """Whatever takes the runs of one root agent: a `Runner`, or a client of workers."""
 
-    agent: BaseAgent
+    @property
+    def agent(self) -> BaseAgent: ...
 
     async def submit(self, message: str, **options: Unpack[RunOptions]) -> Job: ...
 
@@ -50,26 +66,30 @@ class Dispatcher(Protocol):
 
 
 class LocalJob:
-    """A job that runs in this process, on the loop that submitted it."""
+    """A job that runs in this process, on the loop that submitted it.
+
+    `reason` and `code` become the `error` and `error_code` of a run that is stopped or drained.
+    """
 
     session_id: str
     run_id: str
 
-    def __init__(self, execution: Execution) -> None:
-        self._execution = execution
+    def __init__(self, run: RunTask) -> None:
+        self._run = run
 
     async def result(self) -> RunResult:
-        await asyncio.wait([self._execution.task])
-        return self._execution.task.result()
+        await asyncio.wait([self._run.task])
+        return self._run.task.result()
 
-    async def stop(self, *, reason: str = "") -> None:
-        """Interrupt the run, and wait until nothing of it is left. It can be resumed.
+    def drain(self, *, reason: str = "", code: str = "interrupted") -> None:
+        """Interrupt the run when it is next about to start an effect. It may well end first."""
+        self._run.drain(reason, code)
 
-        `reason` becomes the `error` of its result.
-        """
-        loop = self._execution.task.get_loop()
+    async def stop(self, *, reason: str = "", code: str = "interrupted") -> None:
+        """Interrupt the run, and wait until nothing of it is left. It can be resumed."""
+        loop = self._run.task.get_loop()
         if loop is asyncio.get_running_loop():
-            await self._execution.interrupt(reason)
+            await self._run.interrupt(reason, code)
         elif loop.is_running():
-            stopping = asyncio.run_coroutine_threadsafe(self.stop(reason=reason), loop)
+            stopping = asyncio.run_coroutine_threadsafe(self.stop(reason=reason, code=code), loop)
             await asyncio.wrap_future(stopping)

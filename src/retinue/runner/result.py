@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic
 
 from msgspec import Struct
 
@@ -13,49 +13,53 @@ from retinue.kernel import (
     BaseAgent,
     BranchState,
     Event,
-    EventLog,
     Journal,
+    LiveEvents,
     Message,
+    Output,
     Pending,
-    Reply,
+    Requested,
+    RunStatus,
     Usage,
     detached,
-    to_jsonable,
+    reply_of,
     total,
     visible,
 )
-from retinue.kernel.engine import outputs
-
-_NO_REPLY = Reply()
 
 
-class Source(Struct):
-    """What the rest of a result is copied from when it is first read. It grows with the session."""
+class ResultSource(Struct):
+    """What the large parts of a result are copied from, if they are ever read."""
 
     values: Mapping[str, Any] = {}
     messages: Sequence[Message] = ()
-    spent: Sequence[Any] = ()  # As `Turn.spent`.
+    requests: Sequence[Requested] = ()
     over: bool = False
-    log: EventLog | None = None
+    events: LiveEvents | None = None
 
 
 @dataclass(repr=False)
-class RunResult:
+class RunResult(Generic[Output]):
     """A run that is "ok" or "paused". The `.result` of an error is "failed" or "cancelled".
 
-    `agent` names who replied. `error` is the message of what stopped it, if it is neither ok nor
-    paused. Its JSON form holds the fields, without state, messages, events or usage.
+    `agent` names who replied. If the run is neither ok nor paused, `error` and `error_code` are
+    those of what stopped it. Times are seconds since the epoch. Its JSON form holds the fields,
+    without state, messages, events or usage.
     """
 
-    status: str
+    status: RunStatus
     text: str
-    output: Any
+    output: Output
     agent: str
     pending: list[Pending]
     session_id: str
     run_id: str
     error: str | None = None
-    _source = Source()
+    error_code: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    started_at: float = 0.0
+    ended_at: float | None = None
+    _source = ResultSource()
 
     @cached_property
     def state(self) -> dict[str, Any]:
@@ -69,22 +73,30 @@ class RunResult:
 
     @cached_property
     def events(self) -> list[Event]:
-        """Those of the call that gave this result."""
-        return [] if self._source.log is None else self._source.log.read()
+        """The events of the call that gave this result."""
+        return self._source.events.read() if self._source.events else []
 
     @cached_property
     def usage(self) -> Usage:
         """What the run used, over all its resumes."""
-        return total(spent[2::3]) if (spent := self._source.spent) else Usage()
+        return total(request.usage for request in self._source.requests)
 
     @property
     def usage_by_agent(self) -> dict[str, Usage]:
         """What each agent's own model calls used."""
-        return _sums(self._source.spent[::3], self._source.spent[2::3])
+        return self._usage_by("agent")
 
     @property
     def usage_by_model(self) -> dict[str, Usage]:
-        return _sums(self._source.spent[1::3], self._source.spent[2::3])
+        return self._usage_by("model")
+
+    def _usage_by(self, name: str) -> dict[str, Usage]:
+        sums: dict[str, Usage] = {}
+        for request in self._source.requests:
+            if request.usage.requests:
+                key = getattr(request, name)
+                sums[key] = sums.get(key, Usage()) + request.usage
+        return sums
 
     def __str__(self) -> str:
         if self.status == "ok":
@@ -98,38 +110,31 @@ class RunResult:
 
 def result_of(
     journal: Journal,
-    session_id: str,
-    status: str,
-    agents: Mapping[str, BaseAgent],
+    status: RunStatus,
+    agents: dict[str, BaseAgent],
     outcome: tuple[BranchState, list[Message]] | None = None,
+    events: LiveEvents | None = None,
 ) -> RunResult:
     """The result of the journal's latest run. A live run knows its `outcome` already."""
-    turn, reply = journal.turn, _NO_REPLY
-    assert turn is not None
-    scope, messages = outcome or journal.outcome()
-    stop, over, pending = turn.stop, turn.over, []
-    if stop and status == "ok":
-        last = max([effect for effect in stop.effects if type(effect) is int])
-        reply = outputs.load(turn.done[str(last)], agents, {})
-    for item in () if over else turn.pending():
-        if status != "running" or item.kind != "in_doubt":  # Under way, it is not in doubt.
-            pending.append(item.replace(arguments=to_jsonable(item.arguments)))
+    run = journal.run
+    assert run is not None
+    state, messages = outcome or journal.outcome()
+    reply, stop = reply_of(run if status == "ok" else None, agents), run.stop
+    # An effect that is under way is not in doubt.
+    pending = [item for item in run.pending() if status != "running" or item.kind != "in_doubt"]
     result = RunResult(
-        status,
-        reply.text,
-        reply.output,
-        reply.agent or (pending[0].agent if pending else ""),
-        pending,
-        session_id,
-        turn.start.run_id,
-        (stop and stop.error) or None,
+        status=status,
+        text=reply.text,
+        output=reply.output,
+        agent=reply.agent or (pending[0].agent if pending else ""),
+        pending=pending,
+        session_id=journal.session_id,
+        run_id=run.id,
+        error=(stop and stop.error) or None,
+        error_code=stop.failure.code if stop and stop.failure else None,
+        warnings=list(run.warnings),
+        started_at=run.start.time,
+        ended_at=stop.time if stop else None,
     )
-    result._source = Source(scope.values, messages, turn.spent.copy(), over)
+    result._source = ResultSource(state.values, messages, run.requests.copy(), run.over, events)
     return result
-
-
-def _sums(names: Iterable[str], usages: Iterable[Usage]) -> dict[str, Usage]:
-    sums: dict[str, Usage] = {}
-    for name, usage in zip(names, usages, strict=True):
-        sums[name] = sums[name] + usage if name in sums else usage
-    return sums

@@ -4,102 +4,48 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from time import monotonic
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Generic, Self, Unpack
 
-from retinue import models
+from msgspec import structs
+
 from retinue._util.portal import wait_for
 from retinue.kernel import (
-    AgentNode,
     BaseAgent,
     BaseFilter,
     Decision,
-    Hooks,
     Limits,
     Media,
-    Model,
     ModelChoice,
+    Output,
     RunStart,
     SessionBusy,
-    Usage,
     UsageError,
     agents_in,
     as_media,
     check_model,
-    check_rules,
     choices,
     collect,
     fix_surrogates,
-    rules_in,
-    system,
+    hooks_of,
 )
-from retinue.models import prices
-from retinue.runner import tracing, turns
-from retinue.runner.execution import Execution
-from retinue.runner.job import LocalJob
+from retinue.runner import lifecycle, tracing
+from retinue.runner.job import LocalJob, ResumeOptions, RunOptions
 from retinue.runner.result import RunResult, result_of
+from retinue.runner.settings import settings_for
 from retinue.runner.stream import RunStream
+from retinue.runner.task import RunTask
 from retinue.runner.tracing import Tracing
-from retinue.sessions import SessionService, Store
+from retinue.sessions import Header, SessionService, Store
 from retinue.sessions.service import check_name, new_id, state_writes
+from retinue.sessions.writer import SessionWriter
 
 Decisions = Mapping[str, Decision] | None
 
 
-class RunOptions(TypedDict, total=False):
-    session_id: str | None
-    user_id: str
-    run_id: str | None
-    state: Mapping[str, Any] | None
-    deps: Any
-    media: Iterable[Media | str | os.PathLike[str]]
-
-
-class ResumeOptions(TypedDict, total=False):
-    user_id: str
-    deps: Any
-    limits: Limits | None
-
-
-class Setup:
-    """The part of a runner that the kernel reads."""
-
-    def __init__(
-        self,
-        agent: BaseAgent,
-        model: ModelChoice | None,
-        limits: Limits,
-        filters: Sequence[BaseFilter],
-    ) -> None:
-        self.agents = system([agent])
-        self.place = AgentNode(agent)
-        self.output_keys = frozenset(a.output_key for a in self.agents.values() if a.output_key)
-        self.model = model
-        self.limits = limits
-        self._hooks = Hooks.of(filters)
-        self._filters = filters
-        self._traced = any(isinstance(found, Tracing) for found in filters)
-        self.rules = rules_in(filters)
-        check_rules(self.agents.values(), filters)
-        self._models: dict[str | None, Model] = {}
-
-    def price(self, model: Model, usage: Usage) -> float | None:
-        return prices.price(model, usage)
-
-    def hooks_now(self) -> Hooks:
-        if not self._traced and tracing.is_configured():
-            self._hooks, self._traced = Hooks.of([Tracing(), *self._filters]), True
-        return self._hooks
-
-    def resolve(self, model: str | None) -> Model:
-        if model not in self._models:
-            self._models[model] = models.resolve(model)
-        return self._models[model]
-
-
-class Runner:
+class Runner(Generic[Output]):
     """Runs `agent`, from any loop or thread, on any number of sessions at once.
 
     `session_service` is a `SessionService`, a `Store` or a SQLite path; the default is memory.
@@ -108,7 +54,7 @@ class Runner:
 
     def __init__(
         self,
-        agent: BaseAgent,
+        agent: BaseAgent[Output],
         *,
         app_name: str = "app",
         session_service: SessionService | Store | str | os.PathLike[str] | None = None,
@@ -120,16 +66,16 @@ class Runner:
         (self.agent,) = agents_in([agent], "things that a Runner runs")
         check_model(model)
         self.app_name = app_name
-        self.setup = Setup(
-            agent, model, _limits(limits) or Limits(), collect(filters, filters_name)
-        )
+        self._filters = collect(filters, filters_name)
+        self.settings = settings_for(agent, model, _limits(limits) or Limits(), self._filters)
+        self._is_traced = any(isinstance(found, Tracing) for found in self._filters)
         self._borrowed = isinstance(session_service, SessionService | Store)
         if not isinstance(session_service, SessionService):
             session_service = SessionService(session_service)
         self.session_service = session_service
         self._jobs: set[LocalJob] = set()
 
-    async def run(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
+    async def run(self, message: str, **options: Unpack[RunOptions]) -> RunResult[Output]:
         """Answer `message`, on a new session unless `session_id` names one.
 
         `state` is written first. `deps` reaches agents and tools as `ctx.deps`, and is never
@@ -137,41 +83,42 @@ class Runner:
         that the session has had raises `RunExists`. A failure raises a `RetinueError` whose
         `.result` is the run so far.
         """
-        execution = self._turn(message, **options)
-        execution.start()
-        return await execution.wait()
+        task = self._start(message, **options)
+        task.start()
+        return await task.wait()
 
-    def run_sync(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
+    def run_sync(self, message: str, **options: Unpack[RunOptions]) -> RunResult[Output]:
         return wait_for(lambda: self.run(message, **options))
 
-    def stream(self, message: str, **options: Unpack[RunOptions]) -> RunStream:
-        return RunStream(self._turn(message, **options))
+    def stream(self, message: str, **options: Unpack[RunOptions]) -> RunStream[Output]:
+        return RunStream(self._start(message, **options))
 
     async def resume(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
-    ) -> RunResult:
+    ) -> RunResult[Output]:
         """Go on with the session's paused, failed or crashed run. Finished work is not repeated.
 
         `decisions` maps pending ids to decisions; one that is unknown or used refuses them all.
         Those named in `limits` change for the rest of the run. A finished run gives its result.
+        A `request_id` that the session has had raises `RunExists`, so a retry is safe.
         """
-        execution = self._resumption(session_id, decisions, **options)
-        execution.start()
-        return await execution.wait()
+        task = self._resumption(session_id, decisions, **options)
+        task.start()
+        return await task.wait()
 
     def resume_sync(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
-    ) -> RunResult:
+    ) -> RunResult[Output]:
         return wait_for(lambda: self.resume(session_id, decisions, **options))
 
     def resume_stream(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
-    ) -> RunStream:
+    ) -> RunStream[Output]:
         return RunStream(self._resumption(session_id, decisions, **options))
 
     async def submit(self, message: str, **options: Unpack[RunOptions]) -> LocalJob:
         """Begin a run, and let it go on in the background until it ends or the runner closes."""
-        return await self._submit(self._turn(message, **options))
+        return await self._submit(self._start(message, **options))
 
     async def submit_resume(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
@@ -180,19 +127,20 @@ class Runner:
 
     async def result(
         self, session_id: str, run_id: str | None = None, *, user_id: str = "user"
-    ) -> RunResult:
+    ) -> RunResult[Output]:
         """A run as it stands, by default the latest. It waits for nothing, and runs nothing.
 
         Its status may also be "running", "crashed", "interrupted", "failed" or "cancelled".
         """
         header = await self.session_service.require(self.app_name, user_id, session_id)
         journal, status = await self.session_service.read_run(header, run_id)
-        return result_of(journal, session_id, status, self.setup.agents)
+        return result_of(journal, status, self.settings.agents)
 
     async def cancel(self, session_id: str, *, user_id: str = "user") -> bool:
         """End the session's run, in whatever process, and void what is pending.
 
-        It returns once the run has stopped, and says whether there was one to end.
+        It returns once the run has stopped, and says whether there was one to end. An effect that
+        was under way stays `pending`, as in doubt, in the session and in the run's result.
         """
         service = self.session_service
         header = await service.require(self.app_name, user_id, session_id)
@@ -201,11 +149,11 @@ class Runner:
         deadline = monotonic() + service.wait
         while True:  # A resume may take the session first, and then it must be told as well.
             await service.store.flag_cancel(header)
-            if service.holds.is_mine(header):
+            if service.locks.is_mine(header):
                 return True
             try:
-                async with service.holds.take(header, min(0.5, service.wait)) as hold:
-                    return await turns.cancel(hold, header.run_id)
+                async with service.locks.writer(header, min(0.5, service.wait)) as writer:
+                    return await lifecycle.cancel(writer, header.run_id)
             except SessionBusy:
                 current = await service.require(self.app_name, user_id, session_id)
                 if current.run_id != header.run_id:
@@ -247,15 +195,15 @@ class Runner:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _submit(self, execution: Execution) -> LocalJob:
-        self._jobs.add(job := LocalJob(execution))  # Even while it waits for its session.
+    async def _submit(self, task: RunTask) -> LocalJob:
+        self._jobs.add(job := LocalJob(task))  # Even while it waits for its session.
         try:
-            job.session_id, job.run_id = await execution.submit()
+            job.session_id, job.run_id = await task.submit()
         finally:
-            execution.task.add_done_callback(lambda _: self._jobs.discard(job))
+            task.task.add_done_callback(lambda _: self._jobs.discard(job))
         return job
 
-    def _turn(
+    def _start(
         self,
         message: str,
         *,
@@ -266,7 +214,7 @@ class Runner:
         deps: Any = None,
         media: Iterable[Media | str | os.PathLike[str]] = (),
         **unknown: Any,
-    ) -> Execution:
+    ) -> RunTask:
         if unknown:
             _refuse(unknown, RunOptions)
         if not isinstance(message, str):
@@ -285,7 +233,7 @@ class Runner:
         start = RunStart(
             run_id, fix_surrogates(message), 0, [], writes, attached, self.agent.name, salt
         )
-        return Execution(self, find, partial(turns.begin, start=start), deps)
+        return self._task(find, partial(lifecycle.begin, start=start), deps)
 
     def _resumption(
         self,
@@ -295,14 +243,31 @@ class Runner:
         user_id: str = "user",
         deps: Any = None,
         limits: Limits | None = None,
+        request_id: str | None = None,
         **unknown: Any,
-    ) -> Execution:
+    ) -> RunTask:
         _refuse(unknown, ResumeOptions)
         if not isinstance(decisions, Mapping | None):
             raise UsageError("Decisions go by pending id: {result.pending[0].id: Allow()}.")
         find = partial(self.session_service.require, self.app_name, user_id, session_id)
-        resume = partial(turns.resume, decisions=decisions or {}, limits=_limits(limits))
-        return Execution(self, find, resume, deps)
+        resume = partial(
+            lifecycle.resume,
+            decisions=decisions or {},
+            limits=_limits(limits),
+            request_id="" if request_id is None else check_name("request_id", request_id),
+        )
+        return self._task(find, resume, deps)
+
+    def _task(
+        self,
+        find: Callable[[], Awaitable[Header]],
+        prepare: Callable[[SessionWriter], Awaitable[None]],
+        deps: Any,
+    ) -> RunTask:
+        if not self._is_traced and tracing.is_configured():  # A program may set that up late.
+            hooks = hooks_of([Tracing(), *self._filters])
+            self.settings, self._is_traced = structs.replace(self.settings, hooks=hooks), True
+        return RunTask(self.settings, self.session_service, find, prepare, deps)
 
 
 def _refuse(unknown: Mapping[str, Any], options: type) -> None:

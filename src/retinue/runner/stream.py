@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from typing import Self
+from typing import Generic, Self
 
-from retinue.kernel import Event, UsageError
-from retinue.runner.execution import Execution
+from retinue.kernel import Event, Output, UsageError
 from retinue.runner.result import RunResult
+from retinue.runner.task import RunTask
 
 
-class RunStream:
+class RunStream(Generic[Output]):
     """Use it with `async with`, then `async for`. Leaving the block early stops the run.
 
     A failure is raised where the events end, or else on leaving the block. A slow reader does not
     slow the run.
     """
 
-    def __init__(self, execution: Execution) -> None:
-        self._execution = execution
+    def __init__(self, run: RunTask) -> None:
+        self._run = run
         self._events: deque[Event] = deque()
-        self._news = asyncio.Event()
+        self._woken = asyncio.Event()
         self._entered = False
         self._read_to_end = False
 
@@ -29,14 +29,14 @@ class RunStream:
         if self._entered:
             raise UsageError("A stream runs once. Call runner.stream(...) again for another turn.")
         self._entered = True
-        self._execution.start(self._receive)
-        self._execution.task.add_done_callback(lambda _: self._news.set())
+        self._run.start(self._receive)
+        self._run.task.add_done_callback(lambda _: self._woken.set())
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        task = self._execution.task
+        task = self._run.task
         ended = task.done()
-        await self._execution.interrupt()
+        await self._run.interrupt()
         if ended and kind is None and not self._read_to_end:
             task.result()
 
@@ -46,27 +46,27 @@ class RunStream:
         return self
 
     async def __anext__(self) -> Event:
-        task = self._execution.task
+        task = self._run.task
         while not self._events:
             if task.done():
                 self._read_to_end = True
                 task.result()
                 raise StopAsyncIteration
-            self._news.clear()
-            await self._news.wait()
+            self._woken.clear()
+            await self._woken.wait()
         return self._events.popleft()
 
     async def stop(self) -> None:
         """Stop the run, from another task, as leaving the block does. It can be resumed."""
-        await self._execution.interrupt()
+        await self._run.interrupt()
 
     @property
-    def result(self) -> RunResult:
+    def result(self) -> RunResult[Output]:
         """The result, once the events have ended. If the run failed, this raises its error."""
-        if not (self._entered and self._execution.task.done()):
+        if not (self._entered and self._run.task.done()):
             raise UsageError("The run has not ended. Read its events to the end first.")
-        return self._execution.task.result()
+        return self._run.task.result()
 
     def _receive(self, event: Event) -> None:
         self._events.append(event)
-        self._news.set()
+        self._woken.set()

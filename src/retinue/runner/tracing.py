@@ -9,16 +9,17 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from retinue.kernel import (
+    Abort,
     AgentError,
     AgentRequest,
     BaseFilter,
-    Halt,
     InvocationContext,
     Message,
     ModelRequest,
     ModelResponse,
     Reply,
     StateError,
+    Suspend,
     ToolRequest,
     as_text,
     model_asked,
@@ -140,8 +141,8 @@ class Tracing(BaseFilter):
             try:
                 yield span
             except BaseException as raised:
-                error = raised.error if isinstance(raised, Halt) else raised
-                if error is None:
+                error = raised.error if isinstance(raised, Abort) else raised
+                if isinstance(error, Suspend):
                     span.set_attribute("retinue.paused", True)
                 else:
                     kind = (

@@ -10,7 +10,6 @@ from retinue.kernel import Decided, Done, Resumed, RetinueError, RunStart, RunSt
 from retinue.server.errors import NotFound, Overloaded, ShuttingDown, logger
 from retinue.server.jobs import SHUTDOWN
 from retinue.sessions import Header, Store
-from retinue.sessions.reading import Reading
 
 CUT_SHORT = ("crashed", "interrupted")
 PAUSE = 0.5  # Seconds between looks at the runs that another process seems to hold.

@@ -2,8 +2,8 @@
 
 from retinue.sessions.feed import Feed
 from retinue.sessions.memory import MemoryStore
-from retinue.sessions.reading import Session
 from retinue.sessions.service import SessionService
+from retinue.sessions.session import Session
 from retinue.sessions.store import Batch, Header, Lease, SharedChanged, Store
 from retinue.sessions.usage import UsageTotal
 

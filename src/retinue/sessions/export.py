@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import Any
 
 import msgspec
 
 from retinue._util.text import decode
-from retinue.kernel import FORMAT, StoreError, UsageError
+from retinue.kernel import FORMAT, Record, SessionLog, StoreError, UsageError, encode_all
+from retinue.sessions.store import Header
 
 
-class Cover(msgspec.Struct, kw_only=True):
+class ExportHeader(msgspec.Struct, kw_only=True):
     """The first line. `records` and `checksum` show whether the rest is whole."""
 
     retinue: int = FORMAT
@@ -29,11 +30,26 @@ def checksum(shared: dict[str, Any], rows: Sequence[bytes]) -> str:
     return blake2b(b"\n".join([msgspec.json.encode(shared), *rows]), digest_size=8).hexdigest()
 
 
-def dump(cover: Cover, rows: Sequence[bytes]) -> str:
-    return b"\n".join([msgspec.json.encode(cover), *rows, b""]).decode()
+def dump(session: Header, records: Iterable[Record], shared: dict[str, Any]) -> str:
+    rows = encode_all(records)
+    header = ExportHeader(
+        app_name=session.app_name,
+        user_id=session.user_id,
+        id=session.id,
+        last_update_time=session.last_update_time,
+        shared=shared,
+        records=len(rows),
+        checksum=checksum(shared, rows),
+    )
+    return b"\n".join([msgspec.json.encode(header), *rows, b""]).decode()
 
 
-def parse(export: str | bytes) -> tuple[Cover, list[bytes]]:
+def read(export: str | bytes) -> SessionLog:
+    header, rows = parse(export)
+    return SessionLog(rows, header.id)
+
+
+def parse(export: str | bytes) -> tuple[ExportHeader, list[bytes]]:
     if not isinstance(export, str | bytes):
         raise UsageError(f"An export is text, not {type(export).__name__}. Read the file first.")
     data = export.encode(errors="replace") if isinstance(export, str) else export
@@ -49,20 +65,20 @@ def parse(export: str | bytes) -> tuple[Cover, list[bytes]]:
                 f"The export has format {first['retinue']}, and this version of Retinue reads up "
                 f"to {FORMAT}. Upgrade Retinue."
             )
-        cover, rows = msgspec.convert(first, Cover), lines[1:]
+        header, rows = msgspec.convert(first, ExportHeader), lines[1:]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise StoreError(
             "This is not an exported session, or it was cut short in its first line. "
             "Give the text as `retinue sessions export` writes it."
         ) from None
-    if len(rows) != cover.records:
+    if len(rows) != header.records:
         raise StoreError(
-            f"The export has {len(rows)} records and should have {cover.records}. It was probably "
+            f"The export has {len(rows)} records and should have {header.records}. It was probably "
             "cut short or joined to another. Nothing was imported; export the session again."
         )
-    if checksum(cover.shared, rows) != cover.checksum:
+    if checksum(header.shared, rows) != header.checksum:
         raise StoreError(
             "The export does not match its checksum, so it was cut short or changed. "
             "Nothing was imported; export the session again."
         )
-    return cover, rows
+    return header, rows

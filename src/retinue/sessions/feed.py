@@ -1,33 +1,31 @@
-"""Following a session, from any process: its stored events, with the passing ones in between."""
+"""Following a session from any process: its stored events, with transient ones in between."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Iterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Self
 
 import msgspec
 
-from retinue.kernel import Event, RunEnded
-from retinue.sessions.codec import Codec
-from retinue.sessions.news import News
-from retinue.sessions.reading import DAMAGE, damaged
+from retinue.kernel import Event, EventProjector, SessionLog, events
+from retinue.sessions.notifications import Notification
 from retinue.sessions.store import Header, Store
-from retinue.sessions.story import Story
 
 POLL = 0.5  # Seconds between looks at a session that announces nothing.
-MAX_BEHIND = 1 << 20  # Bytes of news kept for a slow reader. It then misses passing events.
+MAX_BEHIND = 1 << 20  # Bytes of notifications kept for a slow reader, who then misses deltas.
+ROWS_AT_ONCE = 1000  # Then other tasks get a turn.
 
-_news = msgspec.json.Decoder(News)
+_decode = msgspec.json.Decoder(Notification).decode
 
 
 class Feed:
     """The events of one session. `last` is the `seq` that the session had reached on entry.
 
-    A stored event is retold from the journal, and its `seq` counts from 1 over the whole session.
-    A passing one, such as a text delta, has `seq` 0 and reaches only those who follow at the time.
+    A stored event comes from the journal, and its `seq` counts from 1 over the whole session.
+    A transient one, such as a text delta, has `seq` 0 and reaches only those who follow then.
     """
 
     def __init__(self, store: Store, app_name: str, user_id: str, session_id: str) -> None:
@@ -36,15 +34,21 @@ class Feed:
         self._names = app_name, session_id
         self._user_id = user_id
         self._header: Header | None = None
-        self._codec = None if store.in_process else Codec()
-        self._story = Story()
-        self._rows = 0
-        self._due = 0  # The events of this many rows need not wait for passing ones.
-        self._unread: deque[tuple[int, str, Event]] = deque()  # row, run id, event
-        self._news: deque[bytes] = deque()
+        self._log = SessionLog(session_id=session_id)
+        self._projector = EventProjector()
+        self._next_row = 0  # The first row whose events have not been given.
+        self._due = 0  # The events of this many rows need not wait for transient ones.
+        self._notifications: deque[bytes] = deque()
         self._behind = 0
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[Self]:
+        async with self._store.listen(*self._names, self._receive):
+            await self._read()
+            self._due, self.last = len(self._log.rows), self._log.last_seq()
+            yield self
 
     async def events(
         self, *, after: int = 0, run_id: str | None = None, until: Awaitable[Any] | None = None
@@ -57,79 +61,87 @@ class Feed:
         if ended is not None:
             ended.add_done_callback(self._ended)
         try:
+            self._next_row = self._next_row or self._first_row(after, run_id)
             async for run, event in self._all(ended):
                 if run_id in (None, run) and not 0 < event.seq <= after:
                     yield event
+                    if event.seq and not event.seq % ROWS_AT_ONCE:
+                        await asyncio.sleep(0)
         finally:
             if ended is not None and ended is not until:
                 ended.cancel()
 
+    def _first_row(self, after: int, run_id: str | None) -> int:
+        """The start of the first run that may have an event to give. No earlier one is decoded."""
+        first = self._log.first_row(after)
+        if run_id is None or not len(self._log) or after >= self.last:
+            return first
+        number = self._log.find(run_id)
+        return max(first, self._log.span(-1 if number is None else number).start)
+
     async def _all(self, ended: asyncio.Future[Any] | None) -> AsyncGenerator[tuple[str, Event]]:
-        doubt, quiet = True, False
+        may_be_over, quiet = True, False
         while True:
             self._woken.clear()
-            over = ended.done() if ended else doubt and not await self._is_live()
-            known = self._rows
+            over = ended.done() if ended else may_be_over and not await self._is_live()
+            known = len(self._log.rows)
             if over or quiet:
                 await self._read()
-            doubt = False
-            for _ in range(len(self._news)):
+            may_be_over = False
+            for _ in range(len(self._notifications)):
                 async for run, event in self._announced():
-                    doubt = doubt or isinstance(event, RunEnded)
+                    may_be_over |= isinstance(event, events.RunEnded)
                     yield run, event
-            # Rows that nobody announced wait for one round, in case their news is on its way.
-            for told in self._stored(self._rows if over else known if quiet else 0):
-                doubt = doubt or isinstance(told[1], RunEnded)
-                yield told
+            # Rows that nobody announced wait for one round, in case a notification is on its way.
+            for run, event in self._stored(len(self._log.rows) if over else known if quiet else 0):
+                may_be_over |= isinstance(event, events.RunEnded)
+                yield run, event
             if over:
                 return
-            quiet = not (doubt and ended is None) and not await self._wait()
-            doubt = doubt or quiet
+            quiet = not (may_be_over and ended is None) and not await self._wait()
+            may_be_over |= quiet
 
     async def _announced(self) -> AsyncGenerator[tuple[str, Event]]:
-        if not self._news:
+        if not self._notifications:
             return
-        self._behind -= len(raw := self._news.popleft())
+        self._behind -= len(raw := self._notifications.popleft())
         try:
-            news = _news.decode(raw)
+            notification = _decode(raw)
         except msgspec.DecodeError:  # From a later version. Its rows are found all the same.
             return
-        if news.rows > self._rows:
+        if notification.rows > len(self._log.rows):
             await self._read()
-        if self._header is None or self._header.uid != news.uid:  # It is another's session.
+        if self._header is None or self._header.uid != notification.uid:  # Another user's session.
             return
-        for rows, event in news.passing:
+        for rows, event in notification.transient:
             if rows >= self._due:
-                for told in self._stored(rows):
-                    yield told
+                for pair in self._stored(rows):
+                    yield pair
                 event.seq = 0
-                yield news.run_id, event
-        for told in self._stored(news.rows):
-            yield told
+                yield notification.run_id, event
+        for pair in self._stored(notification.rows):
+            yield pair
 
     def _stored(self, rows: int) -> Iterator[tuple[str, Event]]:
         self._due = max(self._due, rows)
-        while self._unread and self._unread[0][0] <= self._due:
-            yield self._unread.popleft()[1:]
+        while self._next_row < min(self._due, len(self._log.rows)):
+            self._next_row += 1
+            yield from self._log.project(self._projector, self._next_row - 1)
 
-    async def _open(self) -> None:
-        await self._read()
-        self._due, self.last = self._rows, self._story.seq
-
-    def _receive(self, news: bytes) -> None:
+    def _receive(self, notification: bytes) -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._keep, news)
+            self._loop.call_soon_threadsafe(self._keep, notification)
 
-    def _keep(self, news: bytes) -> None:
+    def _keep(self, notification: bytes) -> None:
         while self._behind > MAX_BEHIND:
-            self._behind -= len(self._news.popleft())
-        self._news.append(news)
-        self._behind += len(news)
+            self._behind -= len(self._notifications.popleft())
+        self._notifications.append(notification)
+        self._behind += len(notification)
         self._woken.set()
 
     def _ended(self, ended: asyncio.Future[Any]) -> None:
         if not ended.cancelled():
-            ended.exception()  # Seen, so asyncio does not log it.
+            ended.exception()  # Retrieved, so that asyncio does not log it.
         self._woken.set()
 
     async def _wait(self) -> bool:
@@ -148,13 +160,6 @@ class Feed:
         return bool(same and header and header.status == "running")
 
     async def _read(self) -> None:
-        header = self._header = self._header or await self._own_header()
-        for row in await self._store.rows(header, self._rows) or () if header else ():
-            try:
-                told = self._story.tell(self._codec.decode(row) if self._codec else row)
-            except DAMAGE as error:
-                raise damaged(self._rows, self._names[1], error) from error
-            self._rows += 1
-            self._unread += [(self._rows, *pair) for pair in told]
-            if not self._rows % 1000:
-                await asyncio.sleep(0)
+        if header := (self._header or await self._own_header()):
+            self._header = header
+            self._log.extend(await self._store.rows(header, len(self._log.rows)) or ())

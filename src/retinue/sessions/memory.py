@@ -140,11 +140,6 @@ class MemoryStore(Store):
             shared = self._shared_with(header.app_name, header.user_id) if self._shared else {}
             return Lease(entry.header, entry.fence, shared)
 
-    def _lend(self, lease: Lease) -> StoredSession | None:
-        if not self.in_process or type(self).append is not MemoryStore.append:
-            return None  # A subclass that watches the commits gets them all.
-        return self._entries[lease.header.uid]
-
     async def append(self, lease: Lease, batch: Batch) -> None:
         with self._lock:
             entry = self._held(lease)

@@ -15,21 +15,22 @@ import msgspec
 from retinue.kernel import (
     Journal,
     Record,
-    RunStart,
+    RunStatus,
     Seed,
     SessionBusy,
     SessionError,
+    SessionLog,
     UsageError,
     Write,
     checked,
     choices,
+    encode_all,
 )
 from retinue.sessions import export
-from retinue.sessions.codec import Codec
 from retinue.sessions.feed import Feed
-from retinue.sessions.holds import Holds
+from retinue.sessions.locks import SessionLocks, agrees
 from retinue.sessions.memory import MemoryStore
-from retinue.sessions.reading import SHARED, Reading, Session, decoded, published
+from retinue.sessions.session import SHARED, Session, decoded, published, session_of
 from retinue.sessions.store import Header, Store
 
 MAX_ID = 256
@@ -49,7 +50,7 @@ class SessionService:
             raise UsageError(f"wait is {wait!r}. Give a number of seconds from 0 up.")
         self.store = _open(store)
         self.wait = wait
-        self.holds = Holds(self.store)
+        self.locks = SessionLocks(self.store)
 
     async def create_session(
         self,
@@ -115,9 +116,7 @@ class SessionService:
         It need not exist yet: enter the block before you submit a run, to miss none of its deltas.
         """
         _check_names(app_name, user_id, session_id)
-        feed = Feed(self.store, app_name, user_id, session_id)
-        async with self.store.listen(app_name, session_id, feed._receive):
-            await feed._open()
+        async with Feed(self.store, app_name, user_id, session_id).opened() as feed:
             yield feed
 
     async def delete_session(
@@ -128,9 +127,9 @@ class SessionService:
         if header is None:
             return False
         try:
-            async with self.holds.lease(header, self.wait) as lease:
+            async with self.locks.lease(header, self.wait) as lease:
                 await self.store.delete(lease)
-                self.holds.forget(header)
+                self.locks.forget(header)
         except SessionBusy:
             raise
         except SessionError:
@@ -148,33 +147,26 @@ class SessionService:
     ) -> Session:
         """Copy the session as at the end of the finished run `at`, by default its latest."""
         header = await self.require(app_name, user_id, session_id)
-        reading, records = await self._read(header)
-        finished = {run_id: end for run_id, end in reading.ends.items() if end is not None}
-        if at is not None and at not in finished:
+        log = await self.read(header)
+        number = len(log) - 1 if at is None else log.find(at)
+        while at is None and number is not None and number >= 0 and not log.run(number).over:
+            number -= 1
+        if number is None or (number >= 0 and not log.run(number).over):
+            finished = [run.id for run in log.runs() if run.over]
             raise SessionError(
-                f"Session {session_id!r} has no finished run {at!r}. {choices(at, finished)}"
+                f"Session {session_id!r} has no finished run {at!r}. {choices(at or '', finished)}"
             )
-        seed = sum(type(record) is Seed for record in records[:1])
-        end = max(finished.values(), default=seed) if at is None else finished[at]
-        return await self._create(new_header(app_name, user_id, new_session_id), records[:end], {})
+        records = list(log.records(0, log.end_of(number)))
+        return await self._create(new_header(app_name, user_id, new_session_id), records, {})
 
     async def export_session(
         self, *, app_name: str = "app", user_id: str = "user", session_id: str
     ) -> str:
         """The whole session as JSON lines, with the `user:` and `app:` keys that it reads."""
         header = await self.require(app_name, user_id, session_id)
-        rows = list(map(Codec().encode, (await self._read(header))[1]))
+        log = await self.read(header)
         shared = decoded(await self.store.shared(app_name, user_id))
-        cover = export.Cover(
-            app_name=app_name,
-            user_id=user_id,
-            id=session_id,
-            last_update_time=header.last_update_time,
-            shared=shared,
-            records=len(rows),
-            checksum=export.checksum(shared, rows),
-        )
-        return export.dump(cover, rows)
+        return export.dump(header, log.records(), shared)
 
     async def import_session(
         self,
@@ -192,7 +184,7 @@ class SessionService:
         header = new_header(
             app_name or cover.app_name, user_id or cover.user_id, session_id or cover.id
         )
-        records = await Reading(header.uid, encoded=True).read(rows, cover.id)
+        records = list(SessionLog(rows, cover.id).records())
         present = await self.store.shared(header.app_name, header.user_id)
         publish = {
             key: msgspec.json.encode(value)
@@ -212,10 +204,10 @@ class SessionService:
         async for header in self._each(app_name, user_id, ("new", "ok", "cancelled"), ""):
             if header.last_update_time <= cutoff:
                 with suppress(SessionBusy):
-                    async with self.holds.lease(header, 0) as lease:
+                    async with self.locks.lease(header, 0) as lease:
                         if lease.header == header:  # No run came in between.
                             await self.store.delete(lease)
-                            self.holds.forget(header)
+                            self.locks.forget(header)
                             erased.append(header.id)
         return erased
 
@@ -250,59 +242,58 @@ class SessionService:
             )
         return header
 
-    async def read_run(self, header: Header, run_id: str | None) -> tuple[Journal, str]:
+    async def read(self, header: Header) -> SessionLog:
+        """The session's runs, steps and events, as they stand now."""
+        rows = await self.store.rows(header)
+        if rows is None:
+            raise SessionError(f"Session {header.id!r} was deleted meanwhile.")
+        return SessionLog(rows, header.id)
+
+    async def read_run(self, header: Header, run_id: str | None) -> tuple[Journal, RunStatus]:
         """The journal up to the end of a run, by default the latest, and that run's status."""
-        reading, records = await self._read(header)
-        turn = reading.journal.turn
-        if turn is None or run_id not in (None, *reading.ends):
+        log = await self.read(header)
+        number = len(log) - 1 if run_id is None else log.find(run_id)
+        if number is None or number < 0:
             which = "yet" if run_id is None else f"{run_id!r:.80}"
             raise SessionError(f"Session {header.id!r} has no run {which}. Check the ids.")
-        if run_id in (None, turn.start.run_id):
-            return reading.journal, (await self._current(header, reading)).status
-        starts = [n for n, record in enumerate(records) if type(record) is RunStart]
-        earlier = Reading(header.uid, encoded=False)
-        await earlier.read(records[: starts[[*reading.ends].index(run_id) + 1]], header.id)
-        turn = earlier.journal.turn
-        assert turn is not None
-        return earlier.journal, "interrupted" if turn.status == "running" else turn.status
+        journal = await log.journal(number)
+        assert journal.run is not None
+        if journal.run.stop:
+            return journal, journal.run.status
+        if number < len(log) - 1:
+            return journal, "interrupted"
+        crashed = (await self._current(header, journal)).status == "crashed"
+        return journal, "crashed" if crashed else "running"
 
     async def _find(self, app_name: str, user_id: str, session_id: str) -> Header | None:
         _check_names(app_name, user_id, session_id)
         header = await self.store.header(app_name, session_id)
         return header if header and header.user_id == user_id else None
 
-    async def _read(self, header: Header) -> tuple[Reading, list[Record]]:
-        rows = await self.store.rows(header)
-        if rows is None:
-            raise SessionError(f"Session {header.id!r} was deleted meanwhile.")
-        reading = Reading(header.uid, encoded=not self.store.in_process)
-        return reading, await reading.read(rows, header.id)
-
     async def _session(self, header: Header) -> Session | None:
         try:
-            reading, _ = await self._read(header)
+            journal = await (await self.read(header)).journal()
         except SessionError:
             return None
-        header = await self._current(header, reading)
-        return reading.session(header, await self.store.shared(header.app_name, header.user_id))
+        header = await self._current(header, journal)
+        return session_of(journal, header, await self.store.shared(header.app_name, header.user_id))
 
-    async def _current(self, header: Header, reading: Reading) -> Header:
-        turn = reading.journal.turn
-        if turn is None or reading.agrees_with(header):
+    async def _current(self, header: Header, journal: Journal) -> Header:
+        run = journal.run
+        if run is None or agrees(journal, header):
             return header
         # A writer came after the header was read, or there is none and the run has crashed.
         now = await self.store.header(header.app_name, header.id) or header
-        crashed = turn.status == "running" and now.status == "crashed"
-        return now.replace(status="crashed" if crashed else turn.status)
+        crashed = run.status == "running" and now.status == "crashed"
+        return now.replace(status="crashed" if crashed else run.status)
 
     async def _create(
         self, header: Header, records: Sequence[Record], publish: Mapping[str, bytes | None]
     ) -> Session:
-        reading = Reading(header.uid, encoded=False)
-        await reading.read(records, header.id)
-        if turn := reading.journal.turn:
-            header = header.replace(status=turn.status, run_id=turn.start.run_id)
-        rows = records if self.store.in_process else list(map(Codec().encode, records))
+        journal = await SessionLog(records, header.id).journal()
+        if run := journal.run:
+            header = header.replace(status=run.status, run_id=run.id)
+        rows = records if self.store.in_process else encode_all(records)
         if not await self.store.create(header, rows, publish):
             raise SessionError(
                 f"Session {header.id!r} exists already in app {header.app_name!r}. "
@@ -310,7 +301,7 @@ class SessionService:
             )
         if header.status == "running":
             header = header.replace(status="crashed")
-        return reading.session(header, await self.store.shared(header.app_name, header.user_id))
+        return session_of(journal, header, await self.store.shared(header.app_name, header.user_id))
 
     async def _each(
         self, app_name: str, user_id: str | None, statuses: Collection[str], after: str

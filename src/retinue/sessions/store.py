@@ -9,7 +9,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Protocol
+from typing import Any
 
 from retinue.kernel import RunStart, StoreError, Value
 from retinue.sessions.usage import UsageTotal
@@ -83,11 +83,6 @@ class Batch(Value, frozen=True):
 
 class SharedChanged(StoreError):
     """A shared key did not hold what `Batch.expect` said. Read it again, and send a new batch."""
-
-
-class Lent(Protocol):
-    header: Header
-    rows: list[Any]
 
 
 class Store(ABC):
@@ -179,10 +174,6 @@ class Store(ABC):
     @abstractmethod
     async def flag_cancel(self, header: Header) -> None:
         """Tell the present holder to cancel, if the latest run is still `header.run_id`."""
-
-    def _lend(self, lease: Lease) -> Lent | None:
-        """The session itself, if its holder may change it with no commit."""
-        return None
 
     async def announce(self, app_name: str, session_id: str, news: bytes) -> None:
         """Pass `news`, a line of JSON, to whoever listens to the session now. It is not stored.

@@ -12,9 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from time import monotonic
 
-from retinue.kernel import FORMAT, Requested, Resumed, RunStart, StoreError
-from retinue.sessions.codec import Codec
-from retinue.sessions.reading import DAMAGE
+from retinue.kernel import FORMAT, Requested, Resumed, RunStart, SessionLog, StoreError
 from retinue.sessions.store import run_key
 from retinue.sessions.usage import UsageTotal, usage_of
 
@@ -37,12 +35,13 @@ class Backfill:
         """A session's runs, and its usage, dated by the latest start or resume before it."""
         if monotonic() - self._reported >= 1:
             self._report("Upgrading")
-        codec, run, time, usage = Codec(), "", 0.0, []
+        run, time, usage = "", 0.0, []
         requests: Counter[str] = Counter()
         # A damaged session must not keep the others from opening. Its reader reports the damage.
-        with suppress(StoreError, *DAMAGE):
-            for row in (row for lines in commits for row in lines.split(b"\n")):
-                match codec.decode(row):
+        with suppress(StoreError):
+            rows = [row for lines in commits for row in lines.split(b"\n")]
+            for record in SessionLog(rows).records():
+                match record:
                     case RunStart(time=time) as start:
                         run = run_key(start)
                         requests[run] = 0

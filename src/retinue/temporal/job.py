@@ -22,7 +22,7 @@ from retinue.kernel import (
 )
 from retinue.runner import Runner, RunResult
 from retinue.sessions import Header
-from retinue.sessions.hold import finish
+from retinue.sessions.locks import uninterrupted
 from retinue.temporal.connection import DispatchError, TemporalConnection, WorkflowState
 from retinue.temporal.tickets import BEGUN, Tickets
 
@@ -44,7 +44,7 @@ class Cluster:
 
     def check_outside(self, session: Header) -> None:
         """Refuse to wait for a session from within the run that holds it."""
-        if self.runner.session_service.holds.is_mine(session):
+        if self.runner.session_service.locks.is_mine(session):
             raise SessionBusy(
                 f"Session {session.id!r} is held by the run that is waiting for it, so it would "
                 "wait for ever. Use another session, or enqueue the message and do not wait."
@@ -66,7 +66,7 @@ class Cluster:
                     return
                 waiting = await self._waiting(session, workflow)
             if not waiting or waiting[0][1] != workflow.task_queue:
-                await finish(partial(self._renew, session, workflow))
+                await uninterrupted(partial(self._renew, session, workflow))
 
     async def _renew(self, session: Header, workflow: WorkflowState) -> None:
         await self.connection.end(workflow)

@@ -28,10 +28,11 @@ from retinue.kernel import (
     to_jsonable,
 )
 from retinue.runner import Runner, RunResult, RunStream
-from retinue.runner.execution import Execution
-from retinue.runner.runner import Decisions, ResumeOptions, RunOptions
+from retinue.runner.job import ResumeOptions, RunOptions
+from retinue.runner.runner import Decisions
+from retinue.runner.task import RunTask
 from retinue.sessions import SessionService, Store
-from retinue.sessions.hold import finish
+from retinue.sessions.locks import uninterrupted
 from retinue.sessions.service import check_name, new_id, state_writes
 from retinue.temporal.connection import TemporalConnection
 from retinue.temporal.job import Cluster, RemoteJob, outcome
@@ -70,7 +71,7 @@ class TemporalRunner:
         return wait_for(lambda: self.run(message, **options))
 
     def stream(self, message: str, **options: Unpack[RunOptions]) -> RunStream:
-        return RunStream(cast(Execution, self._execution(*self._turn(message, options))))
+        return RunStream(cast(RunTask, self._execution(*self._turn(message, options))))
 
     async def resume(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
@@ -86,7 +87,7 @@ class TemporalRunner:
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
     ) -> RunStream:
         execution = self._execution(self._resumption(session_id, decisions, options))
-        return RunStream(cast(Execution, execution))
+        return RunStream(cast(RunTask, execution))
 
     async def submit(self, message: str, **options: Unpack[RunOptions]) -> RemoteJob:
         """Return once a worker has begun the run. With no worker, it gives up after a minute."""
@@ -164,7 +165,7 @@ class TemporalRunner:
             await job._begun()
         except asyncio.CancelledError:
             with suppress(RetinueError):
-                await finish(job.stop)
+                await uninterrupted(job.stop)
             raise
         return job
 
@@ -182,11 +183,11 @@ class TemporalRunner:
             self._cluster.check_outside(session)
         ticket = await tickets.new(session, run_id or session.run_id)
         try:
-            await finish(partial(tickets.create, ticket, request))
+            await uninterrupted(partial(tickets.create, ticket, request))
             await connection.send(session.uid, ticket.id)
         except BaseException:  # Temporal may have the ticket, though the caller gets an error.
             with suppress(RetinueError):
-                await finish(partial(tickets.withdraw, ticket))
+                await uninterrupted(partial(tickets.withdraw, ticket))
             raise
         return RemoteJob(self._cluster, session, ticket)
 

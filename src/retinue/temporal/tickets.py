@@ -133,7 +133,7 @@ class Tickets:
     def take(
         self, ticket: Header, on_withdrawn: Callable[[], None]
     ) -> AbstractAsyncContextManager[Lease]:
-        return self._service.holds.lease(ticket, self._service.wait, on_withdrawn)
+        return self._service.locks.lease(ticket, self._service.wait, on_withdrawn)
 
     async def mark_begun(self, lease: Lease) -> None:
         await self._store.append(lease, Batch([b"{}"], BEGUN, lease.header.run_id, time.time()))
@@ -155,7 +155,7 @@ class Tickets:
         while True:
             await self._store.flag_cancel(ticket)
             try:
-                async with self._service.holds.lease(ticket, 0.5) as lease:
+                async with self._service.locks.lease(ticket, 0.5) as lease:
                     return await self.close(
                         lease, None if lease.header.status == BEGUN else refusal
                     )

@@ -24,7 +24,6 @@ from retinue.kernel import (
     fix_surrogates,
     invoke,
     to_jsonable,
-    tool_step,
 )
 from retinue.kernel.engine import model
 from retinue.testing import watch
@@ -118,7 +117,7 @@ async def _use(ctx: InvocationContext, tool: BaseTool, name: str, given: dict[st
         ctx.say(Message("assistant", "", ctx.agent.name, (call,)))
 
     await ctx.step("announce", announce, idempotent=True)
-    result = await tool_step(ctx, tool, call)
+    result = await ctx.call_tool(tool, call)
     if result.is_error:
         said = last_said(frame.run.turn.done[f"{frame.key}.{frame.count - 1}"])
         raise ToolError(said.text if said else "")

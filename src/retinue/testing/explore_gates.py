@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from retinue.kernel import (
     AgentRequest,
-    Effect,
+    Change,
     InvocationContext,
     Message,
     ModelRequest,
@@ -23,7 +23,7 @@ from retinue.kernel import (
 from retinue.testing.bench import AskModel, Steady, frames, position
 
 Choose = Callable[[int, int], int]  # Of the choice's number, and of how many there are to pick.
-Lines = dict[object, tuple[Reply, list[Effect]]]
+Lines = dict[object, tuple[Reply, list[Change]]]
 SPINS = 50  # Turns of the loop to wait for branches before it is worth sleeping.
 
 

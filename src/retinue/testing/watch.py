@@ -11,6 +11,7 @@ from typing import Any
 
 from retinue.kernel import (
     BaseFilter,
+    Codec,
     Decided,
     Hooks,
     Record,
@@ -19,13 +20,9 @@ from retinue.kernel import (
     RunContext,
     RunStart,
     RunStop,
-    Sent,
-    Setup,
     UsageError,
-    observers,
 )
 from retinue.sessions import export
-from retinue.sessions.codec import Codec
 from retinue.testing.recording import INNER
 
 _current: ContextVar[Watch | None] = ContextVar("system_test", default=None)
@@ -139,6 +136,3 @@ def current() -> Watch | None:
 def _observe(run: RunContext) -> None:
     if watch := current():  # Even one that has ended: its function's thread may run on.
         watch.add(run)
-
-
-observers.append(_observe)

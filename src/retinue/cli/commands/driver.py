@@ -196,8 +196,8 @@ class Driver:
     def _advice(self, error: RetinueError) -> str | None:
         if isinstance(error, SessionPaused):
             return pauses.instructions(error.pending, self._resume_command)
-        if isinstance(error, LimitExceeded) and error._reached:
-            name, value = error._reached
+        if isinstance(error, LimitExceeded):
+            name, value = error.details["limit"], error.details["value"]
             raised = f"{name}={2 * value or 2}"
             return f"To go on: {self._resume_command('--limit', raised)}"
         cancelled = error.result is not None and error.result.status == "cancelled"

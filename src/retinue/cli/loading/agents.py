@@ -83,23 +83,18 @@ def discover(specs: Sequence[str]) -> Agents:
 @contextmanager
 def offline(spec: str) -> Iterator[None]:
     """While `spec` is imported, a run that it starts reaches no live model or remote agent."""
-    from retinue.kernel import Hooks, RunContext, observers
+    from retinue.runner.override import Override, intercepting
     from retinue.testing.recording import Recording
     from retinue.testing.replay import Replay
 
     replay = Replay(Recording(), live=False, live_tools=True)
 
-    def guard(run: RunContext) -> None:
-        run.hooks = Hooks(*(a + b for a, b in zip(Hooks.of([replay]), run.hooks, strict=True)))
-
-    observers.append(guard)
     try:
-        yield
+        with intercepting(lambda *_: Override(filters=[replay])):
+            yield
     except UsageError:
         if not replay.misses:
             raise
-    finally:
-        observers.remove(guard)
     if replay.misses:
         raise UsageError(
             f"Cannot load {spec}: it asks a live model when it is imported. {MOVE_SCRIPT}"

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from retinue.cli.render import output
-from retinue.kernel import Event, ModelRetry, Progress, RunContext, Usage, Warned, to_jsonable
+from retinue.kernel import Event, ModelRetry, Progress, Usage, Warned, to_jsonable
 from retinue.runner import RunResult
 
 
@@ -90,7 +90,7 @@ class NoteHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # What a run logs as it publishes an event is shown as that event.
-        if record.funcName == RunContext.publish.__name__:
+        if hasattr(record, "run_id"):
             return
         if threading.get_ident() == self._thread:  # A note put off might come after the run's end.
             self._view.note(record.getMessage())

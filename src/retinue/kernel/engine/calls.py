@@ -2,218 +2,225 @@
 
 from __future__ import annotations
 
-from asyncio import CancelledError
-from functools import partial
 from typing import Any
 
-from retinue.kernel import context
-from retinue.kernel.agent import BaseAgent, agents_in, system
 from retinue.kernel.engine import outputs
-from retinue.kernel.engine.frame import AgentNode, Frame
-from retinue.kernel.filters import AgentRequest, through
-from retinue.kernel.journal.records import Called, Transferred, Write
+from retinue.kernel.engine.frame import Frame
+from retinue.kernel.engine.node import AgentNode, Lineage
+from retinue.kernel.hooks import Hook, through
+from retinue.kernel.interfaces import AgentRequest, BaseAgent, Rule, agents_in, system
+from retinue.kernel.journal.records import Called, Operation, Transferred, Unrouted, Write
 from retinue.kernel.journal.state import HIDDEN
-from retinue.kernel.types.errors import Halt, UsageError, choices
-from retinue.kernel.types.events import AgentEnd, AgentStart, Transfer
+from retinue.kernel.types.errors import UsageError, choices
 from retinue.kernel.types.jsonable import digest, fix_surrogates, to_jsonable
 from retinue.kernel.types.messages import Message, Reply
 
-Lineage = tuple[BaseAgent, ...]
-ACTIVE = HIDDEN + "active:"
-KEPT_DEPTH = 5  # Agents that call each other in circles have no end of deeper places.
+ACTIVE = HIDDEN + "active:"  # With a group's head, the key of the agent that starts its next turn.
+CACHED_DEPTH = 5  # Agents that call each other in circles have no end of deeper nodes.
 
 
 async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Reply:
-    run = caller.run
+    run, conversation, arguments = caller.run, None, ""
     if message is None:
-        place, private = caller.place.joined.get(id(agent)) or _join(caller, agent), None
+        node = caller.node.children.get(id(agent)) or _join(caller, agent)
     elif isinstance(message, str):
-        place = caller.place.below((find(caller, agent),), delegated=True)
-        private = [Message("user", fix_surrogates(message))]
+        node = caller.node.below((find(caller, agent),), delegated=True)
+        conversation = [Message("user", fix_surrogates(message))]
+        arguments = digest(conversation[0].text)
     else:
         raise UsageError(f"A message is text, not {type(message).__name__}. Use reply.text?")
     while True:
-        if private is None:
-            frame = caller.verb(place.what, place)
-        else:
-            frame = caller.verb(f"{place.what} #{digest(private[0].text)}", place)
-            frame.messages, frame.message, frame.private = private, private[0], True
-        reply = outputs.load(await frame.perform(_activate, place), run.agents, run.typed)
+        caller.begin_verb()
+        try:
+            frame = caller.child(Operation("call", node.agent.name, arguments))
+            frame.node = node
+            if conversation:
+                frame.messages, frame.message, frame.private = conversation, conversation[0], True
+            done = await frame.execute(_activate)
+        finally:
+            caller.end_verb()
+        reply = outputs.load(done, run.agents, run.typed)
         if reply.transfer is None:
             break
-        place = caller.place.below(_follow(place.lineage, reply.transfer), frame.private)
-    if place.above and (key := place.lineage[0].output_key) and reply.text:
-        caller.keep(key, to_jsonable(reply.output))
-    return reply.replace(said=False) if private and reply.said else reply
+        node = caller.node.below(_follow(frame, reply.transfer), delegated=frame.private)
+    if len(node.lineage) > 1 and (key := node.lineage[0].output_key) and reply.text:
+        caller.write_output(key, to_jsonable(reply.output))
+    return reply.replace(said=False) if conversation and reply.said else reply
 
 
 def find(caller: Frame, agent: BaseAgent | str) -> BaseAgent:
     """The agent that `agent` is or names, made known to the run."""
-    run = caller.run
+    run, declared = caller.run, caller.run.settings.agents
     if isinstance(agent, str):
-        named = {sub.name: sub for sub in caller.place.agent.uses()}
+        named = {sub.name: sub for sub in caller.node.agent.uses()}
         if agent not in named:
-            run.unknown.append((caller.place.agent.name, agent))
+            run.note(Unrouted(caller.key, fix_surrogates(agent)))
             raise UsageError(f"There is no sub-agent {agent!r}. {choices(agent, named)}")
         return named[agent]
     if isinstance(agent, BaseAgent) and run.agents.get(getattr(agent, "name", "")) is agent:
         return agent
-    # It was made during the run. Such agents may reuse a name, but not one of the system's.
+    # An agent that was made during the run may reuse a name, but not one of the system's.
     made = system(agents_in([agent], "things that are called"))
-    system([agent, *(run.setup.agents[name] for name in made if name in run.setup.agents)])
-    if run.agents is run.setup.agents:
-        run.agents = dict(run.agents)
+    system([agent, *(declared[name] for name in made if name in declared)])
+    if run.agents is declared:
+        run.agents = dict(declared)
     run.agents.update(made)
     return agent
 
 
 def _join(caller: Frame, agent: BaseAgent | str) -> AgentNode:
-    """Where `agent` stands as it joins the conversation. Most places are worked out only once."""
+    """The node of `agent` as it joins the conversation, cached if it is the same in every run."""
     run, head = caller.run, find(caller, agent)
     lineage: Lineage = (head,)
     if head.next_turn == "last_agent":
-        lineage = _below(lineage, run.journal.values.get(ACTIVE + head.name)) or lineage
-    place = caller.place.below(lineage, delegated=False)
-    if not place.sticky and place.depth <= KEPT_DEPTH and run.setup.agents.get(head.name) is head:
-        caller.place.joined[id(head)] = place
-    return place
+        lineage = _descend(lineage, run.journal.values.get(ACTIVE + head.name)) or lineage
+    node = caller.node.below(lineage, delegated=False)
+    is_declared = run.settings.agents.get(head.name) is head
+    if is_declared and not node.resumes_last_agent and node.depth <= CACHED_DEPTH:
+        caller.node.children[id(head)] = node
+    return node
 
 
-async def _activate(frame: Frame, place: AgentNode) -> Reply:
-    run, key, agent, branch = frame.run, frame.key, place.agent, frame.parent.branch
-    delegated = frame.message.text if frame.private else None
-    for member in place.lineage:
+async def _activate(frame: Frame) -> Reply:
+    run, node, agent = frame.run, frame.node, frame.node.agent
+    for member in node.lineage:
         if member.model is not None:
             frame.model = member.model
-    if key not in (called := run.turn.called):
-        if place.depth > run.caps.depth or len(called) >= run.caps.calls:
-            raise _exceeded(frame)
-        called[key] = Called(key, frame.what, frame.private, delegated, place.above, branch)
-        run.turn.store(called[key])
-    run.emit((AgentStart(delegated, branch), place.path, key))
-    start, ctx = len(frame.messages), context.InvocationContext(frame)
-    try:
-        if (run.filtered or agent.filters) and (hooks := run.hooks.agent + agent.hooks.agent):
-            request = AgentRequest(agent, frame.message.text)
-            work, tidy = partial(_filtered, ctx), partial(_reply, frame)
-            result = await through(hooks, ctx, request, work, tidy)
-        else:
-            result = await agent.run(ctx)
-            if place.sticky:
-                take_conversation(frame)
-        if frame.halt or frame.unsettled or frame.waiting or frame.lent:
-            frame.settle()
-        reply = _conclude(frame, agent, result, start)
-    except BaseException as error:
-        frame.emit(AgentEnd(status=_status(frame, frame.halt or error)))
-        raise
-    run.emit((AgentEnd(reply.text), place.path, key))
-    if place.depth == 1:  # The end of the run comes next.
-        frame.hurried = reply.transfer is None and run.listener is None
+        if member.filters:
+            frame.rules = frame.rules + [f for f in member.filters if isinstance(f, Rule)]
+    if frame.key not in run.log.called:
+        _check_limits(frame)
+        assert frame.parent is not None
+        called = Called(
+            key=frame.key,
+            operation=frame.operation,
+            private=frame.private,
+            message=frame.message.text if frame.private else None,
+            above=node.path[-len(node.lineage) : -1],
+            parallel=frame.parent.operation.kind == "branch",
+        )
+        run.record(called)
+    start = len(frame.messages)
+    result: Reply | str
+    if hooks := run.settings.hooks.agent + agent.hooks.agent:
+        result = await _filtered(frame, hooks)
+    else:
+        result = await agent.run(frame.context())
+        take_conversation(frame)
+    frame.go_on()
+    return _conclude(frame, outputs.as_reply(result, agent.name), start)
+
+
+def _check_limits(frame: Frame) -> None:
+    run, limits, path = frame.run, frame.run.limits, frame.node.path
+    if limits.depth is not None and frame.node.depth > limits.depth:
+        raise run.exceeded("depth", path, path)
+    if limits.calls is not None and len(run.log.called) >= limits.calls:
+        recent = [called.operation.name for called in run.log.called.values()][-64:]
+        raise run.exceeded("calls", [*recent, path[-1]], path)
+
+
+async def _filtered(frame: Frame, hooks: tuple[Hook, ...]) -> Reply:
+    """Run the agent inside its hooks, on the message as they left it."""
+    ctx, agent, messages, original = (
+        frame.context(),
+        frame.node.agent,
+        frame.messages,
+        frame.message,
+    )
+    index = next(n for n in reversed(range(len(messages))) if messages[n] is original)
+    entered, latest = False, None
+
+    async def run_agent(request: AgentRequest) -> Reply:
+        nonlocal entered, latest
+        if request.agent is not agent:
+            raise UsageError("A filter cannot swap the agent. Use `return await ctx.call(other)`.")
+        if entered:
+            frame.run_again()
+        entered = True
+        if request.message != original.text:
+            messages[index] = frame.message = original.replace(text=fix_surrogates(request.message))
+        try:
+            latest = outputs.as_reply(await agent.run(ctx), agent.name)
+        finally:
+            messages[index] = frame.message = original  # The agent's caller keeps the original.
+        take_conversation(frame)
+        if frame.run.owes_commit:
+            await frame.run.commit()
+        return latest
+
+    def tidy(result: Any) -> Reply:
+        nonlocal latest
+        latest = outputs.from_hook(result, latest, agent)
+        return latest
+
+    reply: Reply = await through(hooks, ctx, AgentRequest(agent, original.text), run_agent, tidy)
     return reply
-
-
-def _exceeded(frame: Frame) -> Halt:
-    run, path = frame.run, frame.place.path
-    if frame.place.depth > run.caps.depth:
-        return run.halt(run.limits.exceeded("depth", path, path))
-    trail = [called.name for called in run.turn.called.values()][-64:]
-    return run.halt(run.limits.exceeded("calls", [*trail, path[-1]], path))
-
-
-async def _filtered(ctx: context.InvocationContext, request: AgentRequest) -> Reply:
-    """Run the agent on the message as its filters left it. Its caller keeps the original."""
-    frame = ctx._frame
-    place, messages = frame.place, frame.messages
-    at = len(messages) - 1
-    while messages[at] is not frame.message:
-        at -= 1
-    original = frame.message
-    if request.agent is not place.agent:
-        raise UsageError("A filter cannot swap the agent. Use `return await ctx.call(other)`.")
-    if request.message != original.text:
-        messages[at] = frame.message = original.replace(text=fix_surrogates(request.message))
-    if frame.key in frame.run.repeats:
-        frame.run.repeats[frame.key] = frame.count
-    frame.run.repeats.setdefault(frame.key, 0)
-    try:
-        reply = _reply(frame, await place.agent.run(ctx))
-    finally:
-        messages[at] = frame.message = original
-    take_conversation(frame)
-    return reply
-
-
-def _reply(frame: Frame, result: Any) -> Reply:
-    return outputs.as_reply(result, frame.place.agent.name)
 
 
 def take_conversation(frame: Frame) -> None:
     """Note where the next turn starts. An agent that a filter skipped never gets here."""
-    head, name = frame.place.lineage[0], frame.place.agent.name
-    if frame.place.sticky and frame.scope.values.get(ACTIVE + head.name, head.name) != name:
-        frame.write(Write(ACTIVE + head.name, name))
+    if frame.node.resumes_last_agent:
+        head, name = frame.node.lineage[0].name, frame.node.agent.name
+        if frame.state.values.get(ACTIVE + head, head) != name:
+            frame.write(Write(ACTIVE + head, name))
 
 
-def _conclude(frame: Frame, agent: BaseAgent, result: Any, start: int) -> Reply:
-    """Do with what an agent returned what holds for every agent, and return its stored form."""
-    if type(result) is str and frame.actions is None:
-        reply = Reply(result if result.isascii() else fix_surrogates(result), None, agent.name)
-    else:
-        reply = outputs.store(frame, _acted(frame, outputs.as_reply(result, agent.name)))
+def _conclude(frame: Frame, reply: Reply, start: int) -> Reply:
+    """Do with a reply what holds for every agent, and return its stored form."""
+    if frame.actions or reply.escalated:
+        reply = _with_actions(frame, reply)
+    reply = outputs.store(frame, reply)
     if text := reply.text:
-        if not reply.said:
-            messages, at = frame.messages, len(frame.messages) - 1
-            while at >= start and (messages[at].text != text or messages[at].role != "assistant"):
-                at -= 1
-            if at < start:
-                frame.say(Message("assistant", text, reply.agent))
-        if agent.output_key:
-            frame.keep(agent.output_key, text if reply.output is None else reply.output)
+        own = (m for m in reversed(frame.messages[start:]) if m.role == "assistant")
+        if not (reply.said or any(message.text == text for message in own)):
+            frame.say(Message("assistant", text, reply.agent))
+        if key := frame.node.agent.output_key:
+            frame.write_output(key, text if reply.output is None else reply.output)
     if reply.transfer is not None:
-        _follow(frame.place.lineage, reply.transfer)
+        _follow(frame, reply.transfer)
         note_transfer(frame, reply.transfer)
     return reply
 
 
-def _acted(frame: Frame, reply: Reply) -> Reply:
+def _with_actions(frame: Frame, reply: Reply) -> Reply:
     """`reply` with the agent's actions in it. An escalation that nobody catches is dropped."""
-    place, actions = frame.place, frame.actions
-    if not (actions or reply.escalated):
-        return reply
-    escalated = reply.escalated and not place.agent.catches_escalation
-    escalated = (escalated or bool(actions and actions.escalate)) and place.catching
+    node, actions = frame.node, frame.actions
+    escalated = reply.escalated and not node.agent.catches_escalation
+    escalated = (escalated or bool(actions and actions.escalate)) and node.inside_loop
     transfer = reply.transfer or (actions.transfer_to_agent if actions else None)
     frame.actions = None
     return reply.replace(escalated=escalated, transfer=transfer)
 
 
 def note_transfer(frame: Frame, target: str) -> None:
-    run, source = frame.run, frame.place.agent.name
-    transfers = run.turn.transfers
+    run, source = frame.run, frame.node.agent.name
+    transfers = run.log.transfers
     if frame.key not in transfers:
         if run.limits.transfers is not None and len(transfers) >= run.limits.transfers:
-            trail = [*(earlier.source for earlier in transfers.values()), source, target]
-            raise run.halt(run.limits.exceeded("transfers", trail, frame.place.path))
-        run.turn.add(Transferred(frame.key, source, target))
+            agents = [*(earlier.source for earlier in transfers.values()), source, target]
+            raise run.exceeded("transfers", agents, frame.node.path)
+        run.record(Transferred(frame.key, source, target))
     frame.say(Message("assistant", agent=source, transfer=target))
-    frame.emit(Transfer(target))
 
 
-def _follow(lineage: Lineage, name: str) -> Lineage:
-    """The lineage of the nearest agent called `name` in this group."""
+def _follow(frame: Frame, name: str) -> Lineage:
+    """The lineage of the nearest agent called `name` in the transfer group of `frame`."""
+    lineage = frame.node.lineage
     for end in range(len(lineage), 0, -1):
         for sub in lineage[end - 1].sub_agents:
             if sub.name == name:
                 return (*lineage[:end], sub)
-    if found := _below(lineage[:1], name):
+    if found := _descend(lineage[:1], name):
         return found
-    valid = [other for other in system(lineage[:1]) if _below(lineage[:1], other)]
+    valid = [other for other in system(lineage[:1]) if _descend(lineage[:1], other)]
     valid.remove(lineage[-1].name)
+    frame.run.note(Unrouted(frame.key, fix_surrogates(str(name))))
     raise UsageError(f"There is no agent {name!r} to transfer to. {choices(name, valid)}")
 
 
-def _below(lineage: Lineage, name: str | None) -> Lineage | None:
+def _descend(lineage: Lineage, name: str | None) -> Lineage | None:
+    """`lineage`, extended through sub-agents by the shortest way to the agent called `name`."""
     level, seen = [lineage], set()
     while level and name is not None:
         for line in level:
@@ -223,11 +230,3 @@ def _below(lineage: Lineage, name: str | None) -> Lineage | None:
         below = {sub.name: (*line, sub) for line in level for sub in line[-1].sub_agents}
         level = [line for sub, line in below.items() if sub not in seen]
     return None
-
-
-def _status(frame: Frame, error: BaseException) -> str:
-    if isinstance(error, Halt) and error.error is None:
-        return "paused"
-    if isinstance(error, CancelledError) and not frame.run.stop and frame.task:
-        return "cancelled" if frame.task.cancelling() else "failed"  # A stray one is a failure.
-    return "failed" if isinstance(error, Exception | Halt) else "cancelled"

@@ -5,22 +5,20 @@ from __future__ import annotations
 import logging
 import re
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from retinue.kernel.engine.frame import Frame
+from retinue.kernel.interfaces import BaseAgent
+from retinue.kernel.journal.records import Done
+from retinue.kernel.journal.results import stored_reply
 from retinue.kernel.types.errors import StateError
 from retinue.kernel.types.jsonable import as_text, copy_json, to_jsonable
 from retinue.kernel.types.messages import Reply
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
-    from retinue.kernel.agent import BaseAgent
-    from retinue.kernel.engine.frame import Frame
-    from retinue.kernel.journal.records import Done
 
 Typed = dict[int, tuple[Any, Any]]
 
@@ -46,6 +44,30 @@ def as_reply(result: Any, agent: str) -> Reply:
     return result.replace(text=text, output=output, agent=result.agent or agent)  # type: ignore[no-any-return]
 
 
+def from_hook(result: Any, inner: Reply | None, agent: BaseAgent) -> Reply:
+    """What a hook returned in place of `inner`, with a text and an output that agree."""
+    typed = agent.output_schema is not None
+    if inner is not None and isinstance(result, Reply):
+        same_text, same_output = result.text == inner.text, result.output is inner.output
+        if same_text and same_output:
+            return result
+        if same_output:
+            result = result.replace(output=None, said=False)
+        elif same_text and typed:
+            result = result.replace(text="")
+    reply = as_reply(result, agent.name)
+    if not (typed and reply.text) or type(reply.output) is agent.output_schema is not str:
+        return reply
+    data = _data(reply.output, agent.name)
+    with suppress(msgspec.DecodeError):
+        data = _json_in(data) if type(data) is str and agent.output_schema is not str else data
+    return reply.replace(output=agent.parse_output(data), agent=agent.name)
+
+
+def _json_in(text: str) -> Any:
+    return msgspec.json.decode(text.strip().strip("`").removeprefix("json"))
+
+
 def store(frame: Frame, reply: Reply) -> Reply:
     """`reply` as a record holds it. Where its types came from is noted on `frame`."""
     text, output = to_jsonable(reply.text), reply.output
@@ -53,8 +75,9 @@ def store(frame: Frame, reply: Reply) -> Reply:
         raise StateError(f"A reply's text must be a str. Give {text!r:.60} as its output.")
     if output is reply.text:
         return replace(reply, text=text, output=None)
-    data, agent = _data(output, reply.agent), frame.place.agent
-    if agent.output_schema is not None and reply.agent == agent.name and type(output) is not str:
+    data, agent = _data(output, reply.agent), frame.node.agent
+    is_own = frame.operation.kind == "call" and reply.agent == agent.name
+    if agent.output_schema is not None and is_own and type(output) is not str:
         _parsers[schema := _name_of(agent.output_schema)] = agent.parse_output
         frame.types = [agent.name, schema, text]
     elif frame.run.typed:
@@ -64,7 +87,7 @@ def store(frame: Frame, reply: Reply) -> Reply:
 
 def load(done: Done, agents: Mapping[str, BaseAgent], typed: Typed) -> Reply:
     """The reply in `done`, with a fresh output."""
-    reply = done.result if type(done.result) is Reply else msgspec.convert(done.result, Reply)
+    reply = stored_reply(done)
     if reply.output is None and done.types is None:
         return replace(reply, output=reply.text)
     data = reply.text if reply.output is None else copy_json(reply.output)
@@ -110,7 +133,7 @@ def _parse(data: Any, agents: Mapping[str, BaseAgent], name: str, schema: str, t
     # The model's own JSON comes first, since a validator may change what it has made before.
     original = None
     with suppress(ValueError):
-        original = parse(msgspec.json.decode(text.strip().strip("`").removeprefix("json")))
+        original = parse(_json_in(text))
         if to_jsonable(original) == data:
             return original
     try:
@@ -124,7 +147,7 @@ def _parse(data: Any, agents: Mapping[str, BaseAgent], name: str, schema: str, t
 def _parser(agent: BaseAgent | None, schema: str) -> Callable[[Any], Any] | None:
     if agent is not None and agent.output_schema is not None:
         return agent.parse_output
-    # The agent was called from code that has finished, and so is not run again.
+    # The agent is unknown, since the code that made it has finished and is not run again.
     module, _, name = schema.partition(":")
     if parse := getattr(getattr(sys.modules.get(module), name, None), "model_validate_json", None):
         return lambda data: parse(msgspec.json.encode(data))

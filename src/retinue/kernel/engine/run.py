@@ -1,168 +1,173 @@
-"""What all the contexts of one live run share."""
+"""What all the frames of one live run share."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
-from retinue.kernel.filters import Hooks
+from retinue.kernel.engine.node import AgentNode
+from retinue.kernel.hooks import Hooks
+from retinue.kernel.interfaces import BaseAgent, InvocationContext, Model, ModelChoice, Rule
 from retinue.kernel.journal.journal import Journal
-from retinue.kernel.types.errors import Halt, RetinueError, StoreError
-from retinue.kernel.types.events import Event, EventLog, Warned
-from retinue.kernel.types.limits import Caps, Limits
+from retinue.kernel.journal.live_events import LiveEvents
+from retinue.kernel.journal.records import Done, Operation, Record, Unrouted, WarningRecord
+from retinue.kernel.journal.run_log import RunLog
+from retinue.kernel.types.errors import Abort, RetinueError, StoreError
+from retinue.kernel.types.events import Event
+from retinue.kernel.types.limits import Limits
 from retinue.kernel.types.messages import Usage
 
-if TYPE_CHECKING:
-    from retinue.kernel.agent import BaseAgent
-    from retinue.kernel.engine.frame import Frame
-    from retinue.kernel.engine.model import Model, ModelChoice
-    from retinue.kernel.engine.rules import Rule
-    from retinue.kernel.journal.run_log import RunLog
-
-STRIDE = 256
+CHECKPOINT_EVERY = 256  # Frames, if nobody reads the run's events as they come.
 
 logger = logging.getLogger("retinue")
 
-# Each sees every run before it starts. A system test reaches the runners that its subject makes so.
-observers: list[Callable[[RunContext], None]] = []
-
 
 class Writer(Protocol):
-    """The hold on a session: the only way to add to its journal."""
+    """The one writer of a session: the only way to add to its journal."""
 
     journal: Journal
     session_id: str
     user_id: str
-    durable: bool  # If not, a record is stored as soon as it is made.
+
+    def append(self, record: Record) -> None: ...
 
     async def commit(self, *, sync: bool = False) -> None:
-        """Store all that the turn was given. With `sync` it survives a power cut as well."""
+        """Store all that was appended. With `sync` it survives a power cut as well."""
+
+    def commit_soon(self) -> None:
+        """Begin a commit once the calling task waits, unless one has begun by then."""
 
 
-class Setup(Protocol):
-    """What a runner gives to each of its runs."""
+class RunSettings(Struct, frozen=True, kw_only=True):
+    """What a runner gives to each of its runs. `root` is the node from which it calls its agent."""
 
+    root: AgentNode
     agents: dict[str, BaseAgent]
     output_keys: frozenset[str]
+    hooks: Hooks
     rules: list[Rule]
     limits: Limits
     model: ModelChoice | None
-
-    def resolve(self, model: str | None) -> Model: ...
-
-    def price(self, model: Model, usage: Usage) -> float | None: ...
-
-    def hooks_now(self) -> Hooks: ...
+    resolve: Callable[[str | None], Model]
+    price: Callable[[Model, Usage], float | None]
 
 
-class RunContext(Struct, eq=False):
-    setup: Setup
-    writer: Writer
-    journal: Journal
-    turn: RunLog
-    durable: bool
-    limits: Limits
-    caps: Caps
-    hooks: Hooks
-    agents: dict[str, BaseAgent]  # The system's, and those made during the run once called.
-    deps: Any
-    listener: Callable[[Event], None] | None
-    log: EventLog
-    emit: Callable[[tuple[Event, tuple[str, ...], str]], None]  # An event, its path and its key.
-    loop: asyncio.AbstractEventLoop
-    thread: int
-    began: float  # As if it had run without a break.
-    epoch: int  # The same, in milliseconds.
-    stride: int  # Frames left before other tasks get a turn.
-    watchful: bool = False  # Whether it is stopping, replaying or timed, so verbs must check.
-    filtered: bool = False  # Whether it has any hooks.
-    replay: dict[str, str] = {}  # `Turn.seen`, as earlier attempts at this run left it.
-    model_calls: int = 0  # Unlike usage, it counts calls under way.
-    stop: Halt | None = None
-    typed: dict[int, tuple[Any, Any]] = {}  # id(output): (output, its origin)
-    tool_rules: dict[str, list[Rule]] = {}  # By the key of the call to their tool.
-    asked: dict[str, Model] = {}  # By the key of the model call.
-    repeats: dict[str, int] = {}  # key: its children before a filter ran it again
-    unknown: list[tuple[str, str]] = []  # (caller, a name that matched no sub-agent)
-    listings: dict[str, str] = {}  # Recorded ones, by toolset: a system test fills it.
-    warned: dict[tuple[str, str], None] = {}
+class RunContext:
+    """The latest run in the journal of `writer`, from its start or a resume until it stops."""
 
-    @classmethod
-    def begin(
-        cls, setup: Setup, writer: Writer, deps: Any, listener: Callable[[Event], None] | None
-    ) -> RunContext:
-        """The live form of the latest turn in the journal of `writer`."""
-        turn, limits = writer.journal.turn, setup.limits
-        assert turn is not None
-        if turn.limits:
-            limits = Limits(**limits._named | turn.limits)
-        began = monotonic() - turn.seconds
-        run = cls(
-            setup,
-            writer,
-            writer.journal,
-            turn,
-            writer.durable,
-            limits,
-            limits._caps,
-            setup.hooks_now(),
-            setup.agents,
-            deps,
-            listener,
-            log := EventLog(),
-            log.extend if listener is None else partial(log.tell, listener),
-            asyncio.get_running_loop(),
-            threading.get_ident(),
-            began,
-            int(began * 1000),
-            0 if listener else STRIDE,
-        )
-        if turn.called:
-            run.replay, run.model_calls = turn.seen, turn.usage.requests
-        run.watchful = bool(run.replay) or limits.seconds is not None
-        for observe in observers:
-            observe(run)
-        run.filtered = any(run.hooks)
-        return run
+    def __init__(
+        self,
+        settings: RunSettings,
+        writer: Writer,
+        deps: Any,
+        listener: Callable[[Event], None] | None,
+        new_context: Callable[[Any], InvocationContext],
+    ) -> None:
+        assert writer.journal.run is not None
+        self.settings = settings
+        self.writer = writer
+        self.journal = writer.journal
+        self.log: RunLog = writer.journal.run
+        self.deps = deps
+        self.new_context = new_context  # Of a frame. The context's class imports the whole engine.
+        self.loop = asyncio.get_running_loop()
+        self.events = LiveEvents(self.log.records, listener)
+        self.agents = settings.agents  # With those made during the run, once they are called.
+        self.typed: dict[int, tuple[Any, Any]] = {}  # id(output): (output, its origin)
+        self.limits = settings.limits
+        self.began = monotonic() - self.log.seconds  # As if it had run without a break.
+        self.model_calls = 0  # Unlike usage, this counts calls under way.
+        self.aborted: Abort | None = None
+        self.draining: RetinueError | None = None  # What stops the run at its next effect.
+        self.ended = False
+        self.owes_commit = False  # Whether a result has been recorded and not committed.
+        self.expected: dict[str, Operation] = {}  # What replay must ask for, by key.
+        self.reached: set[str] = set()  # The keys that the run had got to before this resume.
+        self._thread = threading.get_ident()
+        self._frames_left = 0 if listener else CHECKPOINT_EVERY
+        self._noted: set[object] = set()
+        if self.log.resumes:
+            self._prepare_replay()
+
+    def _prepare_replay(self) -> None:
+        log = self.log
+        self.limits = Limits(**self.limits.changes() | log.limits)
+        self.model_calls = log.usage.requests
+        self.expected = log.operations()
+        self.reached = {key for record in log.records if (key := getattr(record, "key", None))}
+        self._noted = {_identity(r) for r in log.records if isinstance(r, WarningRecord | Unrouted)}
 
     def __repr__(self) -> str:
-        return f"RunContext({self.turn.start.run_id!r})"
+        return f"RunContext({self.log.id!r})"
 
-    @property
-    def events(self) -> list[Event]:
-        return self.log.read()
+    def elapsed_ms(self) -> int:
+        return int((monotonic() - self.began) * 1000)
 
-    async def breathe(self) -> None:
-        self.stride = 0 if self.listener else STRIDE
-        await asyncio.sleep(0)
+    def record(self, record: Record) -> None:
+        if not self.ended:  # A task or thread may outlive the run.
+            self.writer.append(record)
+            self.events.add(record)
 
-    def halt(self, error: RetinueError) -> Halt:
-        """Let no more work start anywhere in the tree. The first reason given stands."""
-        self.stop, self.watchful = self.stop or Halt(error), True
-        return self.stop
+    def note(self, record: WarningRecord | Unrouted) -> None:
+        """Record a fact once, however often replay or a loop comes to it."""
+        if _identity(record) not in self._noted:
+            self._noted.add(_identity(record))
+            self.record(record)
+            if isinstance(record, WarningRecord):
+                logger.warning("%s: %s", record.agent, record.text, extra={"run_id": self.log.id})
 
     async def commit(self, *, sync: bool = False) -> None:
+        self.owes_commit = False
         try:
             await self.writer.commit(sync=sync)
         except StoreError as error:
-            raise self.halt(error) from None
+            raise self.abort(error) from None
 
-    def publish(self, frame: Frame, event: Event) -> None:
-        """Emit an event that may come from any thread, or be a warning."""
-        if threading.get_ident() != self.thread:
-            if not self.loop.is_closed():
-                self.loop.call_soon_threadsafe(self.publish, frame, event)
-            return
-        if type(event) is Warned:
-            if (about := (frame.place.agent.name, event.text)) in self.warned:
-                return
-            self.warned[about] = None
-            logger.warning("%s: %s", *about)
-        frame.emit(event)
+    async def finish(self, done: Done) -> None:
+        """Record a result, and commit it before any other work starts.
+
+        A model's answer shares the commit of what it leads to: a tool's start, or its agent's end.
+        The root agent's end shares that of the run's.
+        """
+        self.record(done)
+        if done.operation.kind == "model" or "." not in done.key:
+            self.owes_commit = True
+            self.writer.commit_soon()
+        else:
+            await self.commit()
+
+    async def checkpoint(self, *, always: bool = False) -> None:
+        """Let a stream's reader and other tasks have a turn, even if no work ever waits."""
+        self._frames_left -= 1
+        if always or self._frames_left < 0:
+            self._frames_left = 0 if self.events.listener else CHECKPOINT_EVERY
+            await asyncio.sleep(0)
+
+    def abort(self, error: RetinueError) -> Abort:
+        """Let no more work start anywhere in the tree. The first reason given stands."""
+        self.aborted = self.aborted or Abort(error)
+        return self.aborted
+
+    def exceeded(self, limit: str, agents: Sequence[str], path: tuple[str, ...]) -> Abort:
+        return self.abort(self.limits.exceeded(limit, agents, path))
+
+    def recent_agents(self) -> list[str]:
+        """The agents that asked a model last, to show a loop."""
+        return [request.agent for request in self.log.requests[-64:]]
+
+    def call_in_loop(self, fn: Callable[..., None], *args: Any) -> None:
+        """Call `fn` on the run's loop, from any thread."""
+        if threading.get_ident() == self._thread:
+            fn(*args)
+        elif not self.loop.is_closed():
+            self.loop.call_soon_threadsafe(fn, *args)
+
+
+def _identity(record: WarningRecord | Unrouted) -> object:
+    return (record.agent, record.text) if isinstance(record, WarningRecord) else record

@@ -9,10 +9,10 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from retinue.kernel.context import InvocationContext
+from retinue.kernel.engine.frame import Frame, frame_of
+from retinue.kernel.interfaces import InvocationContext
 
 GRACE = 2.0  # Seconds that a stopping run waits for a thread, so as to keep its result.
 
@@ -21,18 +21,16 @@ async def invoke(
     ctx: InvocationContext, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Await `fn(*args, **kwargs)` if it is async, and else run it in a thread."""
-    return await outcome(ctx, partial(fn, *args, **kwargs), inspect.iscoroutinefunction(fn))
-
-
-async def outcome(ctx: InvocationContext, fn: Callable[[], Any], is_async: bool) -> Any:
     try:
-        return await (fn() if is_async else _in_thread(ctx, fn))
+        if inspect.iscoroutinefunction(fn):
+            return await fn(*args, **kwargs)
+        return await _in_thread(frame_of(ctx), partial(fn, *args, **kwargs))
     except SystemExit as exit:  # As argparse raises on a model's bad argument.
         raise RuntimeError(f"It called sys.exit({exit.code!r}).") from exit
 
 
-async def _in_thread(ctx: InvocationContext, fn: Callable[[], Any]) -> Any:
-    run = ctx._frame.run
+async def _in_thread(frame: Frame, fn: Callable[[], Any]) -> Any:
+    run = frame.run
     ended: asyncio.Future[tuple[Any, BaseException | None]] = run.loop.create_future()
 
     def target() -> None:
@@ -49,9 +47,10 @@ async def _in_thread(ctx: InvocationContext, fn: Callable[[], Any]) -> Any:
     try:
         await asyncio.wait([ended])
     except asyncio.CancelledError:
-        if run.stop:
+        if run.aborted:
             await asyncio.wait([ended], timeout=GRACE)
-        if not (run.stop and ended.done()) or inspect.isawaitable(ended.result()[0]):
+        if not (run.aborted and ended.done()) or inspect.isawaitable(ended.result()[0]):
+            frame.thread_runs_on = not ended.done()
             if ended.done() and inspect.iscoroutine(unstarted := ended.result()[0]):
                 unstarted.close()
             raise

@@ -1,251 +1,272 @@
-"""The base of every tool, and a tool call as a step."""
+"""The verb `call_tool`: filters, validation, approval, the guarded run, and the model's answer."""
 
 from __future__ import annotations
 
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import Any
 
-import msgspec
+from msgspec import Struct
 
-from retinue.kernel.context import InvocationContext
-from retinue.kernel.engine.frame import Frame, as_agent_error
-from retinue.kernel.engine.rules import judge, rules_in
-from retinue.kernel.engine.state import State
-from retinue.kernel.engine.steps import guard
-from retinue.kernel.filters import AFTER_THE_CALL, BaseFilter, Hooks, ToolRequest, collect, through
+from retinue.kernel.engine.decisions import answer_in, asked_at, decide
+from retinue.kernel.engine.frame import Frame, frame_of
+from retinue.kernel.engine.guard import Work, guard
+from retinue.kernel.hooks import AFTER_THE_CALL, through
+from retinue.kernel.interfaces import BaseTool, InvocationContext, Rule, ToolRequest
 from retinue.kernel.journal.history import INTERRUPTED
-from retinue.kernel.types.errors import AgentError, Denied, StateError, ToolError, choices
-from retinue.kernel.types.events import ToolCalled, ToolExecuted
+from retinue.kernel.journal.records import Asked, Invoked, Operation
+from retinue.kernel.journal.results import StoredToolResult, tool_result
+from retinue.kernel.state import State
+from retinue.kernel.types.errors import (
+    AgentError,
+    BadCall,
+    Denied,
+    OutcomeUnknown,
+    StateError,
+    ToolError,
+    choices,
+    list_completed,
+)
+from retinue.kernel.types.failure import Failure, as_agent_error
 from retinue.kernel.types.jsonable import as_text, copy_json, digest, fix_surrogates, to_jsonable
-from retinue.kernel.types.messages import Actions, Message, ToolCall, ToolSpec, Value
+from retinue.kernel.types.media import Media
+from retinue.kernel.types.messages import Actions, Message, ToolCall, ToolResult
+from retinue.kernel.types.pending import Answer, Deny
 from retinue.kernel.types.results import read_result
 
-if TYPE_CHECKING:
-    from retinue.kernel.agent import BaseAgent
-
 NO_VERBS = "A tool is one step, so it may use no verb. Make it FunctionTool(fn, reentrant=True)."
+BAD_JSON = "The call was not run: its arguments are not one whole JSON object. Send it again."
 
 
-class BadCall(ToolError):
-    """The model's call is malformed, so nothing was run."""
-
-
-class BaseTool(ABC):
-    """Something that a model may call. `FunctionTool` explains the flags.
-
-    `quiet` keeps its calls out of other agents' view. `transfers` marks one that passes the
-    conversation on: it runs after the ordinary calls of its reply, and only the first such does.
-    One that only `steers` the run, or `delegates` to agents, has no effect of its own to permit.
-    """
-
-    read_only = False
-    idempotent = False
-    reentrant = False
-    return_direct = False
-    quiet = False
-    transfers = False
-    is_control_flow = False
-    delegates = False
-    timeout: float | None = None
-    max_result: int | None = 100_000
-    agents: Sequence[BaseAgent] = ()  # The agents that it may run.
-    approval_warning: Callable[[], Awaitable[str]] | None = (
-        None  # What to tell whoever is to approve it.
-    )
-
-    def __init__(
-        self,
-        name: str,
-        *,
-        filters: Iterable[BaseFilter] | None = (),
-        filters_name: Iterable[str] | None = (),
-    ) -> None:
-        self.name = identifier(name)
-        self.filters = collect(filters, filters_name)
-        self.hooks = Hooks.of(self.filters)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(name={self.name!r})"
-
-    @property
-    @abstractmethod
-    def spec(self) -> ToolSpec:
-        """The tool as a model sees it."""
-
-    def validate(self, arguments: dict[str, Any]) -> Any:
-        """What `run` takes. Raises `BadCall` if the arguments do not fit."""
-        return arguments
-
-    def only_reads(self, arguments: dict[str, Any]) -> bool:
-        """Whether this call, not validated yet, may run at once with its like."""
-        return self.read_only
-
-    async def needs_approval(self, arguments: Any) -> bool:
-        return False
-
-    @abstractmethod
-    async def run(self, ctx: InvocationContext, arguments: Any) -> Any:
-        """Do the work on validated arguments."""
-
-
-def identifier(name: str) -> str:
-    """`name` if every provider takes it as a tool's name, else a stable one derived from it."""
-    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name):
-        return name
-    words = "_".join(re.findall(r"[A-Za-z0-9_-]+", name))
-    if len(words) == len(name) <= 64 and words[:1].isalpha():
-        return words
-    return f"{words if words[:1].isalpha() else 'tool_' + words}"[:55] + "_" + digest(name, 4)
-
-
-class ToolResult(Value, frozen=True, gc=False):
-    """How a call ended. `output` is kept only if it is to be the agent's reply."""
-
-    output: Any = None
-    is_error: bool = False
-    malformed: bool = False
-    actions: Actions | None = None
-
-
-_PLAIN = ToolResult()
-
-
-async def tool_step(
-    ctx: InvocationContext, tool: BaseTool, call: ToolCall, *, targets: Collection[str] = ()
+async def call_tool(
+    caller: Frame, tool: BaseTool, call: ToolCall, targets: Collection[str]
 ) -> ToolResult:
-    """Answer `call` in the conversation. The tool may transfer to any of `targets`.
-
-    The tool's own failure is an answer too. A filter's is not, unless it is a `ToolError`.
-    """
-    caller = ctx._frame
-    frame = caller.verb(f"tool {call.name} #{digest(call.arguments)}", caller.place)
-    done = await frame.perform(_answer, (tool, call, targets))
-    result = done.result
-    if type(result) is not ToolResult:
-        result = msgspec.convert(result, ToolResult)
-    return result if result.output is None else result.replace(output=copy_json(result.output))
+    operation = Operation("tool", call.name, digest(call.arguments))
+    return tool_result(await caller.verb(operation, ToolRun(tool, call, targets, tool).answer))
 
 
-async def _answer(frame: Frame, what: tuple[BaseTool, ToolCall, Collection[str]]) -> ToolResult:
-    tool, call, targets = what
-    run, agent, ctx = frame.run, frame.place.agent, InvocationContext(frame)
-    frame.emit(ToolCalled(call.name, copy_json(call.arguments), call.id))
-    if tool.filters:
-        run.tool_rules[frame.key] = rules_in(tool.filters)
-    raised: list[Exception] = []
-    try:
-        if run.filtered or agent.filters or tool.filters:
-            output = await _filtered(ctx, tool, call, raised)
-        else:
-            output = await _execute(ctx, tool, call.arguments, raised)
-        output, media, result = _succeeded(frame, tool, output, targets)
-        text = as_text(output)
-    except Exception as error:
-        if not (isinstance(error, ToolError) or error in raised):
-            raise
-        output, text, media = None, _explain(frame, error), ()
-        result = ToolResult(is_error=True, malformed=isinstance(error, BadCall))
-    if frame.busy is AFTER_THE_CALL:
-        frame.end_verb()
-    frame.actions = None
-    frame.settle()
-    text = _capped(text, tool.max_result)
-    frame.say(
-        Message("tool", text, agent.name, (), call.id, result.is_error, tool.quiet, media=media)
-    )
-    frame.emit(ToolExecuted(call.name, text, copy_json(output), result.is_error, call.id))
-    return result
+class ToolRun(Struct):
+    """One call of `tool`. A filter may have another tool be the one that `ran`."""
 
+    tool: BaseTool
+    call: ToolCall
+    targets: Collection[str]
+    ran: BaseTool
+    raised: Exception | None = None  # By the latest try, as opposed to by a filter.
+    tries: int = 0
 
-async def _filtered(
-    ctx: InvocationContext, tool: BaseTool, call: ToolCall, raised: list[Exception]
-) -> Any:
-    frame = ctx._frame
-
-    async def execute(request: ToolRequest) -> Any:
+    async def answer(self, frame: Frame) -> StoredToolResult:
+        """Answer in the conversation. The tool's own failure, or any `ToolError`, is an answer."""
+        tool, call = self.tool, self.call
+        _begin(frame, tool, call)
+        media: tuple[Media, ...] = ()
+        try:
+            output, media, actions = self._accept(frame, await self._filtered(frame))
+            result = StoredToolResult(output, actions=actions)
+        except Exception as error:
+            if not (isinstance(error, ToolError) or error is self.raised):
+                raise
+            result = StoredToolResult(
+                output=_explain(frame, error),
+                is_error=True,
+                malformed=isinstance(error, BadCall),
+                details=Failure.of(error).details if isinstance(error, ToolError) else {},
+            )
         if frame.busy is AFTER_THE_CALL:
             frame.end_verb()
-            frame.run.repeats[frame.key] = frame.count
-        try:
-            return await _execute(ctx, request.tool, to_jsonable(request.arguments), raised)
-        finally:
-            frame.busy = frame.busy or AFTER_THE_CALL
-
-    hooks = frame.run.hooks.tool + frame.place.agent.hooks.tool + tool.hooks.tool
-    return await through(hooks, ctx, ToolRequest(tool, copy_json(call.arguments), call.id), execute)
-
-
-async def _execute(
-    ctx: InvocationContext, tool: BaseTool, given: dict[str, Any], raised: list[Exception]
-) -> Any:
-    """Run the tool if it may be. What it raises is noted, to tell that from a filter's failure."""
-    try:
-        arguments = tool.validate(copy_json(given))
-        return await guard(
-            ctx._frame,
-            partial(_run, ctx, tool, arguments),
-            tool.name,
-            tool.idempotent or tool.read_only or tool.reentrant,
-            arguments=given,
-            needs_approval=judge(ctx._frame, tool) or await tool.needs_approval(arguments),
-            caution=tool.approval_warning,
-            timeout=tool.timeout,
+        frame.actions, frame.unseen = None, self._is_unseen(frame, result)
+        frame.go_on()
+        whole = as_text(result.output)
+        text = _cut(whole, self.ran, did_run=not result.is_error)
+        agent = frame.node.agent.name
+        frame.say(
+            Message("tool", text, agent, (), call.id, result.is_error, tool.quiet, media=media)
         )
-    except Exception as error:
-        raised.append(error)
-        raise
+        if text is not whole or (result.actions and result.actions.skip_summarization):
+            return result
+        return result.replace(output=None, is_json=type(result.output) is not str)
+
+    async def _filtered(self, frame: Frame) -> Any:
+        tool, call = self.tool, self.call
+        if call.withheld:
+            raise BadCall(f"There is no tool {call.name!r} now, so it was not run.")
+        hooks = frame.run.settings.hooks.tool + frame.node.agent.hooks.tool + tool.hooks.tool
+        if not hooks:
+            return await self._try(frame, tool, call.arguments)
+
+        async def innermost(request: ToolRequest) -> Any:
+            if frame.busy is AFTER_THE_CALL:
+                frame.end_verb()
+                frame.run_again()
+            try:
+                return await self._try(frame, request.tool, to_jsonable(request.arguments))
+            finally:
+                frame.busy = frame.busy or AFTER_THE_CALL
+
+        request = ToolRequest(tool, copy_json(call.arguments), call.id)
+        return await through(hooks, frame.context(), request, innermost)
+
+    async def _try(self, frame: Frame, tool: BaseTool, given: dict[str, Any]) -> Any:
+        self.ran, self.raised, self.tries = tool, None, self.tries + 1
+        try:
+            if self.call.raw is not None:
+                raise BadCall(BAD_JSON)
+            return await _approve_and_run(frame, tool, given)
+        except Exception as error:
+            self.raised = error
+            raise
+
+    def _accept(self, frame: Frame, output: Any) -> tuple[Any, tuple[Media, ...], Actions | None]:
+        """The stored form of `output`, its media, and what the tool asks of its agent."""
+        tool = self.tool
+        try:
+            output, media = read_result(output)
+            if frame.mutable_copies:
+                State(frame).flush()
+        except StateError as error:
+            raise ToolError(f"{tool.name} ran, but its result cannot be stored: {error}") from None
+        if frame.actions is None and not tool.return_direct:
+            return output, media, None
+        asked = frame.actions or Actions()
+        target = asked.transfer_to_agent
+        if target is not None and target not in self.targets:
+            raise ToolError(
+                f"There is no agent {target!r} to transfer to. {choices(target, self.targets)}",
+                unknown_agent=fix_surrogates(str(target)),
+            )
+        direct = bool(asked.skip_summarization or tool.return_direct)
+        actions = Actions(bool(asked.escalate), target, direct)
+        return output, media, None if actions == Actions() else actions
+
+    def _is_unseen(self, frame: Frame, result: StoredToolResult) -> bool:
+        """Whether the model cannot tell from its answer what became of the call's effects."""
+        if self.raised is None and not result.is_error:
+            return False
+        if self.ran.reentrant:
+            return self.tries > 0
+        known = isinstance(self.raised, ToolError) and not isinstance(self.raised, OutcomeUnknown)
+        return not known and frame.key in frame.run.log.effects.attempts
 
 
-async def _run(ctx: InvocationContext, tool: BaseTool, arguments: Any) -> Any:
-    if tool.reentrant:
-        return await tool.run(ctx, arguments)
-    ctx._frame.busy = NO_VERBS
-    try:
-        return await tool.run(ctx, arguments)
-    finally:
-        ctx._frame.end_verb()
+def _begin(frame: Frame, tool: BaseTool, call: ToolCall) -> None:
+    run, most = frame.run, frame.run.limits.tool_calls
+    if most is not None and len(run.log.invoked) >= most and frame.key not in run.log.invoked:
+        raise run.exceeded("tool_calls", run.recent_agents(), frame.node.path)
+    run.record(Invoked(frame.key, frame.operation, call))
+    if tool.filters:
+        frame.rules = frame.rules + [found for found in tool.filters if isinstance(found, Rule)]
 
 
-def _succeeded(
-    frame: Frame, tool: BaseTool, output: Any, targets: Collection[str]
-) -> tuple[Any, tuple[Any, ...], ToolResult]:
-    try:
-        output, media = read_result(output)
-        if frame.lent:
-            State(frame).flush()
-    except StateError as error:
-        raise ToolError(f"{tool.name} ran, but its result cannot be stored: {error}") from None
-    if frame.actions is None and not tool.return_direct:
-        return output, media, _PLAIN
-    actions = frame.actions or Actions()
-    target = actions.transfer_to_agent
-    if target is not None and target not in targets:
-        raise ToolError(f"There is no agent {target!r} to transfer to. {choices(target, targets)}")
-    actions.skip_summarization = direct = bool(actions.skip_summarization or tool.return_direct)
-    actions.escalate = bool(actions.escalate)
-    acted = direct or actions.escalate or target is not None
-    return output, media, ToolResult(output if direct else None, actions=actions if acted else None)
+async def _approve_and_run(frame: Frame, tool: BaseTool, given: dict[str, Any]) -> Any:
+    ctx, arguments = frame.context(), tool.validate(copy_json(given))
+    has_effect = not (
+        tool.read_only or tool.reentrant or (tool.is_control_flow and tool.idempotent)
+    )
+    # An approval that was asked for is waited for, even if today's code would not ask.
+    asked = asked_at(frame, "approval")
+    needs_approval = judge(ctx, tool) or asked or await tool.needs_approval(arguments)
+    if asked:
+        arguments = _as_approved(frame, tool, given, arguments, asked)
+    shown = _describe(tool, given, arguments) if needs_approval or has_effect else given
+    if needs_approval:
+        warning = await tool.approval_warning() if tool.approval_warning else ""
+        prompt = f"Allow {tool.name}? {warning}".rstrip()
+        decision = await decide(frame, "approval", prompt, tool.name, shown)
+        if isinstance(decision, Answer | Deny):
+            return answer_in(frame, decision)
+
+    async def run() -> Any:
+        if tool.reentrant:
+            return await tool.run(ctx, arguments)
+        frame.busy = NO_VERBS
+        try:
+            return await tool.run(ctx, arguments)
+        finally:
+            frame.end_verb()
+
+    work = Work(
+        name=tool.name,
+        run=run,
+        owner=frame,
+        has_effect=has_effect,
+        idempotent=tool.idempotent or not has_effect,
+        arguments=shown,
+        reconcile=tool.reconcile,
+        timeout=tool.timeout,
+    )
+    return await guard(frame, work)
 
 
-_CUT = re.compile(r"\n\[Cut after [\d,]{1,20} of [\d,]{1,20} characters\. Ask for less\.\]")
+def judge(ctx: InvocationContext, tool: BaseTool) -> bool:
+    """Whether the rules over `ctx` want a call of `tool` approved. A denial by any rule raises."""
+    needed = False
+    for rule in frame_of(ctx).rules:
+        needed = rule.needs_approval(tool) or (needed and not rule.relaxes)
+    return needed
 
 
-def _capped(text: str, limit: int | None) -> str:
-    if limit is None or len(text) <= limit or _CUT.fullmatch(text, limit):
-        return text  # A recorded result has been cut already.
-    return f"{text[:limit]}\n[Cut after {limit:,} of {len(text):,} characters. Ask for less.]"
+def _describe(tool: BaseTool, given: dict[str, Any], validated: Any) -> dict[str, Any]:
+    """What will run, as data. A default that is a live object goes by its type."""
+    described = tool.describe(validated)
+    if described is None:
+        return given
+    shown = {}
+    for name, value in described.items():
+        try:
+            shown[name] = to_jsonable(value)
+        except StateError:
+            shown[name] = given.get(name, f"<{type(value).__name__}>")
+    return shown
+
+
+def _as_approved(
+    frame: Frame, tool: BaseTool, given: dict[str, Any], validated: Any, asked: Asked
+) -> Any:
+    """The validated arguments that are those which the approver saw. If none are, a mismatch."""
+    approved = asked.pending.arguments
+    current = given if asked.as_given else _describe(tool, given, validated)
+    if digest(current) == digest(approved):
+        return validated
+    if not asked.as_given:
+        # A default may differ from call to call, as a new id does. The approved one is what runs.
+        try:
+            validated = tool.validate(copy_json(_with_defaults(given, approved)))
+            if digest(_describe(tool, given, validated)) == digest(approved):
+                return validated
+        except BadCall:
+            pass
+    before, after = (Operation("tool", tool.name, digest(each)) for each in (approved, current))
+    raise frame.mismatch(frame.key, before, after)
+
+
+def _with_defaults(given: Any, defaults: Any) -> Any:
+    if isinstance(given, dict) and isinstance(defaults, dict):
+        return defaults | {k: _with_defaults(v, defaults.get(k)) for k, v in given.items()}
+    if isinstance(given, list) and isinstance(defaults, list) and len(given) == len(defaults):
+        return list(map(_with_defaults, given, defaults))
+    return given
+
+
+def _cut(text: str, tool: BaseTool, did_run: bool) -> str:
+    limit = tool.max_result
+    if limit is None or len(text) <= limit:
+        return text
+    has_acted = did_run and not tool.read_only
+    advice = "The call did run, so do not repeat it." if has_acted else "Ask for less."
+    return f"{text[:limit]}\n[Cut after {limit:,} of {len(text):,} characters. {advice}]"
 
 
 def _explain(frame: Frame, error: Exception) -> str:
+    """What the model reads of `error`."""
+    effects = frame.run.log.effects
     if isinstance(error, ToolError):
-        return fix_surrogates(error.message)
-    if isinstance(error, Denied) and frame.key in frame.run.turn.attempts:
-        return f"{INTERRUPTED} It was not run again. {error.message}".strip()
-    if isinstance(error, Denied):
-        return f"A person denied this call. {error.message}".strip()
-    if isinstance(error, AgentError):
-        return str(error)
-    return as_agent_error(error, frame.place.path).reason
+        text = fix_surrogates(error.message)
+    elif isinstance(error, Denied) and frame.key in effects.attempts:
+        text = f"{INTERRUPTED} It was not run again. {error.message}".strip()
+    elif isinstance(error, Denied):
+        text = f"A person denied this call. {error.message}".strip()
+    elif isinstance(error, AgentError):
+        error.details.pop("completed", None)  # The list below covers the whole tool call.
+        text = str(error)
+    else:
+        text = as_agent_error(error, frame.node.path).reason
+    return text + list_completed(effects.completed(frame.key) if frame.children else ())

@@ -2,69 +2,115 @@
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct, field
-
+from retinue.kernel.journal.codec import Codec, Row, reading
 from retinue.kernel.journal.history import Views
-from retinue.kernel.journal.records import Record, Requested, RunStart, Seed, Write
+from retinue.kernel.journal.records import Record, Requested, Resumed, RunStart, Seed, Write
+from retinue.kernel.journal.refusals import notes_for, refusal_in
 from retinue.kernel.journal.requests import Requests
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.state import BranchState, difference
 from retinue.kernel.types.messages import Message
 
+ROWS_AT_ONCE = 1000  # Then other tasks get a turn.
 
-class Journal(Struct, eq=False):
-    """`values` and `messages` are as at the start of `turn`, which is where replay begins."""
 
-    values: dict[str, Any] = {}
-    messages: list[Message] = []
-    turn: RunLog | None = None
-    turns: int = 0
-    requests: Requests = field(default_factory=Requests)
-    views: Views = field(default_factory=Views)
+class Journal:
+    """All that a run needs to go on from the first `rows` rows of a session.
+
+    `values` and `messages` are as at the start of the latest `run`, which is where replay begins.
+    """
+
+    def __init__(self, session_id: str = "") -> None:
+        self.session_id = session_id
+        self.rows = 0
+        self.codec = Codec()
+        self.values: dict[str, Any] = {}
+        self.messages: list[Message] = []
+        self.run: RunLog | None = None
+        self.run_ids: dict[str, None] = {}  # In order.
+        self.request_ids: set[str] = set()
+        self.requests = Requests()
+        self.views = Views()
+        self._notes: dict[int, Message] = {}  # For the messages that a provider refused.
+        self._refused_from: int | None = None  # Where the latest runs that were all refused begin.
+
+    async def read(self, rows: Sequence[Row]) -> None:
+        """Add the rows that follow those that it has."""
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            if start:
+                await asyncio.sleep(0)
+            with reading(self.session_id, lambda: self.rows):
+                for row in rows[start : start + ROWS_AT_ONCE]:
+                    for record in self.codec.decode(row, self.rows):
+                        self.add(record)
+                    self.rows += 1
 
     def add(self, record: Record) -> None:
-        if type(record) is Requested:
-            self.requests.add(record)
         if type(record) is RunStart:
-            if self.turn is not None or self.values:
-                scope, self.messages = self.outcome()
-                self.values = {k: v for k, v in scope.values.items() if not k.startswith("temp:")}
-            self.messages.append(Message("user", record.message, media=record.media))
-            self.turn = RunLog(record, self.requests)
-            self.turns += 1
-            self.requests.by_call.clear()
-            if record.shared or record.writes:
-                self._write(record.shared + record.writes)
+            self._begin(record)
+        elif self.run is not None:
+            self.run.add(record)
+            if type(record) is Requested:
+                self.requests.add(record)
+            elif type(record) is Resumed and record.request_id:
+                self.request_ids.add(record.request_id)
         elif type(record) is Seed:
             self._write(record.writes)
-        elif self.turn is not None:
-            self.turn.add(record)
+
+    def _begin(self, start: RunStart) -> None:
+        run = RunLog(start)
+        if self.run is not None:
+            first = len(self.messages) - 1
+            state, self.messages = self.outcome()
+            self.values = {k: v for k, v in state.values.items() if not k.startswith("temp:")}
+            self.run.hand_over(run)
+            self._note_refusal(self.run, first)
+        self.messages.append(Message("user", start.message, media=start.media))
+        self.run = run
+        self.run_ids[start.run_id] = None
+        self.requests.by_call.clear()
+        if start.shared or start.writes:
+            self._write(start.shared + start.writes)
+
+    def _note_refusal(self, run: RunLog, first: int) -> None:
+        refusal, earlier = refusal_in(run), self._refused_from
+        self._refused_from = None
+        if refusal:
+            self._refused_from = first if earlier is None else earlier
+            again = earlier is not None
+            self._notes |= notes_for(self.messages, self._refused_from, refusal, again)
 
     def _write(self, writes: list[Write]) -> None:
-        scope = BranchState(self.values)
+        state = BranchState(self.values)
         for write in writes:
-            scope.apply(write)
+            state.apply(write)
+
+    def conversation(self) -> list[Message]:
+        """`messages` as agents read them: with a note in place of what a provider refused."""
+        messages = self.messages.copy()
+        for index, note in self._notes.items():
+            messages[index] = note
+        return messages
 
     def outcome(self) -> tuple[BranchState, list[Message]]:
         """The state and conversation after the latest run, as far as it got."""
-        scope, said = BranchState(self.values.copy()), self.messages.copy()
-        if turn := self.turn:
-            if turn.stop and turn.status == "ok":
-                turn.apply("", turn.stop.effects, scope, said)
-            else:
-                turn.salvage(scope, said)
-        return scope, said
+        state, messages = BranchState(self.values.copy()), self.messages.copy()
+        if self.run is not None:
+            self.run.apply_all(state, messages)
+        return state, messages
 
-    def unrecorded(self, live: BranchState) -> list[Write]:
+    def partial_writes(self, live: BranchState) -> list[Write]:
         """The writes of unfinished agents in `live`, the state of a run that is stopping.
 
         It may stop before replay has caught up. A key that replay has yet to reach is left alone.
         """
-        assert self.turn is not None
+        assert self.run is not None
         stored, _ = self.outcome()
-        known = {id(write) for write in (*live.changes, *self.turn.loose.values())}
+        known = {id(write) for write in (*live.changes, *self.run.partial_writes.values())}
         behind = {write.key for write in stored.changes if id(write) not in known}
         fresh = {write.key for write in live.changes} - behind
         return [write for write in difference(stored.values, live.values) if write.key in fresh]

@@ -1,20 +1,39 @@
 """The facts that a journal holds. A change to any of them is a change of `FORMAT`.
 
-A `key` is a place in the call tree, such as "0.2.1". A `what` holds a verb's kind, its name and a
-digest of its arguments: replay compares it with what the code asks for at that place.
+A `key` is a position in the call tree: "0.2.1" is the second verb inside the third verb of the
+root agent. Times of day are seconds since the epoch. `began` and `ended` are milliseconds of the
+run's running time.
 """
 
 from __future__ import annotations
 
+import time
 from typing import Any, Literal, NamedTuple
 
+from retinue.kernel.types.events import AgentStatus, Status
+from retinue.kernel.types.failure import Failure
 from retinue.kernel.types.media import Media
-from retinue.kernel.types.messages import Actions, Message, ToolSpec, Usage, Value
+from retinue.kernel.types.messages import Actions, Message, ToolCall, ToolSpec, Usage
 from retinue.kernel.types.pending import Decision, Pending
+from retinue.kernel.types.value import Value
 
 FORMAT = 2
 
-Status = Literal["running", "ok", "paused", "failed", "interrupted", "cancelled"]
+OperationKind = Literal["call", "branch", "model", "tool", "step", "ask", "timeout"]
+
+
+class Operation(Value, frozen=True, array_like=True, gc=False):
+    """What the code asked for at a key. Replay compares it with what the code asks for now.
+
+    `digest` stands for the arguments. A "timeout" is that of a caller of `parallel`.
+    """
+
+    kind: OperationKind
+    name: str = ""
+    digest: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.kind, self.name, self.digest and f"#{self.digest}"]))
 
 
 class Write(NamedTuple):
@@ -25,26 +44,28 @@ class Write(NamedTuple):
     how: Literal["set", "update", "delete"] = "set"
 
 
-# A number stands for the effects of the child with that number, so that none is stored twice.
-Effect = Write | Message | int
+# What finished work did to its caller. A number stands for all the changes of the child with that
+# number, so that none is stored twice.
+Change = Write | Message | int
 
 
-class Base(Value, frozen=True, tag_field="is", gc=False):
-    """Records hold plain data, which has no cycles. So the collector need not go over them."""
+class BaseRecord(Value, frozen=True, tag_field="is", gc=False):
+    """Records hold plain data, which has no cycles, so the garbage collector skips them."""
 
 
-class Seed(Base, frozen=True, tag="seed"):
+class Seed(BaseRecord, frozen=True, tag="seed"):
     """The state that a session was created with."""
 
     writes: list[Write]
 
 
-class RunStart(Base, frozen=True, tag="run"):
-    """A turn began. It closes the turn before it, if that was left unfinished.
+class RunStart(BaseRecord, frozen=True, tag="run"):
+    """A run began. That closes the run before it, if it was left unfinished.
 
     `shared` brings the `user:` and `app:` keys up to date, and `writes` are the caller's.
     `agent` names the root. With a `run_id` of the caller's, `salt` keeps the ids of questions and
-    idempotency keys apart from those of another session's run by that id.
+    idempotency keys apart from those of another session's run by that id. `seq` counts the
+    session's events before this run, so that a reader may start here.
     """
 
     run_id: str
@@ -55,75 +76,86 @@ class RunStart(Base, frozen=True, tag="run"):
     media: tuple[Media, ...] = ()
     agent: str = ""
     salt: str = ""
+    seq: int = 0
 
 
-class Resumed(Base, frozen=True, tag="resume"):
+class Resumed(BaseRecord, frozen=True, tag="resume"):
+    """The run went on, with these `limits` changed. `request_id` is the caller's, if any."""
+
     time: float
     limits: dict[str, int | float | None] = {}
+    request_id: str = ""
 
 
-class RunStop(Base, frozen=True, tag="stop"):
-    """A turn stopped after `seconds` of running time in all.
+class RunStop(BaseRecord, frozen=True, tag="stop"):
+    """The run stopped, after `seconds` of running time in all.
 
-    If it is "ok", `effects` are the root's. If not, they are the writes that unfinished agents
-    made and so no other record holds.
+    If it is "ok", `changes` are the root's. If not, they are the writes that unfinished agents
+    made, which no other record holds. `error` is the text of `failure`, as its caller read it.
     """
 
     status: Status
     seconds: float
-    effects: list[Effect] = []
+    changes: list[Change] = []
     error: str = ""
+    failure: Failure | None = None
+    time: float = 0.0
 
 
-class Called(Base, frozen=True, tag="call"):
+class Called(BaseRecord, frozen=True, tag="call"):
     """An agent began. If it is `private`, what it says stays out of its caller's conversation.
 
     `above` names the agents above it in its transfer group, and `parallel` marks a branch.
     """
 
     key: str
-    what: str
+    operation: Operation
     private: bool = False
     message: str | None = None
     above: tuple[str, ...] = ()
     parallel: bool = False
 
-    @property
-    def name(self) -> str:
-        name = self.what.removeprefix("call ")
-        return name.rpartition(" #")[0] if self.private else name
 
-
-class Attempt(Base, frozen=True, tag="attempt"):
-    """A step with an effect is about to run. Until it is `Done`, it is in doubt."""
+class Invoked(BaseRecord, frozen=True, tag="invoke"):
+    """A tool call began, or began again after a resume."""
 
     key: str
-    what: str
+    operation: Operation
+    call: ToolCall
+
+
+class Attempt(BaseRecord, frozen=True, tag="attempt"):
+    """A tool or step with an effect is about to run.
+
+    Until it is `Done` it is in doubt, unless it is `idempotent`. `repeats` names an earlier effect
+    with the same name and arguments, whose outcome nobody saw. An `inherited` attempt did not run
+    here: it brings the doubt about that earlier effect to this key.
+    """
+
+    key: str
+    operation: Operation
     path: tuple[str, ...]
     tool: str
     arguments: dict[str, Any] | None = None
     idempotency_key: str | None = None
+    time: float = 0.0
+    idempotent: bool = False
+    repeats: str = ""
+    inherited: bool = False
 
 
-class Failure(Value, frozen=True):
-    type_name: str
-    message: str
-    path: tuple[str, ...]
-    timed_out: bool = False
-
-
-class Done(Base, frozen=True, tag="done"):
-    """A call or step finished, or failed in a way that its caller handled.
+class Done(BaseRecord, frozen=True, tag="done"):
+    """A verb finished, or failed in a way that its caller handled. Replay takes it from here.
 
     `types` gives the origin of a typed result, or of its typed parts: [agent, schema, text].
-    `edited` names the state keys that a step changed in place. `began` and `ended` are
-    milliseconds of the run's running time.
+    `edited` names the state keys that a step changed in place. `unseen` marks a tool call that did
+    not tell its caller what became of its effects.
     """
 
     key: str
-    what: str
+    operation: Operation
     result: Any = None
-    effects: tuple[Effect, ...] = ()
+    changes: tuple[Change, ...] = ()
     private: bool = False
     actions: Actions | None = None
     types: Any = None
@@ -131,21 +163,40 @@ class Done(Base, frozen=True, tag="done"):
     failure: Failure | None = None
     began: int = 0
     ended: int = 0
+    unseen: bool = False
 
 
-class Requested(Base, frozen=True, tag="request"):
-    """A model answered a request.
+class Exited(BaseRecord, frozen=True, tag="exit"):
+    """A verb was left with no result. Unless its caller handles that, a resume enters it again."""
 
-    Its messages are the first `keep` of request number `base`, then `messages`; unless they are
+    key: str
+    operation: Operation
+    status: AgentStatus
+    failure: Failure | None = None
+    began: int = 0
+    ended: int = 0
+
+
+class Discarded(BaseRecord, frozen=True, tag="discard"):
+    """A filter ran the work at `key` again, and so dropped the results of its first `children`."""
+
+    key: str
+    children: int
+
+
+class Requested(BaseRecord, frozen=True, tag="request"):
+    """A model was asked. If it gave no answer, `usage` counts no request.
+
+    The messages are the first `keep` of request number `base`, then `messages`; unless they are
     `rendered` already, `history.render` makes them what was sent. An instruction, tools or schema
-    of None is that of this agent's previous request. A number among the tools is the place of
+    of None is that of this agent's previous request. A number among the tools is the index of
     that tool among all that the session has stored.
     """
 
     key: str
     agent: str
     usage: Usage
-    model: str | None = None
+    model: str = ""
     base: int = 0
     keep: int = 0
     messages: tuple[Message, ...] = ()
@@ -155,22 +206,38 @@ class Requested(Base, frozen=True, tag="request"):
     output_schema: dict[str, Any] | None = None
 
 
-class Transferred(Base, frozen=True, tag="transfer"):
+class Transferred(BaseRecord, frozen=True, tag="transfer"):
     key: str
     source: str
     target: str
 
 
-class Asked(Base, frozen=True, tag="ask"):
+class Unrouted(BaseRecord, frozen=True, tag="unrouted"):
+    """The agent at `key` called, or transferred to, a `name` that no agent has."""
+
     key: str
-    what: str
+    name: str
+
+
+class Asked(BaseRecord, frozen=True, tag="ask"):
+    """A person was asked. `as_given` marks arguments that are the model's, and not validated."""
+
+    key: str
+    operation: Operation
     pending: Pending
+    as_given: bool = False
 
 
-class Decided(Base, frozen=True, tag="decide"):
+class Decided(BaseRecord, frozen=True, tag="decide"):
     id: str
     decision: Decision
     time: float
+
+
+class WarningRecord(BaseRecord, frozen=True, tag="warning"):
+    key: str
+    agent: str
+    text: str
 
 
 Record = (
@@ -179,17 +246,35 @@ Record = (
     | Resumed
     | RunStop
     | Called
+    | Invoked
     | Attempt
     | Done
+    | Exited
+    | Discarded
     | Requested
     | Transferred
+    | Unrouted
     | Asked
     | Decided
+    | WarningRecord
 )
+
+
+def now() -> float:
+    """The time of day for a record, to the millisecond."""
+    return time.time_ns() // 1_000_000 / 1000
 
 
 def child_key(key: str, number: int) -> str:
     return f"{key}.{number}" if key else str(number)
+
+
+def ancestors(key: str) -> list[str]:
+    """The keys above `key`, nearest first."""
+    found = []
+    while key := key.rpartition(".")[0]:
+        found.append(key)
+    return found
 
 
 def key_order(key: str) -> list[int]:

@@ -1,8 +1,7 @@
-"""Model requests, stored as "an earlier request plus these", and rebuilt exactly."""
+"""Model requests, stored as "an earlier request plus these messages", and rebuilt exactly."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -11,110 +10,94 @@ from retinue.kernel.journal.history import render
 from retinue.kernel.journal.records import Requested
 from retinue.kernel.types.messages import Message, ModelRequest, ToolSpec, Usage
 
+FEW = 3  # The codec writes each message once, so this many take no more room than a base.
 
-class Sent(Struct, frozen=True, gc=False):
-    """A stored request made whole. Its messages are as stored, rendered or not."""
+
+class WholeRequest(Struct, frozen=True, gc=False):
+    """A stored request with its base filled in. Its messages are as stored, rendered or not."""
 
     number: int
-    model: str
     instruction: str
     messages: list[Message]
-    tools: Sequence[ToolSpec]
+    tools: tuple[ToolSpec, ...]
     output_schema: dict[str, Any] | None
 
-    @property
-    def request(self) -> ModelRequest:
-        return ModelRequest(
-            instruction=self.instruction,
-            messages=self.messages,
-            tools=list(self.tools),
-            output_schema=self.output_schema,
-        )
 
-
-FEW = 3  # A store spells each message out once, so this many are as short as a base.
-NOTHING = Sent(0, "", "", [], (), None)
+NOTHING = WholeRequest(0, "", [], (), None)
 
 
 class Requests(Struct, eq=False):
     """The few earlier requests of a session that the next one may build on."""
 
-    latest: Sent = NOTHING
-    by_agent: dict[str, Sent] = {}
-    by_call: dict[str, Sent] = {}
+    latest: WholeRequest = NOTHING
+    by_agent: dict[str, WholeRequest] = {}
+    by_call: dict[str, WholeRequest] = {}  # By the key of the call that made it, in this run.
     tools: list[ToolSpec] = []
-    places: dict[str, list[int]] = {}
+    indexes: dict[str, list[int]] = {}  # In `tools`, by name.
 
-    def record(
+    def shorten(
         self, key: str, agent: str, model: str, request: ModelRequest, usage: Usage, rendered: bool
     ) -> Requested:
-        """Add `request`, whose list of messages is kept, and return its shortest record."""
+        """The shortest record of `request`, if it is the next to be added."""
         last = self.by_agent.get(agent, NOTHING)
-        messages: list[Message] = request.messages  # type: ignore[assignment]
-        instruction, tools, schema = request.instruction, request.tools, request.output_schema
-        base, keep, call = 0, 0, None
+        messages, tools, schema = (
+            list(request.messages),
+            tuple(request.tools),
+            request.output_schema,
+        )
+        base = keep = 0
         if len(messages) > FEW:
-            call = key.rpartition(".")[0]
-            for sent in self.by_call.get(call, last), self.latest:
-                if len(sent.messages) > keep < (shared := _shared(sent.messages, messages)):
-                    base, keep = sent.number, shared
-        listed = None
-        if tools is not last.tools and (tools := tuple(tools)) != last.tools:
-            listed = tuple(map(self._place, tools))
-        sent = Sent(self.latest.number + 1, model, instruction, messages, tools, schema)
-        self.latest = self.by_agent[agent] = sent
-        if call is not None:
-            self.by_call[call] = sent
+            for earlier in self.by_call.get(key.rpartition(".")[0], last), self.latest:
+                if len(earlier.messages) > keep < (shared := _shared(earlier.messages, messages)):
+                    base, keep = earlier.number, shared
         return Requested(
-            key,
-            agent,
-            usage,
-            None if model == last.model else model,
-            base,
-            keep,
-            tuple(messages[keep:] if keep else messages),
-            rendered,
-            None if instruction == last.instruction else instruction,
-            listed,
-            None if schema == last.output_schema else schema or {},
+            key=key,
+            agent=agent,
+            usage=usage,
+            model=model,
+            base=base,
+            keep=keep,
+            messages=tuple(messages[keep:]),
+            rendered=rendered,
+            instruction=None if request.instruction == last.instruction else request.instruction,
+            tools=None if tools == last.tools else tuple(map(self._index_or_spec, tools)),
+            output_schema=None if schema == last.output_schema else schema or {},
         )
 
     def add(self, record: Requested) -> None:
-        """Add a request that was read back."""
         call, last = record.key.rpartition(".")[0], self.by_agent.get(record.agent, NOTHING)
         messages = list(record.messages)
         if record.keep:
-            bases = {s.number: s for s in (self.by_call.get(call, last), last, self.latest)}
-            messages = [*bases[record.base].messages[: record.keep], *messages]
-        self.latest = self.by_agent[record.agent] = Sent(
-            self.latest.number + 1,
-            last.model if record.model is None else record.model,
-            last.instruction if record.instruction is None else record.instruction,
-            messages,
-            last.tools if record.tools is None else tuple(map(self._tool, record.tools)),
-            last.output_schema if record.output_schema is None else record.output_schema or None,
+            bases = {r.number: r for r in (self.by_call.get(call, last), last, self.latest)}
+            messages = bases[record.base].messages[: record.keep] + messages
+        schema = record.output_schema
+        self.latest = self.by_agent[record.agent] = WholeRequest(
+            number=self.latest.number + 1,
+            instruction=last.instruction if record.instruction is None else record.instruction,
+            messages=messages,
+            tools=last.tools if record.tools is None else tuple(map(self._spec, record.tools)),
+            output_schema=last.output_schema if schema is None else schema or None,
         )
         if len(messages) > FEW:
             self.by_call[call] = self.latest
 
-    def rebuild(self, record: Requested) -> ModelRequest:
-        """What the model was sent, for the record that was added last."""
-        request = self.latest.request
-        if record.rendered:
-            return request
-        return request.replace(messages=render(record.agent, request.messages))
+    def rebuild(self, record: Requested, *, as_sent: bool = True) -> ModelRequest:
+        """What the model was sent for the record that was added last, or else what was stored."""
+        whole, renders = self.latest, as_sent and not record.rendered
+        return ModelRequest(
+            instruction=whole.instruction,
+            messages=render(record.agent, whole.messages) if renders else whole.messages,
+            tools=list(whole.tools),
+            output_schema=whole.output_schema,
+        )
 
-    def _place(self, tool: ToolSpec) -> ToolSpec | int:
-        """Its place if the session has it. Else it gets one, and is spelled out this once."""
-        for place in self.places.get(tool.name, ()):
-            if self.tools[place] == tool:
-                return place
-        return self._tool(tool)
+    def _index_or_spec(self, tool: ToolSpec) -> ToolSpec | int:
+        return next((n for n in self.indexes.get(tool.name, ()) if self.tools[n] == tool), tool)
 
-    def _tool(self, tool: ToolSpec | int) -> ToolSpec:
+    def _spec(self, tool: ToolSpec | int) -> ToolSpec:
         if isinstance(tool, int):
             return self.tools[tool]
-        self.places.setdefault(tool.name, []).append(len(self.tools))
+        self.indexes.setdefault(tool.name, []).append(len(self.tools))
         self.tools.append(tool)
         return tool
 

@@ -2,111 +2,101 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from msgspec import Struct
-
+from retinue.kernel.journal.effects import Effects
 from retinue.kernel.journal.records import (
     Asked,
     Attempt,
     Called,
+    Change,
     Decided,
+    Discarded,
     Done,
-    Effect,
+    Exited,
+    Invoked,
+    Operation,
     Record,
     Requested,
     Resumed,
     RunStart,
     RunStop,
-    Status,
     Transferred,
+    WarningRecord,
     Write,
+    ancestors,
     child_key,
     key_order,
 )
-from retinue.kernel.journal.requests import Requests
+from retinue.kernel.journal.results import stored_reply
 from retinue.kernel.journal.state import BranchState
-from retinue.kernel.types.jsonable import digest
-from retinue.kernel.types.messages import UNUSED, Message, Usage, total
+from retinue.kernel.journal.steps import Step, steps_of
+from retinue.kernel.types.events import Status
+from retinue.kernel.types.jsonable import copy_json
+from retinue.kernel.types.messages import UNUSED, Message, Reply, Usage, total
 from retinue.kernel.types.pending import Decision, Pending
 
 
-def unstored(record: Record) -> None:
-    """The store of a turn that is only read."""
+class RunLog:
+    """The records of one run, over all its resumes. Readers use `steps`, and replay the indexes."""
 
-
-class RunLog(Struct, eq=False):
-    """The records of one run, over all its resumes, indexed for replay."""
-
-    start: RunStart
-    requests: Requests
-    store: Callable[[Record], None] = unstored  # Its writer's, if any.
-    stop: RunStop | None = None
-    limits: dict[str, Any] = {}  # Those that a resume changed.
-    seconds: float = 0.0
-    spent: list[Any] = []  # Each model call as three items: agent, model, usage.
-    done: dict[str, Done] = {}
-    called: dict[str, Called] = {}
-    attempts: dict[str, list[Attempt]] = {}
-    asked: dict[str, Asked] = {}  # By pending id.
-    decisions: dict[str, Decision] = {}
-    transfers: dict[str, Transferred] = {}
-    loose: dict[str, Write] = {}  # What unfinished agents had written at past stops.
-    _usage: Usage = UNUSED
-    _summed: int = 0  # How much of `spent` that covers.
+    def __init__(self, start: RunStart) -> None:
+        self.start = start
+        self.records: list[Record] = [start]
+        self.stop: RunStop | None = None
+        self.resumes: list[Resumed] = []
+        self.seconds = 0.0
+        self.called: dict[str, Called] = {}
+        self.invoked: dict[str, Invoked] = {}
+        self.done: dict[str, Done] = {}
+        self.requests: list[Requested] = []
+        self.transfers: dict[str, Transferred] = {}
+        self.warnings: list[str] = []
+        self.asked: dict[str, Asked] = {}  # By pending id, as are `decisions`.
+        self.decisions: dict[str, Decision] = {}
+        self.effects = Effects(start.salt + start.run_id, self.done, self.decisions)
+        self.partial_writes: dict[str, Write] = {}  # Those of unfinished agents, at past stops.
+        self._cancelled_live = False
+        self._usage, self._counted = UNUSED, 0
 
     def add(self, record: Record) -> None:
-        """Store and index `record`. For the three that every agent makes, the kernel does so."""
-        self.store(record)
-        if type(record) is Done:
-            self.done[record.key] = record
-            if self.loose:
-                self.tie(record.effects)
-        elif type(record) is Called:
-            self.called[record.key] = record
-        elif type(record) is Requested:
-            self.spent += record.agent, self.requests.latest.model, record.usage
-        elif type(record) is RunStop:
-            self.stop, self.seconds = record, record.seconds
-            if record.status != "ok":
-                self.loose.update((e.key, e) for e in record.effects if isinstance(e, Write))
-        elif type(record) is Attempt:
-            self.attempts.setdefault(record.key, []).append(record)
-        elif type(record) is Asked:
-            self.asked[record.pending.id] = record
-        elif type(record) is Decided:
-            self.decisions[record.id] = record.decision
-        elif type(record) is Transferred:
-            self.transfers[record.key] = record
-        elif type(record) is Resumed:
-            self.stop, self.limits = None, self.limits | record.limits
-
-    def tie(self, effects: Iterable[Effect]) -> None:
-        """Those of `loose` that `effects` write are in a record now."""
-        for effect in effects:
-            if isinstance(effect, Write) and effect.how != "update":
-                self.loose.pop(effect.key, None)
-
-    @property
-    def seen(self) -> dict[str, str]:
-        """`what` stands at each key that has a record."""
-        records: list[Called | Attempt | Asked | Done] = [*self.called.values()]
-        records += [attempts[0] for attempts in self.attempts.values()]
-        records += [*self.asked.values(), *self.done.values()]
-        return {record.key: record.what for record in records}
+        self.records.append(record)
+        match record:
+            case Done():
+                self.done[record.key] = record
+                if self.partial_writes:
+                    self._forget_partial(record.changes)
+                if record.failure or record.unseen:
+                    self.effects.add(record)
+            case Called():
+                self.called[record.key] = record
+            case Requested():
+                self.requests.append(record)
+            case Invoked():
+                self.invoked[record.key] = record
+            case RunStop():
+                self._cancelled_live = record.status == "cancelled" and self.stop is None
+                self.stop, self.seconds = record, record.seconds
+                if record.status != "ok":
+                    self.partial_writes |= {c.key: c for c in record.changes if type(c) is Write}
+            case Attempt() | Exited() | Discarded():
+                self.effects.add(record)
+            case Asked():
+                self.asked[record.pending.id] = record
+            case Decided():
+                self.decisions[record.id] = record.decision
+            case Transferred():
+                self.transfers[record.key] = record
+            case WarningRecord():
+                self.warnings.append(f"{record.agent}: {record.text}")
+            case Resumed():
+                self.stop = None
+                self.resumes.append(record)
 
     @property
-    def usage(self) -> Usage:
-        if self._summed < len(self.spent):
-            self._usage = total([self._usage, *self.spent[self._summed + 2 :: 3]])
-            self._summed = len(self.spent)
-        return self._usage
-
-    @property
-    def trail(self) -> list[str]:
-        """Who asked a model last, to show a loop."""
-        return self.spent[-3 * 64 :: 3]
+    def id(self) -> str:
+        return self.start.run_id
 
     @property
     def status(self) -> Status:
@@ -115,61 +105,111 @@ class RunLog(Struct, eq=False):
 
     @property
     def over(self) -> bool:
-        return self.stop is not None and self.stop.status in ("ok", "cancelled")
+        """Whether the run has ended for good, so that no resume continues it."""
+        return self.status in ("ok", "cancelled")
 
-    def pending_id(self, key: str, slot: str) -> str:
-        return digest([self.start.salt + self.start.run_id, key, slot])
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The limits that its resumes changed."""
+        return {name: value for resume in self.resumes for name, value in resume.limits.items()}
 
-    def doubt(self, key: str) -> Pending | None:
-        """The question about the last attempt at `key`, if there was one."""
-        attempts = self.attempts.get(key)
-        if not attempts:
+    @property
+    def usage(self) -> Usage:
+        if self._counted < len(self.requests):
+            self._usage += total(request.usage for request in self.requests[self._counted :])
+            self._counted = len(self.requests)
+        return self._usage
+
+    @property
+    def last_call(self) -> Done | None:
+        """The record of the agent that gave the run's reply, if the run is "ok"."""
+        if self.stop is None or self.stop.status != "ok":
             return None
-        last = attempts[-1]
-        prompt = f"{last.tool} was started and has no recorded result. Did it take effect?"
-        pending_id = self.pending_id(key, f"attempt {len(attempts)}")
-        about = last.tool, last.arguments, last.idempotency_key
-        return Pending(pending_id, "in_doubt", last.path[-1], last.path, prompt, *about)
+        return self.done[str(max(change for change in self.stop.changes if type(change) is int))]
+
+    @property
+    def reply(self) -> Reply:
+        """The run's reply as it is stored, with its output as plain data."""
+        return stored_reply(done) if (done := self.last_call) else Reply()
+
+    def steps(self) -> dict[str, Step]:
+        """The call tree by key, in declared order, which timing does not change."""
+        return steps_of(self.records, self.decisions)
 
     def pending(self) -> list[Pending]:
-        """What awaits a decision, in declared order. While a run is live, steps under way do."""
-        if self.over:
-            return []
-        found = [(asked.key, asked.pending) for asked in self.asked.values()]
-        found += [(key, doubt) for key in self.attempts if (doubt := self.doubt(key))]
-        found.sort(key=lambda pair: key_order(pair[0]))
-        return [p for key, p in found if p.id not in self.decisions and not self._closed(key)]
+        """What awaits a decision, in declared order. While a run is live, effects under way do.
 
-    def _closed(self, key: str) -> bool:
-        """Whether `key`, or a place above it, has its record. Replay then never gets there."""
-        while key and key not in self.done:
-            key = key.rpartition(".")[0]
-        return bool(key)
+        Cancelling voids them all, but for the effects that were under way at that moment.
+        """
+        if self.over and not self._cancelled_live:
+            return []
+        found = [] if self.over else [(asked.key, asked.pending) for asked in self.asked.values()]
+        for key in self.effects.attempts.keys() - self.done.keys():
+            if doubt := self.effects.doubt(key):
+                found.append((key, doubt))
+        return [
+            pending.replace(arguments=copy_json(pending.arguments))
+            for key, pending in sorted(found, key=lambda pair: key_order(pair[0]))
+            if pending.id not in self.decisions and not self.is_closed(key)
+        ]
+
+    def is_closed(self, key: str) -> bool:
+        """Whether `key`, or a position above it, has finished. Replay then never gets there."""
+        return key in self.done or any(above in self.done for above in ancestors(key))
+
+    def operations(self) -> dict[str, Operation]:
+        """What a resume must ask for at each key, as it has a result, an effect or a question."""
+        records: list[Called | Attempt | Asked | Done] = [*self.called.values()]
+        records += [
+            a for tries in self.effects.attempts.values() for a in tries if not a.idempotent
+        ]
+        records += [*self.asked.values(), *self.done.values()]
+        return {record.key: record.operation for record in records}
+
+    def hand_over(self, later: RunLog) -> None:
+        """Tell the next run of the effects whose outcome nobody saw."""
+        if self.effects.attempts:
+            private = {key for key, called in self.called.items() if called.private}
+            self.effects.hand_over(
+                later.effects, (private | self.invoked.keys()) - self.done.keys()
+            )
 
     def apply(
-        self, key: str, effects: Iterable[Effect], scope: BranchState, said: list[Message] | None
+        self,
+        key: str,
+        changes: Iterable[Change],
+        state: BranchState,
+        messages: list[Message] | None,
     ) -> None:
-        """Repeat the effects of the record at `key`. With no `said`, its messages are private."""
-        for effect in effects:
-            if isinstance(effect, int):
-                child = self.done.get(child_key(key, effect))
-                if child is not None:
-                    self.apply(child.key, child.effects, scope, None if child.private else said)
-            elif isinstance(effect, Write):
-                scope.apply(effect)
-            elif said is not None:
-                said.append(effect)
+        """Repeat the changes of the record at `key`. With no `messages`, it spoke in private."""
+        for change in changes:
+            if isinstance(change, int):
+                if child := self.done.get(child_key(key, change)):
+                    self.apply(child.key, child.changes, state, None if child.private else messages)
+            elif isinstance(change, Write):
+                state.apply(change)
+            elif messages is not None:
+                messages.append(change)
 
-    def salvage(self, scope: BranchState, said: list[Message]) -> None:
-        """Apply all the finished work of a run that did not finish, then its loose writes."""
-        covered = hidden = "-"
-        for key in sorted(self.seen, key=key_order):
-            if key.startswith(covered):
+    def apply_all(self, state: BranchState, messages: list[Message]) -> None:
+        """Repeat all that the run did. If it is unfinished: its finished work, then its writes."""
+        if self.stop and self.stop.status == "ok":
+            self.apply("", self.stop.changes, state, messages)
+            return
+        finished = delegation = "-"  # The keys that start so are covered, or are private.
+        for key in sorted(self.called.keys() | self.done.keys(), key=key_order):
+            if key.startswith(finished):
                 continue
-            private = key.startswith(hidden)
+            private = key.startswith(delegation)
             if done := self.done.get(key):
-                self.apply(key, done.effects, scope, None if private or done.private else said)
-                covered = key + "."
-            elif not private and key in self.called and self.called[key].private:
-                hidden = key + "."
-        self.apply("", self.loose.values(), scope, said)
+                self.apply(key, done.changes, state, None if private or done.private else messages)
+                finished = key + "."
+            elif not private and self.called[key].private:
+                delegation = key + "."
+        self.apply("", self.partial_writes.values(), state, messages)
+
+    def _forget_partial(self, changes: Iterable[Change]) -> None:
+        """A key that finished work has written no longer has a partial write."""
+        for change in changes:
+            if isinstance(change, Write) and change.how != "update":
+                self.partial_writes.pop(change.key, None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
@@ -10,9 +9,14 @@ from msgspec import Struct
 from retinue.kernel.types.messages import ToolCall, Usage
 from retinue.kernel.types.pending import Pending
 
+# How a run stopped, or "running" if it has not. A reader calls it "crashed" if nobody runs it.
+Status = Literal["running", "ok", "paused", "failed", "interrupted", "cancelled"]
+RunStatus = Literal[Status, "crashed"]
+AgentStatus = Literal["ok", "failed", "paused", "cancelled"]
+
 
 class BaseEvent(Struct, kw_only=True, tag_field="kind", gc=False):
-    """The fields that `ctx.emit` fills in.
+    """The fields that every event has.
 
     `path` holds the agents' names from the root down. `key` is the place in the call tree, such
     as "0.2.1": it tells two activations of one agent apart, and starts with its ancestors' keys.
@@ -40,9 +44,10 @@ class RunEnded(BaseEvent, tag="run_end"):
 
     kind: ClassVar[Literal["run_end"]] = "run_end"
     run_id: str
-    status: str
+    status: Status
     text: str = ""
     error: str = ""
+    error_code: str = ""
 
 
 class AgentStart(BaseEvent, tag="agent_start"):
@@ -54,11 +59,12 @@ class AgentStart(BaseEvent, tag="agent_start"):
 
 
 class AgentEnd(BaseEvent, tag="agent_end"):
-    """An agent stopped. `status` is "ok", "failed", "paused" or "cancelled"."""
+    """An agent stopped. Its text is `gathered` if it only repeats what its branches said."""
 
     kind: ClassVar[Literal["agent_end"]] = "agent_end"
     text: str = ""
-    status: str = "ok"
+    status: AgentStatus = "ok"
+    gathered: bool = False
 
 
 class ModelStart(BaseEvent, tag="model_start"):
@@ -138,7 +144,7 @@ class Progress(BaseEvent, tag="progress"):
 
 
 class Warned(BaseEvent, tag="warning"):
-    """Something is probably a mistake. It is also logged, under "retinue"."""
+    """Something is probably a mistake. It is also logged, and listed in the run's `warnings`."""
 
     kind: ClassVar[Literal["warning"]] = "warning"
     text: str
@@ -162,23 +168,3 @@ Event = (
     | Progress
     | Warned
 )
-
-
-class EventLog(list[Any]):
-    """Each event as it is emitted, then its path and its key. Most are never read."""
-
-    filled: list[Event] | None = None
-
-    def tell(self, listener: Callable[[Event], None], emitted: tuple[Any, ...]) -> None:
-        self.extend(emitted)
-        listener(self.read()[-1])
-
-    def read(self) -> list[Event]:
-        """Every event so far, filled in."""
-        read = self.filled = self.filled or []
-        for at in range(0, len(self), 3):
-            event, path, event.key = self[at : at + 3]
-            event.agent, event.path, event.seq = path[-1], path, len(read)
-            read.append(event)
-        self.clear()
-        return read

@@ -3,96 +3,75 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf
-from typing import Any, NoReturn, TypedDict, Unpack
+from dataclasses import dataclass, field
+from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET
 
-from retinue.kernel.types.errors import LimitExceeded, UsageError, choices
+from retinue.kernel.types.errors import LimitExceeded, UsageError
 
-
-class Given(TypedDict, total=False):
-    model_calls: int | None
-    transfers: int | None
-    depth: int | None
-    calls: int | None
-    tokens: int | None
-    cost: float | None
-    seconds: float | None
-
-
-NAMES = tuple(Given.__annotations__)
-
-
-class Caps(Struct):
-    """The limits that are checked on every call, with infinity for none."""
-
-    metered: bool  # Whether there is one on tokens or cost.
-    model_calls: float
-    depth: float
-    calls: float
-    seconds: float
+DEFAULT_LIMITS: dict[str, int | None] = {
+    "model_calls": 500,
+    "tool_calls": 10_000,
+    "transfers": 20,
+    "depth": 16,
+    "calls": 10_000,
+    "tokens": None,
+    "cost": None,
+    "seconds": None,
+}
+DEFAULT: Any = UNSET  # A resume changes only the limits that it names, even to their defaults.
 
 
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Limits:
     """The most that one run may use, over all its resumes. None lifts a limit.
 
-    `calls` counts agents run, and `depth` how deep they nest. `tokens` and `cost` are checked
-    before each model call, so calls under way may overshoot them. `seconds` is running time.
+    The defaults are 500 `model_calls`, 10,000 `tool_calls`, 20 `transfers`, a `depth` of 16 and
+    10,000 `calls`, which counts agents run. `tokens` and `cost` are checked before each model call,
+    so calls under way may overshoot them. `seconds` is running time.
     """
 
-    model_calls: int | None = 500
-    transfers: int | None = 20
-    depth: int | None = 16
-    calls: int | None = 10_000
-    tokens: int | None = None
-    cost: float | None = None
-    seconds: float | None = None
-    _named: dict[str, Any]
-    _caps: Caps
+    model_calls: int | None = DEFAULT
+    tool_calls: int | None = DEFAULT
+    transfers: int | None = DEFAULT
+    depth: int | None = DEFAULT
+    calls: int | None = DEFAULT
+    tokens: int | None = DEFAULT
+    cost: float | None = DEFAULT
+    seconds: float | None = DEFAULT
+    _named: dict[str, Any] = field(init=False, compare=False)
 
-    def __init__(self, **given: Unpack[Given]) -> None:
-        for name, value in given.items():
-            if name not in NAMES:
-                raise UsageError(f"There is no limit {name!r}. {choices(name, NAMES)}")
+    def __post_init__(self) -> None:
+        named = {name: value for name, value in vars(self).items() if value is not DEFAULT}
+        for name, value in named.items():
             kinds = (int, float) if name in ("cost", "seconds") else (int,)
-            if value is not None and not (type(value) in kinds and 0 <= value < 2**63):  # type: ignore[operator]
+            if value is not None and not (type(value) in kinds and 0 <= value < 2**63):
                 raise UsageError(
                     f"Limits({name}={value!r}) is no limit. "
                     f"Give {'a' if float in kinds else 'a whole'} number from 0 up, or None."
                 )
-        vars(self).update(given, _named=given)
-        most = [getattr(self, name) for name in ("model_calls", "depth", "calls", "seconds")]
-        metered = self.tokens is not None or self.cost is not None
-        vars(self)["_caps"] = Caps(metered, *(inf if n is None else n for n in most))
-
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise AttributeError("Limits cannot be changed. Make new ones.")
+        vars(self).update(DEFAULT_LIMITS | named, _named=named)
 
     def __repr__(self) -> str:
         return f"Limits({', '.join(f'{name}={value}' for name, value in self._named.items())})"
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Limits) and all(
-            getattr(self, n) == getattr(other, n) for n in NAMES
-        )
-
-    def changes(self) -> dict[str, int | float | None]:
+    def changes(self) -> dict[str, Any]:
         """What a resume changes: the limits that were named, or with none named, all of them."""
-        return dict(self._named) or {name: getattr(self, name) for name in NAMES}
+        return dict(self._named or DEFAULT_LIMITS)
 
-    def exceeded(self, name: str, trail: Sequence[str], path: tuple[str, ...]) -> LimitExceeded:
-        """The error for the limit `name`. It shows the last loop in `trail`, if there is one."""
+    def exceeded(self, name: str, agents: Sequence[str], path: tuple[str, ...]) -> LimitExceeded:
+        """The error for the limit `name`. It shows the last loop among the recent `agents`."""
         loop = ""
-        for start in range(len(trail) - 2, -1, -1):
-            if trail[start] == trail[-1]:
-                loop = f" The last loop: {' -> '.join(list(trail)[start:])}."
+        for start in range(len(agents) - 2, -1, -1):
+            if agents[start] == agents[-1]:
+                loop = f" The last loop: {' -> '.join(agents[start:])}."
                 break
-        error = LimitExceeded(
-            f"The run reached its limit of {name}={getattr(self, name)}.{loop} "
-            f"If it is not stuck, raise it with --limit {name}=N, or in Python "
-            f"resume(limits=Limits({name}=N)).",
+        value = getattr(self, name)
+        return LimitExceeded(
+            f"The run reached its limit of {name}={value}.{loop} If it is not stuck, raise the "
+            f"limit: resume(limits=Limits({name}=N)).",
             path=path,
+            limit=name,
+            value=value,
         )
-        error._reached = name, getattr(self, name)
-        return error

@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import compress
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, Literal
 
-from msgspec import Struct, structs
-from msgspec.structs import astuple
+from msgspec import Struct
 
 from retinue.kernel.types.media import Media
-
-
-class Value(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
-    """An immutable value whose defaults take no room in the journal."""
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
-        return structs.replace(self, **changes)
+from retinue.kernel.types.value import Output, Value
 
 
 class ToolCall(Value, frozen=True, gc=False):
@@ -25,12 +16,14 @@ class ToolCall(Value, frozen=True, gc=False):
 
     The kernel sets `id`: nine letters and digits, which every provider accepts. If the model's
     arguments were not a JSON object, `raw` holds them as they came, and the call is never run.
+    Nor is one that is `withheld`: a filter had taken its tool out of the request.
     """
 
     name: str
     arguments: dict[str, Any] = {}
     id: str = ""
     raw: str | None = None
+    withheld: bool = False
 
 
 class Message(Value, frozen=True, gc=False):
@@ -66,7 +59,8 @@ class ToolSpec(Value, frozen=True):
 class Usage(Value, frozen=True, gc=False):
     """What model calls used. Cached tokens are part of the input, reasoning of the output.
 
-    `cost` is in US dollars. It is None if the price of any of the calls is unknown.
+    `cost` is in US dollars. It is None if the price of any of the calls is unknown. The tokens
+    are `estimated` if any provider reported none.
     """
 
     requests: int = 0
@@ -76,21 +70,27 @@ class Usage(Value, frozen=True, gc=False):
     reasoning_tokens: int = 0
     cost: float | None = None
     cache_write_tokens: int = 0
+    estimated: bool = False
 
     def __add__(self, other: Usage) -> Usage:
-        return total([self, other])
+        costs = [usage.cost for usage in (self, other) if usage.requests or usage.cost]
+        return Usage(
+            requests=self.requests + other.requests,
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
+            cost=None if None in costs else sum(filter(None, costs), 0.0),
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
+            estimated=self.estimated or other.estimated,
+        )
 
 
 UNUSED = Usage()
 
 
-def total(usages: Sequence[Usage]) -> Usage:
-    requests, given, made, cached, reasoning, costs, written = zip(*map(astuple, usages))  # noqa: B905
-    known = None not in compress(costs, requests)
-    cost = sum(filter(None, costs), 0.0) if known else None
-    return Usage(
-        sum(requests), sum(given), sum(made), sum(cached), sum(reasoning), cost, sum(written)
-    )
+def total(usages: Iterable[Usage]) -> Usage:
+    return sum(usages, UNUSED)
 
 
 class ModelRequest(Value, frozen=True, kw_only=True):
@@ -123,7 +123,7 @@ class ModelResponse(Value, frozen=True):
     model: str = ""
 
 
-class Reply(Value, frozen=True):
+class Reply(Value, Generic[Output], frozen=True):
     """What an agent returns.
 
     `output` is the parsed value, else the text. `transfer` names the agent that goes on.
@@ -132,7 +132,7 @@ class Reply(Value, frozen=True):
     """
 
     text: str = ""
-    output: Any = None
+    output: Output = None  # type: ignore[assignment]
     agent: str = ""
     escalated: bool = False
     transfer: str | None = None
@@ -153,3 +153,18 @@ class Actions(Struct, omit_defaults=True):
     escalate: bool = False
     transfer_to_agent: str | None = None
     skip_summarization: bool = False
+
+
+class ToolResult(Value, frozen=True, gc=False):
+    """How a tool call ended. `text` is what the model reads, and `output` the whole result.
+
+    A `malformed` call was not run. `actions` is what the tool asked of its agent, and `details`
+    are those of the error that it raised.
+    """
+
+    text: str = ""
+    output: Any = None
+    is_error: bool = False
+    malformed: bool = False
+    actions: Actions | None = None
+    details: dict[str, Any] = {}

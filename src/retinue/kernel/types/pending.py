@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
-from retinue.kernel.types.messages import Value
+from retinue.kernel.types.value import Value
 
 
 class Pending(Value, frozen=True):
     """One thing that a person must decide. Its `id` is unique and can be used once.
 
     A step in doubt has the `idempotency_key` that it ran with, by which to look for its effect.
+    `created_at` is in seconds since the epoch.
     """
 
     id: str
@@ -21,6 +23,7 @@ class Pending(Value, frozen=True):
     tool: str | None = None
     arguments: dict[str, Any] | None = None
     idempotency_key: str | None = None
+    created_at: float = 0.0
 
 
 class Allow(Value, frozen=True, tag="allow"):
@@ -44,6 +47,9 @@ class Deny(Value, frozen=True, tag="deny"):
 
 
 Decision = Allow | Retry | Answer | Deny
+
+# Given an effect's idempotency key, it says whether the effect happened. None is "I cannot tell".
+Reconcile = Callable[[str], Answer | Retry | Awaitable[Answer | Retry | None] | None]
 
 ACCEPTED: dict[str, tuple[type[Decision], ...]] = {
     "approval": (Allow, Deny, Answer),

@@ -31,9 +31,7 @@ from retinue.kernel import (
     to_jsonable,
 )
 from retinue.server.a2a import parts
-from retinue.sessions.reading import Reading
 from retinue.sessions.store import Header, Store
-from retinue.sessions.story import Story
 
 REPLY = "reply"
 ENDS = {

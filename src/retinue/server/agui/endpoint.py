@@ -35,7 +35,7 @@ from retinue.server.jobs import RunHandle
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream
 from retinue.sessions.feed import Feed
-from retinue.sessions.reading import SHARED
+from retinue.sessions.session import SHARED
 
 _encode = EventEncoder().encode
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from retinue.kernel import RunStart, StoreError, digest
 from retinue.server.service import RunService
 from retinue.sessions import Header
-from retinue.sessions.reading import Reading
 
 TITLE = 120  # Characters.
 KEPT = 20_000  # Openings.

@@ -19,7 +19,6 @@ from retinue.server.service import RunService
 from retinue.server.studio import saving
 from retinue.server.studio.listing import Listing
 from retinue.server.studio.runs import RunView, read_runs
-from retinue.sessions.reading import Reading
 
 STATIC = Path(__file__).with_name("static")
 # Not from `mimetypes`, which on Windows may call a script plain text.

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from retinue.analysis.messages import messages_in
-from retinue.kernel import UsageError, to_jsonable
+from retinue.kernel import Codec, UsageError, to_jsonable
 from retinue.server.studio.runs import RunView
 from retinue.sessions import export
-from retinue.sessions.codec import Codec
 
 # Whatever comes from a run or a file name enters only as a `repr`, and so cannot become code.
 FILE = '''\

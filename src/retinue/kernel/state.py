@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from retinue.kernel.journal.records import Write
 from retinue.kernel.journal.state import HIDDEN, BranchState, same
 from retinue.kernel.types.errors import StateError
 from retinue.kernel.types.jsonable import copy_json, to_jsonable
 
-if TYPE_CHECKING:
-    from retinue.kernel.engine.frame import Frame
+
+class StateOwner(Protocol):
+    """The position in the call tree whose state it is."""
+
+    state: BranchState
+    mutable_copies: dict[str, tuple[Any, Any]]  # By key: the copy handed out, and its original.
+
+    def write(self, write: Write) -> None: ...
+
+    def writes(self) -> list[Write]: ...
 
 
 def checked(key: object, value: Any) -> Write:
@@ -34,55 +42,49 @@ class State(MutableMapping[str, Any]):
     at the context's next verb or at its end.
     """
 
-    __slots__ = ("_frame",)
+    __slots__ = ("_copies", "_owner")
 
-    def __init__(self, frame: Frame) -> None:
-        self._frame = frame
-
-    @property
-    def _lent(self) -> dict[str, tuple[Any, Any]]:
-        """By key, the copy that was handed out and the value that it copies."""
-        if self._frame.lent is None:
-            self._frame.lent = {}
-        return self._frame.lent
+    def __init__(self, owner: StateOwner) -> None:
+        self._owner = owner
+        self._copies = owner.mutable_copies
 
     def __getitem__(self, key: str) -> Any:
-        value = self._frame.scope.values[key]
+        value = self._owner.state.values[key]
         if not isinstance(value, (list, dict)):
             return value
-        if key in self._lent:
-            copy, original = self._lent[key]
+        if key in self._copies:
+            copy, original = self._copies[key]
             if original is value:
                 return copy
             self._keep(key)
         copy = copy_json(value)
-        self._lent[key] = copy, value
+        self._copies[key] = copy, value
         return copy
 
     def __setitem__(self, key: str, value: Any) -> None:
         write = checked(key, value)
-        lent = self._lent.get(key)
-        if key in self._frame.scope.reducers:
-            if lent:
+        copy = self._copies.get(key)
+        if key in self._owner.state.reducers:
+            if copy:
                 self._keep(key)
             write = write._replace(how="update")
-        self._frame.write(write)
-        if lent and lent[0] is value and write.how == "set":
-            self._lent[key] = value, write.value
-        elif lent:
-            del self._lent[key]
+        self._owner.write(write)
+        if copy and copy[0] is value and write.how == "set":
+            self._copies[key] = value, write.value
+        elif copy:
+            del self._copies[key]
 
     def __delitem__(self, key: str) -> None:
         if key not in self:
             raise KeyError(key)
-        self._lent.pop(key, None)
-        self._frame.write(Write(key, None, "delete"))
+        self._copies.pop(key, None)
+        self._owner.write(Write(key, None, "delete"))
 
     def __contains__(self, key: object) -> bool:
-        return key in self._frame.scope.values
+        return key in self._owner.state.values
 
     def __iter__(self) -> Iterator[str]:
-        return iter([key for key in self._frame.scope.values if not key.startswith(HIDDEN)])
+        return iter([key for key in self._owner.state.values if not key.startswith(HIDDEN)])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -97,41 +99,39 @@ class State(MutableMapping[str, Any]):
 
     def written(self) -> set[str]:
         """The keys that this context has written so far, itself or through its verbs."""
-        frame, scope = self._frame, BranchState({})
-        frame.run.turn.apply(frame.key, frame.effects, scope, None)
-        return {write.key for write in scope.changes}
+        return {write.key for write in self._owner.writes()}
 
     def flush(self) -> tuple[str, ...]:
         """Record the changes made in place, and return their keys."""
-        return tuple([key for key in list(self._lent) if self._keep(key)])
+        return tuple([key for key in list(self._copies) if self._keep(key)])
 
     def refresh(self, keys: Iterable[str]) -> None:
         """Repeat in this context's copies what a replayed step changed in place."""
         for key in keys:
-            value = self._frame.scope.values.get(key)
-            if key in self._lent and type(copy := self._lent[key][0]) is type(value):
+            value = self._owner.state.values.get(key)
+            if key in self._copies and type(copy := self._copies[key][0]) is type(value):
                 _overwrite(copy, copy_json(value))
-                self._lent[key] = copy, value
+                self._copies[key] = copy, value
 
     def _keep(self, key: str) -> bool:
-        copy, original = self._lent[key]
+        copy, original = self._copies[key]
         if same(copy, original):
             return False
-        del self._lent[key]
-        scope = self._frame.scope
-        if key in scope.reducers:
+        del self._copies[key]
+        state = self._owner.state
+        if key in state.reducers:
             raise StateError(
                 f"State key {key!r} was changed in place, but it has a reducer, which takes "
                 f"updates. Assign only what is new: state[{key!r}] = [item]."
             )
-        if scope.values.get(key) is not original:
+        if state.values.get(key) is not original:
             raise StateError(
                 f"State key {key!r} was changed in place through a copy from before another agent "
                 "or step wrote it. Read it from the state again first."
             )
         write = checked(key, copy)
-        self._frame.write(write)
-        self._lent[key] = copy, write.value
+        self._owner.write(write)
+        self._copies[key] = copy, write.value
         return True
 
 

@@ -1,0 +1,56 @@
+"""The verb `ask`, and pausing for any other decision."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from retinue.kernel.engine.frame import Frame
+from retinue.kernel.journal.records import Asked, Operation, now
+from retinue.kernel.types.errors import Denied, UsageError
+from retinue.kernel.types.jsonable import copy_json, digest, fix_surrogates
+from retinue.kernel.types.pending import Answer, Decision, Deny, Pending
+
+
+async def ask(caller: Frame, question: str) -> Any:
+    if not isinstance(question, str):
+        raise UsageError(f"A question is text, not {type(question).__name__}.")
+    question = fix_surrogates(question)
+
+    async def work(frame: Frame) -> Any:
+        decision = await decide(frame, "question", question)
+        assert isinstance(decision, Answer | Deny)
+        return answer_in(frame, decision)
+
+    done = await caller.verb(Operation("ask", "", digest(question)), work)
+    return copy_json(done.result)
+
+
+def asked_at(frame: Frame, kind: str) -> Asked | None:
+    log = frame.run.log
+    return log.asked.get(log.effects.pending_id(frame.key, kind)) if log.asked else None
+
+
+async def decide(
+    frame: Frame,
+    kind: Literal["question", "approval"],
+    prompt: str,
+    tool: str | None = None,
+    arguments: dict[str, Any] | None = None,
+) -> Decision:
+    """What a person decided on this frame's question. Until they have, the run pauses here."""
+    run, path = frame.run, frame.node.path
+    pending_id = run.log.effects.pending_id(frame.key, kind)
+    if pending_id in run.log.decisions:
+        return run.log.decisions[pending_id]
+    if pending_id not in run.log.asked:
+        pending = Pending(pending_id, kind, path[-1], path, prompt, tool, arguments, None, now())
+        run.record(Asked(frame.key, frame.operation, pending))
+        await run.commit()
+    raise frame.suspend()
+
+
+def answer_in(frame: Frame, decision: Answer | Deny) -> Any:
+    """The value that stands in for the result. A refusal raises `Denied`."""
+    if isinstance(decision, Deny):
+        raise Denied(decision.note, path=frame.node.path)
+    return copy_json(decision.value)

@@ -1,0 +1,120 @@
+"""The way into the engine: the call tree of one run, from its start or a resume to its stop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from retinue.kernel.engine import calls, outputs
+from retinue.kernel.engine.context import FrameContext
+from retinue.kernel.engine.frame import Frame
+from retinue.kernel.engine.run import RunContext, RunSettings, Writer
+from retinue.kernel.interfaces import BaseAgent
+from retinue.kernel.journal.records import Change, Operation, RunStop, now
+from retinue.kernel.journal.run_log import RunLog
+from retinue.kernel.journal.state import BranchState
+from retinue.kernel.types.errors import RetinueError, RunCancelled, Suspend
+from retinue.kernel.types.events import Event, Status
+from retinue.kernel.types.failure import Failure, as_agent_error
+from retinue.kernel.types.jsonable import fix_surrogates
+from retinue.kernel.types.messages import Message, Reply
+
+ROOT = Operation("call")
+ENDED = RunCancelled("The run has ended.")
+
+
+class CallTree:
+    """Runs the root agent against the latest run in the journal of `writer`.
+
+    To resume is to do the same again: each verb that has its result in the journal gives that.
+    """
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        writer: Writer,
+        deps: Any,
+        listener: Callable[[Event], None] | None,
+    ) -> None:
+        self._run = run = RunContext(settings, writer, deps, listener, FrameContext)
+        messages = run.journal.conversation()
+        self._root = Frame(
+            run=run,
+            parent=None,
+            key="",
+            operation=ROOT,
+            node=settings.root,
+            task=asyncio.current_task(),
+            state=BranchState(run.journal.values, shared=True),
+            messages=messages,
+            message=messages[-1],
+            model=settings.model,
+            rules=settings.rules,
+        )
+        self.events = run.events
+        self.limits = run.limits
+
+    @property
+    def agents(self) -> dict[str, BaseAgent]:
+        """The system's agents, and those that were made during the run."""
+        return self._run.agents
+
+    def abort(self, error: RetinueError) -> None:
+        """Let no more work start. To stop work under way, cancel the task that runs the tree."""
+        self._run.abort(error)
+
+    def drain(self, error: RetinueError) -> None:
+        """Abort with `error` when an effect is next about to start."""
+        self._run.draining = error
+
+    async def run(self) -> BaseException | None:
+        """Run until the root agent replies, or else return what stopped it."""
+        run, agent = self._run, self._root.node.agent
+        try:
+            await calls.call(self._root, agent, None)
+            return None
+        except BaseException as error:
+            if run.aborted:
+                return run.aborted.error
+            return as_agent_error(error, (agent.name,)) if isinstance(error, Exception) else error
+
+    def stop(self, error: BaseException | None) -> Status:
+        """Record how the run stopped, given what `run` returned. It takes no record after that."""
+        run, status = self._run, _status_of(error)
+        changes: list[Change] = self._root.changes
+        if error is not None:
+            changes = [*run.journal.partial_writes(self._root.state)]
+        failed = error is not None and not isinstance(error, Suspend)
+        record = RunStop(
+            status=status,
+            seconds=run.elapsed_ms() / 1000,
+            changes=changes,
+            error=fix_surrogates(str(error)) if failed else "",
+            failure=Failure.of(error) if error is not None and failed else None,
+            time=now(),
+        )
+        run.record(record)
+        run.abort(ENDED)
+        run.ended, run.events.listener = True, None
+        return status
+
+    def outcome(self) -> tuple[BranchState, list[Message]]:
+        """What `Journal.outcome` gives once the run is "ok", without going over its records."""
+        earlier = self._run.journal.messages
+        return self._root.state, earlier + self._root.messages[len(earlier) :]
+
+
+def reply_of(log: RunLog | None, agents: dict[str, BaseAgent]) -> Reply:
+    """The reply of a run that is "ok", with its typed output. Any other run's is empty."""
+    return outputs.load(done, agents, {}) if log and (done := log.last_call) else Reply()
+
+
+def _status_of(error: BaseException | None) -> Status:
+    if error is None:
+        return "ok"
+    if isinstance(error, Suspend):
+        return "paused"
+    if isinstance(error, RunCancelled):
+        return "cancelled" if error.code == RunCancelled.code else "interrupted"
+    return "failed" if isinstance(error, RetinueError) else "interrupted"

@@ -1,0 +1,34 @@
+"""Running work inside the hooks of filters."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+Hook = Callable[[Any, Any, Any], Awaitable[Any]]
+
+AFTER_THE_CALL = (
+    "A model or tool hook may use no verb after call_next, since a pause there would make the call "
+    "again. Use the verb before call_next, or in an agent hook."
+)
+
+
+class Hooks(NamedTuple):
+    """The hooks that some filters override, outermost first. The others cost nothing."""
+
+    agent: tuple[Hook, ...] = ()
+    model: tuple[Hook, ...] = ()
+    tool: tuple[Hook, ...] = ()
+
+
+async def through(
+    hooks: Sequence[Hook],
+    ctx: object,
+    request: Any,
+    work: Callable[[Any], Awaitable[Any]],
+    tidy: Callable[[Any], Any] = lambda result: result,
+) -> Any:
+    """Do `work(request)` inside `hooks`. Each hook's result passes through `tidy`."""
+    if not hooks:
+        return await work(request)
+    return tidy(await hooks[0](ctx, request, lambda r: through(hooks[1:], ctx, r, work, tidy)))

@@ -1,0 +1,141 @@
+"""Records to and from rows of JSON, with each fact written once.
+
+One reply appears in a message, a result, a state key and later requests. So a message (any object
+with a "role"), or a text of 24 characters or more, is a *fact*: the first row that needs it lists
+it under "facts", and every use of it is a reference. "@7.2" is fact 2 of row 7, and "@.2" is fact 2
+of the same row. A text that starts with "@" gets a second one. A row can therefore be decoded with
+only the rows that it names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from retinue.kernel.journal.format1 import Format1Decoder
+from retinue.kernel.journal.records import FORMAT, Record, RunStart
+from retinue.kernel.types.errors import StoreError
+
+Row = bytes | Record  # A store in this process keeps records as they are.
+
+MIN_SHARED = 24
+ROW_START = b'{"v":%d,' % FORMAT
+RUN_STARTS = (ROW_START + b'"is":"run"', b'{"is":"run"')
+
+_encode = msgspec.json.encode
+
+
+class Codec:
+    """The rows of one session. Unless they are decoded in order, give it all the `rows`."""
+
+    def __init__(self, rows: Sequence[Any] = ()) -> None:
+        self._rows = rows
+        self._facts: dict[str, Any] = {}  # By reference.
+        self._references: dict[str | bytes, str] = {}  # By what identifies the fact.
+        self._tables: dict[str, list[Any]] = {}  # The facts of rows that were only referred to.
+        self._format1: Format1Decoder | None = None
+
+    def encode(self, record: Record, number: int) -> bytes:
+        """Row `number` of the session. The rows before it have passed through this codec."""
+        facts: list[Any] = []
+        data = self._pack(msgspec.to_builtins(record), f"{number}.", facts)
+        if facts:
+            data["facts"] = facts
+        return ROW_START + _encode(data)[1:]
+
+    def decode(self, row: Row, number: int) -> Sequence[Record]:
+        """What row `number` holds: one record, unless an earlier format implies more."""
+        if not isinstance(row, bytes):
+            return (row,)
+        if not row.startswith(ROW_START):
+            self._format1 = self._format1 or Format1Decoder(self._rows)
+            return self._format1.decode(row, number)
+        data, here = msgspec.json.decode(row), str(number)
+        for index, packed in enumerate(data.pop("facts", ())):
+            fact = self._facts[f"{here}.{index}"] = self._unpack(packed, here)
+            self._references[fact if type(fact) is str else _encode(fact)] = f"{here}.{index}"
+        return (msgspec.convert(self._unpack(data, here), Record),)
+
+    def _pack(self, value: Any, row: str, facts: list[Any]) -> Any:
+        name: str | bytes
+        if type(value) is str:
+            packed = "@" + value if value[:1] == "@" else value
+            if len(value) < MIN_SHARED:
+                return packed
+            name = value
+        elif type(value) is dict:
+            if "role" not in value:
+                return self._pack_fields(value, row, facts)
+            name, packed = _encode(value), None
+        elif isinstance(value, list | tuple):
+            return [item if type(item) is int else self._pack(item, row, facts) for item in value]
+        else:
+            return value
+        if name not in self._references:
+            facts.append(packed or self._pack_fields(value, row, facts))
+            self._references[name] = reference = f"{row}{len(facts) - 1}"
+            self._facts[reference] = value
+        reference = self._references[name]
+        return "@" + (reference[len(row) - 1 :] if reference.startswith(row) else reference)
+
+    def _pack_fields(self, value: dict[str, Any], row: str, facts: list[Any]) -> dict[str, Any]:
+        packed = value.copy()
+        for key, item in value.items():
+            if type(item) is not int and (type(item) is not str or _needs_packing(item)):
+                packed[key] = self._pack(item, row, facts)
+        return packed
+
+    def _unpack(self, value: Any, row: str) -> Any:
+        if type(value) is dict:
+            return {key: self._unpack(item, row) for key, item in value.items()}
+        if type(value) is list:
+            return [self._unpack(item, row) for item in value]
+        if type(value) is not str or value[:1] != "@":
+            return value
+        if value[1:2] == "@":
+            return value[1:]
+        return self._fact(row + value[1:] if value[1:2] == "." else value[1:])
+
+    def _fact(self, reference: str) -> Any:
+        if reference not in self._facts:
+            row, _, index = reference.partition(".")
+            if row not in self._tables:
+                self._tables[row] = msgspec.json.decode(self._rows[int(row)])["facts"]
+            self._facts[reference] = self._unpack(self._tables[row][int(index)], row)
+        return self._facts[reference]
+
+
+def _needs_packing(text: str) -> bool:
+    return len(text) >= MIN_SHARED or text[:1] == "@"
+
+
+def encode_all(records: Iterable[Record]) -> list[bytes]:
+    """The rows of a new session that holds `records`."""
+    codec = Codec()
+    return [codec.encode(record, number) for number, record in enumerate(records)]
+
+
+def starts_run(row: Row) -> bool:
+    """Whether `row` holds a `RunStart`, found without decoding it."""
+    return row.startswith(RUN_STARTS) if isinstance(row, bytes) else type(row) is RunStart
+
+
+@contextmanager
+def reading(session_id: str, number: Callable[[], int]) -> Iterator[None]:
+    """Report what a damaged row raises, in decoding or in being used, as a `StoreError`."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, AssertionError) as error:
+        raise _damaged(session_id, number(), error) from error
+    except RecursionError as error:
+        raise _damaged(session_id, number(), error) from None
+
+
+def _damaged(session_id: str, number: int, error: Exception) -> StoreError:
+    return StoreError(
+        f"Record {number + 1} of session {session_id!r} is damaged ({error}). "
+        "Nothing was changed. Restore the session from a backup or an export."
+    )

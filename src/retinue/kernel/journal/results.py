@@ -1,0 +1,55 @@
+"""The result of a finished verb, read from its record."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from retinue.kernel.journal.records import Done
+from retinue.kernel.types.jsonable import copy_json
+from retinue.kernel.types.messages import Actions, Message, Reply, ToolResult
+from retinue.kernel.types.value import Value
+
+
+class StoredToolResult(Value, frozen=True, gc=False):
+    """What the tool's message does not say already.
+
+    `output` is kept if that message has only a part of it, or if it is to be the agent's reply.
+    Otherwise the message's text is the output, or with `is_json`, its JSON.
+    """
+
+    output: Any = None
+    is_json: bool = False
+    is_error: bool = False
+    malformed: bool = False
+    actions: Actions | None = None
+    details: dict[str, Any] = {}
+
+
+def stored_reply(done: Done) -> Reply:
+    """The reply of an agent or a branch. Its `output` is None where that is just the text."""
+    return done.result if type(done.result) is Reply else msgspec.convert(done.result, Reply)
+
+
+def last_message(done: Done) -> Message:
+    """The answer of a model, or of a tool."""
+    for change in reversed(done.changes):
+        if type(change) is Message:
+            return change
+    raise LookupError(f"{done.operation} has no answer")
+
+
+def tool_result(done: Done) -> ToolResult:
+    stored, text = done.result, last_message(done).text
+    if type(stored) is not StoredToolResult:
+        stored = msgspec.convert(stored, StoredToolResult)
+    if stored.is_json:
+        output = msgspec.json.decode(text)
+    elif stored.output is not None or (stored.actions and stored.actions.skip_summarization):
+        output = copy_json(stored.output)
+    else:
+        output = None if stored.is_error else text
+    return ToolResult(
+        text, output, stored.is_error, stored.malformed, stored.actions, stored.details
+    )

@@ -1,0 +1,148 @@
+"""The one way to read a session: its runs, their steps and their events."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from retinue.kernel.journal.codec import Codec, Row, reading, starts_run
+from retinue.kernel.journal.journal import Journal
+from retinue.kernel.journal.projection import EventProjector
+from retinue.kernel.journal.records import Record, Requested, RunStart, Seed
+from retinue.kernel.journal.run_log import RunLog
+from retinue.kernel.types.events import Event
+from retinue.kernel.types.messages import Message, ModelRequest
+
+
+class RunInContext(Struct, kw_only=True):
+    """A run, with what only the runs before it can tell.
+
+    `state` and `messages` are as it began, with the caller's state and message. `requests` are
+    what its models were sent, by key: usually one, but a filter or a resume may ask again.
+    """
+
+    run: RunLog
+    state: dict[str, Any]
+    messages: list[Message]
+    requests: dict[str, list[ModelRequest]] = {}
+
+
+class SessionLog:
+    """A session's rows, each decoded only when it is asked for. More can be added.
+
+    Runs are numbered from 0, or from the end if negative.
+    """
+
+    def __init__(self, rows: Sequence[Row] = (), session_id: str = "") -> None:
+        self.rows: list[Row] = []
+        self.session_id = session_id
+        self._codec = Codec(self.rows)
+        self._starts: list[int] = []  # The first row of each run.
+        self.extend(rows)
+
+    def extend(self, rows: Sequence[Row]) -> None:
+        self._starts += [n for n, row in enumerate(rows, len(self.rows)) if starts_run(row)]
+        self.rows += rows
+
+    def __len__(self) -> int:
+        """The number of runs."""
+        return len(self._starts)
+
+    def run(self, number: int = -1) -> RunLog:
+        """One run. No other is decoded."""
+        span = self.span(number)
+        start, *records = self.records(span.start, span.stop)
+        with reading(self.session_id, lambda: span.start + len(run.records) - 1):
+            assert isinstance(start, RunStart)
+            run = RunLog(start)
+            for record in records:
+                run.add(record)
+        return run
+
+    def runs(self, start: int = 0, stop: int | None = None) -> list[RunLog]:
+        """A range of runs, as a slice would give it."""
+        return [self.run(number) for number in range(len(self))[start:stop]]
+
+    def start_of(self, number: int) -> RunStart:
+        """The first record of a run, with its id and its message."""
+        start = next(self.records(self._starts[number]))
+        assert isinstance(start, RunStart)
+        return start
+
+    def find(self, run_id: str) -> int | None:
+        """The number of the run with that id, looked for from the latest."""
+        numbers = reversed(range(len(self)))
+        return next((n for n in numbers if self.start_of(n).run_id == run_id), None)
+
+    def span(self, number: int) -> range:
+        """The numbers of a run's rows."""
+        number = range(len(self))[number]
+        return range(self._starts[number], self.end_of(number))
+
+    def end_of(self, number: int) -> int:
+        """How many rows the session had before the run after `number`, which may be -1 for none."""
+        return self._starts[number + 1] if number + 1 < len(self) else len(self.rows)
+
+    def records(self, start: int = 0, stop: int | None = None) -> Iterator[Record]:
+        """The records in a range of rows."""
+        for number in range(len(self.rows))[start:stop]:
+            with reading(self.session_id, lambda: number):  # noqa: B023
+                records = self._codec.decode(self.rows[number], number)
+            yield from records
+
+    def first_state(self) -> dict[str, Any]:
+        """The state that the session was created with."""
+        seeds = [record for record in self.records(0, 1) if isinstance(record, Seed)]
+        return {write.key: write.value for seed in seeds for write in seed.writes}
+
+    def first_row(self, after: int) -> int:
+        """Where an `EventProjector` must start, to give the events that follow number `after`."""
+        number = bisect_right(range(len(self)), after, key=lambda n: self.start_of(n).seq)
+        return self._starts[number - 1] if number else 0
+
+    def events(self, after: int = 0) -> Iterator[tuple[str, Event]]:
+        """The events that follow number `after`, each with the id of its run."""
+        projector = EventProjector()
+        for row in range(self.first_row(after), len(self.rows)):
+            yield from (pair for pair in self.project(projector, row) if pair[1].seq > after)
+
+    def last_seq(self) -> int:
+        """The number of the session's latest event."""
+        projector = EventProjector()
+        for row in self.span(-1) if len(self) else ():
+            self.project(projector, row)
+        return projector.seq
+
+    def project(self, projector: EventProjector, row: int) -> list[tuple[str, Event]]:
+        """The events of one row, from a projector that has had the rows before it in its run."""
+        with reading(self.session_id, lambda: row):
+            records = self._codec.decode(self.rows[row], row)
+            return [pair for record in records for pair in projector.add(record)]
+
+    async def journal(self, number: int | None = None) -> Journal:
+        """The session folded up to the end of a run, by default the latest."""
+        journal = Journal(self.session_id)
+        await journal.read(self.rows if number is None else self.rows[: self.span(number).stop])
+        return journal
+
+    def in_context(self, start: int = 0, stop: int | None = None) -> Iterator[RunInContext]:
+        """A range of runs with their state and requests. The runs before them are decoded too."""
+        wanted, journal = range(len(self))[start:stop], Journal(self.session_id)
+        for record in self.records(0, self._starts[0] if wanted else 0):
+            journal.add(record)
+        for number in range(wanted.stop if wanted else 0):
+            span, found = self.span(number), None
+            for record in self.records(span.start, span.stop):
+                with reading(self.session_id, lambda: span.start):  # noqa: B023
+                    journal.add(record)
+                if number in wanted and journal.run and isinstance(record, RunStart):
+                    state, messages = journal.values, journal.messages
+                    found = RunInContext(run=journal.run, state=state, messages=messages)
+                elif found and isinstance(record, Requested):
+                    request = journal.requests.rebuild(record)
+                    found.requests.setdefault(record.key, []).append(request)
+            if found:
+                yield found

@@ -1,0 +1,135 @@
+"""The records that begin, resume and cancel a run, and the rules on when each is allowed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from retinue.kernel import (
+    ACCEPTED,
+    Answer,
+    Decided,
+    Decision,
+    Deny,
+    Failure,
+    Limits,
+    Resumed,
+    RunCancelled,
+    RunExists,
+    RunLog,
+    RunStart,
+    RunStop,
+    SessionError,
+    SessionPaused,
+    StateError,
+    UsageError,
+    count_events,
+    difference,
+    fix_surrogates,
+    now,
+    to_jsonable,
+)
+from retinue.sessions.session import SHARED, decoded, unpublished
+from retinue.sessions.writer import SessionWriter
+
+
+async def begin(writer: SessionWriter, start: RunStart) -> None:
+    journal, last = writer.journal, writer.journal.run
+    if start.run_id in journal.run_ids:
+        raise RunExists(
+            f"Session {writer.session_id!r} has had run {start.run_id!r} already, so nothing was "
+            "run. Read it with runner.result, or resume it."
+        )
+    if last and not last.over:
+        _refuse_if_paused(last, writer.session_id)
+        writer.publish = unpublished(journal)
+    if (shared := writer.lease.shared) is None:
+        shared = await writer.store.shared(writer.lease.header.app_name, writer.user_id)
+    news = []
+    if last or shared:
+        values = journal.outcome()[0].values if last else {}
+        known = {key: value for key, value in values.items() if key.startswith(SHARED)}
+        news = difference(known, decoded({**shared, **writer.publish}))
+    writer.append(start.replace(time=now(), shared=news, seq=count_events(last) if last else 0))
+    await writer.commit()
+
+
+def _refuse_if_paused(run: RunLog, session_id: str) -> None:
+    pending = run.pending()
+    crashed_in_doubt = run.status == "running" and any(p.kind == "in_doubt" for p in pending)
+    if crashed_in_doubt or (pending and run.status == "paused"):
+        listed = ", ".join(f"{item.id} ({item.kind}: {item.prompt})" for item in pending)
+        raise SessionPaused(
+            f"Session {session_id!r} awaits a decision, so it takes no new message. "
+            f"Resume it with one, or cancel it. Pending: {listed}",
+            pending=pending,
+        )
+
+
+async def resume(
+    writer: SessionWriter, decisions: Mapping[str, Decision], limits: Limits | None, request_id: str
+) -> None:
+    """Record `decisions`, all or none. On a finished run, with none, it does nothing."""
+    run, session_id = writer.journal.run, writer.session_id
+    if run is None:
+        raise SessionError(f"Session {session_id!r} has no run to resume. Send it a message.")
+    if request_id in writer.journal.request_ids:
+        raise RunExists(
+            f"Session {session_id!r} has had request {request_id!r} already, so nothing was "
+            "decided or resumed. Read the run with runner.result."
+        )
+    if run.status == "cancelled" and not (decisions and run.pending()):
+        raise RunCancelled(
+            f"The run in session {session_id!r} was cancelled, and what was pending is void. "
+            "Send a new message."
+        )
+    time = now()
+    for record in [Decided(id, valid, time) for id, valid in _checked(run, decisions).items()]:
+        writer.append(record)
+    if not run.over:
+        writer.append(Resumed(time, limits.changes() if limits else {}, request_id))
+    await writer.commit(sync=bool(decisions))
+
+
+async def deny_doubts(writer: SessionWriter) -> None:
+    """Close each step in doubt as interrupted, and run nothing."""
+    for item in writer.journal.run.pending() if writer.journal.run else ():
+        if item.kind == "in_doubt":
+            writer.append(Decided(item.id, Deny(), now()))
+    await writer.commit(sync=True)
+
+
+async def cancel(writer: SessionWriter, run_id: str) -> bool:
+    """End run `run_id`, unless it has ended. Returns whether it is now cancelled."""
+    run = writer.journal.run
+    if run is None or run.id != run_id:
+        return True  # The session's holder cancelled that run, and the next has come and gone.
+    if not run.over:
+        changes = run.stop.changes if run.stop else []
+        failure = Failure.of(RunCancelled("The run was cancelled."))
+        writer.append(RunStop("cancelled", run.seconds, changes, failure.message, failure, now()))
+        writer.publish = unpublished(writer.journal)
+        await writer.commit(sync=True)
+    return run.status == "cancelled"
+
+
+def _checked(run: RunLog, decisions: Mapping[str, Decision]) -> dict[str, Decision]:
+    pending = {item.id: item for item in run.pending()}
+    valid: dict[str, Decision] = {}
+    for id, decision in decisions.items():
+        if id not in pending:
+            fact = "has been used already" if id in run.decisions else "is not a pending id"
+            still = f"Still pending: {', '.join(pending)}." if pending else "Nothing is pending."
+            raise SessionError(f"{id!r:.80} {fact}, so nothing was resumed. {still}")
+        kind = pending[id].kind
+        if not isinstance(decision, ACCEPTED[kind]):
+            takes = ", ".join(f"{option.__name__}(...)" for option in ACCEPTED[kind])
+            raise UsageError(f"The {kind} {id} takes one of {takes}, not {decision!r:.80}.")
+        if isinstance(decision, Deny):
+            decision = Deny(fix_surrogates(str(decision.note)))
+        elif isinstance(decision, Answer):
+            try:
+                decision = Answer(to_jsonable(decision.value))
+            except StateError as error:
+                raise StateError(f"The answer to {id} cannot be stored: {error}.") from None
+        valid[id] = decision
+    return valid

@@ -1,0 +1,190 @@
+"""One call of `run` or `resume`: take the session, run the call tree, and record how it stopped."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from retinue.kernel import (
+    CallTree,
+    Event,
+    RetinueError,
+    RunCancelled,
+    RunSettings,
+    StoreError,
+    Suspend,
+    as_agent_error,
+)
+from retinue.runner.override import overridden
+from retinue.runner.result import RunResult, result_of
+from retinue.sessions import Header, SessionService
+from retinue.sessions.notifications import Publisher
+from retinue.sessions.session import published
+from retinue.sessions.writer import SessionWriter
+
+Listener = Callable[[Event], None] | None
+
+INTERRUPTED = "The run was interrupted. It can be resumed."
+
+
+class RunTask:
+    """A run in a task of its own, so that it ends in order whatever happens to its caller.
+
+    `find` gives the session, and `prepare` records the start of a run, or its resumption.
+    """
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        service: SessionService,
+        find: Callable[[], Awaitable[Header]],
+        prepare: Callable[[SessionWriter], Awaitable[None]],
+        deps: Any,
+    ) -> None:
+        self._settings = settings
+        self._service = service
+        self._find = find
+        self._prepare = prepare
+        self._deps = deps
+        self._tree: CallTree | None = None
+        self._stopped: RetinueError | None = None
+        self._draining: RetinueError | None = None
+        self._cancellable = False
+        self._begun: asyncio.Future[tuple[str, str]] | None = None
+
+    def start(self, listener: Listener = None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ended = self._loop.create_future()
+        self.task = self._loop.create_task(self._main(listener))
+        self.task.add_done_callback(self._end)
+
+    async def wait(self) -> RunResult:
+        try:
+            await self._ended
+        except asyncio.CancelledError:
+            await self.interrupt()
+            raise
+        return self.task.result()
+
+    async def submit(self) -> tuple[str, str]:
+        """Start, and wait only until the run has begun. Returns its session's id and its own."""
+        self._begun = asyncio.get_running_loop().create_future()
+        self.start()
+        try:
+            either: list[asyncio.Future[Any]] = [self._begun, self.task]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            await self.interrupt()
+            raise
+        if not self._begun.done():
+            self.task.result()
+        return self._begun.result()
+
+    async def interrupt(self, reason: str = "", code: str = "interrupted") -> None:
+        """Stop the tree and wait until nothing of it is left. The run can still be resumed."""
+        self._stop(RunCancelled(reason or INTERRUPTED, code=code))
+        while not self.task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([self.task])
+
+    def drain(self, reason: str = "", code: str = "interrupted") -> None:
+        """Interrupt the run when it is next about to start an effect. Work under way goes on."""
+        self._draining = RunCancelled(reason or INTERRUPTED, code=code)
+        if self._tree is not None:
+            self._tree.drain(self._draining)
+
+    def _stop(self, error: RetinueError) -> None:
+        if self._stopped is None:
+            self._stopped = error
+            if self._tree is not None:
+                self._tree.abort(error)
+            if self._cancellable:
+                self.task.cancel()
+
+    def _on_cancel(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._stop, RunCancelled("The run was cancelled."))
+
+    def _end(self, task: asyncio.Task[RunResult]) -> None:
+        if not task.cancelled():
+            task.exception()  # Retrieved, so that asyncio does not log it.
+        if not self._ended.done():
+            self._ended.set_result(None)
+
+    async def _main(self, listener: Listener) -> RunResult:
+        if not hasattr(self, "task"):  # An eager task factory runs this inside `start`.
+            await asyncio.sleep(0)
+        service = self._service
+        try:
+            if self._stopped:
+                raise self._stopped
+            self._cancellable = True
+            header = await self._find()
+            async with service.locks.writer(header, service.wait, self._on_cancel) as writer:
+                self._cancellable = False
+                settings = overridden(self._settings, writer)
+                await self._prepare(writer)
+                if self._begun is None:
+                    return await self._drive(settings, writer, listener)
+                publisher = Publisher(writer)
+                self._begun.set_result((writer.session_id, publisher.run_id))
+                try:
+                    return await self._drive(settings, writer, publisher.hear)
+                finally:
+                    await publisher.close()
+        except asyncio.CancelledError:
+            if self._stopped is None:
+                raise
+            raise self._stopped from None
+        finally:
+            self._cancellable = False
+
+    async def _drive(
+        self, settings: RunSettings, writer: SessionWriter, listener: Listener
+    ) -> RunResult:
+        journal, run = writer.journal, writer.journal.run
+        assert run is not None
+        if run.over:
+            return result_of(journal, run.status, settings.agents)
+        tree = self._tree = CallTree(settings, writer, self._deps, listener)
+        error = await self._run(tree, settings.root.agent.name, run.seconds)
+        status = tree.stop(error)
+        outcome = tree.outcome() if status == "ok" else journal.outcome()
+        if run.over:
+            writer.publish = published(run.start.writes + outcome[0].changes, outcome[0].values)
+        writer.last = True
+        try:
+            await writer.commit()
+        except StoreError as failure:
+            status, error = "failed", StoreError(failure.message)
+            error.__cause__ = failure.__cause__
+        if not isinstance(error, RetinueError | Suspend | None):
+            raise error
+        status = "cancelled" if status == "interrupted" else status
+        result = result_of(journal, status, tree.agents, outcome, tree.events)
+        if isinstance(error, RetinueError):
+            error.result, result.error, result.error_code = result, str(error), error.code
+            raise error
+        return result
+
+    async def _run(self, tree: CallTree, root: str, seconds_used: float) -> BaseException | None:
+        """Run the tree within its limit of time, and return what stopped it."""
+        if self._stopped:
+            return self._stopped
+        if self._draining:
+            tree.drain(self._draining)
+        timer, seconds = None, tree.limits.seconds
+        if seconds is not None:
+            late = tree.limits.exceeded("seconds", (), (root,))
+            timer = self._loop.call_later(seconds - seconds_used, self._stop, late)
+        self._cancellable = True
+        error = await tree.run()
+        self._cancellable = False
+        self.task.uncancel()
+        if timer is not None:
+            timer.cancel()
+        if isinstance(error, SystemExit) and self._begun:  # One job must not end a server.
+            error = as_agent_error(error, (root,))
+        return error and (self._stopped or error)
