@@ -77,7 +77,8 @@ async def test_cancel_ends_the_run_with_its_result_so_far():
 
     with pytest.raises(RunCancelled) as caught:
         await task
-    assert (caught.value.result.status, caught.value.result.pending) == ("cancelled", [])
+    result = caught.value.result
+    assert (result.status, [item.kind for item in result.pending]) == ("cancelled", ["in_doubt"])
     await stuck.check_the_next_turn()
 
 

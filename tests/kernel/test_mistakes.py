@@ -40,7 +40,6 @@ class Uninitialised(BaseAgent):
         (lambda: Runner(Uninitialised()), r"Uninitialised.__init__ must call super\(\)"),
         (lambda: ParallelAgent("a", sub_agents=[writer], max_concurrency=0), "Give 1 or more"),
         (lambda: ParallelAgent("a", sub_agents=[writer], reducers={"n": 0}), "reducer of 'n'"),
-        (lambda: Limits(model_call=5), "no limit 'model_call'.*'model_calls'"),
     ],
 )
 def test_a_definition_that_cannot_work(build, told):

@@ -11,6 +11,7 @@ import msgspec
 import pytest
 
 from retinue import Answer, BaseFilter, FunctionAgent, LlmAgent, Message, Runner, ToolCall
+from retinue.kernel import Done
 from retinue.kernel.journal.history import Views, render
 from retinue.sessions import MemoryStore
 from retinue.testing import ScriptedModel
@@ -63,7 +64,9 @@ class Counting(MemoryStore):
     answers = 0
 
     async def append(self, lease, batch):
-        self.answers += sum(getattr(row, "what", "") == "model" for row in batch.rows)
+        self.answers += sum(
+            isinstance(row, Done) and row.operation.kind == "model" for row in batch.rows
+        )
         await super().append(lease, batch)
 
 
@@ -78,7 +81,8 @@ async def test_a_models_answer_is_stored_before_any_code_of_the_users_goes_on(wh
 
     class Subclass(LlmAgent):
         async def run(self, ctx):
-            return await after(super().run(ctx))
+            reply = await super().run(ctx)
+            return await after(asyncio.sleep(0.01, reply))  # The commit begins once the code waits.
 
     class Filter(BaseFilter):
         async def agent(self, ctx, request, call_next):
@@ -173,4 +177,5 @@ async def test_a_result_is_copied_whole_and_serialised_without_what_it_is_read_f
     for twin in twins:
         assert (twin.state, twin.events, twin) == ({"reply": "Hi"}, result.events, result)
     fields = ["status", "text", "output", "agent", "pending", "session_id", "run_id", "error"]
+    fields += ["error_code", "warnings", "started_at", "ended_at"]
     assert list(msgspec.json.decode(msgspec.json.encode(result))) == fields

@@ -122,7 +122,7 @@ async def test_only_an_approval_and_the_start_of_an_effect_are_synced(stored, mo
             synced.append(json.loads(bytes.fromhex(rows[1]).splitlines()[0])["is"])
         elif syncing and statement in ("COMMIT", "paid"):
             synced.append(statement)
-    assert synced == ["decide", "COMMIT", "attempt", "COMMIT", "paid"]
+    assert synced == ["decide", "COMMIT", "invoke", "COMMIT", "paid"]
 
 
 async def test_a_locked_file_holds_up_writes_but_neither_reads_nor_the_loop(

@@ -25,7 +25,7 @@ class SessionWriter:
         self.closed = False
         self.error: StoreError | None = None
         self.writing: asyncio.Future[None] | None = None
-        self._stored = self._sent = journal.rows
+        self._stored = self._sent = self._owed = journal.rows  # Numbers of rows.
         self._unsent: list[Record] = []
         self._sync = False
         self._is_scheduled = False
@@ -35,6 +35,11 @@ class SessionWriter:
     def is_intact(self) -> bool:
         """Whether the store has all that the journal has."""
         return self.error is None and self._stored == self.journal.rows
+
+    @property
+    def owes_commit(self) -> bool:
+        """Whether what `commit_soon` was asked to store is not stored yet."""
+        return self._stored < self._owed
 
     def append(self, record: Record) -> None:
         self.journal.add(record)
@@ -60,15 +65,15 @@ class SessionWriter:
 
     def commit_soon(self) -> None:
         """Begin a commit once the calling task waits, unless one has begun by then."""
+        self._owed = self.journal.rows
         if not self._is_scheduled:
             self._is_scheduled = True
             asyncio.get_running_loop().call_soon(self._commit_if_due)
 
     def _commit_if_due(self) -> None:
-        if self.writing is None:  # Otherwise the end of that write calls this again.
-            self._is_scheduled = False
-            if self._unsent and not (self.closed or self.error):
-                self._start_write()
+        self._is_scheduled = False
+        if self._sent < self._owed and not (self.closed or self.error):
+            self._start_write()
 
     def _batch(self) -> Batch:
         run, codec, records = self.journal.run, self.journal.codec, self._unsent
@@ -106,7 +111,7 @@ class SessionWriter:
         for woken in waiting:
             if not woken.done():
                 woken.set_result(None)
-        if self._is_scheduled:
+        if self._sent < self._owed:
             asyncio.get_running_loop().call_soon(self._commit_if_due)
 
     def _fail(self, error: BaseException) -> None:

@@ -145,7 +145,7 @@ async def _filtered(frame: Frame, hooks: tuple[Hook, ...]) -> Reply:
         finally:
             messages[index] = frame.message = original  # The agent's caller keeps the original.
         take_conversation(frame)
-        if frame.run.owes_commit:
+        if frame.run.writer.owes_commit:
             await frame.run.commit()
         return latest
 

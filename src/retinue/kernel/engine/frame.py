@@ -106,11 +106,19 @@ class Frame(Struct, eq=False, kw_only=True):
         if self.busy is not ENDED:
             self.busy = None
 
-    async def verb(self, operation: Operation, work: Callable[[Frame], Awaitable[Any]]) -> Done:
-        """Run a verb that has one frame."""
+    async def verb(
+        self,
+        operation: Operation,
+        work: Callable[[Frame], Awaitable[Any]],
+        private: list[Message] | None = None,
+    ) -> Done:
+        """Run a verb that has one frame, in this conversation or else in a `private` one."""
         self.begin_verb()
         try:
-            return await self.child(operation).execute(work)
+            frame = self.child(operation)
+            if private is not None:
+                frame.messages, frame.private = private, True
+            return await frame.execute(work)
         finally:
             self.end_verb()
 
@@ -145,7 +153,7 @@ class Frame(Struct, eq=False, kw_only=True):
         try:
             # A verb that was started beside this one, in another task, must find the parent busy.
             await run.checkpoint(always=parent.verb_task is not parent.task)
-            if run.owes_commit and self.operation.kind != "tool":  # A tool commits as it starts.
+            if run.writer.owes_commit and self.operation.kind != "tool":  # A tool commits anyway.
                 await run.commit()
             result = await work(self)
             self._check_finished()

@@ -42,7 +42,7 @@ class ModelCall(Struct, kw_only=True):
     allow_cutoff: bool
 
     async def generate(self, caller: Frame) -> ModelResponse:
-        done = await caller.verb(MODEL, self._answer)
+        done = await caller.verb(MODEL, self._answer, [*caller.messages] if self.private else None)
         answer = last_message(done)
         return ModelResponse(answer.text, copies(answer.tool_calls), finish=done.result or "stop")
 
@@ -50,8 +50,6 @@ class ModelCall(Struct, kw_only=True):
         """Add the model's answer to the conversation. Returns how it finished, if unusually."""
         run, agent, ctx = frame.run, frame.node.agent, frame.context()
         frame.model_choice = self.model
-        if self.private:
-            frame.private, frame.messages = True, frame.messages.copy()
         stored = self.request if isinstance(self.request, ModelRequest) else await self.request(ctx)
         request = replace(stored, messages=run.journal.views.render(agent.name, stored.messages))
         if hooks := run.settings.hooks.model + agent.hooks.model:

@@ -43,6 +43,10 @@ class Writer(Protocol):
     def commit_soon(self) -> None:
         """Begin a commit once the calling task waits, unless one has begun by then."""
 
+    @property
+    def owes_commit(self) -> bool:
+        """Whether what `commit_soon` was asked to store is not stored yet."""
+
 
 class RunSettings(Struct, frozen=True, kw_only=True):
     """What a runner gives to each of its runs. `root` is the node from which it calls its agent."""
@@ -86,7 +90,6 @@ class RunContext:
         self.aborted: Abort | None = None
         self.draining: RetinueError | None = None  # What stops the run at its next effect.
         self.ended = False
-        self.owes_commit = False  # Whether a result has been recorded and not committed.
         self.expected: dict[str, Operation] = {}  # What replay must ask for, by key.
         self.reached: set[str] = set()  # The keys that the run had got to before this resume.
         self._thread = threading.get_ident()
@@ -123,7 +126,6 @@ class RunContext:
                 logger.warning("%s: %s", record.agent, record.text, extra={"run_id": self.log.id})
 
     async def commit(self, *, sync: bool = False) -> None:
-        self.owes_commit = False
         try:
             await self.writer.commit(sync=sync)
         except StoreError as error:
@@ -137,7 +139,6 @@ class RunContext:
         """
         self.record(done)
         if done.operation.kind == "model" or "." not in done.key:
-            self.owes_commit = True
             self.writer.commit_soon()
         else:
             await self.commit()

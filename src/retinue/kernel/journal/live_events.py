@@ -18,10 +18,11 @@ class LiveEvents:
     def __init__(self, earlier: Sequence[Record], listener: Callable[[Event], None] | None) -> None:
         self.listener = listener
         self._earlier = list(earlier[:-1])
-        self._unread: list[Record | Event] = [earlier[-1]]
+        self._unread: list[Record | Event] = []
         self._projector: EventProjector | None = None
         self._events: list[Event] = []
         self._has_started = False
+        self.add(earlier[-1])
 
     def add(self, item: Record | Event) -> None:
         self._unread.append(item)
