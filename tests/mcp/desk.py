@@ -40,6 +40,7 @@ def answer(request):
 agent = LlmAgent(
     "front desk",
     description="Handles refunds.",
+    allow_cutoff=True,
     model=FunctionModel(answer),
     tools=[FunctionTool(refund, requires_approval=True)],
 )

@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import functools
 import inspect
+import itertools
 import math
 import sys
 import threading
@@ -19,10 +20,14 @@ import pytest
 from retinue import (
     AgentError,
     AgentTool,
+    Allow,
+    Answer,
     ChainAgent,
     FunctionTool,
     InvocationContext,
     LlmAgent,
+    Permission,
+    Runner,
     ToolError,
     UsageError,
     Workspace,
@@ -111,7 +116,7 @@ async def test_a_tools_errors_go_to_the_model_and_are_never_malformed_replies():
 
 async def test_partials_objects_and_open_signatures():
     def greet(name: str, key: str, tool_context, **more):
-        return [name, key, more, type(tool_context).__name__]
+        return [name, key, more, isinstance(tool_context, InvocationContext)]
 
     class Counter:
         async def __call__(self, n: int):
@@ -119,7 +124,7 @@ async def test_partials_objects_and_open_signatures():
 
     fixed = functools.partial(greet, key="mine")
     text = await told(fixed, name="x", key="theirs", tool_context="theirs", mood=1)
-    assert text == '["x", "mine", {"mood": 1}, "InvocationContext"]'
+    assert text == '["x", "mine", {"mood": 1}, true]'
     assert await told(Counter(), n=1) == "2"
 
 
@@ -295,3 +300,55 @@ async def test_a_decorated_method_is_a_tool_of_its_instance():
             return self.cash + euros
 
     assert (Till(1).add(2), await told(Till(10).add, euros=2)) == (3, "12")
+
+
+@pytest.mark.filterwarnings("ignore::pydantic.json_schema.PydanticJsonSchemaWarning")
+async def test_the_approver_sees_every_default_and_no_live_one_is_consumed():
+    class Order(pydantic.BaseModel):
+        note: bytes
+        most: float = math.inf
+
+    ids = itertools.count()
+
+    def order(what, ids=ids, lock=threading.Lock(), day=datetime.date(2030, 1, 2)):  # noqa: B008
+        return next(ids)
+
+    order.__annotations__["what"] = Order
+    tools = [FunctionTool(order, requires_approval=True)]
+    runner = Runner(agent := llm("a", call("order", what={"note": "Hi"}), "Done", tools=tools))
+    (asked,) = (await runner.run("Go", session_id="s")).pending
+    await runner.resume("s", {asked.id: Allow()})
+
+    what = {"note": "Hi", "most": "inf"}
+    assert asked.arguments == {
+        "what": what,
+        "ids": "<count>",
+        "lock": "<lock>",
+        "day": "2030-01-02",
+    }
+    assert results(agent) == ["0"]
+
+
+async def test_the_approver_sees_the_defaults_of_an_input_schema():
+    class Refund(pydantic.BaseModel):
+        euros: int
+        everyone: bool = True
+
+    tools = [AgentTool(llm("clerk", input_schema=Refund))]
+    rule = Permission(require_approval_tools=["clerk"])
+    result = await run(llm("a", call("clerk", euros="5"), tools=tools, permission=rule))
+    assert result.pending[0].arguments == {"euros": 5, "everyone": True}
+
+
+async def test_a_call_whose_result_was_endless_is_settled_by_its_check():
+    keys = []
+
+    @tool(reconcile=lambda key: Answer(key == keys[0]))
+    def ship(ctx: InvocationContext):
+        keys.append(ctx.idempotency_key)
+        yield from itertools.repeat("x" * 2**20)
+
+    tools = [FunctionTool(ship, timeout=60)]
+    await run(agent := llm("a", call("ship"), call("ship"), "Done", tools=tools))
+    assert "ship ran, but" in results(agent)[0]
+    assert (results(agent)[1], len(keys)) == ("true", 1)

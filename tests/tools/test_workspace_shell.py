@@ -122,7 +122,10 @@ async def assert_it_asks_first(workspace):
         runner = Runner(agent)
         result = await runner.run("Go")
         [pending] = result.pending
-        assert (pending.kind, pending.arguments) == ("approval", {"command": ">made"})
+        assert (pending.kind, pending.arguments) == (
+            "approval",
+            {"command": ">made", "timeout": None},
+        )
         assert pending.prompt.startswith("Allow bash_run? It runs unconfined")
         assert pending.prompt.endswith(workspace.sandbox_problem())
         await runner.resume(result.session_id, {pending.id: decision})

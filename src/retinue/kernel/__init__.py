@@ -130,8 +130,17 @@ from retinue.kernel.types.messages import (
     Usage,
     total,
 )
-from retinue.kernel.types.pending import ACCEPTED, Allow, Answer, Decision, Deny, Pending, Retry
-from retinue.kernel.types.results import ResultReader, read_result
+from retinue.kernel.types.pending import (
+    ACCEPTED,
+    Allow,
+    Answer,
+    Decision,
+    Deny,
+    Pending,
+    Reconcile,
+    Retry,
+)
+from retinue.kernel.types.results import ResultReader
 from retinue.kernel.types.value import Output, Value
 
 __all__ = [
@@ -197,6 +206,7 @@ __all__ = [
     "Pending",
     "Progress",
     "ReasoningDelta",
+    "Reconcile",
     "Record",
     "Reducers",
     "ReplayMismatch",
@@ -268,7 +278,6 @@ __all__ = [
     "key_order",
     "model_asked",
     "now",
-    "read_result",
     "register_filter",
     "render",
     "reply_of",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial, update_wrapper
 from typing import (
     Any,
@@ -19,26 +19,23 @@ from typing import (
 
 from retinue._util.checks import check_count, check_seconds
 from retinue.kernel import (
-    Answer,
     BaseFilter,
     BaseTool,
     InvocationContext,
     OutcomeUnknown,
+    Reconcile,
     ResultReader,
-    Retry,
     StateError,
     ToolSpec,
     UsageError,
     collect,
     invoke,
 )
-from retinue.tools.schema import describe_value
 from retinue.tools.signature import Signature
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
-Reconcile = Callable[[str], Answer | Retry | Awaitable[Answer | Retry | None] | None]
 
 
 class FunctionTool(BaseTool):
@@ -119,9 +116,6 @@ class FunctionTool(BaseTool):
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self.signature.parse(arguments)
-
-    def describe(self, validated: dict[str, Any]) -> dict[str, Any]:
-        return {name: describe_value(value) for name, value in validated.items()}
 
     async def needs_approval(self, arguments: dict[str, Any]) -> bool:
         if self._rule is None:

@@ -15,9 +15,9 @@ BUILT_IN = (*Workspace.NAMES, "task_run", "ask_user", "exit_loop", "transfer_to_
 
 
 class Permission(Rule):
-    """Give it as `permission=` to an `LlmAgent`, or as a filter to any agent, tool or runner.
+    """Goes as `permission=` to an `LlmAgent`, or as a filter to any agent, tool or runner.
 
-    It binds all their descendants, and judges after every other filter.
+    A permission binds all their descendants, and judges after every other filter.
 
     Args:
         mode: "approval" asks for, and "readonly" denies, each tool that is not `read_only`.
@@ -38,7 +38,7 @@ class Permission(Rule):
         if mode is not None and mode not in MODES:
             raise UsageError(f"There is no permission mode {mode!r}. {choices(mode, MODES)}")
         self.mode = mode or "auto"
-        # One that only narrows the tools says nothing about approval, so it relaxes none.
+        # A permission that only narrows the tools says nothing of approval, so it relaxes none.
         self._may_relax = bool(mode or (allow_tools is None and not deny_tools))
         self._unchecked: set[str] = set()
         self.allow_tools = None if allow_tools is None else self._names(allow_tools)

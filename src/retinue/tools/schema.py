@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel import BadCall, ResultReader, StateError, UsageError, read_result
+from retinue.kernel import BadCall, UsageError
 
 MAX_PROBLEMS = 10
 
@@ -118,16 +118,6 @@ def _given_parts(value: Any) -> Iterable[tuple[Any, Any]]:
         fields = [(field, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
         return [(field.name, part) for field, part in fields if part is not field.default]
     return ()
-
-
-def describe_value(value: Any) -> Any:
-    """The JSON form of an argument. A live object, as a default may be, is named by its type."""
-    try:
-        if not ResultReader.is_lazy(value):
-            return read_result(value)[0]
-    except StateError:
-        pass
-    return f"<{type(value).__name__}>"
 
 
 def unusable(owner: str, error: Exception) -> UsageError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -31,7 +32,7 @@ from retinue.kernel.types.jsonable import as_text, copy_json, digest, fix_surrog
 from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import Actions, Message, ToolCall, ToolResult
 from retinue.kernel.types.pending import Answer, Deny
-from retinue.kernel.types.results import read_result
+from retinue.kernel.types.results import is_lazy, read_result
 
 NO_VERBS = "A tool is one step, so it may use no verb. Make it FunctionTool(fn, reentrant=True)."
 BAD_JSON = "The call was not run: its arguments are not one whole JSON object. Send it again."
@@ -209,12 +210,13 @@ def _describe(tool: BaseTool, given: dict[str, Any], validated: Any) -> dict[str
     described = tool.describe(validated)
     if described is None:
         return given
-    shown = {}
+    shown = {
+        name: given.get(name, f"<{type(value).__name__}>") for name, value in described.items()
+    }
     for name, value in described.items():
-        try:
-            shown[name] = to_jsonable(value)
-        except StateError:
-            shown[name] = given.get(name, f"<{type(value).__name__}>")
+        with suppress(StateError):
+            if not is_lazy(value):
+                shown[name] = read_result(value)[0]
     return shown
 
 

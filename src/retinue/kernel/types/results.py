@@ -56,7 +56,7 @@ def read_result(result: Any) -> tuple[Any, tuple[Media, ...]]:
     return data, tuple(reader.media)
 
 
-def _is_lazy(value: Any, depth: int = 0) -> bool:
+def is_lazy(value: Any, depth: int = 0) -> bool:
     """Whether `value` is or holds something that yields items on demand, such as a cursor."""
     if type(value) in _LEAVES:
         return False
@@ -72,7 +72,7 @@ def _is_lazy(value: Any, depth: int = 0) -> bool:
         parts = fields.values()
     else:
         return isinstance(value, Iterable | AsyncIterable) and not isinstance(value, Collection)
-    return any(_is_lazy(part, depth + 1) for part in parts if type(part) not in _LEAVES)
+    return any(is_lazy(part, depth + 1) for part in parts if type(part) not in _LEAVES)
 
 
 class ResultReader:
@@ -80,8 +80,6 @@ class ResultReader:
 
     A tool that may return iterators calls `drain` in the thread that made them, and then `finish`.
     """
-
-    is_lazy = staticmethod(_is_lazy)
 
     def __init__(self, *, labels_media: bool = False) -> None:
         self.media: list[Media] = []
@@ -96,7 +94,7 @@ class ResultReader:
         """`result` itself if nothing in it is lazy, and else its JSON form, with media in place."""
         self._drained = True
         with suppress(StateError):  # `read_result` refuses it later, unless a filter mends it.
-            self.draining = _is_lazy(result)
+            self.draining = is_lazy(result)
         return self.read(result) if self.draining else result
 
     async def finish(self, result: Any) -> Any:
@@ -214,7 +212,7 @@ def _simplified(value: Any) -> Any:
         return f"{kind.__name__}: {value}"
     if _is_model(value):
         # In JSON mode pydantic would consume iterators with no limit, and it refuses media.
-        if not _is_lazy(value):
+        if not is_lazy(value):
             with suppress(ValueError):
                 return value.model_dump(mode="json", by_alias=True)
         return value.model_dump(by_alias=True)

@@ -1,4 +1,4 @@
-"""What a command may see: its environment, and the walls that bubblewrap puts around it."""
+"""What a command may see: its environment, and the sandbox that bubblewrap makes."""
 
 from __future__ import annotations
 
@@ -62,13 +62,13 @@ class Sandbox:
 
     def _covers(self) -> list[str]:
         """Mounts that keep a command from opening, moving or deleting the files of stores."""
-        own, walls = stores.own_stores(self.root), []
+        own, flags = stores.own_stores(self.root), []
         folders = {folder for path in own for folder in path.parents if self.root in folder.parents}
         for folder in sorted(folders):  # A mount point cannot be renamed.
-            walls += ["--bind", str(folder), str(folder)]
+            flags += ["--bind", str(folder), str(folder)]
         for path in stores.files_of([*own, *self._top_stores]):
-            walls += ["--ro-bind", os.devnull, str(path)]
-        return walls
+            flags += ["--ro-bind", os.devnull, str(path)]
+        return flags
 
     @cached_property
     def _verdict(self) -> str | None:
@@ -107,19 +107,19 @@ class Sandbox:
     def _confined(self, script: str, covers: list[str]) -> tuple[list[str], dict[str, str]]:
         # The command starts in a new session already. `--new-session` would only take it out of
         # the process group that a timeout ends.
-        walls = ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
-        walls += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        flags = ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
+        flags += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         for path in (*SYSTEM, *(f"/etc/{name}" for name in ETC)):
-            walls += ["--ro-bind-try", path, path]
+            flags += ["--ro-bind-try", path, path]
         home = os.path.realpath(os.path.expanduser("~"))
         if home.startswith("/usr/") and os.access(home, os.W_OK):
-            walls += ["--tmpfs", home]
+            flags += ["--tmpfs", home]
         # Outermost first, so that a readable folder around the workspace does not cover it.
         for place, source in sorted(self.mounts.items()):
-            walls += ["--bind" if source == self.root else "--ro-bind", str(source), str(place)]
-        walls += [*covers, "--remount-ro", "/", "--chdir", str(self.root)]
+            flags += ["--bind" if source == self.root else "--ro-bind", str(source), str(place)]
+        flags += [*covers, "--remount-ro", "/", "--chdir", str(self.root)]
         env = self._environment(HOME="/tmp", TMPDIR="/tmp")
-        return [self._bwrap, *walls, "--", _shell(), "-c", script], env
+        return [self._bwrap, *flags, "--", _shell(), "-c", script], env
 
 
 def _shell() -> str:
