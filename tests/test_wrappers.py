@@ -17,6 +17,7 @@ from retinue import (
     ModelResponse,
     ParallelAgent,
     Priced,
+    ReplyCutOff,
     Runner,
     Throttled,
     Usage,
@@ -153,3 +154,36 @@ async def test_your_own_prices_count_against_the_limit():
     with pytest.raises(LimitExceeded, match="cost=5") as caught:
         await run(chain, limits=Limits(cost=5))
     assert [e.usage.cost for e in of_kind(caught.value.result, "model_end")] == [2.8, 2.8]
+
+
+ABORTED = Say("Half", finish="repetition", input_tokens=1_000_000, output_tokens=0)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "cost"),
+    [
+        (lambda model: model, 2.5),
+        (lambda model: Priced(model, input=7, output=1), 7),
+        (lambda model: Fallback(Priced(model, input=7, output=1), model), 9.5),
+    ],
+)
+async def test_a_reply_that_was_cut_off_is_paid_for(wrap, cost):
+    with Provider(lambda body: ABORTED) as provider, pytest.raises(ReplyCutOff) as caught:
+        await run(LlmAgent("a", model=wrap(provider.model("gpt-4o"))))
+    assert caught.value.result.usage.cost == pytest.approx(cost)
+
+
+async def test_a_fallback_counts_what_the_failed_model_used():
+    with Provider([ABORTED, MILLION]) as provider:
+        model = provider.model("gpt-4o")
+        usage = (await run(LlmAgent("a", model=Fallback(model, model)))).usage
+    assert (usage.requests, usage.input_tokens, usage.cost) == (1, 2_000_000, pytest.approx(6))
+
+
+@pytest.mark.parametrize("own_prices", [False, True])
+async def test_an_estimate_is_priced(own_prices):
+    with Provider([Raw(delta("stop", content="word " * 800))]) as provider:
+        model = provider.model("gpt-4o")
+        model = Priced(model, input=0, output=10) if own_prices else model
+        usage = (await run(LlmAgent("a", model=model))).usage
+    assert (usage.estimated, usage.cost) == (True, pytest.approx(0.01, rel=0.01))

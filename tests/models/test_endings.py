@@ -4,7 +4,7 @@ import pytest
 
 from retinue import ContextOverflow, LlmAgent, ModelError, Runner
 from retinue.kernel import Message, ReplyCutOff
-from tests.models.harness import answer, ask
+from tests.models.harness import IMAGE, answer, ask
 from tests.support.protocols import PROVIDERS, typed
 from tests.support.provider import DONE, Provider, Raw, Say, call, delta, error, event
 
@@ -146,6 +146,20 @@ async def test_the_status_says_whether_the_request_was_refused(protocol, reply, 
     with pytest.raises(ModelError) as caught:
         await answer(reply, "Not reached", server=PROVIDERS[protocol])
     assert (type(caught.value), caught.value.status) == (kind, status)
+
+
+@pytest.mark.parametrize("protocol", PROVIDERS)
+@pytest.mark.parametrize(
+    ("reply", "sent_again"),
+    [(in_stream(code="invalid_image"), False), (error(400, "API key not valid."), True)],
+)
+async def test_only_an_image_that_was_refused_is_left_out_later(protocol, reply, sent_again):
+    with PROVIDERS[protocol]([reply, "OK"]) as provider:
+        runner = Runner(LlmAgent(name="a", model=provider.model()))
+        with pytest.raises(ModelError):
+            await runner.run("Look", session_id="s", media=[IMAGE])
+        await runner.run("Hello", session_id="s")
+    assert (IMAGE.data in str(provider.requests[1])) == sent_again
 
 
 def ollama_reads(tokens, cached=0):

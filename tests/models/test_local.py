@@ -27,6 +27,7 @@ from retinue import (
 from retinue.models.local import LocalModel, decode, engine, prompt
 from retinue.models.local.convert import convert
 from retinue.models.local.task import BlockingTask
+from tests.models.harness import IMAGE
 from tests.models.local_kit import Listener, make_model, question
 
 FIRST_SPECIAL = 257
@@ -287,3 +288,10 @@ async def test_media_is_refused_and_never_dropped(path):
     with pytest.raises(ModelError, match="reads only text") as caught:
         await local(path).generate(request, Listener())
     assert caught.value.status == 400
+
+
+async def test_a_session_goes_on_after_media_was_refused(path):
+    async with Runner(LlmAgent(name="painter", output_schema=Coat), model=local(path)) as runner:
+        with pytest.raises(ModelError, match="reads only text"):
+            await runner.run("Look", session_id="s", media=[IMAGE])
+        assert type((await runner.run("Paint.", session_id="s")).output) is Coat

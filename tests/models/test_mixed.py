@@ -14,7 +14,7 @@ from itertools import pairwise, product
 
 import pytest
 
-from retinue import LlmAgent, RetinueError, Runner, ToolCall
+from retinue import FunctionTool, LlmAgent, ReplyCutOff, RetinueError, Runner, ToolCall
 from tests.models import sdk_types
 from tests.models.harness import IMAGE, PDF
 from tests.support.protocols import PROVIDERS
@@ -62,7 +62,7 @@ class Conversation:
                 name=name,
                 instruction=f"You are the {name}.",
                 model=lambda ctx: own if self.random.random() < 0.7 else other,
-                tools=[self.look, self.hang],
+                tools=[FunctionTool(fn, idempotent=True) for fn in (self.look, self.hang)],
                 **options,
             )
 
@@ -79,6 +79,8 @@ class Conversation:
                     with suppress(asyncio.CancelledError):
                         try:
                             await task
+                        except ReplyCutOff:
+                            continue
                         except RetinueError as failure:
                             assert "fails here" in str(failure) or "malformed" in str(failure)
 
@@ -108,7 +110,7 @@ def unmarked(value):
 async def test_each_request_starts_as_the_one_before_it_did(protocol):
     look = Say("Wait.", [call("look", what="media"), call("look", what="fault")], "Hm")
     with PROVIDERS[protocol]([look, look, Say("Done.", reasoning="So")] * 2) as provider:
-        tools = [Conversation(0).look]
+        tools = [FunctionTool(Conversation(0).look, idempotent=True)]
         runner = Runner(
             LlmAgent(name="a", instruction="Look.", model=provider.model(), tools=tools)
         )

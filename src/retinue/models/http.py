@@ -111,9 +111,8 @@ class Transport:
         if failure.retry and failure.wait and failure.wait > MAX_WAIT:
             sentences.append(f"It asks for a wait of {failure.wait:.0f} s.")
         sentences += [failure.fix or self._advise(failure), note]
-        error = failure.kind(" ".join(sentences).rstrip(), status=failure.status)
-        error.usage = failure.usage  # type: ignore[attr-defined]
-        return error
+        text = " ".join(sentences).rstrip()
+        return failure.kind(text, status=failure.status, usage=failure.usage)
 
     @cached_property
     def _proxy(self) -> SplitResult | None:

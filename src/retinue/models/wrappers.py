@@ -19,11 +19,14 @@ from retinue.kernel import (
     ModelRequest,
     ModelResponse,
     ModelRetry,
+    ReplyCutOff,
+    Usage,
     UsageError,
     ask_model,
     check_model,
     resolve_model,
 )
+from retinue.models.failure import NO_USAGE, add_tokens
 from retinue.models.resolve import resolve
 
 MINUTE = 60.0
@@ -57,18 +60,22 @@ class Fallback(Wrapper):
 
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
         errors: list[ModelError] = []
+        spent = NO_USAGE
         for choice in self.model, *self.others:
             model = resolve_model(ctx, choice)
             if errors:
                 ctx.emit(ModelRetry(f"Falling back to {model.name}. {errors[-1]}"))
             try:
-                return await ask_model(model, request, ctx)
+                response = await ask_model(model, request, ctx)
+                return response.replace(usage=add_tokens(response.usage, spent))
             except ModelError as error:
                 errors.append(error)
-        # If one model found the request too long, a shorter request is worth trying.
-        overflow = any(isinstance(error, ContextOverflow) for error in errors)
+                spent = add_tokens(spent, getattr(error, "usage", None) or NO_USAGE)
+        kind = ReplyCutOff if isinstance(errors[-1], ReplyCutOff) else ModelError
+        if any(isinstance(error, ContextOverflow) for error in errors):
+            kind = ContextOverflow  # A shorter request is worth trying.
         text = "\n".join(["Every model failed.", *(f"- {error}" for error in errors)])
-        raise (ContextOverflow if overflow else ModelError)(text, status=errors[-1].status)
+        raise kind(text, status=errors[-1].status, usage=spent)
 
 
 class Throttled(Wrapper):
@@ -122,11 +129,18 @@ class Priced(Wrapper):
 
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
         model = resolve_model(ctx, self.model)
-        response = await ask_model(model, request, ctx, priced=True)
-        usage = response.usage
+        try:
+            response = await ask_model(model, request, ctx, priced=True)
+        except ModelError as error:
+            if (usage := getattr(error, "usage", None)) and usage.requests:
+                error.usage = self._priced(usage)
+            raise
+        return response.replace(usage=self._priced(response.usage))
+
+    def _priced(self, usage: Usage) -> Usage:
         counts = usage.input_tokens - usage.cached_tokens, usage.cached_tokens, usage.output_tokens
         cost = sum(count * rate for count, rate in zip(counts, self._rates, strict=True)) / 1e6
-        return response.replace(usage=usage.replace(cost=cost))
+        return usage.replace(cost=cost)
 
 
 def _checked(model: Model | str) -> Model | str:

@@ -129,15 +129,23 @@ async def ask_model(
     if not priced:
         check_price(frame, model, _name_of(model))
     frame.model_asked = model
-    response = _as_response(await model.generate(request, ctx))
+    try:
+        response = _as_response(await model.generate(request, ctx))
+    except ModelError as error:
+        if getattr(error, "usage", None) not in (None, UNUSED):
+            error.usage = _billed(frame, model, error.usage)
+        raise
     usage = response.usage
     if not (usage.input_tokens or usage.output_tokens):
         usage = estimate_usage(request, response)
+    name = response.model or _name_of(model)
+    return replace(response, model=name, usage=_billed(frame, model, usage))
+
+
+def _billed(frame: Frame, model: Model, usage: Usage) -> Usage:
     if model.vendor and not usage.cost:
         usage = replace(usage, cost=frame.run.settings.price(model, usage))
-    if not usage.requests:
-        usage = replace(usage, requests=1)
-    return replace(response, model=response.model or _name_of(model), usage=usage)
+    return usage if usage.requests else replace(usage, requests=1)
 
 
 def model_asked(ctx: InvocationContext) -> Model | None:
