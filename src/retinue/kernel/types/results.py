@@ -139,17 +139,15 @@ class ResultReader:
             return sorted(items, key=_rank) if isinstance(value, (set, frozenset)) else items
         return self._opaque(value, depth)
 
-    def _labelled(self, pairs: Collection[tuple[Any, Any]], depth: int) -> Any:
+    def _labelled(self, pairs: Iterable[tuple[Any, Any]], depth: int) -> Any:
         """A dict, or a list of pairs if two labels are the same as text, as after a join."""
-        keys = [k if type(k) is str and k.isascii() else self._key(k, depth) for k, _ in pairs]
-        items = [self.read(item, depth) for _, item in pairs]
-        labelled = dict(zip(keys, items, strict=True))
-        if len(labelled) == len(keys):
-            return labelled
-        return [[key, item] for key, item in zip(keys, items, strict=True)]
-
-    def _key(self, key: Any, depth: int) -> str:
-        return as_text(self.read(key, depth))
+        read = []
+        for key, item in pairs:
+            if not (type(key) is str and key.isascii()):
+                key = as_text(self.read(key, depth))
+            read.append((key, self.read(item, depth)))
+        labelled = dict(read)
+        return labelled if len(labelled) == len(read) else [list(pair) for pair in read]
 
     def _opaque(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -177,7 +175,7 @@ class ResultReader:
         # A database cursor keeps the names of its columns apart from its rows.
         if type(item) is tuple and hasattr(source, "fetchone") and hasattr(source, "description"):
             names = [column[0] for column in source.description]
-            data = self._labelled([*zip(names, item, strict=True)], depth)
+            data = self._labelled(zip(names, item, strict=True), depth)
         else:
             data = self.read(item, depth)
         self._items += 1
