@@ -4,6 +4,8 @@ from retinue import (
     AgentError,
     ChainAgent,
     ContextOverflow,
+    LimitExceeded,
+    Limits,
     LlmAgent,
     ModelResponse,
     Runner,
@@ -116,3 +118,88 @@ async def test_a_summary_that_was_cut_fails_and_a_resume_asks_again():
         await runner.run("Two", session_id="s")
     await runner.resume("s")
     assert "They said hello" in str(read(agent))
+
+
+def reads_up_to(characters, answer="Gist"):
+    def reply(request):
+        return ContextOverflow("Too long") if len(text_of(request)) > characters else answer
+
+    return FunctionModel(reply)
+
+
+def text_of(request):
+    return "".join(message.text for message in request.messages)
+
+
+def refused(model, characters):
+    return [text_of(request) for request in model.requests if len(text_of(request)) > characters]
+
+
+@pytest.mark.parametrize("sizes", [[900] * 20, [10, 30_000, *[10] * 18]])
+async def test_a_summary_is_written_in_pieces_that_fit_and_misses_nothing(sizes):
+    writer = reads_up_to(2000)
+    runner = Runner(always("a", "Hi", history=Summary(after=10, keep=2, model=writer)))
+    words = [[f"w{turn}.{n}." for n in range(size // 8)] for turn, size in enumerate(sizes)]
+    for message in words:
+        await runner.run(" ".join(message), session_id="s")
+
+    too_long = refused(writer, 2000)
+    accepted = [text for text in map(text_of, writer.requests) if text not in too_long]
+    assert 0 < len(too_long) == len(set(too_long)) <= 6
+    assert all("Gist" in text for text in accepted[1:])
+    summarised = [word for word in " ".join(accepted).split() if word.startswith("w")]
+    expected = [word for message in words[:14] for word in message]
+    assert summarised[: len(expected)] == expected
+
+
+@pytest.mark.parametrize("history", [Window(40), Summary(), Summary(after=8, keep=2)])
+async def test_no_request_that_overflowed_is_sent_again(history):
+    model = reads_up_to(4000, "Hi")
+    runner = Runner(LlmAgent("a", model=model, history=history))
+    for turn in range(25):
+        assert (await runner.run(f"{turn} " + "x" * 1500, session_id="s")).text == "Hi"
+    assert len(refused(model, 4000)) == len(set(refused(model, 4000))) > 0
+
+
+@pytest.mark.parametrize("history", [Window(20), Summary()])
+async def test_a_result_that_cannot_be_shortened_is_sent_once(history):
+    model = reads_up_to(4000, call("look_up", city="x" * 5000))
+    with pytest.raises(AgentError, match="max_result"):
+        await run(LlmAgent("a", model=model, tools=[look_up], history=history))
+    assert len(model.requests) == 2
+
+
+async def test_a_summariser_that_takes_nothing_fails_one_turn_and_not_the_next():
+    writer = reads_up_to(0)
+    runner = Runner(agent := always("a", "Hi", history=Summary(after=4, keep=1, model=writer)))
+    for turn in range(2):
+        await runner.run(f"{turn} " + "x" * 1000, session_id="s")
+    with pytest.raises(AgentError, match="summariser refused"):
+        await runner.run("Three", session_id="s")
+
+    assert (await runner.run("Four", session_id="s")).text == "Hi"
+    assert "left out" in read(agent)[0][1]
+    assert len(writer.requests) == len(set(refused(writer, 0))) < 8
+
+
+async def test_a_resume_with_a_better_summariser_loses_nothing():
+    history = Summary(after=2, keep=1, model=reads_up_to(0))
+    runner = Runner(agent := always("a", "Hi", history=history))
+    await runner.run("My name is Ann. " * 100, session_id="s")
+    with pytest.raises(AgentError, match="summariser refused"):
+        await runner.run("Two", session_id="s")
+    history.model = reads_up_to(9999)
+    await runner.resume("s")
+    assert "left out" not in read(agent)[0][1]
+    assert "".join(map(text_of, history.model.requests)).count("Ann") == 100
+
+
+async def test_pieces_that_were_paid_for_outlive_a_turn_that_hit_its_limit():
+    writer = reads_up_to(1000)
+    agent = always("a", "Hi", history=Summary(after=2, keep=1, model=writer))
+    runner = Runner(agent, limits=Limits(model_calls=12))
+    await runner.run(" ".join(f"w{n}" for n in range(2000)), session_id="s")
+    with pytest.raises(LimitExceeded):
+        await runner.run("Two", session_id="s")
+    assert (await runner.run("Three", session_id="s")).text == "Hi"
+    assert len(writer.requests) == len(set(map(text_of, writer.requests)))

@@ -1,6 +1,7 @@
-"""Templates, what an agent reads (G6), typed output and malformed replies."""
+"""What an agent reads, typed output and malformed replies."""
 
 import dataclasses
+from functools import partial
 
 import pydantic
 import pytest
@@ -12,51 +13,18 @@ from retinue import (
     CycleAgent,
     FunctionAgent,
     FunctionTool,
+    LlmAgent,
     ModelResponse,
     ParallelAgent,
+    ReplyCutOff,
     Runner,
+    TeamAgent,
     ToolCall,
     exit_loop,
 )
-from retinue.testing import call
-from tests.support.parts import always, fails, llm, of_kind, read, results, run
+from retinue.testing import ScriptedModel, call
+from tests.support.parts import always, fails, llm, read, results, run
 from tests.support.provider import Provider, Say
-
-STATE = {"a": "x", "n": {"k": [1, None]}, "user:u": "y", "loop": "{a}", "my-key": "z"}
-
-
-@pytest.mark.parametrize(
-    ("template", "filled"),
-    [
-        ("{a} { a } {user:u} {my-key}", "x x y z"),
-        ("{n}", '{"k": [1, null]}'),
-        ("{loop}", "{a}"),
-        ("[{missing?}][{a?}]", "[][x]"),
-        ("[{declared}]", "[]"),
-        ("{{a}} {{missing}}", "{a} {missing}"),
-        ('{"a": {"b": 1}} {} {is this ok?} {3} a{2?} {{ "a": 1 }} {a', None),
-    ],
-)
-async def test_templates(template, filled):
-    agent = llm("agent", "Done", instruction=template, output_key="declared")
-    result = await run(agent, state=STATE)
-    assert agent.model.requests[0].instruction == (filled or template)
-    assert not of_kind(result, "warning")
-
-
-async def test_a_mistyped_key_stays_and_warns_once_with_the_nearest(caplog):
-    agent = always("a", "Done", instruction="Use {drfat}", output_key="draft")
-    result = await run(CycleAgent("c", sub_agents=[agent], max_iterations=2))
-
-    assert agent.model.requests[0].instruction == "Use {drfat}"
-    (warning,) = of_kind(result, "warning")
-    assert "Did you mean {draft}?" in warning.text and "{draft}" in caplog.text
-
-
-async def test_an_instruction_function_is_not_a_template():
-    agent = llm("a", "Done", instruction=lambda ctx: ctx.state["loop"])
-    await run(agent, state=STATE)
-    assert agent.model.requests[0].instruction == "{a}"
 
 
 def look_up(city: str):
@@ -181,7 +149,6 @@ MALFORMED = [
     call("look_up", town="Faro"),
     ToolCall("look_up", raw='{"city": "Fa'),
     ModelResponse(finish="malformed"),
-    ModelResponse(finish="length"),
 ]
 
 
@@ -196,9 +163,9 @@ async def test_three_malformed_replies_are_forgiven_and_the_fourth_fails(bad):
     assert (await runner.resume("s")).text == "Better"
 
 
-async def test_cut_arguments_are_kept_and_explained_but_never_run_or_sent():
+async def test_broken_arguments_are_kept_and_explained_but_never_run_or_sent():
     ran = []
-    cut = Say(calls=[ToolCall("note", raw='{"text": "unfini')], finish="length")
+    cut = Say(calls=[ToolCall("note", raw='{"text": "unfini')])
     with Provider([cut, "Sorry"]) as provider:
         agent = always("a", "", tools=[FunctionTool(lambda text: ran.append(text), name="note")])
         agent.model = provider.model()
@@ -215,18 +182,39 @@ async def test_an_empty_reply_is_an_end_and_leaves_the_key_alone():
     assert (result.status, result.text, result.state) == ("ok", "", {"k": "kept"})
 
 
-async def test_a_refusal_fails_and_a_cut_text_warns():
+async def test_a_refusal_fails():
     with pytest.raises(AgentError, match="refused to answer"):
         await run(llm("a", ModelResponse(finish="refusal")))
-    result = await run(llm("a", ModelResponse("Half a", finish="length")))
-    assert "cut short" in of_kind(result, "warning")[0].text
 
 
-async def test_a_cut_reply_warns_beside_a_whole_call_too():
-    cut = ModelResponse("", [call("look_up", city="Faro")], finish="length")
-    result = await run(llm("a", cut, "Warm", tools=[look_up]))
-    (warning,) = of_kind(result, "warning")
-    assert "cut short" in warning.text and result.text == "Warm"
+CUT = ModelResponse("Do not take them with", finish="length")
+
+
+async def test_a_cut_reply_fails_and_a_resume_asks_again():
+    runner = Runner(llm("a", CUT, "Whole", output_key="k"))
+    with pytest.raises(ReplyCutOff, match="allow_cutoff") as caught:
+        await runner.run("Dose?", session_id="s")
+    assert (caught.value.result.state, len(caught.value.result.messages)) == ({}, 1)
+    assert (await runner.resume("s")).text == "Whole"
+
+
+@pytest.mark.parametrize("kind", [LlmAgent, partial(TeamAgent, members=[llm("member")])])
+async def test_cut_text_is_kept_with_a_warning_if_that_is_allowed(kind):
+    result = await run(kind("a", model=ScriptedModel([CUT]), allow_cutoff=True))
+    assert result.text == CUT.text and "cut short" in result.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("cut", "options"),
+    [
+        (CUT.replace(text="12"), {"output_schema": int}),
+        (CUT.replace(text=" "), {}),
+        (CUT.replace(tool_calls=[call("look_up", city="Faro")]), {"tools": [look_up]}),
+    ],
+)
+async def test_only_text_may_be_cut(cut, options):
+    with pytest.raises(ReplyCutOff):
+        await run(llm("a", cut, "Whole", allow_cutoff=True, **options))
 
 
 class Price(pydantic.BaseModel, extra="forbid"):

@@ -98,8 +98,10 @@ async def test_an_empty_summary_fails_the_run_and_a_resume_asks_again():
 async def test_a_routing_reply_that_was_cut_short_is_not_taken_for_nobody():
     cut = ModelResponse("I would", finish="length")
     model = ScriptedModel([cut, call("transfer_to_agent", agent_name="critic")])
-    result = await run(TransferAgent(writer, model=model, sub_agents=[always("critic", "No")]))
-    assert (result.agent, len(model.requests)) == ("critic", 2)
+    runner = Runner(TransferAgent(writer, model=model, sub_agents=[always("critic", "No")]))
+    with pytest.raises(RetinueError, match="cut short"):
+        await runner.run("Go", session_id="s")
+    assert (await runner.resume("s")).agent == "critic"
 
 
 async def test_a_direct_result_that_never_fits_the_schema_ends_the_run():

@@ -23,7 +23,7 @@ EXIT = call("exit_loop")
 
 @pytest.mark.parametrize(("reply_from", "expected"), [(None, ("Two", "b")), ("a", ("One", "a"))])
 async def test_a_chain_replies_as_the_last_that_spoke_or_the_one_named(reply_from, expected):
-    agents = [llm("a", "One"), llm("b", "Two"), llm("c", "")]
+    agents = [llm("a", "One"), llm("b", "Two"), llm("c", "", allow_silence=True)]
     result = await run(ChainAgent("all", sub_agents=agents, reply_from=reply_from, output_key="k"))
 
     assert (result.text, result.agent) == expected

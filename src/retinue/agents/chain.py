@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Unpack
 
+from retinue.agents.llm import LlmAgent
 from retinue.agents.workflow import Workflow
-from retinue.kernel import AgentOptions, BaseAgent, InvocationContext, Reply
+from retinue.kernel import AgentOptions, BaseAgent, InvocationContext, Reply, Warned
 
 
 class ChainAgent(Workflow):
@@ -31,4 +32,14 @@ class ChainAgent(Workflow):
                 result = reply
             if reply.escalated:
                 return result.replace(escalated=True)
+        if result.text and not (reply.text or self.reply_from) and _should_speak(agent):
+            text = (
+                f"{agent.name!r} ended with no text, so the reply is that of {result.agent!r}. "
+                "Name the agent whose reply is wanted in reply_from=."
+            )
+            ctx.emit(Warned(text))
         return result
+
+
+def _should_speak(agent: BaseAgent) -> bool:
+    return isinstance(agent, LlmAgent) and not agent.allow_silence

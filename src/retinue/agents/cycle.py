@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import count
 from typing import Any, Unpack
 
+from retinue._util.checks import check_count
+from retinue.agents.function import resolved
+from retinue.agents.llm import LlmAgent
 from retinue.agents.workflow import Workflow
-from retinue.kernel import AgentOptions, BaseAgent, CycleEnd, InvocationContext, Reply, UsageError
+from retinue.kernel import (
+    HIDDEN,
+    AgentOptions,
+    BaseAgent,
+    BaseTool,
+    CycleEnd,
+    InvocationContext,
+    Reply,
+    UsageError,
+    Warned,
+    system,
+)
+from retinue.tools.function import FunctionTool
+
+Until = Callable[[Mapping[str, Any]], Any]
 
 
 class CycleAgent(Workflow):
     """Repeats its sub-agents until one escalates, `until(state)` holds, or `max_iterations`.
 
     It replies with the latest from its first sub-agent (the draft, not the critique), or from
-    `reply_from`. With no cap, the run's `Limits` end it.
+    `reply_from`. With no cap, the run's `Limits` end it. `until` sees a key that the cycle's
+    agents write only once they have written it this time.
     """
 
     catches_escalation = True
@@ -26,13 +44,12 @@ class CycleAgent(Workflow):
         *,
         sub_agents: Iterable[BaseAgent],
         max_iterations: int | None = None,
-        until: Callable[[Mapping[str, Any]], Any] | None = None,
+        until: Until | None = None,
         reply_from: str | None = None,
         **options: Unpack[AgentOptions],
     ) -> None:
         super().__init__(name, sub_agents=sub_agents, **options)
-        if max_iterations is not None and (type(max_iterations) is not int or max_iterations < 1):
-            raise UsageError(f"max_iterations is {max_iterations!r}. Give 1 or more, or None.")
+        check_count("max_iterations", max_iterations, optional=True)
         if until is not None and not callable(until):
             raise UsageError(f"until is {until!r}. Give a function of the state.")
         self.max_iterations = max_iterations
@@ -40,21 +57,105 @@ class CycleAgent(Workflow):
         self.reply_from = self._child(reply_from) or self.sub_agents[0].name
 
     async def run(self, ctx: InvocationContext) -> Reply:
+        if self.until is None:
+            return await self._repeat(ctx, None)
+        state = _FreshState(ctx, self.until, self._agents)
+        try:
+            return await self._repeat(ctx, state)
+        finally:
+            state.note_writes()
+
+    async def _repeat(self, ctx: InvocationContext, state: _FreshState | None) -> Reply:
         result = Reply()
         for iteration in count(1):
-            for agent in self.sub_agents:
+            for position, agent in enumerate(self.sub_agents, 1):
                 reply = await ctx.call(agent)
                 if reply.text and agent.name == self.reply_from:
                     result = reply
-                if reply.escalated or (self.until and await _holds(self.until, ctx)):
+                all_ran = iteration > 1 or position == len(self.sub_agents)
+                if reply.escalated or (state is not None and await state.ends_cycle(all_ran)):
                     ctx.emit(CycleEnd("escalated" if reply.escalated else "until", iteration))
                     return result
             if iteration == self.max_iterations:
                 break
         ctx.emit(CycleEnd("max_iterations", iteration))
+        if self.until or any(map(_may_escalate, self.sub_agents)):
+            unmet = "`until` never held" if self.until else "no agent ended it"
+            ctx.emit(Warned(f"The cycle stopped at max_iterations={iteration}, and {unmet}."))
         return result
 
+    @cached_property
+    def _agents(self) -> dict[str, BaseAgent]:
+        return system([self])
 
-async def _holds(until: Callable[[Mapping[str, Any]], Any], ctx: InvocationContext) -> bool:
-    verdict = until(ctx.state)
-    return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+
+class _FreshState(Mapping[str, Any]):
+    """The state without what earlier activations of one cycle left in it.
+
+    A key is the cycle's own if it is one of its agents' `output_key`, or if an earlier activation
+    wrote it. A hidden key for each remembers the latter.
+    """
+
+    def __init__(
+        self, ctx: InvocationContext, until: Until, agents: Mapping[str, BaseAgent]
+    ) -> None:
+        self._state, self._until = ctx.state, until
+        self._note = f"{HIDDEN}cycle:{ctx.agent.name}:"
+        self._output_keys = {agent.output_key for agent in agents.values()}
+        self._written: set[str] = set()
+        self._withheld: set[str] = set()  # The keys that `until` asked for and was not given.
+        # An activation that crashed, or that format 1 stored, left no notes.
+        self._notes_missing = self._note not in ctx.state and any(
+            message.agent in agents for message in ctx.messages
+        )
+
+    async def ends_cycle(self, all_ran: bool) -> bool:
+        """Whether `until` holds. That a verdict is absent counts only once every agent has run."""
+        self._withheld.clear()
+        try:
+            holds = await resolved(self._until(self))
+        except KeyError as error:
+            if not self._withheld.intersection(map(str, error.args)):
+                raise
+            return False
+        return bool(holds) and (all_ran or not (self._withheld or self._notes_missing))
+
+    def note_writes(self) -> None:
+        for key in "", *sorted(self._state.written()):
+            if not key.startswith(HIDDEN) and self._note + key not in self._state:
+                self._state[self._note + key] = True
+
+    def _is_stale(self, key: str) -> bool:
+        is_own = key in self._output_keys or f"{self._note}{key}" in self._state
+        if is_own and key not in self._written:
+            self._written = self._state.written()
+        return is_own and key not in self._written
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self._state and self._is_stale(key):
+            self._withheld.add(key)
+            raise KeyError(key)
+        return self._state[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._state if key in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _may_escalate(agent: BaseAgent) -> bool:
+    """Whether `agent` might end the cycle around it. A user's own code always might."""
+    if agent.catches_escalation:
+        return False
+    if isinstance(agent, LlmAgent):
+        if any(map(_tool_may_escalate, agent.tools)):
+            return True
+    elif not isinstance(agent, Workflow):
+        return True
+    return any(map(_may_escalate, agent.sub_agents))
+
+
+def _tool_may_escalate(tool: BaseTool) -> bool:
+    # A function needs the context to escalate, and an escalation never leaves a delegation.
+    return bool(tool.signature.contexts) if isinstance(tool, FunctionTool) else not tool.agents

@@ -1,7 +1,8 @@
-"""A plain function as an agent."""
+"""A plain function as an agent, and how the patterns call users' functions."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
@@ -30,3 +31,18 @@ class FunctionAgent(BaseAgent):
 
     async def run(self, ctx: InvocationContext) -> Any:
         return await invoke(ctx, self.fn, ctx)
+
+
+async def resolved(result: Any) -> Any:
+    """What a function returned, whether it was sync or async."""
+    return await result if inspect.isawaitable(result) else result
+
+
+def takes_context(fn: Callable[..., Any]) -> bool:
+    """Whether `fn` asks for the context after its first argument."""
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except ValueError:  # A built-in, such as `list`.
+        return False
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return any(p.default is p.empty or p.name == "ctx" for p in positional[1:2])

@@ -40,6 +40,8 @@ class TeamOptions(AgentOptions, total=False):
     default_transfer_message: str | None
     next_turn: Literal["head", "last_agent"]
     permission: Permission | None
+    allow_cutoff: bool
+    allow_silence: bool
 
 
 class TeamAgent(LlmAgent):
@@ -90,7 +92,8 @@ class DelegateTool(BaseTool):
     def validate(self, arguments: dict[str, Any]) -> tuple[BaseAgent, str]:
         name, task = texts(arguments, "member_name", "task")
         if name not in self.members:
-            raise BadCall(f"There is no member {name!r}. {choices(name, self.members)}")
+            text = f"There is no member {name!r}. {choices(name, self.members)}"
+            raise BadCall(text, unknown_agent=name)
         return self.members[name], task
 
     async def run(self, ctx: InvocationContext, arguments: tuple[BaseAgent, str]) -> Any:

@@ -7,7 +7,7 @@ from typing import Unpack
 
 from retinue.agents.llm import prompts, template
 from retinue.agents.llm.agent import transfer_targets
-from retinue.agents.llm.loop import MAX_RETRIES, gave_up
+from retinue.agents.llm.malformed import MAX_RETRIES, feedback_on, gave_up, has_written_call
 from retinue.agents.llm.toolbox import Toolbox, TransferTool, list_agents
 from retinue.kernel import (
     AgentOptions,
@@ -79,26 +79,30 @@ class TransferAgent(BaseAgent):
         notes: list[Message] = []
 
         async def build(ctx: InvocationContext) -> ModelRequest:
-            rules = template.fill(self.transfer_instruction, ctx) or prompts.ROUTE_RULES
-            text = prompts.ROUTE.format(
-                target=self.agent.name, agents=list_agents(targets), rules=rules
+            instruction = prompts.ROUTE.format(
+                target=self.agent.name,
+                agents=list_agents(targets),
+                rules=template.fill(self.transfer_instruction, ctx) or prompts.ROUTE_RULES,
             )
             messages = ctx.messages + notes
-            return ModelRequest(instruction=text, messages=messages, tools=toolbox.specs)
+            return ModelRequest(instruction=instruction, messages=messages, tools=toolbox.specs)
 
         def fault(response: ModelResponse) -> str | None:
             if not response.tool_calls and response.finish != "stop":
-                return prompts.BAD_REPLY
+                return feedback_on(response.text, toolbox.tools)
             return toolbox.fault(response.tool_calls[:1])
 
-        def check(response: ModelResponse) -> None:
+        def check(response: ModelResponse) -> ModelResponse:
+            is_answer = response.text.strip() and not has_written_call(response.text, toolbox.tools)
+            if not (response.tool_calls or is_answer):
+                response = response.replace(finish="malformed")
             if len(notes) == MAX_RETRIES and (last := fault(response)):
                 raise gave_up(last)
+            return response
 
         while True:
             response = await ctx.generate(build, private=True, check=check)
-            if not (reason := fault(response)):
-                return (
-                    response.tool_calls[0].arguments["agent_name"] if response.tool_calls else None
-                )
-            notes.append(Message("user", prompts.BAD_OUTPUT.format(reason=reason, guidance="")))
+            if reason := fault(response):
+                notes.append(Message("user", prompts.BAD_OUTPUT.format(reason=reason, guidance="")))
+            else:
+                return next((call.arguments["agent_name"] for call in response.tool_calls), None)

@@ -126,14 +126,15 @@ class InvocationContext(ABC, Generic[Deps]):
         *,
         model: ModelChoice | None = None,
         private: bool = False,
-        check: Callable[[ModelResponse], None] | None = None,
+        check: Callable[[ModelResponse], ModelResponse | None] | None = None,
         allow_cutoff: bool = False,
     ) -> Coroutine[Any, Any, ModelResponse]:
         """Ask the agent's model, or `model`. The answer joins the conversation, unless `private`.
 
         Give messages as `ctx.messages` has them. `request` may be a function that makes one, which
-        replay does not call. If `check` raises, the verb fails, and a resume asks again. A reply
-        that did not end normally fails too, unless it is cut text and `allow_cutoff` is set.
+        replay does not call. `check` may return another response to store. If it raises, the verb
+        fails, and a resume asks again. A reply that did not end normally fails too, unless it is
+        cut text and `allow_cutoff` is set.
         """
 
     @abstractmethod

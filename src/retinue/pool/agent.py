@@ -22,7 +22,7 @@ from retinue.kernel import (
     fix_surrogates,
 )
 from retinue.pool.handlers import Handlers
-from retinue.pool.root import SAID, TASK, Root
+from retinue.pool.root import IN_ROOM, SAID, TASK, Root
 from retinue.runner import Runner, RunResult, RunStream
 from retinue.sessions import Session
 
@@ -129,8 +129,9 @@ class PooledAgent:
 
     async def snapshot(self) -> str:
         """Name the end of its latest finished run, for `AgentPool.fork`. Files are not covered."""
-        ends = (await self._pool._read(self.id)).ends
-        return next((run_id for run_id in reversed(ends) if ends[run_id]), BEGINNING)
+        log = await self._pool._log(self.id)
+        latest_first = map(log.run, reversed(range(len(log))))
+        return next((run.id for run in latest_first if run.over), BEGINNING)
 
     async def status(self) -> AgentStatus:
         session = await self.session()
@@ -157,6 +158,10 @@ class PooledAgent:
                 f"agent.decide. Pending: {', '.join(f'{p.id} ({p.prompt})' for p in pending)}",
                 pending=pending,
             )
+
+    async def _hear(self, message: str) -> RunResult:
+        """As `send`, for what was said in a room."""
+        return await self._run(self._stream(message, {IN_ROOM: True}), self._refuse_if_paused)
 
     async def _remember(self, cue: str, text: str) -> None:
         """Add `text` to the conversation as its own answer to `cue`, with no model call."""

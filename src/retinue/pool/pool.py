@@ -15,6 +15,7 @@ from retinue.kernel import (
     Limits,
     ModelChoice,
     SessionError,
+    SessionLog,
     UsageError,
     check_model,
     choices,
@@ -109,7 +110,7 @@ class AgentPool:
         with self._place_for(new_id):
             agent = self._build(new_id, parent.template_id, parent.runner.settings.model)
             if snapshot == BEGINNING:
-                await self._store(new_id, (await self._first_state(id)))
+                await self._store(new_id, (await self._log(id)).first_state())
             else:
                 await parent.runner.fork(id, snapshot, new_session_id=new_id)
             return self._agents.setdefault(new_id, agent)
@@ -188,14 +189,12 @@ class AgentPool:
         interrupted = kind is not None and not issubclass(kind, Exception)
         await self.close(timeout=0 if interrupted else 30.0)
 
-    async def _first_state(self, id: str) -> dict[str, Any]:
-        """The state that the agent's session was created with."""
+    async def _log(self, id: str) -> SessionLog:
         service = self.session_service
-        log = await service.read(await service.require(self.app_name, "user", id))
-        return log.first_state()
+        return await service.read(await service.require(self.app_name, "user", id))
 
     async def _origin(self, id: str) -> Any:
-        origin = (await self._first_state(id)).get(ORIGIN)
+        origin = (await self._log(id)).first_state().get(ORIGIN)
         if origin is None:
             raise SessionError(f"The session {id!r} was not made by a pool. Open it with a Runner.")
         return origin

@@ -109,7 +109,8 @@ class Room:
             raise UsageError(
                 f"Nobody in the room is called {replies.unknown[0]!r}, so nothing was said. "
                 f"{choices(replies.unknown[0], everyone)} If that is no mention, put it in "
-                "backticks, or name the recipients with to=."
+                "backticks, or name the recipients with to=.",
+                unknown_agent=replies.unknown[0],
             )
         if replies.unknown:
             logger.warning("%r mentioned %s, who are not in the room.", sender, replies.unknown[:9])
@@ -132,7 +133,7 @@ class Room:
     async def _send(self, name: str, texts: list[str]) -> RunResult:
         texts = self._missed.pop(name, []) + texts
         try:
-            return await self._agent(self._member(name)).send("\n\n".join(texts))
+            return await self._agent(self._member(name))._hear("\n\n".join(texts))
         except RetinueError as error:
             if isinstance(error.result, RunResult):
                 return error.result
@@ -154,7 +155,8 @@ class Room:
     def _member(self, name: str) -> Member:
         if fold(str(name)) not in self._members:
             names = [member.name for member in self._members.values()]
-            raise UsageError(f"Nobody in the room is called {name!r}. {choices(name, names)}")
+            text = f"Nobody in the room is called {name!r}. {choices(name, names)}"
+            raise UsageError(text, unknown_agent=name)
         return self._members[fold(name)]
 
     def _agent(self, member: Member) -> PooledAgent:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -14,6 +15,7 @@ from retinue.pool.tasks import Task, TaskTool
 # journal, so such a run pauses and resumes as any other.
 TASK = "temp:delegate_task"
 SAID = "temp:said_in_room"
+IN_ROOM = "temp:heard_in_room"  # Marks a message to which silence is an answer.
 
 
 class Root(LlmAgent):
@@ -31,4 +33,6 @@ class Root(LlmAgent):
             judge(ctx, self.tasks)
             task = msgspec.convert(ctx.state[TASK], Task)
             return await self.tasks.delegate(ctx, task, self.task_models.get(task.message))
-        return await super().run(ctx)
+        agent = copy.copy(self)
+        agent.allow_silence = ctx.state.pop(IN_ROOM, False)
+        return await LlmAgent.run(agent, ctx)

@@ -82,7 +82,7 @@ class TaskTool(BaseTool):
         try:
             task = self.task(arguments)
         except UsageError as error:
-            raise BadCall(str(error)) from None
+            raise BadCall(error.message, **error.details) from None
         if task.model and task.model.partition(":")[0] == "local":
             raise BadCall("You may not choose a local model. Leave `model` out.")
         return task
@@ -112,7 +112,8 @@ class TaskTool(BaseTool):
         if not self.subagents.depth:
             raise UsageError("This agent may not delegate: its Subagents depth is 0.")
         if (named := given["agent_template_id"]) not in self.allowed:
-            raise UsageError(f"There is no template {named!r} here. {choices(named, self.allowed)}")
+            text = f"There is no template {named!r} here. {choices(named, self.allowed)}"
+            raise UsageError(text, unknown_agent=named)
         parts = [f"# Task: {given['description']}", given["prompt"]]
         if given.get("context"):
             parts.append(f"# Additional Context\n{given['context']}")

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Unpack, cast
 
+from retinue.agents.function import resolved, takes_context
 from retinue.agents.graph.shape import END, START, Router, Shape, shown
-from retinue.agents.llm.history import takes_two
 from retinue.kernel import (
     AgentOptions,
     BaseAgent,
@@ -27,7 +26,7 @@ class FunctionNode(BaseAgent):
         super().__init__(name)
         self.identity = FunctionNode  # So two graphs may use one name for theirs.
         self.fn = fn
-        self._takes_context = takes_two(fn)
+        self._takes_context = takes_context(fn)
 
     async def run(self, ctx: InvocationContext) -> Reply | str:
         result = await invoke(ctx, self.fn, ctx.state, *[ctx] * self._takes_context)
@@ -88,8 +87,7 @@ class GraphAgent(BaseAgent):
         for source in sources:
             targets.update(self.shape.edges.get(source, ()))
             for router in self.shape.routers.get(source, ()):
-                chosen = router.choose(ctx.state)
-                chosen = await chosen if inspect.isawaitable(chosen) else chosen
+                chosen = await resolved(router.choose(ctx.state))
                 labels = chosen if isinstance(chosen, list | tuple | set) else [chosen]
                 targets.update(self._target(source, router, label) for label in labels)
         return targets - {END}

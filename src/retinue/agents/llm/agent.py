@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Literal, Self, Unpack
 
+from retinue.agents.function import resolved
 from retinue.agents.llm import prompts, template
-from retinue.agents.llm.history import History, check_history, look
+from retinue.agents.llm.history import History, apply_history, check_history
 from retinue.agents.llm.loop import Check, ToolLoop
 from retinue.agents.llm.toolbox import OutputTool, Toolbox, TransferTool, list_agents
 from retinue.kernel import (
-    AgentError,
     AgentOptions,
     BadCall,
     BaseAgent,
@@ -56,6 +55,8 @@ class LlmAgent(BaseAgent):
         default_transfer_message: Replaces the guidance on transfers that follows the instruction.
         next_turn: "last_agent" starts the user's next turn with whoever ended this one.
         permission: What tools it and its descendants may use.
+        allow_cutoff: Keep text that reached the token limit, and do not fail. Never typed output.
+        allow_silence: Take an empty reply as its answer, even if it has called no tool.
     """
 
     def __init__(
@@ -76,6 +77,8 @@ class LlmAgent(BaseAgent):
         default_transfer_message: str | None = None,
         next_turn: Literal["head", "last_agent"] = "head",
         permission: Permission | None = None,
+        allow_cutoff: bool = False,
+        allow_silence: bool = False,
         **options: Unpack[AgentOptions],
     ) -> None:
         super().__init__(name, sub_agents=sub_agents, **options)
@@ -98,6 +101,8 @@ class LlmAgent(BaseAgent):
         self.disallow_transfer_to_peers = disallow_transfer_to_peers
         self.default_transfer_message = default_transfer_message
         self.next_turn = next_turn
+        self.allow_cutoff = allow_cutoff
+        self.allow_silence = allow_silence
         self._schema = output_schema and Schema(output_schema, f"The output_schema of {name!r}")
         self._loops: dict[tuple[tuple[str, str], ...], ToolLoop] = {}
         Toolbox(name, self.tools)
@@ -143,7 +148,7 @@ class LlmAgent(BaseAgent):
         return []
 
     async def _run(self, ctx: InvocationContext, loop: ToolLoop) -> Reply | str:
-        return await loop.run(ctx, _Requests(self, loop, ctx).generate)
+        return await loop.run(ctx, _Requests(self, loop, ctx).generate, self.allow_silence)
 
     def _loop_for(self, targets: Sequence[BaseAgent]) -> ToolLoop:
         # Descriptions are in the key because a remote agent learns its own late.
@@ -184,17 +189,19 @@ class _Requests:
         self.first_own = 0 if agent.include_previous_history else len(ctx.messages)
         self.truncation_level = 0
         self.can_truncate = agent.history is not None
+        self.just_refused = False
 
-    async def generate(self, check: Check | None) -> ModelResponse:
+    async def generate(self, check: Check) -> ModelResponse:
+        allow_cutoff = self.agent.allow_cutoff and self.loop.schema is None
+        self.just_refused = False
         while True:
             try:
-                return await self.ctx.generate(self._build, check=check)
-            except AgentError as error:
-                if error.type_name != "ContextOverflow":
-                    raise
+                return await self.ctx.generate(self._build, check=check, allow_cutoff=allow_cutoff)
+            except ContextOverflow as error:
                 if not self.can_truncate:
                     raise self._with_advice(error) from error.__cause__
                 self.truncation_level += 1
+                self.just_refused = True
 
     async def _build(self, ctx: InvocationContext) -> ModelRequest:
         tools, schema = self.loop.toolbox.specs, self.loop.schema
@@ -210,8 +217,7 @@ class _Requests:
         if isinstance(instruction, str):
             text = template.fill(instruction, ctx)
         else:
-            made = instruction(ctx)
-            text = await made if inspect.isawaitable(made) else made
+            text = await resolved(instruction(ctx))
             if not isinstance(text, str):
                 raise UsageError(f"An instruction function must return text, not {text!r}.")
         return fix_surrogates("\n\n".join(filter(None, [text, self.loop.guidance])))
@@ -222,12 +228,13 @@ class _Requests:
             own = [m for m in messages[self.first_own :] if m.agent == agent.name]
             messages = [Message("user", ctx.message, media=ctx.media), *own]
         if agent.history is not None:
-            messages, self.can_truncate = await look(
-                agent.history, ctx, messages, self.truncation_level
+            self.can_truncate = False  # If the history itself overflows, asking again is no use.
+            messages, self.can_truncate = await apply_history(
+                agent.history, ctx, messages, self.truncation_level, self.just_refused
             )
         return messages
 
-    def _with_advice(self, error: AgentError) -> ContextOverflow:
+    def _with_advice(self, error: ContextOverflow) -> ContextOverflow:
         fix = "Shorten the message, the instruction or the tools' results (max_result=)"
         if self.agent.history is None:
             fix = "Give the agent history=Summary() or Window(20)"

@@ -2,45 +2,54 @@
 
 from __future__ import annotations
 
-import copy
-import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias
 
+from retinue._util.checks import check_count
+from retinue.agents.function import resolved, takes_context
 from retinue.agents.llm import prompts
 from retinue.kernel import (
     HIDDEN,
+    AgentError,
+    ContextOverflow,
+    Failure,
     InvocationContext,
+    Media,
     Message,
     ModelChoice,
     ModelError,
     ModelRequest,
     ModelResponse,
+    ReplyCutOff,
     UsageError,
     check_model,
     digest,
     render,
 )
 
-View = Callable[..., Any]
+HistoryFunction = Callable[..., Any]
 History: TypeAlias = "int | Callable[..., Iterable[Message] | Awaitable[Iterable[Message]]]"
+
+SMALLEST_PIECE = 200  # Characters. A summariser that refuses this little will take nothing.
 
 
 class Window:
     """The last `size` messages, and always the user's latest. A call and its results are one."""
 
     def __init__(self, size: int) -> None:
-        self.size = _count("A window's size", size)
+        check_count("A window's size", size)
+        self.size = size
 
     def __call__(self, messages: list[Message]) -> list[Message]:
-        return _from(messages, _cut(messages, self.size))
+        return _from(messages, _start_of_last(self.size, messages))
 
 
 class Summary:
     """Recent messages, after a summary of the rest.
 
     Once more than `after` messages are not summarised, all but the last `keep` are. The summary
-    is stored, so it is paid for once. `model` writes it; by default the agent's own does.
+    is stored, so it is paid for once. `model` writes it, in pieces if it cannot read all at once;
+    by default the agent's own does.
     """
 
     def __init__(
@@ -51,92 +60,169 @@ class Summary:
         model: ModelChoice | None = None,
         instruction: str = prompts.SUMMARISE,
     ) -> None:
-        self.after, self.keep = _count("after", after), _count("keep", keep)
+        check_count("after", after)
+        check_count("keep", keep)
         if keep >= after:
             raise UsageError(f"Summary(after={after}, keep={keep}): keep must be less than after.")
         check_model(model)
+        self.after, self.keep = after, keep
         self.model = model
         self.instruction = instruction
 
     async def __call__(self, messages: list[Message], ctx: InvocationContext) -> list[Message]:
+        return await _StoredSummary(self, ctx, messages).shorten(self.after, self.keep)
+
+
+class _StoredSummary:
+    """The summary of one conversation, which a hidden state key holds.
+
+    `text` stands for the first `covered` messages, and for `offset` characters of the transcript
+    of those that follow. So work that a failure cut short is not paid for again.
+    """
+
+    def __init__(self, settings: Summary, ctx: InvocationContext, messages: list[Message]) -> None:
+        self.settings, self.ctx, self.messages = settings, ctx, messages
         # A delegation is another conversation, and merging branches may reorder this one.
-        key = f"{HIDDEN}summary:{ctx.agent.name}:{digest(messages[0].text)}"
-        covered, check, text = ctx.state.get(key, (0, "", ""))
-        if check != _fingerprint(messages[:covered]):
-            covered, text = 0, ""
-        if _cut(messages, self.after) > covered:
-            end = _cut(messages, self.keep)
-            text = await self._write(ctx, _lead(text) + messages[covered:end])
-            covered = end
-            ctx.state[key] = covered, _fingerprint(messages[:covered]), text
-        return _lead(text) + _from(messages, covered)
+        self.key = f"{HIDDEN}summary:{ctx.agent.name}:{digest(messages[0].text)}"
+        self.size_key = f"{HIDDEN}summary_piece:{ctx.agent.name}"
+        self.covered, self.text, self.offset = 0, "", 0
+        covered, fingerprint, text, *offset = ctx.state.get(self.key, (0, "", ""))
+        if fingerprint == _fingerprint(messages[:covered]):
+            self.covered, self.text, self.offset = covered, text, sum(offset)
 
-    async def _write(self, ctx: InvocationContext, messages: list[Message]) -> str:
-        async def build(_: InvocationContext) -> ModelRequest:
-            # Read by nobody in particular, every turn is labelled, so there is none to continue.
-            return ModelRequest(instruction=self.instruction, messages=render("", messages))
+    async def shorten(self, after: int, keep: int) -> list[Message]:
+        if _start_of_last(after, self.messages) > self.covered:
+            await self._extend_to(_start_of_last(keep, self.messages))
+        return self._as_messages() + _from(self.messages, self.covered)
 
-        def check(response: ModelResponse) -> None:
-            if response.finish == "length":
-                raise ModelError("The summary was cut at the token limit. Raise max_tokens=.")
-            if not response.text.strip():
-                raise ModelError("The model wrote an empty summary. Resume, or try another model.")
+    async def _extend_to(self, end: int) -> None:
+        """Summarise up to the message `end`. After a refusal, this turn and later ones ask less."""
+        # With no reader, every turn is labelled, so the model sees none of its own to continue.
+        turns = render("", self.messages[self.covered : end])
+        transcript = "\n\n".join(turn.text for turn in turns)
+        media = () if self.offset else tuple(item for turn in turns for item in turn.media)
+        while rest := transcript[self.offset :]:
+            piece = _first_piece(rest, self.ctx.state.get(self.size_key, len(rest)))
+            try:
+                self.text = await self._ask(piece, media)
+                self.offset += len(piece)
+            except AgentError as error:
+                if not Failure.of(error).is_refusal:
+                    raise
+                if not media:
+                    self._ask_less(error, len(piece), end)
+            media = ()
+            self._save()
+        self.covered, self.offset = end, 0
+        self._save()
 
-        return (await ctx.generate(build, model=self.model, private=True, check=check)).text
+    def _ask_less(self, refusal: AgentError, refused_size: int, end: int) -> None:
+        too_long = isinstance(refusal, ContextOverflow) or refusal.status == 413
+        if too_long and refused_size > SMALLEST_PIECE:
+            self.ctx.state[self.size_key] = refused_size // 2
+            return
+        # Size is not the cause. A resume asks again, and the next turn goes on past a note.
+        self.ctx.state.pop(self.size_key, None)
+        self.text = f"{self.text}\n{prompts.NOT_SUMMARISED}".lstrip()
+        self.covered, self.offset = end, 0
+        self._save()
+        raise ModelError(
+            f"The summariser refused {refused_size:,} characters of the conversation: "
+            f"{refusal.message} Give Summary(model=) another model, and resume. "
+            "A new message goes on without that part."
+        ) from refusal.__cause__
+
+    async def _ask(self, piece: str, media: tuple[Media, ...]) -> str:
+        messages = render("", [*self._as_messages(), Message("user", piece, media=media)])
+        request = ModelRequest(instruction=self.settings.instruction, messages=messages)
+        try:
+            response = await self.ctx.generate(
+                request, model=self.settings.model, private=True, check=_check_summary
+            )
+        except ReplyCutOff as error:  # Its own advice, allow_cutoff, does not apply to a summary.
+            text = "The summary was cut short. Raise the max_tokens= of its model, and resume."
+            raise ReplyCutOff(text) from error.__cause__
+        return response.text
+
+    def _as_messages(self) -> list[Message]:
+        return [Message("user", prompts.SUMMARY.format(text=self.text))] if self.text else []
+
+    def _save(self) -> None:
+        fingerprint = _fingerprint(self.messages[: self.covered])
+        self.ctx.state[self.key] = self.covered, fingerprint, self.text, self.offset
 
 
-def check_history(history: History | None) -> View | None:
+def _first_piece(text: str, size: int) -> str:
+    """At most `size` characters, ending between paragraphs or words if that costs under half."""
+    if len(text) > size:
+        for separator in "\n\n", "\n", " ":
+            if (end := text.rfind(separator, size // 2, size)) > 0:
+                return text[: end + len(separator)]
+    return text[:size]
+
+
+def _check_summary(response: ModelResponse) -> None:
+    if not response.text.strip():
+        raise ModelError("The model wrote an empty summary. Resume, or try another model.")
+
+
+def check_history(history: History | None) -> HistoryFunction | None:
     """`history` as a function of the messages, and perhaps of the context."""
-    view = Window(history) if isinstance(history, int) else history
-    if view is not None and not callable(view):
+    function = Window(history) if isinstance(history, int) else history
+    if function is not None and not callable(function):
         raise UsageError(
             f"history is {history!r}. Give Window(20), Summary(), or a function of the messages."
         )
-    return view
+    return function
 
 
-def takes_two(fn: Callable[..., Any]) -> bool:
-    """Whether `fn` asks for the context after its first argument."""
-    try:
-        parameters = inspect.signature(fn).parameters.values()
-    except ValueError:  # A built-in, such as `list`.
-        return False
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return any(p.default is p.empty or p.name == "ctx" for p in positional[1:2])
-
-
-async def look(
-    view: View, ctx: InvocationContext, messages: list[Message], truncation_level: int
+async def apply_history(
+    history: HistoryFunction,
+    ctx: InvocationContext,
+    messages: list[Message],
+    truncation_level: int,
+    just_refused: bool,
 ) -> tuple[list[Message], bool]:
-    """What `view` keeps, halved that many times, and whether it could be halved again."""
-    if isinstance(view, Summary):
-        size = min(_units(messages), view.after) >> truncation_level
+    """What `history` keeps, halved `truncation_level` times, and whether it can be shortened more.
+
+    If the last request was `just_refused` as too long, this one has fewer messages.
+    """
+    if isinstance(history, Summary):
+        summary = _StoredSummary(history, ctx, messages)
         if truncation_level:
-            view = copy.copy(view)
-            view.after, view.keep = max(1, size), max(1, min(view.keep, size // 2))
-        return await _apply(view, ctx, messages), size > 1
-    kept = await _apply(view, ctx, messages)
-    size = _units(kept) >> truncation_level
-    return await _apply(Window(max(1, size)), ctx, kept) if truncation_level else kept, size > 1
+            size = min(_count(messages), history.after) >> truncation_level
+            while just_refused and size >= max(1, _count(messages[summary.covered :])):
+                size //= 2
+            kept = await summary.shorten(max(1, size), max(1, min(history.keep, size // 2)))
+        else:
+            kept = await _call(history, ctx, messages)
+        recent = _from(messages, _StoredSummary(history, ctx, messages).covered)
+    else:
+        kept = await _call(history, ctx, messages)
+        if truncation_level:
+            kept = await _call(Window(max(1, _count(kept) >> truncation_level)), ctx, kept)
+        recent = kept
+    return kept, len(Window(1)(recent)) < len(recent)
 
 
-def _units(messages: list[Message]) -> int:
-    return sum(message.role != "tool" for message in messages)
-
-
-async def _apply(view: View, ctx: InvocationContext, messages: list[Message]) -> list[Message]:
-    """What `view` keeps, and the result of each call that it keeps."""
-    kept = view(messages.copy(), ctx) if takes_two(view) else view(messages.copy())
-    kept = await kept if inspect.isawaitable(kept) else kept
+async def _call(
+    history: HistoryFunction, ctx: InvocationContext, messages: list[Message]
+) -> list[Message]:
+    """What `history` keeps, and the result of each call that it keeps."""
+    kept = await resolved(history(messages.copy(), *[ctx] * takes_context(history)))
     kept = list(kept) if isinstance(kept, Iterable) else [kept]
     if not all(isinstance(message, Message) for message in kept):
         raise UsageError(f"A history function must return a list of Messages, not {kept!r:.80}.")
     unanswered = {call.id for m in kept for call in m.tool_calls} - {m.call_id for m in kept}
-    return kept + [m for m in messages if m.call_id in unanswered] if unanswered else kept
+    return kept + [m for m in messages if m.call_id in unanswered]
 
 
-def _cut(messages: list[Message], size: int) -> int:
-    """Where the last `size` messages begin, results aside."""
+def _count(messages: list[Message]) -> int:
+    """How many messages there are, if a call and its results are one."""
+    return sum(message.role != "tool" for message in messages)
+
+
+def _start_of_last(size: int, messages: list[Message]) -> int:
     for at in range(len(messages) - 1, 0, -1):
         size -= messages[at].role != "tool"
         if size == 0:
@@ -144,22 +230,13 @@ def _cut(messages: list[Message], size: int) -> int:
     return 0
 
 
-def _from(messages: list[Message], cut: int) -> list[Message]:
+def _from(messages: list[Message], start: int) -> list[Message]:
+    """The messages from `start` on, and the user's latest even if it is earlier."""
     for at in range(len(messages) - 1, -1, -1):
         if messages[at].role == "user" and not messages[at].agent:
-            return messages[cut:] if at >= cut else [messages[at], *messages[cut:]]
-    return messages[cut:]
-
-
-def _lead(summary: str) -> list[Message]:
-    return [Message("user", prompts.SUMMARY.format(text=summary))] if summary else []
+            return messages[start:] if at >= start else [messages[at], *messages[start:]]
+    return messages[start:]
 
 
 def _fingerprint(messages: list[Message]) -> str:
     return digest([message.text for message in messages])
-
-
-def _count(name: str, value: object) -> int:
-    if type(value) is not int or value < 1:
-        raise UsageError(f"{name} is {value!r}. Give a number of messages, 1 or more.")
-    return value

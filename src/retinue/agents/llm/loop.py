@@ -5,32 +5,38 @@ from __future__ import annotations
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
 from retinue.agents.llm import prompts
-from retinue.agents.llm.toolbox import Answered, Toolbox
+from retinue.agents.llm.malformed import (
+    ARGUMENT_KEYS,
+    MAX_RETRIES,
+    feedback_on,
+    gave_up,
+    has_written_call,
+)
+from retinue.agents.llm.toolbox import Answered, OutputTool, Toolbox
 from retinue.kernel import (
     BadCall,
     InvocationContext,
     Message,
-    ModelError,
     ModelResponse,
     Reply,
     as_text,
 )
 from retinue.tools.schema import Schema
 
-MAX_RETRIES = 3  # How many malformed replies in a row are asked again.
 FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
-Check = Callable[[ModelResponse], None]
-Generate = Callable[[Check | None], Awaitable[ModelResponse]]
+Check = Callable[[ModelResponse], ModelResponse]
+Generate = Callable[[Check], Awaitable[ModelResponse]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolLoop:
-    """What an agent offers its model in one place in a system. Runs share it, so it has no state."""
+    """What an agent offers its model in one place in a system. Many runs may share one."""
 
     toolbox: Toolbox
     all_at_once: bool
@@ -38,18 +44,21 @@ class ToolLoop:
     guidance: str  # Follows the agent's instruction.
     output_guidance: str  # The part of `guidance` that is repeated when output does not fit.
 
-    async def run(self, ctx: InvocationContext, generate: Generate) -> Reply | str:
+    async def run(
+        self, ctx: InvocationContext, generate: Generate, allow_silence: bool
+    ) -> Reply | str:
         retries = 0
         while retries <= MAX_RETRIES:
-            # The last try fails inside its step, so that a resume asks the model again.
-            response = await generate(self._check_last_try if retries == MAX_RETRIES else None)
+            response = await generate(partial(self._check, allow_silence, retries == MAX_RETRIES))
             try:
                 if not response.tool_calls:
                     return self._text_reply(response)
                 answered = await self.toolbox.answer(ctx, response.tool_calls, self.all_at_once)
                 if (reply := self._tool_reply(response, answered)) is not None:
                     return reply
-                retries = retries + 1 if any(result.malformed for _, result in answered) else 0
+                malformed = [result.malformed for _, result in answered]
+                retries = retries + 1 if any(malformed) else 0
+                allow_silence = allow_silence or not all(malformed)
             except BadCall as fault:
                 ctx.say(Message("user", fault.message, ctx.agent.name))
                 retries += 1
@@ -59,13 +68,12 @@ class ToolLoop:
         """The reply in a response that has no calls, or a `BadCall` that says what is wrong."""
         text = response.text
         if response.finish == "malformed":
-            raise BadCall(f"{prompts.BAD_REPLY} {text[:500]}".strip())
-        if response.finish == "length" and not text.strip():
+            raise BadCall(feedback_on(text, self.toolbox.tools))
+        if response.finish == "length" and not text.strip():  # Only format 1 stored such a reply.
             raise BadCall(prompts.CUT_REPLY)
         if self.schema is None:
             return text if text.strip() else ""
-        fenced = FENCED.fullmatch(text.strip())
-        return self._typed_reply(self.schema, text, fenced[1] if fenced else text)
+        return self._typed_reply(self.schema, text, _unfenced(text))
 
     def _tool_reply(self, response: ModelResponse, answered: Answered) -> Reply | None:
         """The reply, if one of the calls has ended the agent's turn."""
@@ -93,6 +101,30 @@ class ToolLoop:
             feedback = prompts.BAD_OUTPUT.format(reason=error, guidance=self.output_guidance)
             raise BadCall(feedback) from None
 
+    def _check(self, allow_silence: bool, last_try: bool, response: ModelResponse) -> ModelResponse:
+        """Runs inside the model step, so the journal holds the verdict and a replay repeats it."""
+        if not (response.tool_calls or self._is_answer(response.text, allow_silence)):
+            response = response.replace(finish="malformed")
+        if last_try:  # A step that fails is not stored, so a resume asks the model again.
+            self._check_last_try(response)
+        return response
+
+    def _is_answer(self, text: str, allow_silence: bool) -> bool:
+        if self.schema is None:
+            is_call = has_written_call(text, self.toolbox.tools)
+            return not is_call and (allow_silence or bool(text.strip()))
+        # Typed output may look like a call. It is one if the schema would drop its arguments.
+        if not has_written_call(text, self.toolbox.tools):
+            return True
+        try:
+            data = msgspec.json.decode(_unfenced(text))
+        except msgspec.DecodeError:
+            return False
+        if not isinstance(data, dict):
+            return True
+        dropped = data.keys() - self.schema.json.get("properties", data)
+        return dropped.isdisjoint(ARGUMENT_KEYS) and data.get("name") != OutputTool.NAME
+
     def _check_last_try(self, response: ModelResponse) -> None:
         if fault := self.toolbox.fault(response.tool_calls):
             raise gave_up(fault)
@@ -103,8 +135,6 @@ class ToolLoop:
             raise gave_up(error.message.partition("\n")[0]) from None
 
 
-def gave_up(fault: str) -> ModelError:
-    return ModelError(
-        f"The model gave {MAX_RETRIES + 1} malformed replies in a row. It may be too small for "
-        f"these tools or this schema: try another model, or simplify them. Its last fault: {fault}"
-    )
+def _unfenced(text: str) -> str:
+    fenced = FENCED.fullmatch(text.strip())
+    return fenced[1] if fenced else text

@@ -17,6 +17,10 @@ OUTPUT_TOOL = "Give your final answer. This ends your turn."
 BAD_OUTPUT = "Your reply was not accepted. {reason}\n{guidance}"
 BAD_REPLY = "Your reply held a tool call that could not be read. Try again."
 CUT_REPLY = "Your reply reached the token limit before it said anything. Try again, more briefly."
+EMPTY_REPLY = "Your reply held no text, and no tool call that could be read. Try again."
+WRITTEN_CALL = """\
+Your reply held a tool call written as text, so nothing was run. Make it a real tool call. If you \
+only meant to show one, put it in single backticks."""
 BAD_JSON = "The call was not run: its arguments are not one whole JSON object. Send it again."
 
 TEAM = """\
@@ -42,3 +46,4 @@ Summarise the conversation that you are given, for someone who will continue it.
 numbers, decisions, promises and open questions. Write only the summary."""
 
 SUMMARY = "A summary of the conversation before this point:\n{text}"
+NOT_SUMMARISED = "[Some messages are left out here, since the summariser refused them.]"

@@ -1,57 +1,86 @@
-"""An instruction with `{key}` for state values."""
+"""An instruction with `{key}` for state values, and `{key.part}` for parts of them."""
 
 from __future__ import annotations
 
 import re
-from functools import lru_cache
+from collections.abc import Container, Mapping
+from typing import Any
 
-from retinue.kernel import InvocationContext, Warned, as_text
+from retinue.kernel import InvocationContext, UsageError, as_text
 
-_FIELD = r" {0,8}[\w.:-]{1,256}\?? {0,8}"
+_FIELD = r" {0,8}(?:[\w.:-]|\[-?\d{1,9}\]){1,256}\?? {0,8}"
 FIELD = re.compile(rf"\{{(\{{{_FIELD}\}})\}}|\{{({_FIELD})\}}")
-# What is surely meant as a key, and so worth a warning. `{3}` and `{a:b}` may well be text.
 KEY = re.compile(r"(?:(?:user|app|temp):)?[^\W\d][\w-]*")
-_MISSING = object()
+PART = re.compile(r"\.([\w-]+)|\[(-?\d+)\]")
+# What is surely meant as a field. `{3}` and `{a:b}` are text unless the state has such a key.
+PATH = re.compile(rf"{KEY.pattern}(?:{PART.pattern})*")
 
 
 def fill(template: str, ctx: InvocationContext) -> str:
     """Replace each field, once: a value that has braces in it stays as it is."""
-    if "{" not in template:
-        return template
-    text, fields = _parsed(template)
-    for key, typed, after in fields:
-        value = ctx.state.get(key, _MISSING)
-        if type(value) is not str:
-            value = _missing(key, typed, ctx) if value is _MISSING else as_text(value)
-        text += value + after
-    return text
+    return FIELD.sub(lambda match: match[1] or _text_for(match, ctx), template)
 
 
-@lru_cache(4096)
-def _parsed(template: str) -> tuple[str, list[tuple[str, str, str]]]:
-    """The text before the first field. Then each field's key, its spelling and the text after."""
-    texts, fields, end = [""], [], 0
+def keys_in(template: str, known: Container[str] = ()) -> dict[str, bool]:
+    """The state keys that `template` reads, and whether each is optional wherever it stands.
+
+    `{a.b}` reads the key "a", unless "a.b" is `known`.
+    """
+    keys: dict[str, bool] = {}
     for match in FIELD.finditer(template):
-        texts[-1] += template[end : match.start()] + (match[1] or "")
-        end = match.end()
-        if match[2]:
-            fields.append((match[2].strip().removesuffix("?"), match[0]))
-            texts.append("")
-    texts[-1] += template[end:]
-    return texts[0], [(*field, after) for field, after in zip(fields, texts[1:], strict=True)]
+        field = (match[2] or "").strip()
+        if PATH.fullmatch(path := field.removesuffix("?")):
+            key = _key_of(path, known)
+            keys[key] = path != field and keys.get(key, True)
+    return keys
 
 
-def _missing(key: str, typed: str, ctx: InvocationContext) -> str:
-    if key in ctx.output_keys or ("?" in typed and KEY.fullmatch(key)):
-        return ""
-    if KEY.fullmatch(key):
-        from difflib import get_close_matches
+def _key_of(path: str, known: Container[str]) -> str:
+    """The longest start of `path` that is a known key, or else its first name."""
+    parts = PART.finditer(path) if PATH.fullmatch(path) else ()
+    starts = [*(path[: part.start()] for part in parts), path]
+    return next((start for start in reversed(starts) if start in known), starts[0])
 
-        near = get_close_matches(key, sorted({*ctx.state, *ctx.output_keys}), n=1)
-        text = (
-            f"The instruction has {{{key}}}, which is not in the state, so it stays as typed. "
-            + (f"Did you mean {{{near[0]}}}? " if near else "")
-            + f"Write {{{key}?}} if it may be missing, or {{{{{key}}}}} for the text itself."
-        )
-        ctx.emit(Warned(text))
-    return typed
+
+def _text_for(match: re.Match[str], ctx: InvocationContext) -> str:
+    field = match[2].strip()
+    path, optional, state = field.removesuffix("?"), field.endswith("?"), ctx.state
+    key = _key_of(path, state)
+    if key not in state:
+        if _key_of(path, ctx.output_keys) in ctx.output_keys:
+            return ""
+        if not PATH.fullmatch(path):
+            return match[0]
+        if optional:
+            return ""
+        known = {*state, *ctx.output_keys}
+        raise _missing(path, f"{key!r} is not in the state", key, known)
+    value = state[key]
+    for part in PART.finditer(path, len(key)):
+        parts, name, above = _parts_of(value), part[1] or part[2], path[: part.start()]
+        if name not in parts:
+            if optional:
+                return ""
+            near = {f"{above}.{other}" for other in parts if isinstance(value, Mapping)}
+            raise _missing(path, f"{above} has no part {name!r}", path[: part.end()], near)
+        value = parts[name]
+    return as_text(value)
+
+
+def _parts_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return {as_text(name): part for name, part in value.items()}
+    if isinstance(value, list):
+        return {str(index): value[index] for index in range(-len(value), len(value))}
+    return {}
+
+
+def _missing(path: str, fact: str, wrong: str, known: set[str]) -> UsageError:
+    from difflib import get_close_matches
+
+    near = get_close_matches(wrong, sorted(known), n=1)
+    return UsageError(
+        f"The instruction has {{{path}}}, but {fact}. "
+        + (f"Did you mean {{{near[0]}{path.removeprefix(wrong)}}}? " if near else "")
+        + f"Write {{{path}?}} if it may be missing, or {{{{{path}}}}} for the text itself."
+    )

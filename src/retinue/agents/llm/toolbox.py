@@ -46,7 +46,9 @@ class Toolbox:
     def tool_for(self, call: ToolCall) -> BaseTool:
         if call.name not in self.tools:
             text = f"There is no tool {call.name!r}. {choices(call.name, self.tools)}"
-            return RefusedTool(call.name, BadCall(text))
+            return RefusedTool(call.name, BadCall(text, unknown_tool=call.name))
+        if call.withheld:
+            return RefusedTool(call.name, BadCall(f"There is no tool {call.name!r} now."))
         if call.raw is not None:
             return RefusedTool(call.name, BadCall(prompts.BAD_JSON))
         return self.tools[call.name]
@@ -85,7 +87,10 @@ class Toolbox:
         return answered
 
     async def _call(self, tool: BaseTool, call: ToolCall, ctx: InvocationContext) -> ToolResult:
-        return await ctx.call_tool(tool, call, targets=self.targets)
+        """The result without its text, which a branch that returns it would store again."""
+        result = await ctx.call_tool(tool, call, targets=self.targets)
+        is_reply = result.actions and result.actions.skip_summarization
+        return result.replace(text="", output=result.output if is_reply else None)
 
 
 def _leaves(tool: BaseTool, result: ToolResult) -> bool:
@@ -114,7 +119,8 @@ class TransferTool(BaseTool):
     def validate(self, arguments: dict[str, Any]) -> str:
         (name,) = texts(arguments, "agent_name")
         if name not in self.targets:
-            raise BadCall(f"You cannot transfer to {name!r}. {choices(name, self.targets)}")
+            text = f"You cannot transfer to {name!r}. {choices(name, self.targets)}"
+            raise BadCall(text, unknown_agent=name)
         return name
 
     async def run(self, ctx: InvocationContext, arguments: str) -> str:
@@ -125,10 +131,11 @@ class TransferTool(BaseTool):
 class OutputTool(BaseTool):
     """Typed output for an agent that has tools too, since many providers refuse the two at once."""
 
+    NAME = "final_answer"
     idempotent = return_direct = quiet = is_control_flow = True
 
     def __init__(self, schema: Schema) -> None:
-        super().__init__("final_answer")
+        super().__init__(self.NAME)
         self.schema = schema
 
     @cached_property

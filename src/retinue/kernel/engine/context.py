@@ -79,7 +79,7 @@ class FrameContext(InvocationContext):
         *,
         model: ModelChoice | None = None,
         private: bool = False,
-        check: Callable[[ModelResponse], None] | None = None,
+        check: Callable[[ModelResponse], ModelResponse | None] | None = None,
         allow_cutoff: bool = False,
     ) -> Coroutine[Any, Any, ModelResponse]:
         if not (isinstance(request, ModelRequest) or callable(request)):

@@ -73,6 +73,7 @@ class Frame(Struct, eq=False, kw_only=True):
 
     # How far it has got.
     children: int = 0
+    first_write: int = 0  # How many changes its branch's state had when it began.
     busy: str | None = None  # Why no verb may start now.
     verb_task: asyncio.Task[Any] | None = None  # The task of the verb under way.
     halt: BaseException | None = None  # Once raised here, it is raised again whatever caught it.
@@ -149,7 +150,7 @@ class Frame(Struct, eq=False, kw_only=True):
         assert parent is not None
         if done := run.log.done.get(self.key):
             return self._replay(done)
-        began = run.elapsed_ms()
+        began, self.first_write = run.elapsed_ms(), len(self.state.changes)
         try:
             # A verb that was started beside this one, in another task, must find the parent busy.
             await run.checkpoint(always=parent.verb_task is not parent.task)
@@ -287,10 +288,8 @@ class Frame(Struct, eq=False, kw_only=True):
         self.write(Write(key, output, "update" if key in self.state.reducers else "set"))
 
     def writes(self) -> list[Write]:
-        """What this frame has written so far, itself or through its verbs."""
-        state = BranchState({})
-        self.run.log.apply(self.key, self.changes, state, None)
-        return state.changes
+        """What this frame has written so far, itself or through its verbs, finished or not."""
+        return self.state.changes[self.first_write :]
 
     def say(self, message: Message) -> None:
         if self.busy is ENDED:

@@ -38,7 +38,7 @@ class ModelCall(Struct, kw_only=True):
     request: ModelRequest | Callable[[InvocationContext], Awaitable[ModelRequest]]
     model: ModelChoice | None
     private: bool
-    check: Callable[[ModelResponse], None] | None
+    check: Callable[[ModelResponse], ModelResponse | None] | None
     allow_cutoff: bool
 
     async def generate(self, caller: Frame) -> ModelResponse:
@@ -60,7 +60,7 @@ class ModelCall(Struct, kw_only=True):
         if response.finish not in ("stop", "malformed"):
             self._check_finish(frame, response)
         if self.check is not None:
-            self.check(response)
+            response = self.check(response) or response
         calls = tuple(response.tool_calls)
         frame.say(Message("assistant", response.text, agent.name, calls, opaque=response.opaque))
         return None if response.finish == "stop" else response.finish

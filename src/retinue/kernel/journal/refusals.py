@@ -11,7 +11,6 @@ from retinue.kernel.types.failure import Failure
 from retinue.kernel.types.messages import Message
 
 LONG = 2000  # Characters. A shorter text is unlikely to be what made a request too large.
-REFUSED_STATUSES = (400, 413, 422)
 
 
 def refusal_in(run: RunLog) -> Failure | None:
@@ -20,17 +19,12 @@ def refusal_in(run: RunLog) -> Failure | None:
     for record in run.records:
         if not (isinstance(record, Done | Exited) and record.operation.kind == "model"):
             continue
-        if (failure := record.failure) and _is_refusal(failure):
+        if (failure := record.failure) and failure.is_refusal:
             if not any(run.called[k].private for k in ancestors(record.key) if k in run.called):
                 refusals[failure.path[-1]] = failure
         elif refusals and isinstance(record, Done) and not (failure or record.private):
             refusals.pop(getattr(record.changes[-1], "agent", ""), None)
     return next(iter(refusals.values()), None)
-
-
-def _is_refusal(failure: Failure) -> bool:
-    refused = failure.status in REFUSED_STATUSES or failure.details.get("refused")
-    return bool(refused or failure.code == ContextOverflow.code)
 
 
 def notes_for(

@@ -83,6 +83,12 @@ class Failure(Value, frozen=True):
             aborted=not isinstance(error, AgentError),
         )
 
+    @property
+    def is_refusal(self) -> bool:
+        """Whether a provider refused a request for what it held, and so would refuse it again."""
+        refused = self.status in (400, 413, 422) or self.details.get("refused")
+        return bool(refused or self.code == ContextOverflow.code)
+
     def error(self) -> RetinueError:
         """A new error with these facts."""
         error: RetinueError
