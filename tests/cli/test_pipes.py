@@ -32,6 +32,7 @@ def test_json_is_the_events_and_then_the_result():
     assert [event["seq"] for event in events] == list(range(len(events)))
     assert [event["text"] for event in events if event["kind"] == "warning"] == ["Mind the gap."]
     assert (result["kind"], result["status"], result["text"]) == ("result", "ok", HOSTILE)
+    assert result["warnings"] == ["noisy: Mind the gap."]
     assert "Mind the gap" not in done.stderr
     assert not {"\x1b", "\x9b", "\u202e"} & set(done.stdout)
 
@@ -106,8 +107,29 @@ def test_cancel_voids_what_is_pending():
 
 def test_a_limit_can_be_raised_on_resume():
     told = fails(1, "run", "agents.py:triage", "Hi", "--db", "s.db", "--limit", "model_calls=4")
-    assert "raise it with --limit model_calls=N" in told
+    assert "--limit model_calls=N" in told
     assert succeeds(*advised(told, "To go on")) == "It is on its way.\n"
+
+
+def test_tool_calls_can_be_limited():
+    done = retinue("run", "agents.py:triage", "Hi", "--limit", "tool_calls=1", "--json")
+    assert (done.returncode, json_lines(done.stdout)[-1]["code"]) == (1, "limit_exceeded")
+    assert "--limit tool_calls=N" in done.stderr
+
+
+@pytest.mark.parametrize("wish", ["If it did", "If it did not"])
+def test_a_cancel_names_the_effect_that_it_cut_short(wish):
+    where = "agents.py:sender", "s", "--db", "s.db"
+    with start("run", "agents.py:sender", "Hi", "--db", "s.db", "--session", "s", "--json") as live:
+        assert any("Sending" in line for line in live.stdout)
+        told = succeeds("resume", *where, "--cancel")
+        rest, told_live = live.communicate()
+    assert "In doubt: sender started send" in told
+    assert "In doubt: sender started send" in told_live
+    assert [item["kind"] for item in json_lines(rest)[-1]["pending"]] == ["in_doubt"]
+    assert "Pending" in succeeds("sessions", "show", *where[1:])
+    succeeds(*advised(told, wish))
+    assert "Pending" not in succeeds("sessions", "show", *where[1:])
 
 
 def test_the_advice_doubles_a_limit_that_is_a_fraction():
@@ -154,4 +176,5 @@ def test_ctrl_c_leaves_a_step_in_doubt_that_can_be_retried(folder):
     (folder / "release").touch()
     paused = retinue(*advised(told, "To go on"))
     assert paused.returncode == 3
+    assert "read_only or idempotent" in paused.stderr
     assert json_lines(succeeds(*advised(paused.stderr, "run it again")))[-1]["text"] == "sent"

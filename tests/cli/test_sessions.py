@@ -3,12 +3,16 @@
 import asyncio
 import json
 import os
+import re
+import time
 
 import pytest
 
 from retinue import Runner
 from tests.cli import agents
 from tests.support.command import fails, json_lines, succeeds
+
+WHEN = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
 
 
 @pytest.fixture
@@ -39,6 +43,16 @@ def test_show_keeps_text_in_its_place(runs):
     shown = sessions("show", "refund")
     assert "\nuser: Refund\\u001b[2J\n    payer: Done.\npayer calls refund(order=7, " in shown
     assert "payer needs approval to call refund\n  order: 7\n" in shown
+
+
+def test_runs_and_pending_items_are_shown_with_their_times(runs):
+    shown = json.loads(sessions("show", "talk", "--json"))["run_summaries"]
+    assert [(run["id"], run["status"]) for run in shown] == [(id, "ok") for id in runs]
+    times = [run[key] for run in shown for key in ("started_at", "ended_at")]
+    assert times == sorted(times) == pytest.approx([time.time()] * 4, abs=600)
+    assert re.search(rf"{runs[0]} +ok +{WHEN} +{WHEN}\n", sessions("show", "talk"))
+    assert re.search(rf"paused +{WHEN} +{WHEN} +~\d+ tokens", sessions("show", "refund"))
+    assert re.search(rf"{WHEN} +approval", sessions("list", "--pending"))
 
 
 def test_an_export_can_be_imported_unless_it_is_cut(runs, folder):

@@ -1,5 +1,7 @@
 """What a person sees and types."""
 
+import re
+
 import pytest
 
 from tests.support.command import Terminal, advised, succeeds
@@ -36,7 +38,7 @@ shipping
 
 It is on its way.
 
-writer · 6 model calls · 0 tokens in, 0 out · T"""
+writer · 6 model calls · N tokens in, N out (estimated) · T"""
 
 
 def assert_inert(raw):
@@ -46,7 +48,9 @@ def assert_inert(raw):
 def test_a_run_is_drawn_as_a_tree():
     with Terminal("run", "agents.py:triage", "Where is order 7?") as terminal:
         assert terminal.wait() == 0
-    assert terminal.text == TREE
+    # The scripted models report no usage, so each count of tokens is marked as an estimate.
+    shown = re.sub(r"~[\d,]+ tokens · ", "", terminal.text)
+    assert re.sub(r"[\d,]+ (tokens in|out)", r"N \1", shown) == TREE
 
 
 def test_a_run_taller_than_the_screen_leaves_each_line_once(folder):
@@ -139,6 +143,16 @@ def test_chat_outlives_ctrl_c_and_a_failure():
         terminal.type("\x04")
         assert terminal.wait() == 0
     assert "\na+wait+fail+b\n" in terminal.text
+
+
+def test_ctrl_c_in_chat_names_the_effect_that_it_cut_short():
+    with Terminal("chat", "agents.py:sender") as terminal:
+        terminal.answer("> ", "Hi")
+        terminal.expect("Sending")
+        terminal.type("\x03")
+        terminal.answer("\n> ", "/exit")
+        assert terminal.wait() == 0
+    assert "In doubt: sender started send" in terminal.text
 
 
 def test_ctrl_c_at_a_prompt_in_chat_frees_the_session():

@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 
 from retinue.cli.render import output
-from retinue.kernel import AgentError, RetinueError, UsageError
+from retinue.kernel import AgentError, LimitExceeded, RetinueError, UsageError
 
 FAILED = 1
 BAD_USAGE = 2
@@ -26,6 +26,8 @@ LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 class Interrupted(RetinueError):
     """The user pressed Ctrl-C. If that was `at_prompt`, the run is still paused."""
+
+    code = "interrupted"
 
     def __init__(self, *, at_prompt: bool = False) -> None:
         super().__init__("Interrupted.")
@@ -55,8 +57,10 @@ def report(error: BaseException, as_json: bool = False, debug: bool = False) -> 
         line = {
             "kind": "error",
             "type": error.type_name if isinstance(error, AgentError) else type(error).__name__,
+            "code": error.code if isinstance(error, RetinueError) else "exception",
             "message": "\n".join([message, *notes]).encode(errors="backslashreplace").decode(),
             "path": error.path if isinstance(error, RetinueError) else (),
+            "pending": result.pending if result else [],
             "session_id": result and result.session_id,
         }
         with suppress(output.OutputError):
@@ -86,6 +90,8 @@ def _explain(error: BaseException) -> str:
         return f"The agent's code called sys.exit{origin(error)}. Raise an error there instead."
     if not isinstance(error, RetinueError):
         return f"Unexpected {type(error).__name__}: {error}{origin(error)}. {more}"
+    if isinstance(error, LimitExceeded) and (name := error.details.get("limit")):
+        return f"{error} On the command line that is --limit {name}=N."
     cause = error.__cause__
     if isinstance(error, AgentError) and isinstance(cause, RetinueError):
         return f"{' > '.join(error.path)}: {error.message}"

@@ -18,7 +18,7 @@ from retinue.cli.loading.agents import load_agent
 from retinue.cli.render import output, pauses
 from retinue.cli.render.text import command
 from retinue.cli.render.views import JsonView, View, logging_to
-from retinue.kernel import Decision, LimitExceeded, RetinueError, SessionPaused
+from retinue.kernel import Decision, LimitExceeded, Pending, RetinueError, SessionPaused
 from retinue.runner import Runner, RunResult, RunStream
 from retinue.sessions.service import new_id
 
@@ -125,6 +125,18 @@ class Driver:
     def cancel(self) -> bool:
         return self._loop.run(self._runner.cancel(self.session_id, user_id=self._user))
 
+    def doubts(self) -> list[Pending]:
+        """The effects that were under way when the session's run stopped."""
+        session = self._loop.run(
+            self._runner.session_service.get_session(
+                app_name=self._launch.app, user_id=self._user, session_id=self.session_id
+            )
+        )
+        return [item for item in session.pending if item.kind == "in_doubt"] if session else []
+
+    def describe(self, doubts: list[Pending]) -> str:
+        return pauses.cut_short(doubts, self._resume_command if self._launch.durable else None)
+
     def _resume_command(self, *flags: str) -> str:
         return self._launch.resume_command(self.session_id, *flags, *["--json"] * self._as_json)
 
@@ -149,6 +161,8 @@ class Driver:
         if result.status == "paused":
             output.tell(self._paused(result))
             raise typer.Exit(PAUSED)
+        if result.status == "cancelled":  # Decisions on its doubts were taken, and nothing ran.
+            output.tell(f"Recorded. The run stays cancelled.{self.describe(result.pending)}")
 
     def _view(self) -> View:
         if self._as_json:
@@ -196,9 +210,10 @@ class Driver:
     def _advice(self, error: RetinueError) -> str | None:
         if isinstance(error, SessionPaused):
             return pauses.instructions(error.pending, self._resume_command)
-        if isinstance(error, LimitExceeded):
+        if isinstance(error, LimitExceeded) and "value" in error.details:
             name, value = error.details["limit"], error.details["value"]
             raised = f"{name}={2 * value or 2}"
             return f"To go on: {self._resume_command('--limit', raised)}"
-        cancelled = error.result is not None and error.result.status == "cancelled"
-        return f"To go on: {self._resume_command()}" if self._began and not cancelled else None
+        if error.result is not None and error.result.status == "cancelled":
+            return self.describe(error.result.pending)
+        return f"To go on: {self._resume_command()}" if self._began else None

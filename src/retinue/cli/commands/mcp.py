@@ -14,7 +14,7 @@ import msgspec
 from retinue._util.extras import needs_extra
 from retinue.cli.commands.driver import Launch
 from retinue.cli.render import output, pauses
-from retinue.kernel import Pending, RetinueError, SessionPaused, Warned, identifier, to_jsonable
+from retinue.kernel import Pending, RetinueError, SessionPaused, identifier, to_jsonable
 from retinue.sessions.service import new_id
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class AgentServer:
             return self._paused(session_id, result.pending)
         answer = _result("ok", result.text, session_id, output=to_jsonable(result.output))
         # Warnings go in the result, since standard error does not reach the client's model.
-        warnings = [f"warning: {e.text}" for e in result.events if isinstance(e, Warned)]
+        warnings = [f"warning: {text}" for text in result.warnings]
         answer.content[1:1] = [answer.content[0].model_copy(update={"text": w}) for w in warnings]
         return answer
 

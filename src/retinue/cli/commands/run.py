@@ -15,7 +15,8 @@ from retinue.cli.errors import Interrupted, report
 from retinue.cli.loading import files
 from retinue.cli.options import Many
 from retinue.cli.render import output
-from retinue.cli.render.pauses import read_line
+from retinue.cli.render.pauses import cut_short, read_line
+from retinue.cli.render.text import safe
 from retinue.kernel import (
     AgentError,
     Allow,
@@ -92,7 +93,7 @@ def _converse(driver: Driver, debug: bool) -> None:
         except Interrupted as interruption:
             if interruption.at_prompt:  # A paused session would take no new message.
                 driver.cancel()
-            output.tell("Stopped. The conversation is kept.")
+            output.tell(f"Stopped. The conversation is kept.{cut_short(driver.doubts(), None)}")
         except (AgentError, LimitExceeded) as error:
             report(error, debug=debug)
         output.write("")
@@ -137,9 +138,10 @@ def resume(
     options.existing(launch.db)
     with Driver(launch, session, as_json=as_json) as driver:
         if cancel:
-            cancelled = driver.cancel()
+            cancelled, doubts = driver.cancel(), driver.doubts()
+            facts = {"session_id": session, "cancelled": cancelled, "pending": doubts}
             text = "Cancelled the run." if cancelled else "There is no run to cancel."
-            output.write_either(as_json, {"session_id": session, "cancelled": cancelled}, text)
+            output.write_either(as_json, facts, safe(f"{text}\n{driver.describe(doubts)}".strip()))
         else:
             driver.resume(decisions)
 

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Annotated
 
+import msgspec
 from typer import Argument, Option
 
 from retinue._util.store_files import is_store_file
@@ -13,9 +14,9 @@ from retinue.cli import options
 from retinue.cli.loading import files
 from retinue.cli.options import App, Db, Json, SessionId, User
 from retinue.cli.render import output, reports
-from retinue.cli.render.sessions import listing, summary, transcript
+from retinue.cli.render.sessions import listing, run_summaries, summary, transcript
 from retinue.cli.render.text import count, safe
-from retinue.kernel import SessionError, UsageError
+from retinue.kernel import SessionError, UsageError, to_jsonable
 from retinue.sessions import SessionService
 
 AnyUser = Annotated[str | None, Option("--user", metavar="ID", help="Only this user's sessions.")]
@@ -48,13 +49,19 @@ async def list_(
 async def show(
     session: SessionId, db: Db, user: User = "user", app: App = "app", as_json: Json = False
 ) -> None:
-    """Show a session's messages, state and pending items."""
+    """Show a session's runs, messages, state and pending items."""
     async with _opened(db) as service:
-        await service.require(app, user, session)
+        header = await service.require(app, user, session)
         found = await service.get_session(app_name=app, user_id=user, session_id=session)
+        log = await service.read(header)
     if found is None:
         raise SessionError(f"Session {session!r} was deleted meanwhile.")
-    output.write_either(as_json, found, safe("\n".join(transcript(found))))
+    runs = run_summaries(found, log)
+    facts = msgspec.structs.asdict(found) | {
+        "state": to_jsonable(found.state),
+        "run_summaries": runs,
+    }
+    output.write_either(as_json, facts, safe("\n".join(transcript(found, runs))))
 
 
 async def export(

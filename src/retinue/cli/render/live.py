@@ -13,8 +13,8 @@ from rich.live import Live
 from rich.text import Text
 
 from retinue.cli.render import output
-from retinue.cli.render.text import count, safe
-from retinue.cli.render.tree import Tree, TreeRow, duration
+from retinue.cli.render.text import count, duration, safe
+from retinue.cli.render.tree import Tree, TreeRow
 from retinue.cli.render.views import View
 from retinue.kernel import AgentEnd, Event
 from retinue.runner import RunResult
@@ -75,7 +75,8 @@ class LiveView(View):
         facts = [
             result.agent,
             count(usage.requests, "model call"),
-            f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out",
+            f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
+            + " (estimated)" * usage.estimated,
             _cost(result),
             duration(self._seconds),
         ]

@@ -20,6 +20,7 @@ CHOICES = {
         ("To go on without it", "--deny", ""),
     ],
 }
+EXEMPT = "A tool that is marked read_only or idempotent is never in doubt."
 
 
 def describe(item: Pending) -> str:
@@ -30,8 +31,8 @@ def describe(item: Pending) -> str:
     tool = label(item.tool or "")
     if item.kind == "approval":
         head = f"{who} needs approval to call {tool}"
-        if caution := item.prompt.removeprefix(f"Allow {item.tool}?").strip():
-            head += f". {preview(caution)}"
+        if item.warning:
+            head += f". {preview(item.warning)}"
     else:
         head = f"{who} started {tool}, which left no result. Did it take effect?"
     arguments = (item.arguments or {}).items()
@@ -45,7 +46,20 @@ def instructions(pending: Sequence[Pending], resume: Callable[..., str]) -> str:
         lines += ["", describe(item)]
         for wish, flag, value in CHOICES[item.kind]:
             lines.append(f"{wish}: {resume(flag, item.id + value)}")
+        if item.kind == "in_doubt":
+            lines.append(EXEMPT)
     return "\n".join([*lines, "", f"To end the run: {resume('--cancel')}"])
+
+
+def cut_short(pending: Sequence[Pending], resume: Callable[..., str] | None) -> str:
+    """The effects that a stopped run left in doubt, and if it is stored, how to settle each."""
+    lines = []
+    for item in pending:
+        lines += ["", f"In doubt: {describe(item)}"]
+        if resume:
+            lines.append(f"If it did: {resume('--answer', f'{item.id}=RESULT')}")
+            lines.append(f"If it did not: {resume('--retry', item.id)}")
+    return "\n".join(lines)
 
 
 def decide(item: Pending) -> Decision:
@@ -59,6 +73,7 @@ def decide(item: Pending) -> Decision:
         if _choose(prompt, "yes", "no") == "yes":
             return Allow()
     else:
+        output.write(EXEMPT)
         prompt = "[r]etry it, [a]nswer with its result, or [d]eny it: "
         choice = _choose(prompt, "retry", "answer", "deny")
         if choice != "deny":

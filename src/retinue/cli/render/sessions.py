@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from textwrap import indent
+from typing import Any
 
 import msgspec
 
 from retinue.cli.render import pauses
-from retinue.cli.render.text import label, literal, preview, signature
-from retinue.kernel import Message
+from retinue.cli.render.text import label, literal, preview, signature, tokens
+from retinue.kernel import Message, SessionLog
 from retinue.sessions import Header, Session
 
 
@@ -19,33 +20,62 @@ def summary(session: Header | Session) -> dict[str, object]:
     return {key: value for key, value in msgspec.structs.asdict(session).items() if key in shown}
 
 
-def _when(session: Header | Session) -> str:
-    return f"{datetime.fromtimestamp(session.last_update_time):%Y-%m-%d %H:%M:%S}"
+def run_summaries(session: Session, log: SessionLog) -> list[dict[str, Any]]:
+    """The runs that `session` lists. `log` may have been read later, and hold more."""
+    summaries = [
+        {
+            "id": run.id,
+            "status": "interrupted" if run.status == "running" else run.status,
+            "started_at": run.start.time,
+            "ended_at": run.stop and run.stop.time,
+            "usage": run.usage,
+            "warnings": run.warnings,
+        }
+        for run in log.runs(0, len(session.runs))
+    ]
+    if summaries:  # Only the store knows whether the latest is still under way.
+        summaries[-1]["status"] = session.status
+    return summaries
+
+
+def table(*rows: Sequence[str]) -> list[str]:
+    from rich.cells import cell_len, set_cell_size
+
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows]
 
 
 def listing(sessions: Sequence[Header | Session]) -> Iterator[str]:
-    from rich.cells import cell_len, set_cell_size
-
-    titles = ("SESSION", "USER", "STATUS", "UPDATED")
-    rows = [(each.id, each.user_id, each.status, _when(each)) for each in sessions]
-    widths = [max(map(cell_len, column)) for column in zip(titles, *rows, strict=True)]
-    yield "  ".join(map(set_cell_size, titles, widths)).rstrip()
-    for session, row in zip(sessions, rows, strict=True):
-        yield "  ".join(map(set_cell_size, row, widths))
+    rows = [(s.id, s.user_id, s.status, _time(s.last_update_time)) for s in sessions]
+    titles, *lines = table(("SESSION", "USER", "STATUS", "UPDATED"), *rows)
+    yield titles
+    for session, line in zip(sessions, lines, strict=True):
+        yield line
         for item in session.pending if isinstance(session, Session) else ():
-            yield f"  {item.id}  {item.kind}: {preview(item.prompt, 80)}"
+            yield f"  {item.id}  {_time(item.created_at)}  {item.kind}: {preview(item.prompt, 80)}"
 
 
-def transcript(session: Session) -> Iterator[str]:
-    yield f"Session {session.id} of {session.user_id}: {session.status}, updated {_when(session)}"
-    yield f"Runs: {', '.join(session.runs) or 'none'}\n"
+def transcript(session: Session, runs: list[dict[str, Any]]) -> Iterator[str]:
+    updated = _time(session.last_update_time)
+    yield f"Session {session.id} of {session.user_id}: {session.status}, updated {updated}\n"
+    if runs:
+        rows = [
+            (r["id"], r["status"], _time(r["started_at"]), _time(r["ended_at"]), tokens(r["usage"]))
+            for r in runs
+        ]
+        yield from table(("RUN", "STATUS", "STARTED", "STOPPED", "USED"), *rows)
+        yield ""
     for message in session.messages:
         yield from _message_lines(message)
     if session.state:
         yield "\nState:"
         yield from (f"  {label(key)}: {literal(value)}" for key, value in session.state.items())
     for item in session.pending:
-        yield f"\nPending {item.id}: {pauses.describe(item)}"
+        yield f"\nPending {item.id}, since {_time(item.created_at)}: {pauses.describe(item)}"
+
+
+def _time(seconds: float | None) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else "-"
 
 
 def _message_lines(message: Message) -> Iterator[str]:

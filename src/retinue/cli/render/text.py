@@ -10,11 +10,13 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
+from retinue.kernel import Usage, to_jsonable
+
 # Controls but tab and newline, marks that reorder or break lines, and halves of surrogate pairs.
 _ACTIVE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
-# These pass for printable and leave no mark: fillers, a blank pattern and variation selectors.
+# Fillers, a blank pattern and variation selectors pass for printable, and leave no mark.
 _BLANK = re.compile(
     r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
     r"\U000e0100-\U000e01ef]"
@@ -35,7 +37,7 @@ def literal(value: Any) -> str:
     """All of `value` as one line of JSON in which every character can be seen."""
     return "".join(
         char if char.isprintable() and not _BLANK.match(char) else _escape(char)
-        for char in json.dumps(value, ensure_ascii=False)
+        for char in json.dumps(to_jsonable(value, lenient=True), ensure_ascii=False)
     )
 
 
@@ -52,6 +54,17 @@ def signature(arguments: Mapping[str, Any]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float, digits: int = 1) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes else f"{seconds:.{digits}f} s"
+
+
+def tokens(usage: Usage) -> str:
+    """The tokens in and out together, with a tilde if they are an estimate."""
+    total = usage.input_tokens + usage.output_tokens
+    return "~" * usage.estimated + count(total, "token") if total else ""
 
 
 def command(*words: str) -> str:

@@ -6,14 +6,14 @@ doing. Nothing above the foot changes later, so the top of the tree can scroll a
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from rich.text import Text
 
-from retinue.cli.render.text import count, preview, signature
+from retinue.cli.render.text import count, duration, preview, signature, tokens
 from retinue.cli.render.views import retrying
-from retinue.kernel import events
+from retinue.kernel import Usage, events
 
 SPINNER = "⠋⠙⠸⢰⣠⣄⡆⠇"
 BAR = 20
@@ -50,7 +50,7 @@ class OpenCall:
     foot: TreeRow
     began: float
     activity: str = ""
-    tokens: int = 0
+    usage: Usage = field(default_factory=Usage)
     childless: bool = True
 
 
@@ -113,7 +113,7 @@ class Tree:
         now = monotonic()
         spinner = SPINNER[int(now * 4) % len(SPINNER)]
         for node in self._nodes.values():
-            facts = _facts(node.activity, node.tokens, duration(now - node.began, digits=0))
+            facts = _facts(node.activity, node.usage, duration(now - node.began, digits=0))
             node.foot.title = Text.assemble((spinner, "cyan"), (f" {facts}", "dim"))
 
     def take_settled(self) -> list[TreeRow]:
@@ -172,7 +172,7 @@ class Tree:
 
     def _close(self, key: str, status: str, title: Text | None = None) -> None:
         node = self._nodes.pop(key)
-        facts = _facts("", node.tokens, duration(monotonic() - node.began))
+        facts = _facts("", node.usage, duration(monotonic() - node.began))
         gap = " " if status == "ok" else " · "
         node.foot.title = title or Text.assemble(ENDINGS[status], (gap + facts, "dim"))
         node.foot.settled = True
@@ -208,7 +208,7 @@ class Tree:
             self.rows.remove(self._speech.pop(event.key))
         self._set_activity(event.key, "")
         for node in self._above(event.key):
-            node.tokens += event.usage.input_tokens + event.usage.output_tokens
+            node.usage += event.usage
 
     def _end_tool(self, event: events.ToolExecuted) -> None:
         mark = ("✗", "red") if event.is_error else ENDINGS["ok"]
@@ -249,10 +249,5 @@ class Tree:
         self._stages.pop(key)[1].settled = True
 
 
-def duration(seconds: float, digits: int = 1) -> str:
-    minutes, rest = divmod(int(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes else f"{seconds:.{digits}f} s"
-
-
-def _facts(activity: str, tokens: int, time: str) -> str:
-    return " · ".join(filter(None, [activity, count(tokens, "token") if tokens else "", time]))
+def _facts(activity: str, usage: Usage, time: str) -> str:
+    return " · ".join(filter(None, [activity, tokens(usage), time]))

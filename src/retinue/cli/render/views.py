@@ -60,8 +60,9 @@ class JsonView(View):
                 "text": result.text,
                 "output": to_jsonable(result.output, lenient=True),
                 "agent": result.agent,
-                "state": result.state,
+                "state": to_jsonable(result.state),
                 "pending": result.pending,
+                "warnings": result.warnings,
                 "usage": msgspec.structs.asdict(result.usage),
                 "usage_by_agent": _whole(result.usage_by_agent),
                 "usage_by_model": _whole(result.usage_by_model),
@@ -89,7 +90,7 @@ class NoteHandler(logging.Handler):
         self._thread = threading.get_ident()
 
     def emit(self, record: logging.LogRecord) -> None:
-        # What a run logs as it publishes an event is shown as that event.
+        # A record with a run's id repeats one of its warning events.
         if hasattr(record, "run_id"):
             return
         if threading.get_ident() == self._thread:  # A note put off might come after the run's end.

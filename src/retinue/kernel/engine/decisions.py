@@ -36,6 +36,7 @@ async def decide(
     prompt: str,
     tool: str | None = None,
     arguments: dict[str, Any] | None = None,
+    warning: str = "",
 ) -> Decision:
     """What a person decided on this frame's question. Until they have, the run pauses here."""
     run, path = frame.run, frame.node.path
@@ -43,7 +44,9 @@ async def decide(
     if pending_id in run.log.decisions:
         return run.log.decisions[pending_id]
     if pending_id not in run.log.asked:
-        pending = Pending(pending_id, kind, path[-1], path, prompt, tool, arguments, None, now())
+        pending = Pending(
+            pending_id, kind, path[-1], path, prompt, tool, arguments, None, now(), warning
+        )
         run.record(Asked(frame.key, frame.operation, pending))
         await run.commit()
     raise frame.suspend()

@@ -171,7 +171,7 @@ async def _approve_and_run(frame: Frame, tool: BaseTool, given: dict[str, Any]) 
     if needs_approval:
         warning = await tool.approval_warning() if tool.approval_warning else ""
         prompt = f"Allow {tool.name}? {warning}".rstrip()
-        decision = await decide(frame, "approval", prompt, tool.name, shown)
+        decision = await decide(frame, "approval", prompt, tool.name, shown, warning)
         if isinstance(decision, Answer | Deny):
             return answer_in(frame, decision)
 

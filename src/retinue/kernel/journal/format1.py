@@ -119,7 +119,9 @@ class Format1Decoder:
             case "attempt":
                 data["time"] = self._time
             case "ask":
-                data["pending"] = data["pending"] | {"created_at": self._time}
+                asked = data["pending"]
+                warning = asked["prompt"].partition("? ")[2] if asked["kind"] == "approval" else ""
+                data["pending"] = asked | {"created_at": self._time, "warning": warning}
                 data["as_given"] = True
 
     def _implied(self, record: Record) -> list[Record]:

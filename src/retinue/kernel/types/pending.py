@@ -12,7 +12,7 @@ class Pending(Value, frozen=True):
     """One thing that a person must decide. Its `id` is unique and can be used once.
 
     A step in doubt has the `idempotency_key` that it ran with, by which to look for its effect.
-    `created_at` is in seconds since the epoch.
+    `created_at` is in seconds since the epoch. An approval's `warning` is also in its `prompt`.
     """
 
     id: str
@@ -24,6 +24,7 @@ class Pending(Value, frozen=True):
     arguments: dict[str, Any] | None = None
     idempotency_key: str | None = None
     created_at: float = 0.0
+    warning: str = ""
 
 
 class Allow(Value, frozen=True, tag="allow"):
