@@ -36,7 +36,7 @@ async def test_the_official_client_talks_to_an_agent(tmp_path, caplog):
             assert await ask(message="More", session_id=session) == ("ok", "3: More", session)
 
             said, warning, _ = (await client.call_tool("front_desk", {"message": "Ramble"})).content
-            assert said.text == "Half a" and warning.text.startswith("warning: The reply was cut")
+            assert said.text == "Half a" and warning.text.startswith("warning: front desk: ")
 
             status, text, _ = await ask(message="Break")
             assert status == "failed" and "It broke" in text
