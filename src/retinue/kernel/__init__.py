@@ -59,6 +59,7 @@ from retinue.kernel.journal.requests import Requests
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.session_log import SessionLog
 from retinue.kernel.journal.state import HIDDEN, BranchState, Reducers, difference, visible
+from retinue.kernel.journal.steps import Step
 from retinue.kernel.state import State, checked
 from retinue.kernel.types import events
 from retinue.kernel.types.errors import (
@@ -236,6 +237,7 @@ __all__ = [
     "SessionPaused",
     "State",
     "StateError",
+    "Step",
     "StoreError",
     "Suspend",
     "TextDelta",

@@ -76,10 +76,14 @@ class ShuttingDown(RequestError):
 
 
 class Problem(msgspec.Struct, omit_defaults=True):
-    """`type` is for programs and `message` for people. SessionPaused also has `pending`."""
+    """`type` is for programs and `message` for people. SessionPaused also has `pending`.
+
+    An error of the library, as opposed to one of HTTP, has the `code` that it has in Python.
+    """
 
     type: str
     message: str
+    code: str = ""
     pending: list[Pending] = []
 
 
@@ -125,12 +129,13 @@ def describe(error: Exception) -> Problem:
     if isinstance(error, StoreError):
         logger.error("%s", error)
         text = "The sessions' store, or a worker, is out of reach. The server's log says how."
-        return Problem("StoreError", text)
-    if status_of(error) == 500:
+        return Problem("StoreError", text, error.code)
+    if not isinstance(error, RetinueError) or status_of(error) == 500:
         logger.error("A request failed.", exc_info=error)
         return Problem("ServerError", "The server failed. Its log has the reason.")
     pending = error.pending if isinstance(error, SessionPaused) else []
-    return Problem(type(error).__name__, fix_surrogates(str(error))[:MAX_MESSAGE], pending)
+    code = "" if isinstance(error, RequestError) else error.code
+    return Problem(type(error).__name__, fix_surrogates(str(error))[:MAX_MESSAGE], code, pending)
 
 
 def response_for(error: Exception) -> Response:

@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from retinue.kernel import UsageError
+from retinue.kernel import MAX_PARTS, UsageError
 from retinue.server.errors import Forbidden, TooLarge, TooSlow, Unauthorized, response_for
 from retinue.sessions.service import check_name
 
@@ -169,15 +169,31 @@ def user_of(request: Request) -> str:
     return str(request.scope[USER])
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, max_parts: int = MAX_PARTS) -> bytes:
     """The body, within its limits. Every route reads its body through this function."""
     try:
         async with asyncio.timeout(BODY_SECONDS):
-            return await request.body()
+            body = await request.body()
     except TimeoutError:
         raise TooSlow(f"The body did not arrive in {BODY_SECONDS:g} s. Send it again.") from None
     except HTTPException:  # Starlette raises it at the router's `max_body_size`.
         raise _too_large() from None
+    if len(body) > max_parts and _has_more_parts(body, max_parts):
+        raise TooLarge(
+            f"The body has more than {max_parts:,} parts: items of arrays and objects, at any "
+            "depth. Send less at once, or send bulk data as one string."
+        )
+    return body
+
+
+def _has_more_parts(json: bytes, limit: int) -> bool:
+    """Count without decoding, since a decoded part takes dozens of times the memory of its text."""
+    json = json.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if json.count(b'"') > 4 * limit:  # A part has at most two strings: its key and its value.
+        return True
+    bare = b"0".join(json.split(b'"')[::2]).translate(None, b" \t\r\n")
+    filled = bare.count(b"[") + bare.count(b"{") - bare.count(b"[]") - bare.count(b"{}")
+    return bare.count(b",") + filled > limit
 
 
 def _too_large() -> TooLarge:

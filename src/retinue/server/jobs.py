@@ -1,4 +1,4 @@
-"""The runs that a server has under way. They belong to it, and not to any request."""
+"""The runs that a server has under way, which belong to it and not to any request."""
 
 from __future__ import annotations
 
@@ -6,30 +6,31 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
 from retinue.kernel import RetinueError, StoreError
 from retinue.runner import RunResult
 from retinue.runner.job import Job, LocalJob
 from retinue.server.errors import Overloaded, ShuttingDown, logger
 
-# Journals hold this text, and start-up knows by it which runs to resume. So it must not change.
-SHUTDOWN = "The server shut down. It resumes this run when it starts again."
+SHUTDOWN = {  # Start-up resumes the runs that stopped with this code.
+    "code": "shutdown",
+    "reason": "The server shut down. It resumes this run when it starts again.",
+}
 
 Submit = Callable[[], Awaitable[Job]]
 Read = Callable[[str], Awaitable[RunResult]]
 
 
-class RunHandle:
-    """A job whose `result()` raises only if the store or server fails. `status` tells the rest."""
+class RunHandle(NamedTuple):
+    """A run that has begun. `result()` waits until it stops, and giving up does not stop it.
 
-    def __init__(self, session_id: str, run_id: str, wait: Callable[[], Awaitable[RunResult]]):
-        self.session_id = session_id
-        self.run_id = run_id
-        self._wait = wait
+    The wait raises only if the store or the server fails. The result's `status` tells the rest.
+    """
 
-    async def result(self) -> RunResult:
-        """Wait until the run stops. Giving up the wait does not stop the run."""
-        return await self._wait()
+    session_id: str
+    run_id: str
+    result: Callable[[], Awaitable[RunResult]]
 
 
 class Jobs:
@@ -38,11 +39,11 @@ class Jobs:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.draining = False
-        self._tasks: dict[asyncio.Task[RunResult], Job | None] = {}  # None until it has begun.
+        self._tasks: dict[asyncio.Task[RunResult], Job | None] = {}  # None until the run begins.
 
     @property
     def local(self) -> list[asyncio.Task[RunResult]]:
-        """Those that run in this process, or have yet to begin."""
+        """The tasks of the runs that are in this process, or have yet to begin."""
         return [task for task, job in self._tasks.items() if isinstance(job, LocalJob | None)]
 
     async def add(self, submit: Submit, read: Read) -> RunHandle:
@@ -61,15 +62,17 @@ class Jobs:
         either: list[asyncio.Future[Job] | asyncio.Task[RunResult]] = [begun, task]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not begun.done():
-            await _outcome(task)  # It raises the refusal.
+            await _outcome(task)  # This raises the reason why the run did not begin.
         job = begun.result()
         return RunHandle(job.session_id, job.run_id, partial(_outcome, task))
 
     async def drain(self, seconds: float, skip_grace: Callable[[], bool]) -> None:
-        """Take no more runs, and give those in this process `seconds` to stop by themselves."""
+        """Take no more runs and start no effect. Work under way has `seconds` to finish."""
         self.draining, deadline = True, monotonic() + seconds
+        for job in self._tasks.values():
+            self._pass_on_drain(job)
         if self.local and not skip_grace():
-            logger.info("Stopping. Runs under way have %g s to end.", seconds)
+            logger.info("Stopping. Work under way has %g s to end.", seconds)
         while self.local and not skip_grace() and monotonic() < deadline:
             await asyncio.wait(self.local, timeout=0.05)
 
@@ -80,7 +83,7 @@ class Jobs:
         stops = []
         for task, job in self._tasks.items():
             if isinstance(job, LocalJob):
-                stops.append(job.stop(reason=SHUTDOWN))
+                stops.append(job.stop(**SHUTDOWN))
             else:  # A worker's run goes on without this server.
                 task.cancel()
         await asyncio.gather(*stops)
@@ -94,11 +97,12 @@ class Jobs:
         task = asyncio.current_task()
         assert task is not None
         self._tasks[task] = job
+        self._pass_on_drain(job)
         begun.set_result(job)
         try:
             return await job.result()
         except StoreError as error:
-            # The journal lacks this outcome, and its text says where the store is.
+            # The journal lacks this outcome, and the error's text says where the store is.
             logger.warning("The run in session %r broke off: %s", job.session_id, error)
             raise
         except RetinueError as error:
@@ -112,10 +116,14 @@ class Jobs:
             logger.exception("The run in session %r broke off.", job.session_id)
         return await read(job.run_id)
 
+    def _pass_on_drain(self, job: Job | None) -> None:
+        if self.draining and isinstance(job, LocalJob):
+            job.drain(**SHUTDOWN)
+
     def _forget(self, task: asyncio.Task[RunResult]) -> None:
         del self._tasks[task]
         if not task.cancelled():
-            task.exception()  # Seen, so asyncio does not log it.
+            task.exception()  # Retrieved, so that asyncio does not log it.
 
 
 async def _outcome(task: asyncio.Task[RunResult]) -> RunResult:

@@ -6,17 +6,21 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from retinue.kernel import (
     HIDDEN,
     Decision,
     Media,
+    Pending,
     RetinueError,
     RunExists,
+    RunLog,
+    RunStatus,
     SessionBusy,
     SessionError,
+    SessionLog,
     choices,
     digest,
 )
@@ -32,13 +36,22 @@ from retinue.server.errors import (
     logger,
 )
 from retinue.server.jobs import Jobs, RunHandle, Submit
-from retinue.server.recovery import CUT_SHORT, Recovery, root_to_resume
+from retinue.server.recovery import CUT_SHORT, Recovery, should_resume
 from retinue.sessions import Header, Session, SessionService
 from retinue.sessions.feed import Feed
 from retinue.sessions.service import check_name, state_writes
 
 MAX_MESSAGE = 4 << 20
 POLL = 0.25
+
+
+class StoredRun(NamedTuple):
+    """A run of a session, and its `number` there. Only the `latest` can be resumed."""
+
+    log: RunLog
+    number: int
+    status: RunStatus
+    latest: bool
 
 
 class RunService:
@@ -93,6 +106,31 @@ class RunService:
         if session is None:
             raise _no_session(session_id)
         return session
+
+    async def runs(
+        self, header: Header, run_id: str | None = None
+    ) -> tuple[SessionLog, list[StoredRun]]:
+        """A session's log, with all of its runs, or only with `run_id` if it has that run."""
+        log = await self.sessions.read(header)
+        # Another process may have resumed a crashed run while the rows were read.
+        crashed = (
+            header.status == "crashed" and await self._find(header.user_id, header.id) == header
+        )
+
+        def read(number: int) -> StoredRun:
+            run, latest = log.run(number), number == len(log) - 1
+            unstopped: RunStatus = "crashed" if crashed else "running"
+            status = run.status if run.stop else unstopped if latest else "interrupted"
+            return StoredRun(run, number, status, latest)
+
+        if run_id is None:
+            return log, await asyncio.to_thread(list, map(read, range(len(log))))
+        return log, [] if (number := log.find(run_id)) is None else [read(number)]
+
+    async def latest_run(self, header: Header) -> RunLog:
+        if not (log := await self.sessions.read(header)):
+            raise SessionError(f"Session {header.id!r} has no run to resume. Send a message.")
+        return log.run()
 
     def follow(self, user: str, session_id: str) -> AbstractAsyncContextManager[Feed]:
         """Enter this before `start` or `resume`, to miss none of the run's transient events."""
@@ -151,31 +189,46 @@ class RunService:
                 return self.watch(user, session_id, run_id)
 
     async def resume(
-        self, user: str, session_id: str, decisions: Mapping[str, Decision] | None = None
+        self,
+        user: str,
+        session_id: str,
+        decisions: Mapping[str, Decision] | None = None,
+        request_id: str | None = None,
     ) -> RunHandle:
-        """Go on with the latest run. A request whose decisions were all made already is a retry."""
+        """Go on with the latest run.
+
+        A request that repeats a `request_id`, or only decisions that were made, is a retry. It
+        gets the run as it goes on, and decides nothing.
+        """
         async with self._gate(user, session_id):
             header = await self.header(user, session_id)
-            if header.status == "new":
-                raise SessionError(f"Session {session_id!r} has no run to resume. Send a message.")
-            turn = (await self.sessions.read_run(header, None))[0].turn
-            assert turn is not None
-            if decisions and all(_same(turn.decisions.get(id), d) for id, d in decisions.items()):
-                return self.watch(user, session_id, turn.start.run_id)
+            run = await self.latest_run(header)
+            made = [_same(run.decisions.get(id), one) for id, one in (decisions or {}).items()]
+            if (made and all(made)) or any(r.request_id == request_id for r in run.resumes):
+                return self.watch(user, session_id, run.id)
             _check_free(header)
-            waiting = [item.id for item in turn.pending()]
+            waiting = [item.id for item in run.pending()]
             for id in decisions or ():
-                if id not in (*waiting, *turn.decisions, *turn.asked):
+                if id not in (*waiting, *run.decisions, *run.asked):
                     raise NotFound(f"{id!r:.80} is not a pending id. {choices('', waiting)}")
-            root = self.root(turn.start.agent or None)
-            submit = partial(root.submit_resume, session_id, decisions, user_id=user, **self._deps)
-            return await self._add(user, session_id, submit)
+            submit = partial(
+                self.root(run.start.agent or None).submit_resume, session_id, decisions
+            )
+            submit = partial(submit, user_id=user, request_id=request_id, **self._deps)
+            try:
+                return await self._add(user, session_id, submit)
+            except RunExists:  # Another server took the same request a moment ago.
+                return self.watch(user, session_id, run.id)
 
-    async def cancel(self, user: str, session_id: str) -> bool:
-        """End the session's run and void what is pending. Says whether there was one to end."""
+    async def cancel(self, user: str, session_id: str) -> tuple[bool, list[Pending]]:
+        """End the session's run. Gives whether there was one, and the effects left in doubt."""
         session = await self.session(user, session_id)
         root = self.dispatchers.get(session.agent) or next(iter(self.dispatchers.values()))
-        return await root.cancel(session_id, user_id=user)
+        ended = await root.cancel(session_id, user_id=user)
+        if not session.runs:
+            return ended, []
+        result = await self.result(user, session_id, session.runs[-1])
+        return ended, result.pending if result.status == "cancelled" else []
 
     async def delete(self, user: str, session_id: str) -> None:
         async with self._gate(user, session_id):
@@ -268,9 +321,11 @@ class RunService:
         user, session_id = header.user_id, header.id
         async with self._gate(user, session_id):
             header = await self.header(user, session_id)
-            name = await root_to_resume(self.sessions.store, header)
-            root = self.dispatchers.get(name)
-            if not isinstance(root, Runner):  # Workers take up their own runs again.
+            if header.status not in CUT_SHORT:
+                return None
+            run = await self.latest_run(header)
+            root = self.dispatchers.get(run.start.agent)  # Workers resume their own runs.
+            if not (isinstance(root, Runner) and should_resume(run, session_id)):
                 return None
             submit = partial(root.submit_resume, session_id, user_id=user, **self._deps)
             handle = await self._add(user, session_id, submit)

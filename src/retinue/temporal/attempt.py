@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from retinue.kernel import (
@@ -23,37 +24,30 @@ from retinue.runner import Runner
 from retinue.runner.job import LocalJob
 from retinue.sessions import Header, Lease
 from retinue.temporal.connection import DispatchError
-from retinue.temporal.tickets import BEGUN, Failure, Tickets, WorkerRequest
+from retinue.temporal.tickets import BEGUN, TicketFailure, Tickets, WorkerRequest
 
 MAX_LOST = 10
 
 logger = logging.getLogger("retinue.worker")
 
 
+@dataclass
 class TicketAttempt:
     """`first` says that no attempt came before, and `lost` how many lost their worker."""
 
-    def __init__(
-        self,
-        runners: Mapping[tuple[str, str], Runner],
-        tickets: Tickets,
-        deps: Any,
-        *,
-        first: bool,
-        lost: int,
-    ) -> None:
-        self._runners = runners
-        self._tickets = tickets
-        self._deps = deps
-        self._first = first
-        self._lost = lost
-        self.reached = False  # Whether the attempt got as far as holding the ticket.
+    runners: Mapping[tuple[str, str], Runner]
+    tickets: Tickets
+    deps: Any
+    draining: asyncio.Event
+    first: bool
+    lost: int
+    reached: bool = False  # Whether the attempt got as far as holding the ticket.
 
     async def serve(self, ticket_id: str) -> None:
         """See the ticket to its end. Whatever this raises, another attempt is due."""
-        ticket = await self._tickets.get(ticket_id)
+        ticket = await self.tickets.get(ticket_id)
         if ticket is None:
-            if self._first:
+            if self.first:
                 logger.warning(
                     "Request %s is not in this worker's database. It was withdrawn, or its client "
                     "uses another database.",
@@ -71,20 +65,20 @@ class TicketAttempt:
                 loop.call_soon_threadsafe(interrupt)
 
         try:
-            async with self._tickets.take(ticket, on_withdrawn) as lease:
+            async with self.tickets.take(ticket, on_withdrawn) as lease:
                 self.reached = True
-                answered = not self._first and await self._tickets.failure(ticket_id)
-                await self._tickets.close(lease, answered or await self._outcome(lease))
+                answered = not self.first and await self.tickets.failure(ticket_id)
+                await self.tickets.close(lease, answered or await self._outcome(lease))
         except SessionError:
-            if await self._tickets.get(ticket_id):
+            if await self.tickets.get(ticket_id):
                 raise
         finally:
             task = None
 
-    async def _outcome(self, lease: Lease) -> Failure | None:
+    async def _outcome(self, lease: Lease) -> TicketFailure | None:
         name, begun = f"Run {lease.header.run_id!r}", lease.header.status == BEGUN
         try:
-            request = await self._tickets.request(lease.header)
+            request = await self.tickets.request(lease.header)
             name += f" of session {request.session_id!r}"
             if job := await self._begin(request, lease.header):
                 begun = True
@@ -92,20 +86,23 @@ class TicketAttempt:
         except RetinueError as error:
             transient = isinstance(error, StoreError) and not isinstance(error, DispatchError)
             transient |= isinstance(error, SessionBusy) and begun
-            if transient and self._lost + 1 < MAX_LOST:
+            drained = isinstance(error, RunCancelled) and error.code == "shutdown"
+            if drained or (transient and self.lost + 1 < MAX_LOST):
                 raise
             if isinstance(error, RunCancelled):
                 logger.info("%s: cancelled", name)
             else:  # The client gets no traceback, so this is the place to look for one.
                 cause = error.__cause__ if isinstance(error, AgentError) else None
                 logger.warning("%s: %s", name, error, exc_info=cause)
-            return Failure.of(error, begun=begun)
+            return TicketFailure.of(error, begun=begun)
         return None
 
     async def _follow(self, job: LocalJob, lease: Lease) -> str:
+        draining = asyncio.create_task(self.draining.wait())
+        draining.add_done_callback(lambda _: job.drain(code="shutdown"))
         try:
             if lease.header.status != BEGUN:
-                await self._tickets.mark_begun(lease)
+                await self.tickets.mark_begun(lease)
             try:
                 return (await job.result()).status
             except Exception:
@@ -118,6 +115,7 @@ class TicketAttempt:
                 # would also keep its text.
                 raise AgentError(str(error), type_name=type(error).__name__) from error
         finally:
+            draining.cancel()
             await job.stop()
 
     async def _begin(self, request: WorkerRequest, ticket: Header) -> LocalJob | None:
@@ -125,7 +123,9 @@ class TicketAttempt:
         session = await runner.session_service.store.header(request.app_name, request.session_id)
         if session is None or session.uid != ticket.user_id:
             raise SessionError(f"Session {request.session_id!r} was deleted meanwhile.")
-        if self._lost >= MAX_LOST:
+        if self.draining.is_set():
+            raise RunCancelled("This worker is draining.", code="shutdown")
+        if self.lost >= MAX_LOST:
             raise DispatchError(
                 f"The run was given up after {MAX_LOST} attempts, each of which lost its worker. "
                 "It may use too much memory or block the event loop: see the workers' logs. "
@@ -133,16 +133,16 @@ class TicketAttempt:
             )
         if ticket.status != BEGUN:
             try:
-                if self._first or not await _is_decided(runner, session, request, ticket.run_id):
+                if self.first or not await _is_decided(runner, session, request, ticket.run_id):
                     return await self._submit(runner, session, request, ticket.run_id)
             except RunExists:
-                if self._first:
+                if self.first:
                     raise
         result = await runner.result(request.session_id, ticket.run_id, user_id=request.user_id)
         unfinished = result.status in ("running", "crashed", "interrupted")
         if not (unfinished and session.run_id == ticket.run_id):
             return None
-        return await runner.submit_resume(session.id, user_id=request.user_id, deps=self._deps)
+        return await runner.submit_resume(session.id, user_id=request.user_id, deps=self.deps)
 
     async def _submit(
         self, runner: Runner, session: Header, request: WorkerRequest, run_id: str
@@ -155,7 +155,7 @@ class TicketAttempt:
                 run_id=run_id,
                 state=request.state,
                 media=request.media,
-                deps=self._deps,
+                deps=self.deps,
             )
         if session.run_id != run_id:
             raise SessionError(
@@ -167,14 +167,15 @@ class TicketAttempt:
             request.decisions,
             user_id=request.user_id,
             limits=None if request.limits is None else Limits(**request.limits),
-            deps=self._deps,
+            request_id=request.request_id,
+            deps=self.deps,
         )
 
     def _runner(self, request: WorkerRequest) -> Runner:
-        if runner := self._runners.get((request.app_name, request.agent)):
+        if runner := self.runners.get((request.app_name, request.agent)):
             return runner
-        here = [name for app_name, name in self._runners if app_name == request.app_name]
-        apps = ", ".join(sorted({repr(app_name) for app_name, _ in self._runners}))
+        here = [name for app_name, name in self.runners if app_name == request.app_name]
+        apps = ", ".join(sorted({repr(app_name) for app_name, _ in self.runners}))
         has = choices(request.agent, here) if here else f"It serves the app {apps}."
         raise DispatchError(
             f"The worker has no agent {request.agent!r} in app {request.app_name!r}. {has} Start "
@@ -187,5 +188,5 @@ async def _is_decided(runner: Runner, session: Header, request: WorkerRequest, r
     if not request.decisions:
         return False
     journal, _ = await runner.session_service.read_run(session, run_id)
-    recorded = journal.turn.decisions if journal.turn else {}
+    recorded = journal.run.decisions if journal.run else {}
     return all(recorded.get(id) == decision for id, decision in request.decisions.items())

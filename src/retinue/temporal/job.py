@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +11,6 @@ from time import monotonic
 
 from retinue._util.backoff import backoff
 from retinue.kernel import (
-    AgentError,
-    LimitExceeded,
     RetinueError,
     RunCancelled,
     SessionBusy,
@@ -21,6 +18,7 @@ from retinue.kernel import (
     StoreError,
 )
 from retinue.runner import Runner, RunResult
+from retinue.runner.task import INTERRUPTED
 from retinue.sessions import Header
 from retinue.sessions.locks import uninterrupted
 from retinue.temporal.connection import DispatchError, TemporalConnection, WorkflowState
@@ -98,7 +96,9 @@ class RemoteJob:
         result = await _read(self._cluster, self._session, self.run_id)
         if failure:
             raise _with_result(failure.error(), result)
-        if result.status in ("ok", "paused"):
+        # A resume of a run that was cancelled before only settles its doubts.
+        settled = (self._session.run_id, self._session.status) == (self.run_id, "cancelled")
+        if settled or result.status in ("ok", "paused"):
             return result
         return await outcome(self._cluster, self._session, self.run_id)
 
@@ -222,7 +222,8 @@ async def outcome(cluster: Cluster, session: Header, run_id: str) -> RunResult:
         if result.status in ("ok", "paused"):
             return result
         if result.status != "running":
-            raise _with_result(_error(result, [f.error() for f in failures if f.begun]), result)
+            kept = [failure.error() for failure in failures if failure.begun]
+            raise _with_result(await _error(cluster, session, run_id, kept), result)
         cluster.check_outside(session)
         await asyncio.sleep(0.5)  # The run was resumed since, or runs outside the workers.
 
@@ -231,26 +232,20 @@ async def _read(cluster: Cluster, session: Header, run_id: str) -> RunResult:
     return await cluster.runner.result(session.id, run_id, user_id=session.user_id)
 
 
-def _error(result: RunResult, kept: list[RetinueError]) -> RetinueError:
-    """The error that stopped a run. The journal has its text, and for a day it is `kept` whole."""
-    if result.status == "cancelled":
-        return RunCancelled("The run was cancelled.")
-    if result.status == "failed":
-        same = [error for error in kept if str(error) == result.error]
-        return same[-1] if same else _from_text(result.error or "The run failed.")
+async def _error(
+    cluster: Cluster, session: Header, run_id: str, kept: list[RetinueError]
+) -> RetinueError:
+    """The error that stopped a run. A store's own failure is only among those that were `kept`."""
+    journal, status = await cluster.runner.session_service.read_run(session, run_id)
+    stop = journal.run and journal.run.stop
+    if stop and stop.failure and status in ("failed", "cancelled"):
+        return stop.failure.error()
     if kept and isinstance(kept[-1], StoreError):
         return kept[-1]
-    return RunCancelled("The run was interrupted. It can be resumed.")
-
-
-def _from_text(text: str) -> RetinueError:
-    """The reverse of `str(error)`, for when the error itself is no longer kept."""
-    if found := re.fullmatch(r"([^:]+?) failed with (\w+)(?:: (.*))?", text, re.DOTALL):
-        return AgentError(found[3] or "", type_name=found[2], path=tuple(found[1].split(" > ")))
-    return LimitExceeded(text) if "The run reached its limit of" in text else RetinueError(text)
+    return RunCancelled(INTERRUPTED, code="interrupted")
 
 
 def _with_result(error: RetinueError, result: RunResult) -> RetinueError:
     result.status = "cancelled" if isinstance(error, RunCancelled) else "failed"
-    error.result, result.error = result, str(error)
+    error.result, result.error, result.error_code = result, str(error), error.code
     return error

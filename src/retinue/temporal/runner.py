@@ -36,7 +36,7 @@ from retinue.sessions.locks import uninterrupted
 from retinue.sessions.service import check_name, new_id, state_writes
 from retinue.temporal.connection import TemporalConnection
 from retinue.temporal.job import Cluster, RemoteJob, outcome
-from retinue.temporal.stream import RemoteExecution
+from retinue.temporal.stream import RemoteRunTask
 from retinue.temporal.tickets import BEGUN, Tickets, WorkerRequest
 from retinue.temporal.worker import shareable
 
@@ -65,18 +65,18 @@ class TemporalRunner:
         self._cluster = Cluster(runner, Tickets(self.session_service), connection)
 
     async def run(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
-        return await self._execution(*self._turn(message, options)).wait()
+        return await self._task(*self._message(message, options)).wait()
 
     def run_sync(self, message: str, **options: Unpack[RunOptions]) -> RunResult:
         return wait_for(lambda: self.run(message, **options))
 
     def stream(self, message: str, **options: Unpack[RunOptions]) -> RunStream:
-        return RunStream(cast(RunTask, self._execution(*self._turn(message, options))))
+        return RunStream(cast(RunTask, self._task(*self._message(message, options))))
 
     async def resume(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
     ) -> RunResult:
-        return await self._execution(self._resumption(session_id, decisions, options)).wait()
+        return await self._task(self._resumption(session_id, decisions, options)).wait()
 
     def resume_sync(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
@@ -86,12 +86,12 @@ class TemporalRunner:
     def resume_stream(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
     ) -> RunStream:
-        execution = self._execution(self._resumption(session_id, decisions, options))
-        return RunStream(cast(RunTask, execution))
+        task = self._task(self._resumption(session_id, decisions, options))
+        return RunStream(cast(RunTask, task))
 
     async def submit(self, message: str, **options: Unpack[RunOptions]) -> RemoteJob:
         """Return once a worker has begun the run. With no worker, it gives up after a minute."""
-        return await self._submit(*self._turn(message, options))
+        return await self._submit(*self._message(message, options))
 
     async def submit_resume(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
@@ -100,7 +100,7 @@ class TemporalRunner:
 
     async def enqueue(self, message: str, **options: Unpack[RunOptions]) -> RemoteJob:
         """Return as soon as Temporal has the run. A refusal is raised by the job's `result`."""
-        return await self._send(*self._turn(message, options), awaited=False)
+        return await self._send(*self._message(message, options), awaited=False)
 
     async def wait(
         self, session_id: str, run_id: str | None = None, *, user_id: str = "user"
@@ -150,14 +150,14 @@ class TemporalRunner:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _execution(self, request: WorkerRequest, run_id: str | None = None) -> RemoteExecution:
+    def _task(self, request: WorkerRequest, run_id: str | None = None) -> RemoteRunTask:
         follow = partial(
             self.session_service.follow,
             app_name=self.app_name,
             user_id=request.user_id,
             session_id=request.session_id,
         )
-        return RemoteExecution(follow, partial(self._submit, request, run_id))
+        return RemoteRunTask(follow, partial(self._submit, request, run_id))
 
     async def _submit(self, request: WorkerRequest, run_id: str | None = None) -> RemoteJob:
         job = await self._send(request, run_id, awaited=True)
@@ -191,7 +191,7 @@ class TemporalRunner:
             raise
         return RemoteJob(self._cluster, session, ticket)
 
-    def _turn(self, message: str, options: RunOptions) -> tuple[WorkerRequest, str]:
+    def _message(self, message: str, options: RunOptions) -> tuple[WorkerRequest, str]:
         if not isinstance(message, str):
             raise UsageError(
                 f"A message is text, not {type(message).__name__}. Pass data as state."
@@ -209,6 +209,7 @@ class TemporalRunner:
         self, session_id: str, decisions: Decisions, options: ResumeOptions
     ) -> WorkerRequest:
         request, limits = self._request(session_id, options, ResumeOptions), options.get("limits")
+        request_id = options.get("request_id")
         if not isinstance(decisions, Mapping | None):
             raise UsageError("Decisions go by pending id: {result.pending[0].id: Allow()}.")
         if not isinstance(limits, Limits | None):
@@ -218,6 +219,7 @@ class TemporalRunner:
                 fix_surrogates(str(id)): _storable(id, it) for id, it in (decisions or {}).items()
             },
             limits=limits and limits.changes(),
+            request_id=None if request_id is None else check_name("request_id", request_id),
         )
 
     def _request(self, session_id: str, options: Mapping[str, Any], known: type) -> WorkerRequest:

@@ -8,12 +8,13 @@ from contextlib import AbstractAsyncContextManager, suppress
 
 from retinue.kernel import Event, RetinueError, RunCancelled, RunEnded, RunStarted
 from retinue.runner import RunResult
+from retinue.runner.task import INTERRUPTED
 from retinue.sessions.feed import Feed
 from retinue.temporal.job import RemoteJob
 
 
-class RemoteExecution:
-    """To a `RunStream` and to `run`, what an `Execution` is for a run in this process."""
+class RemoteRunTask:
+    """To a `RunStream` and to `run`, what a `RunTask` is for a run in this process."""
 
     def __init__(
         self,
@@ -46,7 +47,7 @@ class RemoteExecution:
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait([task])
             if not task.cancelled():
-                task.exception()  # Seen, so asyncio does not log it.
+                task.exception()  # Retrieved, so that asyncio does not log it.
 
     async def _stop(self) -> None:
         if self._job is not None:
@@ -72,7 +73,7 @@ class RemoteExecution:
         except asyncio.CancelledError:
             if self._stopping is None:
                 raise
-            raise RunCancelled("The run was interrupted. It can be resumed.") from None
+            raise RunCancelled(INTERRUPTED, code="interrupted") from None
         except RetinueError as error:
             if error.result is not None:
                 error.result.events = events

@@ -16,8 +16,8 @@ from typing import Any
 import msgspec
 
 from retinue.kernel import (
-    AgentError,
     Decision,
+    Failure,
     Media,
     Pending,
     RetinueError,
@@ -26,9 +26,7 @@ from retinue.kernel import (
     SessionError,
     SessionPaused,
     Value,
-    fix_surrogates,
 )
-from retinue.kernel.types import errors
 from retinue.sessions import Batch, Header, Lease, SessionService
 from retinue.sessions.service import new_id
 from retinue.temporal.connection import DispatchError
@@ -38,12 +36,6 @@ ERRORS = "retinue:errors"
 KEPT = {REQUESTS: timedelta(days=30), ERRORS: timedelta(days=1)}
 BEGUN = "ok"  # The status of a ticket whose run has begun: a status that `prune` may erase.
 MAX_WAITING = 1000
-
-_KINDS: dict[str, type[RetinueError]] = {
-    name: kind
-    for name, kind in [*vars(errors).items(), ("DispatchError", DispatchError)]
-    if isinstance(kind, type) and issubclass(kind, RetinueError)
-}
 
 
 class WorkerRequest(Value, frozen=True, kw_only=True):
@@ -58,32 +50,24 @@ class WorkerRequest(Value, frozen=True, kw_only=True):
     media: tuple[Media, ...] = ()
     decisions: dict[str, Decision] = {}
     limits: dict[str, Any] | None = None
+    request_id: str | None = None
 
 
-class Failure(Value, frozen=True):
-    """An error as it travels. Unless the run had `begun`, it is a refusal.
-
-    One of a private class arrives as its nearest public one.
-    """
+class TicketFailure(Value, frozen=True):
+    """The error in which a ticket ended. Unless the run had `begun`, it is a refusal."""
 
     begun: bool
-    kind: str
-    message: str
-    path: tuple[str, ...] = ()
-    type_name: str = ""
+    failure: Failure
+    undispatched: bool = False
     pending: list[Pending] = []
 
     @classmethod
-    def of(cls, error: RetinueError, *, begun: bool) -> Failure:
-        kind = next(kind for kind in type(error).__mro__ if kind in _KINDS.values())
-        more = getattr(error, "type_name", ""), getattr(error, "pending", [])
-        return cls(begun, kind.__name__, fix_surrogates(error.message), error.path, *more)
+    def of(cls, error: RetinueError, *, begun: bool) -> TicketFailure:
+        pending = error.pending if isinstance(error, SessionPaused) else []
+        return cls(begun, Failure.of(error), isinstance(error, DispatchError), pending)
 
     def error(self) -> RetinueError:
-        error = _KINDS.get(self.kind, RetinueError)(self.message)
-        error.path = self.path
-        if isinstance(error, AgentError):
-            error.type_name = self.type_name
+        error = DispatchError(self.failure.message) if self.undispatched else self.failure.error()
         if isinstance(error, SessionPaused):
             error.pending = self.pending
         return error
@@ -139,7 +123,7 @@ class Tickets:
         await self._store.append(lease, Batch([b"{}"], BEGUN, lease.header.run_id, time.time()))
         await self._announce(lease.header)
 
-    async def close(self, lease: Lease, failure: Failure | None) -> None:
+    async def close(self, lease: Lease, failure: TicketFailure | None) -> None:
         if failure is not None:
             header = lease.header.replace(
                 app_name=ERRORS, uid=new_id(), status="new", last_update_time=time.time()
@@ -150,7 +134,7 @@ class Tickets:
 
     async def withdraw(self, ticket: Header, why: RetinueError | None = None) -> None:
         """Delete the ticket. A worker that serves it is first told to interrupt the run."""
-        refusal = Failure.of(why or RunCancelled("The request was withdrawn."), begun=False)
+        refusal = TicketFailure.of(why or RunCancelled("The request was withdrawn."), begun=False)
         deadline = time.monotonic() + self._service.wait
         while True:
             await self._store.flag_cancel(ticket)
@@ -168,12 +152,15 @@ class Tickets:
             except SessionError:  # The ticket was served meanwhile.
                 return
 
-    async def failure(self, ticket_id: str) -> Failure | None:
+    async def failure(self, ticket_id: str) -> TicketFailure | None:
         header = await self._store.header(ERRORS, ticket_id)
         rows = await self._store.rows(header) if header else None
-        return msgspec.json.decode(rows[0], type=Failure) if rows else None
+        try:
+            return msgspec.json.decode(rows[0], type=TicketFailure) if rows else None
+        except msgspec.DecodeError:  # Another version left it. The journal has the run's own error.
+            return None
 
-    async def failures(self, session: Header, run_id: str) -> list[Failure]:
+    async def failures(self, session: Header, run_id: str) -> list[TicketFailure]:
         """The failures still kept of the requests about one run, oldest first."""
         headers = await self._store.headers(ERRORS, user_id=session.uid)
         found = [await self.failure(header.id) for header in headers if header.run_id == run_id]

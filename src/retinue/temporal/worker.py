@@ -14,7 +14,7 @@ from temporalio import activity
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from retinue.kernel import RetinueError, StoreError, UsageError
+from retinue.kernel import RetinueError, RunCancelled, StoreError, UsageError
 from retinue.runner import Runner
 from retinue.sessions import SessionService
 from retinue.temporal.attempt import TicketAttempt
@@ -34,7 +34,7 @@ class Worker:
     """Carries out the runs that `TemporalRunner`s send, with `runners`, which share one store.
 
     It has up to `slots` runs under way. `deps` reaches each of them as `ctx.deps`. Once stopped, it
-    gives them `drain` seconds to end, and interrupts the rest for another worker to go on with.
+    starts no effect, and work under way has `drain` seconds. Another worker goes on with the runs.
     """
 
     def __init__(
@@ -92,8 +92,9 @@ class Worker:
         try:
             await self._stopped.wait()
         finally:
+            self.stop()
             pruning.cancel()
-            logger.info("Draining: runs under way have %g s to end.", self._drain)
+            logger.info("Draining: work under way has %g s to end.", self._drain)
             await worker.shutdown()
             await asyncio.wait([pruning])
             with self._connection.translate_errors():
@@ -111,17 +112,19 @@ class Worker:
         excused = info.heartbeat_details[0] if info.heartbeat_details else 0
         lost = info.attempt - 1 - excused
         attempt = TicketAttempt(
-            self._runners, self._tickets, self._deps, first=info.attempt == 1, lost=lost
+            self._runners, self._tickets, self._deps, self._stopped, info.attempt == 1, lost
         )
         beating = asyncio.create_task(_beat(lambda: activity.heartbeat(excused)))
         delay = None
         try:
             return await attempt.serve(ticket_id)
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, RunCancelled):  # The second is that of a drain.
             why = activity.cancellation_details()
             if why and why.cancel_requested:
                 raise
-            logger.info("Request %s was interrupted: %s.", ticket_id, _cause(why))
+            logger.info(
+                "Request %s was interrupted: %s.", ticket_id, _cause(why, self._stopped.is_set())
+            )
             reason, delay = "Interrupted", timedelta(milliseconds=100)
             excused += why is None or why.worker_shutdown
         except Exception as error:
@@ -152,11 +155,11 @@ def shareable(service: SessionService) -> SessionService:
     return service
 
 
-def _cause(why: activity.ActivityCancellationDetails | None) -> str:
+def _cause(why: activity.ActivityCancellationDetails | None, draining: bool) -> str:
+    if draining:
+        return "this worker is draining"
     if why is None:
         return "its caller withdrew it, or another worker has it"
-    if why.worker_shutdown:
-        return "this worker is draining"
     return "Temporal had no heartbeat in time, or its workflow was ended"
 
 

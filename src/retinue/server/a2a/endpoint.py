@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from importlib.metadata import version
@@ -27,7 +26,7 @@ from retinue.server.sse import EventStream, frame
 
 CACHE = "max-age=300"
 VERSION = version("retinue")
-_answers: deque[str] = deque(maxlen=10_000)
+MAX_A2A_PARTS = 50_000  # Protobuf converts each part in Python, at many times the cost of JSON.
 
 
 async def card(service: RunService, request: Request) -> Response:
@@ -45,12 +44,12 @@ async def card(service: RunService, request: Request) -> Response:
 
 async def respond(service: RunService, request: Request) -> Response:
     name = service.root(request.path_params["agent"]).agent.name
-    body = await read_body(request)
+    body = await read_body(request, MAX_A2A_PARTS)
     try:  # The SDK's parser lets in NaN and half a surrogate pair, on which it later fails.
         msgspec.json.decode(body)
     except (ValueError, RecursionError) as error:
         return Json(build_error_response(None, JSONParseError(message=str(error))))
-    handler = TaskHandler(service, name, user_of(request), _answers)
+    handler = TaskHandler(service, name, user_of(request))
     (route,) = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
     response: Response = await route.endpoint(request)
     if isinstance(response, EventSourceResponse):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from time import monotonic
@@ -18,8 +17,9 @@ from a2a.utils.proto_utils import validate_proto_required_fields
 from a2a.utils.task import apply_history_length, validate_history_length
 
 from retinue.kernel import RunExists, RunStarted, SessionBusy, SessionPaused, UsageError, digest
-from retinue.server.a2a import listing, parts
-from retinue.server.a2a.tasks import ReplyStream, TaskView, read_runs, run_id_for, split_id
+from retinue.server.a2a.listing import list_page
+from retinue.server.a2a.parts import read_content, read_decisions
+from retinue.server.a2a.tasks import ReplyStream, TaskView, read_tasks, run_id_for, split_id
 from retinue.server.errors import NotFound, Overloaded, ShuttingDown, describe, status_of
 from retinue.server.jobs import RunHandle
 from retinue.server.service import POLL, RunService
@@ -30,13 +30,12 @@ QUEUE_SECONDS = 60.0  # How long a message waits for the task before it in its c
 
 
 class TaskHandler(RequestHandler):
-    """Acts for `user` on the tasks of the root `agent`. `answers` marks those taken lately."""
+    """Acts for `user` on the tasks of the root `agent`."""
 
-    def __init__(self, service: RunService, agent: str, user: str, answers: deque[str]) -> None:
+    def __init__(self, service: RunService, agent: str, user: str) -> None:
         self._service = service
         self._agent = agent
         self._user = user
-        self._answers = answers
         self._overload: Exception | None = None
         self._stream: AsyncGenerator[Event] | None = None
 
@@ -82,7 +81,7 @@ class TaskHandler(RequestHandler):
         self, params: types.ListTasksRequest, context: Context
     ) -> types.ListTasksResponse:
         with self._translated():
-            return await listing.page(self._service, self._agent, self._user, params)
+            return await list_page(self._service, self._agent, self._user, params)
 
     async def on_cancel_task(self, params: types.CancelTaskRequest, context: Context) -> types.Task:
         with self._translated():
@@ -127,17 +126,17 @@ class TaskHandler(RequestHandler):
     async def _next_stop(self, run: TaskView) -> None:
         """Wait until the run stops. One that waits must first be answered, by whoever."""
         service, seen, now = self._service, None, run
-        while now.waits and now.stops == run.stops:
+        while now.waits and now.log.resumes == run.log.resumes:
             if service.jobs.draining:
                 return
             await asyncio.sleep(POLL)
             if seen != (header := await service.header(self._user, run.session_id)):
                 seen, now = header, await self._task(run.task_id)
-        await service.watch(self._user, run.session_id, run.id).result()
+        await service.watch(self._user, run.session_id, run.log.id).result()
 
     async def _updates(self, feed: Feed, run: TaskView, until: Any) -> AsyncGenerator[Event]:
         draft = ReplyStream(run)
-        async with aclosing(feed.events(run_id=run.id, until=until)) as events:
+        async with aclosing(feed.events(run_id=run.log.id, until=until)) as events:
             async for event in events:
                 past = 0 < event.seq <= feed.last
                 if isinstance(event, RunStarted) and not past:
@@ -145,7 +144,7 @@ class TaskHandler(RequestHandler):
                 elif update := draft.update_for(event, past=past):
                     yield update
         run = await self._task(run.task_id)
-        if update := draft.finish(run.reply):
+        if update := draft.finish(run.log.reply.text):
             yield update
         yield _status_update(run.task())
 
@@ -182,9 +181,9 @@ class TaskHandler(RequestHandler):
 
     async def _start(self, message: types.Message, session_id: str) -> RunHandle:
         """A repeated message gets the task that it began, unless that failed or was cancelled."""
-        service, (text, media) = self._service, parts.content(message)
+        service, (text, media) = self._service, read_content(message)
         runs = await self._runs(session_id) if message.context_id else []
-        lost = {run.id for run in runs if run.over and run.status != "ok"}
+        lost = {run.log.id for run in runs if run.over and run.status != "ok"}
         about: list[object] = [self._user, self._agent, session_id, text, [m.data for m in media]]
         while (run_id := run_id_for(message.message_id, *about)) in lost:
             about.append("again")
@@ -204,19 +203,25 @@ class TaskHandler(RequestHandler):
     async def _answer(self, message: types.Message) -> RunHandle:
         run = await self._task(message.task_id)
         # Text names no pending id, so a "yes" that is sent twice would also decide the next one.
-        mark = digest([run.task_id, message.message_id, parts.content(message)[0]], 12)
-        if mark in self._answers:
-            return self._service.watch(self._user, run.session_id, run.id)
+        # The runner stores this id with the decision, and takes it only once.
+        sent_as = digest([run.task_id, message.message_id], 12)
+        request_id = f"{sent_as}-{digest(read_content(message)[0])}"
+        for resume in run.log.resumes:
+            if resume.request_id == request_id:
+                return self._service.watch(self._user, run.session_id, run.log.id)
+            if resume.request_id.startswith(sent_as):
+                raise errors.InvalidParamsError(
+                    "This messageId came with another answer, so nothing was decided. "
+                    "Give each message its own id."
+                )
         if not run.waits:
             raise errors.UnsupportedOperationError(
                 "The task has ended. Leave out taskId to begin another in its context."
                 if run.over
                 else "The task is at work, and takes a message only when it asks for one."
             )
-        decisions = parts.decisions(message, run.turn.pending())
-        handle = await self._service.resume(self._user, run.session_id, decisions)
-        self._answers.append(mark)
-        return handle
+        decisions = read_decisions(message, run.log.pending())
+        return await self._service.resume(self._user, run.session_id, decisions, request_id)
 
     async def _task(self, task_id: str) -> TaskView:
         if not task_id:
@@ -224,17 +229,17 @@ class TaskHandler(RequestHandler):
         return await self._run(*split_id(task_id))
 
     async def _run(self, session_id: str, run_id: str) -> TaskView:
-        for run in await self._runs(session_id):
-            if run.id == run_id and run.turn.start.agent == self._agent:
+        for run in await self._runs(session_id, run_id):
+            if run.log.start.agent == self._agent:
                 return run
         raise errors.TaskNotFoundError("You have no such task with this agent. Check its id.")
 
-    async def _runs(self, session_id: str) -> list[TaskView]:
+    async def _runs(self, session_id: str, run_id: str | None = None) -> list[TaskView]:
         try:
             header = await self._service.header(self._user, session_id)
         except (NotFound, UsageError):
             return []
-        return await read_runs(self._service.sessions.store, header)
+        return await read_tasks(self._service, header, run_id)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -18,7 +17,7 @@ from a2a.utils.task import (
     validate_page_size,
 )
 
-from retinue.server.a2a.tasks import TaskView, read_runs
+from retinue.server.a2a.tasks import TaskView, read_tasks
 from retinue.server.errors import NotFound
 from retinue.server.service import RunService
 from retinue.sessions.service import UNFINISHED
@@ -27,7 +26,7 @@ from retinue.sessions.store import Header
 LIVE = (TaskState.TASK_STATE_WORKING, TaskState.TASK_STATE_INPUT_REQUIRED)
 
 
-async def page(
+async def list_page(
     service: RunService, agent: str, user: str, params: ListTasksRequest
 ) -> ListTasksResponse:
     size = params.page_size if params.HasField("page_size") else DEFAULT_LIST_TASKS_PAGE_SIZE
@@ -38,9 +37,9 @@ async def page(
         raise InvalidParamsError("The pageToken is not one that this server gave.")
     since, total, best = params.status_timestamp_after.ToMilliseconds(), 0, list[TaskView]()
     async for header in _headers(service, user, params):
-        for run in await read_runs(service.sessions.store, header):
+        for run in await read_tasks(service, header):
             if (
-                run.turn.start.agent == agent
+                run.log.start.agent == agent
                 and params.status in (TaskState.TASK_STATE_UNSPECIFIED, run.state)
                 and run.stamp >= since
             ):
@@ -49,7 +48,6 @@ async def page(
                     best.append(run)
         if len(best) > 4 * size:
             best = _newest(best)[: size + 1]
-        await asyncio.sleep(0)
     best = _newest(best)
     tasks = [apply_history_length(run.task(), params) for run in best[:size]]
     token = encode_list_tasks_cursor(_place(best[size - 1])) if best[size:] else ""

@@ -36,7 +36,7 @@ def question(pending: Sequence[Pending]) -> str:
     return "\n".join([first.prompt, *arguments, HOW[first.kind]])
 
 
-def content(message: Message) -> tuple[str, list[Media]]:
+def read_content(message: Message) -> tuple[str, list[Media]]:
     """The message as text, with its images and PDFs."""
     texts, media = [], []
     for part in message.parts:
@@ -59,9 +59,9 @@ def content(message: Message) -> tuple[str, list[Media]]:
     return "\n".join(texts), media
 
 
-def decisions(message: Message, pending: Sequence[Pending]) -> dict[str, Decision]:
+def read_decisions(message: Message, pending: Sequence[Pending]) -> dict[str, Decision]:
     """What the message decides. If that is not plain it decides nothing, and is asked again."""
-    text, media = content(message)
+    text, media = read_content(message)
     if media:
         raise ContentTypeNotSupportedError("An answer takes no file. Send text or data.")
     data: list[Any] = [whole(MessageToDict(p.data)) for p in message.parts if p.HasField("data")]

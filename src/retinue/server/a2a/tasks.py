@@ -17,21 +17,10 @@ from a2a.types import (
 )
 from a2a.utils.constants import TERMINAL_TASK_STATES
 
-from retinue.kernel import (
-    Decided,
-    Record,
-    Resumed,
-    RunEnded,
-    RunLog,
-    RunStart,
-    RunStop,
-    as_text,
-    digest,
-    events,
-    to_jsonable,
-)
-from retinue.server.a2a import parts
-from retinue.sessions.store import Header, Store
+from retinue.kernel import as_text, digest, events, to_jsonable
+from retinue.server.a2a.parts import question
+from retinue.server.service import RunService, StoredRun
+from retinue.sessions import Header
 
 REPLY = "reply"
 ENDS = {
@@ -39,11 +28,6 @@ ENDS = {
     "failed": TaskState.TASK_STATE_FAILED,
     "cancelled": TaskState.TASK_STATE_CANCELED,
 }
-
-
-def task_id(session_id: str, run_id: str) -> str:
-    """A task's id names its session and its run, so any server finds it with no index."""
-    return f"{quote(session_id, safe='')}:{quote(run_id, safe='')}"
 
 
 def split_id(task_id: str) -> tuple[str, str]:
@@ -61,38 +45,21 @@ def run_id_for(message_id: str, *about: object) -> str:
 
 
 class TaskView:
-    """One run, over all its resumes."""
+    """One run, over all its resumes, as A2A shows it."""
 
-    def __init__(self, session_id: str, turn: RunLog) -> None:
-        self.turn = turn
+    def __init__(self, session_id: str, run: StoredRun) -> None:
+        self.log = log = run.log
         self.session_id = session_id
-        self.id = turn.start.run_id
-        self.task_id = task_id(session_id, self.id)
-        self.status = "running"
-        self.time = turn.start.time
-        self.reply = ""
-        self._seconds = 0.0
-        self.stops = 0
-        self._decided: list[Decided] = []
-
-    def add(self, record: Record) -> None:
-        if isinstance(record, Resumed):
-            self.status, self.time = "running", record.time
-        elif isinstance(record, RunStop):
-            self.time += record.seconds - self._seconds
-            self.status, self._seconds, self.stops = record.status, record.seconds, self.stops + 1
-        elif isinstance(record, Decided):
-            self._decided.append(record)
-
-    @property
-    def state(self) -> TaskState:
-        if self.status in ENDS:
-            return ENDS[self.status]
-        if self.status == "closed":
-            return TaskState.TASK_STATE_FAILED
-        if self.status != "running" and self.turn.pending():
-            return TaskState.TASK_STATE_INPUT_REQUIRED
-        return TaskState.TASK_STATE_WORKING  # If it was cut short, the next server resumes it.
+        # The id names the session and the run, so any server finds the task with no index.
+        self.task_id = f"{quote(session_id, safe='')}:{quote(log.id, safe='')}"
+        self.status = run.status
+        changed = log.stop or (log.resumes[-1] if log.resumes else log.start)
+        self.stamp = round(changed.time * 1000)  # When the state last changed, in milliseconds.
+        self.state = TaskState.TASK_STATE_WORKING  # The next server resumes a run cut short.
+        if run.status in ENDS or not run.latest:
+            self.state = ENDS.get(run.status, TaskState.TASK_STATE_FAILED)
+        elif run.status != "running" and log.pending():
+            self.state = TaskState.TASK_STATE_INPUT_REQUIRED
 
     @property
     def over(self) -> bool:
@@ -102,11 +69,6 @@ class TaskView:
     def waits(self) -> bool:
         return self.state == TaskState.TASK_STATE_INPUT_REQUIRED
 
-    @property
-    def stamp(self) -> int:
-        """When its state last changed, in milliseconds."""
-        return round(self.time * 1000)
-
     def task(self) -> Task:
         status = TaskStatus(state=self.state, message=self._remark())
         status.timestamp.FromMilliseconds(self.stamp)
@@ -114,8 +76,9 @@ class TaskView:
             id=self.task_id,
             context_id=self.session_id,
             status=status,
-            artifacts=[_artifact(self.reply)] if self.reply else [],
+            artifacts=[_artifact(reply)] if (reply := self.log.reply.text) else [],
             history=self._history(),
+            metadata={"warnings": self.log.warnings} if self.log.warnings else None,
         )
 
     def working(self) -> Task:
@@ -127,28 +90,36 @@ class TaskView:
         return task
 
     def _remark(self) -> Message | None:
-        if self.waits:
-            pending = self.turn.pending()
-            message = self._message(f"status.{self.stops}", parts.question(pending))
-            # The arguments go as text, since protobuf would round their large numbers.
-            listed = [{"id": p.id, "kind": p.kind, "text": parts.question([p])} for p in pending]
-            message.metadata.update({"pending": listed})
-            return message
+        pending, stop = self.log.pending(), self.log.stop
         if self.state == TaskState.TASK_STATE_FAILED:
-            error = self.turn.stop.error if self.turn.stop else ""
-            return self._message("failure", error or "A later message took this task's place.")
-        return None
+            error = stop and stop.error
+            message = self._message("failure", error or "A later message took this task's place.")
+            if stop and stop.failure:
+                message.metadata.update({"error_code": stop.failure.code})
+            return message
+        if self.waits:
+            message = self._message(f"status.{len(self.log.resumes)}", question(pending))
+        elif self.status == "cancelled" and pending:
+            calls = ", ".join(str(item.tool) for item in pending)
+            text = f"Under way when the task was cancelled, and so in doubt: {calls}."
+            message = self._message("in_doubt", text)
+        else:
+            return None
+        # The arguments go as text, since protobuf would round their large numbers.
+        listed = [{"id": p.id, "kind": p.kind, "text": question([p])} for p in pending]
+        message.metadata.update({"pending": listed})
+        return message
 
     def _history(self) -> list[Message]:
-        history = [self._message("message", self.turn.start.message, Role.ROLE_USER)]
-        if given := re.fullmatch(r"[0-9a-f]{24}\.(.+)", self.id):
+        history = [self._message("message", self.log.start.message, Role.ROLE_USER)]
+        if given := re.fullmatch(r"[0-9a-f]{24}\.(.+)", self.log.id):
             history[0].message_id = given[1]
-        for decided in self._decided:
-            if asked := self.turn.asked.get(decided.id):
-                history.append(self._message(decided.id, parts.question([asked.pending])))
-            answer = to_jsonable(decided.decision)
+        for id, decision in self.log.decisions.items():
+            if asked := self.log.asked.get(id):
+                history.append(self._message(id, question([asked.pending])))
+            answer = to_jsonable(decision)
             text = as_text(answer.get("value", answer["type"]))
-            history.append(self._message(f"{decided.id}.answer", text, Role.ROLE_USER))
+            history.append(self._message(f"{id}.answer", text, Role.ROLE_USER))
         return history
 
     def _message(self, name: str, text: str, role: Role = Role.ROLE_AGENT) -> Message:
@@ -165,28 +136,12 @@ def _artifact(text: str) -> Artifact:
     return Artifact(artifact_id=REPLY, name=REPLY, parts=[Part(text=text)])
 
 
-async def read_runs(store: Store, header: Header) -> list[TaskView]:
-    """The session's runs, oldest first."""
-    reading = Reading(header.uid, encoded=not store.in_process)
-    story, runs = Story(), list[TaskView]()
-    for record in await reading.read(await store.rows(header) or (), header.id):
-        told = story.tell(record)
-        if isinstance(record, RunStart) and story.journal.turn:
-            if runs and not runs[-1].over:
-                runs[-1].status = "closed"
-            runs.append(TaskView(header.id, story.journal.turn))
-        elif runs:
-            runs[-1].add(record)
-            if told and isinstance(end := told[-1][1], RunEnded):
-                runs[-1].reply = end.text
-    if runs and (last := runs[-1]).id == header.run_id:
-        if last.status == header.status == "cancelled":  # Its record holds no time of day.
-            last.time = header.last_update_time
-        elif last.status == "running" and header.status == "crashed":
-            # Another process may have taken it up while the rows were read.
-            now = await store.header(header.app_name, header.id)
-            last.status = "crashed" if now == header else "running"
-    return runs
+async def read_tasks(
+    service: RunService, header: Header, run_id: str | None = None
+) -> list[TaskView]:
+    """The session's tasks, oldest first, or only that of `run_id`."""
+    _, runs = await service.runs(header, run_id)
+    return [TaskView(header.id, run) for run in runs]
 
 
 class ReplyStream:

@@ -28,7 +28,8 @@ class AgUiEncoder:
         self._thinking: dict[str, str] = {}  # Message ids, by key.
         self._tries: Counter[str] = Counter()
         self._spoken: set[str] = set()  # The keys at or below which something was said.
-        self._calls: dict[str, tuple[tuple[str, ...], ToolCall]] = {}  # Calls with no result yet.
+        self._calls: set[str] = set()  # The ids of the tool calls that were shown.
+        self._call_ids: dict[str, str] = {}  # By the key of the tool's step, and by pending id.
 
     def encode(self, event: events.Event) -> UiEvents:
         if isinstance(event, events.AgentStart) and event.message is not None:
@@ -45,22 +46,21 @@ class AgUiEncoder:
             yield from self._end_messages(event.key)
         elif isinstance(event, events.ModelEnd):
             yield from self._text_end(event, event.text)
+            for call in event.tool_calls:
+                yield from self._call(event.key, call)
         elif isinstance(event, events.ToolCalled):
-            yield from self._call(event)
+            self._call_ids[event.key] = event.call_id
+            yield from self._call(event.key, ToolCall(event.tool, event.arguments, event.call_id))
+        elif isinstance(event, events.Waiting) and event.key in self._call_ids:
+            self._call_ids[event.pending.id] = self._call_ids[event.key]
         elif isinstance(event, events.ToolExecuted) and event.call_id in self._calls:
-            del self._calls[event.call_id]
             id, text = self._id("result", event.call_id), event.text
             self._sent[id] = ui.ToolMessage(id=id, tool_call_id=event.call_id, content=text)
             yield ui.ToolCallResultEvent(message_id=id, tool_call_id=event.call_id, content=text)
 
     def call_of(self, pending: Pending) -> str | None:
-        """The id of the shown tool call that `pending` is about. An id is given once."""
-        about = pending.path, pending.tool, pending.arguments
-        for id, (path, call) in self._calls.items():
-            if (path, call.name, call.arguments) == about:
-                del self._calls[id]
-                return id
-        return None
+        """The id of the shown tool call that `pending` is about."""
+        return self._call_ids.get(pending.id)
 
     def close(self) -> UiEvents:
         """End all that is open, as the protocol requires before a run finishes."""
@@ -153,16 +153,19 @@ class AgUiEncoder:
             message.content = "".join(pieces)
             yield ui.TextMessageEndEvent(message_id=message.id)
 
-    def _call(self, event: events.ToolCalled) -> UiEvents:
-        id, arguments = event.call_id, as_text(event.arguments)
-        self._calls[id] = event.path, ToolCall(event.tool, event.arguments)
-        parent = self._id(event.key, self._tries[event.key] or 1)
+    def _call(self, key: str, call: ToolCall) -> UiEvents:
+        """Show a call once, though its model announces it and each resume starts it again."""
+        if call.id in self._calls:
+            return
+        id, arguments = call.id, as_text(call.arguments)
+        self._calls.add(id)
+        parent = self._id(key, self._tries[key] or 1)
         message = self._sent.setdefault(parent, ui.AssistantMessage(id=parent))
         assert message.role == "assistant"
-        function = ui.FunctionCall(name=event.tool, arguments=arguments)
+        function = ui.FunctionCall(name=call.name, arguments=arguments)
         message.tool_calls = [*(message.tool_calls or ()), ui.ToolCall(id=id, function=function)]
         yield ui.ToolCallStartEvent(
-            tool_call_id=id, tool_call_name=event.tool, parent_message_id=parent
+            tool_call_id=id, tool_call_name=call.name, parent_message_id=parent
         )
         yield ui.ToolCallArgsEvent(tool_call_id=id, delta=arguments)
         yield ui.ToolCallEndEvent(tool_call_id=id)

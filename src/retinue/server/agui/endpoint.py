@@ -104,13 +104,13 @@ class Exchange:
         service, asked, journal = self._service, self._asked, await self._journal()
         last = asked.messages[-1] if asked.messages else None
         text, media = _content(last) if isinstance(last, ui.UserMessage) else (None, [])
-        if asked.resume and (turn := journal.turn):
-            decisions = as_decisions(asked.resume, turn)
-            if text in (None, turn.start.message):
+        if asked.resume and (run := journal.run):
+            decisions = as_decisions(asked.resume, run)
+            if text in (None, run.start.message):
                 self._resumes, self._repeats = True, not decisions
                 if decisions:
                     return await service.resume(self._user, self._thread, decisions)
-                return service.watch(self._user, self._thread, turn.start.run_id)
+                return service.watch(self._user, self._thread, run.start.run_id)
             # The person has typed on instead of answering.
             if any(e.status == "resolved" for e in asked.resume if e.interrupt_id in decisions):
                 raise SessionPaused("A run takes answers or a new message. Send the answers first.")
@@ -140,21 +140,25 @@ class Exchange:
             header = await self._service.header(self._user, self._thread)
         except NotFound:
             return Journal()
-        if header.status == "new":
-            return Journal()
-        return (await self._service.sessions.read_run(header, None))[0]
+        return await (await self._service.sessions.read(header)).journal()
 
     def _end(self, encoder: AgUiEncoder, result: RunResult) -> Iterator[ui.BaseEvent]:
         yield from encoder.close()
+        facts = {"warnings": result.warnings, "error_code": result.error_code}
+        if result.status == "cancelled":  # The outcome has no place for effects in doubt.
+            facts["pending"] = to_jsonable(result.pending)
+        metadata = {name: fact for name, fact in facts.items() if fact} or None
         if result.status not in ("ok", "paused", "cancelled"):
             message = result.error or "The run was cut short. Send the request again to follow it."
-            yield ui.RunErrorEvent(message=message, code=result.status)
+            yield ui.RunErrorEvent(message=message, code=result.status, metadata=metadata)
             return
         start = max(n for n, m in enumerate(result.messages) if m.role == "user" and not m.agent)
         snapshot = self._repeats or result.status == "paused"
         yield from encoder.finish(result.messages[start:], snapshot=snapshot)
         yield ui.StateSnapshotEvent(snapshot=_own(result.state))
-        end = ui.RunFinishedEvent(thread_id=self._thread, run_id=self._asked.run_id)
+        end = ui.RunFinishedEvent(
+            thread_id=self._thread, run_id=self._asked.run_id, metadata=metadata
+        )
         if result.status == "ok":
             end.outcome, end.result = ui.RunFinishedSuccessOutcome(), to_jsonable(result.output)
         elif result.status == "paused":
@@ -185,13 +189,15 @@ def _content(message: ui.UserMessage) -> tuple[str, list[Media]]:
 
 def _own(state: dict[str, Any]) -> dict[str, Any]:
     """A client sends its state back, and its stale copy must not undo other sessions' writes."""
-    return {key: value for key, value in state.items() if not key.startswith((*SHARED, "temp:"))}
+    others = (*SHARED, "temp:")
+    return {key: to_jsonable(value) for key, value in state.items() if not key.startswith(others)}
 
 
 def _changes(state: Any, journal: Journal) -> dict[str, Any]:
     if not isinstance(state, dict | None):
         raise BadRequest("The state must be an object, whose keys become the session's.")
-    known = visible(journal.outcome()[0].values)
+    # In JSON form, so that a Decimal or date that the client echoes as text keeps its type.
+    known = _own(visible(journal.outcome()[0].values))
     return {k: v for k, v in _own(state or {}).items() if k not in known or known[k] != v}
 
 

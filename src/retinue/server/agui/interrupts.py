@@ -40,13 +40,13 @@ def as_interrupt(pending: Pending, call_id: str | None) -> Interrupt:
     )
 
 
-def as_decisions(entries: Sequence[ResumeEntry], turn: RunLog) -> dict[str, Decision]:
+def as_decisions(entries: Sequence[ResumeEntry], run: RunLog) -> dict[str, Decision]:
     """The decisions among `entries` that are new. They cover all that is pending, or nothing.
 
     A client must answer each interrupt that it knows of before it may go on, and its first try may
     have arrived. So an entry that repeats a decision, or drops a stale interrupt, is no error.
     """
-    pending = {item.id: item for item in turn.pending()}
+    pending = {item.id: item for item in run.pending()}
     new: dict[str, Decision] = {}
     for entry in entries:
         id = entry.interrupt_id
@@ -55,8 +55,8 @@ def as_decisions(entries: Sequence[ResumeEntry], turn: RunLog) -> dict[str, Deci
         if id in pending:
             new[id] = _decision(entry, pending[id].kind)
         elif entry.status != "cancelled":
-            kind = turn.asked[id].pending.kind if id in turn.asked else "in_doubt"
-            if id not in turn.decisions or turn.decisions[id] != _decision(entry, kind):
+            kind = run.asked[id].pending.kind if id in run.asked else "in_doubt"
+            if id not in run.decisions or run.decisions[id] != _decision(entry, kind):
                 raise SessionError(
                     f"The interrupt {id!r:.80} is not open: it is unknown, void, or was decided "
                     'otherwise. Nothing was resumed. Send it with the status "cancelled".'

@@ -94,8 +94,8 @@ async def get_run(call: ApiCall) -> types.Result:
 
 
 async def cancel_run(call: ApiCall) -> types.Cancelled:
-    """End the session's run, and void what is pending."""
-    return types.Cancelled(await call.service.cancel(call.user, call.session_id))
+    """End the session's run, and void what is pending. An effect under way stays in doubt."""
+    return types.Cancelled(*await call.service.cancel(call.user, call.session_id))
 
 
 async def follow_session(call: ApiCall, cursor: types.Cursor) -> Response:

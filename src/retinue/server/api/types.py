@@ -6,12 +6,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from retinue.kernel import Decision, Message, Pending, Usage, to_jsonable
+from retinue.kernel import Decision, Message, Pending, RunStatus, Usage, to_jsonable
 from retinue.runner import RunResult
 
 Id = Annotated[str, Meta(min_length=1, max_length=256)]
 Seq = Annotated[int, Meta(ge=0, le=2**53)]
-RunStatus = Literal["running", "ok", "paused", "failed", "cancelled", "interrupted", "crashed"]
 
 
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -108,11 +107,14 @@ class Inbox(Struct):
 
 
 class Totals(Usage, frozen=True, omit_defaults=False):
-    """What a run's model calls used. `cost` is in US dollars, or null if a price is unknown."""
+    """What a run's model calls used. `cost` is in US dollars, or null if a price is unknown.
+
+    The tokens are `estimated` if a provider reported none.
+    """
 
 
 class Result(Struct, tag_field="kind", tag="result"):
-    """A run as it stands. `agent` names who replied, and `error` says why it failed."""
+    """A run as it stands. `agent` names who replied, and `error` says why it stopped short."""
 
     session_id: str
     run_id: str
@@ -124,6 +126,8 @@ class Result(Struct, tag_field="kind", tag="result"):
     pending: list[Pending]
     usage: Totals
     error: str | None
+    error_code: str | None
+    warnings: list[str]
 
 
 class Accepted(Struct):
@@ -133,23 +137,18 @@ class Accepted(Struct):
     run_id: str
 
 
-class Cancelled(Struct):
-    """`cancelled` is false if there was no run to end."""
+class Cancelled(Struct, omit_defaults=True):
+    """`cancelled` is false if there was no run to end.
+
+    `pending` has the effects that were under way. They are in doubt, and `resume` settles them.
+    """
 
     cancelled: bool
+    pending: list[Pending] = []
 
 
 def as_result(run: RunResult) -> Result:
-    status: Any = run.status
-    return Result(
-        session_id=run.session_id,
-        run_id=run.run_id,
-        status=status,
-        text=run.text,
-        output=to_jsonable(run.output, lenient=True),
-        agent=run.agent,
-        state=run.state,
-        pending=run.pending,
-        usage=Totals(**structs.asdict(run.usage)),
-        error=run.error,
-    )
+    fields = {name: getattr(run, name) for name in Result.__struct_fields__}
+    fields["output"] = to_jsonable(run.output, lenient=True)
+    fields["usage"] = Totals(**structs.asdict(run.usage))
+    return Result(**fields)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import heapq
 from typing import Any, NamedTuple
 
-from retinue.kernel import RunStart, StoreError, digest
+from retinue.kernel import SessionError, StoreError, digest
 from retinue.server.service import RunService
 from retinue.sessions import Header
 
 TITLE = 120  # Characters.
-KEPT = 20_000  # Openings.
+KEPT = 20_000  # First runs in the cache.
 
 
 class FirstRun(NamedTuple):
@@ -22,7 +22,7 @@ class FirstRun(NamedTuple):
 
 
 class Listing:
-    """The page polls it, so it keeps each first, which never changes, and reads only headers."""
+    """The page polls the list, so first runs, which never change, are cached."""
 
     def __init__(self, service: RunService) -> None:
         self._service = service
@@ -57,17 +57,8 @@ class Listing:
         return self._first_runs.get(header.uid, FirstRun())
 
     async def _read(self, header: Header) -> FirstRun:
-        store = self._service.sessions.store
-        rows = await store.rows(header) or ()
-        try:  # Only a seed can come before the first run.
-            first = await Reading(header.uid, encoded=not store.in_process).read(
-                rows[:2], header.id
-            )
-        except StoreError:  # One damaged session must not hide the others.
+        try:
+            start = (await self._service.sessions.read(header)).start_of(0)
+        except (StoreError, SessionError):  # A damaged or deleted session must not hide the others.
             return FirstRun()
-        for record in first:
-            if isinstance(record, RunStart):
-                return FirstRun(
-                    record.message[:TITLE], record.agent, digest([record.run_id, record.time])
-                )
-        return FirstRun()
+        return FirstRun(start.message[:TITLE], start.agent, digest([start.run_id, start.time]))

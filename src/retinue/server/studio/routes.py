@@ -13,12 +13,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from retinue import analysis
+from retinue.kernel import SessionLog
 from retinue.server.errors import BadRequest, Json, NotFound
 from retinue.server.guard import HEADERS, user_of
-from retinue.server.service import RunService
-from retinue.server.studio import saving
+from retinue.server.service import RunService, StoredRun
 from retinue.server.studio.listing import Listing
-from retinue.server.studio.runs import RunView, read_runs
+from retinue.server.studio.runs import state_detail, step_detail, summary, tree_rows
+from retinue.server.studio.saving import as_test
+from retinue.sessions import Header
 
 STATIC = Path(__file__).with_name("static")
 # Not from `mimetypes`, which on Windows may call a script plain text.
@@ -67,10 +69,10 @@ class StudioViews:
         return await self._listing.latest(user_of(request), min(int(limit), MAX_LISTED))
 
     async def session(self, request: Request) -> Any:
-        runs = await self._runs(request)
+        _, runs = await self._service.runs(await self._header(request))
         status = runs[-1].status if runs else "new"
-        pending = runs[-1].turn.pending() if runs and status != "running" else []
-        return {"status": status, "pending": pending, "runs": [run.summary() for run in runs]}
+        pending = runs[-1].log.pending() if runs and status != "running" else []
+        return {"status": status, "pending": pending, "runs": [*map(summary, runs)]}
 
     async def system(self, request: Request) -> Any:
         agent = self._service.root(_given(request, "agent")).agent
@@ -78,51 +80,43 @@ class StudioViews:
         return {"nodes": diagram.nodes, "edges": diagram.edges}
 
     async def tree(self, request: Request) -> Any:
-        *_, run = await self._runs_up_to(request)
-        return {"rows": await asyncio.to_thread(run.rows)}
+        _, run = await self._run(request)
+        return {"rows": await asyncio.to_thread(tree_rows, run)}
 
     async def step(self, request: Request) -> Any:
-        *_, run = await self._runs_up_to(request)
-        key = _given(request, "key")
-        step = await asyncio.to_thread(run.step, key)
+        log, run = await self._run(request)
+        if not (key := _given(request, "key")):
+            return await state_detail(log, run)
+        step = await asyncio.to_thread(step_detail, log, run, key)
         if step is None:
             raise NotFound(f"The run has no step {key!r:.80}. Reload the page.")
         return step
 
     async def compare(self, request: Request) -> Any:
-        service, user, exports = self._service, user_of(request), []
+        exports = []
         for side in "ab":
-            header = await service.header(user, _given(request, side))
+            header = await self._header(request, side)
+            names = {"app_name": header.app_name, "user_id": header.user_id}
             exports.append(
-                await service.sessions.export_session(
-                    app_name=service.app_name, user_id=user, session_id=header.id
-                )
+                await self._service.sessions.export_session(session_id=header.id, **names)
             )
         runs = {name: _given(request, name) for name in ("run_a", "run_b")}
         return {"difference": await asyncio.to_thread(analysis.diff, *exports, **runs)}
 
     async def test(self, request: Request) -> Any:
-        runs = await self._runs_up_to(request)
-        saving.check_replayable(runs)
-        start, session_id = runs[-1].turn.start, _given(request, "id")
-        root = self._service.root(start.agent or None)
-        result = await root.result(session_id, start.run_id, user_id=user_of(request))
-        name, text = await asyncio.to_thread(saving.as_test, self._sources, runs, result.output)
+        header, (log, run) = await self._header(request), await self._run(request)
+        name, text = await asyncio.to_thread(as_test, self._sources, header, log, run.number)
         return {"name": name, "text": text}
 
-    async def _runs(self, request: Request) -> list[RunView]:
-        header = await self._service.header(user_of(request), _given(request, "id"))
-        store = self._service.sessions.store
-        reading = Reading(header.uid, encoded=not store.in_process)
-        records = await reading.read(await store.rows(header) or (), header.id)
-        return await asyncio.to_thread(read_runs, records, live=header.status != "crashed")
+    async def _header(self, request: Request, name: str = "id") -> Header:
+        return await self._service.header(user_of(request), _given(request, name))
 
-    async def _runs_up_to(self, request: Request) -> list[RunView]:
-        runs, run_id = await self._runs(request), _given(request, "run")
-        for number, run in enumerate(runs, 1):
-            if run.turn.start.run_id == run_id:
-                return runs[:number]
-        raise NotFound(f"The session has no run {run_id!r:.80}. Reload the page.")
+    async def _run(self, request: Request) -> tuple[SessionLog, StoredRun]:
+        run_id = _given(request, "run")
+        log, runs = await self._service.runs(await self._header(request), run_id)
+        if not runs:
+            raise NotFound(f"The session has no run {run_id!r:.80}. Reload the page.")
+        return log, runs[0]
 
 
 def _given(request: Request, name: str) -> str:

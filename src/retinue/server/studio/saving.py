@@ -8,12 +8,10 @@ from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 from retinue.analysis.messages import messages_in
-from retinue.kernel import Codec, UsageError, to_jsonable
-from retinue.server.studio.runs import RunView
-from retinue.sessions import export
+from retinue.kernel import RunLog, SessionLog, UsageError, to_jsonable
+from retinue.sessions import Header, export
 
 # Whatever comes from a run or a file name enters only as a `repr`, and so cannot become code.
 FILE = '''\
@@ -63,9 +61,15 @@ RECORDING = [
 '''
 
 
-def as_test(sources: Mapping[str, str], runs: Sequence[RunView], output: Any) -> tuple[str, str]:
-    """The name and text of a file that tests `runs`, a session's first, ending in `output`."""
-    root = runs[0].turn.start.agent
+def as_test(
+    sources: Mapping[str, str], header: Header, log: SessionLog, number: int
+) -> tuple[str, str]:
+    """The name and text of a file that tests a session's runs, up to the run `number`."""
+    runs = log.runs(0, number + 1)
+    _check_replayable(runs)
+    anonymous = header.replace(app_name="app", user_id="user", id="saved")
+    recording = export.dump(anonymous, log.records(0, log.end_of(number)), {})
+    root = runs[0].start.agent
     if root not in sources:
         raise UsageError(
             f"A test cannot import {root!r}, since the server was not told where it is defined. "
@@ -78,11 +82,11 @@ def as_test(sources: Mapping[str, str], runs: Sequence[RunView], output: Any) ->
         load = f"vars(importlib.import_module({dotted!r}))[{variable!r}]"
     else:
         loader, load = "runpy", f"runpy.run_path(str(found[0]))[{variable!r}]"
-    messages = [message for run in runs for message in messages_in(run.turn)]
+    messages = [message for run in runs for message in messages_in(run)]
     route = [m.to for m in messages if not m.unknown and (m.frm, m.to) != ("user", root)]
     # A model that named an unknown agent and then corrected itself would be judged broken.
     healthy = not any(message.unknown for message in messages)
-    words = re.findall(r"[a-z0-9]+", runs[-1].turn.start.message[:200].lower())
+    words = re.findall(r"[a-z0-9]+", runs[-1].start.message[:200].lower())
     name = f"test_{'_'.join(words[:6])[:60] or 'conversation'}"
     here, searched = Path.cwd().resolve(), {Path(folder).resolve() for folder in sys.path}
     # The folders that the agent's file may import from. The last is searched first.
@@ -96,37 +100,23 @@ def as_test(sources: Mapping[str, str], runs: Sequence[RunView], output: Any) ->
         load=load,
         verdict="report.assert_healthy()" if healthy else "assert report.error is None, report",
         order=f"    report.assert_order({', '.join(map(repr, route))})\n" if route else "",
-        output=to_jsonable(output, lenient=True),
-        lines="".join(f"    {line!r},\n" for line in _recording(runs[-1]).split("\n")[:-1]),
+        output=to_jsonable(runs[-1].reply.output, lenient=True),
+        lines="".join(f"    {line!r},\n" for line in recording.split("\n")[:-1]),
     )
 
 
-def check_replayable(runs: Sequence[RunView]) -> None:
+def _check_replayable(runs: Sequence[RunLog]) -> None:
     for number, run in enumerate(runs, 1):
         if run.status != "ok":
             raise UsageError(
-                f"Turn {number} did not finish (it is {run.status}), and a test replays every turn "
+                f"Turn {number} did not finish, and a test replays every turn "
                 "up to the one that you save. Resume it, save an earlier turn, or fork before it."
             )
-        if run.turn.start.agent != runs[0].turn.start.agent:
+        if run.start.agent != runs[0].start.agent:
             raise UsageError(
                 f"Turn {number} went to another agent than turn 1, and a test has one root. "
                 "Save an earlier turn, or start a new chat."
             )
-
-
-def _recording(run: RunView) -> str:
-    rows = list(map(Codec().encode, run.records[: run.end]))
-    cover = export.Cover(
-        app_name="app",
-        user_id="user",
-        id="saved",
-        last_update_time=run.turn.start.time,
-        shared={},
-        records=len(rows),
-        checksum=export.checksum({}, rows),
-    )
-    return export.dump(cover, rows)
 
 
 def _locate(source: str) -> tuple[Path, list[str]]:

@@ -23,8 +23,11 @@ export function cost(usage) {
 
 export const facts = (...parts) => parts.filter(Boolean).join(" · ");
 
+/** The mark of tokens that were estimated, since a provider reported none. */
+export const about = (usage) => (usage?.estimated ? "≈" : "");
+
 export const spent = (ms, usage) =>
-  facts(duration(ms), tokens(usage) && count(tokens(usage), "token"), cost(usage));
+  facts(duration(ms), tokens(usage) && about(usage) + count(tokens(usage), "token"), cost(usage));
 
 export function ago(time) {
   const minutes = Math.floor((Date.now() / 1000 - time) / 60);

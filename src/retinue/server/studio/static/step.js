@@ -2,7 +2,7 @@
 
 import { studio } from "./api.js";
 import { agentName, badge, dialog, fill, h, icon, problem } from "./dom.js";
-import { cost, count, duration, json, number, signature } from "./format.js";
+import { about, cost, count, duration, json, number, signature } from "./format.js";
 import { outcome } from "./pending.js";
 
 const LATEST = 20; // Messages of a request that are shown at first.
@@ -71,9 +71,9 @@ function drawStep(step) {
 function figures({ began, ended, usage = {} }) {
   const all = {
     Time: began != null && duration(ended - began),
-    "Tokens in": usage.input_tokens && number(usage.input_tokens),
+    "Tokens in": usage.input_tokens && about(usage) + number(usage.input_tokens),
     Cached: usage.cached_tokens && number(usage.cached_tokens),
-    "Tokens out": usage.output_tokens && number(usage.output_tokens),
+    "Tokens out": usage.output_tokens && about(usage) + number(usage.output_tokens),
     Cost: usage.requests && (cost(usage) || "unknown"),
   };
   return h(

@@ -2,7 +2,7 @@
 
 import { sleep, studio } from "./api.js";
 import { arrange, button, fill, h, hue, icon, perFrame, problem, svg } from "./dom.js";
-import { cost, duration, number, tokens } from "./format.js";
+import { about, cost, duration, number, tokens } from "./format.js";
 import { openStep } from "./step.js";
 
 const ROW = 28; // Pixels, as in inspect.css.
@@ -176,7 +176,7 @@ export class Timeline {
       ),
       svg("svg.span", bar),
       h("span", began != null && status !== "running" && duration(ended - began)),
-      h("span", tokens(usage) > 0 && number(tokens(usage))),
+      h("span", tokens(usage) > 0 && about(usage) + number(tokens(usage))),
       h("span", cost(usage)),
     );
   }

@@ -124,15 +124,13 @@ export class Turn {
     flow.lane = { flow, group: outer.group, element: h(".lane", flow.element) };
     outer.group.element.append(flow.lane.element);
     this.flows.set(key, flow);
-    this.ownerOf(key).forked = true;
     return flow.lane;
   }
 
-  on_agent_end({ key, agent, text }) {
-    const { lane, said, delegates, forked, handedOff } = this.agents.get(key) ?? {};
+  on_agent_end({ key, agent, text, gathered }) {
+    const { lane, said, delegates, handedOff } = this.agents.get(key) ?? {};
     lane?.group.open.delete(key);
     const flow = this.flowAt(key);
-    const gathered = forked && /^\[.*?\]: /.test(text); // A ParallelAgent only lists its branches.
     const shown = text === said || (delegates && flow.said.has(text));
     if (text && !shown && !gathered && !handedOff) write(flow.put(agent, h(".prose")), text);
     flow.said.add(text);
@@ -186,6 +184,7 @@ export class Turn {
 
   on_tool_call({ key, agent, tool, arguments: args, call_id }) {
     if (tool.startsWith("transfer_to_")) return; // It is shown as the transfer that it leads to.
+    if (this.tools.has(call_id)) return; // A resume starts the call again.
     const call = { args, gist: h("span.gist", cut(signature(args), 200)), body: h(".body") };
     const head = h("summary", icon("tool"), h("code", tool), call.gist, h("span.dot"));
     call.element = h(
