@@ -269,9 +269,10 @@ def test_the_command_line_takes_a_url_and_never_prints_its_password(url, tmp_pat
     assert paused.returncode == 3
     assert PASSWORD not in paused.stdout + paused.stderr
     export = succeeds("sessions", "export", "s", "--db", url)
-    assert succeeds("sessions", "import", "-", "--as", "t", "--db", url, stdin=export) == "t\n"
+    succeeds("sessions", "delete", "s", "--db", url)
+    assert succeeds("sessions", "import", "-", "--db", url, stdin=export) == "s\n"
     for wrong, code in (url.replace("@", "x@"), 1), (f"host=127.0.0.1 password={PASSWORD}", 2):
         assert PASSWORD not in fails(code, "sessions", "list", "--db", wrong)
     monkeypatch.setenv("PGPASSWORD", PASSWORD)
     succeeds(*advised(paused.stderr, "(?i:allow|approve)[^:\n]*"))
-    assert sql(url, "SELECT status FROM retinue.sessions ORDER BY id") == [("ok",), ("paused",)]
+    assert sql(url, "SELECT status FROM retinue.sessions ORDER BY id") == [("ok",)]

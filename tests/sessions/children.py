@@ -1,13 +1,16 @@
 """What the tests run in other processes: python -m tests.sessions.children NAME ARGS..."""
 
 import asyncio
+import itertools
 import json
 import os
+import signal
 import sys
 import warnings
 
 from retinue import Allow, FunctionAgent, RetinueError, Runner
 from retinue.sessions import leases
+from retinue.sessions.upgrade import Backfill
 from tests.sessions.agents import counter, desk
 
 
@@ -97,6 +100,19 @@ def as_a_plain_user(path):
     if os.getuid() == 0:  # Permissions do not bind root.
         os.setuid(65534)
     return outcome(lambda: runner.run_sync("Add", session_id="s"))
+
+
+def upgrade(path, fatal):
+    """Is killed in the upgrade, as it comes to the session with that number."""
+    read, numbers = Backfill.read, itertools.count(1)
+
+    def read_or_die(*args):
+        if next(numbers) == int(fatal):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return read(*args)
+
+    Backfill.read = read_or_die
+    Runner(counter, session_service=path).run_sync("Add")
 
 
 def fork(path):

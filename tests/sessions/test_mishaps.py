@@ -129,6 +129,7 @@ async def test_a_crashed_run_is_told_as_interrupted_once_it_goes_on(service):
     export = await service.export_session(session_id="live")
     gate.opened.set()
     await job.result()
+    await service.delete_session(session_id="live")
     assert (await service.import_session(export, session_id="s")).status == "crashed"
 
     await runner.resume("s")

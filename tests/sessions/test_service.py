@@ -162,9 +162,9 @@ async def test_pruning_takes_only_what_is_old_and_finished(service):
         assert await service.prune_sessions(older_than=timedelta(hours=1)) == []
         assert await service.prune_sessions(older_than=timedelta(0), user_id="bob") == []
         pruned = await service.prune_sessions(older_than=timedelta(0))
-    assert pruned == ["cancelled", "done", "empty"]
+    assert pruned == ["cancelled", "done", "empty", "failed"]
     assert await service.prune_sessions(older_than=timedelta(0)) == []
-    assert ids(await service.list_sessions()) == ["failed", "paused", "running"]
+    assert ids(await service.list_sessions()) == ["paused", "running"]
     assert ids(await service.list_sessions(app_name="other")) == ["elsewhere"]
     with pytest.raises(UsageError, match="timedelta"):
         await service.prune_sessions(older_than=30)

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from typing import BinaryIO
 
+from retinue._util.store_files import refuse_store_file
 from retinue._util.text import decode
 from retinue.kernel import UsageError
 
@@ -18,6 +19,7 @@ def read_text(source: str | os.PathLike[str] | BinaryIO, name: str, limit: int) 
     """The text of a path or an open file, which an error calls `name`. `limit` is in bytes."""
     try:
         if isinstance(source, str | os.PathLike):
+            refuse_store_file(source)
             with open(source, "rb") as file:
                 return read_text(file, name, limit)
         data = source.read(limit + 1)
@@ -42,6 +44,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes, *, private: bool
 
     A `private` file is for its owner alone. Any other keeps the permissions that it had.
     """
+    refuse_store_file(path)
     if os.path.exists(path) and not os.path.isfile(path):  # A device or a pipe.
         Path(path).write_bytes(data)
         return

@@ -6,8 +6,11 @@ then takes the database to be unused and deletes its write-ahead log, with the c
 
 from __future__ import annotations
 
+import errno
 import os
 import weakref
+
+from retinue.kernel import path_checks
 
 SUFFIXES = ("", "-wal", "-shm", "-journal")
 
@@ -48,6 +51,12 @@ def is_store_file(file: str | os.PathLike[str] | os.stat_result) -> bool:
     return found in map(identity, names) or any(found in files.opened.values() for files in stores)
 
 
+def refuse_store_file(path: str | os.PathLike[str]) -> None:
+    """Raise `OSError` for a store's file, as opening a forbidden file would."""
+    if is_store_file(path):
+        raise OSError(errno.EBUSY, "It belongs to a session store that is in use", os.fspath(path))
+
+
 def identity(path: str | os.PathLike[str]) -> Identity | None:
     """The device and inode of the file at `path`, or None if there is none."""
     try:
@@ -55,3 +64,6 @@ def identity(path: str | os.PathLike[str]) -> Identity | None:
     except OSError:
         return None
     return found.st_dev, found.st_ino
+
+
+path_checks.append(refuse_store_file)

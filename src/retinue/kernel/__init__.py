@@ -118,7 +118,7 @@ from retinue.kernel.types.jsonable import (
     to_jsonable,
 )
 from retinue.kernel.types.limits import DEFAULT_LIMITS, Limits
-from retinue.kernel.types.media import SIGNATURES, Media, as_media
+from retinue.kernel.types.media import SIGNATURES, Media, as_media, path_checks
 from retinue.kernel.types.messages import (
     Actions,
     Message,
@@ -280,6 +280,7 @@ __all__ = [
     "key_order",
     "model_asked",
     "now",
+    "path_checks",
     "register_filter",
     "render",
     "reply_of",

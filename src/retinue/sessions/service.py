@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import msgspec
 
+from retinue._util.checks import check_count
 from retinue.kernel import (
     Journal,
     Record,
+    RunLog,
+    RunStart,
     RunStatus,
     Seed,
     SessionBusy,
     SessionError,
     SessionLog,
+    StoreError,
     UsageError,
     Write,
     checked,
@@ -31,10 +36,14 @@ from retinue.sessions.feed import Feed
 from retinue.sessions.locks import SessionLocks, agrees
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.session import SHARED, Session, decoded, published, session_of
-from retinue.sessions.store import Header, Store
+from retinue.sessions.store import ERASABLE, FINAL, Header, Store, run_key
+from retinue.sessions.usage import GROUPS, UsageTotal, summed
 
 MAX_ID = 256
-REMOTE = re.compile(r"^([A-Za-z][\w+.-]+):/|\w\w://|(?i:\bpassword\s*=)")  # No path of a file.
+PAGE = 500
+REMOTE = re.compile(
+    r"^([A-Za-z][\w+.-]+):/|\w\w://|(?i:\bpassword\s*=)"
+)  # No file has such a path.
 UNFINISHED = ("running", "paused", "failed", "interrupted")
 
 
@@ -97,12 +106,14 @@ class SessionService:
         after: str = "",
         limit: int | None = None,
     ) -> list[Session]:
-        """The sessions that have something `pending`: an inbox. It pages as `list_sessions`."""
+        """The sessions that have something `pending`: an inbox, paged as `list_sessions` is."""
         _check_page(app_name, user_id, after, limit)
         found: list[Session] = []
-        async for header in self._each(app_name, user_id, UNFINISHED, after):
+        async for header in self._each(app_name, user_id, (*UNFINISHED, "cancelled"), after):
             if len(found) == limit:
                 break
+            if header.status == "cancelled" and not await self._awaits(header):
+                continue  # Most do not, and this decodes only their last run.
             if (session := await self._session(header)) and session.pending:
                 found.append(session)
         return found
@@ -113,7 +124,7 @@ class SessionService:
     ) -> AsyncIterator[Feed]:
         """The session's events, past and live, whichever process runs it.
 
-        It need not exist yet: enter the block before you submit a run, to miss none of its deltas.
+        The session need not exist yet. To miss no delta, enter the block before you submit a run.
         """
         _check_names(app_name, user_id, session_id)
         async with Feed(self.store, app_name, user_id, session_id).opened() as feed:
@@ -124,17 +135,23 @@ class SessionService:
     ) -> bool:
         """Erase the session once no run holds it. Returns whether there was one."""
         header = await self._find(app_name, user_id, session_id)
-        if header is None:
-            return False
-        try:
-            async with self.locks.lease(header, self.wait) as lease:
-                await self.store.delete(lease)
-                self.locks.forget(header)
-        except SessionBusy:
-            raise
-        except SessionError:
-            return False  # Another caller erased it first.
-        return True
+        erased = header is not None and await self._erase(header, self.wait)
+        await self.store.purge()  # Even with no session: an earlier call may have failed here.
+        return erased
+
+    async def delete_user(self, user_id: str, *, app_name: str = "app") -> list[str]:
+        """Erase the user's sessions, once no run holds them, and `user:` keys. Returns the ids.
+
+        What the user's requests used stays in the totals, under the user "".
+        """
+        check_name("app_name", app_name)
+        check_name("user_id", user_id)
+        erased = []
+        while page := await self.store.headers(app_name, user_id=user_id, limit=PAGE):
+            erased += [header.id for header in page if await self._erase(header, self.wait)]
+        await self.store.delete_user(app_name, user_id)
+        await self.store.purge()
+        return erased
 
     async def fork_session(
         self,
@@ -178,7 +195,8 @@ class SessionService:
     ) -> Session:
         """Store an export, under its own names unless others are given.
 
-        It replaces nothing: a taken id is an error, and a shared key that has a value keeps it.
+        Nothing is replaced: a taken id is an error, a `user:` key that has a value keeps it, and no
+        `app:` key is set. A second copy of an unfinished run is refused.
         """
         cover, rows = export.parse(text)
         header = new_header(
@@ -189,27 +207,51 @@ class SessionService:
         publish = {
             key: msgspec.json.encode(value)
             for key, value in cover.shared.items()
-            if key.startswith(SHARED) and key not in present
+            if key.startswith("user:") and key not in present
         }
         return await self._create(header, records, publish)
 
     async def prune_sessions(
         self, *, older_than: timedelta, app_name: str = "app", user_id: str | None = None
     ) -> list[str]:
-        """Erase the sessions unused for that long, but none with an unfinished run. Returns ids."""
+        """Erase the sessions unused for that long, but none that is held or crashed.
+
+        One that awaits a decision is spared too. Returns the ids.
+        """
         if not isinstance(older_than, timedelta) or older_than < timedelta(0):
             raise UsageError(f"older_than is {older_than!r}. Give an age: timedelta(days=30).")
         _check_page(app_name, user_id, "", None)
         cutoff, erased = time.time() - older_than.total_seconds(), []
-        async for header in self._each(app_name, user_id, ("new", "ok", "cancelled"), ""):
-            if header.last_update_time <= cutoff:
+        async for header in self._each(app_name, user_id, ERASABLE, ""):
+            if header.last_update_time <= cutoff and await self._is_erasable(header):
                 with suppress(SessionBusy):
-                    async with self.locks.lease(header, 0) as lease:
-                        if lease.header == header:  # No run came in between.
-                            await self.store.delete(lease)
-                            self.locks.forget(header)
-                            erased.append(header.id)
+                    if await self._erase(header, 0, unchanged=True):
+                        erased.append(header.id)
+        await self.store.purge()
         return erased
+
+    async def usage(
+        self,
+        *,
+        since: datetime | timedelta | float | None = None,
+        by: Sequence[str] = GROUPS,
+        app_name: str = "app",
+        user_id: str | None = None,
+    ) -> list[UsageTotal]:
+        """What the model requests of one user or all have used, with no journal read.
+
+        A request counts once, in the store where it was made, even after its session is deleted.
+
+        Args:
+            since: A time, an age, or seconds since the epoch. By default, all time.
+            by: Any of "user", "agent" and "model". Each combination has a total.
+        """
+        groups = (by,) if isinstance(by, str) else by
+        if not isinstance(groups, Collection) or any(group not in GROUPS for group in groups):
+            raise UsageError(f"by is {by!r:.80}. Give any of {GROUPS}, or () for one total.")
+        _check_page(app_name, user_id, "", None)
+        found = await self.store.usage(app_name, _timestamp(since))
+        return summed([part for part in found if user_id in (None, part.user)], groups)
 
     async def close(self) -> None:
         await self.store.close()
@@ -270,6 +312,42 @@ class SessionService:
         header = await self.store.header(app_name, session_id)
         return header if header and header.user_id == user_id else None
 
+    async def _erase(self, header: Header, wait: float, *, unchanged: bool = False) -> bool:
+        """Delete the session, unless it is gone, or must be `unchanged` and has had a run since."""
+        try:
+            async with self.locks.lease(header, wait) as lease:
+                if unchanged and lease.header != header:
+                    return False
+                await self.store.delete(lease)
+                self.locks.forget(header)
+        except SessionBusy:
+            raise
+        except SessionError:
+            return False
+        return True
+
+    async def _is_erasable(self, header: Header) -> bool:
+        try:
+            return header.status in FINAL or not await self._awaits(header)
+        except StoreError:  # A damaged session may await anything, and must not end the pruning.
+            return False
+
+    async def _awaits(self, header: Header) -> bool:
+        log = SessionLog(await self.store.rows(header) or (), header.id)
+        return bool(len(log) and log.run().pending())
+
+    async def _refuse_second_copy(self, run: RunLog) -> None:
+        for first in await self.store.copies(run_key(run.start)):
+            log = SessionLog(await self.store.rows(first) or (), first.id)
+            number = log.find(run.id)
+            if number is None:
+                continue  # That session was deleted meanwhile.
+            # A run that a newer message closed goes no further. Unless it went beyond this copy
+            # first, resuming the copy repeats nothing.
+            closed = number < len(log) - 1 and not log.run(number).over
+            if not closed or run.pending() or _progress(log.run(number)) != _progress(run):
+                raise _second_copy(run, f"session {first.id!r} in app {first.app_name!r}")
+
     async def _session(self, header: Header) -> Session | None:
         try:
             journal = await (await self.read(header)).journal()
@@ -293,8 +371,16 @@ class SessionService:
         journal = await SessionLog(records, header.id).journal()
         if run := journal.run:
             header = header.replace(status=run.status, run_id=run.id)
+        claim = run_key(run.start) if run and not run.over else None
+        taken = await self.store.header(header.app_name, header.id) if claim else None
+        if run and claim and not taken:
+            await self._refuse_second_copy(run)
         rows = records if self.store.in_process else encode_all(records)
-        if not await self.store.create(header, rows, publish):
+        runs = [run_key(record) for record in records if isinstance(record, RunStart)]
+        # The claim decides between imports that race.
+        if taken or not await self.store.create(header, rows, publish, runs, claim):
+            if run and claim and not await self.store.header(header.app_name, header.id):
+                raise _second_copy(run, "another import")
             raise SessionError(
                 f"Session {header.id!r} exists already in app {header.app_name!r}. "
                 "Give another id, or delete that session first."
@@ -307,7 +393,7 @@ class SessionService:
         self, app_name: str, user_id: str | None, statuses: Collection[str], after: str
     ) -> AsyncIterator[Header]:
         while page := await self.store.headers(
-            app_name, user_id=user_id, statuses=statuses, after=after, limit=500
+            app_name, user_id=user_id, statuses=statuses, after=after, limit=PAGE
         ):
             for header in page:
                 yield header
@@ -353,8 +439,33 @@ def check_name(kind: str, name: str) -> str:
 
 def _check_page(app_name: str, user_id: str | None, after: str, limit: int | None) -> None:
     _check_names(app_name, "all" if user_id is None else user_id, "first" if after == "" else after)
-    if limit is not None and (type(limit) is not int or limit < 0):
-        raise UsageError(f"limit is {limit!r}. Give a whole number from 0 up, or None for all.")
+    check_count("limit", limit, least=0, optional=True)
+
+
+def _timestamp(since: object) -> float:
+    match since:
+        case None:
+            return -math.inf
+        case datetime():
+            return since.timestamp()
+        case timedelta() if since >= timedelta(0):
+            return time.time() - since.total_seconds()
+        case int() | float() if math.isfinite(since):
+            return float(since)
+    raise UsageError(f"since is {since!r:.80}. Give a datetime, or an age: timedelta(days=30).")
+
+
+def _progress(run: RunLog) -> tuple[int, int]:
+    """How many effects a run has started, and how many decisions it has had."""
+    return sum(map(len, run.effects.attempts.values())), len(run.decisions)
+
+
+def _second_copy(run: RunLog, holder: str) -> SessionError:
+    return SessionError(
+        f"Run {run.id!r} is unfinished in the export, and this store has it already, through "
+        f"{holder}. A second copy could repeat its effects and approvals, so nothing was imported. "
+        "Use the first copy, or delete it and import again."
+    )
 
 
 def _open(store: Store | str | os.PathLike[str] | None) -> Store:

@@ -14,9 +14,9 @@ from typing import Any
 from retinue.kernel import RunStart, StoreError, Value
 from retinue.sessions.usage import UsageTotal
 
-FINAL = ("new", "ok", "cancelled")  # The statuses of a session with no run to resume.
-ERASABLE = (*FINAL, "failed", "interrupted")  # Pruning takes these, unless a decision is awaited.
-UNFINISHED = f"status NOT IN {FINAL}"  # In SQL, spelt as the partial indexes spell it.
+FINAL = ("new", "ok")  # The statuses of a session with nothing to resume or decide.
+NOT_FINAL = f"status NOT IN {FINAL}"  # In SQL, spelt as the partial indexes spell it.
+ERASABLE = (*FINAL, "cancelled", "failed", "interrupted")  # Unless a decision is awaited.
 
 _listeners: dict[tuple[str, str, str], list[Callable[[bytes], None]]] = {}
 _listening = threading.Lock()
@@ -64,7 +64,8 @@ class Batch(Value, frozen=True):
     number from 0, and the store keeps no copy of what they held.
 
     `runs` has a key for each run that these rows start, for `Store.copies`. `usage` is what their
-    model requests used, for `Store.usage`. `pending` says that the run awaits a decision.
+    model requests used, for `Store.usage`. `pending` says that the run has stopped and awaits a
+    decision, which matters only to a store that erases sessions by itself.
     """
 
     rows: Sequence[Any]

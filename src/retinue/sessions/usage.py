@@ -8,9 +8,10 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from retinue.kernel import Requested, Value
+from retinue.kernel import Record, Requested, Usage, Value
 
 GROUPS = ("user", "agent", "model")
+UNUSED = Usage()
 
 
 class UsageTotal(Value, frozen=True, gc=False):
@@ -43,7 +44,7 @@ AMOUNTS = UsageTotal.__struct_fields__[len(GROUPS) :]
 
 
 def usage_of(user_id: str, record: Requested) -> UsageTotal:
-    usage, names = record.usage, (user_id, record.agent, (record.model or "").replace("\0", ""))
+    usage, names = record.usage, (user_id, record.agent, record.model.replace("\0", ""))
     tokens = (
         usage.input_tokens,
         usage.output_tokens,
@@ -55,8 +56,14 @@ def usage_of(user_id: str, record: Requested) -> UsageTotal:
     if not 0 <= sum(tokens) + cost < 2**40:  # A database would refuse a faulty provider's numbers.
         return UsageTotal(*names, requests=1, unpriced=1, estimated=1)
     unpriced = usage.requests if usage.cost is None else 0
-    estimated = usage.requests if getattr(usage, "estimated", 0) else 0
+    estimated = usage.requests if usage.estimated else 0
     return UsageTotal(*names, usage.requests, *tokens, cost, unpriced, estimated)
+
+
+def usage_in(user_id: str, records: Iterable[Record]) -> list[UsageTotal]:
+    """An entry for each request among `records` that used anything."""
+    requests = [record for record in records if type(record) is Requested]
+    return [usage_of(user_id, request) for request in requests if request.usage != UNUSED]
 
 
 def summed(parts: Iterable[UsageTotal], by: Collection[str]) -> list[UsageTotal]:

@@ -6,8 +6,9 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from retinue.kernel import Journal, Record, StoreError
-from retinue.sessions.store import Batch, Lease, Store
+from retinue.kernel import Journal, Record, RunStart, StoreError
+from retinue.sessions.store import Batch, Lease, Store, run_key
+from retinue.sessions.usage import usage_in
 
 
 class SessionWriter:
@@ -81,7 +82,18 @@ class SessionWriter:
         rows: list[Record] | list[bytes] = records
         if not self.store.in_process:
             rows = [codec.encode(record, n) for n, record in enumerate(records, self._sent)]
-        batch = Batch(rows, run.status, run.id, time.time(), self.publish, self._sync, self.last)
+        batch = Batch(
+            rows,
+            run.status,
+            run.id,
+            time.time(),
+            self.publish,
+            self._sync,
+            self.last,
+            runs=[run_key(record) for record in records if type(record) is RunStart],
+            usage=usage_in(self.user_id, records),
+            pending=run.stop is not None and run.status != "ok" and bool(run.pending()),
+        )
         self._sent += len(records)
         self._unsent, self.publish, self._sync = [], {}, False
         return batch

@@ -21,7 +21,8 @@ from typing import Any
 from retinue.agents import FunctionAgent
 from retinue.kernel import Answer, InvocationContext, StoreError
 from retinue.runner import Runner
-from retinue.sessions import Batch, Header, Lease, SharedChanged, Store
+from retinue.sessions import Batch, Header, Lease, SharedChanged, Store, UsageTotal
+from retinue.sessions.usage import GROUPS, summed
 
 __all__ = ["CHECKS"]
 
@@ -245,6 +246,67 @@ async def a_commit_rewrites_earlier_rows(t: Trial) -> None:
     for start in range(len(now)):
         expect(await t.rows(header, start), now[start:], f"Rewritten rows from {start} on")
     expect(await t.rows(neighbour), rows, "Another session's rows stay")
+
+
+@check
+async def the_copies_of_a_run_are_found_until_they_are_deleted(t: Trial) -> None:
+    run = f"{t.app} run"
+    first, copy = await t.create("first"), t.header("copy", app_name=t.app + "2", user_id="bob")
+    lease = await t.acquire(first)
+    await t.store.append(lease, batch(b"1", status="ok", runs=[run, f"{run} 2"]))
+    await t.store.create(copy, [b"1"], {}, [run])
+    found = sorted(header.uid for header in await t.other.copies(run))
+    expect(found, sorted([first.uid, copy.uid]), "A run is found in every app")
+    await t.store.delete(lease)
+    await t.store.release(lease)
+    await t.create("successor")
+    expect(await t.other.copies(run), [copy], "A deleted session is no copy")
+    expect(await t.other.copies(f"{run} 2"), [], "A run goes with its last copy")
+
+
+@check
+async def one_session_at_a_time_has_a_claim(t: Trial) -> None:
+    stores, claim = [t.store, t.other] * 3, f"{t.app} claim"
+    headers = [t.header(app_name=f"{t.app} {number}") for number in range(6)]
+    racing = [s.create(h, [], {}, (), claim) for s, h in zip(stores, headers, strict=True)]
+    won = await asyncio.gather(*racing)
+    expect(sum(won), 1, "One of several racing claims wins")
+    lease = await t.acquire(headers[won.index(True)])
+    await t.store.delete(lease)
+    await t.store.release(lease)
+    expect(await t.other.create(t.header(), [], {}, (), claim), True, "Deleting frees the claim")
+
+
+@check
+async def usage_outlasts_its_session_and_forgets_a_deleted_user(t: Trial) -> None:
+    async def totals(since: float = 0, app_name: str = t.app) -> list[UsageTotal]:
+        return summed(await t.other.usage(app_name, since), GROUPS)
+
+    early, late = (
+        UsageTotal("ann", "a", "m", 1, 2, 3, 4, 5, 6, 0.5, 7, 8),
+        UsageTotal("ann", "b", ""),
+    )
+    bobs = early.replace(user="bob")
+    for usage, time in ([early, early], 2.5), ([late], 3.25), ([bobs], 1.0):
+        header = t.header(user_id=str(usage[0].user))
+        await t.store.create(header, [], {"user:u": b"1", "app:a": b"2"})
+        lease = await t.acquire(header)
+        refused = t.store.append(lease, batch(b"1", usage=usage, expect={"app:a": None}))
+        await expect_refusal(refused, "A commit that expects another value is refused")
+        await t.store.append(lease, batch(b"1", usage=usage).replace(time=time))
+        await t.store.delete(lease)
+        await t.store.release(lease)
+    twice = UsageTotal("ann", "a", "m", 2, 4, 6, 8, 10, 12, 1.0, 14, 16)
+    expect(await totals(), [twice, late, bobs], "Usage is that of the stored commits")
+    expect(await totals(3.25), [late], "Usage is counted from a time on")
+    await t.store.delete_user(t.app + "2", "bob")
+    await t.store.delete_user(t.app, "ann")
+    await t.store.purge()
+    nameless = [twice.replace(user=""), late.replace(user=""), bobs]
+    expect(await totals(), nameless, "A deleted user's usage has no user")
+    expect(await totals(0, t.app + "2"), [], "Apps share no usage")
+    expect(dict(await t.other.shared(t.app, "ann")), {"app:a": b"2"}, "A deleted user has no keys")
+    expect(len(await t.other.shared(t.app, "bob")), 2, "Other users keep their keys")
 
 
 @check

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from msgspec import Struct
@@ -18,6 +18,9 @@ SIGNATURES = {
     b"GIF8": "image/gif",
     b"%PDF-": "application/pdf",
 }
+
+# Each may raise `OSError` for a file that this process must not open, such as a store's.
+path_checks: list[Callable[[str | os.PathLike[str]], None]] = []
 
 
 class Media(Struct, frozen=True, omit_defaults=True):
@@ -54,6 +57,8 @@ class Media(Struct, frozen=True, omit_defaults=True):
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Media:
         try:
+            for check in path_checks:
+                check(path)
             with open(path, "rb") as file:
                 return cls.from_bytes(file.read(MAX_BYTES + 1), Path(path).name)
         except OSError as error:

@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from psycopg import errors
 
 from retinue.kernel import FORMAT, StoreError
-from retinue.sessions.store import UNFINISHED
+from retinue.sessions.store import NOT_FINAL
 from retinue.sessions.upgrade import Backfill, newer_format
 
 Connection = psycopg.AsyncConnection[tuple[Any, ...]]
@@ -55,7 +55,6 @@ CREATE TABLE retinue.sessions (
     UNIQUE (app_name, id)
 ) WITH (fillfactor = 80);
 CREATE INDEX sessions_by_user ON retinue.sessions ({USER}, app_name, id);
-CREATE INDEX sessions_unsettled ON retinue.sessions (app_name, id) WHERE {UNFINISHED};
 CREATE TABLE retinue.batches (
     session bigint NOT NULL,
     records bigint NOT NULL,
@@ -77,12 +76,14 @@ END $$
 
 # A process of format 1 that is still running changes `records` without `records_2`, and is refused.
 # Unlike a statement, `publish` reads afresh once it has its locks, which cover absent keys too.
-FORMAT_2 = """
+FORMAT_2 = f"""
 ALTER TABLE retinue.sessions ADD records_2 bigint, ADD claim text,
     ADD serial bigint NOT NULL DEFAULT 0, ADD refused boolean NOT NULL DEFAULT false;
 UPDATE retinue.sessions SET records_2 = records;
 ALTER TABLE retinue.sessions ADD CONSTRAINT "the store has format 2 now: upgrade Retinue"
     CHECK (records_2 IS NOT DISTINCT FROM records);
+DROP INDEX IF EXISTS retinue.sessions_unsettled;
+CREATE INDEX sessions_not_final ON retinue.sessions (app_name, id) WHERE {NOT_FINAL};
 CREATE UNIQUE INDEX sessions_by_claim ON retinue.sessions (claim) WHERE claim IS NOT NULL;
 CREATE TABLE retinue.runs (session bigint, run text, PRIMARY KEY (session, run));
 CREATE INDEX runs_by_key ON retinue.runs (run);

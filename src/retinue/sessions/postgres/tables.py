@@ -22,7 +22,7 @@ from retinue.sessions.leases import EXPIRE, RENEW, KeptLease, is_alive, this_sys
 from retinue.sessions.postgres.schema import USER, Connection
 from retinue.sessions.store import (
     FINAL,
-    UNFINISHED,
+    NOT_FINAL,
     Batch,
     Header,
     Lease,
@@ -145,7 +145,7 @@ async def headers(
     if statuses is not None:
         where += " AND status = ANY(%(statuses)s::text[])"
         if set(statuses).isdisjoint(FINAL):
-            where += f" AND {UNFINISHED}"
+            where += f" AND {NOT_FINAL}"
     return await _headers(
         db,
         f"{where} ORDER BY id LIMIT %(limit)s",

@@ -31,8 +31,8 @@ _creating = threading.Lock()
 class Database:
     """One connection to the store at `path`, made on demand.
 
-    SQLite goes on writing to a file that was deleted or replaced, and reports success. So each
-    transaction ends with `verify`, and after a failure nothing works until `reset`.
+    SQLite goes on writing to a file that was deleted or replaced, and reports success. So `commit`
+    looks at the files first, and once one is lost nothing works until `reset`.
     """
 
     def __init__(self, path: str) -> None:
@@ -40,6 +40,7 @@ class Database:
         self._files = StoreFiles(path)
         self._db: sqlite3.Connection | None = None
         self._syncing = False
+        self._log_size = 0
         self.reset()
 
     def reset(self) -> None:
@@ -61,12 +62,25 @@ class Database:
             self._syncing = sync
         return self._db
 
-    def verify(self) -> None:
-        """Raise unless the names of the open files still lead to them."""
+    def commit(self, db: sqlite3.Connection) -> None:
+        log, log_size = self._files.names[1], 0
         for name, opened in self._files.opened.items():
-            if identity(name) != opened:
-                self._lost = name
-                raise _replaced(name)
+            try:
+                found = os.stat(name)
+            except OSError:
+                raise self._lose(name) from None
+            if (found.st_dev, found.st_ino) != opened:
+                raise self._lose(name)
+            if name is log:
+                log_size = found.st_size
+        db.commit()
+        # If anything but SQLite emptied the log, this commit went behind a header of zeros. The
+        # log is the one file on which SQLite takes no lock, so opening it is safe.
+        if not 0 < log_size >= self._log_size:
+            with open(log, "rb") as opened_log:
+                if opened_log.read(4) == bytes(4):
+                    raise self._lose(log)
+        self._log_size = log_size
 
     def disconnect(self) -> None:
         """The last connection to close folds the log into the file, even a log with no name."""
@@ -75,6 +89,10 @@ class Database:
             with suppress(sqlite3.Error):
                 db.close()
         self._files.opened = {}
+
+    def _lose(self, name: str) -> StoreError:
+        self._lost = name
+        return _replaced(name)
 
 
 def _connect(path: str) -> sqlite3.Connection:
@@ -209,7 +227,7 @@ def _advice(error: Exception, code: int, path: str) -> str:
 
 def _replaced(name: str) -> StoreError:
     return StoreError(
-        f"{name} was deleted, moved or replaced while in use, so nothing more is stored, and "
+        f"{name} was deleted, emptied or replaced while in use, so nothing more is stored, and "
         "recent commits may be lost. Either a program removed it, or code in this process opened "
         "the database as a plain file, which drops SQLite's locks. Stop every process that uses "
         "the store, and start them again."

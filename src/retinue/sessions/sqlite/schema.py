@@ -6,7 +6,7 @@ from sqlite3 import Connection
 
 from retinue.kernel import FORMAT
 from retinue.sessions.sqlite import tables
-from retinue.sessions.store import UNFINISHED
+from retinue.sessions.store import NOT_FINAL
 from retinue.sessions.upgrade import Backfill
 
 APPLICATION_ID = int.from_bytes(b"Rtnu")
@@ -31,11 +31,12 @@ CREATE TABLE sessions (
     UNIQUE (app_name, id)
 );
 CREATE INDEX sessions_by_user ON sessions (app_name, user_id, id);
-CREATE INDEX sessions_unsettled ON sessions (app_name, id) WHERE {UNFINISHED};
 PRAGMA application_id = {APPLICATION_ID};
 """
 
 FORMAT_2 = f"""
+DROP INDEX IF EXISTS sessions_unsettled;
+CREATE INDEX sessions_not_final ON sessions (app_name, id) WHERE {NOT_FINAL};
 ALTER TABLE sessions ADD claim TEXT;
 CREATE UNIQUE INDEX sessions_by_claim ON sessions (claim) WHERE claim NOT NULL;
 CREATE TABLE slots (slot INTEGER PRIMARY KEY, data BLOB NOT NULL);

@@ -24,7 +24,7 @@ from retinue.kernel import StoreError
 from retinue.sessions.leases import KeptLease, is_alive, this_system
 from retinue.sessions.store import (
     FINAL,
-    UNFINISHED,
+    NOT_FINAL,
     Batch,
     Header,
     Lease,
@@ -88,7 +88,7 @@ def headers(
         where += f" AND status IN ({','.join('?' * len(statuses))})"
         values += statuses
         if statuses and set(statuses).isdisjoint(FINAL):
-            source, where = "sessions INDEXED BY sessions_unsettled", f"{where} AND {UNFINISHED}"
+            source, where = "sessions INDEXED BY sessions_not_final", f"{where} AND {NOT_FINAL}"
     query = f"SELECT {HEADER} FROM {source} WHERE {where} ORDER BY id LIMIT ?"
     most = -1 if limit is None else min(limit, SPAN)
     return [_shown(row) for row in db.execute(query, [*values, most]).fetchall()]

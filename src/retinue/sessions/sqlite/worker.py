@@ -178,7 +178,7 @@ class SqliteThread:
                     results.append(refusal)
                 if monotonic() > end:
                     break
-            self.database.verify()
+            self.database.commit(db)
         return results
 
 
