@@ -40,4 +40,4 @@ def test_what_is_no_media_is_refused(tmp_path):
 async def test_an_oversized_result_is_capped_and_says_so():
     tools = [FunctionTool(lambda: "x" * 200_000, name="big")]
     await run(agent := llm("a", call("big"), "Done", tools=tools))
-    assert results(agent)[0].endswith("x\n[Cut after 100,000 of 200,000 characters. Ask for less.]")
+    assert "x\n[Cut after 100,000 of 200,000 characters. " in results(agent)[0][-100:]

@@ -9,7 +9,6 @@ from retinue import (
     BaseFilter,
     ChainAgent,
     FunctionAgent,
-    Limits,
     LlmAgent,
     ParallelAgent,
     Reply,
