@@ -4,13 +4,16 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 
-from retinue import Runner
+from retinue import LlmAgent, ModelResponse, Priced, Runner, Usage
+from retinue.testing import FunctionModel
 from tests.cli import agents
-from tests.support.command import fails, json_lines, succeeds
+from tests.support.command import fails, json_lines, retinue, succeeds
 
 WHEN = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
 
@@ -92,8 +95,69 @@ def test_a_fork_goes_on_from_its_run(runs):
 
 def test_prune_spares_an_unfinished_run_and_delete_does_not(runs):
     assert json.loads(sessions("prune", "--older-than", "0s", "--json")) == {"deleted": ["talk"]}
+    assert "belong" in fails(1, "sessions", "delete", "refund", "--user", "bo", "--db", "s.db")
     assert sessions("delete", "refund") == "Deleted refund.\n"
     assert "There is no session" in fails(1, "sessions", "delete", "refund", "--db", "s.db")
+
+
+@pytest.fixture
+def spending(folder):
+    """Makes s.db: ann and bo use a priced model, and bo also one that reports nothing."""
+    answer = ModelResponse("Hi", usage=Usage(1, 1000, 100))
+    priced = Priced(FunctionModel(lambda _: answer, name="big"), input=1, output=10)
+    free = FunctionModel(lambda _: "Hi", name="small")
+
+    async def fill():
+        for user, model in ("ann", priced), ("ann", priced), ("bo", priced), ("bo", free):
+            async with Runner(LlmAgent("desk"), model=model, session_service="s.db") as runner:
+                await runner.run("Hello", user_id=user, state={"user:name": user})
+
+    asyncio.run(fill())
+
+
+def test_usage_as_a_table_marks_estimates_and_unknown_prices(spending):
+    head, ann, bo, total, *notes = sessions("usage", "--by", "user").splitlines()
+    assert head.split()[:2] == ["USER", "REQUESTS"]
+    assert ann.split() == ["ann", "2", "2,000", "200", "$0.0040"]
+    assert re.fullmatch(r"bo +2 +~1,\d+ +~1\d\d +~\$0.0020\+", bo)
+    assert total.split()[:2] + total.split()[-1:] == ["TOTAL", "4", "~$0.0060+"]
+    assert [note[0] for note in notes] == ["~", "+"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "totals"),
+    [
+        ("", [("ann", "desk", "big", 2), ("bo", "desk", "big", 1), ("bo", "desk", "small", 1)]),
+        ("--by model --since 1h", [(None, None, "big", 3), (None, None, "small", 1)]),
+        ("--by agent,user --user bo --since 2001-02-03", [("bo", "desk", None, 2)]),
+        ("--since 2999-01-01T00:00Z", []),
+    ],
+)
+def test_usage_as_json(spending, flags, totals):
+    found = json_lines(sessions("usage", "--json", *flags.split()))
+    assert [(t["user"], t["agent"], t["model"], t["requests"]) for t in found] == totals
+    assert all((t["cost"] is None) == bool(t["unpriced"]) for t in found)
+
+
+def test_usage_refuses_an_unknown_group_or_time(runs):
+    assert "'model'" in fails(2, "sessions", "usage", "--db", "s.db", "--by", "models")
+    assert "01/02/2026" in fails(2, "sessions", "usage", "--db", "s.db", "--since", "01/02/2026")
+
+
+def test_a_user_is_erased_only_when_named_with_no_session(spending, folder):
+    assert "--user" in fails(2, "sessions", "delete", "--db", "s.db")
+    assert retinue("sessions", "delete", "", "--user", "ann", "--db", "s.db").returncode
+    assert len(json.loads(sessions("delete", "--user", "ann", "--json"))["deleted"]) == 2
+    assert [found["user_id"] for found in json_lines(sessions("list", "--json"))] == ["bo", "bo"]
+    assert not any(b'"ann"' in file.read_bytes() for file in folder.glob("s.db*"))
+
+
+def test_the_upgrade_of_an_old_store_is_shown_once_on_standard_error(folder):
+    shutil.copyfile(Path(__file__).parents[1] / "samples/format-1/sessions.sqlite", "s.db")
+    first, second = (retinue("sessions", "list", "--db", "s.db", "--json") for _ in range(2))
+    assert re.search(r"\b0 of (\d+) sessions\n(.*\n)*.* \1 of \1 sessions\n$", first.stderr)
+    assert (second.stdout, second.stderr) == (first.stdout, "")
+    assert json_lines(first.stdout)
 
 
 def test_reading_makes_no_database(folder):

@@ -75,7 +75,7 @@ app = _group(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.add_typer(
-    _group(*sessions.COMMANDS, name="sessions", help="List, show, copy and erase stored sessions.")
+    _group(*sessions.COMMANDS, name="sessions", help="List, show, total, copy and erase sessions.")
 )
 app.add_typer(_group(testing.run, name="multiagent", help="Test a system of agents as a system."))
 

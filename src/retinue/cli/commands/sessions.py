@@ -3,7 +3,7 @@
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Annotated
 
 import msgspec
@@ -14,13 +14,15 @@ from retinue.cli import options
 from retinue.cli.loading import files
 from retinue.cli.options import App, Db, Json, SessionId, User
 from retinue.cli.render import output, reports
-from retinue.cli.render.sessions import listing, run_summaries, summary, transcript
+from retinue.cli.render.sessions import listing, run_summaries, summary, transcript, usage_table
 from retinue.cli.render.text import count, safe
-from retinue.kernel import SessionError, UsageError, to_jsonable
+from retinue.kernel import SessionError, UsageError, choices, to_jsonable
 from retinue.sessions import SessionService
+from retinue.sessions.usage import GROUPS
 
 AnyUser = Annotated[str | None, Option("--user", metavar="ID", help="Only this user's sessions.")]
 NewId = Annotated[str | None, Option("--as", metavar="ID", help="The id of the new session.")]
+AGE = re.compile(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])")
 UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
@@ -142,13 +144,29 @@ async def diff(
 
 
 async def delete(
-    session: SessionId, db: Db, user: User = "user", app: App = "app", as_json: Json = False
+    db: Db,
+    session: Annotated[
+        str | None, Argument(metavar="SESSION", help="With none, all that --user has is erased.")
+    ] = None,
+    user: Annotated[str | None, Option(metavar="ID", help="Whose session, or data.")] = None,
+    app: App = "app",
+    as_json: Json = False,
 ) -> None:
-    """Erase a session."""
+    """Erase a session, or a user's sessions and state."""
     async with _opened(db) as service:
-        await service.require(app, user, session)
-        await service.delete_session(app_name=app, user_id=user, session_id=session)
-    output.write_either(as_json, {"deleted": [session]}, f"Deleted {session}.")
+        if session is not None:
+            user = "user" if user is None else user
+            try:
+                await service.require(app, user, session)
+            finally:  # Even with the session gone, an earlier delete may have left copies to erase.
+                await service.delete_session(app_name=app, user_id=user, session_id=session)
+            erased, text = [session], f"Deleted {session}."
+        elif user is not None:
+            erased = await service.delete_user(user, app_name=app)
+            text = f"Deleted {count(len(erased), 'session')} and the state of user {user!r}."
+        else:
+            raise UsageError("Nothing is named. Give a SESSION, or --user ID for all of a user's.")
+    output.write_either(as_json, {"deleted": erased}, text)
 
 
 async def prune(
@@ -158,14 +176,43 @@ async def prune(
     app: App = "app",
     as_json: Json = False,
 ) -> None:
-    """Erase old sessions, but none with an unfinished run."""
+    """Erase old sessions, unless running, crashed or awaiting a decision."""
     age = _age(older_than)
     async with _opened(db) as service:
         erased = await service.prune_sessions(older_than=age, app_name=app, user_id=user)
     output.write_either(as_json, {"deleted": erased}, f"Deleted {count(len(erased), 'session')}.")
 
 
-COMMANDS = (list_, show, export, import_, fork, diff, delete, prune)
+async def usage(
+    db: Db,
+    since: Annotated[
+        str | None, Option(metavar="WHEN", help="An age such as 30d, or a date such as 2026-01-31.")
+    ] = None,
+    by: Annotated[
+        options.Many, Option(metavar="GROUP", help="user, agent or model. By default all three.")
+    ] = None,
+    user: AnyUser = None,
+    app: App = "app",
+    as_json: Json = False,
+) -> None:
+    """Total the requests, tokens and cost of model calls."""
+    start = None if since is None else _moment(since)
+    groups = [name.strip() for names in by or GROUPS for name in names.split(",")]
+    for name in groups:
+        if name not in GROUPS:
+            raise UsageError(f"Usage cannot be totalled by {name!r}. {choices(name, GROUPS)}")
+    async with _opened(db) as service:
+        totals = await service.usage(since=start, by=groups, app_name=app, user_id=user)
+    if as_json:
+        for total in totals:
+            output.write_json(msgspec.structs.asdict(total) | {"cost": total.cost})
+    elif totals:
+        output.write("\n".join(usage_table(totals, [name for name in GROUPS if name in groups])))
+    else:
+        output.tell(f"No model calls found in app {app!r}.")
+
+
+COMMANDS = (list_, show, usage, export, import_, fork, diff, delete, prune)
 
 
 @asynccontextmanager
@@ -178,6 +225,15 @@ async def _opened(db: str, *, create: bool = False) -> AsyncIterator[SessionServ
 
 
 def _age(text: str) -> timedelta:
-    if match := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", text):
+    if match := AGE.fullmatch(text):
         return timedelta(**{UNITS[match[2]]: float(match[1])})
     raise UsageError(f"{text!r} is no age. Give a number and a unit (s, m, h, d or w), as in 30d.")
+
+
+def _moment(text: str) -> timedelta | datetime:
+    try:
+        return _age(text) if AGE.fullmatch(text) else datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"{text!r} is no age or date. Give one such as 30d, 2026-01-31 or 2026-01-31T09:00."
+        ) from None

@@ -38,6 +38,11 @@ def prepare() -> None:
     stdout = sys.stdout
     if isinstance(stdout, io.TextIOWrapper):
         stdout.reconfigure(encoding=None if stdout.isatty() else "utf-8", errors="backslashreplace")
+    # Any command may be the first to open an old store, and upgrading a large one takes a while.
+    upgrades = logging.getLogger("retinue.sessions.upgrade")
+    upgrades.setLevel(logging.INFO)
+    upgrades.addHandler(TellHandler())
+    upgrades.propagate = False
 
 
 def reserve() -> None:

@@ -1,8 +1,8 @@
-"""Stored sessions, as a table and as a transcript."""
+"""Stored sessions, as tables and as a transcript."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from textwrap import indent
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 import msgspec
 
 from retinue.cli.render import pauses
-from retinue.cli.render.text import label, literal, preview, signature, tokens
+from retinue.cli.render.text import count, label, literal, preview, signature, tokens
 from retinue.kernel import Message, SessionLog
 from retinue.sessions import Header, Session
+from retinue.sessions.usage import UsageTotal, summed
 
 
 def summary(session: Header | Session) -> dict[str, object]:
@@ -53,6 +54,29 @@ def listing(sessions: Sequence[Header | Session]) -> Iterator[str]:
         yield line
         for item in session.pending if isinstance(session, Session) else ():
             yield f"  {item.id}  {_time(item.created_at)}  {item.kind}: {preview(item.prompt, 80)}"
+
+
+def usage_table(totals: list[UsageTotal], groups: Sequence[str]) -> Iterator[str]:
+    def row(total: UsageTotal, names: Iterable[str]) -> list[str]:
+        about = "~" * bool(total.estimated)
+        used = f"{about}{total.input_tokens:,}", f"{about}{total.output_tokens:,}"
+        cost = f"{about}${total.known_cost:,.4f}" + "+" * bool(total.unpriced)
+        known = total.unpriced < total.requests
+        return [*names, f"{total.requests:,}", *used, cost if known else "unknown"]
+
+    (whole,) = summed(totals, ())
+    yield from table(
+        [*map(str.upper, groups), "REQUESTS", "TOKENS IN", "TOKENS OUT", "COST"],
+        *(
+            row(total, (preview(getattr(total, name)) or "-" for name in groups))
+            for total in totals
+        ),
+        row(whole, ["TOTAL", "", ""][: len(groups)]),
+    )
+    if whole.estimated:
+        yield f"~ has an estimate for {count(whole.estimated, 'request')} with no reported usage."
+    if 0 < whole.unpriced < whole.requests:
+        yield f"+ leaves out {count(whole.unpriced, 'request')} with no known price."
 
 
 def transcript(session: Session, runs: list[dict[str, Any]]) -> Iterator[str]:
