@@ -24,7 +24,7 @@ from retinue.kernel import (
 class FunctionNode(BaseAgent):
     def __init__(self, name: str, fn: Callable[..., Any]) -> None:
         super().__init__(name)
-        self.identity = FunctionNode  # So two graphs may use one name for theirs.
+        self.identity = FunctionNode  # Lets two graphs give their function nodes one name.
         self.fn = fn
         self._takes_context = takes_context(fn)
 

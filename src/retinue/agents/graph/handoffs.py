@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Unpack
 
 from retinue.agents.graph.builder import StateGraph
@@ -10,6 +11,21 @@ from retinue.agents.graph.shape import END, START
 from retinue.agents.llm import LlmAgent
 from retinue.kernel import AgentOptions, BaseAgent, UsageError, agents_in, choices
 from retinue.tools.control import Handoff, handoff
+
+
+@dataclass(frozen=True, eq=False)
+class HandoffRouter:
+    """Leads from `source` to the other agent that `state_key` names."""
+
+    state_key: str
+    names: list[str]
+    source: str
+
+    def __call__(self, state: Mapping[str, Any]) -> str:
+        active = state.get(self.state_key)
+        if active in self.names and active != self.source:
+            return str(active)
+        return self.names[0] if self.source == START else END
 
 
 def handoff_graph(
@@ -29,17 +45,11 @@ def handoff_graph(
     if not names:
         raise UsageError("A handoff_graph needs at least one agent.")
 
-    def router(default: str, source: str) -> Callable[[Mapping[str, Any]], str]:
-        def route(state: Mapping[str, Any]) -> str:
-            active = state.get(state_key)
-            return str(active) if active in names and active != source else default
-
-        return route
-
-    graph = StateGraph().add_conditional_edges(START, router(names[0], START), names)
+    graph = StateGraph().add_conditional_edges(START, HandoffRouter(state_key, names, START), names)
     for agent in agents:
         graph.add_node(agent.name, _equipped(agent, agents, state_key))
-        graph.add_conditional_edges(agent.name, router(END, agent.name), [*names, END])
+        router = HandoffRouter(state_key, names, agent.name)
+        graph.add_conditional_edges(agent.name, router, [*names, END])
     return graph.compile(name, **options)
 
 
