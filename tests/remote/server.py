@@ -107,6 +107,7 @@ class Executor(AgentExecutor):
         text, headers = context.get_user_input(), context.call_context.state["headers"]
         waiting = context.current_task
         entry = {"text": text, "context": context.context_id, "task": context.task_id}
+        entry["message"] = context.message.message_id
         LOG.append({"kind": "answer" if waiting else "message", **entry, "headers": headers})
         word = text.rpartition("\n")[2]
         if word == "direct":

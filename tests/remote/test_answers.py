@@ -38,12 +38,12 @@ async def test_a_replaced_artifact_keeps_its_place_and_only_its_last_form(remote
 
 def test_a_first_piece_may_append_to_nothing():
     types = pytest.importorskip("a2a.types", reason="needs the a2a extra")
-    from retinue.agents.remote.outcome import Outcome
-    from retinue.agents.remote.progress import Progress
+    from retinue.agents.remote.conversation import SendResult
+    from retinue.agents.remote.progress import RemoteTask
 
     # The SDK's own server refuses to send this, but others do.
     deltas = []
-    progress = Progress(Outcome(), deltas.append)
+    progress = RemoteTask(SendResult(), deltas.append)
     for text in ("a", "b"):
         artifact = {"artifact_id": "1", "parts": [{"text": text}]}
         progress.take(types.StreamResponse(artifact_update={"artifact": artifact, "append": True}))

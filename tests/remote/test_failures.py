@@ -6,12 +6,13 @@ import traceback
 
 import pytest
 
-from retinue import AgentError, Answer, Retry, Runner, UsageError
+from retinue import AgentError, AgentTool, Answer, Retry, Runner, UsageError
 from retinue.agents.remote import RemoteA2aAgent, RemoteError
+from retinue.testing import call
 from tests.remote.harness import serve
 from tests.remote.test_answers import WAYS, shown
 from tests.remote.test_pauses import decide, tasks
-from tests.support.parts import run
+from tests.support.parts import llm, run
 from tests.support.processes import python
 
 KEY = "sk-0123456789abcdef"
@@ -114,6 +115,40 @@ async def test_a_message_that_may_have_arrived_is_in_doubt(server, remote, decis
     assert [(p.kind, p.tool) for p in paused.pending] == [("in_doubt", "send to weather")]
     assert (await decide(runner, paused, decision)).text == text
     assert len(server.log()) == sent
+
+
+async def test_the_same_message_in_the_next_turn_is_in_doubt_and_keeps_its_id(server, remote):
+    runner = Runner(remote("/unreliable"))
+    server.set(cut=0)
+    await failure(runner)
+    server.set()
+    paused = await runner.run("Hello", session_id="s")
+    assert ([p.kind for p in paused.pending], len(server.log())) == (["in_doubt"], 1)
+    assert (await decide(runner, paused, Retry())).text == "echo: Hello"
+    assert [entry["message"] for entry in server.log()] == [paused.pending[0].idempotency_key] * 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "told"), [({"cut": 0}, ["Pay", "Hello"]), ({"status": 429}, ["[user]: Pay\n\nHello"])]
+)
+async def test_a_new_message_repeats_only_what_surely_never_arrived(server, remote, fault, told):
+    runner = Runner(remote("/unreliable"))
+    server.set(**fault)
+    await failure(runner, "Pay")
+    server.set()
+    assert (await runner.run("Hello", session_id="s")).status == "ok"
+    assert server.texts() == told
+
+
+@pytest.mark.parametrize(
+    ("fault", "again", "status"),
+    [({"cut": 0}, "Pay", "paused"), ({"cut": 0}, "Hello", "ok"), ({"status": 429}, "Pay", "ok")],
+)
+async def test_a_model_that_delegates_again(server, remote, fault, again, status):
+    server.set(**fault)
+    script = [call("weather", request="Pay"), call("weather", request=again), "Done"]
+    boss = llm("boss", *script, tools=[AgentTool(remote("/unreliable"))])
+    assert (await run(boss)).status == status
 
 
 @pytest.mark.parametrize("events", [1, 4, 5])

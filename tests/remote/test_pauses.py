@@ -120,4 +120,4 @@ async def test_a_task_is_cancelled_even_before_the_remote_has_named_it(server, r
     with pytest.raises(RunCancelled):
         await running
     assert tasks(server, "cancel") == tasks(server)
-    assert (await runner.run("Next", session_id="s")).text == "echo: [user]: dawdle\n\nNext"
+    assert (await runner.run("Next", session_id="s")).text == "echo: Next"

@@ -1,4 +1,4 @@
-"""The patterns. Each is an ordinary agent on the four verbs, so any nests in any other."""
+"""The patterns. Each is an ordinary agent on the kernel's verbs, so any nests in any other."""
 
 from retinue.agents.chain import ChainAgent
 from retinue.agents.cycle import CycleAgent

@@ -5,14 +5,17 @@ from __future__ import annotations
 import asyncio
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 from msgspec import convert
 
-from retinue.agents.remote.address import Address, NotSent, RemoteError
-from retinue.agents.remote.conversation import Briefing
-from retinue.agents.remote.outcome import TAG, Outcome
+from retinue._util.checks import check_seconds
+from retinue._util.extras import needs_extra
+from retinue.agents.remote.address import NotSent, RemoteAddress, RemoteError
+from retinue.agents.remote.conversation import TAG, RemoteContext, SendResult
 from retinue.kernel import (
+    AgentError,
     AgentOptions,
     BaseAgent,
     Denied,
@@ -24,7 +27,7 @@ from retinue.kernel import (
 )
 
 if TYPE_CHECKING:
-    from retinue.agents.remote.peer import Peer
+    from retinue.agents.remote.peer import A2aPeer
 
 
 class RemoteA2aAgent(BaseAgent):
@@ -51,17 +54,16 @@ class RemoteA2aAgent(BaseAgent):
                 "Give them to TransferAgent(remote, sub_agents=[...])."
             )
         super().__init__(name, **options)
-        for seconds in (connect_timeout, 1 if timeout is None else timeout):
-            if not (isinstance(seconds, int | float) and seconds > 0):
-                raise UsageError(f"A timeout of {name!r} is {seconds!r}. Give seconds above 0.")
-        self._address = Address(name, agent_base_url, headers or {})
+        check_seconds("timeout", timeout, optional=True)
+        check_seconds("connect_timeout", connect_timeout)
+        self._address = RemoteAddress(name, agent_base_url, headers or {})
         self._timeouts = timeout, connect_timeout
-        self._peer: Peer | None = None
+        self._peer: A2aPeer | None = None
 
     @property
     def agent_base_url(self) -> str:
         """The URL, without its credentials."""
-        return str(self._address)
+        return str(self._address.endpoint)
 
     async def initialize(self) -> None:
         """Fetch the card now, or raise `RemoteError`. An empty `description` takes the card's."""
@@ -70,70 +72,74 @@ class RemoteA2aAgent(BaseAgent):
 
     async def run(self, ctx: InvocationContext) -> str:
         owner = digest([self.agent_base_url, ctx.user_id, ctx.session_id])
-        briefing = Briefing(self.name, owner, ctx.messages)
-        outcome = await self._send(ctx, briefing.text, Outcome(context=briefing.context))
-        while outcome.question:
+        remote = RemoteContext(self.name, owner, ctx.messages, ctx.state)
+        result = await self._send(ctx, remote, remote.text, SendResult(context=remote.context))
+        while result.question:
             try:
-                answer = await ctx.ask(outcome.question)
+                answer = await ctx.ask(result.question)
             except Denied:
-                await ctx.step(f"cancel {self.name}", self._cancel, outcome.task, idempotent=True)
+                await ctx.step(f"cancel {self.name}", self._cancel, result.task, idempotent=True)
                 raise
-            outcome = await self._send(ctx, as_text(answer), outcome)
-        if not outcome.text:
+            result = await self._send(ctx, remote, as_text(answer), result)
+        if not result.text:
             ctx.emit(Warned(self._address.explain("finished its task and said nothing")))
-        ctx.say(briefing.reply(outcome.text, outcome.context))
-        return outcome.text
+        ctx.say(remote.reply(result.text, result.context))
+        return result.text
 
-    async def _send(self, ctx: InvocationContext, text: str, last: Outcome) -> Outcome:
+    async def _send(
+        self, ctx: InvocationContext, remote: RemoteContext, text: str, last: SendResult
+    ) -> SendResult:
         """Send `text` at most once, in the context of `last`, and to its task if that waits."""
-        refusal: str | None = None
 
-        async def reach() -> None:
-            if refusal:
-                raise RemoteError(refusal)
+        async def reach() -> str:
+            """Returns what makes two sends the same effect. Format 1 stored None."""
             await (await self._load()).find_card()
+            ctx.state[remote.unanswered_key] = True
+            return digest([last.task, text if last.task else ctx.message])
 
-        async def send() -> Outcome:
-            nonlocal refusal
-            message_id = f"{digest(ctx.run_id)}-{ctx.idempotency_key}"
-            try:
-                return await (await self._load()).send(text, message_id, last, ctx.emit)
-            except NotSent as error:
-                refusal = error.message
-                return Outcome(sent=False)
+        async def send(identity: str | None = None) -> SendResult:
+            key = ctx.idempotency_key
+            message_id = key if identity else f"{digest(ctx.run_id)}-{key}"
+            peer = await self._load()
+            return await peer.send(text, message_id, last, ctx.emit, partial(_sent_by_run, ctx))
 
-        # A step with an effect is in doubt once it fails. So one that sent nothing succeeds, and
-        # the harmless step after it fails in its place. A resume passes that one and sends anew.
         while True:
-            await ctx.step(f"reach {self.name}", reach, idempotent=True)
-            outcome = _read(await ctx.step(f"send to {self.name}", send), last)
-            if outcome.sent:
-                return outcome
+            identity = await ctx.step(f"reach {self.name}", reach, idempotent=True)
+            try:
+                stored = await ctx.step(f"send to {self.name}", send, *filter(None, [identity]))
+            except AgentError as error:
+                if error.code != NotSent.code:
+                    raise
+                ctx.state.pop(remote.unanswered_key, None)
+                raise RemoteError(error.message) from None
+            ctx.state.pop(remote.unanswered_key, None)
+            if (result := _read(stored, last)).sent:
+                return result
 
     async def _cancel(self, task: str) -> None:
         await (await self._load()).cancel(task)
 
-    async def _load(self) -> Peer:
+    async def _load(self) -> A2aPeer:
         if self._peer is None:
             # Importing the SDK and reading the certificates would stall every run on this loop.
             self._peer = await asyncio.to_thread(self._new_peer)
         return self._peer
 
-    def _new_peer(self) -> Peer:
+    def _new_peer(self) -> A2aPeer:
         # The SDK says this of its own default on import, which would fail a run under `-W error`.
         warnings.filterwarnings("ignore", "Legacy A2A tracing", DeprecationWarning)
-        try:
-            from retinue.agents.remote.peer import Peer
-        except ImportError as error:
-            raise UsageError(
-                f"The remote agent {self.name!r} needs a2a-sdk. "
-                "In Retinue's checkout, run: pip install '.[a2a]'"
-            ) from error
-        return Peer(self._address, *self._timeouts)
+        with needs_extra("a2a", f"The remote agent {self.name!r}"):
+            from retinue.agents.remote.peer import A2aPeer
+        return A2aPeer(self._address, *self._timeouts)
 
 
-def _read(result: Any, last: Outcome) -> Outcome:
+def _sent_by_run(ctx: InvocationContext, message_id: str) -> bool:
+    attempts = (attempt for step in ctx.run_log.steps().values() for attempt in step.attempts)
+    return message_id.rpartition("-")[2] in {attempt.idempotency_key for attempt in attempts}
+
+
+def _read(result: Any, last: SendResult) -> SendResult:
     if isinstance(result, dict) and result.get("type") == TAG:
-        return convert(result, Outcome)
+        return convert(result, SendResult)
     # The step was in doubt, and a person gave the reply.
-    return Outcome(text=as_text(result), context=last.context)
+    return SendResult(text=as_text(result), context=last.context)

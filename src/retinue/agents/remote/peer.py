@@ -6,6 +6,7 @@ No error here is chained to one of the HTTP client's, since those hold the reque
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 import httpx
@@ -27,23 +28,29 @@ from a2a.types import (
 )
 from a2a.utils.errors import UnsupportedOperationError
 
+from retinue._util.backoff import backoff
 from retinue.agents.remote import wire
-from retinue.agents.remote.address import CARD_PATH, Address, NotSent, RemoteError
-from retinue.agents.remote.outcome import Outcome
-from retinue.agents.remote.progress import FAILURES, Emit, Progress
+from retinue.agents.remote.address import CARD_PATH, NotSent, RemoteAddress, RemoteError
+from retinue.agents.remote.conversation import SendResult
+from retinue.agents.remote.progress import FAILURES, Emit, RemoteTask
+from retinue.kernel import RetinueError
+
+IsOurs = Callable[[str], bool]
 
 BINDINGS = ["JSONRPC", "HTTP+JSON"]
-GRACE = 2.0  # Seconds that a stopping run waits to learn its task's id, and again to cancel it.
+CANCEL_SECONDS = 2.0  # A stopping run waits this long for its task's id, and again to cancel it.
 DRAIN_SECONDS = 0.25
 FIRST_POLL = 0.05
 SLOWEST_POLL = 2.0
 FAILED_POLLS = 5
 
 
-class Peer:
-    """It holds only the card, so it may serve any loop or thread."""
+class A2aPeer:
+    """One A2A server. Only its card is kept, so a peer may serve any loop or thread."""
 
-    def __init__(self, address: Address, timeout: float | None, connect_timeout: float) -> None:
+    def __init__(
+        self, address: RemoteAddress, timeout: float | None, connect_timeout: float
+    ) -> None:
         self._address = address
         self._timeout = timeout
         self._connect_timeout = connect_timeout
@@ -61,17 +68,19 @@ class Peer:
             async with self._http() as http, asyncio.timeout(self._connect_timeout):
                 card = await A2ACardResolver(http, self._address.url).get_agent_card()
                 _confine(card, wire.origin(self._address.url))
-                _client(card, http)  # It refuses versions of the protocol that the SDK lacks.
+                _client(card, http)  # The SDK refuses versions of the protocol that it lacks.
             self._card = card
             return card
         except Exception as error:
             detail = wire.reason(error)
         raise RemoteError(self._address.explain(f"gave no usable card at {CARD_PATH}", detail))
 
-    async def send(self, text: str, message_id: str, last: Outcome, emit: Emit) -> Outcome:
+    async def send(
+        self, text: str, message_id: str, last: SendResult, emit: Emit, is_ours: IsOurs
+    ) -> SendResult:
         """Send `text` and wait until the task has completed or asks. If not, cancel the task.
 
-        The ids of one run's messages are alike up to their first hyphen.
+        `is_ours` tells, by its id, a message of the run under way.
         """
         try:
             card = await self.find_card()
@@ -84,9 +93,9 @@ class Peer:
             task_id=last.task,
             parts=[Part(text=text)],
         )
-        progress = Progress(last, emit)
+        progress = RemoteTask(last, emit)
         try:
-            exchange = await self._supervise(card, message, progress)
+            exchange = await self._supervise(card, message, progress, is_ours)
         except asyncio.CancelledError:
             if not progress.over:
                 await self.cancel(progress.task)
@@ -107,32 +116,33 @@ class Peer:
         """Ask for `task` to be cancelled. A remote is free to refuse, or to be gone."""
         if task:
             with suppress(Exception):
-                async with asyncio.timeout(GRACE):
+                async with asyncio.timeout(CANCEL_SECONDS):
                     card = await self.find_card()
                     async with self._http() as http:
                         await _client(card, http).cancel_task(CancelTaskRequest(id=task))
 
     async def _supervise(
-        self, card: AgentCard, message: Message, progress: Progress
-    ) -> asyncio.Task[RemoteError | None]:
+        self, card: AgentCard, message: Message, progress: RemoteTask, is_ours: IsOurs
+    ) -> asyncio.Task[RetinueError | None]:
         """Run the exchange until it ends or its time is up, and return its finished task."""
         async with self._http() as http, asyncio.TaskGroup() as group:
-            exchange = group.create_task(self._exchange(_client(card, http), message, progress))
+            client = _client(card, http)
+            exchange = group.create_task(self._exchange(client, message, progress, is_ours))
             exchange.add_done_callback(lambda _: progress.named.set())
             try:
                 await asyncio.wait([exchange], timeout=self._timeout)
             except asyncio.CancelledError:
                 # Only the remote's first event tells which task there is to cancel.
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(GRACE):
+                    async with asyncio.timeout(CANCEL_SECONDS):
                         await progress.named.wait()
                 raise
             exchange.cancel()
         return exchange
 
     async def _exchange(
-        self, client: Client, message: Message, progress: Progress
-    ) -> RemoteError | None:
+        self, client: Client, message: Message, progress: RemoteTask, is_ours: IsOurs
+    ) -> RetinueError | None:
         """Follow the task until it settles, or return why that cannot be done."""
         # A person may take days to answer, and meanwhile the task may have stopped waiting.
         if message.task_id and (error := await self._look(client, progress)):
@@ -140,11 +150,11 @@ class Peer:
             return NotSent(self._address.explain(fact, wire.reason(error)))
         if not progress.state:
             error = await _deliver(client, message, progress)
-            if _refused(error, progress) and await self._clear(client, message):
+            if _refused(error, progress) and await self._clear(client, message, is_ours):
                 error = await _deliver(client, message, progress)
             if error and (wire.never_arrived(error) or _refused(error, progress)):
                 return NotSent(self._address.explain("took no message", wire.reason(error)))
-            if isinstance(error, wire.Unreadable) or not progress.task:
+            if isinstance(error, wire.UnreadableResponse) or not progress.task:
                 return self._error("gave no answer", wire.reason(error) if error else "")
             if error and not progress.state:
                 await self._look(client, progress)
@@ -152,37 +162,36 @@ class Peer:
                     return self._error("gave no answer", wire.reason(error))
         return await self._poll(client, progress)
 
-    async def _clear(self, client: Client, message: Message) -> bool:
+    async def _clear(self, client: Client, message: Message, is_ours: IsOurs) -> bool:
         """Cancel the tasks that earlier runs left waiting in the context. Were there any?
 
         Cancelling a paused run runs no code, so only now can the remote be told.
         """
-        run, cleared = message.message_id.partition("-")[0], False
+        cleared = False
         waiting = ListTasksRequest(
             context_id=message.context_id, status=TaskState.TASK_STATE_INPUT_REQUIRED
         )
         with suppress(Exception):
             async with asyncio.timeout(self._connect_timeout):
                 for task in (await client.list_tasks(waiting)).tasks if message.context_id else ():
-                    runs = {told.message_id.partition("-")[0] for told in task.history}
-                    if task.context_id == message.context_id and runs and run not in runs:
+                    ours = [is_ours(told.message_id) for told in task.history]
+                    if task.context_id == message.context_id and ours and not any(ours):
                         await client.cancel_task(CancelTaskRequest(id=task.id))
                         cleared = True
         return cleared
 
-    async def _poll(self, client: Client, progress: Progress) -> RemoteError | None:
-        """Unlike a new subscription, this works on every server, and on a task that has ended."""
-        delay, failures = FIRST_POLL, 0
+    async def _poll(self, client: Client, progress: RemoteTask) -> RetinueError | None:
+        """Unlike a new subscription, polling works on every server, and on a finished task."""
+        pauses, failures = backoff(FIRST_POLL, SLOWEST_POLL), 0
         while not progress.settled:
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, SLOWEST_POLL)
+            await asyncio.sleep(next(pauses))
             error = await self._look(client, progress)
             failures = failures + 1 if error else 0
-            if error and (failures == FAILED_POLLS or isinstance(error, wire.Unreadable)):
+            if error and (failures == FAILED_POLLS or isinstance(error, wire.UnreadableResponse)):
                 return self._error("was lost before its task had ended", wire.reason(error))
         return None
 
-    async def _look(self, client: Client, progress: Progress) -> Exception | None:
+    async def _look(self, client: Client, progress: RemoteTask) -> Exception | None:
         try:
             async with asyncio.timeout(self._connect_timeout):
                 task = await client.get_task(GetTaskRequest(id=progress.task, history_length=0))
@@ -198,7 +207,7 @@ class Peer:
         return RemoteError(self._address.explain(fact, detail))
 
 
-async def _deliver(client: Client, message: Message, progress: Progress) -> Exception | None:
+async def _deliver(client: Client, message: Message, progress: RemoteTask) -> Exception | None:
     """Send `message` and read the response to its end. Return the error that cut it short."""
     try:
         async with asyncio.timeout(None) as clock:
@@ -213,7 +222,7 @@ async def _deliver(client: Client, message: Message, progress: Progress) -> Exce
     return None
 
 
-def _refused(error: Exception | None, progress: Progress) -> bool:
+def _refused(error: Exception | None, progress: RemoteTask) -> bool:
     return isinstance(error, UnsupportedOperationError) and not progress.task
 
 
@@ -224,10 +233,10 @@ def _client(card: AgentCard, http: httpx.AsyncClient) -> Client:
         polling=not card.capabilities.streaming,
         supported_protocol_bindings=BINDINGS,
     )
-    return ClientFactory(config).create(card, [_ReadOn()])
+    return ClientFactory(config).create(card, [_MessageAsTask()])
 
 
-class _ReadOn(ClientCallInterceptor):
+class _MessageAsTask(ClientCallInterceptor):
     """Shows a direct reply as a completed task. At a message, the SDK walks out of its stream
     unclosed, and the clean-up would outlive the run."""
 

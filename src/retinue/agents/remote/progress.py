@@ -9,7 +9,7 @@ from typing import Any
 from a2a.types import Artifact, Message, Part, StreamResponse, Task, TaskState, TaskStatus
 from google.protobuf.json_format import MessageToDict
 
-from retinue.agents.remote.outcome import Outcome
+from retinue.agents.remote.conversation import SendResult
 from retinue.kernel import Event, ReasoningDelta, as_text
 
 Emit = Callable[[Event | str], None]
@@ -25,10 +25,10 @@ FAILURES = {
 }
 
 
-class Progress:
+class RemoteTask:
     """Goes on from `last`, and emits each piece of text once, however often it is repeated."""
 
-    def __init__(self, last: Outcome, emit: Emit) -> None:
+    def __init__(self, last: SendResult, emit: Emit) -> None:
         self.context = last.context
         self.task = last.task
         self.named = asyncio.Event()  # The task's id is known, or never will be.
@@ -75,11 +75,11 @@ class Progress:
                 return
         self._take_status(task.status)
 
-    def conclude(self) -> Outcome:
+    def conclude(self) -> SendResult:
         """The outcome of a task that has completed or waits."""
         artifacts = {id: "".join(pieces) for id, pieces in self._artifacts.items()}
         if self.state in QUESTIONS:
-            return Outcome(
+            return SendResult(
                 context=self.context,
                 question=self.said or QUESTIONS[self.state],
                 task=self.task,
@@ -89,7 +89,7 @@ class Progress:
         text = "\n\n".join(text.removesuffix("\n") for text in artifacts.values() if text)
         if not text and (text := self.said or "\n".join(self._remarks.values())):
             self._emit(text)
-        return Outcome(text=text, context=self.context)
+        return SendResult(text=text, context=self.context)
 
     def _name(self, task: str, context: str) -> None:
         self.task, self.context = task or self.task, context or self.context

@@ -1,4 +1,4 @@
-"""The HTTP client under the SDK: it keeps to one origin, and reads only so much."""
+"""The HTTP client under the SDK, which keeps to one origin and limits what it reads."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from functools import cache
 
 import httpx
 
-from retinue.agents.remote.address import Address
+from retinue.agents.remote.address import RemoteAddress
 
 MAX_RESPONSE_BYTES = 64 * 2**20
 TURNED_AWAY = (401, 403, 404, 405, 413, 429)
 
 
-class Unreadable(Exception):
+class UnreadableResponse(Exception):
     """A response that is refused here, and would be again."""
 
 
-class Elsewhere(Exception):
+class ForeignRedirect(Exception):
     """A redirect that is not followed."""
 
 
@@ -27,12 +27,12 @@ def certificates() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
-def new_client(address: Address, connect_timeout: float) -> httpx.AsyncClient:
+def new_client(address: RemoteAddress, connect_timeout: float) -> httpx.AsyncClient:
     """A client for one exchange. None is kept, so none is tied to a loop or left to close."""
 
     async def stay(request: httpx.Request) -> None:
         if origin(request.url) != origin(address.url):
-            raise Elsewhere(f"it redirects to {origin(request.url)}, which is another origin")
+            raise ForeignRedirect(f"it redirects to {origin(request.url)}, which is another origin")
 
     return httpx.AsyncClient(
         # The size of a compressed response would say nothing about the memory that it takes.
@@ -54,7 +54,7 @@ def never_arrived(error: BaseException) -> bool:
     cause = _root(error)
     if isinstance(cause, httpx.HTTPStatusError):
         return cause.response.status_code in TURNED_AWAY
-    return isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout | Elsewhere)
+    return isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout | ForeignRedirect)
 
 
 def reason(error: BaseException) -> str:
@@ -79,12 +79,12 @@ def _root(error: BaseException) -> BaseException:
 
 async def _limit(response: httpx.Response) -> None:
     if response.headers.get("content-encoding", "identity") != "identity":
-        raise Unreadable("its response is compressed, which was not asked for")
+        raise UnreadableResponse("its response is compressed, which was not asked for")
     assert isinstance(response.stream, httpx.AsyncByteStream)
-    response.stream = _Limited(response.stream)
+    response.stream = _LimitedStream(response.stream)
 
 
-class _Limited(httpx.AsyncByteStream):
+class _LimitedStream(httpx.AsyncByteStream):
     def __init__(self, stream: httpx.AsyncByteStream) -> None:
         self._stream = stream
 
@@ -93,7 +93,9 @@ class _Limited(httpx.AsyncByteStream):
         async for chunk in self._stream:
             size += len(chunk)
             if size > MAX_RESPONSE_BYTES:
-                raise Unreadable(f"its response is over the limit of {MAX_RESPONSE_BYTES:,} bytes")
+                raise UnreadableResponse(
+                    f"its response is over the limit of {MAX_RESPONSE_BYTES:,} bytes"
+                )
             yield chunk
 
     async def aclose(self) -> None:
