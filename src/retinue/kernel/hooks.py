@@ -20,6 +20,9 @@ class Hooks(NamedTuple):
     model: tuple[Hook, ...] = ()
     tool: tuple[Hook, ...] = ()
 
+    def around(self, inner: Hooks) -> Hooks:
+        return Hooks(self.agent + inner.agent, self.model + inner.model, self.tool + inner.tool)
+
 
 async def through(
     hooks: Sequence[Hook],

@@ -23,11 +23,13 @@ from retinue.sessions.writer import SessionWriter
 class Override(Struct, frozen=True, kw_only=True):
     """What to add to one call of `run` or `resume`, before it begins.
 
-    `filters` go outside the runner's own. `model` serves if the runner has none. `watch` gets each
-    record as it is added, with the journal that has just taken it.
+    `filters` go outside the runner's own, and the model and tool hooks in `innermost` go inside
+    every filter. `model` serves if the runner has none. `watch` gets each record as it is added,
+    with the journal that has just taken it.
     """
 
     filters: Sequence[BaseFilter] = ()
+    innermost: Hooks = Hooks()
     model: ModelChoice | None = None
     watch: Callable[[Journal, Record], None] | None = None
 
@@ -51,10 +53,10 @@ def intercepting(interceptor: Interceptor) -> Iterator[None]:
 def overridden(settings: RunSettings, writer: SessionWriter) -> RunSettings:
     for interceptor in _interceptors.copy():
         if override := interceptor(settings.root.agent, writer):
-            pairs = zip(hooks_of(override.filters), settings.hooks, strict=True)
             settings = structs.replace(
                 settings,
-                hooks=Hooks(*(outer + inner for outer, inner in pairs)),
+                hooks=hooks_of(override.filters).around(settings.hooks),
+                innermost=settings.innermost.around(override.innermost),
                 model=override.model if settings.model is None else settings.model,
             )
             if override.watch:

@@ -5,10 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from retinue.kernel.engine import outputs
-from retinue.kernel.engine.frame import Frame
+from retinue.kernel.engine.frame import Frame, frame_of
 from retinue.kernel.engine.node import AgentNode, Lineage
 from retinue.kernel.hooks import Hook, through
-from retinue.kernel.interfaces import AgentRequest, BaseAgent, Rule, agents_in, system
+from retinue.kernel.interfaces import (
+    AgentRequest,
+    BaseAgent,
+    InvocationContext,
+    Rule,
+    agents_in,
+    system,
+)
 from retinue.kernel.journal.records import Called, Operation, Transferred, Unrouted, Write
 from retinue.kernel.journal.state import HIDDEN
 from retinue.kernel.types.errors import UsageError, choices
@@ -105,8 +112,8 @@ async def _activate(frame: Frame) -> Reply:
     if hooks := run.settings.hooks.agent + agent.hooks.agent:
         result = await _filtered(frame, hooks)
     else:
-        result = await agent.run(frame.context())
-        take_conversation(frame)
+        result = await agent.run(ctx := frame.context())
+        take_conversation(ctx)
     frame.go_on()
     return _conclude(frame, outputs.as_reply(result, agent.name), start)
 
@@ -144,7 +151,7 @@ async def _filtered(frame: Frame, hooks: tuple[Hook, ...]) -> Reply:
             latest = outputs.as_reply(await agent.run(ctx), agent.name)
         finally:
             messages[index] = frame.message = original  # The agent's caller keeps the original.
-        take_conversation(frame)
+        take_conversation(ctx)
         if frame.run.writer.owes_commit:
             await frame.run.commit()
         return latest
@@ -158,8 +165,9 @@ async def _filtered(frame: Frame, hooks: tuple[Hook, ...]) -> Reply:
     return reply
 
 
-def take_conversation(frame: Frame) -> None:
-    """Note where the next turn starts. An agent that a filter skipped never gets here."""
+def take_conversation(ctx: InvocationContext) -> None:
+    """Note where the next turn starts. A hook that answers as the agent would must call this."""
+    frame = frame_of(ctx)
     if frame.node.resumes_last_agent:
         head, name = frame.node.lineage[0].name, frame.node.agent.name
         if frame.state.values.get(ACTIVE + head, head) != name:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -316,6 +316,22 @@ class Frame(Struct, eq=False, kw_only=True):
 def frame_of(ctx: InvocationContext) -> Frame:
     frame: Frame = ctx._frame  # type: ignore[attr-defined]
     return frame
+
+
+class StackEntry(Struct, frozen=True):
+    """A verb under way, and the tasks that run it or wait for its latest child."""
+
+    key: str
+    operation: Operation
+    tasks: tuple[asyncio.Task[Any] | None, ...]
+
+
+def call_stack(ctx: InvocationContext) -> Iterator[StackEntry]:
+    """The verb that `ctx` belongs to, and then each verb above it."""
+    frame: Frame | None = frame_of(ctx)
+    while frame is not None:
+        yield StackEntry(frame.key, frame.operation, (frame.task, frame.verb_task))
+        frame = frame.parent
 
 
 def _status_of(halt: BaseException) -> AgentStatus:

@@ -52,7 +52,7 @@ class ModelCall(Struct, kw_only=True):
         frame.model_choice = self.model
         stored = self.request if isinstance(self.request, ModelRequest) else await self.request(ctx)
         request = replace(stored, messages=run.journal.views.render(agent.name, stored.messages))
-        if hooks := run.settings.hooks.model + agent.hooks.model:
+        if hooks := run.settings.hooks.model + agent.hooks.model + run.settings.innermost.model:
             response = await _filtered(frame, hooks, request, stored)
         else:
             response = await _request(frame, request, stored, rendered=False)

@@ -60,6 +60,7 @@ class RunSettings(Struct, frozen=True, kw_only=True):
     model: ModelChoice | None
     resolve: Callable[[str | None], Model]
     price: Callable[[Model, Usage], float | None]
+    innermost: Hooks = Hooks()  # Model and tool hooks that go inside those of agents and tools.
 
 
 class RunContext:

@@ -90,7 +90,8 @@ class ToolRun(Struct):
         tool, call = self.tool, self.call
         if call.withheld:
             raise BadCall(f"There is no tool {call.name!r} now, so it was not run.")
-        hooks = frame.run.settings.hooks.tool + frame.node.agent.hooks.tool + tool.hooks.tool
+        settings, own = frame.run.settings, frame.node.agent.hooks.tool + tool.hooks.tool
+        hooks = settings.hooks.tool + own + settings.innermost.tool
         if not hooks:
             return await self._try(frame, tool, call.arguments)
 
