@@ -118,7 +118,8 @@ class SessionLocks:
             return journal  # Nobody else has held the session since.
         if journal is None or lease.fence <= fence + 1:  # Or else a backup has been restored.
             journal = Journal(header.id)
-        await journal.read(await self.store.rows(header, journal.rows) or ())
+        if lease.count != journal.rows:
+            await journal.read(await self.store.rows(header, journal.rows) or ())
         return journal
 
     def _keep(self, journal: Journal, lease: Lease) -> None:

@@ -42,12 +42,14 @@ class Header(Value, frozen=True, kw_only=True, gc=False):
 class Lease(Value, frozen=True):
     """The right to write one session. `fence` grows each time that the session is acquired.
 
-    A store may save a run one call by giving what `Store.shared` would, as `shared`.
+    A store may save a run a call each by giving what `Store.shared` would, as `shared`, and how
+    many rows the session has, as `count`.
     """
 
     header: Header
     fence: int
     shared: Mapping[str, bytes] | None = None
+    count: int | None = None
 
 
 class Batch(Value, frozen=True):

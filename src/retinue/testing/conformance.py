@@ -148,6 +148,7 @@ async def a_commit_updates_the_header(t: Trial) -> None:
     expect(listed, [crashed], "Asking for running sessions gives crashed ones too")
     lease = await t.acquire(header)
     expect(lease.header, running, "A lease has the current header")
+    expect(lease.count in (None, 1), True, "A lease has the current count of rows, or none")
     await t.store.release(lease)
 
 

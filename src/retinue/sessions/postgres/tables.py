@@ -227,7 +227,7 @@ async def acquire(db: Connection, header: Header, kept: PostgresLease) -> Lease 
     if not taken:
         return None
     kept.number, kept.fence, kept.records, kept.serial = taken[0][-4:]
-    return Lease(to_header(taken[0]), kept.fence)
+    return Lease(to_header(taken[0]), kept.fence, count=kept.records)
 
 
 async def keep(db: Connection, leases: Sequence[PostgresLease]) -> None:

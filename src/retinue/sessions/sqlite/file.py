@@ -20,7 +20,8 @@ SETTINGS = """
 PRAGMA synchronous = NORMAL;
 PRAGMA fullfsync = ON;  -- On macOS a plain fsync stops at the drive's cache.
 PRAGMA secure_delete = ON;
-PRAGMA journal_size_limit = 8388608;
+PRAGMA wal_autocheckpoint = 4000;  -- Pages. Each checkpoint waits for the disk twice.
+PRAGMA journal_size_limit = 20000000;
 """
 
 # Closing any descriptor of a file drops every POSIX lock that the process has on it. So only

@@ -156,7 +156,7 @@ def shared(db: Connection, app_name: str, user_id: str) -> dict[str, bytes]:
 
 
 def acquire(db: Connection, header: Header, kept: KeptLease) -> Lease | None:
-    query = f"SELECT number, fence, {HEADER} FROM sessions WHERE {THE_SESSION}"
+    query = f"SELECT number, fence, records, {HEADER} FROM sessions WHERE {THE_SESSION}"
     row = db.execute(query, _key(header)).fetchone()
     if row is None or is_alive(*row[-4:]):
         return None
@@ -170,7 +170,7 @@ def acquire(db: Connection, header: Header, kept: KeptLease) -> Lease | None:
         values = shared(db, header.app_name, header.user_id)
     except StoreError:
         values = None  # A run then meets the damage, but the session can still be erased.
-    return Lease(to_header(row[2:]), fence, values)
+    return Lease(to_header(row[3:]), fence, values, row[2])
 
 
 def keep(db: Connection, leases: Sequence[KeptLease], *, renew: bool) -> None:

@@ -67,8 +67,8 @@ class SqliteThread:
     ) -> asyncio.Future[T]:
         """Queue `work`, which is done even if the future is cancelled.
 
-        It may be rolled back and run again, so it must change only the database. `committed` gets
-        its final result, in the thread.
+        `work` may be rolled back and run again, so it must change only the database. `committed`
+        gets the final result, in the thread.
         """
         future = asyncio.get_running_loop().create_future()
         deadline = monotonic() + (timeout or file.PATIENCE)
@@ -117,12 +117,13 @@ class SqliteThread:
                 sleep(0.001)
 
     def _take(self, *, wait: bool) -> list[SqliteJob]:
-        taken = []
-        with suppress(Empty):
-            taken.append(self._queue.get(wait, TICK))
+        try:
+            taken = [self._queue.get(wait, TICK)]
+        except Empty:
+            return []
         while not self._queue.empty():
             taken.append(self._queue.get())
-        return [job for job in taken if job is not None]
+        return list(filter(None, taken))
 
     def _retire(self) -> bool:
         with self.using:
