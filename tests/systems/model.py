@@ -1,12 +1,14 @@
 """A model whose answer is a pure function of its request, and carries that request's token."""
 
 import json
+from itertools import takewhile
 from random import Random
 from typing import Any
 
 import msgspec
 
 from retinue import InvocationContext, Model, ModelRequest, ModelResponse, ToolCall, Usage
+from tests.systems.people import TRY_AGAIN
 from tests.systems.validity import check_request
 from tests.systems.world import TOKEN, token
 
@@ -42,6 +44,9 @@ def answer(request: ModelRequest) -> ModelResponse:
     usage = Usage(1, len(request.messages), random.randrange(1, 99))
     tools = {tool.name: tool.parameters for tool in request.tools}
     final, last = tools.pop("final_answer", None), request.messages[-1]
+    results = takewhile(lambda message: message.role == "tool", reversed(request.messages))
+    if again := [m.text.split()[-1] for m in results if m.text.startswith(TRY_AGAIN)]:
+        return ModelResponse("", [ToolCall("pay_and_raise", {"tag": tag}) for tag in again], usage)
     if tools and random.random() < (0.3 if last.role == "tool" else 0.8):
         names = random.choices(list(tools), k=random.choice([1, 1, 2, 3]))
         calls = [ToolCall(n, _fill(tools[n], f"{word}.{i}", random)) for i, n in enumerate(names)]

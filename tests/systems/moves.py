@@ -1,7 +1,9 @@
 """What an agent that is written as code may do. Each move takes a tag of its own."""
 
+import asyncio
 import operator
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from random import Random
 from typing import Any
@@ -36,6 +38,21 @@ def _visit(ctx: InvocationContext) -> str:
 
 async def pay(ctx: InvocationContext, tag: str) -> str:
     return await ctx.step(f"pay {tag}", Random(tag).choice([tools.pay, tools.pay_sync]), tag, ctx)
+
+
+async def pay_and_raise(ctx: InvocationContext, tag: str) -> None:
+    with suppress(AgentError):
+        await ctx.step(f"pay {tag}", tools.pay_and_raise, tag, ctx)
+
+
+async def pay_and_hang(ctx: InvocationContext, tag: str) -> None:
+    async def hang() -> None:
+        timeout.reschedule(0)  # Only once the effect is under way, so that replay never waits.
+        await tools.pay_and_hang(tag, ctx)
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(None) as timeout:
+            await ctx.step(f"hang {tag}", hang)
 
 
 async def pay_remotely(ctx: InvocationContext, tag: str) -> str:
@@ -104,4 +121,7 @@ async def fan_out(moves: Sequence[Move], ctx: InvocationContext, tag: str) -> li
     return [reply.output for reply in replies]
 
 
-SIMPLE: list[Move] = [pay, remember, ask, escalate, partial(survive, stumble)]
+SIMPLE: list[Move] = [
+    *(pay, pay, pay_and_raise, pay_and_hang),
+    *(remember, remember, ask, escalate, partial(survive, stumble)),
+]

@@ -7,6 +7,9 @@ from urllib.request import ProxyHandler, build_opener
 from retinue import Allow, Answer, Denied, Deny, InvocationContext, Pending, Retry
 from tests.systems.world import World
 
+TRY_AGAIN = "Try again:"
+UNSEEN = ("pay_and_raise", "pay_and_hang", "hang ")  # These are in doubt in an undisturbed run.
+
 
 def approve(tag: str) -> Allow | Answer | Deny:
     return Random(tag).choice([Allow(), Allow(), Answer(f"Done by hand: {tag}"), Deny("No.")])
@@ -30,7 +33,8 @@ def decide(pending: Pending, world: World) -> Allow | Answer | Deny | Retry:
     if pending.tool.startswith("send to"):  # Let the remote get through what it was sent.
         build_opener(ProxyHandler({})).open(world.remote).close()
     happened = tag in world.notes("effect")
-    world.note("doubt", happened)
+    if not pending.tool.startswith(UNSEEN):
+        world.note("doubt", happened)
     return Answer(receipt(tag)) if happened else Retry()
 
 

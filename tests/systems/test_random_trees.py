@@ -11,6 +11,7 @@ from random import Random
 import pytest
 
 from retinue import AgentError, LimitExceeded, Limits, Message, StoreError
+from tests.systems import people
 from tests.systems.driver import LIMITS, SESSION, TURNS, Driver
 from tests.systems.scale import WHOLE
 from tests.systems.stores import SlowStore
@@ -133,9 +134,12 @@ async def test_a_new_turn_after_a_mishap_is_valid(tree, mishap):
     driver = tree.driver(pauses=False, slow=True)
     await disturb(tree, driver, mishap, share=1)
     left = await driver.session()
-    if left.pending and (left.status == "crashed" or tree.random.random() < 0.5):
+    if left.pending and (left.status in ("crashed", "paused") or tree.random.random() < 0.5):
         assert await driver.runner.cancel(SESSION)
     result = await driver.runner.run("Forget that.", session_id=SESSION, deps=driver.world)
+    while result.pending:
+        decisions = {item.id: people.decide(item, driver.world) for item in result.pending}
+        result = await driver.runner.resume(SESSION, decisions, deps=driver.world)
     assert result.status == "ok"
     assert result.messages[: len(left.messages) + 1] == [
         *left.messages,

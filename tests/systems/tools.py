@@ -1,11 +1,23 @@
 """A tool of every kind. Those that pay are not idempotent, and write the world's ledger."""
 
+import asyncio
 import time
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
-from retinue import Allow, BaseFilter, FunctionTool, InvocationContext, exit_loop
+from retinue import (
+    Allow,
+    Answer,
+    BaseFilter,
+    FunctionTool,
+    InvocationContext,
+    Retry,
+    ToolError,
+    exit_loop,
+)
 from tests.systems import people
-from tests.systems.world import token
+from tests.systems.world import World, token
 
 
 def glance(ctx: InvocationContext) -> str:
@@ -61,6 +73,42 @@ async def consult(tag: str, tool_context: InvocationContext) -> list[Any]:
     return [answer, await tool_context.step(f"pay {tag}", pay, tag, tool_context)]
 
 
+async def pay_and_raise(tag: str, tool_context: InvocationContext) -> None:
+    await pay(tag, tool_context)
+    raise ConnectionError("The bank took it, and its answer was lost.")
+
+
+async def pay_and_hang(tag: str, tool_context: InvocationContext) -> None:
+    tool_context.deps.note("effect", tag)
+    tool_context.deps.note("key", [tool_context.idempotency_key, tag])
+    await asyncio.Event().wait()
+
+
+class LosesFirstAnswer(BaseFilter):
+    """The model is told to try again, whether the first call raised or a person settled it."""
+
+    async def tool(self, ctx, request, call_next):
+        retry = f"{people.TRY_AGAIN} {request.arguments.get('tag')}"
+        is_second = any(message.text == retry for message in ctx.messages)
+        with suppress(ConnectionError):
+            result = await call_next(request)
+            if is_second:
+                return result
+        raise ToolError(retry)
+
+
+class GivesTheWorld(BaseFilter):
+    async def tool(self, ctx, request, call_next):
+        WORLD.set(ctx.deps)
+        return await call_next(request)
+
+
+async def look_up(key: str) -> Answer | Retry:
+    paid = dict(WORLD.get().notes("key"))
+    return Answer(people.receipt(paid[key])) if key in paid else Retry()
+
+
+WORLD: ContextVar[World] = ContextVar("world")
 PAY = FunctionTool(pay)
 
 
@@ -87,6 +135,15 @@ EFFECTS = [
     FunctionTool(pay, name="refund", requires_approval=True, filters=[OnTheSpot()]),
     FunctionTool(pay, name="pay_and_end", return_direct=True),
     FunctionTool(consult, reentrant=True),
+    FunctionTool(pay_and_raise, filters=[LosesFirstAnswer()]),
+    FunctionTool(pay_and_hang, timeout=0.001),
+    FunctionTool(
+        pay_and_hang,
+        name="pay_and_check",
+        timeout=0.001,
+        reconcile=look_up,
+        filters=[GivesTheWorld()],
+    ),
 ]
 READS = [FunctionTool(look, read_only=True), FunctionTool(look_sync, read_only=True)]
 OTHERS = [FunctionTool(remember, idempotent=True), FunctionTool(stumble), exit_loop]

@@ -1,6 +1,8 @@
 """Seeded random trees of every kind of agent."""
 
+import re
 from functools import partial
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -35,6 +37,7 @@ PATTERNS = [
     "typed",
     "summary",
     "remote",
+    "custom",
     "function",
     "chain",
     "parallel",
@@ -47,8 +50,18 @@ PATTERNS = [
     "handoffs",
     "task_run",
 ]
-LEAVES = ["llm", "llm", "llm", "typed", "summary", "function"] * 3 + ["remote"]
-BRANCHES = PATTERNS[4:]
+LEAVES = ["llm", "llm", "llm", "typed", "summary", "function"] * 3 + ["remote", "custom"]
+BRANCHES = PATTERNS[5:]
+
+
+def from_the_manual(page: str, name: str) -> Any:
+    blocks = re.findall(r"(?ms)^```python\n(.*?)^```", (DOCS / page).read_text("utf-8"))
+    exec(next(block for block in blocks if f"class {name}(" in block), found := {})
+    return found[name]
+
+
+DOCS = Path(__file__).parents[2] / "docs"
+Decisive = from_the_manual("patterns.md", "Decisive")
 
 
 class Verdict(BaseModel):
@@ -119,6 +132,10 @@ class Place:
         else:
             options["instruction"] = text + " {draft?} {notes?} {last?} {user:last?} {temp:last?}"
         return kind(name, tools=[*own, *extra], parallel_tool_calls=self.chance(0.3), **options)
+
+    def custom(self, name: str, **options: Any) -> BaseAgent:
+        effects = [tool for tool in tools.EFFECTS if not tool.return_direct]
+        return Decisive(name, [*self.random.sample(effects, 2), *tools.READS], **options)
 
     def typed(self, name: str, **options: Any) -> BaseAgent:
         agent = self.llm(name, output_schema=Verdict, **options)

@@ -10,7 +10,7 @@ from retinue.kernel.engine.node import AgentNode
 from retinue.kernel.engine.parallel import check_options
 from retinue.kernel.engine.run import RunContext, RunSettings
 from retinue.kernel.engine.threads import invoke
-from retinue.kernel.engine.tool import judge
+from retinue.kernel.engine.tool import RefusedTool, judge
 from retinue.kernel.engine.tree import CallTree, reply_of
 from retinue.kernel.hooks import Hooks
 from retinue.kernel.interfaces import (
@@ -210,6 +210,7 @@ __all__ = [
     "Reconcile",
     "Record",
     "Reducers",
+    "RefusedTool",
     "ReplayMismatch",
     "Reply",
     "ReplyCutOff",

@@ -139,12 +139,12 @@ class InvocationContext(ABC, Generic[Deps]):
 
     @abstractmethod
     def call_tool(
-        self, tool: BaseTool, call: ToolCall, *, targets: Collection[str] = ()
+        self, tool: BaseTool | Iterable[BaseTool], call: ToolCall, *, targets: Collection[str] = ()
     ) -> Coroutine[Any, Any, ToolResult]:
-        """Answer a model's `call` with `tool`, through its filters, approval and guarantees.
+        """Answer a model's `call` with `tool`, or with the one of that name among several.
 
-        The answer joins the conversation. The tool's own failure is an answer too, and does not
-        raise. The tool may transfer to any of the agents named in `targets`.
+        It passes filters, validation and approval, and its answer joins the conversation. A failure
+        or an unknown name is an answer too. The tool may transfer to the agents in `targets`.
         """
 
     @abstractmethod

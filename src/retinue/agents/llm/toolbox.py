@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 
@@ -15,6 +15,7 @@ from retinue.kernel import (
     BaseAgent,
     BaseTool,
     InvocationContext,
+    RefusedTool,
     ToolCall,
     ToolError,
     ToolResult,
@@ -45,8 +46,7 @@ class Toolbox:
 
     def tool_for(self, call: ToolCall) -> BaseTool:
         if call.name not in self.tools:
-            text = f"There is no tool {call.name!r}. {choices(call.name, self.tools)}"
-            return RefusedTool(call.name, BadCall(text, unknown_tool=call.name))
+            return RefusedTool.unknown(call.name, self.tools)
         if call.withheld:
             return RefusedTool(call.name, BadCall(f"There is no tool {call.name!r} now."))
         if call.raw is not None:
@@ -148,24 +148,3 @@ class OutputTool(BaseTool):
 
     async def run(self, ctx: InvocationContext, arguments: Any) -> Any:
         return arguments
-
-
-class RefusedTool(BaseTool):
-    """Stands in for the tool of a call that cannot run, so that it is answered as any other."""
-
-    idempotent = True
-
-    def __init__(self, name: str, error: Exception, *, quiet: bool = False) -> None:
-        super().__init__(name)
-        self.error = error
-        self.quiet = quiet
-
-    @property
-    def spec(self) -> ToolSpec:
-        return ToolSpec(self.name, "", required())
-
-    def validate(self, arguments: dict[str, Any]) -> NoReturn:
-        raise self.error
-
-    async def run(self, ctx: InvocationContext, arguments: Any) -> NoReturn:
-        raise self.error

@@ -89,10 +89,8 @@ class FrameContext(InvocationContext):
         ).generate(self._frame)
 
     def call_tool(
-        self, tool: BaseTool, call: ToolCall, *, targets: Collection[str] = ()
+        self, tool: BaseTool | Iterable[BaseTool], call: ToolCall, *, targets: Collection[str] = ()
     ) -> Coroutine[Any, Any, ToolResult]:
-        if not (isinstance(tool, BaseTool) and isinstance(call, ToolCall)):
-            raise UsageError("call_tool takes a tool, such as FunctionTool(fn), and a ToolCall.")
         return call_tool(self._frame, tool, call, targets)
 
     def say(self, message: Message | str) -> None:

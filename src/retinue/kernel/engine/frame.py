@@ -154,8 +154,6 @@ class Frame(Struct, eq=False, kw_only=True):
         try:
             # A verb that was started beside this one, in another task, must find the parent busy.
             await run.checkpoint(always=parent.verb_task is not parent.task)
-            if run.writer.owes_commit and self.operation.kind != "tool":  # A tool commits anyway.
-                await run.commit()
             result = await work(self)
             self._check_finished()
             done = self._done(result, None, began)

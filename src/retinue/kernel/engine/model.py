@@ -104,6 +104,8 @@ async def _request(
     """Send `request`, and record it as `stored`, whether or not an answer comes."""
     run, ctx, agent = frame.run, frame.context(), frame.node.agent.name
     model = resolve_model(ctx)
+    if run.writer.owes_commit:
+        await run.commit()
     check_budget(frame)
     run.model_calls += 1
     name, usage = _name_of(model), UNUSED

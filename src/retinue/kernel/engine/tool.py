@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec import Struct
 
@@ -24,13 +24,14 @@ from retinue.kernel.types.errors import (
     OutcomeUnknown,
     StateError,
     ToolError,
+    UsageError,
     choices,
     list_completed,
 )
 from retinue.kernel.types.failure import Failure, as_agent_error
 from retinue.kernel.types.jsonable import as_text, copy_json, digest, fix_surrogates, to_jsonable
 from retinue.kernel.types.media import Media
-from retinue.kernel.types.messages import Actions, Message, ToolCall, ToolResult
+from retinue.kernel.types.messages import Actions, Message, ToolCall, ToolResult, ToolSpec
 from retinue.kernel.types.pending import Answer, Deny
 from retinue.kernel.types.results import is_lazy, read_result
 
@@ -38,9 +39,39 @@ NO_VERBS = "A tool is one step, so it may use no verb. Make it FunctionTool(fn, 
 BAD_JSON = "The call was not run: its arguments are not one whole JSON object. Send it again."
 
 
+class RefusedTool(BaseTool):
+    """Stands in for the tool of a call that cannot run, so that it is answered as any other."""
+
+    def __init__(self, name: str, error: ToolError, *, quiet: bool = False) -> None:
+        super().__init__(name)
+        self.error = error
+        self.quiet = quiet
+
+    @classmethod
+    def unknown(cls, name: str, valid: Iterable[str]) -> RefusedTool:
+        text = f"There is no tool {name!r}. {choices(name, valid)}"
+        return cls(name, BadCall(text, unknown_tool=name))
+
+    @property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(self.name, "", {"type": "object"})
+
+    def validate(self, arguments: dict[str, Any]) -> NoReturn:
+        raise self.error
+
+    async def run(self, ctx: InvocationContext, arguments: Any) -> NoReturn:
+        raise self.error
+
+
 async def call_tool(
-    caller: Frame, tool: BaseTool, call: ToolCall, targets: Collection[str]
+    caller: Frame, tool: BaseTool | Iterable[BaseTool], call: ToolCall, targets: Collection[str]
 ) -> ToolResult:
+    if not isinstance(tool, BaseTool):
+        tools = list(tool) if isinstance(tool, Iterable) else [tool]
+        if not all(isinstance(each, BaseTool) for each in tools):
+            raise UsageError("call_tool takes tools, such as FunctionTool(fn), and not functions.")
+        named = {each.name: each for each in tools}
+        tool = named.get(call.name) or RefusedTool.unknown(call.name, named)
     operation = Operation("tool", call.name, digest(call.arguments))
     return tool_result(await caller.verb(operation, ToolRun(tool, call, targets, tool).answer))
 
@@ -125,7 +156,9 @@ class ToolRun(Struct):
             if frame.mutable_copies:
                 State(frame).flush()
         except StateError as error:
-            raise ToolError(f"{tool.name} ran, but its result cannot be stored: {error}") from None
+            raise OutcomeUnknown(
+                f"{tool.name} ran, but its result cannot be stored: {error}"
+            ) from None
         if frame.actions is None and not tool.return_direct:
             return output, media, None
         asked = frame.actions or Actions()
