@@ -4,68 +4,59 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, Literal, Unpack
+from typing import Any, Unpack, overload
 
 from retinue.agents.llm import LlmAgent, prompts
-from retinue.agents.llm.agent import Instruction, Tools, as_tools
-from retinue.agents.llm.history import History
+from retinue.agents.llm.agent import LlmOptions, T, as_tools
 from retinue.agents.llm.toolbox import list_agents
 from retinue.kernel import (
-    AgentOptions,
     BadCall,
     BaseAgent,
     BaseTool,
     InvocationContext,
-    ModelChoice,
+    Output,
     ToolSpec,
     UsageError,
     agents_in,
     choices,
 )
 from retinue.tools.agent import required, texts
-from retinue.tools.permission import Permission
 
 
-class TeamOptions(AgentOptions, total=False):
-    """The other options of an `LlmAgent`."""
-
-    sub_agents: Iterable[BaseAgent]
-    output_schema: Any
-    input_schema: Any
-    include_previous_history: bool
-    history: History | None
-    parallel_tool_calls: bool
-    disallow_transfer_to_parent: bool
-    disallow_transfer_to_peers: bool
-    default_transfer_message: str | None
-    next_turn: Literal["head", "last_agent"]
-    permission: Permission | None
-    allow_cutoff: bool
-    allow_silence: bool
-
-
-class TeamAgent(LlmAgent):
+class TeamAgent(LlmAgent[Output]):
     """A leader that calls `delegate_to_member(member_name, task)` until it can answer.
 
     A member, which may be any agent, sees only its task. `tools` are the leader's own. The leader
     is an `LlmAgent`, and takes its other options.
     """
 
+    @overload
     def __init__(
-        self,
+        self: TeamAgent[T],
         name: str,
         *,
         members: Iterable[BaseAgent],
-        model: ModelChoice | None = None,
-        instruction: Instruction = "",
-        tools: Tools = (),
-        **options: Unpack[TeamOptions],
-    ) -> None:
+        output_schema: type[T],
+        **options: Unpack[LlmOptions],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: TeamAgent[Any],
+        name: str,
+        *,
+        members: Iterable[BaseAgent],
+        sub_agents: Iterable[BaseAgent] = (),
+        output_schema: Any = None,
+        **options: Unpack[LlmOptions],
+    ) -> None: ...
+
+    def __init__(self, name: str, *, members: Iterable[BaseAgent], **options: Any) -> None:
         self.members = agents_in(members, f"members of {name!r}")
         if not self.members:
             raise UsageError(f"The TeamAgent {name!r} needs at least one member.")
-        tools = [DelegateTool(self.members), *as_tools(tools)]
-        super().__init__(name, model=model, instruction=instruction, tools=tools, **options)
+        tools = [DelegateTool(self.members), *as_tools(options.pop("tools", ()))]
+        super().__init__(name, tools=tools, **options)
 
     def _guidance(self) -> list[str]:
         return [prompts.TEAM.format(agents=list_agents(self.members))]

@@ -1,9 +1,9 @@
 """Long-lived agents made from templates: pools, rooms and `task_run`."""
 
 from retinue.pool.agent import AgentStatus, PooledAgent, TaskResult
-from retinue.pool.catalog import task_run
 from retinue.pool.pool import AgentPool
 from retinue.pool.room import Member, Replies, Room
+from retinue.pool.tasks import task_run
 from retinue.pool.template import AgentTemplate, Subagents
 from retinue.tools import Permission
 

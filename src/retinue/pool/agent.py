@@ -3,43 +3,46 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, get_args
 
 from retinue.kernel import (
     Decision,
+    Event,
     Limits,
     ModelChoice,
     Pending,
     SessionError,
+    SessionLog,
     SessionPaused,
     UsageError,
     Value,
     check_model,
+    choices,
     fix_surrogates,
 )
-from retinue.pool.handlers import Handlers
 from retinue.pool.root import IN_ROOM, SAID, TASK, Root
 from retinue.runner import Runner, RunResult, RunStream
-from retinue.sessions import Session
-
-if TYPE_CHECKING:
-    from retinue.pool.pool import AgentPool
+from retinue.sessions import Session, SessionService
 
 BEGINNING = "beginning"  # The snapshot of an agent that has finished no run.
+EVENT_KINDS = [event.kind for event in get_args(Event)]
 
+logger = logging.getLogger("retinue")
 _in_a_run: ContextVar[bool] = ContextVar("in_a_run", default=False)
 
 
 class AgentStatus(Value, frozen=True):
-    """`state` is "READY", "WORKING" or "PAUSED"."""
+    """What a pooled agent is doing, and what it waits for."""
 
     id: str
     template_id: str
-    state: str
+    state: Literal["READY", "WORKING", "PAUSED"]
     pending: list[Pending]
 
 
@@ -51,19 +54,22 @@ class TaskResult(RunResult):
 
 
 class PooledAgent:
-    """Made by `AgentPool.create`. What is asked of it at once is done in turn."""
+    """Made by `AgentPool.create`. Overlapping calls are done one at a time, in order."""
 
-    def __init__(self, pool: AgentPool, id: str, root: Root, runner: Runner) -> None:
+    def __init__(
+        self, id: str, root: Root, runner: Runner, deps: Any, handler_tasks: set[asyncio.Task[None]]
+    ) -> None:
         self.id = id
         self.template_id = root.name
         self.runner = runner
-        self._pool = pool
+        self._deps = deps
         self._root = root
-        self._handlers = Handlers(pool._handler_tasks)
+        self._handlers: dict[object, tuple[str, Callable[[Any], Any]]] = {}
+        self._handler_tasks = handler_tasks
         self._turn = asyncio.Lock()
         self._streams: set[RunStream] = set()
-        self._asked = 0  # Runs under way or in the queue.
-        self._settled = False  # Whether its last run is known to have finished.
+        self._queued = 0  # Runs under way or in the queue.
+        self._last_run_ok = False  # Whether the agent's last run is known to have finished.
         self._unloaded = False
         self._stopped = False
 
@@ -82,10 +88,8 @@ class PooledAgent:
         self, decisions: Mapping[str, Decision] | None = None, *, limits: Limits | None = None
     ) -> RunResult:
         """Go on with a paused, failed or crashed run, as `Runner.resume` does."""
-        deps = self._pool.deps
-        return await self._run(
-            self.runner.resume_stream(self.id, decisions, deps=deps, limits=limits)
-        )
+        stream = self.runner.resume_stream(self.id, decisions, deps=self._deps, limits=limits)
+        return await self._run(stream)
 
     async def delegate_task(
         self,
@@ -117,7 +121,7 @@ class PooledAgent:
         result = await self._run(self._stream(task.message, {TASK: task}), choose_model)
         shown = {field.name: getattr(result, field.name) for field in fields(result)}
         done = TaskResult(**shown, template=task.template_id)
-        done._source = result._source
+        vars(done).update(vars(result))  # The state, messages and events are not fields.
         return done
 
     def on(self, kind: str, fn: Callable[[Any], Any]) -> Callable[[], None]:
@@ -125,19 +129,29 @@ class PooledAgent:
 
         An async `fn` runs in a task of its own, and may use this agent. A failure is logged.
         """
-        return self._handlers.add(kind, fn)
+        if kind not in EVENT_KINDS:
+            raise UsageError(f"There is no event {kind!r}. {choices(kind, EVENT_KINDS)}")
+        if not callable(fn):
+            raise UsageError(f"A handler is a function of the event, and {fn!r} is not.")
+        token = object()
+        self._handlers[token] = kind, fn
+
+        def unsubscribe() -> None:
+            self._handlers.pop(token, None)
+
+        return unsubscribe
 
     async def snapshot(self) -> str:
         """Name the end of its latest finished run, for `AgentPool.fork`. Files are not covered."""
-        log = await self._pool._log(self.id)
+        log = await read_log(self.runner.session_service, self.runner.app_name, self.id)
         latest_first = map(log.run, reversed(range(len(log))))
         return next((run.id for run in latest_first if run.over), BEGINNING)
 
     async def status(self) -> AgentStatus:
         session = await self.session()
-        state = "PAUSED" if session.pending else "READY"
-        if self._asked or session.status == "running":
-            state = "WORKING"
+        if self._queued or session.status == "running":
+            return AgentStatus(self.id, self.template_id, "WORKING", session.pending)
+        state: Literal["PAUSED", "READY"] = "PAUSED" if session.pending else "READY"
         return AgentStatus(self.id, self.template_id, state, session.pending)
 
     async def session(self) -> Session:
@@ -150,7 +164,7 @@ class PooledAgent:
 
     async def _refuse_if_paused(self) -> None:
         """A runner would close an interrupted run and its doubts. Here they must be decided."""
-        if self._settled:
+        if self._last_run_ok:
             return
         if pending := (await self.session()).pending:
             raise SessionPaused(
@@ -171,7 +185,7 @@ class PooledAgent:
         """Take no more work, and give what it has `timeout` seconds. What is stopped can resume."""
         self._unloaded = True
         if _in_a_run.get():
-            return  # It may be this agent's own, which would wait for ever.
+            return  # The caller's run may be this agent's own, and would wait for itself.
         try:
             async with asyncio.timeout(timeout), self._turn:
                 pass
@@ -185,17 +199,17 @@ class PooledAgent:
             await stream.stop()
 
     def _stream(self, message: str, state: Mapping[str, Any] | None = None) -> RunStream:
-        return self.runner.stream(message, session_id=self.id, state=state, deps=self._pool.deps)
+        return self.runner.stream(message, session_id=self.id, state=state, deps=self._deps)
 
     async def _run(
         self, stream: RunStream, prepare: Callable[[], Awaitable[None]] | None = None
     ) -> RunResult:
         if self._unloaded:
             raise self._gone()
-        self._asked += 1
+        self._queued += 1
         try:
             # Agents that call each other could wait for ever in this queue. The session's own
-            # hold refuses that at once, or after a while.
+            # lock refuses that at once, or after a while.
             async with nullcontext() if _in_a_run.get() else self._turn:
                 if self._stopped:
                     raise self._gone()
@@ -203,25 +217,49 @@ class PooledAgent:
                     await prepare()
                 return await self._follow(stream)
         finally:
-            self._asked -= 1
+            self._queued -= 1
 
     async def _follow(self, stream: RunStream) -> RunResult:
-        outside, self._settled = _in_a_run.get(), False
+        outside, self._last_run_ok = _in_a_run.get(), False
         _in_a_run.set(True)  # The run's task copies this, and the handlers do not.
         async with stream:
             _in_a_run.set(outside)
             self._streams.add(stream)
             try:
                 async for event in stream:
-                    self._handlers.notify(event)
+                    self._notify(event)
             finally:
                 self._streams.discard(stream)
-        self._settled = stream.result.status == "ok"
+        self._last_run_ok = stream.result.status == "ok"
         await asyncio.sleep(0)  # The handlers of the last events get to start.
         return stream.result
+
+    def _notify(self, event: Event) -> None:
+        for kind, fn in list(self._handlers.values()):
+            if kind == event.kind:
+                try:
+                    result = fn(event)
+                except Exception:
+                    logger.exception("A handler of %s failed.", kind)
+                    continue
+                if inspect.isawaitable(result):
+                    task = asyncio.create_task(_await_handler(kind, result))
+                    self._handler_tasks.add(task)
+                    task.add_done_callback(self._handler_tasks.discard)
 
     def _gone(self) -> UsageError:
         return UsageError(
             f"The agent {self.id!r} is no longer in its pool, so this was not done. "
             f"Load it again with pool.resume({self.id!r})."
         )
+
+
+async def read_log(service: SessionService, app_name: str, id: str) -> SessionLog:
+    return await service.read(await service.require(app_name, "user", id))
+
+
+async def _await_handler(kind: str, work: Awaitable[Any]) -> None:
+    try:
+        await work
+    except Exception:
+        logger.exception("A handler of %s failed.", kind)

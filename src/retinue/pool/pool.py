@@ -9,22 +9,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
+from retinue._util.checks import check_count
 from retinue.kernel import (
     HIDDEN,
     BaseFilter,
     Limits,
     ModelChoice,
     SessionError,
-    SessionLog,
     UsageError,
     check_model,
     choices,
     collect,
 )
-from retinue.pool.agent import BEGINNING, AgentStatus, PooledAgent
-from retinue.pool.catalog import Catalog, Folder
+from retinue.pool.agent import BEGINNING, AgentStatus, PooledAgent, read_log
 from retinue.pool.root import Root
-from retinue.pool.tasks import TaskTool
+from retinue.pool.tasks import Catalog, Folder, TaskTool
 from retinue.pool.template import AgentTemplate, Subagents
 from retinue.runner import Runner, lifecycle
 from retinue.sessions import SessionService, Store
@@ -52,8 +51,7 @@ class AgentPool:
         filters: Iterable[BaseFilter] | None = (),
         app_name: str = "app",
     ) -> None:
-        if type(max_agents) is not int or max_agents < 1:
-            raise UsageError(f"max_agents is {max_agents!r}. Give 1 or more.")
+        check_count("max_agents", max_agents)
         check_model(model)
         self.max_agents = max_agents
         self.model = model
@@ -81,9 +79,7 @@ class AgentPool:
         metadata: Mapping[str, Any] | None = None,
     ) -> PooledAgent:
         """A new agent, with `metadata` as its initial state. Only a model string is stored."""
-        if not isinstance(metadata, Mapping | None):
-            raise UsageError(f"metadata must be a dict, not {type(metadata).__name__}.")
-        with self._place_for(id):
+        with self._reserve(id):
             agent = self._build(id, template_id, model)
             origin = {"template": template_id, "model": model if isinstance(model, str) else None}
             await self._store(id, {**(metadata or {}), ORIGIN: origin})
@@ -107,10 +103,10 @@ class AgentPool:
         if snapshot is not None:
             _text(snapshot, "A snapshot", "Give it as in pool.fork(id, await agent.snapshot()).")
         new_id = f"{id[:200]}-fork-{os.urandom(4).hex()}"
-        with self._place_for(new_id):
+        with self._reserve(new_id):
             agent = self._build(new_id, parent.template_id, parent.runner.settings.model)
             if snapshot == BEGINNING:
-                await self._store(new_id, (await self._log(id)).first_state())
+                await self._store(new_id, await self._first_state(id))
             else:
                 await parent.runner.fork(id, snapshot, new_session_id=new_id)
             return self._agents.setdefault(new_id, agent)
@@ -133,7 +129,7 @@ class AgentPool:
         while _id(id) in self._changing:
             await self._changing[id].wait()
         if (agent := self.get(id)) is None:
-            with self._place_for(id):
+            with self._reserve(id):
                 origin = await self._origin(id)
                 agent = self._build(
                     id, origin["template"], origin["model"] if model is None else model
@@ -189,12 +185,11 @@ class AgentPool:
         interrupted = kind is not None and not issubclass(kind, Exception)
         await self.close(timeout=0 if interrupted else 30.0)
 
-    async def _log(self, id: str) -> SessionLog:
-        service = self.session_service
-        return await service.read(await service.require(self.app_name, "user", id))
+    async def _first_state(self, id: str) -> dict[str, Any]:
+        return (await read_log(self.session_service, self.app_name, id)).first_state()
 
     async def _origin(self, id: str) -> Any:
-        origin = (await self._log(id)).first_state().get(ORIGIN)
+        origin = (await self._first_state(id)).get(ORIGIN)
         if origin is None:
             raise SessionError(f"The session {id!r} was not made by a pool. Open it with a Runner.")
         return origin
@@ -222,7 +217,7 @@ class AgentPool:
             limits=self.limits,
             filters=self.filters,
         )
-        return PooledAgent(self, id, root, runner)
+        return PooledAgent(id, root, runner, self.deps, self._handler_tasks)
 
     def _loaded(self, id: str) -> PooledAgent:
         if _id(id) not in self._agents:
@@ -230,8 +225,8 @@ class AgentPool:
         return self._agents[id]
 
     @contextmanager
-    def _place_for(self, id: str) -> Iterator[None]:
-        """Keep a place from before the first wait, so that the limit holds for concurrent calls."""
+    def _reserve(self, id: str) -> Iterator[None]:
+        """Count `id` from before the first await, so that concurrent calls keep to the limit."""
         if self._closed:
             raise UsageError("The pool is closed. Make a new one on the same store.")
         if _id(id) in self._agents or id in self._changing:

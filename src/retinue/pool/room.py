@@ -8,14 +8,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from retinue.kernel import RetinueError, UsageError, choices
+from retinue._util.checks import check_count
+from retinue.kernel import RetinueError, SessionPaused, UsageError, choices
 from retinue.pool.agent import PooledAgent
 from retinue.pool.mentions import fold, mentions
 from retinue.pool.pool import AgentPool
 from retinue.runner import RunResult
 
 MAX_NAME = 128
-CUE = "You have the floor."  # What a member's own words answer, in its own conversation.
+CUE = "You have the floor."  # In a member's own conversation, what it says answers this message.
 logger = logging.getLogger("retinue")
 
 
@@ -24,7 +25,7 @@ class Member(NamedTuple):
     agent_id: str
 
 
-class Line(NamedTuple):
+class TranscriptLine(NamedTuple):
     """Something said in a room. `to` is empty for a reply that was not passed on."""
 
     sender: str
@@ -44,7 +45,7 @@ class Room:
 
     def __init__(self, pool: AgentPool) -> None:
         self.pool = pool
-        self.transcript: list[Line] = []
+        self.transcript: list[TranscriptLine] = []
         self._members: dict[str, Member] = {}  # By folded name.
         self._missed: dict[str, list[str]] = {}  # What could not reach a member yet, by name.
 
@@ -78,11 +79,10 @@ class Room:
         members is passed on to them, for at most that many more runs.
         """
         _check_name(sender)
-        if not isinstance(text, str) or type(relay) is not int or relay < 0:
-            raise UsageError("Say text, and give relay as a number of turns from 0 up.")
+        check_count("relay", relay, least=0)
         speaker, replies = self._members.get(fold(sender)), Replies()
         sender = speaker.name if speaker else sender
-        lines = [Line(sender, text, self._recipients(sender, text, to, replies))]
+        lines = [TranscriptLine(sender, text, self._recipients(sender, text, to, replies))]
         self.transcript += lines
         async with asyncio.TaskGroup() as group:
             noted = group.create_task(self._note(speaker, text))
@@ -116,11 +116,11 @@ class Room:
             logger.warning("%r mentioned %s, who are not in the room.", sender, replies.unknown[:9])
         return named or tuple(name for name in everyone if name != sender)
 
-    def _reply(self, name: str, result: RunResult) -> Line:
+    def _reply(self, name: str, result: RunResult) -> TranscriptLine:
         known, _ = mentions(result.text, (member.name for member in self._members.values()))
-        return Line(name, result.text, tuple(other for other in known if other != name))
+        return TranscriptLine(name, result.text, tuple(other for other in known if other != name))
 
-    async def _deliver(self, lines: list[Line]) -> dict[str, RunResult]:
+    async def _deliver(self, lines: list[TranscriptLine]) -> dict[str, RunResult]:
         """One run for each recipient, on all that is addressed to it."""
         heard: dict[str, list[str]] = {}
         for line in lines:
@@ -168,7 +168,7 @@ class Room:
         return agent
 
 
-def _within(lines: list[Line], turns: int) -> tuple[list[Line], int]:
+def _within(lines: list[TranscriptLine], turns: int) -> tuple[list[TranscriptLine], int]:
     """`lines`, addressed to no more than `turns` members in all, and the turns then left."""
     chosen = list(dict.fromkeys(name for line in lines for name in line.to))[:turns]
     kept = [line._replace(to=tuple(name for name in line.to if name in chosen)) for line in lines]
@@ -177,7 +177,7 @@ def _within(lines: list[Line], turns: int) -> tuple[list[Line], int]:
 
 def _refused(error: RetinueError) -> RunResult:
     """The result for a member that did not take the message."""
-    pending = getattr(error, "pending", [])
+    pending = error.pending if isinstance(error, SessionPaused) else []
     return RunResult(
         status="paused" if pending else "failed",
         text="",
@@ -187,6 +187,7 @@ def _refused(error: RetinueError) -> RunResult:
         session_id="",
         run_id="",
         error=str(error),
+        error_code=error.code,
     )
 
 

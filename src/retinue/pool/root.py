@@ -19,6 +19,8 @@ IN_ROOM = "temp:heard_in_room"  # Marks a message to which silence is an answer.
 
 
 class Root(LlmAgent):
+    """A pooled agent's `LlmAgent`, which also carries out `delegate_task` and a room's notes."""
+
     tasks: TaskTool | None = None
     task_models: Mapping[str, ModelChoice] = {}  # By message. A model object cannot be journalled.
 
@@ -29,7 +31,7 @@ class Root(LlmAgent):
         if SAID in ctx.state:
             return str(ctx.state.pop(SAID))
         if self.tasks and TASK in ctx.state:
-            # A denial holds. The caller's own code needs no approval.
+            # A permission may deny the task, but the caller's own code needs no approval.
             judge(ctx, self.tasks)
             task = msgspec.convert(ctx.state[TASK], Task)
             return await self.tasks.delegate(ctx, task, self.task_models.get(task.message))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from retinue._util.checks import check_count
 from retinue.kernel import BaseTool, ModelChoice, UsageError, Value, check_model
 from retinue.tools.permission import Permission, check_permission
 from retinue.tools.toolset import Toolset
@@ -27,8 +28,7 @@ class Subagents(Value, frozen=True, kw_only=True):
     permission: Permission | None = None
 
     def __post_init__(self) -> None:
-        if type(self.depth) is not int or self.depth < 0:
-            raise UsageError(f"Subagents(depth={self.depth!r}): give a whole number from 0 up.")
+        check_count("The depth of Subagents", self.depth, least=0)
         if isinstance(self.templates, str):
             raise UsageError(f"Subagents takes a list of ids: templates=[{self.templates!r}].")
         check_permission(self.permission)
@@ -60,9 +60,7 @@ class AgentTemplate(Value, frozen=True, kw_only=True):
     subagents: Subagents | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.tools, str) or not isinstance(self.tools, Sequence):
+        if isinstance(self.tools, str):
             raise UsageError(f"The tools of the template {self.id!r} must be a list.")
-        if not isinstance(self.subagents, Subagents | None):
-            raise UsageError(f"Give the subagents of {self.id!r} as Subagents(depth=1, ...).")
         check_model(self.model)
         check_permission(self.permission)

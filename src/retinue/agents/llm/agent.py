@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from retinue.agents.function import resolved
 from retinue.agents.llm import prompts, template
@@ -23,6 +23,7 @@ from retinue.kernel import (
     ModelChoice,
     ModelRequest,
     ModelResponse,
+    Output,
     Reply,
     UsageError,
     as_text,
@@ -35,11 +36,31 @@ from retinue.tools.permission import Permission, check_permission
 from retinue.tools.schema import Schema
 from retinue.tools.toolset import Toolset, open_tools
 
+T = TypeVar("T")
 Instruction = str | Callable[[InvocationContext], str | Awaitable[str]]
 Tools = Iterable[BaseTool | Toolset | Callable[..., Any]]
 
 
-class LlmAgent(BaseAgent):
+class LlmOptions(AgentOptions, total=False):
+    """The options of an `LlmAgent` that have no bearing on the type of its output."""
+
+    model: ModelChoice | None
+    instruction: Instruction
+    tools: Tools
+    input_schema: Any
+    include_previous_history: bool
+    history: History | None
+    parallel_tool_calls: bool
+    disallow_transfer_to_parent: bool
+    disallow_transfer_to_peers: bool
+    default_transfer_message: str | None
+    next_turn: Literal["head", "last_agent"]
+    permission: Permission | None
+    allow_cutoff: bool
+    allow_silence: bool
+
+
+class LlmAgent(BaseAgent[Output]):
     """Asks its model, and runs the tools that it calls, until it answers in text.
 
     Args:
@@ -58,6 +79,21 @@ class LlmAgent(BaseAgent):
         allow_cutoff: Keep text that reached the token limit, and do not fail. Never typed output.
         allow_silence: Take an empty reply as its answer, even if it has called no tool.
     """
+
+    @overload
+    def __init__(
+        self: LlmAgent[T], name: str, *, output_schema: type[T], **options: Unpack[LlmOptions]
+    ) -> None: ...
+
+    @overload  # After a transfer another agent replies, so the output may be anything.
+    def __init__(
+        self: LlmAgent[Any],
+        name: str,
+        *,
+        sub_agents: Iterable[BaseAgent] = (),
+        output_schema: Any = None,
+        **options: Unpack[LlmOptions],
+    ) -> None: ...
 
     def __init__(
         self,
@@ -105,7 +141,7 @@ class LlmAgent(BaseAgent):
         self.allow_silence = allow_silence
         self._schema = output_schema and Schema(output_schema, f"The output_schema of {name!r}")
         self._loops: dict[tuple[tuple[str, str], ...], ToolLoop] = {}
-        Toolbox(name, self.tools)
+        Toolbox(name, self.tools)  # These two refuse tools or agents that share a name.
         system([self])
 
     async def run(self, ctx: InvocationContext) -> Reply | str:
@@ -133,7 +169,7 @@ class LlmAgent(BaseAgent):
 
     @cached_property
     def read_only(self) -> bool:
-        if self.toolsets:  # What they hold is not known yet.
+        if self.toolsets:  # A server's tools are not known yet.
             return False
         return all(t.read_only for t in self.tools) and all(a.read_only for a in self.sub_agents)
 

@@ -16,7 +16,7 @@ class RemoteError(RetinueError):
     code = "remote_error"
 
 
-class NotSent(ToolError):
+class MessageNotSent(ToolError):
     """The remote surely did not take the message. As a `ToolError`, this leaves no doubt."""
 
 

@@ -12,7 +12,7 @@ from msgspec import convert
 
 from retinue._util.checks import check_seconds
 from retinue._util.extras import needs_extra
-from retinue.agents.remote.address import NotSent, RemoteAddress, RemoteError
+from retinue.agents.remote.address import MessageNotSent, RemoteAddress, RemoteError
 from retinue.agents.remote.conversation import TAG, RemoteContext, SendResult
 from retinue.kernel import (
     AgentError,
@@ -108,7 +108,7 @@ class RemoteA2aAgent(BaseAgent):
             try:
                 stored = await ctx.step(f"send to {self.name}", send, *filter(None, [identity]))
             except AgentError as error:
-                if error.code != NotSent.code:
+                if error.code != MessageNotSent.code:
                     raise
                 ctx.state.pop(remote.unanswered_key, None)
                 raise RemoteError(error.message) from None

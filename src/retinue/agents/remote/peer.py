@@ -30,7 +30,7 @@ from a2a.utils.errors import UnsupportedOperationError
 
 from retinue._util.backoff import backoff
 from retinue.agents.remote import wire
-from retinue.agents.remote.address import CARD_PATH, NotSent, RemoteAddress, RemoteError
+from retinue.agents.remote.address import CARD_PATH, MessageNotSent, RemoteAddress, RemoteError
 from retinue.agents.remote.conversation import SendResult
 from retinue.agents.remote.progress import FAILURES, Emit, RemoteTask
 from retinue.kernel import RetinueError
@@ -85,7 +85,7 @@ class A2aPeer:
         try:
             card = await self.find_card()
         except RemoteError as error:
-            raise NotSent(error.message) from None
+            raise MessageNotSent(error.message) from None
         message = Message(
             role=Role.ROLE_USER,
             message_id=message_id,
@@ -147,13 +147,13 @@ class A2aPeer:
         # A person may take days to answer, and meanwhile the task may have stopped waiting.
         if message.task_id and (error := await self._look(client, progress)):
             fact = "could not show the task that awaits this answer"
-            return NotSent(self._address.explain(fact, wire.reason(error)))
+            return MessageNotSent(self._address.explain(fact, wire.reason(error)))
         if not progress.state:
             error = await _deliver(client, message, progress)
             if _refused(error, progress) and await self._clear(client, message, is_ours):
                 error = await _deliver(client, message, progress)
             if error and (wire.never_arrived(error) or _refused(error, progress)):
-                return NotSent(self._address.explain("took no message", wire.reason(error)))
+                return MessageNotSent(self._address.explain("took no message", wire.reason(error)))
             if isinstance(error, wire.UnreadableResponse) or not progress.task:
                 return self._error("gave no answer", wire.reason(error) if error else "")
             if error and not progress.state:
