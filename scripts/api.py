@@ -274,7 +274,8 @@ class Reference:
         """The function `name` in `scope`, or each of its overloads."""
         nodes = [node for node in scope if target(node) == name]
         overloads = [node for node in nodes if "overload" in map(bare, node.decorator_list)]
-        heads = [self.function_head(module, node) for node in overloads or nodes[:1]]
+        shown = nodes if name == "__init__" else overloads or nodes[:1]  # For its defaults.
+        heads = [self.function_head(module, node) for node in shown]
         text = next(filter(None, map(summary, nodes)), "")
         return "\n".join(
             [*(f"{head}: ..." for head in heads[:-1]), block(heads[-1], [text], [], depth)]

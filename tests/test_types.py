@@ -1,5 +1,6 @@
-"""Code that uses Retinue passes mypy --strict, gets useful types, and has its mistakes found."""
+"""Code that uses Retinue gets useful types, and mypy and pyright find its mistakes."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -14,16 +15,49 @@ from tests.support.command import succeeds
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_examples_a_new_project_and_the_sample_pass_mypy_strict(tmp_path):
-    succeeds("new", "shop", cwd=tmp_path)
-    # Outside the repository and with no configuration, mypy finds the package as a user's does.
-    (tmp_path / "sample.py").write_bytes(Path(typed_sample.__file__).read_bytes())
-    files = [*ROOT.glob("examples/**/*.py"), *tmp_path.rglob("*.py")]
-    assert {"desk.py", "agent.py", "test_agent.py", "sample.py"} <= {file.name for file in files}
+@pytest.fixture
+def project(tmp_path):
+    """A folder outside the repository, from which a checker finds the package as a user's does."""
+    for name in "typed_sample.py", "typed_mistakes.py":
+        (tmp_path / name).write_bytes((ROOT / "tests" / name).read_bytes())
+    return tmp_path
 
-    command = [sys.executable, "-m", "mypy", "--strict", "--config-file=", *files]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+
+def output_of(checker, *args, cwd):
+    done = subprocess.run([sys.executable, "-m", checker, *args], cwd=cwd, capture_output=True)
+    assert done.returncode == 1, done.stdout + done.stderr
+    return done.stdout
+
+
+def assert_only_the_planted(errors):
+    """`errors` maps a file's name and a line's number to what the checker said of that line."""
+    lines = (ROOT / "tests" / "typed_mistakes.py").read_text().splitlines()
+    planted = {("typed_mistakes.py", n): s for n, s in enumerate(lines, 1) if s.endswith("# wrong")}
+    assert {place: errors[place] for place in errors.keys() - planted.keys()} == {}
+    assert [planted[place] for place in planted.keys() - errors.keys()] == []
+
+
+def test_mypy_finds_every_planted_mistake_and_none_in_the_examples_or_a_new_project(project):
+    succeeds("new", "shop", cwd=project)
+    files = [*ROOT.glob("examples/**/*.py"), *project.rglob("*.py")]
+    assert {"desk.py", "agent.py", "test_agent.py"} <= {file.name for file in files}
+
+    output = output_of("mypy", "--strict", "--config-file=", "--output=json", *files, cwd=project)
+    errors = [e for e in map(json.loads, output.splitlines()) if e["severity"] == "error"]
+    assert_only_the_planted({(Path(e["file"]).name, e["line"]): e["message"] for e in errors})
+
+
+def test_pyright_finds_every_planted_mistake(project):
+    # As with mypy, a comparison that cannot hold is reported only by a strict setting.
+    (project / "pyrightconfig.json").write_text('{"reportUnnecessaryComparison": true}')
+    # With --outputjson, pyright's launcher does not look online for a newer version.
+    output = output_of("pyright", "--outputjson", "--pythonpath", sys.executable, cwd=project)
+    assert_only_the_planted(
+        {
+            (Path(e["file"]).name, e["range"]["start"]["line"] + 1): e["message"]
+            for e in json.loads(output)["generalDiagnostics"]
+        }
+    )
 
 
 def test_the_sample_runs():

@@ -1,4 +1,4 @@
-"""User code for `test_types.py`, which gives it to mypy --strict and runs `main`."""
+"""User code for `test_types.py`, which gives it to mypy and pyright, and runs `main`."""
 
 import asyncio
 import random
@@ -12,7 +12,6 @@ from retinue import (
     Allow,
     BaseAgent,
     BaseFilter,
-    ChainAgent,
     Dispatcher,
     Event,
     FunctionAgent,
@@ -89,10 +88,10 @@ async def a_run_and_its_result() -> None:
     tool = FunctionTool(refund, requires_approval=lambda order: order > 5)
     desk = LlmAgent("desk", model=model, tools=[tool], output_schema=Receipt, filters=[Brief()])
     async with Runner(desk, limits=Limits(model_calls=5)) as runner:
-        assert_type(runner, Runner)
-        paused = assert_type(await runner.run("Refund 7", state={"tier": "gold"}), RunResult)
+        assert_type(runner, Runner[Receipt])
+        paused = await runner.run("Refund 7", state={"tier": "gold"})
         (pending,) = assert_type(paused.pending, list[Pending])
-        done = assert_type(await runner.resume(paused.session_id, {pending.id: Allow()}), RunResult)
+        done = await runner.resume(paused.session_id, {pending.id: Allow()})
         session = await runner.session_service.get_session(session_id=done.session_id)
     assert_type(session, Session | None)
     assert_type(done.text, str)
@@ -101,10 +100,7 @@ async def a_run_and_its_result() -> None:
     assert_type(done.events, list[Event])
     assert_type(done.usage, Usage)
     assert_type(done.usage.cost, float | None)
-
-    # Any agent of a system may be the one that replies, so the caller names the output's type.
-    receipt: Receipt = assert_type(done.output, Any)
-    assert receipt == Receipt(euros=32)
+    assert assert_type(done.output, Receipt) == Receipt(euros=32)
 
 
 async def a_stream() -> None:
@@ -144,26 +140,3 @@ def main() -> None:
         asyncio.run(part())
     greeter = FunctionAgent(lambda ctx: assert_type(ctx, InvocationContext).message, name="greeter")
     assert assert_type(Runner(greeter).run_sync("Hello"), RunResult).text == "Hello"
-
-
-async def mistakes(runner: Runner, ctx: InvocationContext, event: Event) -> None:
-    """Each line must be rejected with that code: --strict reports an `ignore` that is unused."""
-    Runner(refund)  # type: ignore[arg-type]
-    LlmAgent("desk", instructions="Help.")  # type: ignore[call-arg]
-    LlmAgent("desk", tools=["refund"])  # type: ignore[list-item]
-    LlmAgent("desk", next_turn="last")  # type: ignore[arg-type]
-    ChainAgent("steps", sub_agents=[refund])  # type: ignore[list-item]
-    FunctionAgent(refund)  # type: ignore[arg-type]
-    Limits(model_calls="5")  # type: ignore[arg-type]
-    runner.run("Hello")  # type: ignore[unused-coroutine]
-    await runner.run("Hello", session="s1")  # type: ignore[call-arg]
-    await runner.resume("s1", {"id": Allow})  # type: ignore[dict-item]
-    ctx.call("writer")  # type: ignore[unused-coroutine]
-    await ctx.parallel(["writer"], on_error="ignore")  # type: ignore[arg-type]
-    await ctx.step("refund", refund, "seven")  # type: ignore[arg-type]
-    await ctx.step("refund", refund)  # type: ignore[arg-type]
-    await ctx.step("refund", refund(7))  # type: ignore[arg-type]
-    (await ctx.call("writer")).text = "Changed"  # type: ignore[misc]
-    print(runner.run_sync("Hello").txt)  # type: ignore[attr-defined]
-    print(event.text)  # type: ignore[union-attr]
-    print(event.kind == "text-delta")  # type: ignore[comparison-overlap]
