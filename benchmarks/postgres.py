@@ -22,7 +22,7 @@ QUESTION, RESULT, REPLY = 41, 200, 221  # Characters in each message.
 DELTAS = 20
 RUNS, AT_ONCE = 1000, 20
 CROWD, POOL_SIZE = 1000, 20
-TABLES = "sessions", "batches", "shared"
+TABLES = "sessions", "batches", "shared", "runs", "usage"
 CONNECTIONS = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'retinue'"
 rng = random.Random(0)
 

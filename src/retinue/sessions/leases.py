@@ -107,7 +107,7 @@ def this_system() -> str:
 
 
 def _has_ended(pid: int) -> bool:
-    """True only if it is certain. A reused id looks alive, and its lease is left to expire."""
+    """True only if certain. A reused process id looks alive, and its lease is left to expire."""
     if sys.platform == "win32":
         return False  # There, signal 0 is Ctrl-C.
     try:

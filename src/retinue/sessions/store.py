@@ -1,6 +1,6 @@
-"""What a store must do. It keeps rows in order and lets one writer add to them.
+"""What a store must do: keep rows in order, and let one writer add to them.
 
-It knows nothing of what the rows mean: `SessionService` does the rest, once for every store.
+A store knows nothing of what the rows mean. `SessionService` does the rest, once for every store.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from retinue.kernel import RunStart, StoreError, Value
 from retinue.sessions.usage import UsageTotal
 
 FINAL = ("new", "ok")  # The statuses of a session with nothing to resume or decide.
-NOT_FINAL = f"status NOT IN {FINAL}"  # In SQL, spelt as the partial indexes spell it.
 ERASABLE = (*FINAL, "cancelled", "failed", "interrupted")  # Unless a decision is awaited.
 
 _listeners: dict[tuple[str, str, str], list[Callable[[bytes], None]]] = {}
@@ -42,8 +41,8 @@ class Header(Value, frozen=True, kw_only=True, gc=False):
 class Lease(Value, frozen=True):
     """The right to write one session. `fence` grows each time that the session is acquired.
 
-    A store may save a run a call each by giving what `Store.shared` would, as `shared`, and how
-    many rows the session has, as `count`.
+    Two optional fields each save a run one call: `shared` is what `Store.shared` would give, and
+    `count` is how many rows the session has.
     """
 
     header: Header
@@ -151,8 +150,8 @@ class Store(ABC):
         """Take the session now, or return None if it is held or gone.
 
         The store keeps the lease alive, even while the holder's loop is blocked, and frees it
-        within 10 s of the holder's death. It calls `on_cancel`, from any thread, within a second
-        of `flag_cancel`, or when it finds the lease lost. The lease has the current header.
+        within 10 s of the holder's death. The store calls `on_cancel`, from any thread, within a
+        second of `flag_cancel`, or when it finds the lease lost. Its header is the current one.
         """
 
     @abstractmethod
@@ -161,7 +160,7 @@ class Store(ABC):
 
     @abstractmethod
     async def release(self, lease: Lease) -> None:
-        """Free the session. It never raises, and does nothing if the lease was lost."""
+        """Free the session. This never raises, and does nothing if the lease was lost."""
 
     @abstractmethod
     async def delete(self, lease: Lease) -> None:
@@ -179,9 +178,9 @@ class Store(ABC):
         """Tell the present holder to cancel, if the latest run is still `header.run_id`."""
 
     async def announce(self, app_name: str, session_id: str, news: bytes) -> None:
-        """Pass `news`, a line of JSON, to whoever listens to the session now. It is not stored.
+        """Pass `news`, a line of JSON, to whoever listens to the session now.
 
-        It keeps its order, and may be lost. By default it reaches this process alone.
+        News is not stored and may be lost, but keeps its order. By default it stays in the process.
         """
         for receive in _listeners.get((self.location, app_name, session_id), ()):
             receive(news)
@@ -214,11 +213,6 @@ def run_key(start: RunStart) -> str:
     return start.salt + start.run_id
 
 
-def to_header(row: Sequence[Any]) -> Header:
-    """The header whose fields are the first columns of `row`."""
-    return Header(**dict(zip(Header.__struct_fields__, row, strict=False)))
-
-
 def owner(header: Header, key: str) -> str:
     """The user whose shared key this is, or "" if it is the app's."""
     return header.user_id if key.startswith("user:") else ""
@@ -232,12 +226,6 @@ def check_rewrite(lease: Lease, batch: Batch, count: int) -> None:
                 f"Session {lease.header.id!r} has {count} rows, so row {number} cannot be "
                 "rewritten. Nothing was stored. Number the rows of earlier commits from 0."
             )
-
-
-def rewritten(lines: bytes, end: int, rewrite: Mapping[int, bytes]) -> bytes:
-    """The `lines` of a commit that left its session with `end` rows, with `rewrite` applied."""
-    rows = lines.split(b"\n")
-    return b"\n".join(rewrite.get(n, row) for n, row in enumerate(rows, end - len(rows)))
 
 
 def changed(lease: Lease) -> SharedChanged:

@@ -30,7 +30,7 @@ Check = Callable[[Callable[[], Store]], Coroutine[Any, Any, None]]
 CHECKS: list[Check] = []
 
 
-class Trial:
+class StorePair:
     """Two stores over the same data, as two processes would have, and an unused app name."""
 
     def __init__(self, store: Store, other: Store) -> None:
@@ -62,15 +62,15 @@ class Trial:
         return [header.id for header in await self.other.headers(self.app, **options)]
 
 
-def check(body: Callable[[Trial], Awaitable[None]]) -> Check:
+def check(body: Callable[[StorePair], Awaitable[None]]) -> Check:
     async def run(open_store: Callable[[], Store]) -> None:
-        trial = Trial(open_store(), open_store())
+        pair = StorePair(open_store(), open_store())
         try:
             async with asyncio.timeout(60):
-                await body(trial)
+                await body(pair)
         finally:
-            await trial.store.close()
-            await trial.other.close()
+            await pair.store.close()
+            await pair.other.close()
 
     run.__name__ = run.__qualname__ = body.__name__
     CHECKS.append(run)
@@ -97,7 +97,7 @@ def batch(*rows: bytes, status: str = "running", run_id: str = "r1", **fields: A
 
 
 @check
-async def a_session_reads_back_as_it_was_created(t: Trial) -> None:
+async def a_session_reads_back_as_it_was_created(t: StorePair) -> None:
     expect(t.other.location, t.store.location, "Stores over the same data have one location")
     expect(await t.other.header(t.app, "s"), None, "An unknown session has no header")
     rows = [b"{}", '{"text":"ação 🙂 \u2028 \\n \\u0000 \'"}'.encode(), b'"%s"' % (b"x" * 2**21)]
@@ -108,7 +108,7 @@ async def a_session_reads_back_as_it_was_created(t: Trial) -> None:
 
 
 @check
-async def an_id_is_taken_once_in_its_app(t: Trial) -> None:
+async def an_id_is_taken_once_in_its_app(t: StorePair) -> None:
     first = await t.create("s", b"1")
     again = t.header("s", user_id="bob")
     expect(await t.other.create(again, [b"2"], {"app:k": b"2"}), False, "A taken id is refused")
@@ -122,7 +122,7 @@ async def an_id_is_taken_once_in_its_app(t: Trial) -> None:
 
 
 @check
-async def rows_are_read_in_order_from_any_start(t: Trial) -> None:
+async def rows_are_read_in_order_from_any_start(t: StorePair) -> None:
     rows = [b"%d" % number for number in range(12)]
     header = await t.create("s", *rows[:2])
     await t.create("neighbour", b"-1")
@@ -135,7 +135,7 @@ async def rows_are_read_in_order_from_any_start(t: Trial) -> None:
 
 
 @check
-async def a_commit_updates_the_header(t: Trial) -> None:
+async def a_commit_updates_the_header(t: StorePair) -> None:
     header = await t.create()
     lease = await t.acquire(header)
     await t.store.append(lease, batch(b"1"))
@@ -153,7 +153,7 @@ async def a_commit_updates_the_header(t: Trial) -> None:
 
 
 @check
-async def listings_sort_by_code_point_and_page(t: Trial) -> None:
+async def listings_sort_by_code_point_and_page(t: StorePair) -> None:
     ids = ["%", "10", "9", "B", "_", "a", "a b", "é", "\uff5e", "🙂"]
     for number, id in reversed(list(enumerate(ids))):
         status = "paused" if number % 3 else "ok"
@@ -171,7 +171,7 @@ async def listings_sort_by_code_point_and_page(t: Trial) -> None:
 
 
 @check
-async def shared_keys_belong_to_their_app_or_user(t: Trial) -> None:
+async def shared_keys_belong_to_their_app_or_user(t: StorePair) -> None:
     header = t.header()
     await t.store.create(header, [], {"app:a": b"1", "user:u": b'"x"', "user:old": b"null"})
     lease = await t.acquire(header)
@@ -186,7 +186,7 @@ async def shared_keys_belong_to_their_app_or_user(t: Trial) -> None:
 
 
 @check
-async def a_commit_is_stored_only_if_shared_keys_are_as_it_expects(t: Trial) -> None:
+async def a_commit_is_stored_only_if_shared_keys_are_as_it_expects(t: StorePair) -> None:
     header, before = t.header(), {"app:a": b"1", "user:u": b"null"}
     await t.store.create(header, [b"0"], before)
     lease = await t.acquire(header)
@@ -205,7 +205,7 @@ async def a_commit_is_stored_only_if_shared_keys_are_as_it_expects(t: Trial) -> 
 
 
 @check
-async def racing_writers_that_expect_what_they_read_lose_no_write(t: Trial) -> None:
+async def racing_writers_that_expect_what_they_read_lose_no_write(t: StorePair) -> None:
     async def count(store: Store, header: Header, keys: list[str]) -> None:
         lease = await store.acquire(header, lambda: None)
         assert lease is not None
@@ -230,7 +230,7 @@ async def racing_writers_that_expect_what_they_read_lose_no_write(t: Trial) -> N
 
 
 @check
-async def a_commit_rewrites_earlier_rows(t: Trial) -> None:
+async def a_commit_rewrites_earlier_rows(t: StorePair) -> None:
     rows = [b"%d" % number for number in range(8)]
     header, neighbour = await t.create("s", *rows[:3]), await t.create("neighbour", *rows)
     lease = await t.acquire(header)
@@ -250,7 +250,7 @@ async def a_commit_rewrites_earlier_rows(t: Trial) -> None:
 
 
 @check
-async def the_copies_of_a_run_are_found_until_they_are_deleted(t: Trial) -> None:
+async def the_copies_of_a_run_are_found_until_they_are_deleted(t: StorePair) -> None:
     run = f"{t.app} run"
     first, copy = await t.create("first"), t.header("copy", app_name=t.app + "2", user_id="bob")
     lease = await t.acquire(first)
@@ -266,7 +266,7 @@ async def the_copies_of_a_run_are_found_until_they_are_deleted(t: Trial) -> None
 
 
 @check
-async def one_session_at_a_time_has_a_claim(t: Trial) -> None:
+async def one_session_at_a_time_has_a_claim(t: StorePair) -> None:
     stores, claim = [t.store, t.other] * 3, f"{t.app} claim"
     headers = [t.header(app_name=f"{t.app} {number}") for number in range(6)]
     racing = [s.create(h, [], {}, (), claim) for s, h in zip(stores, headers, strict=True)]
@@ -279,7 +279,7 @@ async def one_session_at_a_time_has_a_claim(t: Trial) -> None:
 
 
 @check
-async def usage_outlasts_its_session_and_forgets_a_deleted_user(t: Trial) -> None:
+async def usage_outlasts_its_session_and_forgets_a_deleted_user(t: StorePair) -> None:
     async def totals(since: float = 0, app_name: str = t.app) -> list[UsageTotal]:
         return summed(await t.other.usage(app_name, since), GROUPS)
 
@@ -311,7 +311,7 @@ async def usage_outlasts_its_session_and_forgets_a_deleted_user(t: Trial) -> Non
 
 
 @check
-async def a_session_has_one_holder(t: Trial) -> None:
+async def a_session_has_one_holder(t: StorePair) -> None:
     header, neighbour = await t.create(), await t.create("neighbour")
     stores = [t.store, t.other] * 5
     leases = await asyncio.gather(*(store.acquire(header, lambda: None) for store in stores))
@@ -326,7 +326,7 @@ async def a_session_has_one_holder(t: Trial) -> None:
 
 
 @check
-async def a_former_holder_can_do_nothing(t: Trial) -> None:
+async def a_former_holder_can_do_nothing(t: StorePair) -> None:
     header = await t.create()
     old = await t.acquire(header)
     await t.store.release(old)
@@ -345,7 +345,7 @@ async def a_former_holder_can_do_nothing(t: Trial) -> None:
 
 
 @check
-async def a_reused_id_is_another_session(t: Trial) -> None:
+async def a_reused_id_is_another_session(t: StorePair) -> None:
     old = await t.create("s", b"1", b"2")
     lease = await t.acquire(old)
     await t.store.delete(lease)
@@ -363,7 +363,7 @@ async def a_reused_id_is_another_session(t: Trial) -> None:
 
 
 @check
-async def a_cancel_reaches_only_the_holder_of_that_run(t: Trial) -> None:
+async def a_cancel_reaches_only_the_holder_of_that_run(t: StorePair) -> None:
     told = {name: threading.Event() for name in ("other run", "later holder", "meant")}
     headers = [await t.create(name, status="paused", run_id="r1") for name in told]
     await t.other.flag_cancel(headers[1])
@@ -379,7 +379,7 @@ async def a_cancel_reaches_only_the_holder_of_that_run(t: Trial) -> None:
 
 
 @check
-async def news_reaches_those_who_listen_to_its_session_in_order(t: Trial) -> None:
+async def news_reaches_those_who_listen_to_its_session_in_order(t: StorePair) -> None:
     news = [b"1", b"1", '"ação 🙂 \\u0000"'.encode(), b'"%s"' % ("é" * 50_000).encode(), b"2"]
     near, far, others = (SimpleQueue[bytes]() for _ in range(3))
 
@@ -401,7 +401,7 @@ async def news_reaches_those_who_listen_to_its_session_in_order(t: Trial) -> Non
 
 
 @check
-async def any_name_and_key_is_kept(t: Trial) -> None:
+async def any_name_and_key_is_kept(t: StorePair) -> None:
     def longest() -> str:  # Four bytes a character, which do not compress.
         return "".join(chr(0x20000 + int.from_bytes(os.urandom(2)) % 40_000) for _ in range(256))
 
@@ -416,7 +416,7 @@ async def any_name_and_key_is_kept(t: Trial) -> None:
 
 
 @check
-async def a_store_serves_many_threads_and_loops(t: Trial) -> None:
+async def a_store_serves_many_threads_and_loops(t: StorePair) -> None:
     header = await t.create()
 
     async def add(store: Store) -> None:
@@ -432,7 +432,7 @@ async def a_store_serves_many_threads_and_loops(t: Trial) -> None:
 
 
 @check
-async def a_closed_store_opens_again(t: Trial) -> None:
+async def a_closed_store_opens_again(t: StorePair) -> None:
     header = await t.create("s", b"1")
     await t.store.close()
     await t.store.close()
@@ -440,7 +440,7 @@ async def a_closed_store_opens_again(t: Trial) -> None:
 
 
 @check
-async def a_run_paused_through_one_store_resumes_through_another(t: Trial) -> None:
+async def a_run_paused_through_one_store_resumes_through_another(t: StorePair) -> None:
     paid: list[int] = []
 
     async def refund(ctx: InvocationContext) -> str:

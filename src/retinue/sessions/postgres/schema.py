@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from psycopg import errors
 
 from retinue.kernel import FORMAT, StoreError
-from retinue.sessions.store import NOT_FINAL
+from retinue.sessions.commits import NOT_FINAL
 from retinue.sessions.upgrade import Backfill, newer_format
 
 Connection = psycopg.AsyncConnection[tuple[Any, ...]]

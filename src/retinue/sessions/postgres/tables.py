@@ -1,8 +1,8 @@
 """Reading and writing the tables.
 
 Each write is one statement, so it takes one round trip, and no suspended process keeps a lock.
-Each is safe to repeat. A row of `batches` holds the records of one commit, a line each, and how
-many records the session then had.
+Every write is safe to repeat. A row of `batches` holds the records of one commit, a line each,
+and how many records the session then had.
 """
 
 from __future__ import annotations
@@ -14,23 +14,15 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from hashlib import blake2b
 from typing import Any
+from zlib import crc32
 
 import msgspec
 
 from retinue.kernel import StoreError
+from retinue.sessions.commits import NOT_FINAL, rewritten, rows_of, to_header
 from retinue.sessions.leases import EXPIRE, RENEW, KeptLease, is_alive, this_system
 from retinue.sessions.postgres.schema import USER, Connection
-from retinue.sessions.store import (
-    FINAL,
-    NOT_FINAL,
-    Batch,
-    Header,
-    Lease,
-    lost,
-    owner,
-    rewritten,
-    to_header,
-)
+from retinue.sessions.store import FINAL, Batch, Header, Lease, lost, owner
 from retinue.sessions.usage import AMOUNTS, UsageTotal
 
 Row = tuple[Any, ...]
@@ -181,18 +173,8 @@ async def rows(db: Connection, header: Header, start: int) -> list[bytes] | None
         f" WHERE {THE_SESSION} ORDER BY batches.records",
         _key(header) | {"start": start},
     )
-    if not found:
-        return None
-    read: list[bytes] = []
-    for _, records, data in found:
-        if data is not None:
-            lines, wanted = data.split(b"\n"), records - start - len(read)
-            if not 0 < wanted <= len(lines):
-                raise _damaged(header, start + len(read))
-            read += lines[-wanted:]
-    if len(read) != max(found[0][0] - start, 0):
-        raise _damaged(header, min(found[0][0], start + len(read)))
-    return read
+    commits = [(end, lines) for _, end, lines in found if lines is not None]
+    return rows_of(header, commits, start, found[0][0]) if found else None
 
 
 async def shared(db: Connection, app_name: str, user_id: str) -> dict[str, bytes]:
@@ -344,7 +326,7 @@ def _contents(
         digests = [blake2b(key.encode(), digest_size=16).digest() for key in keys]
         # An owner's keys share 16 locks, since the server's table of locks is small.
         locks = {
-            _lock(header.app_name, who, digest[0] % 16)
+            crc32(f"{header.app_name} {who}".encode()) << 16 | digest[0] % 16
             for who, digest in zip(owners, digests, strict=True)
         }
         values |= {
@@ -358,10 +340,6 @@ def _contents(
             "news": [publish.get(key) for key in keys],
         }
     return values
-
-
-def _lock(*names: object) -> int:
-    return int.from_bytes(blake2b(ascii(names).encode(), digest_size=7).digest())
 
 
 async def _rewritten(
@@ -411,11 +389,3 @@ def _key(header: Header) -> dict[str, Any]:
 
 def _ours(kept: PostgresLease) -> dict[str, Any]:
     return {"number": kept.number, "fence": kept.fence, "token": kept.token}
-
-
-def _damaged(header: Header, intact: int) -> StoreError:
-    return StoreError(
-        f"Session {header.id!r} is damaged: the commit that holds record {intact + 1} is missing "
-        "or uncounted. The tables were probably edited, or restored in part. Nothing was changed. "
-        "Restore the database from a backup, or the session from an export."
-    )

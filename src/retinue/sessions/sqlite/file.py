@@ -77,7 +77,7 @@ class Database:
         db.commit()
         # If anything but SQLite emptied the log, this commit went behind a header of zeros. The
         # log is the one file on which SQLite takes no lock, so opening it is safe.
-        if not 0 < log_size >= self._log_size:
+        if not log_size or log_size < self._log_size:
             with open(log, "rb") as opened_log:
                 if opened_log.read(4) == bytes(4):
                     raise self._lose(log)

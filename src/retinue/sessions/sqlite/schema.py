@@ -5,8 +5,8 @@ from __future__ import annotations
 from sqlite3 import Connection
 
 from retinue.kernel import FORMAT
+from retinue.sessions.commits import NOT_FINAL
 from retinue.sessions.sqlite import tables
-from retinue.sessions.store import NOT_FINAL
 from retinue.sessions.upgrade import Backfill
 
 APPLICATION_ID = int.from_bytes(b"Rtnu")

@@ -21,20 +21,9 @@ from zlib import crc32
 from msgspec.structs import astuple
 
 from retinue.kernel import StoreError
+from retinue.sessions.commits import NOT_FINAL, damaged, rewritten, rows_of, to_header
 from retinue.sessions.leases import KeptLease, is_alive, this_system
-from retinue.sessions.store import (
-    FINAL,
-    NOT_FINAL,
-    Batch,
-    Header,
-    Lease,
-    changed,
-    check_rewrite,
-    lost,
-    owner,
-    rewritten,
-    to_header,
-)
+from retinue.sessions.store import FINAL, Batch, Header, Lease, changed, check_rewrite, lost, owner
 from retinue.sessions.usage import AMOUNTS, UsageTotal
 
 SPAN = 2**32
@@ -42,7 +31,7 @@ USAGE_PAGE = 50_000  # The rows that one query adds up, while every other job wa
 HEADER = "app_name, user_id, id, uid, status, run_id, updated, token, system, pid, renewed"
 THE_SESSION = "app_name = ? AND id = ? AND uid = ?"
 THE_KEY = "app_name = ? AND user_id = ? AND key = ?"
-RESTORE = "Nothing was changed. Restore the file from a backup, or the session from an export."
+MISMATCH = "a commit does not match its checksum"
 
 
 def create(
@@ -125,19 +114,14 @@ def rows(db: Connection, header: Header, start: int) -> list[bytes] | None:
     if found is None:
         return None
     number, records, batches = found
-    read: list[bytes] = []
+    commits = []
     for batch in batches.split(b"\x1e") if batches else ():
         place, _, rest = batch.partition(b"\x1f")
-        checksum, _, data = rest.partition(b"\x1f")
-        if not place.isdigit() or checksum != b"%d" % _checksum(header.uid, int(place), data):
-            raise _damaged(header, start + len(read), "does not match its checksum")
-        lines, wanted = data.split(b"\n"), int(place) - number * SPAN - start - len(read)
-        if not 0 < wanted <= len(lines):
-            raise _damaged(header, start + len(read), "is missing")
-        read += lines[-wanted:]
-    if len(read) != max(records - start, 0):
-        raise _damaged(header, min(records, start + len(read)), "is missing or uncounted")
-    return read
+        checksum, _, lines = rest.partition(b"\x1f")
+        if not place.isdigit() or checksum != b"%d" % _checksum(header.uid, int(place), lines):
+            raise damaged(header, MISMATCH)
+        commits.append((int(place) - number * SPAN, lines))
+    return rows_of(header, commits, start, records)
 
 
 def shared(db: Connection, app_name: str, user_id: str) -> dict[str, bytes]:
@@ -150,7 +134,7 @@ def shared(db: Connection, app_name: str, user_id: str) -> dict[str, bytes]:
         if value is None or checksum != _checksum(key, 0, value):
             raise StoreError(
                 f"The value of {key!r} in app {app_name!r} is damaged: it does not match its "
-                f"checksum. The file was probably edited, or the disk is failing. {RESTORE}"
+                f"checksum. The file was probably edited, or the disk is failing. Restore it."
             )
     return {key: value for key, _, value in found}
 
@@ -313,7 +297,7 @@ def _rewrite(db: Connection, header: Header, number: int, rewrite: Mapping[int, 
                 (number * SPAN + row,),
             ).fetchone()
             if checksum != _checksum(header.uid, place, data):
-                raise _damaged(header, row, "does not match its checksum")
+                raise damaged(header, MISMATCH)
             done = place - number * SPAN
             _erase(db, "commits WHERE place = ?", place)
             _add(db, header, place, [rewritten(data, done, rewrite)])
@@ -330,13 +314,6 @@ def _publish(db: Connection, header: Header, values: Mapping[str, bytes | None])
 def _checksum(name: str, place: int, data: bytes) -> int:
     """A CRC of `data` and of where it belongs, so that a row in the wrong place is noticed."""
     return crc32(data, crc32(f"{name} {place}".encode()))
-
-
-def _damaged(header: Header, intact: int, fact: str) -> StoreError:
-    return StoreError(
-        f"Session {header.id!r} is damaged: the commit that holds record {intact + 1} {fact}. "
-        f"The file was probably edited or copied while in use, or the disk is failing. {RESTORE}"
-    )
 
 
 def _key(header: Header) -> tuple[str, str, str]:
