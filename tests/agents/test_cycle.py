@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from retinue import AgentError, ChainAgent, CycleAgent, FunctionAgent, Runner, exit_loop
+from retinue import AgentError, Answer, ChainAgent, CycleAgent, FunctionAgent, Runner, exit_loop
 from retinue.testing import call
 from tests.support.parts import always, llm, of_kind, run, started, writes
 
@@ -114,8 +114,34 @@ async def test_a_verdict_of_a_turn_that_never_finished_is_not_read(how):
     assert ends(await runner.run("Two", session_id="s")) == [("until", 2)]
 
 
+async def test_a_verdict_of_an_agent_that_then_failed_is_not_read():
+    verdicts = iter(["good", "", "good"])
+
+    async def critic(ctx):
+        if verdict := next(verdicts):
+            ctx.state["verdict"] = verdict
+        assert ctx.message != "One"
+
+    runner = Runner(cycle_of(FunctionAgent(critic)))
+    with pytest.raises(AgentError):
+        await runner.run("One", session_id="s")
+    assert ends(await runner.run("Two", session_id="s")) == [("until", 2)]
+
+
+async def test_a_resumed_cycle_reads_what_it_wrote_before_the_pause():
+    async def editor(ctx):
+        ctx.state["signed"] = await ctx.ask("Sign?")
+
+    agents = [critic_of("tool", ["good", "good"]), FunctionAgent(editor)]
+    cycle = CycleAgent("c", sub_agents=agents, until=lambda s: s.get("verdict") and s.get("signed"))
+    runner = Runner(cycle)
+    for message in "One", "Two":
+        (question,) = (await runner.run(message, session_id="s")).pending
+        assert ends(await runner.resume("s", {question.id: Answer(True)})) == [("until", 1)]
+
+
 async def test_a_verdict_from_before_the_cycle_had_an_until_is_not_read():
-    cycle = cycle_of(critic_of("tool", ["good", "bad", "good"]), None, rounds=1)
+    cycle = cycle_of(critic_of("tool", ["good", "", "good"]), None, rounds=1)
     runner = Runner(cycle)
     await runner.run("One", session_id="s")
     cycle.until, cycle.max_iterations = lambda state: state.get("verdict") == "good", 3

@@ -59,7 +59,7 @@ class CycleAgent(Workflow):
     async def run(self, ctx: InvocationContext) -> Reply:
         if self.until is None:
             return await self._repeat(ctx, None)
-        state = _FreshState(ctx, self.until, self._agents)
+        state = _FreshState(ctx, self.until, self._output_keys)
         try:
             return await self._repeat(ctx, state)
         finally:
@@ -85,29 +85,24 @@ class CycleAgent(Workflow):
         return result
 
     @cached_property
-    def _agents(self) -> dict[str, BaseAgent]:
-        return system([self])
+    def _output_keys(self) -> set[str]:
+        return {agent.output_key for agent in system([self]).values() if agent.output_key}
 
 
 class _FreshState(Mapping[str, Any]):
     """The state without what earlier activations of one cycle left in it.
 
-    A key is the cycle's own if it is one of its agents' `output_key`, or if an earlier activation
-    wrote it. A hidden key for each remembers the latter.
+    A key is the cycle's own if it is the `output_key` of one of its agents, or if an earlier
+    activation wrote it. The journal tells that of earlier runs' finished work. For the rest, each
+    activation leaves a hidden key beside every key that it wrote.
     """
 
-    def __init__(
-        self, ctx: InvocationContext, until: Until, agents: Mapping[str, BaseAgent]
-    ) -> None:
+    def __init__(self, ctx: InvocationContext, until: Until, output_keys: set[str]) -> None:
         self._state, self._until = ctx.state, until
         self._note = f"{HIDDEN}cycle:{ctx.agent.name}:"
-        self._output_keys = {agent.output_key for agent in agents.values()}
+        self._own = output_keys.union(ctx.run_log.earlier_writes.get(ctx.agent.name, ()))
         self._written: set[str] = set()
         self._withheld: set[str] = set()  # The keys that `until` asked for and was not given.
-        # An activation that crashed, or that format 1 stored, left no notes.
-        self._notes_missing = self._note not in ctx.state and any(
-            message.agent in agents for message in ctx.messages
-        )
 
     async def ends_cycle(self, all_ran: bool) -> bool:
         """Whether `until` holds. That a verdict is absent counts only once every agent has run."""
@@ -118,18 +113,21 @@ class _FreshState(Mapping[str, Any]):
             if not self._withheld.intersection(map(str, error.args)):
                 raise
             return False
-        return bool(holds) and (all_ran or not (self._withheld or self._notes_missing))
+        return bool(holds) and (all_ran or not self._withheld)
 
     def note_writes(self) -> None:
-        for key in "", *sorted(self._state.written()):
-            if not key.startswith(HIDDEN) and self._note + key not in self._state:
+        for key in sorted(self._state.written()):
+            if not (key.startswith(HIDDEN) or self._is_own(key)):
                 self._state[self._note + key] = True
 
+    def _is_own(self, key: str) -> bool:
+        return key in self._own or self._note + key in self._state
+
     def _is_stale(self, key: str) -> bool:
-        is_own = key in self._output_keys or f"{self._note}{key}" in self._state
-        if is_own and key not in self._written:
-            self._written = self._state.written()
-        return is_own and key not in self._written
+        if key in self._written or not self._is_own(key):
+            return False
+        self._written = self._state.written()
+        return key not in self._written
 
     def __getitem__(self, key: str) -> Any:
         if key in self._state and self._is_stale(key):

@@ -155,7 +155,7 @@ class PooledAgent:
         return AgentStatus(self.id, self.template_id, state, session.pending)
 
     async def session(self) -> Session:
-        """Its conversation and state, as they are stored now."""
+        """The agent's conversation and state, as they are stored now."""
         service = self.runner.session_service
         session = await service.get_session(app_name=self.runner.app_name, session_id=self.id)
         if session is None:

@@ -36,7 +36,7 @@ class Subagents(Value, frozen=True, kw_only=True):
     def _for_child(self, own: Subagents | None) -> Subagents:
         """The settings of a child whose template has `own`."""
         if self.inherit_config or own is None:
-            # This permission binds the whole subtree already. The child's may only add to it.
+            # The parent's permission binds the whole subtree, and the child's may only add to it.
             stricter = own and own.permission and own.permission.for_children(may_relax=False)
             return self.replace(depth=self.depth - 1, permission=stricter or None)
         return own.replace(depth=min(own.depth, self.depth - 1))

@@ -139,7 +139,7 @@ class _StoredSummary:
             response = await self.ctx.generate(
                 request, model=self.settings.model, private=True, check=_check_summary
             )
-        except ReplyCutOff as error:  # Its own advice, allow_cutoff, does not apply to a summary.
+        except ReplyCutOff as error:  # The kernel advises allow_cutoff, which a summary ignores.
             text = "The summary was cut short. Raise the max_tokens= of its model, and resume."
             raise ReplyCutOff(text) from error.__cause__
         return response.text

@@ -113,7 +113,7 @@ class ToolLoop:
         if self.schema is None:
             is_call = has_written_call(text, self.toolbox.tools)
             return not is_call and (allow_silence or bool(text.strip()))
-        # Typed output may look like a call. It is one if the schema would drop its arguments.
+        # Typed output may look like a call, and is one if the schema would drop its arguments.
         if not has_written_call(text, self.toolbox.tools):
             return True
         try:

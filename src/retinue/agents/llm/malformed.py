@@ -32,7 +32,7 @@ _MARKED_CALL = re.compile(
 _NAME_FIELD = rf"""["'](?:name|tool|tool_name|function|action)["']\s*+:\s*+["']({_NAME})["']\s*+"""
 _ARGUMENTS_FIELD = rf"""["'](?:{"|".join(ARGUMENT_KEYS)})["']\s*+:"""
 _ID_FIELD = r'"(?:id|type)"\s*+:\s*+"[\w-]{0,80}"\s*+,\s*+'
-# Shapes that an answer may have too. Each counts only if its group is the name of a tool on offer.
+# Shapes that an answer may have too, so a match counts only if its group names a tool on offer.
 _BARE_CALLS = (
     re.compile(rf"{_NAME_FIELD},\s*+(?:{_ID_FIELD})?{_ARGUMENTS_FIELD}"),
     re.compile(rf"\A(?>.*?{_ARGUMENTS_FIELD}).*,\s*+{_NAME_FIELD}\}}", re.DOTALL),

@@ -37,8 +37,9 @@ def keys_in(template: str, known: Container[str] = ()) -> dict[str, bool]:
 
 def _key_of(path: str, known: Container[str]) -> str:
     """The longest start of `path` that is a known key, or else its first name."""
-    parts = PART.finditer(path) if PATH.fullmatch(path) else ()
-    starts = [*(path[: part.start()] for part in parts), path]
+    if path in known or not PATH.fullmatch(path):
+        return path
+    starts = [*(path[: part.start()] for part in PART.finditer(path)), path]
     return next((start for start in reversed(starts) if start in known), starts[0])
 
 

@@ -57,6 +57,8 @@ class RunLog:
         self.decisions: dict[str, Decision] = {}
         self.effects = Effects(start.salt + start.run_id, self.done, self.decisions)
         self.partial_writes: dict[str, Write] = {}  # Those of unfinished agents, at past stops.
+        # By agent, the state keys that finished work under it wrote in the session's earlier runs.
+        self.earlier_writes: dict[str, set[str]] = {}
         self._cancelled_live = False
         self._usage, self._counted = UNUSED, 0
 
@@ -167,7 +169,12 @@ class RunLog:
         return {record.key: record.operation for record in records}
 
     def hand_over(self, later: RunLog) -> None:
-        """Tell the next run of the effects whose outcome nobody saw."""
+        """Tell the next run who wrote which keys, and the effects whose outcome nobody saw."""
+        later.earlier_writes = self.earlier_writes
+        for key, done in self.done.items():
+            if keys := {change.key for change in done.changes if isinstance(change, Write)}:
+                for called in filter(None, map(self.called.get, ancestors(key))):
+                    later.earlier_writes.setdefault(called.operation.name, set()).update(keys)
         if self.effects.attempts:
             private = {key for key, called in self.called.items() if called.private}
             self.effects.hand_over(
