@@ -51,7 +51,6 @@ def test_a_crash_at_every_write_repeats_no_effect():
     )
     assert effects(report) == {
         "crash:start:run:1": "survived",
-        "crash:end:0.0:1": "survived",
         "crash:ask:0.1:1": "survived",
         "crash:end:run:1": "survived",
         "crash:resumption:run:1": "survived",
@@ -144,7 +143,9 @@ def test_agent_code_that_tries_again_has_recovered():
 
 def test_the_seed_decides_the_cut_and_the_sample():
     text = "A long enough answer to be cut in many places"
-    panel = ParallelAgent("panel", sub_agents=[says(name, text) for name in "abc"])
+    panel = ParallelAgent(
+        "panel", sub_agents=[says(name, text, allow_cutoff=True) for name in "abc"]
+    )
 
     def tried(seed):
         report = run_chaos(panel, faults=["cut-stream", "garbage"], max_faults=4, seed=seed)

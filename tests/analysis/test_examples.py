@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from retinue.testing.chaos_faults import KINDS
+from retinue.testing.chaos.faults import KINDS
 from tests.support.in_process import retinue
 from tests.support.provider import Provider
 from tests.test_docs import try_the_first_tool

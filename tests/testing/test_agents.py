@@ -201,7 +201,7 @@ def test_an_agent_that_blocks_the_loop_times_out(monkeypatch):
     async def blocks(ctx):
         release.wait()
 
-    monkeypatch.setattr("retinue.testing.system.PATIENCE", 0.05)
+    monkeypatch.setattr("retinue.testing.system.run.GRACE", 0.05)
     report = run_multiagent(FunctionAgent(blocks), timeout=0.05)
     release.set()
     assert report.error.startswith("TimeoutError")

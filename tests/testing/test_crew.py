@@ -56,7 +56,7 @@ def repeated(first, repeat, levels):
     ids=["lists", "merges", "text", "itself"],
 )
 def test_yaml_aliases_count_once_expanded(text, write):
-    with pytest.raises(UsageError, match="more than 1,000,000 parts"):
+    with pytest.raises(UsageError, match="more than 500,000 parts"):
         answers(write("c.yaml", text))
 
 

@@ -24,7 +24,7 @@ from retinue.models.wrappers import Fallback
 from retinue.pool import AgentPool, AgentTemplate
 from retinue.sessions import MemoryStore
 from retinue.testing import FunctionModel, ScriptedModel, call, run_multiagent
-from retinue.testing.system import SystemTest
+from retinue.testing.system.run import SystemTest, TestRun
 from tests.support.provider import error
 
 FILE = "run.jsonl"
@@ -216,7 +216,7 @@ async def test_a_trial_that_crashed_goes_on_at_the_same_place_in_its_script():
     test = SystemTest(
         ChainAgent(name="top", sub_agents=[poet] * 3), {"poet": {"script": [1, 2, 3]}}
     )
-    trial = test.trial(store=Crashing())
+    trial = TestRun(test, store=Crashing())
     assert (await trial.run()).error.startswith("StoreError")
     assert [m.reply for m in (await trial.run()).assert_healthy().messages] == ["1", "2", "3"]
 

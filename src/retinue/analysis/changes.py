@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import UNSET
 
 
-class Change(NamedTuple):
+class ValueChange(NamedTuple):
     """At the end of `keys`, one value has `a` and the other `b`. A missing side is `UNSET`."""
 
     keys: tuple[Any, ...]
@@ -25,7 +25,7 @@ class Change(NamedTuple):
         return "".join(names).removeprefix(".")
 
 
-def changes(a: Any, b: Any, keys: tuple[Any, ...] = ()) -> Iterator[Change]:
+def changes(a: Any, b: Any, keys: tuple[Any, ...] = ()) -> Iterator[ValueChange]:
     """Each innermost place at which `a` and `b` differ, in order. 1, 1.0 and True all differ."""
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         a, b = dict(enumerate(a)), dict(enumerate(b))
@@ -33,4 +33,4 @@ def changes(a: Any, b: Any, keys: tuple[Any, ...] = ()) -> Iterator[Change]:
         for key in a | b:
             yield from changes(a.get(key, UNSET), b.get(key, UNSET), (*keys, key))
     elif type(a) is not type(b) or a != b:
-        yield Change(keys, a, b)
+        yield ValueChange(keys, a, b)

@@ -73,7 +73,7 @@ def _missing_keys(parts: list[Part], given: Collection[str]) -> Iterator[Finding
     """Template fields that will find nothing. The caller writes the keys in `given`."""
     before, anywhere = written_before(parts), written(parts)
     for part in parts:
-        fields = template_keys(part)
+        fields = template_keys(part, anywhere.union(given))
         there = before[part].union(given)
         for key, optional in fields.items():
             if key in there or key == part.agent.output_key:  # An agent may read its last answer.
@@ -116,7 +116,7 @@ def _unwritten_key(
     declare = f"If the caller gives it, check with --state {key}."
     fact = f"The instruction reads {{{key}{'?' * optional}}}, which no agent is seen to write."
     # An agent may read {notes} and write `note`, or read both, with no slip.
-    others = sorted(anywhere - {part.agent.output_key, *template_keys(part)})
+    others = sorted(anywhere - {part.agent.output_key, *template_keys(part, anywhere)})
     if meant := next((real for real in [*sorted(there), *others] if _is_slip(key, real)), None):
         sure, fix = not optional and ANY not in there, f"Did you mean {{{meant}}}? {declare}"
         yield Finding("error" if sure else "warning", "misspelt-key", part.path, fact, fix)

@@ -9,26 +9,21 @@ from collections.abc import Collection, Iterable, Iterator
 
 from retinue.agents import LlmAgent, TransferAgent
 from retinue.agents.graph.shape import START
-from retinue.agents.llm.template import FIELD, KEY
+from retinue.agents.llm.template import KEY, keys_in
 from retinue.analysis.outline import Part, reach
 from retinue.tools.control import Handoff
 
 ANY = "*"  # Stands among keys for those that code computes.
 
 
-def template_keys(part: Part) -> dict[str, bool]:
-    """The keys in the agent's template, and whether each is optional wherever it stands."""
-    agent, template = part.agent, ""
+def template_keys(part: Part, known: Collection[str]) -> dict[str, bool]:
+    """The keys that the agent's template reads, and whether each is optional wherever it stands."""
+    agent = part.agent
     if isinstance(agent, LlmAgent) and isinstance(agent.instruction, str):
-        template = agent.instruction
-    elif isinstance(agent, TransferAgent) and agent.sub_agents:
-        template = agent.transfer_instruction
-    fields: dict[str, bool] = {}
-    for match in FIELD.finditer(template):
-        field = (match[2] or "").strip()
-        if KEY.fullmatch(key := field.removesuffix("?")):
-            fields[key] = key != field and fields.get(key, True)
-    return fields
+        return keys_in(agent.instruction, known)
+    if isinstance(agent, TransferAgent) and agent.sub_agents:
+        return keys_in(agent.transfer_instruction, known)
+    return {}
 
 
 def output_keys(parts: Iterable[Part]) -> set[str]:

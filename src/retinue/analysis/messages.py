@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 import math
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from retinue.analysis.runs import name_in
-from retinue.kernel import Done, Message, Reply, RunLog, ToolCall, Value, as_text, key_order
+from retinue.kernel import RunLog, Step, Value, as_text, key_order
 
 _TARGET = ("to", "agent", "target", "name")
 _TEXT = ("message", "task", "query", "input", "prompt", "request")
@@ -22,14 +19,8 @@ _DELEGATING = {
     "delegate_to_member": ("member_name",),
     "task_run": ("agent_template_id", "agentTemplateId"),
 }
-# A name that matches nobody starts no call, so the journal holds only the refusal.
-_REFUSAL = re.compile(
-    r"(?:There is no (?:agent|sub-agent|member|template)|You cannot transfer to"
-    r"""|Nobody in the room is called) ('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-    r".*(?:Choose from: |There are none to choose from)"
-)
 
-Placed = tuple[list[float], "AgentMessage"]
+Steps = Mapping[str, Step]
 
 
 class AgentMessage(Value, frozen=True):
@@ -62,125 +53,99 @@ def delegation(tool: str, arguments: Mapping[str, Any]) -> tuple[str, str] | Non
     return None
 
 
-def messages_in(turn: RunLog, known: Collection[str] | None = None) -> list[AgentMessage]:
+def messages_in(run: RunLog, known: Collection[str] | None = None) -> list[AgentMessage]:
     """The messages of one run in declared order, which timing does not change.
 
     The first is the user's. With the `known` names, a handoff that led nowhere counts as unknown.
     """
-    placed = [*_calls(turn, known), *_refusals(turn)]
-    return [message for _, message in sorted(placed, key=lambda pair: pair[0])]
+    steps, messages = run.steps(), []
+    transfers: dict[str, str] = {}  # From each target that has yet to start, to its source.
+    nowhere, failures = None, []
+    for step, has_ended in starts_and_ends(steps):
+        if not has_ended and step.kind == "call":
+            sender, kind = "user", "delegation" if step.private else "call"
+            if callers := calls_to(steps, step.parent):
+                sender = callers[-1].name
+            if step.name in transfers:
+                sender, kind = transfers.pop(step.name), "transfer"
+            topic, reply = topic_of(run, steps, step.key), step.result and step.result.text
+            messages.append(AgentMessage(sender, step.name, topic, reply, False, kind))
+            nowhere = None
+        elif has_ended:
+            messages += _refused(steps, step)
+            # Each step that a failure passed on its way up holds a copy of it.
+            if (
+                step.failure
+                and "unknown_agent" in step.failure.details
+                and step.failure not in failures
+            ):
+                failures.append(step.failure)
+                name = step.failure.details["unknown_agent"]
+                messages.append(AgentMessage(step.path[-1], name, "", None, True))
+            if step.transfer is not None:
+                transfers[step.transfer], nowhere = step.path[-1], step
+    if nowhere and known is not None and nowhere.transfer not in known and run.status == "ok":
+        to, topic = str(nowhere.transfer), topic_of(run, steps, nowhere.key)
+        messages.append(AgentMessage(nowhere.path[-1], to, topic, None, True, "transfer"))
+    return messages
 
 
-def _calls(turn: RunLog, known: Collection[str] | None) -> Iterator[Placed]:
-    # A transfer is made as its agent ends, so it sorts after all that the agent did.
-    order: list[tuple[list[float], str]] = [([*key_order(key)], key) for key in turn.called]
-    order += [([*key_order(key), math.inf], key) for key in turn.transfers]
-    passed: dict[str, str] = {}  # target: source
-    for place, key in sorted(order):
-        if place[-1] == math.inf:
-            passed[turn.transfers[key].target] = turn.transfers[key].source
-            continue
-        called, done = turn.called[key], turn.done.get(key)
-        name, sender = called.name, _owner(turn, key)
-        kind = "delegation" if called.private else "call"
-        if name in passed:
-            sender, kind = passed.pop(name), "transfer"
-        yield place, AgentMessage(sender, name, topic_of(turn, key), _reply(done), False, kind)
-    if order and known is not None and turn.status == "ok":
-        place, key = max(order)
-        if place[-1] == math.inf and (last := turn.transfers[key]).target not in known:
-            topic = topic_of(turn, key)
-            yield place, AgentMessage(last.source, last.target, topic, None, True, "transfer")
+def _refused(steps: Steps, step: Step) -> Iterator[AgentMessage]:
+    """What `step` meant for agents that do not exist. Such a message starts no call."""
+    found, kind = [(name, "") for name in dict.fromkeys(step.unknown_agents)], "delegation"
+    if step.call and step.result:
+        name, arguments, details = step.call.name, step.call.arguments, step.result.details
+        meant = delegation(name, arguments)
+        if "unknown_agent" in details:
+            found.append((details["unknown_agent"], meant[1] if meant else ""))
+        elif "unknown_tool" in details and list(arguments) == ["request"]:  # As an AgentTool takes.
+            found.append((name, as_text(arguments["request"])))
+        elif "unknown_tool" in details and meant:
+            found.append(meant)
+    elif step.kind == "model" and step.private and step.result:
+        # A transfer that is chosen in private is never answered, so it shows by not being made.
+        for call in step.result.tool_calls[:1]:
+            meant = call.name.startswith("transfer_to_") and delegation(call.name, call.arguments)
+            if meant and meant[0] != steps[step.parent].transfer:
+                found, kind = [meant], "transfer"
+    return (AgentMessage(step.path[-1], to, text, None, True, kind) for to, text in found)
 
 
-def _refusals(turn: RunLog) -> Iterator[Placed]:
-    calls, failures = tool_calls(turn), set()
-    for key, done in turn.done.items():
-        place, sender = [*key_order(key), math.inf], _owner(turn, key)
-        if failure := done.failure:
-            # Each agent that a failure passed on its way up holds a copy of it.
-            if failure not in failures and (name := _refused(failure.message)) is not None:
-                yield place, AgentMessage(failure.path[-1], name, "", None, True)
-            failures.add(failure)
-        elif said := last_said(done):
-            if said.is_error and (found := _attempt(calls.get(said.call_id), said.text)):
-                yield place, AgentMessage(sender, *found, None, True)
-            elif done.private and done.what == "model" and said.tool_calls:
-                # A choice made in private is never answered, so it shows by not being followed.
-                found = delegation(said.tool_calls[0].name, said.tool_calls[0].arguments)
-                made = turn.transfers.get(key.rpartition(".")[0])
-                if found and not (made and made.target == found[0]):
-                    yield place, AgentMessage(sender, *found, None, True, "transfer")
-    path, _, reason = (turn.stop.error if turn.stop else "").partition(" failed with UsageError: ")
-    if (name := _refused(reason)) is not None:
-        yield [math.inf], AgentMessage(path.rpartition(" > ")[2], name, "", None, True)
+def starts_and_ends(steps: Steps) -> list[tuple[Step, bool]]:
+    """Each step as it starts, and with True as it ends, after all the steps below it."""
+    edges = [(step, has_ended) for step in steps.values() for has_ended in (False, True)]
+    return sorted(edges, key=lambda edge: [*key_order(edge[0].key), *[math.inf] * edge[1]])
 
 
-def _attempt(call: ToolCall | None, error: str) -> tuple[str, str] | None:
-    """Whom `call` was meant for and its message, if `error` says that there is no such agent."""
-    meant = delegation(call.name, call.arguments) if call else None
-    if (name := _refused(error)) is not None:
-        return name, meant[1] if meant else ""
-    if call and error.startswith(f"There is no tool {call.name!r}."):
-        if list(call.arguments) == ["request"]:  # As an agent that is a tool is called.
-            return call.name, as_text(call.arguments["request"])
-        return meant
-    return None
+def calls_to(steps: Steps, key: str) -> list[Step]:
+    """The calls of agents that lead from the root to `key`."""
+    calls = []
+    while step := steps.get(key):
+        calls += [step] * (step.kind == "call")
+        key = step.parent
+    return calls[::-1]
 
 
-def _refused(text: str) -> str | None:
-    match = _REFUSAL.match(text)
-    return ast.literal_eval(match[1]) if match else None
-
-
-def tool_calls(turn: RunLog) -> dict[str, ToolCall]:
-    """The tool calls that were asked for in a run, by id."""
-    said = (e for done in turn.done.values() for e in done.effects if isinstance(e, Message))
-    return {call.id: call for message in said for call in message.tool_calls}
-
-
-def last_said(done: Done) -> Message | None:
-    """A model's or a tool's answer, if `done` is the record of one."""
-    if done.failure or not (done.what == "model" or done.what.startswith("tool ")):
-        return None
-    return next((e for e in reversed(done.effects) if isinstance(e, Message)), None)
-
-
-def _owner(turn: RunLog, key: str) -> str:
-    while key := key.rpartition(".")[0]:
-        if key in turn.called:
-            return turn.called[key].name
-    return "user"
-
-
-def topic_of(turn: RunLog, key: str) -> str:
+def topic_of(run: RunLog, steps: Steps, key: str) -> str:
     """The message that the conversation at `key` answers."""
-    while key:
-        if key in turn.called and (message := turn.called[key].message) is not None:
-            return message
-        key = key.rpartition(".")[0]
-    return turn.start.message
+    delegated = [call.message for call in calls_to(steps, key) if call.message is not None]
+    return delegated[-1] if delegated else run.start.message
 
 
-def _reply(done: Done | None) -> str | None:
-    if done is None or done.failure:
-        return None
-    return done.result.text if isinstance(done.result, Reply) else str(done.result.get("text", ""))
-
-
-def repeats(turn: RunLog) -> list[str]:
+def repeats(run: RunLog) -> list[str]:
     """A sentence on each tool that an agent called again, with the same arguments and result."""
-    callers = {key.rpartition(".")[0] for key in turn.called}  # These show as messages.
+    steps = run.steps().values()
+    delegating = {step.parent for step in steps if step.kind == "call"}  # Shown as messages.
     counts = Counter(
-        (said.agent, done.what, said.text)
-        for key, done in sorted(turn.done.items(), key=lambda item: key_order(item[0]))
-        if (said := last_said(done)) and said.role == "tool" and not said.quiet
-        if key not in callers
+        (step.path[-1], step.operation, step.result.text)
+        for step in steps
+        if step.kind == "tool" and step.result and step.key not in delegating
+        if not step.messages[-1].quiet
     )
     return [
-        f"no progress: {shown(agent)} repeated {shown(name_in(what))} "
+        f"no progress: {shown(agent)} repeated {shown(operation.name)} "
         f"{count} times, with the same arguments and result"
-        for (agent, what, _), count in counts.items()
+        for (agent, operation, _), count in counts.items()
         if count > 1
     ]
 

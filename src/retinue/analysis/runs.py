@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import zip_longest
-from math import inf
 from typing import Any
 
 import msgspec
 
+from retinue.analysis.changes import changes
+from retinue.analysis.messages import calls_to, starts_and_ends
 from retinue.kernel import (
-    Codec,
-    Done,
-    Journal,
     Message,
     ModelRequest,
-    Record,
-    Requested,
-    RunLog,
+    RunInContext,
     SessionError,
-    StoreError,
     Value,
-    Write,
+    as_text,
     choices,
     digest,
-    key_order,
     visible,
 )
+from retinue.kernel import Step as StepLog
 from retinue.sessions import export
 
 
 class Step(Value, frozen=True, omit_defaults=False):
     """One thing that happened in a run: `what` happened, with these `facts`.
 
-    `turn` counts the session's runs from 1, and `key` is the place in the call tree.
+    `turn` counts the session's runs from 1, and `key` is the position in the call tree.
     """
 
     turn: int
@@ -44,11 +39,15 @@ class Step(Value, frozen=True, omit_defaults=False):
 
 
 class Difference(Value, frozen=True):
-    """After `shared` equal steps, one run did `a` and the other `b`. None: it has no more."""
+    """After `shared` equal steps, one run did `a` and the other `b`. None: it has no more.
+
+    If both are the same step, `path` is the first of its facts that differs: "said[0].text".
+    """
 
     shared: int
     a: Step | None
     b: Step | None
+    path: str = ""
 
 
 def diff(
@@ -59,90 +58,56 @@ def diff(
     `run_a` and `run_b` each pick one run by its id. Steps go in declared order, so timing is no
     difference. Nor are ids, usage, the model's name, or a crash that was resumed.
     """
-    pairs = zip_longest(steps(records_in(a), run_a), steps(records_in(b), run_b))
-    for shared, (one, other) in enumerate(pairs):
-        if one is None or other is None or _content(one) != _content(other):
+    for shared, (one, other) in enumerate(zip_longest(_steps(a, run_a), _steps(b, run_b))):
+        if one is None or other is None or (one.key, one.what) != (other.key, other.what):
             return Difference(shared, one, other)
+        if change := next(changes(one.facts, other.facts), None):
+            return Difference(shared, one, other, change.path)
     return None
 
 
-def steps(records: Iterable[Record], run_id: str | None = None) -> list[Step]:
-    """What a journal's runs did, or the one run `run_id`."""
-    journal = Journal()
-    runs: dict[str, tuple[RunLog, dict[str, Any], dict[str, ModelRequest]]] = {}
-    for record in records:
-        journal.add(record)
-        if (turn := journal.turn) is None:
-            continue
-        if turn.start.run_id not in runs:
-            runs[turn.start.run_id] = turn, visible(journal.values), {}
-        if isinstance(record, Requested):
-            runs[turn.start.run_id][2][record.key] = journal.requests.rebuild(record)
-    if run_id is not None and run_id not in runs:
-        raise SessionError(f"The session has no run {run_id!r}. {choices(run_id, runs)}")
-    return [
-        step
-        for number, (id, run) in enumerate(runs.items(), 1)
-        if run_id in (None, id)
-        for step in _run(number, *run)
-    ]
+def _steps(exported: str | bytes, run_id: str | None) -> list[Step]:
+    log = export.read(exported)
+    ids = [log.start_of(number).run_id for number in range(len(log))]
+    if run_id is not None and run_id not in ids:
+        raise SessionError(f"The session has no run {run_id!r}. {choices(run_id, ids)}")
+    runs = (run for run in enumerate(log.in_context(), 1) if run_id in (None, run[1].run.id))
+    return [step for turn, context in runs for step in _run(turn, context)]
 
 
-def records_in(exported: str | bytes) -> Iterator[Record]:
-    """The journal of an exported session."""
-    cover, rows = export.parse(exported)
-    try:
-        yield from map(Codec().decode, rows)
-    except (ValueError, LookupError, TypeError) as error:
-        raise StoreError(f"The export of {cover.id!r} is damaged ({error}).") from error
+def _run(turn: int, context: RunInContext) -> Iterator[Step]:
+    run, steps = context.run, context.run.steps()
+    media = [digest(msgspec.to_builtins(item)) for item in run.start.media]
+    start = _some(message=run.start.message, state=visible(context.state), media=media)
+    yield Step(turn, "", (), "the run starts", start)
+    for step, has_ended in starts_and_ends(steps):
+        path = tuple(call.name for call in calls_to(steps, step.key))
+        if not has_ended:
+            for what, facts in _start(step, context.requests.get(step.key, [])):
+                yield Step(turn, step.key, path, what, facts)
+        elif step.key in run.done:
+            yield Step(turn, step.key, path, _ending(step), _result(step))
+    end = _some(status=run.status, error=run.stop and run.stop.error)
+    yield Step(turn, "", (), "the run stops", end)
 
 
-def _content(step: Step) -> tuple[object, ...]:
-    return step.key, step.what, digest(step.facts, 16)  # A digest tells 1 from True.
+def _start(step: StepLog, requests: list[ModelRequest]) -> Iterator[tuple[str, dict[str, Any]]]:
+    if step.kind == "call":
+        yield f"{step.name} is called", _some(message=step.message)
+    if requests:  # A crash or a failure that was resumed leaves an earlier request too.
+        yield "the model is asked", _request(requests[-1])
+    for pending, _ in step.asked:
+        arguments = step.call and step.call.arguments  # A default may differ each time.
+        yield "a person is asked", _some(prompt=pending.prompt, arguments=arguments)
 
 
-def _run(
-    number: int, turn: RunLog, state: dict[str, Any], requests: dict[str, ModelRequest]
-) -> Iterator[Step]:
-    media = [digest(msgspec.to_builtins(item)) for item in turn.start.media]
-    start = _some(message=turn.start.message, state=state, media=media)
-    yield Step(number, "", (), "the run starts", start)
-    found: list[tuple[list[float], str, str, dict[str, Any]]] = []
-    for key, called in turn.called.items():
-        what = f"{called.name} is called"
-        found.append(([*key_order(key)], key, what, _some(message=called.message)))
-    for key, request in requests.items():
-        found.append(([*key_order(key)], key, "the model is asked", _request(request)))
-    for asked in turn.asked.values():
-        facts = _some(prompt=asked.pending.prompt, arguments=asked.pending.arguments)
-        found.append(([*key_order(asked.key)], asked.key, "a person is asked", facts))
-    for key, done in turn.done.items():
-        # Its end comes after all that happened inside it.
-        found.append(([*key_order(key), inf], key, _ending(done), _result(done)))
-    for _, key, what, facts in sorted(found, key=lambda item: item[0]):
-        yield Step(number, key, _path(turn, key), what, facts)
-    end = _some(status=turn.status, error=turn.stop.error if turn.stop else "")
-    yield Step(number, "", (), "the run stops", end)
-
-
-def name_in(what: str) -> str:
-    """The name of the agent, tool or step in a record's `what`."""
-    name = what.partition(" ")[2]
-    return name[:-14] if name[-14:-12] == " #" else name  # The digest of its arguments follows.
-
-
-def _ending(done: Done) -> str:
-    verb = done.what.partition(" ")[0]
-    if verb in ("model", "ask"):
-        return "the model answers" if verb == "model" else "a person answers"
-    name = name_in(done.what)
-    return f"{name} replies" if verb == "call" else f"the {verb} {name} ends"
-
-
-def _path(turn: RunLog, key: str) -> tuple[str, ...]:
-    numbers = key.split(".")
-    above = (".".join(numbers[: end + 1]) for end in range(len(numbers)))
-    return tuple(turn.called[place].name for place in above if place in turn.called)
+def _ending(step: StepLog) -> str:
+    endings = {
+        "model": "the model answers",
+        "ask": "a person answers",
+        "call": f"{step.name} replies",
+    }
+    return endings.get(step.kind, f"the {step.kind} {step.name} ends")
 
 
 def _request(request: ModelRequest) -> dict[str, Any]:
@@ -154,12 +119,17 @@ def _request(request: ModelRequest) -> dict[str, Any]:
     )
 
 
-def _result(done: Done) -> dict[str, Any]:
-    failure = done.failure
+def _result(step: StepLog) -> dict[str, Any]:
+    result, failure = step.result, step.failure
+    if result and step.kind == "model":
+        result = None if result.finish == "stop" else result.finish
+    elif result and step.kind == "tool":  # The tool's message has the rest, unless it was cut.
+        whole = result.output is not None and as_text(result.output) != result.text
+        result = result.replace(text="", output=result.output if whole else None, details={})
     return _some(
-        said=[_message(effect) for effect in done.effects if isinstance(effect, Message)],
-        result=msgspec.json.decode(msgspec.json.encode(done.result)),
-        writes=[list(effect) for effect in done.effects if isinstance(effect, Write)],
+        said=[_message(message) for message in step.messages],
+        result=msgspec.to_builtins(result) if isinstance(result, Value) else result,
+        writes=[list(write) for write in step.writes],
         error=failure and f"{failure.type_name}: {failure.message}",
     )
 

@@ -4,11 +4,12 @@ Other packages use only the names that this file exports. To read the kernel, st
 (the verbs), then `engine/frame` (how a verb is recorded and replayed) and `journal/records`.
 """
 
-from retinue.kernel.engine.frame import Frame
+from retinue.kernel.engine.calls import take_conversation
+from retinue.kernel.engine.frame import call_stack
 from retinue.kernel.engine.model import ask_model, model_asked, resolve_model
 from retinue.kernel.engine.node import AgentNode
 from retinue.kernel.engine.parallel import check_options
-from retinue.kernel.engine.run import RunContext, RunSettings
+from retinue.kernel.engine.run import RunSettings
 from retinue.kernel.engine.threads import invoke
 from retinue.kernel.engine.tool import RefusedTool, judge
 from retinue.kernel.engine.tree import CallTree, reply_of
@@ -41,7 +42,6 @@ from retinue.kernel.journal.records import (
     FORMAT,
     Asked,
     Attempt,
-    Change,
     Decided,
     Done,
     Operation,
@@ -57,7 +57,7 @@ from retinue.kernel.journal.records import (
 )
 from retinue.kernel.journal.requests import Requests
 from retinue.kernel.journal.run_log import RunLog
-from retinue.kernel.journal.session_log import SessionLog
+from retinue.kernel.journal.session_log import RunInContext, SessionLog
 from retinue.kernel.journal.state import HIDDEN, BranchState, Reducers, difference, visible
 from retinue.kernel.journal.steps import Step
 from retinue.kernel.state import State, checked
@@ -68,7 +68,6 @@ from retinue.kernel.types.errors import (
     BadCall,
     ContextOverflow,
     Denied,
-    Halt,
     LimitExceeded,
     ModelError,
     OutcomeUnknown,
@@ -141,7 +140,7 @@ from retinue.kernel.types.pending import (
     Reconcile,
     Retry,
 )
-from retinue.kernel.types.results import ResultReader
+from retinue.kernel.types.results import ResultReader, read_result
 from retinue.kernel.types.value import Output, Value
 
 __all__ = [
@@ -171,7 +170,6 @@ __all__ = [
     "BaseTool",
     "BranchState",
     "CallTree",
-    "Change",
     "Codec",
     "ContextOverflow",
     "CycleEnd",
@@ -183,8 +181,6 @@ __all__ = [
     "Event",
     "EventProjector",
     "Failure",
-    "Frame",
-    "Halt",
     "Hooks",
     "InvocationContext",
     "Journal",
@@ -222,9 +218,9 @@ __all__ = [
     "Retry",
     "Rule",
     "RunCancelled",
-    "RunContext",
     "RunEnded",
     "RunExists",
+    "RunInContext",
     "RunLog",
     "RunSettings",
     "RunStart",
@@ -261,6 +257,7 @@ __all__ = [
     "as_media",
     "as_text",
     "ask_model",
+    "call_stack",
     "check_model",
     "check_options",
     "check_size",
@@ -282,11 +279,13 @@ __all__ = [
     "model_asked",
     "now",
     "path_checks",
+    "read_result",
     "register_filter",
     "render",
     "reply_of",
     "resolve_model",
     "system",
+    "take_conversation",
     "to_jsonable",
     "total",
     "visible",

@@ -173,9 +173,9 @@ class PooledAgent:
                 pending=pending,
             )
 
-    async def _hear(self, message: str) -> RunResult:
+    async def _hear(self, message: str, speaker: str) -> RunResult:
         """As `send`, for what was said in a room."""
-        return await self._run(self._stream(message, {IN_ROOM: True}), self._refuse_if_paused)
+        return await self._run(self._stream(message, {IN_ROOM: speaker}), self._refuse_if_paused)
 
     async def _remember(self, cue: str, text: str) -> None:
         """Add `text` to the conversation as its own answer to `cue`, with no model call."""

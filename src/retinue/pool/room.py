@@ -122,18 +122,18 @@ class Room:
 
     async def _deliver(self, lines: list[TranscriptLine]) -> dict[str, RunResult]:
         """One run for each recipient, on all that is addressed to it."""
-        heard: dict[str, list[str]] = {}
+        heard: dict[str, list[TranscriptLine]] = {}
         for line in lines:
             for name in line.to:
-                heard.setdefault(name, []).append(f"[from:{line.sender}] {line.text}")
+                heard.setdefault(name, []).append(line)
         async with asyncio.TaskGroup() as group:
             runs = {name: group.create_task(self._send(name, heard[name])) for name in heard}
         return {name: run.result() for name, run in runs.items()}
 
-    async def _send(self, name: str, texts: list[str]) -> RunResult:
-        texts = self._missed.pop(name, []) + texts
+    async def _send(self, name: str, lines: list[TranscriptLine]) -> RunResult:
+        texts = self._missed.pop(name, []) + [said_by(line.sender) + line.text for line in lines]
         try:
-            return await self._agent(self._member(name))._hear("\n\n".join(texts))
+            return await self._agent(self._member(name))._hear("\n\n".join(texts), lines[0].sender)
         except RetinueError as error:
             if isinstance(error.result, RunResult):
                 return error.result
@@ -198,3 +198,8 @@ def _check_name(name: object) -> None:
             f"{name!r:.80} cannot be a name in a room. Use up to {MAX_NAME} characters on one "
             "line, with no @, brackets or backticks."
         )
+
+
+def said_by(speaker: str) -> str:
+    """What stands before each line that a member hears."""
+    return f"[from:{speaker}] "

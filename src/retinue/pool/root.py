@@ -15,7 +15,7 @@ from retinue.pool.tasks import Task, TaskTool
 # journal, so such a run pauses and resumes as any other.
 TASK = "temp:delegate_task"
 SAID = "temp:said_in_room"
-IN_ROOM = "temp:heard_in_room"  # Marks a message to which silence is an answer.
+IN_ROOM = "temp:heard_in_room"  # Who said it, for a message to which silence is an answer.
 
 
 class Root(LlmAgent):
@@ -36,5 +36,5 @@ class Root(LlmAgent):
             task = msgspec.convert(ctx.state[TASK], Task)
             return await self.tasks.delegate(ctx, task, self.task_models.get(task.message))
         agent = copy.copy(self)
-        agent.allow_silence = ctx.state.pop(IN_ROOM, False)
+        agent.allow_silence = ctx.state.pop(IN_ROOM, None) is not None
         return await LlmAgent.run(agent, ctx)

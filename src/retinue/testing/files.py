@@ -8,11 +8,10 @@ import re
 from typing import Any
 
 from retinue._util import files
-from retinue.kernel import UsageError
+from retinue.kernel import MAX_PARTS, UsageError
 
 File = str | os.PathLike[str]
 MAX_BYTES = 256 * files.MIB
-MAX_YAML_PARTS = 1_000_000
 CHARACTERS_IN_A_PART = 100
 # Only what JSON reads as a number, a boolean or null is one, so `no` and `12:30` stay text.
 YAML_TYPES = {
@@ -54,9 +53,9 @@ def parse_yaml(text: str) -> Any:
                 _once_each([(key.value, 0) for key, _ in node.value if key.id == "scalar"])
             self.parts = before + sizes.setdefault(node, self.parts - before + 1)
             # Only a node that is still being read has no end, so this alias is inside its anchor.
-            if self.parts > MAX_YAML_PARTS or node.end_mark is None:
+            if self.parts > MAX_PARTS or node.end_mark is None:
                 raise UsageError(
-                    f"With its aliases expanded, it has more than {MAX_YAML_PARTS:,} parts. "
+                    f"With its aliases expanded, it has more than {MAX_PARTS:,} parts. "
                     "Check for aliases that repeat other aliases, or make it smaller."
                 )
             return node

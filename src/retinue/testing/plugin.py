@@ -1,4 +1,4 @@
-"""The pytest plugin. It does nothing until a test takes a fixture or the guard is turned on."""
+"""The pytest plugin, which does nothing until a test takes a fixture or the guard is turned on."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -37,36 +37,43 @@ class _GuardAll:
 @pytest.fixture
 def no_live_models(request: pytest.FixtureRequest) -> Iterator[None]:
     """Refuse each model that is not scripted, and fail the test even if it catches the refusal."""
-    from retinue.kernel import InvocationContext, UsageError
-    from retinue.kernel.engine import model
+    from retinue.kernel import Hooks, InvocationContext, Model, UsageError
     from retinue.models.hosted import HostedModel
     from retinue.models.local import LocalModel
-    from retinue.testing.replay import is_live
+    from retinue.runner.override import Override, intercepting
+    from retinue.testing.replay.filter import ask_instead, chosen_model, is_live
 
-    ask, refused = model.ask_model, []
+    # A system test's hooks must be installed first, so that the guard sees the model they chose.
+    from retinue.testing.system import watch  # noqa: F401
 
-    def refusal(asked: model.Model, ctx: Any, fix: str) -> BaseException:
+    refused: list[str] = []
+
+    def refuse(asked: Model | str | None, ctx: Any, fix: str) -> NoReturn:
         in_run = isinstance(ctx, InvocationContext)
-        who = repr(ctx.agent.name) if in_run else "The test"
+        name = asked.name if isinstance(asked, Model) else asked or os.environ.get("RETINUE_MODEL")
         refused.append(
-            f"{who} asked the live model {asked.name!r}. {fix}, or mark the test with live_models."
+            f"{repr(ctx.agent.name) if in_run else 'The test'} asked the live model {name!r}. "
+            f"{fix}, or mark the test with live_models."
         )
-        error = UsageError(refused[-1])
-        return ctx._frame.run.halt(error) if in_run else error
+        if in_run:
+            ctx.abort(UsageError(refused[-1]))
+        raise UsageError(refused[-1])
 
-    async def refuse(self: model.Model, request: Any, ctx: Any) -> Any:
-        raise refusal(self, ctx, "A direct call of generate is not replayed. Use a ScriptedModel")
+    async def generate(self: Model, request: Any, ctx: Any) -> Any:
+        refuse(self, ctx, "A direct call of generate is not replayed. Use a ScriptedModel")
 
-    async def guarded(asked: model.Model, question: Any, ctx: Any, **options: Any) -> Any:
-        if is_live(asked):
-            raise refusal(asked, ctx, "Give it a persona, a recording or a ScriptedModel")
-        return await ask(asked, question, ctx, **options)
+    async def guard(ctx: InvocationContext, request: Any, call_next: Any) -> Any:
+        if is_live(asked := chosen_model(ctx)):
+            refuse(asked, ctx, "Give it a persona, a recording or a ScriptedModel")
+        return await ask_instead(ctx, asked, request, call_next)
 
-    with pytest.MonkeyPatch.context() as patch:
-        if not (request.config.getoption(RECORD) and "system_test" in request.fixturenames):
-            patch.setattr(model, "ask_model", guarded)
-            for kind in HostedModel, LocalModel:  # Agent code may call `generate` itself.
-                patch.setattr(kind, "generate", refuse)
+    if request.config.getoption(RECORD) and "system_test" in request.fixturenames:
+        yield
+        return
+    override = Override(innermost=Hooks(model=(guard,)))
+    with pytest.MonkeyPatch.context() as patch, intercepting(lambda *_: override):
+        for kind in HostedModel, LocalModel:  # Agent code may call `generate` itself.
+            patch.setattr(kind, "generate", generate)
         yield
     if refused:
         pytest.fail(refused[0], pytrace=False)
@@ -75,7 +82,7 @@ def no_live_models(request: pytest.FixtureRequest) -> Iterator[None]:
 @pytest.fixture
 def personas(request: pytest.FixtureRequest) -> Callable[..., dict[str, Any]]:
     """`personas("crew.yaml", editor={...})`: a crew file beside the test, with some replaced."""
-    from retinue.testing.crew import load_crew
+    from retinue.testing.system.inputs import load_crew
 
     def load(source: Any = None, /, **replaced: Any) -> dict[str, Any]:
         if isinstance(source, str | os.PathLike):

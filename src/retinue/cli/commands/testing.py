@@ -22,7 +22,7 @@ from retinue.kernel import Allow, BaseAgent, Decision, Pending, UsageError
 if TYPE_CHECKING:
     from retinue.testing.chaos import ChaosReport
     from retinue.testing.explore import ExploreReport
-    from retinue.testing.system import Orchestrator, SystemTest
+    from retinue.testing.system.run import Orchestrator, SystemTest
 
 Seed = Annotated[int, Option(metavar="N", help="Decides all that is drawn by chance.")]
 
@@ -74,8 +74,8 @@ class SystemFlags:
 
     def load(self, *, live_tools: bool = False) -> "SystemTest":
         """From here on, what the user's code prints goes to standard error."""
-        from retinue.testing import system
-        from retinue.testing.crew import load_crew
+        from retinue.testing.system.inputs import load_crew
+        from retinue.testing.system.run import Options, SystemTest
 
         files.load_env()
         output.reserve()
@@ -88,7 +88,7 @@ class SystemFlags:
             with agents.offline(spec):
                 agent = agents.load_agent(spec)
             crew[agent.name] = agent
-        settings = system.Options(
+        settings = Options(
             name=self.orchestrator,
             input=_parse_input(self.input, for_agent=isinstance(root, BaseAgent)),
             expect=self.expect or (),
@@ -101,7 +101,7 @@ class SystemFlags:
         )
         if self.timeout is not None:
             settings["timeout"] = self.timeout
-        return system.SystemTest(root, crew, **settings)
+        return SystemTest(root, crew, **settings)
 
     def load_root(self) -> "Orchestrator":
         with agents.offline(self.orchestrator):

@@ -83,19 +83,15 @@ def discover(specs: Sequence[str]) -> Agents:
 @contextmanager
 def offline(spec: str) -> Iterator[None]:
     """While `spec` is imported, a run that it starts reaches no live model or remote agent."""
-    from retinue.runner.override import Override, intercepting
-    from retinue.testing.recording import Recording
-    from retinue.testing.replay import Replay
+    from retinue.testing.system import watch
 
-    replay = Replay(Recording(), live=False, live_tools=True)
-
-    try:
-        with intercepting(lambda *_: Override(filters=[replay])):
+    with watch.offline() as misses:
+        try:
             yield
-    except UsageError:
-        if not replay.misses:
-            raise
-    if replay.misses:
+        except UsageError:
+            if not misses:
+                raise
+    if misses:
         raise UsageError(
             f"Cannot load {spec}: it asks a live model when it is imported. {MOVE_SCRIPT}"
         )

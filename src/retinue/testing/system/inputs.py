@@ -1,18 +1,36 @@
-"""A crew: the counterparties of a system test, by name."""
+"""What a system test reads: its crew and its recording."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from retinue.kernel import BaseAgent, UsageError, choices
+from retinue.kernel import BaseAgent, StoreError, UsageError, choices
+from retinue.sessions import export
 from retinue.testing.files import File, parse_json, parse_yaml, read_text
-from retinue.testing.personas import Persona
+from retinue.testing.function.steps import recording_of_steps
+from retinue.testing.replay.recording import Recording, recording_of
+from retinue.testing.system.personas import Persona
 
 Crew = dict[str, Persona | BaseAgent]
 FIELDS = ("facts", "script", "default")
-REMARKS = ("name", "goal", "expected")  # For whoever reads the file. They change nothing.
+REMARKS = ("name", "goal", "expected")  # Fields for whoever reads the file, which change nothing.
+
+
+def load_recording(source: Recording | File | None) -> Recording:
+    """Read an exported session, or a plain function's steps in schema 1.0.0."""
+    if source is None or isinstance(source, Recording):
+        return source or Recording()
+    text = read_text(source, "recording")
+    try:
+        if re.match(r'\s*\{(?=.*"checksum").*"retinue"', text):
+            return recording_of(export.read(text))
+        return recording_of_steps(parse_json(text))
+    except (StoreError, ValueError, LookupError, TypeError) as error:
+        fix = " Or record it again." if isinstance(error, StoreError) else ""
+        raise UsageError(f"Cannot use the recording {os.fspath(source)!r}. {error}{fix}") from None
 
 
 def load_crew(source: Mapping[str, Any] | File | None) -> Crew:

@@ -8,21 +8,21 @@ from typing import Unpack
 
 from msgspec import Struct
 
+from retinue._util.checks import check_count
 from retinue._util.portal import wait_for
 from retinue.kernel import ReplayMismatch, UsageError, as_text, choices
-from retinue.testing.bench import Bench, Outcome, Rebuild, check_counts, pick, unequal
-from retinue.testing.chaos_faults import (
+from retinue.testing.chaos.faults import (
     CRASHES,
     INJECTED,
     KINDS,
-    RAISED,
     FailingStore,
     Fault,
-    Saboteur,
+    FaultInjector,
 )
-from retinue.testing.personas import Persona
-from retinue.testing.report import SystemReport, summary
-from retinue.testing.system import Counterparties, Options, Orchestrator, Trial
+from retinue.testing.system.personas import Persona
+from retinue.testing.system.repeated import Outcome, Rebuild, RepeatedTest, pick, unequal
+from retinue.testing.system.report import SystemReport, summary
+from retinue.testing.system.run import Counterparties, Options, Orchestrator, Paused, TestRun
 
 MAX_FAULTS = 200
 
@@ -30,8 +30,8 @@ MAX_FAULTS = 200
 class FaultResult(Struct, kw_only=True):
     """What came of one fault. `before` and `after` hold the parts of the outcome that differ.
 
-    `effect` is "survived" or "in doubt" after a crash, "failed", "reported" or "recovered" after
-    another fault, or else "swallowed", "changed" or "not judged". `breaks` marks a mistake.
+    `effect` is "survived" after a crash, "failed", "reported" or "recovered" after another fault,
+    or else "in doubt", "swallowed", "changed" or "not judged". `breaks` marks a mistake.
     """
 
     fault: str
@@ -43,7 +43,7 @@ class FaultResult(Struct, kw_only=True):
 
 
 class ChaosReport(Struct, kw_only=True):
-    """It is "broken" if the undisturbed `baseline` is or cannot be repeated, or a result breaks.
+    """A system is "broken" if its `baseline` run is or cannot be repeated, or a result breaks.
 
     `not_compared` names the parts of the outcome, such as "output", that differ with no fault.
     """
@@ -94,56 +94,56 @@ def run_chaos(
 
     The other options are those of `run_multiagent`.
     """
-    check_counts(max_faults=max_faults)
-    chaos = Chaos(Bench(orchestrator, counterparties, rebuild, options), seed, strict)
+    check_count("max_faults", max_faults, least=0)
+    chaos = ChaosSearch(RepeatedTest(orchestrator, counterparties, rebuild, options), seed, strict)
     wanted = [faults] if isinstance(faults, str) else list(faults)
     if rebuild is None and "crash" in wanted:
         raise UsageError("A crash needs a new copy of the system. Give rebuild=, or try 'outage'.")
     return chaos.run(wanted, max_faults)
 
 
-class Chaos:
-    def __init__(self, bench: Bench, seed: int, strict: bool) -> None:
-        self.bench = bench
+class ChaosSearch:
+    def __init__(self, repeated: RepeatedTest, seed: int, strict: bool) -> None:
+        self.repeated = repeated
         self.seed = seed
         self.strict = strict
         self.notes: list[str] = []
-        self.usual = Saboteur()  # It watches the undisturbed run.
+        self.usual = FaultInjector()  # The injector that watches the undisturbed run.
 
     def run(self, wanted: list[str], max_faults: int) -> ChaosReport:
-        bench, store, results = self.bench, FailingStore(), []
-        trial = bench.trial(self.usual, store)
-        baseline = wait_for(trial.run)
+        repeated, store, results = self.repeated, FailingStore(), []
+        attempt = repeated.attempt(self.usual, store)
+        baseline = wait_for(attempt.run)
         sound = baseline.healthy
         if sound:
-            again = wait_for(bench.trial(Saboteur()).run)
+            again = wait_for(repeated.attempt(FaultInjector()).run)
             if sound := again.healthy:
-                self.notes += bench.calibrate(baseline, again)
+                self.notes += repeated.calibrate(baseline, again)
             else:
                 self.notes.append(f"a second undisturbed run was broken:\n{again}")
         if sound:
-            crashes, others = self._crashes(trial, store), sorted(self.usual.faults)
+            crashes, others = self._crashes(attempt, store), sorted(self.usual.faults)
             for fault in self._choose(crashes + others, wanted, max_faults):
-                results.append(self._try(fault, bench.outcome(baseline)))
-        blind = self.strict and "output" in bench.unsteady
+                results.append(self._try(fault, repeated.outcome(baseline)))
+        blind = self.strict and "output" in repeated.not_compared
         broken = not sound or blind or any(result.breaks for result in results)
         return ChaosReport(
             verdict="broken" if broken else "healthy",
             baseline=baseline,
             results=results,
-            not_compared=bench.unsteady,
+            not_compared=repeated.not_compared,
             notes=self.notes,
         )
 
-    def _crashes(self, trial: Trial, store: FailingStore) -> list[Fault]:
-        if trial.host and any(seen.inner for seen in trial.watch.runs.values()):
+    def _crashes(self, attempt: TestRun, store: FailingStore) -> list[Fault]:
+        if attempt.host and any(run.inner for run in attempt.watcher.runs):
             self.notes.append("no crashes: the function starts runs that a resume would repeat")
             return []
         kinds = {"crash": "the process dies", "outage": "the store fails, and the process lives,"}
         return [
-            Fault(kind, place, f"{kinds[kind]} before {held} is stored")
-            for kind in (CRASHES if self.bench.rebuild else ["outage"])
-            for place, held in store.writes.items()
+            Fault(kind, position, f"{kinds[kind]} before {held} is stored")
+            for kind in (CRASHES if self.repeated.rebuild else ["outage"])
+            for position, held in store.writes.items()
         ]
 
     def _choose(self, faults: list[Fault], wanted: list[str], max_faults: int) -> list[Fault]:
@@ -160,23 +160,25 @@ class Chaos:
         return [fault for fault in faults if fault not in left_out]
 
     def _try(self, fault: Fault, before: Outcome) -> FaultResult:
-        saboteur, store = Saboteur(fault, self.seed), FailingStore(fault)
-        trial = self.bench.trial(saboteur, store)
-        report = wait_for(trial.run)
+        injector, store = FaultInjector(fault, self.seed), FailingStore(fault)
+        attempt = self.repeated.attempt(injector, store)
+        report = wait_for(attempt.run)
         if store.struck:
-            if fault.kind == "crash":
-                self.bench.restart(trial)
-            report = wait_for(trial.run)
-        after = self.bench.outcome(report)
+            if fault.kind == "crash" and self.repeated.rebuild:
+                attempt.restart(self.repeated.rebuild())
+            report = wait_for(attempt.run)
+        after = self.repeated.outcome(report)
         differing = unequal(before, after)
         if store.struck:  # A resume must ask what the run would have, so here a miss is a change.
-            effect = _after_crash(trial, differing)
-        elif report.misses or saboteur.missed or not saboteur.struck:
+            effect = _after_crash(attempt, differing)
+        elif report.misses or injector.missed or not injector.struck:
             effect = "not judged"
+        elif _is_in_doubt(attempt):
+            effect = "in doubt"
         else:
-            effect = self._after_fault(report, differing, saboteur)
+            effect = self._after_fault(report, differing, injector)
         if effect == "swallowed":
-            breaks = self.strict or fault.kind in RAISED or fault.delegated
+            breaks = self.strict or fault.must_show
         else:
             breaks = effect == "changed" and (self.strict or store.struck)
         return FaultResult(
@@ -188,27 +190,36 @@ class Chaos:
             after=pick(after, differing),
         )
 
-    def _after_fault(self, report: SystemReport, differing: list[str], saboteur: Saboteur) -> str:
+    def _after_fault(
+        self, report: SystemReport, differing: list[str], injector: FaultInjector
+    ) -> str:
         if report.error is not None:
             return "failed"
         if INJECTED in as_text([report.final_output, report.state]):
             return "reported"
-        if "output" in self.bench.unsteady:
+        if "output" in self.repeated.not_compared:
             return "not judged"
         if "output" in differing:
             return "changed"
         # The same answer is earned if something was tried again, or something else was.
-        if saboteur.calls - self.usual.calls:
+        if injector.calls - self.usual.calls:
             return "recovered"
         # The fault was passed on to a persona, which says its line whatever it is told.
-        told = (self.bench.test.crew.get(name) for name, _ in saboteur.heard - self.usual.heard)
+        told = (self.repeated.test.crew.get(name) for name, _ in injector.heard - self.usual.heard)
         return "not judged" if any(isinstance(one, Persona) for one in told) else "swallowed"
 
 
-def _after_crash(trial: Trial, differing: list[str]) -> str:
+def _after_crash(attempt: TestRun, differing: list[str]) -> str:
     if not differing:
         return "survived"
-    if trial.result and any(item.kind == "in_doubt" for item in trial.result.pending):
+    if _is_in_doubt(attempt):
         return "in doubt"
     # A function's threads may well make their calls in another order.
-    return "not judged" if trial.host and isinstance(trial.failure, ReplayMismatch) else "changed"
+    return (
+        "not judged" if attempt.host and isinstance(attempt.failure, ReplayMismatch) else "changed"
+    )
+
+
+def _is_in_doubt(attempt: TestRun) -> bool:
+    pending = attempt.results[-1].pending if isinstance(attempt.failure, Paused) else ()
+    return any(item.kind == "in_doubt" for item in pending)

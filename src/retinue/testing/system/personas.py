@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -18,15 +17,17 @@ from retinue.kernel import (
     Value,
     as_text,
     choices,
+    take_conversation,
     to_jsonable,
 )
-from retinue.kernel.engine import calls
 from retinue.pool.root import SAID, TASK
+from retinue.testing.replay.filter import NextAgent
+from retinue.testing.replay.recording import AnswerCache
 
 NOT_SURE = "I am not sure."
 
 
-class Line(Value, frozen=True):
+class PersonaLine(Value, frozen=True):
     """One answer of a persona."""
 
     text: str = ""
@@ -58,71 +59,64 @@ class Persona:
         self.script = [_line(value) for value in script or ()]
         self.default = _line(NOT_SURE if default is None else default)
 
-    def _fact(self, heard: Iterable[str]) -> Line | None:
-        """The first fact that matches the first text in `heard` that matches any."""
-        for text in map(str.casefold, heard):
-            for keyword, line in self.facts.items():
-                if keyword.casefold() in text:
-                    return line
-        return None
 
-
-def _line(value: Any) -> Line:
+def _line(given: Any) -> PersonaLine:
     try:
-        value = to_jsonable(value)
+        value = to_jsonable(given)
     except StateError as error:
         raise UsageError(f"A reply must be text or plain data, but {error}.") from None
     if not isinstance(value, dict | list):
-        return Line("" if value is None else str(value))
-    fields = Line.__struct_fields__
+        return PersonaLine("" if value is None else str(value))
+    fields = PersonaLine.__struct_fields__
     if isinstance(value, list) or value.keys().isdisjoint(fields):
-        return Line(as_text(value))
+        return PersonaLine(as_text(value))
     if wrong := [key for key in value if key not in fields]:
         raise UsageError(
             f"A reply has no field {wrong[0]!r}. {choices(wrong[0], fields)} "
             'If it is all data, give it as {"text": {...}}.'
         )
     try:
-        return msgspec.convert({**value, "text": as_text(value.get("text", ""))}, Line)
+        line = msgspec.convert({**value, "text": as_text(value.get("text", ""))}, PersonaLine)
     except msgspec.ValidationError as error:
         raise UsageError(f"The reply {as_text(value):.80} is not valid: {error}.") from None
+    # State keeps the types that JSON lacks, such as Decimal.
+    return line.replace(state=dict(given.get("state", {}))) if isinstance(given, dict) else line
 
 
 class Personas(BaseFilter):
     """Answers for each agent that has a persona, under its name or its id in a pool."""
 
-    def __init__(self, personas: Mapping[str, Persona]) -> None:
-        self.personas = personas
-        self._used: Counter[str] = Counter()
-        self._given: dict[tuple[str, str], tuple[str, int]] = {}  # Who said which line of a script.
+    def __init__(
+        self,
+        personas: Mapping[str, Persona],
+        lines: AnswerCache,
+        position: Callable[[InvocationContext], Hashable],
+    ) -> None:
+        self._personas = personas
+        self._lines = lines
+        self._position = position
 
     async def agent(
-        self,
-        ctx: InvocationContext,
-        request: AgentRequest,
-        call_next: Callable[[AgentRequest], Awaitable[Reply]],
+        self, ctx: InvocationContext, request: AgentRequest, call_next: NextAgent
     ) -> Reply:
         names = [request.agent.name]
         if len(ctx.path) == 1:
             # With one of these keys, a pool runs its agent for an errand and not for an answer.
             names = [] if SAID in ctx.state or TASK in ctx.state else [ctx.session_id, *names]
-        name = next((name for name in names if name in self.personas), None)
+        name = next((name for name in names if name in self._personas), None)
         if name is None:
             return await call_next(request)
-        return await _act(ctx, self._choose(name, _heard(ctx), (ctx.run_id, ctx._frame.key)))
+        return await _act(ctx, self._choose(ctx, name))
 
-    def _choose(self, name: str, heard: list[str], place: tuple[str, str]) -> Line:
-        """A call that a crash cut short is made again, and must not use up a second line."""
-        if place in self._given and self._given[place][0] != name:  # Threads, in another order.
-            self._used[self._given.pop(place)[0]] -= 1
-        persona = self.personas[name]
-        if line := persona._fact(heard):
-            return line
-        if place not in self._given:
-            self._given[place] = name, self._used[name]
-            self._used[name] += 1
-        at = self._given[place][1]
-        return persona.script[at] if at < len(persona.script) else persona.default
+    def _choose(self, ctx: InvocationContext, name: str) -> PersonaLine:
+        persona, position = self._personas[name], self._position(ctx)
+        # After a crash, a function's threads may make their calls in another order.
+        self._lines.release(position, but=name)
+        for text in map(str.casefold, _heard(ctx)):
+            for keyword, line in persona.facts.items():
+                if keyword.casefold() in text:
+                    return line
+        return self._lines.take(position, name, persona.script) or persona.default
 
 
 def _heard(ctx: InvocationContext) -> list[str]:
@@ -136,20 +130,20 @@ def _heard(ctx: InvocationContext) -> list[str]:
     return [*replies, ctx.message]
 
 
-async def _act(ctx: InvocationContext, line: Line) -> Reply:
-    agent, transfer, output = ctx.agent, line.transfer, None
+async def _act(ctx: InvocationContext, line: PersonaLine) -> Reply:
+    agent, transfer = ctx.agent, line.transfer
     ctx.state.update(line.state)
     for tool in agent.tools:
         if transfer and tool.transfers and getattr(tool, "target", None) == transfer:
             await tool.run(ctx, {})  # The agent passes the conversation on with this tool.
             transfer = None
-    if agent.output_schema is not None and line.text:
+    if agent.output_schema not in (None, str) and line.text:
         try:
-            output = agent.parse_output(msgspec.json.decode(line.text))
+            msgspec.json.decode(line.text)
         except msgspec.DecodeError:
             raise UsageError(
                 f"{agent.name!r} has an output_schema, but its persona said {line.text[:80]!r}. "
                 "Give the persona data that fits the schema."
             ) from None
-    calls.take_conversation(ctx._frame)
-    return Reply(line.text, output, escalated=line.escalate, transfer=transfer)
+    take_conversation(ctx)
+    return Reply(line.text, escalated=line.escalate, transfer=transfer)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from retinue.analysis.messages import delegation, last_said
+from retinue.analysis.messages import delegation
 from retinue.kernel import (
     BadCall,
     BaseTool,
@@ -19,16 +19,18 @@ from retinue.kernel import (
     ToolError,
     ToolSpec,
     UsageError,
+    as_agent_error,
     as_text,
+    ask_model,
     choices,
     fix_surrogates,
     invoke,
+    resolve_model,
     to_jsonable,
 )
-from retinue.kernel.engine import model
-from retinue.testing import watch
-from retinue.testing.host import Host, Verb
-from retinue.testing.recording import CALL_MODEL
+from retinue.testing.function.host import FunctionHost, Verb
+from retinue.testing.replay.recording import CALL_MODEL
+from retinue.testing.system import watch
 
 
 def delegate(to: str, message: str) -> str:
@@ -60,7 +62,7 @@ def call_tool(
         if name in members and list(given) == ["request"]:
             meant = name, as_text(given["request"])
         if meant is None:
-            return await _use(ctx, _Tool(name, live), name, given)
+            return await _use(ctx, CalledTool(name, live), given)
         to, text = meant[0], await _delegate(ctx, *meant)
         return {"reply": text, "agent": to} if to in members else {"__unknown_agent__": to}
 
@@ -73,14 +75,12 @@ def call_model(provider: str, model: str, request: Mapping[str, Any]) -> Any:
     A live call sends the request's `prompt`, or its `messages` of `role` and `content`.
     """
     given = to_jsonable({"provider": provider, "model": model, "request": request}, lenient=True)
-    return _submit(
-        partial(_use, tool=_ModelCall(CALL_MODEL), name=CALL_MODEL, given=given)
-    ).result()
+    return _submit(partial(_use, tool=_CalledModel(CALL_MODEL), given=given)).result()
 
 
 def _submit(verb: Verb) -> Future[Any]:
     test = watch.current()
-    if test is None or not isinstance(test.host, Host):
+    if test is None or test.host is None:
         raise UsageError(
             "delegate, call_tool and call_model work only while a plain function is under test. "
             "Run it with run_multiagent or `retinue multiagent run`. An agent uses ctx.call."
@@ -89,48 +89,35 @@ def _submit(verb: Verb) -> Future[Any]:
 
 
 def _members(ctx: InvocationContext) -> Mapping[str, Any]:
-    assert isinstance(ctx.agent, Host)
+    assert isinstance(ctx.agent, FunctionHost)
     return ctx.agent.members
 
 
 async def _delegate(ctx: InvocationContext, to: str, message: Any) -> str:
-    members, to, text = (
-        _members(ctx),
-        fix_surrogates(str(to)),
-        as_text(to_jsonable(message, lenient=True)),
-    )
-    if to in members:
-        return (await ctx.call(members[to], text)).text
-    refusal = f"There is no agent {to!r}. {choices(to, members)}"
-    try:
-        return str(await _use(ctx, _Nobody(refusal), "delegate", {"to": to, "message": text}))
-    except ToolError:
-        return refusal
+    to, text = fix_surrogates(str(to)), as_text(to_jsonable(message, lenient=True))
+    if to in _members(ctx):
+        return (await ctx.call(_members(ctx)[to], text)).text
+    call = ToolCall("delegate", {"to": to, "message": text})
+    return (await ctx.call_tool(_Refusal(call.name), call)).text
 
 
-async def _use(ctx: InvocationContext, tool: BaseTool, name: str, given: dict[str, Any]) -> Any:
+async def _use(ctx: InvocationContext, tool: BaseTool, given: dict[str, Any]) -> Any:
     """Make the call as a model would, so that filters and the journal see it as any other."""
-    frame = ctx._frame
-    call = ToolCall(name, given, f"call{frame.count}")
-
-    async def announce() -> None:
-        ctx.say(Message("assistant", "", ctx.agent.name, (call,)))
-
-    await ctx.step("announce", announce, idempotent=True)
-    result = await ctx.call_tool(tool, call)
+    result = await ctx.call_tool(tool, ToolCall(tool.name, given, f"call{len(ctx.run_log.done)}"))
     if result.is_error:
-        said = last_said(frame.run.turn.done[f"{frame.key}.{frame.count - 1}"])
-        raise ToolError(said.text if said else "")
+        raise ToolError(result.text)
     return result.output
 
 
-class _Tool(BaseTool):
+class CalledTool(BaseTool):
+    """A tool that a plain function calls. The function sees its errors, so none leaves a doubt."""
+
     return_direct = quiet = True
     max_result = None
 
     def __init__(self, name: str, fn: Callable[..., Any] | None = None) -> None:
         super().__init__(name)
-        self.name = name  # No provider sees it, so it need not be an identifier.
+        self.name = name  # No provider sees the name, so it need not be an identifier.
         self.fn = fn
 
     @property
@@ -140,18 +127,24 @@ class _Tool(BaseTool):
     async def run(self, ctx: InvocationContext, arguments: Any) -> Any:
         if self.fn is None:
             error = f"The tool {self.name!r} cannot run live. Give call_tool its function as live=."
-            raise ctx._frame.run.halt(UsageError(error))
-        return await invoke(ctx, self.fn, **arguments)
+            ctx.abort(UsageError(error))
+        try:
+            return await invoke(ctx, self.fn, **arguments)
+        except ToolError:
+            raise
+        except Exception as error:
+            raise ToolError(as_agent_error(error, ctx.path).reason) from error
 
 
-class _Nobody(_Tool):
-    is_control_flow = True
+class _Refusal(CalledTool):
+    is_control_flow = idempotent = True
 
-    def validate(self, arguments: dict[str, Any]) -> Any:
-        raise BadCall(self.name)
+    async def run(self, ctx: InvocationContext, arguments: Any) -> Any:
+        to = arguments["to"]
+        raise BadCall(f"There is no agent {to!r}. {choices(to, _members(ctx))}", unknown_agent=to)
 
 
-class _ModelCall(_Tool):
+class _CalledModel(CalledTool):
     idempotent = True
 
     async def run(self, ctx: InvocationContext, arguments: Any) -> Any:
@@ -164,6 +157,6 @@ class _ModelCall(_Tool):
             for turn in turns
             if turn["role"] != "system"
         ]
-        live = model.resolve_model(ctx, f"{arguments['provider']}:{arguments['model']}".strip(":"))
+        live = resolve_model(ctx, f"{arguments['provider']}:{arguments['model']}".strip(":"))
         asked = ModelRequest(instruction="\n\n".join(rules), messages=messages)
-        return {"text": (await model.ask_model(live, asked, ctx)).text}
+        return {"text": (await ask_model(live, asked, ctx)).text}

@@ -9,14 +9,14 @@ from typing import NamedTuple, Unpack
 
 from msgspec import Struct
 
+from retinue._util.checks import check_count, check_seconds
 from retinue._util.portal import wait_for
 from retinue.analysis.runs import Difference, diff
 from retinue.kernel import UsageError
-from retinue.testing.bench import Bench, Outcome, Rebuild, check_counts, pick, unequal
-from retinue.testing.explore_gates import Choose, Gates, Lines
-from retinue.testing.personas import Persona
-from retinue.testing.report import SystemReport, summary
-from retinue.testing.system import Counterparties, Options, Orchestrator, Trial
+from retinue.testing.explore.gates import Choose, Gates
+from retinue.testing.system.repeated import Outcome, Rebuild, RepeatedTest, pick, unequal
+from retinue.testing.system.report import SystemReport, summary
+from retinue.testing.system.run import Counterparties, Options, Orchestrator, TestRun
 
 MAX_ORDERS = 200
 SAMPLES = 100
@@ -41,7 +41,7 @@ class Disagreement(Struct):
 
 
 class ExploreReport(Struct, kw_only=True):
-    """It is "broken" if two orders disagree, or if the `baseline`, with nothing held, is broken.
+    """A system is "broken" if two orders disagree, or if its `baseline`, with nothing held, is.
 
     `orders` counts those that were tried, and `complete` says whether that was all of them.
     `not_compared` names the parts of the outcome, such as "output", that differ in one order.
@@ -88,18 +88,18 @@ def run_explore(
 
     The other options are those of `run_multiagent`.
     """
-    check_counts(max_orders=max_orders, samples=samples)
-    if not (isinstance(patience, int | float) and patience > 0):
-        raise UsageError(f"patience is {patience!r}. Give seconds above 0.")
+    check_count("max_orders", max_orders, least=0)
+    check_count("samples", samples, least=0)
+    check_seconds("patience", patience)
     plans = [_plan(id) for id in ([orders] if isinstance(orders, str) else orders) if id != FREE]
-    search = Search(Bench(orchestrator, counterparties, rebuild, options), patience)
+    search = OrderSearch(RepeatedTest(orchestrator, counterparties, rebuild, options), patience)
     tried = search.these(plans) if plans else search.all(max_orders, samples, Random(seed))
     return search.run(tried)
 
 
-class Tried(NamedTuple):
+class TriedOrder(NamedTuple):
     gates: Gates
-    trial: Trial
+    attempt: TestRun
     report: SystemReport
 
     @property
@@ -111,27 +111,26 @@ class Tried(NamedTuple):
         return FREE if self.gates.choose is None else ",".join(map(str, self.plan)) or "0"
 
 
-class Search:
-    def __init__(self, bench: Bench, patience: float) -> None:
-        self.bench = bench
+class OrderSearch:
+    def __init__(self, repeated: RepeatedTest, patience: float) -> None:
+        self.repeated = repeated
         self.patience = patience
-        self.lines: Lines = {}
         self.complete = False
         self.notes: list[str] = []
 
-    def run(self, orders: Iterator[Tried]) -> ExploreReport:
+    def run(self, orders: Iterator[TriedOrder]) -> ExploreReport:
         free = self._try(None)
         first = next(orders)
         again = self._try(_following(first.plan))
-        self.notes += self.bench.calibrate(first.report, again.report)
+        self.notes += self.repeated.calibrate(first.report, again.report)
         ids, found = {first.id}, None
         for other in orders:
             ids.add(other.id)
             if found := self._compare(first, other):
                 break
-        # Last, as only a held order is sure to come again. It can show a race between two gates.
+        # The free run can show a race between two gates. It comes last, as it may not come again.
         found = found or self._compare(first, free)
-        if free.trial.host:
+        if free.attempt.host:
             self.notes.append("the order of a plain function's own threads and tasks is not varied")
         sound = all(tried.report.healthy for tried in (free, first, again))
         if free.report.healthy and first.report.healthy and not sound:
@@ -142,15 +141,15 @@ class Search:
             orders=len(ids),
             complete=self.complete,
             disagreement=found,
-            not_compared=self.bench.unsteady,
+            not_compared=self.repeated.not_compared,
             notes=list(dict.fromkeys(self.notes)),
         )
 
-    def these(self, plans: list[list[int]]) -> Iterator[Tried]:
+    def these(self, plans: list[list[int]]) -> Iterator[TriedOrder]:
         for plan in plans:
             yield self._try(_following(plan))
 
-    def all(self, most: int, samples: int, random: Random) -> Iterator[Tried]:
+    def all(self, most: int, samples: int, random: Random) -> Iterator[TriedOrder]:
         """The orders one by one, as an odometer counts; if there are too many, then samples."""
         plan: list[int] = []
         for _ in range(max(most, 1)):
@@ -165,29 +164,29 @@ class Search:
         for _ in range(samples):
             yield self._try(lambda _, count: random.randrange(count))
 
-    def _try(self, choose: Choose | None) -> Tried:
-        test = self.bench.test
-        # A function's calls have no fixed places, since its threads decide their order.
-        crew = {} if callable(test.orchestrator) else test.crew
-        scripted = [name for name, p in crew.items() if isinstance(p, Persona) and p.script]
-        gates = Gates(choose, self.patience, scripted, self.lines)
-        trial = self.bench.trial(gates)
-        report = wait_for(trial.run)
-        if gates.lost_patience:
+    def _try(self, choose: Choose | None) -> TriedOrder:
+        gates = Gates(choose, self.patience)
+        # A persona's script goes by order of arrival, which is the test's doing and no race. But
+        # a function's calls have no fixed positions, since its threads decide their order.
+        attempt = self.repeated.attempt(
+            gates, same_lines=not callable(self.repeated.test.orchestrator)
+        )
+        report = wait_for(attempt.run)
+        if gates.timed_out:
             self.notes.append(
                 f"a branch reached no call within {self.patience:g} s and the next was let go, "
                 "so some orders may not have been tried"
             )
-        return Tried(gates, trial, report)
+        return TriedOrder(gates, attempt, report)
 
-    def _compare(self, one: Tried, other: Tried) -> Disagreement | None:
-        a, b = self.bench.outcome(one.report), self.bench.outcome(other.report)
+    def _compare(self, one: TriedOrder, other: TriedOrder) -> Disagreement | None:
+        a, b = self.repeated.outcome(one.report), self.repeated.outcome(other.report)
         if not (differing := unequal(a, b)):
             return None
         return Disagreement(
-            Order(one.id, one.gates.trail, pick(a, differing)),
-            Order(other.id, other.gates.trail, pick(b, differing)),
-            diff(one.trial.export(), other.trial.export()),
+            Order(one.id, one.gates.calls, pick(a, differing)),
+            Order(other.id, other.gates.calls, pick(b, differing)),
+            diff(one.attempt.watcher.export(), other.attempt.watcher.export()),
         )
 
 

@@ -8,15 +8,18 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
+from retinue._util.checks import check_seconds
 from retinue._util.files import write_atomically
 from retinue._util.portal import Portal
 from retinue.kernel import (
     BaseAgent,
     BaseFilter,
     Decision,
+    Hooks,
     Limits,
     ModelChoice,
     Pending,
@@ -26,25 +29,27 @@ from retinue.kernel import (
     choices,
     collect,
     fix_surrogates,
+    system,
     to_jsonable,
 )
 from retinue.runner import Runner, RunResult
-from retinue.sessions import SessionService, Store
+from retinue.runner.override import Override
+from retinue.sessions import Store
 from retinue.sessions.service import new_id
-from retinue.testing import verdict
-from retinue.testing.crew import load_crew
 from retinue.testing.files import File
-from retinue.testing.host import Host
-from retinue.testing.personas import Persona, Personas
-from retinue.testing.recording import Opening, Recording, load_recording
-from retinue.testing.replay import Replay
-from retinue.testing.report import SystemReport
-from retinue.testing.watch import Watch
+from retinue.testing.function.host import FunctionHost
+from retinue.testing.replay.filter import Replay
+from retinue.testing.replay.recording import AnswerCache, Recording, TurnInput
+from retinue.testing.system.inputs import load_crew, load_recording
+from retinue.testing.system.personas import Persona, Personas
+from retinue.testing.system.report import SystemReport
+from retinue.testing.system.verdict import Evidence
+from retinue.testing.system.watch import RunWatcher
 
 Orchestrator = BaseAgent | Callable[..., Any]
 Counterparties = Mapping[str, Any] | File | None
 TIMEOUT = 60.0
-PATIENCE = 5.0  # Seconds after the timeout for a run to stop in order.
+GRACE = 5.0  # Seconds after the timeout for a run to stop in order.
 
 
 class Options(TypedDict, total=False):
@@ -93,40 +98,8 @@ def run_multiagent(
     return SystemTest(orchestrator, counterparties, **options).run(filters=filters, record=record)
 
 
-def _save(trial: Trial, path: Path, *, failed: bool) -> list[str]:
-    """Write the recording, unless that would only do harm. Returns what there is to point out."""
-    if path.is_file():
-        if failed:  # A missing key must not cost a good recording.
-            return [f"the run failed, so {path} was left as it was"]
-        replayed = trial.test.options.get("recording")
-        same = isinstance(replayed, str | os.PathLike) and path.samefile(replayed)
-        if same and not trial.replay.went_live:
-            return []
-    with _recording_to(path):
-        write_atomically(path, trial.export().encode())
-    return []
-
-
-def _check_writable(path: Path) -> None:
-    """Fail now, and not after the live calls have been paid for."""
-    with _recording_to(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        existed = os.path.lexists(path)
-        path.open("ab").close()
-        if not existed:
-            path.unlink()
-
-
-@contextmanager
-def _recording_to(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"Cannot record to {str(path)!r}: {error.strerror}.") from None
-
-
 class SystemTest:
-    """What `run_multiagent` takes, read and checked once. It can be tried any number of times."""
+    """What `run_multiagent` takes, read and checked once, to be tried any number of times."""
 
     def __init__(
         self,
@@ -151,47 +124,45 @@ class SystemTest:
             fix_surrogates(str(m)) for m in ([expect] if isinstance(expect, str) else expect)
         ]
         self.timeout = options.get("timeout", None if options.get("live") else TIMEOUT)
-        if not (
-            self.timeout is None or (isinstance(self.timeout, int | float) and self.timeout > 0)
-        ):
-            raise UsageError(f"The timeout is {self.timeout!r}. Give seconds above 0.")
-        self.openings = self._openings()
+        check_seconds("timeout", self.timeout, optional=True)
+        self.turns = self._turns()
 
     def run(
         self, *, filters: Iterable[BaseFilter] | None = (), record: File | None = None
     ) -> SystemReport:
-        """Make one trial, from sync code, and save it as a recording in `record`."""
-        trial = self.trial(filters=filters)
-        if record is not None:
-            _check_writable(Path(record))
-        report = trial.run_sync()
-        if record is not None:
-            report.notes += _save(trial, Path(record), failed=report.error is not None)
+        """Try the test once, from sync code, and save that as a recording in `record`."""
+        attempt = TestRun(self, filters=collect(filters))
+        if record is None:
+            return attempt.run_sync()
+        path = Path(record)
+        with _recording_to(path):  # Fail now, and not after the live calls have been paid for.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            existed = os.path.lexists(path)
+            path.open("ab").close()
+            if not existed:
+                path.unlink()
+        report, replayed = attempt.run_sync(), self.options.get("recording")
+        if path.is_file() and report.error is not None:  # A missing key must not cost a recording.
+            report.notes.append(f"the run failed, so {path} was left as it was")
+        elif attempt.replay.went_live or not _is_same_file(path, replayed):
+            with _recording_to(path):
+                write_atomically(path, attempt.watcher.export().encode())
         return report
 
-    def trial(
-        self,
-        *,
-        filters: Iterable[BaseFilter] | None = (),
-        store: Store | SessionService | None = None,
-    ) -> Trial:
-        """A fresh attempt in `store`. `filters` wrap the personas and the replay."""
-        return Trial(self, list(collect(filters)), store)
-
-    def _openings(self) -> list[Opening]:
+    def _turns(self) -> list[TurnInput]:
         given, state = self.options.get("input"), self.options.get("state")
-        recorded = self.recording.openings
+        recorded = self.recording.turns
         if given is None and recorded and isinstance(self.orchestrator, BaseAgent):
-            openings = list(recorded)
+            inputs = list(recorded)
         else:
             texts = isinstance(given, list) and given and all(isinstance(m, str) for m in given)
             turns = given if texts and isinstance(self.orchestrator, BaseAgent) else [given]
-            openings = [
-                Opening("" if m is None else as_text(to_jsonable(m, lenient=True)), {})
+            inputs = [
+                TurnInput("" if m is None else as_text(to_jsonable(m, lenient=True)), {})
                 for m in turns or ()
             ]
         first = recorded[0].state if state is None and recorded else dict(state or {})
-        return [openings[0]._replace(state=first), *openings[1:]]
+        return [inputs[0]._replace(state=first), *inputs[1:]]
 
 
 def _name(orchestrator: Orchestrator) -> str:
@@ -201,88 +172,137 @@ def _name(orchestrator: Orchestrator) -> str:
     return f"{orchestrator.__module__}:{name}"
 
 
-class Trial:
-    """One attempt at a test, with its own place in each script and in the recording.
+def _is_same_file(path: Path, other: object) -> bool:
+    return isinstance(other, str | os.PathLike) and path.is_file() and path.samefile(other)
 
-    `result` is the latest that the runner gave, and `failure` what stopped the latest `run`.
+
+@contextmanager
+def _recording_to(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot record to {str(path)!r}: {error.strerror}.") from None
+
+
+class TestRun:
+    """One try of `test`, perhaps on another copy of its `orchestrator`.
+
+    `filters` and `innermost` go outside those of the personas and the replay. `lines` hands out
+    the personas' scripts. `failure` is what stopped the latest `run`.
     """
 
+    __test__ = False
+
     def __init__(
-        self, test: SystemTest, filters: list[BaseFilter], store: Store | SessionService | None
+        self,
+        test: SystemTest,
+        orchestrator: Orchestrator | None = None,
+        *,
+        filters: Sequence[BaseFilter] = (),
+        innermost: Hooks | None = None,
+        store: Store | None = None,
+        lines: AnswerCache | None = None,
     ) -> None:
-        self.test, options, root = test, test.options, test.orchestrator
+        self.test, options, root = test, test.options, orchestrator or test.orchestrator
         self.host = None
         if not isinstance(root, BaseAgent):
-            root = self.host = Host(root, options.get("input"), test.crew)
+            root = self.host = FunctionHost(root, options.get("input"), test.crew)
         live, live_tools = options.get("live", False), options.get("live_tools", False)
         self.replay = Replay(test.recording, live=live, live_tools=live_tools)
-        personas = {name: p for name, p in test.crew.items() if isinstance(p, Persona)}
-        filters = [*filters, Personas(personas), self.replay]
-        model, limits = options.get("model"), options.get("limits")
-        self.runner = Runner(
-            root, session_service=store, model=model, limits=limits, filters=filters
+        self.lines = lines or AnswerCache()
+        crew = {name: p for name, p in test.crew.items() if isinstance(p, Persona)}
+        personas = Personas(crew, self.lines, lambda ctx: self.watcher.position(ctx))
+        override = Override(
+            filters=[*filters, personas, self.replay],
+            innermost=(innermost or Hooks()).around(self.replay.innermost),
+            model=options.get("model"),
         )
-        self.watch = Watch(self.runner.setup, filters, self.host)
-        self.session_id = new_id()
-        self.result: RunResult | None = None
+        self.watcher: RunWatcher = RunWatcher(new_id(), self.host, override)
+        self._new_runner = partial(
+            Runner, model=override.model, limits=options.get("limits"), filters=override.filters
+        )
+        self._runner = self._new_runner(root, session_service=store)
+        self.results: list[RunResult] = []
         self.failure: BaseException | None = None
+
+    def restart(self, orchestrator: Orchestrator) -> None:
+        """Go on with a new copy of the system, as a new process would."""
+        if isinstance(orchestrator, BaseAgent):
+            service = self._runner.session_service
+            self._runner = self._new_runner(orchestrator, session_service=service)
+        elif self.host:
+            self.host.fn = orchestrator
 
     async def run(self) -> SystemReport:
         """Run every turn and judge. Called again after a crash, it resumes where that left off."""
         self.failure, clock = None, asyncio.timeout(self.test.timeout)
         try:
-            with self.watch.watching():
+            with self.watcher.watching():
                 async with clock:
                     await self._converse()
         except (Exception, SystemExit) as error:
             self.failure = error
             if clock.expired():
                 self.failure = TimeoutError(f"it had not finished after {self.test.timeout:g} s")
-            elif isinstance(error, RetinueError):
-                self.result = error.result or self.result
-        return verdict.judge(self)
+            elif isinstance(error, RetinueError) and error.result:
+                self.results.append(error.result)
+        return self._report()
 
     def run_sync(self) -> SystemReport:
         """`run` on a loop of its own, so that code which blocks that loop still times out."""
-        portal, context = Portal("retinue-test", closing=_cancel_tasks), copy_context()
+        portal, context = Portal("retinue-test", closing=_cancel_tasks, grace=GRACE), copy_context()
         outcome = portal.start(lambda: asyncio.create_task(self.run(), context=context))
         timeout = self.test.timeout
         try:
-            return outcome.result(timeout and min(timeout + PATIENCE, threading.TIMEOUT_MAX))
+            return outcome.result(timeout and min(timeout + GRACE, threading.TIMEOUT_MAX))
         except TimeoutError:
-            self.failure = TimeoutError(
-                f"after {timeout:g} s its code still blocked the event loop"
-            )
-            return verdict.judge(self)
+            self.failure = TimeoutError(f"after {timeout:g} s its code still blocked the loop")
+            return self._report()
         finally:
             portal.close()
 
-    def export(self) -> str:
-        """The run so far as a recording."""
-        return self.watch.export()
-
     async def _converse(self) -> None:
-        runner, session_id, deps = self.runner, self.session_id, self.test.options.get("deps")
+        runner, session_id = self._runner, self.watcher.session_id
         session = await runner.session_service.get_session(session_id=session_id)
-        begun = len(session.runs) if session else 0
-        for number, (message, state, media) in enumerate(self.test.openings, 1):
+        begun, deps = len(session.runs) if session else 0, self.test.options.get("deps")
+        for number, (message, state, media) in enumerate(self.test.turns, 1):
             if number < begun:
                 continue
             if number == begun:
-                self.result = await runner.resume(session_id, deps=deps)
+                result = await runner.resume(session_id, deps=deps)
             else:
-                self.result = await runner.run(
+                result = await runner.run(
                     message, session_id=session_id, state=state, deps=deps, media=media
                 )
-            while self.result.pending:
-                decisions = {p.id: d for p in self.result.pending if (d := self._decide(p))}
+            self.results.append(result)
+            while pending := self.results[-1].pending:
+                decisions = {p.id: d for p in pending if (d := self._decide(p))}
                 if not decisions:
-                    raise Paused(self.result.pending)
-                self.result = await runner.resume(session_id, decisions, deps=deps)
+                    raise Paused(pending)
+                self.results.append(await runner.resume(session_id, decisions, deps=deps))
 
     def _decide(self, pending: Pending) -> Decision | None:
         decide = self.test.options.get("decide")
-        return (decide and decide(pending)) or self.replay.decision(pending)
+        *_, latest = (run.log for run in self.watcher.runs if not run.inner)
+        return (decide and decide(pending)) or self.replay.decision(latest, pending)
+
+    def _report(self) -> SystemReport:
+        root, output = self._runner.agent, None
+        if self.failure is None:
+            output = self.host.returned if self.host else self.results[-1].output
+        return Evidence(
+            orchestrator=self.test.name,
+            root=root.name,
+            # A function may start runners of its own, so any of the crew may stand for an agent.
+            agents=self.test.crew if self.host else system([root]),
+            crew=self.test.crew,
+            expect=self.test.expect,
+            runs=self.watcher.runs,
+            results=self.results,
+            replay=self.replay,
+            output=to_jsonable(output, lenient=True),
+            failure=self.failure,
+        ).judge()
 
 
 async def _cancel_tasks() -> None:

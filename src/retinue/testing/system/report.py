@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -107,7 +107,7 @@ class SystemReport(msgspec.Struct, kw_only=True):
         return self
 
 
-def missing(markers: list[str], output: Any) -> list[str]:
+def missing(markers: Sequence[str], output: Any) -> list[str]:
     """The markers that no value in `output` contains, in any case. Keys do not count."""
     texts = [text.casefold() for text in _values(output)]
     return [marker for marker in markers if not any(marker.casefold() in text for text in texts)]

@@ -10,7 +10,7 @@ from msgspec import UNSET
 
 from retinue.analysis.changes import changes
 from retinue.kernel import RetinueError
-from retinue.testing.recording import CALL_MODEL, Question, Recording
+from retinue.testing.replay.recording import CALL_MODEL, Question, Recording
 
 MOST = 6  # Differences shown.
 WIDTH = 100

@@ -7,31 +7,31 @@ import contextvars
 import copy
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from retinue.kernel import (
+    Abort,
     BaseAgent,
-    Halt,
     InvocationContext,
     Reply,
     RetinueError,
     RunCancelled,
     StateError,
+    Suspend,
     UsageError,
     to_jsonable,
 )
-from retinue.testing.crew import Crew
 
 Verb = Callable[[InvocationContext], Awaitable[Any]]
 
 UNWIND_SECONDS = 2.0  # How long a function gets to end, once its calls are refused.
 
 
-class Member(BaseAgent):
+class PersonaAgent(BaseAgent):
     """The name under which a function reaches a persona."""
 
     def __init__(self, name: str) -> None:
@@ -42,22 +42,25 @@ class Member(BaseAgent):
         raise UsageError(f"{self.name!r} is only a name in a crew, and its persona did not answer.")
 
 
-class Host(BaseAgent):
+class FunctionHost(BaseAgent):
     """Runs `fn` in a thread, with a loop of its own if it is async, and serves its calls in turn.
 
     So `fn` may block, call sync helpers from async code or exit, and the run still ends in order.
     Unlike other agents it serves one test, and holds what `fn` `returned`.
     """
 
-    def __init__(self, fn: Callable[..., Any], payload: Any, crew: Crew) -> None:
-        self.members = {n: m if isinstance(m, BaseAgent) else Member(n) for n, m in crew.items()}
+    def __init__(self, fn: Callable[..., Any], payload: Any, crew: Mapping[str, object]) -> None:
+        self.members = {
+            name: member if isinstance(member, BaseAgent) else PersonaAgent(name)
+            for name, member in crew.items()
+        }
         super().__init__("orchestrator", sub_agents=self.members.values())
         self.fn = fn
         self.arguments = _arguments(fn, payload)
         self.returned: Any = None
 
     async def run(self, ctx: InvocationContext) -> Reply:
-        channel = self.channel = Channel()
+        channel = self.channel = VerbChannel()
         context = contextvars.copy_context()
         context.run(_channel.set, channel)
         arguments = self.arguments
@@ -68,7 +71,7 @@ class Host(BaseAgent):
         thread.start()
         try:
             result = await channel.serve(ctx)
-        except Halt:
+        except (Abort, Suspend):
             # A pool's threads carry no context, so a late call would land in the next activation.
             await asyncio.to_thread(thread.join, UNWIND_SECONDS)
             raise
@@ -83,7 +86,7 @@ class Host(BaseAgent):
         return _channel.get(self.channel).submit(verb)
 
 
-class Channel:
+class VerbChannel:
     """From the function's threads to the run, for one activation."""
 
     def __init__(self) -> None:
@@ -117,7 +120,7 @@ class Channel:
         except Exception as error:
             outcome.set_exception(error)
         except BaseException as error:
-            # As an ordinary failure of the same name, since these would stop the run's loop.
+            # A SystemExit would stop the run's loop, so an ordinary error of its name stands in.
             failure = type(type(error).__name__, (Exception,), {})(str(error))
             outcome.set_exception(failure.with_traceback(error.__traceback__))
         with suppress(RuntimeError):  # The loop has closed, and nobody waits.
@@ -142,19 +145,19 @@ class Channel:
                     answer.set_exception(error)
                 with self.lock:
                     self.waiting.discard(answer)
-        except Halt as halt:
-            reason = halt.error or reason
+        except Abort as abort:
+            reason = abort.error
             raise
         finally:
             with self.lock:
                 self.closed = reason
             for answer in self.waiting:
                 answer.set_exception(reason)
-            with suppress(RuntimeError):  # Its loop has closed, as the function has ended.
+            with suppress(RuntimeError):  # The function has ended, and so its loop has closed.
                 self.cancel()
 
 
-_channel: contextvars.ContextVar[Channel] = contextvars.ContextVar("channel")
+_channel: contextvars.ContextVar[VerbChannel] = contextvars.ContextVar("channel")
 
 
 def _arguments(fn: Callable[..., Any], payload: Any) -> tuple[Any, ...]:

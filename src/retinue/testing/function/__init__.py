@@ -1,0 +1,1 @@
+"""A plain function as the orchestrator of a system test."""

@@ -1,0 +1,1 @@
+"""Recordings, and the filter that answers from one."""

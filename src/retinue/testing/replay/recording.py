@@ -1,0 +1,193 @@
+"""A recording: what models, tools and people answered, by what they were asked."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from retinue.analysis.messages import topic_of
+from retinue.kernel import (
+    Answer,
+    Deny,
+    Failure,
+    Media,
+    ModelError,
+    ModelRequest,
+    Pending,
+    Retry,
+    RunInContext,
+    SessionLog,
+    Step,
+    ToolResult,
+    Value,
+    Write,
+    digest,
+    to_jsonable,
+    visible,
+)
+from retinue.tools.toolset import LISTING_STEP
+
+T = TypeVar("T")
+
+CALL_MODEL = "call_model"  # The tool that stands for a plain function's model call.
+INNER = "inner:"  # Starts the id of a run that the orchestrator began itself.
+
+
+class Question(NamedTuple):
+    """What was asked of the model of the agent `name`, or of the tool or remote agent `name`."""
+
+    kind: Literal["model", "tool", "agent", "person"]
+    name: str
+    content: Any
+
+    @property
+    def key(self) -> str:
+        return digest([self.kind, self.name, _whole_numbers(self.content)], size=16)
+
+
+class ToolAnswer(Value, frozen=True):
+    """What a tool gave and did. If its outcome was `unseen`, the same call is next in doubt."""
+
+    result: ToolResult
+    writes: Sequence[Write] = ()
+    media: tuple[Media, ...] = ()
+    unseen: bool = False
+
+
+class TurnInput(NamedTuple):
+    message: str
+    state: dict[str, Any]
+    media: tuple[Media, ...] = ()
+
+
+class Recording:
+    """A recording never changes once it is read, so any number of tests may share one."""
+
+    def __init__(self) -> None:
+        self.questions: dict[str, Question] = {}
+        self.answers: dict[str, list[Any]] = defaultdict(list)  # By the question's key, in order.
+        self.listings: dict[str, str] = {}  # By toolset.
+        self.turns: list[TurnInput] = []
+        # Format 1 has no request for a failed model call, so its run's message, its key and its
+        # agent identify the call.
+        self.failures: dict[tuple[str, str, str], Failure] = {}
+
+    def add(self, question: Question, answer: Any) -> None:
+        key = question.key
+        self.questions[key] = question
+        self.answers[key].append(answer)
+
+
+class AnswerCache:
+    """Hands out answers in order, once each. A call that is made again gets the same one again.
+
+    A call is made again after a crash, and `explore` makes each again in another order.
+    """
+
+    def __init__(self, earlier: AnswerCache | None = None) -> None:
+        self._given: dict[Hashable, dict[str, int]] = defaultdict(dict)  # By position and question.
+        self._used: Counter[str] = Counter()
+        if earlier is not None:
+            self._given.update({key: given.copy() for key, given in earlier._given.items()})
+            self._used.update(earlier._used)
+
+    def take(self, position: Hashable, question: str, answers: Sequence[T]) -> T | None:
+        """The answer for the call at `position`, or None if `answers` are used up."""
+        given = self._given[position]
+        if question not in given:
+            given[question] = self._used[question]
+            self._used[question] += 1
+        return answers[given[question]] if given[question] < len(answers) else None
+
+    def release(self, position: Hashable, *, but: str) -> None:
+        """Put back what other questions took at `position`."""
+        given = self._given[position]
+        for question in given.keys() - {but}:
+            del given[question]
+            self._used[question] -= 1
+
+
+def model_question(agent: str, request: ModelRequest) -> Question:
+    # A call's id comes from its position in its session, and says nothing of the request.
+    messages = [
+        message.replace(
+            call_id="",
+            opaque=None,
+            tool_calls=tuple(call.replace(id="") for call in message.tool_calls),
+        )
+        for message in request.messages
+    ]
+    whole = request.replace(messages=messages, tools=list(request.tools))
+    return Question("model", agent, to_jsonable(whole))
+
+
+def person_question(step: Step, pending: Pending) -> Question:
+    # An approval's prompt may hold a warning that is true of one machine only, and its arguments
+    # a default that differs each time. The model's own call has neither.
+    subject = [step.call.name, step.call.arguments] if step.call else pending.prompt
+    return Question("person", step.path[-1], [pending.kind, subject])
+
+
+def _whole_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_whole_numbers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def recording_of(log: SessionLog) -> Recording:
+    recording = Recording()
+    for context in log.in_context():
+        start = context.run.start
+        if not start.run_id.startswith(INNER):
+            given = {write.key: write.value for write in start.writes if write.how == "set"}
+            state = visible(given if recording.turns else context.state)
+            recording.turns.append(TurnInput(start.message, state, start.media))
+        _add_run(recording, context)
+    return recording
+
+
+def _add_run(recording: Recording, context: RunInContext) -> None:
+    run, steps = context.run, context.run.steps()
+    # Equal calls are answered in the order in which they were made, as a replay will make them.
+    for key in dict.fromkeys([*context.requests, *run.invoked, *run.called, *steps]):
+        step = steps[key]
+        for pending, decision in step.asked:
+            if decision is not None:
+                recording.add(person_question(step, pending), decision)
+        if step.kind == "model":
+            _add_model_call(recording, context, step)
+        elif step.status != "ok":
+            continue
+        elif step.kind == "tool":
+            _add_tool_call(recording, step, unseen=run.done[key].unseen)
+        elif step.kind == "call":
+            recording.add(Question("agent", step.name, topic_of(run, steps, key)), step.result.text)
+        elif step.kind == "step" and step.name == LISTING_STEP:
+            recording.listings |= step.result
+
+
+def _add_model_call(recording: Recording, context: RunInContext, step: Step) -> None:
+    agent, failure = step.path[-1], step.failure
+    if step.result is None and not (failure and isinstance(failure.error(), ModelError)):
+        return
+    # A filter or a resume may have asked several times, and only the last answer is stored.
+    questions = [model_question(agent, request) for request in context.requests.get(step.key, ())]
+    for question in {question.key: question for question in questions}.values():
+        recording.add(question, failure or step.result)
+    if failure and not questions:
+        recording.failures[context.run.start.message, step.key, agent] = failure
+
+
+def _add_tool_call(recording: Recording, step: Step, *, unseen: bool) -> None:
+    decided = any(isinstance(decision, Answer | Deny) for _, decision in step.asked)
+    if step.call is None or decided or step.result.malformed:
+        return
+    asked = step.call.name, step.call.arguments
+    if any(attempt.inherited for attempt in step.attempts):
+        # However the doubt was settled, a replay that tries again gets what came of that.
+        recording.add(Question("person", step.path[-1], ["in_doubt", list(asked)]), Retry())
+    answer = ToolAnswer(step.result, step.writes, step.messages[-1].media, unseen)
+    recording.add(Question("tool", *asked), answer)

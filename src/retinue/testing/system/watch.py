@@ -1,0 +1,158 @@
+"""Every run that begins during a system test, those of the orchestrator's own pools included."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+
+from msgspec import structs
+
+from retinue.kernel import (
+    BaseAgent,
+    InvocationContext,
+    Journal,
+    ModelRequest,
+    Record,
+    Requested,
+    Requests,
+    RunLog,
+    RunStart,
+    UsageError,
+    count_events,
+)
+from retinue.runner.override import Override, intercepting
+from retinue.sessions import Header, export
+from retinue.sessions.writer import SessionWriter
+from retinue.testing.function.host import FunctionHost
+from retinue.testing.replay.filter import Replay
+from retinue.testing.replay.misses import ReplayMiss
+from retinue.testing.replay.recording import INNER, Recording
+
+# Names a run alike in every try of a test: a turn by its number, and an inner run by its message
+# and the count of earlier runs with that message.
+RunLabel = tuple[str | None, int]
+Position = tuple[RunLabel, str]
+
+
+@dataclass
+class WatchedRun:
+    """One run, over all its resumes. An `inner` one began after `calls_before` of the test's."""
+
+    root: BaseAgent
+    session_id: str
+    start: RunStart
+    log: RunLog
+    inner: bool
+    calls_before: int
+    records: list[tuple[Record, ModelRequest | None]] = field(default_factory=list)
+
+
+class RunWatcher:
+    """Notes each run in the test's session, and gives `override` to those of other runners too."""
+
+    def __init__(self, session_id: str, host: FunctionHost | None, override: Override) -> None:
+        self.session_id = session_id
+        self.host = host
+        self.override = override
+        self._runs: dict[RunLabel, WatchedRun] = {}
+        self._labels: dict[str, RunLabel] = {}  # By the run's id.
+
+    @property
+    def runs(self) -> Sequence[WatchedRun]:
+        return list(self._runs.values())  # A copy, since other threads may add more.
+
+    def position(self, ctx: InvocationContext) -> Position:
+        """Where a call is made, named alike in every try of the test."""
+        return self._labels[ctx.run_id], ctx.key
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        token = _current.set(self)
+        _active.append(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            _active.remove(self)
+
+    def intercept(self, root: BaseAgent, writer: SessionWriter) -> Override:
+        # The test's own runner was given the filters, since a permission binds only that way.
+        filters = () if writer.session_id == self.session_id else self.override.filters
+        return structs.replace(self.override, filters=filters, watch=partial(self._note, root))
+
+    def _note(self, root: BaseAgent, journal: Journal, record: Record) -> None:
+        log, inner = journal.run, journal.session_id != self.session_id
+        assert log is not None
+        if log.id not in self._labels:
+            label: RunLabel = None, len(journal.run_ids)
+            if inner:
+                message = log.start.message
+                label = message, sum(other == message for other, _ in list(self._runs))
+            calls = sum(len(run.log.called) for run in self.runs if not run.inner)
+            self._runs[label] = WatchedRun(root, journal.session_id, log.start, log, inner, calls)
+            self._labels[log.id] = label
+        run = self._runs[self._labels[log.id]]
+        run.log = log  # After a crash, the session has been read anew.
+        if isinstance(record, Requested):
+            run.records.append((record, journal.requests.rebuild(record, as_sent=False)))
+        elif not isinstance(record, RunStart):
+            run.records.append((record, None))
+
+    def export(self) -> str:
+        """All that was seen as one exported session, with each inner run as a further turn."""
+        records: list[Record] = []
+        requests, events = Requests(), 0
+        for run in self.runs:
+            start = run.start
+            records.append(start.replace(run_id=INNER * run.inner + start.run_id, seq=events))
+            events += count_events(run.log) - start.seq
+            requests.by_call.clear()
+            for record, request in run.records:
+                if isinstance(record, Requested) and request:
+                    # A stored request builds on earlier ones of its own session only.
+                    asked = record.key, record.agent, record.model
+                    record = requests.shorten(*asked, request, record.usage, record.rendered)
+                    requests.add(record)
+                records.append(record)
+        header = Header(
+            app_name="app", user_id="user", id="recording", uid="", last_update_time=time.time()
+        )
+        return export.dump(header, records, {})
+
+
+@contextmanager
+def offline() -> Iterator[list[ReplayMiss]]:
+    """Meanwhile, no run reaches a live model or a remote agent. Gives the calls that tried to."""
+    replay = Replay(Recording(), live=False, live_tools=True)
+    with intercepting(lambda *_: Override(filters=[replay], innermost=replay.innermost)):
+        yield replay.misses
+
+
+def current() -> RunWatcher | None:
+    """The test that this code runs in. A worker thread has no context, so it joins the only one."""
+    if watcher := _current.get():
+        return watcher
+    with_function = [watcher for watcher in _active if watcher.host]
+    if len(with_function) > 1:
+        raise UsageError(
+            "Several system tests are running, and this thread belongs to none. Run them one at "
+            "a time, or start the thread's work with contextvars.copy_context().run."
+        )
+    candidates = with_function or _active.copy()
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def _intercept(root: BaseAgent, writer: SessionWriter) -> Override | None:
+    watcher = current()
+    return watcher.intercept(root, writer) if watcher else None
+
+
+_current: ContextVar[RunWatcher | None] = ContextVar("system_test", default=None)
+_active: list[RunWatcher] = []
+# Never closed, since a function's thread may outlive its test and must reach no live model then.
+_for_good = ExitStack()
+_for_good.enter_context(intercepting(_intercept))
