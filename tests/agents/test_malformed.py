@@ -4,7 +4,16 @@ import dataclasses
 
 import pytest
 
-from retinue import AgentError, ChainAgent, ModelResponse, Runner, TeamAgent, TransferAgent
+from retinue import (
+    AgentError,
+    Answer,
+    BaseFilter,
+    ChainAgent,
+    ModelResponse,
+    Runner,
+    TeamAgent,
+    TransferAgent,
+)
 from retinue.pool import AgentPool, AgentTemplate, Room
 from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.support.parts import always, llm, of_kind, read, run
@@ -95,6 +104,18 @@ async def test_all_kinds_share_one_allowance_and_a_resume_asks_again():
     with pytest.raises(AgentError, match="4 malformed replies in a row"):
         await runner.run("Go", session_id="s")
     assert (await runner.resume("s")).text == "Done"
+
+
+async def test_a_reply_that_was_accepted_replays_as_accepted():
+    class Review(BaseFilter):
+        async def agent(self, ctx, request, call_next):
+            await call_next(request)
+            return await ctx.ask("What shall it say?")
+
+    runner = Runner(agent := llm("a", "", filters=[Review()], allow_silence=True))
+    (question,) = (await runner.run("Go", session_id="s")).pending
+    agent.allow_silence = False
+    assert (await runner.resume("s", {question.id: Answer("Hi")})).text == "Hi"
 
 
 async def test_a_call_that_never_ran_does_not_excuse_silence():
