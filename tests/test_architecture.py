@@ -10,7 +10,8 @@ import pytest
 import retinue.kernel
 
 SOURCE = Path(retinue.__file__).parents[1]
-FOREIGN = {"_replace", "_asdict", "_fields", "_exit"}  # Public names of the standard library.
+# Public names of the standard library.
+FOREIGN = {"_replace", "_asdict", "_fields", "_field_defaults", "_exit"}
 
 
 def parse(root):
