@@ -381,7 +381,7 @@ def test_error_codes(server):
     assert rpc(server, "GetTask", {"id": done}, version="2.0").json()["error"]["code"] == -32009
     unreadable = [
         "{",
-        "[" * 100_000,
+        "[" * 40_000,
         '{"id": NaN}',
         '{"id": 1e999}',
         '{"id": "\\ud800"}',

@@ -243,7 +243,7 @@ def test_media_is_content_and_never_a_path(server, tmp_path):
         (b'{"message": "hi", "state": {"retinue:x": 1}}', "Retinue's own"),
         (b'{"message": "hi", "state": {"a": 1e999}}', "out of range"),
         (b'{"message": "hi", "state": {"a": %b}}' % (b"[" * 150 + b"]" * 150), "nested"),
-        (b'{"message": "hi", "state": {"a": %b' % (b"[" * 500_000), "nested"),
+        (b'{"message": "hi", "state": {"a": %b' % (b"[" * 400_000), "nested"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

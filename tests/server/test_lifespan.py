@@ -118,7 +118,7 @@ def test_a_restart_resumes_runs_and_remembers_keys_and_questions(how, tmp_path):
 
 
 @posix
-def test_sigterm_lets_runs_end_and_a_second_interrupts_the_rest(tmp_path):
+def test_sigterm_stops_runs_before_their_next_effect_and_a_second_interrupts_the_rest(tmp_path):
     quick, slow = tmp_path / "quick", tmp_path / "slow"
     with Command(api_agents.__file__, cwd=tmp_path) as server, ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(send, server, f"wait {quick}", "quick")
@@ -129,7 +129,8 @@ def test_sigterm_lets_runs_end_and_a_second_interrupts_the_rest(tmp_path):
             server.expect("Stopping")
             refused(send(server, "hi", "late"), 503, "ShuttingDown")
             quick.touch()
-            assert waiting.result().json()["status"] == "ok"
+            assert waiting.result().json()["error_code"] == "shutdown"
+            assert noted(f"{quick}.log") == ["before"]
             assert server.stop() == 0
             assert list(events(response))[-1]["status"] == "interrupted"
         assert "Traceback" not in server.log

@@ -1,5 +1,6 @@
 """The Studio in a real browser, against a real server."""
 
+import asyncio
 import re
 import subprocess
 import sys
@@ -12,11 +13,14 @@ from starlette.routing import Mount
 from retinue import (
     AgentTool,
     ChainAgent,
+    CycleAgent,
     FunctionAgent,
     FunctionTool,
     LlmAgent,
     ModelError,
+    ModelResponse,
     ParallelAgent,
+    Usage,
     handoff_graph,
 )
 from retinue.server import create_app
@@ -329,6 +333,36 @@ def test_a_failed_run_is_resumed_a_live_one_stopped_and_a_session_deleted(page):
         expect(page.locator(".session")).to_have_count(0)
         page.go_back()
         expect(page.locator(".empty")).to_contain_text("You have no session")
+
+
+def test_stopping_a_tool_leaves_a_doubt_that_the_chat_settles(page):
+    async def pay() -> str:
+        await asyncio.Event().wait()
+
+    payer = LlmAgent(name="payer", model=ScriptedModel([call("pay")]), tools=[pay])
+    with Served(create_app(payer)) as server:
+        page.goto(server.url)
+        say(page, "Pay")
+        expect(page.get_by_role("treeitem")).to_have_count(3)
+        button(page, "Stop").click()
+        doubt = page.get_by_role("region", name="Did this take effect?")
+        button(doubt, "Yes, it did").click()
+        expect(doubt).to_contain_text("Answered: Done.")
+        page.reload()
+        expect(doubt).to_contain_text("Answered: Done.")
+
+
+def test_a_warning_and_estimated_tokens_are_shown_after_a_reload_too(page):
+    guess = ModelResponse("Draft", usage=Usage(1, 30, 4, estimated=True))
+    writer = LlmAgent(name="writer", model=FunctionModel(lambda request: guess))
+    cycle = CycleAgent("cycle", max_iterations=1, until=lambda ctx: False, sub_agents=[writer])
+    with Served(create_app(cycle)) as server:
+        result = server.http.post("/api/sessions/s/runs", json={"message": "Hi"}).json()
+        page.goto(f"{server.url}/#chat?id=s")
+        turn = page.get_by_role("article")
+        expect(turn).to_contain_text(result["warnings"][0].removeprefix("cycle: "))
+        expect(turn).to_contain_text("≈34 tokens")
+    assert result["usage"]["estimated"] is True
 
 
 @pytest.mark.slow

@@ -147,6 +147,17 @@ def test_a_step_has_the_very_request_that_its_model_got(store, tmp_path):
         assert whole["state"]["who"] == "you"
 
 
+def test_a_failed_model_call_has_a_row_with_its_request_and_its_error():
+    model = ScriptedModel([ModelError("No capacity.")])
+    with Served(create_app(LlmAgent(name="down", instruction="Help.", model=model))) as server:
+        query = {"id": "s", "run": run(server)["run_id"]}
+        _, row = view(server, "tree", **query).json()["rows"]
+        step = view(server, "step", key=row["key"], **query).json()
+    assert (row["kind"], row["status"], "ended" in row) == ("model", "failed", True)
+    assert step["error"] == "ModelError: No capacity."
+    assert step["requests"][0]["instruction"] == "Help."
+
+
 def test_what_no_test_could_replay_is_refused():
     failing = LlmAgent(name="failing", model=ScriptedModel([ModelError("Down."), "Up"]))
     local = ChainAgent(name="local", sub_agents=[FunctionAgent(lambda ctx: "Hi", name="hi")])

@@ -102,20 +102,33 @@ async def test_a_server_that_exits_leaves_its_runs_to_the_workers(cluster, tmp_p
     assert {pid for _, pid in agents.marks(tmp_path)} == {worker.pid}
 
 
-async def test_on_sigterm_a_worker_takes_no_more_and_finishes_its_runs(cluster, tmp_path):
+async def test_on_sigterm_a_worker_finishes_its_effects_and_starts_no_more(cluster, tmp_path):
     worker = cluster.worker("steps", flags=("--drain", 600))
     async with cluster.client(agents.steps) as client:
         job = await client.submit(str(tmp_path))
+        await at_gate(tmp_path)
         queued = await client.enqueue(str(tmp_path), session_id=job.session_id)
         worker.process.send_signal(signal.SIGTERM)
         worker.expect("Draining")
         (tmp_path / "open").touch()
 
         assert worker.process.wait(120) == 0
-        assert (await client.result(job.session_id)).run_id == job.run_id
-        assert names(tmp_path) == ["first", "gate", "last"]
+        stopped = await client.result(job.session_id)
+        assert (stopped.run_id, stopped.error_code, stopped.pending) == (job.run_id, "shutdown", [])
+        assert names(tmp_path) == ["first", "gate"]
         async with working(cluster, agents.steps):
             assert (await queued.result()).text == (await job.result()).text == "done"
+    assert names(tmp_path) == ["first", "gate", "last"] * 2
+
+
+async def test_a_cancelled_effect_stays_in_doubt_until_it_is_settled(cluster, tmp_path):
+    async with working(cluster, agents.risky), cluster.client(agents.risky) as client:
+        job = await client.submit(str(tmp_path))
+        await at_gate(tmp_path)
+        assert await client.cancel(job.session_id)
+        (doubt,) = (await client.result(job.session_id)).pending
+        settled = await client.resume(job.session_id, {doubt.id: Answer(None)})
+    assert (settled.status, settled.pending, names(tmp_path)) == ("cancelled", [], ["gate"])
 
 
 async def test_drains_interrupt_a_run_and_never_count_against_it(cluster, tmp_path, monkeypatch):

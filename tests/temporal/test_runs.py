@@ -57,6 +57,16 @@ async def test_a_stream_pause_and_resume_are_as_in_one_process(cluster, tmp_path
     assert remote[4][-4:] == local[4][-4:]
 
 
+async def test_a_request_id_is_taken_once(cluster, tmp_path):
+    async with cluster.client(agents.desk) as client:
+        first = await client.run(str(tmp_path))
+        await client.resume(first.session_id, {first.pending[0].id: Allow()}, request_id="yes")
+        second = await client.run(str(tmp_path), session_id=first.session_id)
+        with pytest.raises(RunExists):
+            await client.resume(first.session_id, {second.pending[0].id: Allow()}, request_id="yes")
+    assert names(tmp_path) == ["paid"]
+
+
 def test_the_sync_methods_work(cluster, tmp_path):
     client = cluster.client(agents.desk)
     paused = client.run_sync(str(tmp_path))
