@@ -20,8 +20,9 @@ import yaml
 from retinue import StateError
 from retinue.kernel import MAX_PARTS, as_text, check_size
 from retinue.kernel.journal.patches import MISSING, Clash, apply, diff, merge
-from retinue.kernel.types import frozen
-from retinue.kernel.types.frozen import freeze, lend, thaw
+from retinue.kernel.types import lending
+from retinue.kernel.types.frozen import freeze, thaw
+from retinue.kernel.types.lending import lend
 from retinue.kernel.types.typed import join_types, split_types
 
 TYPED = [
@@ -80,7 +81,7 @@ def parts_of(value):
 
 @pytest.mark.parametrize("copied_whole", [0, 1000])
 def test_a_patch_makes_exactly_the_value_that_was_written(copied_whole, monkeypatch):
-    monkeypatch.setattr(frozen, "COPIED_WHOLE", copied_whole)
+    monkeypatch.setattr(lending, "COPIED_WHOLE", copied_whole)
     for seed in range(1500):
         plain = any_value(random.Random(seed))
         old, before = freeze(plain), repr(plain)

@@ -136,7 +136,7 @@ async def test_a_step_gives_its_json_form_and_replays_all_that_it_did():
     result = await runner.resume("s")
 
     assert len(runs) == 1
-    assert values == [["2030-01-02", 2], True] * 2
+    assert values == [[datetime.date(2030, 1, 2), 2], True] * 2
     assert result.state == {"booked": True}
     assert [m.text for m in result.messages] == ["Go", "Booked", "last works"]
 

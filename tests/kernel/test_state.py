@@ -1,10 +1,13 @@
 """G5 and G10: state is data, and branches merge the same way whatever the timing."""
 
 import asyncio
+import concurrent.futures
+import contextlib
 import dataclasses
 import datetime
 import decimal
 import operator
+import uuid
 
 import pydantic
 import pytest
@@ -16,8 +19,10 @@ from retinue import (
     FunctionAgent,
     ParallelAgent,
     Runner,
+    StateConflict,
     StateError,
 )
+from retinue.kernel import MAX_PARTS
 from tests.support.parts import llm, of_kind, read, run, runner_of, writes
 
 
@@ -42,11 +47,9 @@ async def stored(runner, result):
 @pytest.mark.parametrize(
     ("value", "form"),
     [
-        (datetime.date(2030, 1, 2), "2030-01-02"),
-        (decimal.Decimal("1.10"), "1.10"),
-        (Point(1), {"x": 1}),
-        ([Order(day="2030-01-02")], [{"day": "2030-01-02"}]),
-        ({1: (True, None)}, {"1": [True, None]}),
+        (Point(decimal.Decimal("1.10")), {"x": decimal.Decimal("1.10")}),
+        ([Order(day="2030-01-02")], [{"day": datetime.date(2030, 1, 2)}]),
+        ({1: (True, None)}, {1: [True, None]}),
         ({10, 9}, [9, 10]),
         (2**80, 2**80),
         ("@1 \udc80", "@1 \ufffd"),
@@ -217,3 +220,257 @@ async def test_branches_given_as_a_dict_are_refused_rather_than_run_without_thei
 
     with pytest.raises(AgentError, match=r"list of \(agent, message\) pairs"):
         await run(FunctionAgent(fan, sub_agents=[llm("reader", "Read")]))
+
+
+def branch(change, name="branch"):
+    async def act(ctx):
+        change(ctx.state)
+
+    return FunctionAgent(act, name=name)
+
+
+def side_by_side(*changes, **options):
+    agents = [branch(change, f"b{number}") for number, change in enumerate(changes)]
+    return ParallelAgent("p", sub_agents=agents, **options)
+
+
+def tick(number):
+    return lambda state: state["todo"][number].update(done=True)
+
+
+def append_and_tick(state):
+    state["todo"].append({"done": False})
+    state.flush()
+    state["todo"][-1]["done"] = True
+
+
+def assign(key, make):
+    return lambda state: state.update({key: make(state)})
+
+
+OPEN, DONE = {"done": False}, {"done": True}
+
+
+@pytest.mark.parametrize(
+    ("given", "changes", "expected"),
+    [
+        ({"todo": [OPEN, OPEN]}, [tick(1), tick(0)], {"todo": [DONE, DONE]}),
+        ({"todo": []}, [lambda s: s["todo"].append(OPEN), append_and_tick], {"todo": [OPEN, DONE]}),
+        ({}, [assign("k", lambda s, n=n: [*s.get("k", []), n]) for n in (1, 2)], {"k": [1, 2]}),
+        ({}, [assign("k", lambda s, t=t: s.get("k", "") + t) for t in "ab"], {"k": "ab"}),
+        (
+            {},
+            [lambda s, n=n: s.setdefault("k", {}).update({n: 0}) for n in (1, 2)],
+            {"k": {1: 0, 2: 0}},
+        ),
+        ({"n": 9}, [lambda s: s.add("n", 1), assign("n", lambda s: s["n"] * 2)], {"n": 19}),
+        ({}, [lambda s: s.add("n", decimal.Decimal("0.1"))] * 3, {"n": decimal.Decimal("0.3")}),
+        ({"n": 1}, [assign("n", lambda s: s["n"] + 1), assign("n", lambda s: 7)], {"n": 7}),
+        (
+            {"a": 1, "b": 1},
+            [lambda s: s.update({**s, "a": 2}), lambda s: s.update({**s, "b": 3})],
+            {"a": 2, "b": 3},
+        ),
+    ],
+)
+async def test_changes_of_branches_merge(store, given, changes, expected):
+    async with Runner(side_by_side(*changes), session_service=store) as runner:
+        result = await runner.run("Go", state=given)
+        assert result.state == await stored(runner, result) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "changes"),
+    [
+        ({"todo": 0}, [assign("todo", lambda s: s["todo"] + 1)] * 2),
+        ({"todo": [OPEN]}, [tick(0), tick(0)]),
+        ({"todo": [DONE, OPEN]}, [lambda s: s["todo"].pop(0), tick(1)]),
+        ({"todo": [OPEN]}, [assign("todo", lambda s: [1, 2]), tick(0)]),
+        ({"todo": 1}, [lambda s: s.pop("todo")] * 2),
+        ({}, [lambda s, name=name: "todo" in s or s.update(todo=name) for name in "ab"]),
+    ],
+)
+async def test_changes_to_one_part_conflict_and_the_session_goes_on(store, given, changes):
+    async def agent(ctx):
+        if ctx.message == "Go":
+            with contextlib.suppress(Exception):
+                await ctx.call(side_by_side(*changes))
+
+    async with runner_of(agent, session_service=store) as runner:
+        for attempt in runner.run("Go", session_id="s", state=given), runner.resume("s"):
+            with pytest.raises(StateConflict, match=r"\['todo'\].*state\.add.*reducers=") as caught:
+                await attempt
+            assert (caught.value.details, caught.value.result.status) == ({"key": "todo"}, "failed")
+        assert (await runner.run("And now?", session_id="s")).state == given
+
+
+async def test_an_output_key_replaces_a_key_that_its_instruction_read():
+    agents = [llm(name, name, instruction="Improve {draft}", output_key="draft") for name in "ab"]
+    result = await run(ParallelAgent("p", sub_agents=agents), state={"draft": ""})
+    assert result.state == {"draft": "b"}
+
+
+async def test_what_a_step_read_is_still_read_on_replay():
+    async def spend(ctx):
+        left = await ctx.step("look", lambda: ctx.state["credit"])
+        await ctx.ask("Go on?")
+        ctx.state["credit"] = left - 1
+
+    runner = runner_of(lambda ctx: ctx.parallel([spend, spend]))
+    paused = await runner.run("Go", state={"credit": 5})
+    with pytest.raises(StateConflict):
+        await runner.resume(paused.session_id, {item.id: Answer(1) for item in paused.pending})
+
+
+async def test_add_counts_every_thread_once_across_replays(store):
+    def count(state):
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: state.add("user:n", 1), range(200)))
+
+    async def agent(ctx):
+        ctx.state.add("user:n", 1000)
+        await ctx.step("count", count, ctx.state)
+        await ctx.ask("Go on?")
+
+    async with runner_of(agent, session_service=store) as runner:
+        paused = await runner.run("Go")
+        await runner.resume(paused.session_id)
+        result = await runner.resume(paused.session_id, {paused.pending[0].id: Answer(1)})
+        assert result.state == await stored(runner, result) == {"user:n": 1200}
+
+
+@pytest.mark.parametrize(
+    ("held", "amount"), [("1", 1), (1, "1"), (1, True), (1.5, decimal.Decimal(1)), (1e308, 1e308)]
+)
+async def test_add_takes_only_numbers_that_can_be_added(held, amount):
+    with pytest.raises(AgentError, match=r"StateError: .*'n'"):
+        await run(branch(lambda state: state.add("n", amount)), state={"n": held})
+
+
+@pytest.mark.parametrize("reducer", [operator.add, lambda old, new: [*new, *old]])
+async def test_finished_work_outlives_a_crash_and_a_new_message(store, reducer):
+    ended = [asyncio.Event(), asyncio.Event()]
+
+    def book(number):
+        async def booking(ctx):
+            if number == 0:
+                await ended[1].wait()
+            ctx.state["booked"] = [number]
+            ctx.state["notes"].append(number)
+            await ctx.step("wait", asyncio.sleep, 0, idempotent=True)
+            ended[number].set()
+
+        return booking
+
+    async def hang(ctx):
+        await asyncio.Event().wait()
+
+    async def trip(ctx):
+        if ctx.message == "Book":
+            ctx.state["notes"] = ["planned"]
+            inner = lambda ctx: ctx.parallel([book(1), hang])  # noqa: E731
+            await ctx.parallel([book(0), inner], reducers={"booked": reducer})
+
+    expected = {"booked": reducer(reducer(["train"], [0]), [1]), "notes": ["planned", 0, 1]}
+    async with runner_of(trip, session_service=store) as runner, runner_of(trip) as elsewhere:
+        job = await runner.submit("Book", session_id="s", state={"booked": ["train"]})
+        await ended[0].wait()
+        crashed = await runner.session_service.export_session(session_id="s")
+        await job.stop()
+        await elsewhere.session_service.import_session(crashed)
+        for each in runner, elsewhere:
+            assert (await each.run("And?", session_id="s")).state == expected
+
+
+async def test_typed_values_are_the_same_live_on_replay_and_after_an_export(store):
+    value = {1: decimal.Decimal("19.0"), "at": [datetime.timedelta(1), uuid.UUID(int=1)]}
+    seen = []
+
+    async def agent(ctx):
+        ctx.state["user:kept"] = await ctx.step("look", lambda: value)
+        seen.append(ctx.state["user:kept"])
+        seen.append(await ctx.ask("What else?"))
+        await ctx.ask("Sure?")
+
+    async with runner_of(agent, session_service=store) as runner, runner_of(agent) as elsewhere:
+        paused = await runner.run("Go", session_id="s", state={"given": value})
+        paused = await runner.resume("s", {paused.pending[0].id: Answer(value)})
+        export = await runner.session_service.export_session(session_id="s")
+        await elsewhere.session_service.import_session(export)
+        for each in runner, elsewhere:
+            result = await each.resume("s", {paused.pending[0].id: Answer(1)})
+            seen += [*result.state.values(), *(await stored(each, result)).values()]
+    assert {*map(repr, seen)} == {repr(value)}
+
+
+async def test_a_template_shows_typed_values_as_text():
+    agent = llm("a", "Done", instruction="{price} {by_day}")
+    await run(
+        agent, state={"price": decimal.Decimal("1.10"), "by_day": {datetime.date(2030, 1, 2): 1}}
+    )
+    assert '1.10 {"2030-01-02": 1}' in agent.model.requests[0].instruction
+
+
+async def test_a_value_cannot_grow_past_the_limit_on_parts():
+    async def agent(ctx):
+        ctx.state["k"].append(0)
+
+    with pytest.raises(AgentError, match=r"'k' cannot be stored: it has more than 500,000 parts"):
+        await run(agent, state={"k": [0] * MAX_PARTS})
+    with pytest.raises(StateError, match="all in all"):
+        await run(agent, state=dict.fromkeys("ab", [0] * (MAX_PARTS // 2 + 1)))
+
+
+ITEM = {"note": "thirty characters or so of text", "done": False}
+GROWTH = {
+    "append": lambda s, n: s["k"].append(ITEM | {"n": n}),
+    "unpack": lambda s, n: s.update(k=[*s["k"], ITEM | {"n": n}]),
+    "queue": lambda s, n: s.update(k=[*s["k"][1:], ITEM | {"n": n}]),
+    "tick": lambda s, n: s["k"][n].update(done=True),
+    "text": lambda s, n: s.update(text=s["text"] + f"note {n}"),
+    "shared": lambda s, n: s["user:k"].append(n),
+    "blind": lambda s, n: s.update(k=[ITEM | {"n": -n} for n in range(400 + n)]),
+}
+
+
+@pytest.mark.parametrize("change", GROWTH.values(), ids=GROWTH)
+async def test_the_journal_grows_with_the_change_and_not_with_the_value(change):
+    items = [ITEM | {"n": -n} for n in range(400)]
+    runner = Runner(branch(lambda state: change(state, len(sizes))))
+    sizes, given = [], {"k": items, "user:k": items, "text": "x" * 10_000}
+    for state in given, None, None, None:
+        await runner.run("Go", session_id="s", state=state)
+        export = await runner.session_service.export_session(session_id="s")
+        sizes.append(len(export.partition("\n")[2]))
+    assert sizes[-1] - sizes[0] < 3000
+
+
+@pytest.mark.parametrize("size", [0, 995, 2000])
+async def test_every_alias_into_a_value_stays_live_across_verbs(store, size):
+    async def agent(ctx):
+        kept = []
+        for number in range(8):
+            kept.append({"n": number, "tags": []})
+            ctx.state["k"]["items"].append(kept[-1])
+            kept[-1] = kept[-1]["tags"] if number % 2 else []
+            await ctx.step("wait", asyncio.sleep, 0, idempotent=True)
+        for item in ctx.state["k"]["items"][:70]:
+            await ctx.step("mark", lambda item=item: item.update(seen=True), idempotent=True)
+        await ctx.ask("Go on?")
+        for tags in kept:
+            tags.append("late")
+        for number, item in enumerate(ctx.state["k"]["items"]):
+            if number < 3:
+                await ctx.step("wait", asyncio.sleep, 0, idempotent=True)
+            item["last"] = True
+
+    items = [{} for _ in range(size)]
+    async with runner_of(agent, session_service=store) as runner:
+        paused = await runner.run("Go", state={"k": {"items": items}})
+        result = await runner.resume(paused.session_id, {paused.pending[0].id: Answer(1)})
+        items += [{"n": number, "tags": ["late"] * (number % 2)} for number in range(8)]
+        items = [
+            item | ({"seen": True} if n < 70 else {}) | {"last": True}
+            for n, item in enumerate(items)
+        ]
+        assert result.state == await stored(runner, result) == {"k": {"items": items}}

@@ -10,6 +10,7 @@ from retinue import FunctionAgent, Retry, Runner, SessionBusy, SessionService
 from tests.postgres.server import sql
 from tests.sessions.agents import counter, desk
 from tests.sessions.children import write_to
+from tests.sessions.tally import survive_kills
 
 
 def from_another_machine(url):
@@ -123,3 +124,7 @@ async def test_an_approval_given_twice_at_once_pays_once(url, spawn, open_store,
         child.go()
     assert [child.last_word() for child in children].count("Paid 5") == 1
     assert ledger.read_text() == "5\n"
+
+
+async def test_processes_that_are_killed_at_random_count_exactly(url, spawn):
+    await survive_kills(SessionService(url), lambda *args: spawn("tally", url, *args))

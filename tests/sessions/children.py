@@ -12,6 +12,7 @@ from retinue import Allow, FunctionAgent, RetinueError, Runner
 from retinue.sessions import leases
 from retinue.sessions.upgrade import Backfill
 from tests.sessions.agents import counter, desk
+from tests.sessions.tally import TURNS, work
 
 
 def say(word):
@@ -136,6 +137,11 @@ def fork(path):
     os.write(parent_closed[1], b".")
     os.waitpid(pid, 0)
     return Runner(counter, session_service=path).run_sync("Parent", session_id="s").text
+
+
+def tally(store, name):
+    asyncio.run(work(store, name, say))
+    return TURNS
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ async def test_an_export_cut_at_any_byte_is_refused(service, export):
     ("old", "new", "fact"),
     [
         ('"amount":5', '"amount":9', "does not match its checksum"),
-        ('"shared":{"user:tier":"gold"', '"shared":{"user:tier":"iron"', "does not match"),
+        ('"value":"gold"', '"value":"iron"', "does not match"),
         ('"retinue":2', '"retinue":99', "format 99.*Upgrade"),
         ('"retinue":2', '"other":1', "not an exported session"),
     ],

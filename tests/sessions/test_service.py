@@ -29,7 +29,7 @@ def ids(sessions):
 
 async def test_a_created_session_seeds_its_first_run(service):
     made = await service.create_session(session_id="s", state={"count": 4, "on": date(2030, 1, 2)})
-    assert (made.status, made.state) == ("new", {"count": 4, "on": "2030-01-02"})
+    assert (made.status, made.state) == ("new", {"count": 4, "on": date(2030, 1, 2)})
     assert await service.get_session(session_id="s") == made
 
     result = await Runner(counter, session_service=service).run("Add", session_id="s")
@@ -206,14 +206,15 @@ async def test_each_scope_reaches_as_far_as_its_prefix_says(service):
     assert await state(user_id="ann", app_name="other") == {}
 
 
-async def test_shared_keys_are_read_at_the_start_and_published_at_the_end(service):
+async def test_shared_keys_stay_as_they_were_read_and_are_published_at_the_end(service):
     @FunctionAgent
     async def slow(ctx):
         ctx.state["temp:draft"] = "kept"
         ctx.state["user:plan"] = "pro"
         del ctx.state["user:trial"]
+        price = ctx.state["app:price"]
         await ctx.ask("Sure?")
-        return f"{ctx.state['app:price']} {ctx.state['temp:draft']}"
+        return f"{price} {ctx.state['temp:draft']}"
 
     runner = Runner(slow, session_service=service)
     await service.create_session(state={"app:price": 1, "user:trial": True})

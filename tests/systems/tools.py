@@ -22,7 +22,8 @@ from tests.systems.world import World, token
 
 def glance(ctx: InvocationContext) -> str:
     """A word for all that this context can see, so that any difference there spreads."""
-    return token(dict(ctx.state), ctx.messages)
+    # Printing is no read, so the writes that follow still replace, and branches do not conflict.
+    return token(repr(ctx.state), ctx.messages)
 
 
 async def pay(tag: str, tool_context: InvocationContext) -> str:
@@ -56,7 +57,14 @@ async def remember(tag: str, tool_context: InvocationContext) -> None:
     state["notes"] = [tag]  # Under a reducer, this is an update.
     state["last"] = state["user:last"] = state["temp:last"] = tag
     state.setdefault("trail", []).append(tag)
-    if state.pop("toggle", None) is None:
+    state["trail"] += [{"tag": tag, "done": False}]
+    state["trail"][-1]["done"] = True
+    state["user:trail"] = state.get("user:trail", "") + tag
+    state.add("count", 1)
+    state.add("app:count", 2)
+    if "toggle" in list(state):
+        del state["toggle"]
+    else:
         state["toggle"] = tag
     tool_context.deps.note("work", tag)
 

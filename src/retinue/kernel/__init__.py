@@ -33,13 +33,15 @@ from retinue.kernel.interfaces import (
     register_filter,
     system,
 )
-from retinue.kernel.journal.codec import Codec, encode_all
+from retinue.kernel.journal.codec import Codec, encode_all, erase_temp, holds_temp
 from retinue.kernel.journal.history import GO_ON, detached, render
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.live_events import LiveEvents
 from retinue.kernel.journal.projection import EventProjector, count_events
+from retinue.kernel.journal.publishing import SharedChanges, first_values, published, shared_changes
 from retinue.kernel.journal.records import (
     FORMAT,
+    TEMP,
     Asked,
     Attempt,
     Decided,
@@ -51,6 +53,8 @@ from retinue.kernel.journal.records import (
     RunStart,
     RunStop,
     Seed,
+    Settled,
+    WarningRecord,
     Write,
     key_order,
     now,
@@ -58,6 +62,7 @@ from retinue.kernel.journal.records import (
 from retinue.kernel.journal.requests import Requests
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.session_log import RunInContext, SessionLog
+from retinue.kernel.journal.shared import SHARED, shared_values
 from retinue.kernel.journal.state import HIDDEN, BranchState, Reducers, difference, visible
 from retinue.kernel.journal.steps import Step
 from retinue.kernel.state import State, checked
@@ -79,6 +84,7 @@ from retinue.kernel.types.errors import (
     SessionBusy,
     SessionError,
     SessionPaused,
+    StateConflict,
     StateError,
     StoreError,
     Suspend,
@@ -108,6 +114,7 @@ from retinue.kernel.types.events import (
     Warned,
 )
 from retinue.kernel.types.failure import Failure, as_agent_error
+from retinue.kernel.types.frozen import freeze
 from retinue.kernel.types.jsonable import (
     MAX_PARTS,
     as_text,
@@ -150,7 +157,9 @@ __all__ = [
     "GO_ON",
     "HIDDEN",
     "MAX_PARTS",
+    "SHARED",
     "SIGNATURES",
+    "TEMP",
     "Abort",
     "Actions",
     "AgentEnd",
@@ -232,7 +241,10 @@ __all__ = [
     "SessionError",
     "SessionLog",
     "SessionPaused",
+    "Settled",
+    "SharedChanges",
     "State",
+    "StateConflict",
     "StateError",
     "Step",
     "StoreError",
@@ -251,6 +263,7 @@ __all__ = [
     "Value",
     "Waiting",
     "Warned",
+    "WarningRecord",
     "Write",
     "agents_in",
     "as_agent_error",
@@ -269,8 +282,12 @@ __all__ = [
     "difference",
     "digest",
     "encode_all",
+    "erase_temp",
     "events",
+    "first_values",
     "fix_surrogates",
+    "freeze",
+    "holds_temp",
     "hooks_of",
     "identifier",
     "invoke",
@@ -279,11 +296,14 @@ __all__ = [
     "model_asked",
     "now",
     "path_checks",
+    "published",
     "read_result",
     "register_filter",
     "render",
     "reply_of",
     "resolve_model",
+    "shared_changes",
+    "shared_values",
     "system",
     "take_conversation",
     "to_jsonable",

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 
 from retinue.kernel import (
     ACCEPTED,
+    SHARED,
     Answer,
     Decided,
     Decision,
     Deny,
     Failure,
+    Journal,
     Limits,
     Resumed,
     RunCancelled,
@@ -20,15 +23,16 @@ from retinue.kernel import (
     RunStop,
     SessionError,
     SessionPaused,
+    SharedChanges,
     StateError,
     UsageError,
+    WarningRecord,
     count_events,
-    difference,
     fix_surrogates,
+    freeze,
     now,
-    to_jsonable,
+    shared_changes,
 )
-from retinue.sessions.session import SHARED, decoded, unpublished
 from retinue.sessions.writer import SessionWriter
 
 
@@ -41,16 +45,31 @@ async def begin(writer: SessionWriter, start: RunStart) -> None:
         )
     if last and not last.over:
         _refuse_if_paused(last, writer.session_id)
-        writer.publish = unpublished(journal)
-    if (shared := writer.lease.shared) is None:
-        shared = await writer.store.shared(writer.lease.header.app_name, writer.user_id)
-    news = []
-    if last or shared:
-        values = journal.outcome()[0].values if last else {}
-        known = {key: value for key, value in values.items() if key.startswith(SHARED)}
-        news = difference(known, decoded({**shared, **writer.publish}))
-    writer.append(start.replace(time=now(), shared=news, seq=count_events(last) if last else 0))
+    await writer.read_shared()
+    ending = writer.end_run(_unpublished(journal)) if last and not last.over else None
+    writer.append(start.replace(time=now(), seq=count_events(last) if last else 0))
+    for write in start.writes:
+        if write.key.startswith(SHARED):
+            journal.shared.stamp(write, write.value, "")
+    while journal.shared.unrecorded:
+        writer.append(journal.shared.unrecorded.popleft())
     await writer.commit()
+    if ending and ending.conflicts:
+        writer.append(WarningRecord("", start.agent, warn_of_conflicts(writer, ending.conflicts)))
+
+
+def _unpublished(journal: Journal) -> SharedChanges:
+    assert journal.run is not None
+    return shared_changes(journal.run, journal.outcome()[0])
+
+
+def warn_of_conflicts(writer: SessionWriter, keys: list[str]) -> str:
+    text = (
+        f"An unfinished run in session {writer.session_id!r} was closed without its changes to "
+        f"{', '.join(map(repr, keys))}, because another session had changed the same parts."
+    )
+    logging.getLogger("retinue").warning("%s", text)
+    return text
 
 
 def _refuse_if_paused(run: RunLog, session_id: str) -> None:
@@ -82,6 +101,7 @@ async def resume(
             f"The run in session {session_id!r} was cancelled, and what was pending is void. "
             "Send a new message."
         )
+    await writer.read_shared()
     time = now()
     for record in [Decided(id, valid, time) for id, valid in _checked(run, decisions).items()]:
         writer.append(record)
@@ -104,11 +124,14 @@ async def cancel(writer: SessionWriter, run_id: str) -> bool:
     if run is None or run.id != run_id:
         return True  # The session's holder cancelled that run, and the next has come and gone.
     if not run.over:
-        changes = run.stop.changes if run.stop else []
+        await writer.read_shared()
+        changes = _unpublished(writer.journal)
         failure = Failure.of(RunCancelled("The run was cancelled."))
-        writer.append(RunStop("cancelled", run.seconds, changes, failure.message, failure, now()))
-        writer.publish = unpublished(writer.journal)
+        writer.append(RunStop("cancelled", run.seconds, [], failure.message, failure, now()))
+        ending = writer.end_run(changes)
         await writer.commit(sync=True)
+        if ending.conflicts:
+            warn_of_conflicts(writer, ending.conflicts)
     return run.status == "cancelled"
 
 
@@ -128,7 +151,7 @@ def _checked(run: RunLog, decisions: Mapping[str, Decision]) -> dict[str, Decisi
             decision = Deny(fix_surrogates(str(decision.note)))
         elif isinstance(decision, Answer):
             try:
-                decision = Answer(to_jsonable(decision.value))
+                decision = Answer(freeze(decision.value))
             except StateError as error:
                 raise StateError(f"The answer to {id} cannot be stored: {error}.") from None
         valid[id] = decision

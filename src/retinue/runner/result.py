@@ -10,6 +10,7 @@ from typing import Any, Generic
 from msgspec import Struct
 
 from retinue.kernel import (
+    TEMP,
     BaseAgent,
     BranchState,
     Event,
@@ -23,6 +24,7 @@ from retinue.kernel import (
     Usage,
     detached,
     reply_of,
+    shared_values,
     total,
     visible,
 )
@@ -32,6 +34,7 @@ class ResultSource(Struct):
     """What the large parts of a result are copied from, if they are ever read."""
 
     values: Mapping[str, Any] = {}
+    shared: Mapping[str, bytes] = {}
     messages: Sequence[Message] = ()
     requests: Sequence[Requested] = ()
     over: bool = False
@@ -63,8 +66,9 @@ class RunResult(Generic[Output]):
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        state, over = visible(self._source.values), self._source.over
-        return {k: v for k, v in state.items() if not (over and k.startswith("temp:"))}
+        source = self._source
+        state, over = visible({**shared_values(source.shared), **source.values}), source.over
+        return {k: v for k, v in state.items() if not (over and k.startswith(TEMP))}
 
     @cached_property
     def messages(self) -> list[Message]:
@@ -136,5 +140,12 @@ def result_of(
         started_at=run.start.time,
         ended_at=stop.time if stop else None,
     )
-    result._source = ResultSource(state.values, messages, run.requests.copy(), run.over, events)
+    result._source = ResultSource(
+        journal.shared.values | state.values,
+        journal.shared.stored,
+        messages,
+        run.requests.copy(),
+        run.over,
+        events,
+    )
     return result

@@ -231,7 +231,7 @@ class Runner(Generic[Output]):
         )
         writes, attached = state_writes(state), as_media(media) if media != () else ()
         start = RunStart(
-            run_id, fix_surrogates(message), 0, [], writes, attached, self.agent.name, salt
+            run_id, fix_surrogates(message), 0, None, writes, attached, self.agent.name, salt
         )
         return self._task(find, partial(lifecycle.begin, start=start), deps)
 

@@ -13,15 +13,17 @@ from retinue.kernel import (
     RetinueError,
     RunCancelled,
     RunSettings,
+    StateConflict,
     StoreError,
     Suspend,
     as_agent_error,
+    shared_changes,
 )
+from retinue.runner.lifecycle import warn_of_conflicts
 from retinue.runner.override import overridden
 from retinue.runner.result import RunResult, result_of
 from retinue.sessions import Header, SessionService
 from retinue.sessions.notifications import Publisher
-from retinue.sessions.session import published
 from retinue.sessions.writer import SessionWriter
 
 Listener = Callable[[Event], None] | None
@@ -150,13 +152,18 @@ class RunTask:
             return result_of(journal, run.status, settings.agents)
         tree = self._tree = CallTree(settings, writer, self._deps, listener)
         error = await self._run(tree, settings.root.agent.name, run.seconds)
+        if error is None:
+            error = await _publish(tree, writer)
         status = tree.stop(error)
         outcome = tree.outcome() if status == "ok" else journal.outcome()
+        ending = None
         if run.over:
-            writer.publish = published(run.start.writes + outcome[0].changes, outcome[0].values)
+            ending = writer.end_run(shared_changes(run, outcome[0]) if error else {})
         writer.last = True
         try:
             await writer.commit()
+            if ending and ending.conflicts:
+                warn_of_conflicts(writer, ending.conflicts)
         except StoreError as failure:
             status, error = "failed", StoreError(failure.message)
             error.__cause__ = failure.__cause__
@@ -188,3 +195,24 @@ class RunTask:
         if isinstance(error, SystemExit) and self._begun:  # One job must not end a server.
             error = as_agent_error(error, (root,))
         return error and (self._stopped or error)
+
+
+async def _publish(tree: CallTree, writer: SessionWriter) -> RetinueError | None:
+    """Publish the shared keys of a run whose root has replied. Returns what kept it from that."""
+    run = writer.journal.run
+    assert run is not None
+    try:
+        if changes := tree.shared_changes():
+            await writer.settle(changes)
+    except StoreError as error:
+        return error
+    if not (run.settled and run.settled.conflicts):
+        return None
+    key = run.settled.conflicts[0]
+    return StateConflict(
+        f"This run read {key!r} and changed it, and meanwhile another session changed the same "
+        "part. So none of this run's user: and app: keys was stored. Count with state.add, which "
+        "never conflicts, or within one run combine writes with reducers=. To try again, send a "
+        "new message, since a resume would replay the same change.",
+        key=key,
+    )

@@ -123,6 +123,7 @@ class SessionLocks:
         return journal
 
     def _keep(self, journal: Journal, lease: Lease) -> None:
+        journal.shared.stored = {}
         with self._lock:
             self._cache[lease.header.uid] = journal, lease.fence
             if len(self._cache) > CACHED:

@@ -15,6 +15,8 @@ import msgspec
 
 from retinue._util.checks import check_count
 from retinue.kernel import (
+    SHARED,
+    TEMP,
     Journal,
     Record,
     RunLog,
@@ -30,12 +32,13 @@ from retinue.kernel import (
     checked,
     choices,
     encode_all,
+    first_values,
 )
 from retinue.sessions import export
 from retinue.sessions.feed import Feed
 from retinue.sessions.locks import SessionLocks, agrees
 from retinue.sessions.memory import MemoryStore
-from retinue.sessions.session import SHARED, Session, decoded, published, session_of
+from retinue.sessions.session import Session, session_of
 from retinue.sessions.store import ERASABLE, FINAL, Header, Store, run_key
 from retinue.sessions.usage import GROUPS, UsageTotal, summed
 
@@ -71,10 +74,12 @@ class SessionService:
     ) -> Session:
         """Make a session. An id that is taken is an error, and that session is left as it is."""
         writes = state_writes(state)
-        own = [write for write in writes if not write.key.startswith((*SHARED, "temp:"))]
-        publish = published(writes, {write.key: write.value for write in writes})
+        own = [write for write in writes if not write.key.startswith((*SHARED, TEMP))]
+        publish = first_values(writes)
         header = new_header(app_name, user_id, session_id)
-        return await self._create(header, [Seed(own)] if own else [], publish)
+        return await self._create(
+            header, [Seed(own, tuple(publish))] if own or publish else [], publish
+        )
 
     async def get_session(
         self, *, app_name: str = "app", user_id: str = "user", session_id: str
@@ -179,10 +184,12 @@ class SessionService:
     async def export_session(
         self, *, app_name: str = "app", user_id: str = "user", session_id: str
     ) -> str:
-        """The whole session as JSON lines, with the `user:` and `app:` keys that it reads."""
+        """The whole session as JSON lines, with the `user:` and `app:` keys that it used."""
         header = await self.require(app_name, user_id, session_id)
         log = await self.read(header)
-        shared = decoded(await self.store.shared(app_name, user_id))
+        journal, stored = await log.journal(), await self.store.shared(app_name, user_id)
+        used = {*journal.shared.known, *journal.shared.values, *journal.outcome()[0].values}
+        shared = {key: msgspec.json.decode(stored[key]) for key in sorted(used & stored.keys())}
         return export.dump(header, log.records(), shared)
 
     async def import_session(
@@ -299,6 +306,7 @@ class SessionService:
             which = "yet" if run_id is None else f"{run_id!r:.80}"
             raise SessionError(f"Session {header.id!r} has no run {which}. Check the ids.")
         journal = await log.journal(number)
+        journal.shared.stored = await self.store.shared(header.app_name, header.user_id)
         assert journal.run is not None
         if journal.run.stop:
             return journal, journal.run.status
@@ -420,7 +428,7 @@ def state_writes(state: Mapping[str, Any] | None) -> list[Write]:
         return []
     if not isinstance(state, Mapping):
         raise UsageError(f"state must be a dict, not {type(state).__name__}.")
-    return [checked(key, value) for key, value in state.items()]
+    return checked(state.items())
 
 
 def _check_names(app_name: str, user_id: str, session_id: str) -> None:

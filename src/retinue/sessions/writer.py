@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from retinue.kernel import Journal, Record, RunStart, StoreError
+from retinue.kernel import Journal, Record, RunStart, Settled, SharedChanges, StoreError, holds_temp
+from retinue.sessions.ending import Ending
 from retinue.sessions.store import Batch, Lease, Store, run_key
 from retinue.sessions.usage import usage_in
 
@@ -21,13 +22,13 @@ class SessionWriter:
         self.session_id = lease.header.id
         self.user_id = lease.header.user_id
         self.watchers: list[Callable[[Journal, Record], None]] = []
-        self.publish: dict[str, bytes | None] = {}  # Shared keys to send with the next commit.
         self.last = False  # Whether the next commit ends the lease.
         self.closed = False
         self.error: StoreError | None = None
         self.writing: asyncio.Future[None] | None = None
         self._stored = self._sent = self._owed = journal.rows  # Numbers of rows.
         self._unsent: list[Record] = []
+        self._ending: Ending | None = None  # It goes with the next commit.
         self._sync = False
         self._is_scheduled = False
         self._waiting: list[asyncio.Future[None]] = []
@@ -54,7 +55,7 @@ class SessionWriter:
         self._sync |= sync
         target = self.journal.rows
         while self._stored < target and self.error is None:
-            if self.store.in_process and self.writing is None:
+            if self.store.in_process and self.writing is None and self._ending is None:
                 await self._write_in_process()
                 continue
             # The write goes on by itself, so that cancelling a caller leaves it not half known.
@@ -63,6 +64,42 @@ class SessionWriter:
             await woken
         if self.error is not None:
             raise self.error
+
+    async def read_shared(self) -> None:
+        """Give the journal the shared keys, for a run that is about to begin or resume."""
+        header, stored = self.lease.header, self.lease.shared
+        if stored is None:
+            stored = await self.store.shared(header.app_name, header.user_id)
+        self.journal.shared.stored = stored
+
+    def end_run(self, changes: SharedChanges) -> Ending:
+        """Have the next commit end the latest run, and publish those `changes` that can be."""
+        journal = self.journal
+        assert journal.run is not None
+        has_temp = holds_temp(journal.run.records)
+        ending = Ending(changes, range(journal.run_row, journal.rows if has_temp else 0))
+        if changes or has_temp:
+            self._ending = ending
+        return ending
+
+    async def settle(self, changes: SharedChanges) -> None:
+        """Publish all of `changes` or none, and in the same commit record which, as `Settled`."""
+        number, journal = self.journal.rows, self.journal
+        index = len(self._unsent)
+        self._unsent.append(Settled())
+        journal.rows += 1
+
+        def outcome(batch: Batch, conflicts: list[str]) -> Batch:
+            record, rows = Settled(tuple(conflicts)), list(batch.rows)
+            rows[index] = record if self.store.in_process else journal.codec.encode(record, number)
+            return batch.replace(rows=rows)
+
+        self._ending = ending = Ending(changes)
+        ending.outcome = outcome
+        await self.commit()
+        journal.add(record := Settled(tuple(ending.conflicts)))
+        for watch in self.watchers:
+            watch(journal, record)
 
     def commit_soon(self) -> None:
         """Begin a commit once the calling task waits, unless one has begun by then."""
@@ -87,20 +124,29 @@ class SessionWriter:
             run.status,
             run.id,
             time.time(),
-            self.publish,
-            self._sync,
-            self.last,
+            sync=self._sync,
+            last=self.last,
             runs=[run_key(record) for record in records if type(record) is RunStart],
             usage=usage_in(self.user_id, records),
             pending=run.stop is not None and run.status != "ok" and bool(run.pending()),
         )
         self._sent += len(records)
-        self._unsent, self.publish, self._sync = [], {}, False
+        self._unsent, self._sync = [], False
         return batch
+
+    def _write(self) -> Awaitable[None]:
+        first_row, ending, self._ending = self._sent, self._ending, None
+        if ending is None:
+            return self.store.append(self.lease, self._batch())
+        return self._write_ending(ending, self._batch(), first_row)
+
+    async def _write_ending(self, ending: Ending, batch: Batch, first_row: int) -> None:
+        shared = self.journal.shared
+        shared.stored = await ending.commit(self.store, self.lease, batch, first_row, shared.stored)
 
     async def _write_in_process(self) -> None:
         try:
-            await self.store.append(self.lease, self._batch())
+            await self._write()
             self._stored = self._sent
         except Exception as error:
             self._fail(error)
@@ -108,7 +154,7 @@ class SessionWriter:
     def _start_write(self) -> None:
         if self.writing is None:
             try:
-                self.writing = asyncio.ensure_future(self.store.append(self.lease, self._batch()))
+                self.writing = asyncio.ensure_future(self._write())
             except Exception as error:
                 self.writing = asyncio.get_running_loop().create_future()
                 self.writing.set_exception(error)

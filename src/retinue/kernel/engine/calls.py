@@ -19,7 +19,7 @@ from retinue.kernel.interfaces import (
 from retinue.kernel.journal.records import Called, Operation, Transferred, Unrouted, Write
 from retinue.kernel.journal.state import HIDDEN
 from retinue.kernel.types.errors import UsageError, choices
-from retinue.kernel.types.jsonable import digest, fix_surrogates, to_jsonable
+from retinue.kernel.types.jsonable import digest, fix_surrogates
 from retinue.kernel.types.messages import Message, Reply
 
 ACTIVE = HIDDEN + "active:"  # With a group's head, the key of the agent that starts its next turn.
@@ -51,7 +51,7 @@ async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Re
             break
         node = caller.node.below(_follow(frame, reply.transfer), delegated=frame.private)
     if len(node.lineage) > 1 and (key := node.lineage[0].output_key) and reply.text:
-        caller.write_output(key, to_jsonable(reply.output))
+        caller.write_output(key, reply.output)
     return reply.replace(said=False) if conversation and reply.said else reply
 
 
@@ -178,13 +178,14 @@ def _conclude(frame: Frame, reply: Reply, start: int) -> Reply:
     """Do with a reply what holds for every agent, and return its stored form."""
     if frame.actions or reply.escalated:
         reply = _with_actions(frame, reply)
-    reply = outputs.store(frame, reply)
+    output, reply = reply.output, outputs.store(frame, reply)
     if text := reply.text:
         own = (m for m in reversed(frame.messages[start:]) if m.role == "assistant")
         if not (reply.said or any(message.text == text for message in own)):
             frame.say(Message("assistant", text, reply.agent))
         if key := frame.node.agent.output_key:
-            frame.write_output(key, text if reply.output is None else reply.output)
+            stored = text if reply.output is None else reply.output
+            frame.write_output(key, stored if type(output) is str else output)
     if reply.transfer is not None:
         _follow(frame, reply.transfer)
         note_transfer(frame, reply.transfer)

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.journal.records import Asked, Operation, now
 from retinue.kernel.types.errors import Denied, UsageError
-from retinue.kernel.types.jsonable import copy_json, digest, fix_surrogates
+from retinue.kernel.types.frozen import thaw
+from retinue.kernel.types.jsonable import digest, fix_surrogates
 from retinue.kernel.types.pending import Answer, Decision, Deny, Pending
 
 
@@ -22,7 +23,7 @@ async def ask(caller: Frame, question: str) -> Any:
         return answer_in(frame, decision)
 
     done = await caller.verb(Operation("ask", "", digest(question)), work)
-    return copy_json(done.result)
+    return thaw(done.result)
 
 
 def asked_at(frame: Frame, kind: str) -> Asked | None:
@@ -56,4 +57,4 @@ def answer_in(frame: Frame, decision: Answer | Deny) -> Any:
     """The value that stands in for the result. A refusal raises `Denied`."""
     if isinstance(decision, Deny):
         raise Denied(decision.note, path=frame.node.path)
-    return copy_json(decision.value)
+    return thaw(decision.value)

@@ -10,10 +10,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from retinue.kernel.engine.forks import Fork
 from retinue.kernel.engine.node import AgentNode
 from retinue.kernel.engine.run import RunContext
 from retinue.kernel.interfaces import InvocationContext, Model, ModelChoice, Rule
 from retinue.kernel.journal.records import (
+    BLIND,
     Change,
     Discarded,
     Done,
@@ -21,10 +23,12 @@ from retinue.kernel.journal.records import (
     Operation,
     WarningRecord,
     Write,
+    Wrote,
     child_key,
 )
+from retinue.kernel.journal.shared import SHARED
 from retinue.kernel.journal.state import BranchState
-from retinue.kernel.state import State
+from retinue.kernel.state import Read, State, checked
 from retinue.kernel.types.errors import (
     Abort,
     ReplayMismatch,
@@ -35,6 +39,7 @@ from retinue.kernel.types.errors import (
 )
 from retinue.kernel.types.events import AgentStatus, Event, Warned
 from retinue.kernel.types.failure import Failure, as_agent_error
+from retinue.kernel.types.frozen import same
 from retinue.kernel.types.jsonable import fix_surrogates
 from retinue.kernel.types.messages import Actions, Message
 
@@ -61,7 +66,8 @@ class Frame(Struct, eq=False, kw_only=True):
     message: Message  # The one being answered: the user's, or a delegated one.
     model: ModelChoice | None
     rules: list[Rule]
-    mutable_copies: dict[str, tuple[Any, Any]] = {}
+    fork: Fork | None = None  # The nearest parallel above it.
+    reads: dict[str, Read] = {}
 
     # What goes into its `Done` record.
     changes: list[Change] = []
@@ -100,7 +106,7 @@ class Frame(Struct, eq=False, kw_only=True):
         if run.limits.seconds is not None and monotonic() - run.began > run.limits.seconds:
             run.exceeded("seconds", run.recent_agents(), self.node.path)
         self.halt = self.halt or run.aborted
-        self.go_on()
+        self.go_on(before_verb=True)
         self.busy, self.verb_task = ONE_AT_A_TIME, asyncio.current_task(run.loop)
 
     def end_verb(self) -> None:
@@ -128,6 +134,8 @@ class Frame(Struct, eq=False, kw_only=True):
         key = child_key(self.key, self.children)
         if (recorded := self.run.expected.get(key, operation)) != operation:
             raise self.mismatch(key, recorded, operation)
+        if self.run.log.wrote or (self.changes and type(self.changes[-1]) is not int):
+            self._record_writes(self._take_writes())
         self.changes.append(self.children)
         self.children += 1
         return Frame(
@@ -142,6 +150,7 @@ class Frame(Struct, eq=False, kw_only=True):
             message=self.message,
             model=self.model,
             rules=self.rules,
+            fork=self.fork,
         )
 
     async def execute(self, work: Callable[[Frame], Awaitable[Any]]) -> Done:
@@ -157,6 +166,8 @@ class Frame(Struct, eq=False, kw_only=True):
             result = await work(self)
             self._check_finished()
             done = self._done(result, None, began)
+            if self.fork and self.state.changes and (writes := self._own_writes()):
+                self.fork.note(self._next_key(), writes)
             await run.finish(done)
             if run.aborted:
                 raise run.aborted
@@ -168,7 +179,7 @@ class Frame(Struct, eq=False, kw_only=True):
         return done
 
     def _replay(self, done: Done) -> Done:
-        self.run.log.apply(done.key, done.changes, self.state, self.messages)
+        self.run.log.apply(done, self.state, self.messages)
         if done.failure:
             raise TimeoutError if done.failure.timed_out else done.failure.error()
         return done
@@ -206,6 +217,9 @@ class Frame(Struct, eq=False, kw_only=True):
         with suppress(RetinueError):
             State(self).flush()
         self.busy, error = ENDED, self.halt or error
+        # Code that replay has not finished with has made only some of its recorded writes.
+        if self.key not in run.log.done and self._next_key() not in run.reached:
+            self._record_writes(self._own_writes())
         cancelled = isinstance(error, asyncio.CancelledError)
         if not (isinstance(error, Exception) or (cancelled and not run.aborted)):
             self._exit(_status_of(error), None, began)
@@ -239,7 +253,7 @@ class Frame(Struct, eq=False, kw_only=True):
         assert self.parent is not None
         self.parent.failures += (self._done(None, failure, began),)
 
-    def go_on(self) -> None:
+    def go_on(self, *, before_verb: bool = False) -> None:
         """This frame's code goes on, so it has handled the failures that it saw."""
         if self.halt:
             raise self.halt
@@ -249,8 +263,8 @@ class Frame(Struct, eq=False, kw_only=True):
             self.failures = ()
         if self.pause_is_due:
             raise self.suspend()
-        if self.mutable_copies:
-            State(self).flush()
+        if self.reads:
+            State(self).flush(before_verb=before_verb)
 
     def suspend(self) -> Suspend:
         self.halt = Suspend()
@@ -274,16 +288,53 @@ class Frame(Struct, eq=False, kw_only=True):
         )
         return self.run.abort(error)
 
-    def write(self, write: Write) -> None:
+    @property
+    def writes_blindly(self) -> bool:
+        """A run that began in format 1 ends by its rules, under which every write replaces."""
+        return self.run.log.start.shared is not None
+
+    def write(self, write: Write, value: Any = ...) -> None:
+        """Make `write`. A caller that has worked out the `value` that it leaves may give that."""
         if self.busy is ENDED:
             raise UsageError(ENDED)
-        if not isinstance(self.halt, Suspend):  # Code that a pause unwinds runs again on resume.
-            self.state.apply(write)
-            self.changes.append(write)
+        if isinstance(self.halt, Suspend):  # Code that a pause unwinds runs again on resume.
+            return
+        state, shared = self.state, write.key.startswith(SHARED) and self.state.shared
+        if shared and write.how not in BLIND and write.key not in state.values:
+            shared.read(write.key)
+        if value is ...:
+            value = state.after(write)
+        if shared and write[1:] != ([], "patch"):
+            shared.stamp(write, value, self._next_key())
+        state.put(write.key, value)
+        state.changes.append(write)
+        self.changes.append(write)
 
     def write_output(self, key: str, output: Any) -> None:
-        """Write an agent's output, which is plain data already."""
+        """Write an agent's output, which replaces the key whatever the agent has read."""
+        if type(output) is not str:
+            (output,) = [write.value for write in checked([(key, output)])]
         self.write(Write(key, output, "update" if key in self.state.reducers else "set"))
+
+    def _take_writes(self) -> tuple[Write, ...]:
+        """Take out of `changes` the writes that this frame has made since its last verb."""
+        start = len(self.changes)
+        while start and type(self.changes[start - 1]) is not int:
+            start -= 1
+        latest = self.changes[start:]
+        self.changes[start:] = [change for change in latest if type(change) is not Write]
+        return tuple([change for change in latest if type(change) is Write])
+
+    def _record_writes(self, writes: tuple[Write, ...]) -> None:
+        """Record `writes` now, since the work that follows builds on them."""
+        before = self._next_key()
+        if not same(self.run.log.wrote.get(before, ()), writes):
+            self.run.record(Wrote(before, writes))
+            if self.fork:
+                self.fork.note(before, writes)
+
+    def _own_writes(self) -> tuple[Write, ...]:
+        return tuple([change for change in self.changes if type(change) is Write])
 
     def writes(self) -> list[Write]:
         """What this frame has written so far, itself or through its verbs, finished or not."""

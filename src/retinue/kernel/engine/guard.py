@@ -14,7 +14,8 @@ from retinue.kernel.engine.threads import invoke
 from retinue.kernel.journal.records import Attempt, Decided, now
 from retinue.kernel.types.events import Warned
 from retinue.kernel.types.failure import as_agent_error
-from retinue.kernel.types.jsonable import digest, to_jsonable
+from retinue.kernel.types.frozen import freeze
+from retinue.kernel.types.jsonable import digest
 from retinue.kernel.types.pending import Answer, Decision, Deny, Pending, Reconcile, Retry
 
 MAX_RECONCILED_ATTEMPTS = 3  # Then a person is asked, or an effect that always hangs would loop.
@@ -120,7 +121,7 @@ async def _reconcile(frame: Frame, work: Work, doubt: Pending) -> Decision | Non
     try:
         decision = await invoke(frame.context(), work.reconcile, doubt.idempotency_key)
         if isinstance(decision, Answer):
-            decision = Answer(to_jsonable(decision.value))
+            decision = Answer(freeze(decision.value))
         elif not isinstance(decision, Retry | None):
             raise TypeError(f"It must return Answer(result), Retry() or None, not {decision!r:.80}")
     except Exception as error:

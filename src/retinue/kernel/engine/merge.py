@@ -2,55 +2,88 @@
 
 from __future__ import annotations
 
+from retinue.kernel.engine.forks import Fork
 from retinue.kernel.engine.frame import Frame
-from retinue.kernel.journal.records import Write
-from retinue.kernel.journal.state import HIDDEN, BranchState, Reducers
-from retinue.kernel.types.errors import Abort, StateError
+from retinue.kernel.journal.patches import Clash
+from retinue.kernel.journal.records import BLIND
+from retinue.kernel.journal.state import HIDDEN, BranchState, ReducerFailed, writers_of
+from retinue.kernel.types.errors import RetinueError, StateConflict, StateError
 from retinue.kernel.types.events import Warned
 from retinue.kernel.types.failure import as_agent_error
 
 
-def merge(parent: Frame, frames: list[Frame], reducers: Reducers) -> None:
-    state, fork = parent.state, len(parent.messages)
-    # This verb's own reducers fold aside, so that `state` takes the steps that it takes on replay.
-    own = reducers.keys() - state.reducers.keys()
-    folded = BranchState({key: state.values[key] for key in own if key in state.values}, reducers)
-    writers: dict[str, int] = {}
-    abort = None
-    for number, frame in enumerate(frames):
-        parent.messages += frame.messages[fork:]
-        for write in frame.state.changes:
-            try:
-                state.apply(write)
-                if write.key in own:
-                    folded.apply(write)
-            except Exception as error:
-                abort = _reducer_failed(parent, write.key, error)
-            key, earlier = write.key, writers.get(write.key, number)
-            writers[key] = number
-            if earlier != number and key not in reducers and not key.startswith(HIDDEN):
-                text = (
-                    f"Branch {earlier + 1} ({frames[earlier].operation.name}) and branch "
-                    f"{number + 1} ({frame.operation.name}) both wrote {key!r}, and the later one "
-                    "wins. Give the key a reducer, or give each branch a key of its own."
-                )
-                parent.emit(Warned(text))
-    for key in writers:
-        # A reducer is code, so its result is recorded for those who read the journal without it.
-        if key in folded.values:
-            state.apply(write := Write(key, folded.values[key]))
-            parent.changes.append(write)
-    if abort:
-        raise abort
+def merge(parent: Frame, frames: list[Frame], fork: Fork) -> None:
+    """A merge that loses a write is no state to go on from, so it ends the run."""
+    start = len(parent.messages)
+    for frame in frames:
+        parent.messages += frame.messages[start:]
+    branches = [frame.state for frame in frames]
+    if any(branch.changes for branch in branches) or fork.first in parent.run.log.forks:
+        if len(branches) > 1:
+            _warn_of_replacements(parent, frames, branches)
+        if error := _merge_state(parent, frames, branches, fork):
+            raise parent.run.abort(error)
 
 
-def _reducer_failed(parent: Frame, key: str, error: Exception) -> Abort:
-    """End the run: a merge that lost an update is no state to go on from, or to replay."""
+def _merge_state(
+    parent: Frame, frames: list[Frame], branches: list[BranchState], fork: Fork
+) -> RetinueError | None:
+    run, state = parent.run, parent.state
+    # Branches that changed a key before a resume gave it a reducer made no updates to fold.
+    for write in (write for branch in branches for write in branch.changes if fork.reducers):
+        if write.how == "patch":
+            fork.reducers.pop(write.key, None)
+    try:
+        clashes = state.join(branches, skip=fork.reducers)
+        # A run that is stopped while it replays has fewer updates than the journal.
+        if fork.reducers and not (run.aborted and run.log.resumes):
+            fork.finish(branches)
+    except ReducerFailed as failure:
+        return _reducer_failed(parent, failure)
+    if fork.reducers:
+        folded = fork.folded()
+        for key in {write.key: None for write in folded.changes}:
+            state.put(key, folded.get(key))
+        state.changes += folded.changes
+    return next((_conflict(parent, frames, key, clash) for key, clash in clashes.items()), None)
+
+
+def _warn_of_replacements(parent: Frame, frames: list[Frame], branches: list[BranchState]) -> None:
+    for key, writers in writers_of(branches).items():
+        if len(writers) > 1 and key not in branches[0].reducers and not key.startswith(HIDDEN):
+            for earlier, later in zip(writers, list(writers)[1:], strict=False):
+                if any(write.how in BLIND for write in writers[later]):
+                    text = (
+                        f"{_both(frames, earlier, later)} both wrote {key!r}, and the later one "
+                        "wins. Give the key a reducer, or give each branch a key of its own."
+                    )
+                    parent.emit(Warned(text))
+
+
+def _both(frames: list[Frame], one: int, other: int) -> str:
+    names = [f"{number + 1} ({frames[number].operation.name})" for number in (one, other)]
+    return f"Branch {names[0]} and branch {names[1]}"
+
+
+def _conflict(parent: Frame, frames: list[Frame], key: str, clash: Clash) -> StateConflict:
+    part = "".join(f"[{step!r:.80}]" for step in (key, *clash.path))
+    return StateConflict(
+        f"{_both(frames, *clash.writers)} both changed state{part}, and keeping one change would "
+        "lose the other. Count with state.add, or combine the writes with reducers=. Then send a "
+        "new message, since a resume would replay the same changes.",
+        path=parent.node.path,
+        key=key,
+    )
+
+
+def _reducer_failed(parent: Frame, failure: ReducerFailed) -> StateError:
+    assert failure.__cause__ is not None
     path = parent.node.path
     failed = StateError(
-        f"The reducer of {key!r} failed with {as_agent_error(error, path).reason}. "
+        f"The reducer of {failure.args[0]!r} failed with "
+        f"{as_agent_error(failure.__cause__, path).reason}. "
         "Make it take what the branches wrote, then resume.",
         path=path,
     )
-    failed.__cause__ = error
-    return parent.run.abort(failed)
+    failed.__cause__ = failure.__cause__
+    return failed

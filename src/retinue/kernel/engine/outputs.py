@@ -17,7 +17,7 @@ from retinue.kernel.interfaces import BaseAgent
 from retinue.kernel.journal.records import Done
 from retinue.kernel.journal.results import stored_reply
 from retinue.kernel.types.errors import StateError
-from retinue.kernel.types.jsonable import as_text, copy_json, to_jsonable
+from retinue.kernel.types.jsonable import as_text, check_size, copy_json, to_jsonable
 from retinue.kernel.types.messages import Reply
 
 Typed = dict[int, tuple[Any, Any]]
@@ -96,6 +96,7 @@ def load(done: Done, agents: Mapping[str, BaseAgent], typed: Typed) -> Reply:
 
 def _data(output: Any, agent: str) -> Any:
     try:
+        check_size(output)
         return to_jsonable(output)
     except StateError as error:
         hint = " Await it first." if hasattr(output, "__await__") else " Return text or plain data."

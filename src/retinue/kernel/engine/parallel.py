@@ -9,11 +9,12 @@ from typing import Any
 from msgspec import Struct
 
 from retinue.kernel.engine import calls, outputs
+from retinue.kernel.engine.forks import Fork
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.merge import merge
 from retinue.kernel.interfaces import BaseAgent, Branch
 from retinue.kernel.journal.records import Done, Operation, child_key
-from retinue.kernel.journal.state import BranchState, Reducers
+from retinue.kernel.journal.state import Reducers
 from retinue.kernel.types.errors import AgentError, Suspend, UsageError
 from retinue.kernel.types.failure import Failure, as_agent_error
 from retinue.kernel.types.messages import Message, Reply
@@ -76,7 +77,9 @@ async def parallel(
     try:
         # An enclosing reducer wins, since it is the one that will fold these updates in the end.
         reducers = {**reducers, **parent.state.reducers} if reducers else parent.state.reducers
-        frames = [_fork(parent, plan, reducers) for plan in plans]
+        first = child_key(parent.key, parent.children)
+        fork = Fork(run, parent.fork, first, len(plans), parent.state, reducers)
+        frames = [_fork(parent, plan, fork, reducers) for plan in plans]
         work = list(zip(frames, plans, strict=True))
         if timed_out := run.expected.get(child_key(parent.key, parent.children)) == TIMEOUT:
             work = [(frame, plan) for frame, plan in work if frame.key in run.log.done]
@@ -89,7 +92,7 @@ async def parallel(
                 parent.child(TIMEOUT).report(timeout)
             raise
         finally:
-            merge(parent, frames, reducers)
+            merge(parent, frames, fork)
         if timed_out:
             parent.child(TIMEOUT)
             raise TimeoutError
@@ -111,10 +114,9 @@ def _plan(parent: Frame, branch: Any, continues_on_error: bool) -> BranchPlan:
     )
 
 
-def _fork(parent: Frame, plan: BranchPlan, reducers: Reducers) -> Frame:
+def _fork(parent: Frame, plan: BranchPlan, fork: Fork, reducers: Reducers) -> Frame:
     frame = parent.child(Operation("branch", plan.name))
-    parent.state.shared = True
-    frame.state = BranchState(parent.state.values, reducers, shared=True)
+    frame.fork, frame.state = fork, parent.state.fork(reducers)
     frame.messages = parent.messages.copy()
     return frame
 

@@ -93,6 +93,7 @@ class RunContext:
         self.ended = False
         self.expected: dict[str, Operation] = {}  # What replay must ask for, by key.
         self.reached: set[str] = set()  # The keys that the run had got to before this resume.
+        self._unrecorded = writer.journal.shared.unrecorded
         self._thread = threading.get_ident()
         self._frames_left = 0 if listener else CHECKPOINT_EVERY
         self._noted: set[object] = set()
@@ -115,8 +116,15 @@ class RunContext:
 
     def record(self, record: Record) -> None:
         if not self.ended:  # A task or thread may outlive the run.
+            if self._unrecorded:
+                self.record_reads()
             self.writer.append(record)
             self.events.add(record)
+
+    def record_reads(self) -> None:
+        """Record what has been seen of the shared keys, before anything that depends on it."""
+        while self._unrecorded:
+            self.writer.append(self._unrecorded.popleft())
 
     def note(self, record: WarningRecord | Unrouted) -> None:
         """Record a fact once, however often replay or a loop comes to it."""

@@ -15,7 +15,8 @@ from retinue.kernel.engine.threads import invoke
 from retinue.kernel.journal.records import Operation, child_key
 from retinue.kernel.state import State
 from retinue.kernel.types.errors import StateError, UsageError
-from retinue.kernel.types.jsonable import copy_json, digest, fix_surrogates, to_jsonable
+from retinue.kernel.types.frozen import freeze, thaw
+from retinue.kernel.types.jsonable import digest, fix_surrogates, to_jsonable
 from retinue.kernel.types.pending import Reconcile
 
 
@@ -40,7 +41,7 @@ async def step(
         work = Work(name=name, run=do, owner=caller, idempotent=idempotent, reconcile=reconcile)
         result = await _as_callers(caller, frame, work)
         try:
-            return to_jsonable(result)
+            return freeze(result)
         except StateError as error:
             raise StateError(f"The result of step {name!r} cannot be stored: {error}.") from None
 
@@ -55,7 +56,7 @@ async def step(
             )
             State(caller).refresh(replayed.edited)
     try:
-        return parse(msgspec.json.encode(result)) if parse else copy_json(result)
+        return parse(msgspec.json.encode(to_jsonable(result))) if parse else thaw(result)
     except ValueError as error:
         raise StateError(f"Step {name!r} ran, but its result does not fit: {error}") from None
 
@@ -63,6 +64,7 @@ async def step(
 async def _as_callers(caller: Frame, frame: Frame, work: Work) -> Any:
     """A step's function works through its caller's context. What it does there is the step's."""
     changes, caller.changes = caller.changes, frame.changes
+    read = set(caller.reads)
     actions = caller.actions and structs.replace(caller.actions)
     try:
         return await guard(frame, work)
@@ -70,7 +72,8 @@ async def _as_callers(caller: Frame, frame: Frame, work: Work) -> Any:
         if caller.actions and caller.actions != actions:
             frame.actions = structs.replace(caller.actions)
         try:
-            frame.edited = State(caller).flush()
+            edited = State(caller).flush()
+            frame.edited = tuple(key for key in caller.reads if key in edited or key not in read)
         finally:
             caller.changes = changes
 

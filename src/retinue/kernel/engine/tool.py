@@ -153,7 +153,7 @@ class ToolRun(Struct):
         tool = self.tool
         try:
             output, media = read_result(output)
-            if frame.mutable_copies:
+            if frame.reads:
                 State(frame).flush()
         except StateError as error:
             raise OutcomeUnknown(

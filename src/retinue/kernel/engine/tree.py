@@ -11,7 +11,8 @@ from retinue.kernel.engine.context import FrameContext
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.run import RunContext, RunSettings, Writer
 from retinue.kernel.interfaces import BaseAgent
-from retinue.kernel.journal.records import Change, Operation, RunStop, now
+from retinue.kernel.journal.publishing import SharedChanges, shared_changes
+from retinue.kernel.journal.records import Operation, RunStop, now
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.state import BranchState
 from retinue.kernel.types.errors import RetinueError, RunCancelled, Suspend
@@ -46,7 +47,7 @@ class CallTree:
             operation=ROOT,
             node=settings.root,
             task=asyncio.current_task(),
-            state=BranchState(run.journal.values, shared=True),
+            state=run.journal.start_state(),
             messages=messages,
             message=messages[-1],
             model=settings.model,
@@ -79,17 +80,19 @@ class CallTree:
                 return run.aborted.error
             return as_agent_error(error, (agent.name,)) if isinstance(error, Exception) else error
 
+    def shared_changes(self) -> SharedChanges:
+        """What the run has to publish, once its root agent has replied."""
+        self._run.record_reads()
+        return shared_changes(self._run.log, self._root.state)
+
     def stop(self, error: BaseException | None) -> Status:
         """Record how the run stopped, given what `run` returned. It takes no record after that."""
         run, status = self._run, _status_of(error)
-        changes: list[Change] = self._root.changes
-        if error is not None:
-            changes = [*run.journal.partial_writes(self._root.state)]
         failed = error is not None and not isinstance(error, Suspend)
         record = RunStop(
             status=status,
             seconds=run.elapsed_ms() / 1000,
-            changes=changes,
+            changes=self._root.changes if error is None else [],
             error=fix_surrogates(str(error)) if failed else "",
             failure=Failure.of(error) if error is not None and failed else None,
             time=now(),

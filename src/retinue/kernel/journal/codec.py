@@ -5,6 +5,9 @@ with a "role"), or a text of 24 characters or more, is a *fact*: the first row t
 it under "facts", and every use of it is a reference. "@7.2" is fact 2 of row 7, and "@.2" is fact 2
 of the same row. A text that starts with "@" gets a second one. A row can therefore be decoded with
 only the rows that it names.
+
+Where a record has decimals, dates or the like, the row lists them as "typed". The writes to `temp:`
+keys are under "temp", where nothing refers to them, so that they can be erased.
 """
 
 from __future__ import annotations
@@ -16,14 +19,33 @@ from typing import Any
 import msgspec
 
 from retinue.kernel.journal.format1 import Format1Decoder
-from retinue.kernel.journal.records import FORMAT, Record, RunStart
+from retinue.kernel.journal.records import (
+    FORMAT,
+    TEMP,
+    Decided,
+    Done,
+    Forked,
+    Record,
+    RunStart,
+    RunStop,
+    Seed,
+    SharedRead,
+    Write,
+    Wrote,
+)
 from retinue.kernel.types.errors import StoreError
+from retinue.kernel.types.jsonable import TYPED
+from retinue.kernel.types.typed import join_types, split_types
 
 Row = bytes | Record  # A store in this process keeps records as they are.
 
 MIN_SHARED = 24
 ROW_START = b'{"v":%d,' % FORMAT
 RUN_STARTS = (ROW_START + b'"is":"run"', b'{"is":"run"')
+WRITES_FIELDS: dict[type, str] = {
+    **dict.fromkeys([Done, RunStop], "changes"),
+    **dict.fromkeys([Seed, RunStart, Wrote, Forked], "writes"),
+}
 
 _encode = msgspec.json.encode
 
@@ -41,7 +63,16 @@ class Codec:
     def encode(self, record: Record, number: int) -> bytes:
         """Row `number` of the session. The rows before it have passed through this codec."""
         facts: list[Any] = []
-        data = self._pack(msgspec.to_builtins(record), f"{number}.", facts)
+        record, temp = without_temp(record)
+        if _may_have_types(record):
+            data, types = split_types(msgspec.to_builtins(record, builtin_types=TYPED))
+        else:
+            data, types = msgspec.to_builtins(record), None
+        data = self._pack(data, f"{number}.", facts)
+        if types:
+            data["typed"] = types
+        if temp:
+            data["temp"] = split_types(temp)
         if facts:
             data["facts"] = facts
         return ROW_START + _encode(data)[1:]
@@ -57,7 +88,11 @@ class Codec:
         for index, packed in enumerate(data.pop("facts", ())):
             fact = self._facts[f"{here}.{index}"] = self._unpack(packed, here)
             self._references[fact if type(fact) is str else _encode(fact)] = f"{here}.{index}"
-        return (msgspec.convert(self._unpack(data, here), Record),)
+        types, temp = data.pop("typed", None), data.pop("temp", None)
+        data = join_types(self._unpack(data, here), types)
+        for index, write in join_types(*temp) if temp else ():
+            data["changes" if "changes" in data else "writes"][index] = write
+        return (msgspec.convert(data, Record),)
 
     def _pack(self, value: Any, row: str, facts: list[Any]) -> Any:
         name: str | bytes
@@ -110,6 +145,49 @@ class Codec:
 
 def _needs_packing(text: str) -> bool:
     return len(text) >= MIN_SHARED or text[:1] == "@"
+
+
+def _may_have_types(record: Record) -> bool:
+    if type(record) is Done and record.operation.kind in ("step", "ask"):
+        return True
+    if field := WRITES_FIELDS.get(type(record), ""):
+        return any(type(c) is Write and type(c.value) is not str for c in getattr(record, field))
+    return type(record) in (Decided, SharedRead)
+
+
+def without_temp(record: Record) -> tuple[Record, list[tuple[int, Write]]]:
+    """`record` with None for the value of each `temp:` key, and the writes that held those."""
+    field = WRITES_FIELDS.get(type(record), "")
+    changes: Any = getattr(record, field) if field else ()
+    temp = [
+        (index, change)
+        for index, change in enumerate(changes)
+        if type(change) is Write and change.key.startswith(TEMP) and change.value is not None
+    ]
+    if not temp:
+        return record, temp
+    erased = list(changes)
+    for index, write in temp:
+        erased[index] = Write(write.key, None)
+    return record.replace(**{field: type(changes)(erased)}), temp
+
+
+def holds_temp(records: Iterable[Record]) -> bool:
+    for record in records:
+        for change in getattr(record, field) if (field := WRITES_FIELDS.get(type(record))) else ():
+            if type(change) is Write and change.key.startswith(TEMP):
+                return True
+    return False
+
+
+def erase_temp(row: Row) -> Row:
+    """`row` without its `temp:` values, or `row` itself if it has none."""
+    if not isinstance(row, bytes):
+        return without_temp(row)[0]
+    if not (row.startswith(ROW_START) and b'"temp":' in row):
+        return row
+    members = msgspec.json.decode(row, type=dict[str, msgspec.Raw])
+    return row if members.pop("temp", None) is None else _encode(members)
 
 
 def encode_all(records: Iterable[Record]) -> list[bytes]:

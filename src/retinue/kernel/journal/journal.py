@@ -8,14 +8,28 @@ from typing import Any
 
 from retinue.kernel.journal.codec import Codec, Row, reading
 from retinue.kernel.journal.history import Views
-from retinue.kernel.journal.records import Record, Requested, Resumed, RunStart, Seed, Write
+from retinue.kernel.journal.patches import MISSING
+from retinue.kernel.journal.records import (
+    TEMP,
+    Record,
+    Requested,
+    Resumed,
+    RunStart,
+    Seed,
+    SharedListed,
+    SharedRead,
+    Stamped,
+    Write,
+)
 from retinue.kernel.journal.refusals import notes_for, refusal_in
 from retinue.kernel.journal.requests import Requests
 from retinue.kernel.journal.run_log import RunLog
-from retinue.kernel.journal.state import BranchState, difference
+from retinue.kernel.journal.shared import SHARED, SharedKeys
+from retinue.kernel.journal.state import BranchState
 from retinue.kernel.types.messages import Message
 
 ROWS_AT_ONCE = 1000  # Then other tasks get a turn.
+SHARED_RECORDS = (SharedRead, SharedListed, Stamped)
 
 
 class Journal:
@@ -29,8 +43,10 @@ class Journal:
         self.rows = 0
         self.codec = Codec()
         self.values: dict[str, Any] = {}
+        self.shared = SharedKeys()
         self.messages: list[Message] = []
         self.run: RunLog | None = None
+        self.run_row = 0  # The number of the row that starts `run`.
         self.run_ids: dict[str, None] = {}  # In order.
         self.request_ids: set[str] = set()
         self.requests = Requests()
@@ -58,23 +74,39 @@ class Journal:
                 self.requests.add(record)
             elif type(record) is Resumed and record.request_id:
                 self.request_ids.add(record.request_id)
+            elif isinstance(record, SHARED_RECORDS):
+                self.shared.add(record)
         elif type(record) is Seed:
             self._write(record.writes)
+            self.shared.known = dict.fromkeys(record.shared, MISSING)
 
     def _begin(self, start: RunStart) -> None:
         run = RunLog(start)
         if self.run is not None:
             first = len(self.messages) - 1
             state, self.messages = self.outcome()
-            self.values = {k: v for k, v in state.values.items() if not k.startswith("temp:")}
+            self._end_state(state.values)
             self.run.hand_over(run)
             self._note_refusal(self.run, first)
         self.messages.append(Message("user", start.message, media=start.media))
-        self.run = run
+        self.run, self.run_row = run, self.rows
         self.run_ids[start.run_id] = None
         self.requests.by_call.clear()
-        if start.shared or start.writes:
-            self._write(start.shared + start.writes)
+        if start.shared is not None:  # In format 1 a run read every shared key as it began.
+            known = BranchState(self.shared.known.copy())
+            for write in start.shared:
+                known.apply(write)
+            self.shared.values, self.shared.listed = known.values, tuple(sorted(known.values))
+        if start.writes:
+            self._write(start.writes)
+
+    def _end_state(self, values: dict[str, Any]) -> None:
+        """Keep what outlasts the latest run."""
+        known = self.shared.known
+        known |= self.shared.values
+        known |= {key: value for key, value in values.items() if key.startswith(SHARED)}
+        self.shared = self.shared.for_next_run()
+        self.values = {k: v for k, v in values.items() if not k.startswith((*SHARED, TEMP))}
 
     def _note_refusal(self, run: RunLog, first: int) -> None:
         refusal, earlier = refusal_in(run), self._refused_from
@@ -96,21 +128,12 @@ class Journal:
             messages[index] = note
         return messages
 
+    def start_state(self) -> BranchState:
+        return BranchState(self.values, self.shared, borrowed=True)
+
     def outcome(self) -> tuple[BranchState, list[Message]]:
         """The state and conversation after the latest run, as far as it got."""
-        state, messages = BranchState(self.values.copy()), self.messages.copy()
+        state, messages = self.start_state(), self.messages.copy()
         if self.run is not None:
             self.run.apply_all(state, messages)
         return state, messages
-
-    def partial_writes(self, live: BranchState) -> list[Write]:
-        """The writes of unfinished agents in `live`, the state of a run that is stopping.
-
-        It may stop before replay has caught up. A key that replay has yet to reach is left alone.
-        """
-        assert self.run is not None
-        stored, _ = self.outcome()
-        known = {id(write) for write in (*live.changes, *self.run.partial_writes.values())}
-        behind = {write.key for write in stored.changes if id(write) not in known}
-        fresh = {write.key for write in live.changes} - behind
-        return [write for write in difference(stored.values, live.values) if write.key in fresh]

@@ -3,6 +3,7 @@
 A patch is a list of steps, which apply in order:
 
     ["set", value]                  replace the value
+    ["delete"]                      remove the value
     ["append", items or text]       add to the end of a list or a text
     ["splice", at, count, items]    replace `count` items of a list
     ["edit", index or key, patch]   change one part of a list or a dict
@@ -11,6 +12,7 @@ A patch is a list of steps, which apply in order:
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import compress, count, islice
@@ -22,7 +24,7 @@ from retinue.kernel.types.frozen import (
     FROZEN,
     FrozenDict,
     FrozenList,
-    LazyDict,
+    Lent,
     check_keys,
     freeze,
     freeze_key,
@@ -37,23 +39,25 @@ MISSING: Any = object()  # The value of a key that has none.
 MOVES_SOUGHT = 16  # How many of a list's changed items are looked for at other indexes.
 
 
-def diff(old: Any, new: Any) -> Patch:
+def diff(old: Any, new: Any, *, limited: bool = True) -> Patch:
     """The patch from the frozen value `old` to `new`, which is any value that can be frozen."""
-    return _Differ().compare(old, new)
+    if new is MISSING:
+        return [] if old is MISSING else [["delete"]]
+    return _Differ(MAX_PARTS if limited else math.inf).compare(old, new)
 
 
 class _Differ:
     """Freezes only what is new, and no more in all than one value may hold."""
 
-    def __init__(self) -> None:
-        self._room = MAX_PARTS
+    def __init__(self, room: float) -> None:
+        self._room = room
 
     def compare(self, old: Any, new: Any) -> Patch:
         if old is new:
             return []
         if type(old) is FrozenList and isinstance(new, list):
             return self._lists(old, list.copy(new))
-        if type(old) is FrozenDict and type(new) in (dict, LazyDict, FrozenDict):
+        if type(old) is FrozenDict and isinstance(new, dict) and _is_plain(new):
             return self._dicts(old, new)
         new = self._freeze(new)
         if type(old) is type(new) and type(new) in FROZEN:  # It was a tuple, a model or the like.
@@ -64,7 +68,7 @@ class _Differ:
         return [] if type(old) is type(new) and same(old, new) else [["set", new]]
 
     def _freeze(self, value: Any) -> Any:
-        frozen = freeze(value)
+        frozen = refreeze(value) if self._room == math.inf else freeze(value)
         self._room -= _parts(frozen)
         if self._room < 0:
             raise StateError(TOO_LARGE)
@@ -103,6 +107,11 @@ class _Differ:
             check_keys(dict.fromkeys(keys[: len(before)] + added), len(keys))
         news = zip(added, values[len(before) :], strict=True)
         return patch + self._edits((key, MISSING, value) for key, value in news)
+
+
+def _is_plain(value: dict[Any, Any]) -> bool:
+    """Whether the methods of `dict` give its order. Those of an `OrderedDict` may not."""
+    return type(value) in (dict, FrozenDict) or isinstance(value, Lent)
 
 
 def _changed(old: list[Any], new: list[Any]) -> list[int]:
@@ -151,10 +160,12 @@ def apply(value: Any, patch: Patch) -> Any:
     A step that does not fit the value is skipped, so that a journal stays readable even if its
     agent wrote something else when it was resumed.
     """
-    if patch and patch[0][0] == "set":
+    if not patch or patch == [["delete"]]:
+        return MISSING if patch else value
+    if patch[0][0] == "set":
         return refreeze(patch[0][1])
     if type(value) not in FROZEN:
-        if patch and patch[0][0] == "append" and type(text := patch[0][1]) is str:
+        if patch[0][0] == "append" and type(text := patch[0][1]) is str:
             return text if value is MISSING else value + text if type(value) is str else value
         return value
     # The copy is this function's alone, so it may be changed through the methods of the base type.
@@ -236,7 +247,7 @@ def _merge(base: Any, versions: dict[int, Any], path: tuple[Any, ...], shifted: 
 def _merge_dicts(base: Any, versions: dict[int, Any], path: tuple[Any, ...], shifted: bool) -> Any:
     parts: dict[Any, dict[int, Any]] = {}
     for writer, value in versions.items():
-        for _, key, *_ in diff(base, value):
+        for _, key, *_ in diff(base, value, limited=False):
             parts.setdefault(key, {})[writer] = value.get(key, MISSING)
     patch: Patch = []
     for key, values in parts.items():
@@ -250,7 +261,7 @@ def _merge_lists(base: Any, versions: dict[int, Any], path: tuple[Any, ...], shi
     splices: dict[int, list[Any]] = {}
     appends: Patch = []
     for writer, value in versions.items():
-        for step in diff(base, value):
+        for step in diff(base, value, limited=False):
             if step[0] == "edit":
                 parts.setdefault(step[1], {})[writer] = value[step[1]]
             elif step[0] == "splice":

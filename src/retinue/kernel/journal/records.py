@@ -18,6 +18,8 @@ from retinue.kernel.types.pending import Decision, Pending
 from retinue.kernel.types.value import Value
 
 FORMAT = 2
+TEMP = "temp:"  # The prefix of the state keys that are erased when their run ends.
+BLIND = ("set", "replace", "delete")  # The writes that do not depend on what was there.
 
 OperationKind = Literal["call", "branch", "model", "tool", "step", "ask", "timeout"]
 
@@ -37,11 +39,16 @@ class Operation(Value, frozen=True, array_like=True, gc=False):
 
 
 class Write(NamedTuple):
-    """A change of state. An "update" counts only where a reducer folds it in."""
+    """A change of state. `how` says what `value` is.
+
+    "set" has a whole value, and "delete" none. "patch" has a change to what was read (see
+    `patches`). "replace" is a "set" of a large value, stored as a patch. "add" has an amount.
+    An "update" counts only where a reducer folds it in.
+    """
 
     key: str
     value: Any
-    how: Literal["set", "update", "delete"] = "set"
+    how: Literal["set", "delete", "patch", "replace", "add", "update"] = "set"
 
 
 # What finished work did to its caller. A number stands for all the changes of the child with that
@@ -54,15 +61,16 @@ class BaseRecord(Value, frozen=True, tag_field="is", gc=False):
 
 
 class Seed(BaseRecord, frozen=True, tag="seed"):
-    """The state that a session was created with."""
+    """The state that a session was created with. Of its `shared` keys, only the names are kept."""
 
     writes: list[Write]
+    shared: tuple[str, ...] = ()
 
 
 class RunStart(BaseRecord, frozen=True, tag="run"):
     """A run began. That closes the run before it, if it was left unfinished.
 
-    `shared` brings the `user:` and `app:` keys up to date, and `writes` are the caller's.
+    `writes` are the caller's. Only format 1 has `shared`, which brings every shared key up to date.
     `agent` names the root. With a `run_id` of the caller's, `salt` keeps the ids of questions and
     idempotency keys apart from those of another session's run by that id. `seq` counts the
     session's events before this run, so that a reader may start here.
@@ -71,7 +79,7 @@ class RunStart(BaseRecord, frozen=True, tag="run"):
     run_id: str
     message: str
     time: float
-    shared: list[Write] = []
+    shared: list[Write] | None = None
     writes: list[Write] = []
     media: tuple[Media, ...] = ()
     agent: str = ""
@@ -90,8 +98,8 @@ class Resumed(BaseRecord, frozen=True, tag="resume"):
 class RunStop(BaseRecord, frozen=True, tag="stop"):
     """The run stopped, after `seconds` of running time in all.
 
-    If it is "ok", `changes` are the root's. If not, they are the writes that unfinished agents
-    made, which no other record holds. `error` is the text of `failure`, as its caller read it.
+    If it is "ok", `changes` are the root's. If not, format 1 has there the writes that unfinished
+    agents made. `error` is the text of `failure`, as its caller read it.
     """
 
     status: Status
@@ -148,8 +156,8 @@ class Done(BaseRecord, frozen=True, tag="done"):
     """A verb finished, or failed in a way that its caller handled. Replay takes it from here.
 
     `types` gives the origin of a typed result, or of its typed parts: [agent, schema, text].
-    `edited` names the state keys that a step changed in place. `unseen` marks a tool call that did
-    not tell its caller what became of its effects.
+    `edited` names the state keys that a step read or changed in place. `unseen` marks a tool call
+    that did not tell its caller what became of its effects.
     """
 
     key: str
@@ -240,6 +248,58 @@ class WarningRecord(BaseRecord, frozen=True, tag="warning"):
     text: str
 
 
+class Wrote(BaseRecord, frozen=True, tag="wrote"):
+    """What a verb's own code wrote just `before` its child at that key, whose patches build on it.
+
+    Code that stopped without a result has its last writes here too. A resume may replace them.
+    """
+
+    before: str
+    writes: tuple[Write, ...]
+
+
+class Forked(BaseRecord, frozen=True, tag="fork"):
+    """The `branches` from key `first` on ran side by side, and their changes must be merged.
+
+    A reducer is code, so what it makes of the `reduced` keys is in `writes`, which follow those of
+    earlier such records.
+    """
+
+    first: str
+    branches: int
+    reduced: tuple[str, ...] = ()
+    writes: tuple[Write, ...] = ()
+
+
+class SharedRead(BaseRecord, frozen=True, tag="read"):
+    """The run first read a shared key. `patch` leads there from what the session last knew."""
+
+    name: str
+    patch: list[list[Any]]
+    version: float = 0.0
+
+
+class SharedListed(BaseRecord, frozen=True, tag="list"):
+    """The run first listed its state, and found these shared keys."""
+
+    names: tuple[str, ...]
+
+
+class Stamped(BaseRecord, frozen=True, tag="stamp"):
+    """When a shared key was written, `before` that position. A replacement has a `digest`."""
+
+    name: str
+    before: str
+    digest: str
+    time: float
+
+
+class Settled(BaseRecord, frozen=True, tag="settle"):
+    """This commit published the run's shared writes, or none of them if there are `conflicts`."""
+
+    conflicts: tuple[str, ...] = ()
+
+
 Record = (
     Seed
     | RunStart
@@ -257,6 +317,12 @@ Record = (
     | Asked
     | Decided
     | WarningRecord
+    | Wrote
+    | Forked
+    | SharedRead
+    | SharedListed
+    | Stamped
+    | Settled
 )
 
 

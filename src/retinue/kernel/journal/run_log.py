@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from retinue.kernel.journal.effects import Effects
@@ -15,6 +15,7 @@ from retinue.kernel.journal.records import (
     Discarded,
     Done,
     Exited,
+    Forked,
     Invoked,
     Operation,
     Record,
@@ -22,9 +23,11 @@ from retinue.kernel.journal.records import (
     Resumed,
     RunStart,
     RunStop,
+    Settled,
     Transferred,
     WarningRecord,
     Write,
+    Wrote,
     ancestors,
     child_key,
     key_order,
@@ -56,9 +59,12 @@ class RunLog:
         self.asked: dict[str, Asked] = {}  # By pending id, as are `decisions`.
         self.decisions: dict[str, Decision] = {}
         self.effects = Effects(start.salt + start.run_id, self.done, self.decisions)
-        self.partial_writes: dict[str, Write] = {}  # Those of unfinished agents, at past stops.
         # By agent, the state keys that finished work under it wrote in the session's earlier runs.
         self.earlier_writes: dict[str, set[str]] = {}
+        self.wrote: dict[str, tuple[Write, ...]] = {}  # By the key of the verb that follows them.
+        self.forks: dict[str, list[Forked]] = {}  # By the key of the first branch.
+        self.settled: Settled | None = None
+        self.partial_writes: dict[str, Write] = {}  # Those of unfinished agents, in format 1.
         self._cancelled_live = False
         self._usage, self._counted = UNUSED, 0
 
@@ -92,6 +98,14 @@ class RunLog:
                 self.transfers[record.key] = record
             case WarningRecord():
                 self.warnings.append(f"{record.agent}: {record.text}")
+            case Wrote():
+                self.wrote[record.before] = record.writes
+                self._forget_partial(record.writes)
+            case Forked():
+                self.forks.setdefault(record.first, []).append(record)
+                self._forget_partial(record.writes)
+            case Settled():
+                self.settled = record
             case Resumed():
                 self.stop = None
                 self.resumes.append(record)
@@ -181,39 +195,67 @@ class RunLog:
                 later.effects, (private | self.invoked.keys()) - self.done.keys()
             )
 
-    def apply(
+    def apply(self, done: Done, state: BranchState, messages: list[Message] | None) -> None:
+        """Repeat the changes of finished work. With no `messages`, it spoke in private."""
+        self._apply(done.key, done.changes, state, messages, {})
+
+    def apply_all(self, state: BranchState, messages: list[Message]) -> None:
+        """Repeat all that the run did, as far as it got."""
+        if self.stop and self.stop.status == "ok":
+            self._apply("", self.stop.changes, state, messages, {})
+            return
+        children: dict[str, int] = {}  # How many each position has had.
+        for key in {*self.called, *self.done, *self.wrote, *self.forks}:
+            while key:
+                key, _, number = key.rpartition(".")
+                children[key] = max(children.get(key, 0), int(number) + 1)
+        self._apply("", range(children.get("", 0)), state, messages, children)
+        self._apply("", self.partial_writes.values(), state, messages, {})
+
+    def _apply(
         self,
         key: str,
         changes: Iterable[Change],
         state: BranchState,
         messages: list[Message] | None,
+        unfinished: Mapping[str, int],
     ) -> None:
-        """Repeat the changes of the record at `key`. With no `messages`, it spoke in private."""
+        merged = 0  # The children before this number were branches, and have been applied.
         for change in changes:
-            if isinstance(change, int):
-                if child := self.done.get(child_key(key, change)):
-                    self.apply(child.key, child.changes, state, None if child.private else messages)
-            elif isinstance(change, Write):
+            if isinstance(change, Write):
                 state.apply(change)
-            elif messages is not None:
-                messages.append(change)
+            elif not isinstance(change, int):
+                if messages is not None:
+                    messages.append(change)
+            elif change >= merged:
+                child = child_key(key, change)
+                for write in self.wrote.get(child, ()):
+                    state.apply(write)
+                if not (forks := self.forks.get(child)):
+                    self._apply_child(child, state, messages, unfinished)
+                    continue
+                merged = change + forks[-1].branches
+                branches = [state.fork(state.reducers) for _ in range(change, merged)]
+                for number, branch in enumerate(branches, change):
+                    self._apply_child(child_key(key, number), branch, messages, unfinished)
+                state.join(branches, skip=forks[-1].reduced)
+                for write in (write for fork in forks for write in fork.writes):
+                    state.apply(write)
 
-    def apply_all(self, state: BranchState, messages: list[Message]) -> None:
-        """Repeat all that the run did. If it is unfinished: its finished work, then its writes."""
-        if self.stop and self.stop.status == "ok":
-            self.apply("", self.stop.changes, state, messages)
-            return
-        finished = delegation = "-"  # The keys that start so are covered, or are private.
-        for key in sorted(self.called.keys() | self.done.keys(), key=key_order):
-            if key.startswith(finished):
-                continue
-            private = key.startswith(delegation)
-            if done := self.done.get(key):
-                self.apply(key, done.changes, state, None if private or done.private else messages)
-                finished = key + "."
-            elif not private and self.called[key].private:
-                delegation = key + "."
-        self.apply("", self.partial_writes.values(), state, messages)
+    def _apply_child(
+        self,
+        key: str,
+        state: BranchState,
+        messages: list[Message] | None,
+        unfinished: Mapping[str, int],
+    ) -> None:
+        if done := self.done.get(key):
+            self.apply(done, state, None if done.private else messages)
+        elif key in unfinished:
+            private = key in self.called and self.called[key].private
+            self._apply(
+                key, range(unfinished[key]), state, None if private else messages, unfinished
+            )
 
     def _forget_partial(self, changes: Iterable[Change]) -> None:
         """A key that finished work has written no longer has a partial write."""

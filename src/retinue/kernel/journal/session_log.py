@@ -10,17 +10,20 @@ from msgspec import Struct
 
 from retinue.kernel.journal.codec import Codec, Row, reading, starts_run
 from retinue.kernel.journal.journal import Journal
+from retinue.kernel.journal.patches import MISSING
 from retinue.kernel.journal.projection import EventProjector
 from retinue.kernel.journal.records import Record, Requested, RunStart, Seed
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.types.events import Event
+from retinue.kernel.types.frozen import thaw
 from retinue.kernel.types.messages import Message, ModelRequest
 
 
 class RunInContext(Struct, kw_only=True):
     """A run, with what only the runs before it can tell.
 
-    `state` and `messages` are as it began, with the caller's state and message. `requests` are
+    `state` and `messages` are as it began, with the caller's state and message, and the shared
+    keys that it read. `requests` are
     what its models were sent, by key: usually one, but a filter or a resume may ask again.
     """
 
@@ -96,7 +99,7 @@ class SessionLog:
     def first_state(self) -> dict[str, Any]:
         """The state that the session was created with."""
         seeds = [record for record in self.records(0, 1) if isinstance(record, Seed)]
-        return {write.key: write.value for seed in seeds for write in seed.writes}
+        return {write.key: thaw(write.value) for seed in seeds for write in seed.writes}
 
     def first_row(self, after: int) -> int:
         """Where an `EventProjector` must start, to give the events that follow number `after`."""
@@ -145,4 +148,6 @@ class SessionLog:
                     request = journal.requests.rebuild(record)
                     found.requests.setdefault(record.key, []).append(request)
             if found:
+                read = {k: v for k, v in journal.shared.values.items() if v is not MISSING}
+                found.state = read | found.state
                 yield found

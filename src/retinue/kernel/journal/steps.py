@@ -22,6 +22,7 @@ from retinue.kernel.journal.records import (
     Transferred,
     Unrouted,
     Write,
+    Wrote,
     ancestors,
     key_order,
 )
@@ -79,11 +80,15 @@ def steps_of(records: Iterable[Record], decisions: Mapping[str, Decision]) -> di
     steps: dict[str, Step] = {}
     notes: list[Transferred | Unrouted] = []
     exited: dict[str, Step] = {}
+    wrote: dict[str, tuple[Write, ...]] = {}
+    done: dict[str, Done] = {}
     for record in records:
         if isinstance(record, Resumed):  # A resume enters again whatever was left with no result.
             while exited:
                 step = exited.popitem()[1]
                 step.status = step.failure = None
+        elif isinstance(record, Wrote):
+            wrote[record.before] = record.writes
         elif isinstance(record, Transferred | Unrouted):
             notes.append(record)
         elif isinstance(record, Called | Invoked | Attempt | Asked | Requested | Exited | Done):
@@ -96,6 +101,11 @@ def steps_of(records: Iterable[Record], decisions: Mapping[str, Decision]) -> di
                 exited[key] = steps[key]
             elif isinstance(record, Done):
                 exited.pop(key, None)
+                done[key] = record
+    for before in sorted(wrote, key=key_order, reverse=True):
+        key, _, number = before.rpartition(".")
+        if key in steps and (key not in done or int(number) in done[key].changes):
+            steps[key].writes[:0] = wrote[before]
     steps = {key: steps[key] for key in sorted(steps, key=key_order)}
     for step in steps.values():
         if parent := _nearest(steps, ancestors(step.key)):

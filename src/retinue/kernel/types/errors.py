@@ -41,6 +41,15 @@ class StateError(RetinueError, ValueError):
     code = "state_error"
 
 
+class StateConflict(RetinueError):
+    """Two branches or sessions read a state key, and changed the same part of it.
+
+    `details` has the `key`. The run fails, and none of its writes to shared keys is published.
+    """
+
+    code = "state_conflict"
+
+
 class AgentError(RetinueError):
     """A verb failed. `type_name`, `message` and `code` are the original's, live and on replay.
 

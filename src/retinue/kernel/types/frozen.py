@@ -1,13 +1,12 @@
-"""The form in which state and steps' results are kept, and the copies that users get.
+"""The form in which state and steps' results are kept.
 
 A frozen value never changes, so versions of it share their unchanged parts, and branches share it
-whole. Users get ordinary lists and dicts. For a large value they get subclasses that copy a part
-only when it is reached, so that a small change to a large value costs little.
+whole. Users get copies.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NoReturn, SupportsIndex
 
@@ -28,8 +27,6 @@ from retinue.kernel.types.jsonable import (
     to_jsonable,
 )
 from retinue.kernel.types.typed import as_stored
-
-COPIED_WHOLE = 1000  # The most parts that a value may have for `lend` to copy all of it at once.
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -63,6 +60,12 @@ class FrozenDict(dict[Any, Any]):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return dict, (dict(self),)
+
+
+class Lent:
+    """A copy whose frozen parts can be taken as they are, through the methods of its base type."""
+
+    __slots__ = ()
 
 
 FROZEN = frozenset({FrozenList, FrozenDict})
@@ -107,12 +110,13 @@ def _freeze(value: Any, depth: int) -> Any:
     if depth > MAX_NESTING:
         raise StateError(TOO_DEEP)
     if isinstance(value, dict):
-        items = dict.items(value) if kind is LazyDict else value.items()
+        items = dict.items(value) if isinstance(value, Lent) else value.items()
         frozen = FrozenDict({freeze_key(key): _freeze(item, depth + 1) for key, item in items})
         check_keys(frozen, len(value))
         return _measured(frozen, frozen.values())
     if isinstance(value, list | tuple | set | frozenset):
-        parts = [_freeze(item, depth + 1) for item in raw(value)]
+        each = list.copy(value) if isinstance(value, list) else value
+        parts = [_freeze(item, depth + 1) for item in each]
         if isinstance(value, set | frozenset):  # A set's own order differs between processes.
             parts.sort(key=lambda item: rank(to_jsonable(item)))
         return _measured(FrozenList(parts), parts) if parts else _EMPTY
@@ -179,20 +183,6 @@ def thaw(value: Any) -> Any:
     return _copy(value) if isinstance(value, list | dict) else value
 
 
-def lend(value: Any) -> Any:
-    """A copy of a frozen value, made only as far as it is used if the value is large."""
-    if type(value) not in FROZEN:
-        return value
-    if value.parts <= COPIED_WHOLE:
-        return _copy(value)
-    return LazyList(value) if type(value) is FrozenList else LazyDict(value)
-
-
-def raw(items: Iterable[Any]) -> Iterable[Any]:
-    """The items of a list, without making a `LazyList` copy them."""
-    return list.copy(items) if type(items) is LazyList else items
-
-
 def same(one: Any, other: Any) -> bool:
     """Whether two values are equal in type and order too: `==` takes 1, 1.0 and True for one."""
     if one is other:
@@ -201,111 +191,3 @@ def same(one: Any, other: Any) -> bool:
         return bool(one == other) and (type(one) is str or _encode(one) == _encode(other))
     except (TypeError, ValueError, ArithmeticError):  # A key that is None, or a NumPy array.
         return repr(one) == repr(other)
-
-
-class LazyList(list[Any]):
-    """A list whose frozen items become copies as they are reached."""
-
-    __slots__ = ()
-
-    def _copy_all(self) -> None:
-        items = list.copy(self)
-        if frozen := [item for item in items if type(item) in FROZEN]:
-            copies = iter(_copy(frozen))
-            self[:] = [next(copies) if type(item) in FROZEN else item for item in items]
-
-    def __getitem__(self, at: Any) -> Any:
-        if type(at) is slice:
-            return [self[index] for index in range(*at.indices(len(self)))]
-        item = super().__getitem__(at)
-        if type(item) in FROZEN:
-            item = self[at] = lend(item)
-        return item
-
-    def __iter__(self) -> Iterator[Any]:
-        self._copy_all()
-        return super().__iter__()
-
-    def __reversed__(self) -> Iterator[Any]:
-        return (self[at] for at in reversed(range(len(self))) if at < len(self))
-
-    def __add__(self, other: Any) -> Any:
-        if not isinstance(other, list):
-            return NotImplemented
-        joined = LazyList(list.copy(self))
-        joined += raw(other)
-        return joined
-
-    def __radd__(self, other: Any) -> Any:
-        if not isinstance(other, list):
-            return NotImplemented
-        self._copy_all()  # `plain += lazy` comes here first, and must still extend `plain`.
-        return NotImplemented
-
-    def __mul__(self, times: SupportsIndex) -> list[Any]:
-        return list(self) * times
-
-    __rmul__ = __mul__
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return list, (list(self),)
-
-    def copy(self) -> list[Any]:
-        return list(self)
-
-    def pop(self, at: SupportsIndex = -1) -> Any:
-        return lend(super().pop(at))
-
-
-class LazyDict(dict[Any, Any]):
-    """A dict whose frozen values become copies as they are reached."""
-
-    __slots__ = ()
-
-    def _copy_all(self) -> None:
-        self.update(_copy({key: item for key, item in super().items() if type(item) in FROZEN}))
-
-    def __getitem__(self, key: Any) -> Any:
-        item = super().__getitem__(key)
-        if type(item) in FROZEN:
-            item = self[key] = lend(item)
-        return item
-
-    def __iter__(self) -> Iterator[Any]:
-        # Overriding this makes `dict(lazy)` and `{**lazy}` go through `__getitem__`.
-        return super().__iter__()
-
-    def __or__(self, other: Any) -> Any:
-        if not isinstance(other, dict):
-            return NotImplemented
-        joined = LazyDict(super().items())
-        joined.update(other)
-        return joined
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return dict, (self.copy(),)
-
-    def copy(self) -> dict[Any, Any]:
-        return dict(self.items())
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def setdefault(self, key: Any, default: Any = None) -> Any:
-        super().setdefault(key, default)
-        return self[key]
-
-    def pop(self, *given: Any) -> Any:
-        return lend(super().pop(*given))
-
-    def popitem(self) -> tuple[Any, Any]:
-        key, item = super().popitem()
-        return key, lend(item)
-
-    def items(self) -> Any:
-        self._copy_all()
-        return super().items()
-
-    def values(self) -> Any:
-        self._copy_all()
-        return super().values()

@@ -14,6 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from retinue.kernel import (
+    SHARED,
     Journal,
     Media,
     RetinueError,
@@ -35,7 +36,6 @@ from retinue.server.jobs import RunHandle
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream
 from retinue.sessions.feed import Feed
-from retinue.sessions.session import SHARED
 
 _encode = EventEncoder().encode
 
