@@ -59,7 +59,7 @@ class RunLog:
         self.asked: dict[str, Asked] = {}  # By pending id, as are `decisions`.
         self.decisions: dict[str, Decision] = {}
         self.effects = Effects(start.salt + start.run_id, self.done, self.decisions)
-        # By agent, the state keys that finished work under it wrote in the session's earlier runs.
+        # By agent, the state keys that work under it wrote in the session's earlier runs.
         self.earlier_writes: dict[str, set[str]] = {}
         self.wrote: dict[str, tuple[Write, ...]] = {}  # By the key of the verb that follows them.
         self.forks: dict[str, list[Forked]] = {}  # By the key of the first branch.
@@ -185,8 +185,10 @@ class RunLog:
     def hand_over(self, later: RunLog) -> None:
         """Tell the next run who wrote which keys, and the effects whose outcome nobody saw."""
         later.earlier_writes = self.earlier_writes
-        for key, done in self.done.items():
-            if keys := {change.key for change in done.changes if isinstance(change, Write)}:
+        made = [(key, done.changes) for key, done in self.done.items()]
+        made += [(before.rpartition(".")[0], writes) for before, writes in self.wrote.items()]
+        for key, changes in made:
+            if keys := {change.key for change in changes if isinstance(change, Write)}:
                 for called in filter(None, map(self.called.get, ancestors(key))):
                     later.earlier_writes.setdefault(called.operation.name, set()).update(keys)
         if self.effects.attempts:

@@ -15,6 +15,7 @@ from retinue.kernel import (
     Step,
     ToolCall,
     Usage,
+    Write,
     as_text,
     difference,
     digest,
@@ -84,7 +85,8 @@ def step_detail(log: SessionLog, run: StoredRun, key: str) -> dict[str, Any] | N
         return None
     (context,) = log.in_context(run.number, run.number + 1)
     step, state = run.log.steps()[key], BranchState({})
-    run.log.apply(key, run.log.done[key].changes if key in run.log.done else (), state, None)
+    if key in run.log.done:
+        run.log.apply(run.log.done[key], state, None)
     facts: dict[str, Any] = {
         "row": row,
         "path": step.path,
@@ -93,7 +95,7 @@ def step_detail(log: SessionLog, run: StoredRun, key: str) -> dict[str, Any] | N
             msgspec.to_builtins(request) | {"messages": [*map(_shown, request.messages)]}
             for request in context.requests.get(key, ())
         ],
-        "writes": [write for write in state.changes if not write.key.startswith(HIDDEN)],
+        "writes": [_plain(write) for write in state.changes if not write.key.startswith(HIDDEN)],
         "asked": [{"pending": pending, "decision": made} for pending, made in step.asked],
     }
     if step.call:  # The arguments that the tool ran with if they are stored, else the model's.
@@ -115,8 +117,19 @@ def step_detail(log: SessionLog, run: StoredRun, key: str) -> dict[str, Any] | N
 async def state_detail(log: SessionLog, run: StoredRun) -> dict[str, Any]:
     """The state after a run, and what the run changed."""
     journal = await log.journal(run.number)
-    after = visible(journal.outcome()[0].values)
-    return {"writes": difference(visible(journal.values), after), "state": after}
+    before, after = (
+        visible(journal.shared.values | values)
+        for values in (journal.values, journal.outcome()[0].values)
+    )
+    return {"writes": difference(before, after), "state": after}
+
+
+def _plain(write: Write) -> tuple[str, Any, str]:
+    """A patch of one step to a whole value as what it does: set, append or delete."""
+    match write:
+        case Write(key, [["set" | "append" | "delete" as how, *value]], "patch" | "replace"):
+            return key, value[0] if value else None, how
+    return write
 
 
 def _row(step: Step, run_status: str, depth: int) -> TreeRow:

@@ -199,11 +199,7 @@ def is_live(choice: object) -> bool:
 def _repeat(ctx: InvocationContext, answer: ToolAnswer) -> Any:
     """Do to the run what the tool did, and return its output."""
     result = answer.result
-    for write in answer.writes:
-        if write.how == "delete":
-            ctx.state.pop(write.key, None)
-        else:
-            ctx.state[write.key] = write.value
+    ctx.state.repeat(answer.writes)
     if result.is_error:
         kind = OutcomeUnknown if answer.unseen else ToolError
         raise kind(result.output or result.text, **result.details)
