@@ -16,7 +16,7 @@ from retinue.cli.errors import PAUSED, Interrupted
 from retinue.cli.loading import files
 from retinue.cli.loading.agents import load_agent
 from retinue.cli.render import output, pauses
-from retinue.cli.render.text import command
+from retinue.cli.render.text import as_flags, command
 from retinue.cli.render.views import JsonView, View, logging_to
 from retinue.kernel import Decision, LimitExceeded, Pending, RetinueError, SessionPaused
 from retinue.runner import Runner, RunResult, RunStream
@@ -64,17 +64,13 @@ class Launch:
         return command("chat", self.agent, "--session", session_id, *self._flags())
 
     def _flags(self) -> list[str]:
-        flags = []
-        for flag, value, default in [
-            ("--db", self.db and _without_password(self.db), None),
-            ("--model", self.model, None),
-            ("--user", self.user, "user"),
-            ("--app", self.app, "app"),
-            *(("--limit", limit, None) for limit in self.limit or ()),
-        ]:
-            if value is not None and value != default:
-                flags += [flag, value]
-        return flags
+        return as_flags(
+            db=self.db and _without_password(self.db),
+            model=self.model,
+            user=self.user != "user" and self.user,
+            app=self.app != "app" and self.app,
+            limit=self.limit,
+        )
 
 
 def _without_password(db: str) -> str:

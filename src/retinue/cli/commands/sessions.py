@@ -156,10 +156,8 @@ async def delete(
     async with _opened(db) as service:
         if session is not None:
             user = "user" if user is None else user
-            try:
-                await service.require(app, user, session)
-            finally:  # Even with the session gone, an earlier delete may have left copies to erase.
-                await service.delete_session(app_name=app, user_id=user, session_id=session)
+            if not await service.delete_session(app_name=app, user_id=user, session_id=session):
+                await service.require(app, user, session)  # This says why there was none.
             erased, text = [session], f"Deleted {session}."
         elif user is not None:
             erased = await service.delete_user(user, app_name=app)

@@ -16,7 +16,7 @@ from retinue.cli.errors import BROKEN
 from retinue.cli.loading import agents, files, modules
 from retinue.cli.options import Many
 from retinue.cli.render import output, reports
-from retinue.cli.render.text import command, safe
+from retinue.cli.render.text import as_flags, command, safe
 from retinue.kernel import Allow, BaseAgent, Decision, Pending, UsageError
 
 if TYPE_CHECKING:
@@ -233,12 +233,7 @@ class ManyRuns:
 
     def command(self, **more: Any) -> str:
         """This test as a command, with `more` options."""
-        words = []
-        for option, value in {**asdict(self._flags), "out": None, **more}.items():
-            for each in value if isinstance(value, list) else [value]:
-                if each is not None and each is not False:
-                    words += [f"--{option}"] if each is True else [f"--{option}", str(each)]
-        return command(self._name, *words)
+        return command(self._name, *as_flags(**asdict(self._flags) | {"out": None} | more))
 
     def finish(
         self, report: "ChaosReport | ExploreReport", data: Any, lines: Iterable[str]

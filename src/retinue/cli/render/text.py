@@ -67,6 +67,16 @@ def tokens(usage: Usage) -> str:
     return "~" * usage.estimated + count(total, "token") if total else ""
 
 
+def as_flags(**options: Any) -> list[str]:
+    """Options as the words of a command. None and False leave one out, and a list repeats it."""
+    words = []
+    for option, value in options.items():
+        for each in value if isinstance(value, list) else [value]:
+            if each is not None and each is not False:
+                words += [f"--{option}"] if each is True else [f"--{option}", str(each)]
+    return words
+
+
 def command(*words: str) -> str:
     """A `retinue` command, quoted for this system's shell."""
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
