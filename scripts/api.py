@@ -45,7 +45,7 @@ INTERNAL = {
     "Diagram": "edges nodes",
     "Feed": "__init__",
     "FunctionTool": "signature",
-    "InvocationContext": "__init__",
+    "InvocationContext": "__init__ run_log",
     "Limits": "changes exceeded",
     "LlmAgent": "toolsets with_tools",
     "McpServer": "listing opened tool_names tools_in",
@@ -56,7 +56,7 @@ INTERNAL = {
     "Runner": "setup",
     "RunResult": "__init__",
     "RunStream": "__init__",
-    "SessionService": "holds read_run require start",
+    "SessionService": "holds read read_run require start",
     "State": "__init__ flush refresh setdefault",
     "Workspace": "NAMES",
 }

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from retinue.cli.render import output
 from retinue.cli.render.text import count, duration, safe
-from retinue.cli.render.tree import Tree, TreeRow
+from retinue.cli.render.tree import Tree, LiveRow
 from retinue.cli.render.views import View
 from retinue.kernel import AgentEnd, Event
 from retinue.runner import RunResult
@@ -92,7 +92,7 @@ class LiveView(View):
                 self._print(settled)
         self._timer = asyncio.get_running_loop().call_later(BUSY_FRAME, self._tick, live)
 
-    def _print(self, rows: list[TreeRow]) -> None:
+    def _print(self, rows: list[LiveRow]) -> None:
         width = self._console.width
         if lines := [line for row in rows for line in self._lines(row, width)]:
             self._console.print(Group(*lines))
@@ -104,13 +104,13 @@ class LiveView(View):
         if len(rows) > height:
             rows = self._tree.under_way()
         if len(rows) > height:
-            more = TreeRow("", Text(f"⋮ {count(len(rows) - height + 1, 'more row')}"), style="dim")
+            more = LiveRow("", Text(f"⋮ {count(len(rows) - height + 1, 'more row')}"), style="dim")
             rows = [*rows[: height - 1], more]
         texts = sum(row.title is None for row in rows)
         share = 1 + (height - len(rows)) // max(texts, 1)
         return [line for row in rows for line in self._lines(row, width, share)]
 
-    def _lines(self, row: TreeRow, width: int, last: int | None = None) -> list[Text]:
+    def _lines(self, row: LiveRow, width: int, last: int | None = None) -> list[Text]:
         """The lines of `row`, or only the `last` few."""
         gutter = row.gutter[-(width // 6 * 3) :]  # At any depth, half the width is for text.
         room = max(width - len(gutter) - 1, 1)

@@ -31,7 +31,7 @@ CYCLE_ENDINGS = {
 
 
 @dataclass(eq=False)
-class TreeRow:
+class LiveRow:
     """One line, `title`, or else `prose` to be wrapped. Once `settled` it never changes."""
 
     gutter: str
@@ -46,8 +46,8 @@ class OpenCall:
     """An agent or a tool call that is under way."""
 
     indent: str
-    head: TreeRow
-    foot: TreeRow
+    head: LiveRow
+    foot: LiveRow
     began: float
     activity: str = ""
     usage: Usage = field(default_factory=Usage)
@@ -58,11 +58,11 @@ class Tree:
     """`rows` holds what has not been taken yet, in the order in which it is drawn."""
 
     def __init__(self) -> None:
-        self.rows: list[TreeRow] = []
+        self.rows: list[LiveRow] = []
         self._nodes: dict[str, OpenCall] = {}
-        self._speech: dict[str, TreeRow] = {}
-        self._stages: dict[str, tuple[str, TreeRow]] = {}
-        self._last_words: TreeRow | None = (
+        self._speech: dict[str, LiveRow] = {}
+        self._stages: dict[str, tuple[str, LiveRow]] = {}
+        self._last_words: LiveRow | None = (
             None  # Kept unsettled, since they may be the run's reply.
         )
 
@@ -116,13 +116,13 @@ class Tree:
             facts = _facts(node.activity, node.usage, duration(now - node.began, digits=0))
             node.foot.title = Text.assemble((spinner, "cyan"), (f" {facts}", "dim"))
 
-    def take_settled(self) -> list[TreeRow]:
+    def take_settled(self) -> list[LiveRow]:
         """Remove and return the rows at the top that will not change."""
         end = next((n for n, row in enumerate(self.rows) if not row.settled), len(self.rows))
         taken, self.rows = self.rows[:end], self.rows[end:]
         return taken
 
-    def under_way(self) -> list[TreeRow]:
+    def under_way(self) -> list[LiveRow]:
         """The rows that matter most when there is no room for all."""
         heads = {node.head for node in self._nodes.values()}
         return [row for row in self.rows if not row.settled or row in heads]
@@ -146,7 +146,7 @@ class Tree:
             key = key.rpartition(".")[0]
         return found
 
-    def _insert(self, key: str, joint: str, row: TreeRow) -> TreeRow:
+    def _insert(self, key: str, joint: str, row: LiveRow) -> LiveRow:
         if above := self._above(key):
             above[0].childless = False
             row.gutter = above[0].indent + joint
@@ -156,7 +156,7 @@ class Tree:
         return row
 
     def _remark(self, key: str, text: str, style: str) -> None:
-        self._insert(key, "├─ ", TreeRow("", prose=text, style=style))
+        self._insert(key, "├─ ", LiveRow("", prose=text, style=style))
 
     def _set_activity(self, key: str, activity: str) -> None:
         for node in self._above(key)[:1]:
@@ -164,9 +164,9 @@ class Tree:
 
     def _open(self, key: str, joint: str, title: Text) -> None:
         self._hold(None)
-        head = self._insert(key, joint, TreeRow("", title))
+        head = self._insert(key, joint, LiveRow("", title))
         indent = head.gutter and head.gutter.removesuffix(joint) + "│  "
-        foot = TreeRow(indent + "└─ ", Text(), settled=False)
+        foot = LiveRow(indent + "└─ ", Text(), settled=False)
         self.rows.insert(self.rows.index(head) + 1, foot)
         self._nodes[key] = OpenCall(indent, head, foot, monotonic())
 
@@ -217,15 +217,15 @@ class Tree:
             self._close_below(f"{event.key}.", "cancelled")
             self._close(event.key, "ok", title)
         elif event.is_error:
-            self._insert(event.key, "├─ ", TreeRow("", title))
+            self._insert(event.key, "├─ ", LiveRow("", title))
 
-    def _speak(self, key: str) -> TreeRow:
+    def _speak(self, key: str) -> LiveRow:
         if key not in self._speech:
             self._hold(None)
-            self._speech[key] = self._insert(key, "│  ", TreeRow("", settled=False))
+            self._speech[key] = self._insert(key, "│  ", LiveRow("", settled=False))
         return self._speech[key]
 
-    def _hold(self, words: TreeRow | None) -> None:
+    def _hold(self, words: LiveRow | None) -> None:
         if self._last_words:
             self._last_words.settled = True
         self._last_words = words
@@ -235,7 +235,7 @@ class Tree:
         if key in self._stages and self._stages[key][0] != event.text:
             self._end_stage(key)
         if key not in self._stages:
-            self._stages[key] = event.text, self._insert(key, "├─ ", TreeRow("", settled=False))
+            self._stages[key] = event.text, self._insert(key, "├─ ", LiveRow("", settled=False))
         title = Text()
         if event.total > 0:
             share = min(max(event.done / event.total, 0), 1)
