@@ -2,6 +2,7 @@ import itertools
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from uuid import uuid4
 
 import pytest
@@ -16,10 +17,12 @@ from retinue import (
     LlmAgent,
     ModelError,
     ParallelAgent,
+    Retry,
     Runner,
+    ToolError,
     UsageError,
 )
-from retinue.testing import FunctionModel, ScriptedModel, call, delegate
+from retinue.testing import FunctionModel, ScriptedModel, call, call_tool, delegate
 from retinue.testing.chaos import run_chaos
 from tests.support.in_process import again, retinue
 
@@ -139,6 +142,46 @@ def test_agent_code_that_tries_again_has_recovered():
     nurse = LlmAgent("nurse", model=ScriptedModel(["Fine"]))
     report = run_chaos(FunctionAgent(insist, sub_agents=[nurse]), faults="model-error")
     assert effects(report) == {"model-error:nurse:1": "recovered"}
+
+
+@pytest.mark.parametrize(
+    ("options", "decision", "effect"),
+    [({}, None, "in doubt"), ({}, Retry(), "recovered"), ({"idempotent": True}, None, "recovered")],
+)
+def test_a_model_that_repeats_an_effect_that_raised(options, decision, effect):
+    def pay() -> str:
+        return "Paid"
+
+    model = FunctionModel(
+        lambda asked: "Done" if asked.messages[-1].text == "Paid" else call("pay")
+    )
+    agent = LlmAgent("till", model=model, tools=[FunctionTool(pay, **options)])
+    report = run_chaos(agent, faults="tool-error", decide=lambda _: decision, strict=True)
+    assert (effects(report), report.healthy) == ({"tool-error:pay:1": effect}, True)
+
+
+def test_a_function_that_catches_a_tools_error_may_try_again():
+    def insist():
+        try:
+            return call_tool("pay", live=lambda: "Paid")
+        except ToolError:
+            return call_tool("pay", live=lambda: "Paid")
+
+    assert effects(run_chaos(insist, faults="tool-error")) == {"tool-error:pay:1": "recovered"}
+
+
+def test_a_cut_reply_fails_and_so_must_not_be_swallowed():
+    async def careless(ctx):
+        with suppress(AgentError):
+            await ctx.call("nurse")
+        return "Fine"
+
+    assert effects(run_chaos(says("nurse"), faults="cut-stream")) == {
+        "cut-stream:nurse:1": "failed"
+    }
+    agent = FunctionAgent(careless, sub_agents=[says("nurse")])
+    (result,) = run_chaos(agent, faults="cut-stream").results
+    assert (result.effect, result.breaks) == ("swallowed", True)
 
 
 def test_the_seed_decides_the_cut_and_the_sample():

@@ -32,6 +32,7 @@ from retinue import (
 )
 from retinue.analysis import check
 from retinue.pool import AgentTemplate, task_run
+from retinue.testing import ScriptedModel, run_multiagent
 from tests.support.in_process import again, retinue
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -99,6 +100,20 @@ def test_an_agent_may_read_a_key_that_is_near_its_own_output():
 def test_keys_that_the_caller_gives_are_written():
     assert found(chain(writer(), reader("{drafts}")), state=["drafts"]) == []
     assert found(reader("{topci}"), state={"topic": 1}) == [("error", "misspelt-key", "reader")]
+
+
+def test_a_part_of_a_value_reads_its_key():
+    assert found(chain(writer(), reader("{draft.title} {draft[0].text}"))) == []
+    assert found(reader("{order.total}"), state=["order.total"]) == []
+    assert found(reader("{order.total}")) == [("warning", "unwritten-key", "reader")]
+    assert found(chain(writer(), reader("{drfat.title}"))) == [("error", "misspelt-key", "reader")]
+
+
+def test_a_key_that_only_later_code_writes_fails_its_reader():
+    system = chain(reader("{drafts}"), FunctionAgent(store))
+    (finding,) = check(system)
+    assert finding.rule == "early-read" and "the agent fails" in finding.message
+    assert "not in the state" in run_multiagent(system, model=ScriptedModel(["Hi"])).error
 
 
 def test_what_is_no_field_is_left_alone():

@@ -35,18 +35,18 @@ async def exported(agent, script=SCRIPT, message="Tea?", **options):
 
 
 @pytest.mark.parametrize(
-    ("change", "what", "key"),
+    ("change", "what", "key", "path"),
     [
-        ({"message": "Coffee?"}, "the run starts", ""),
-        ({"state": {"tier": 1}}, "the run starts", ""),
-        ({"agent": desk(instruction="Be kind.")}, "the model is asked", "0.0.0"),
-        ({"script": ["No idea."]}, "the model answers", "0.0.0"),
-        ({"agent": desk(price=6)}, "the tool look_up ends", "0.0.1"),
+        ({"message": "Coffee?"}, "the run starts", "", "message"),
+        ({"state": {"tier": 1}}, "the run starts", "", "state"),
+        ({"agent": desk(instruction="Be kind.")}, "the model is asked", "0.0.0", "instruction"),
+        ({"script": ["No idea."]}, "the model answers", "0.0.0", "said[0].calls"),
+        ({"agent": desk(price=6)}, "the tool look_up ends", "0.0.1", "said[0].text"),
     ],
 )
-async def test_the_first_step_that_differs_is_the_cause(change, what, key):
+async def test_the_first_step_that_differs_is_the_cause(change, what, key, path):
     found = diff(await exported(desk()), await exported(**{"agent": desk(), **change}))
-    assert (found.a.what, found.a.key, found.b.what) == (what, key, what)
+    assert (found.a.what, found.a.key, found.b.what, found.path) == (what, key, what, path)
     assert found.a.path == (("desk", "clerk") if key else ())
 
 

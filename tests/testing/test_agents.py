@@ -272,8 +272,23 @@ def test_text_stays_text_in_mermaid():
 
 def test_importing_it_loads_no_heavy_library():
     heavy = "{'pytest', 'yaml', 'pydantic', 'typer', 'rich', 'aiohttp'}"
-    code = f"import sys, retinue.testing; print({heavy} & set(sys.modules))"
+    code = f"import sys; from retinue.testing import *; print({heavy} & set(sys.modules))"
     assert python(code).stdout == "set()\n"
+
+
+def test_the_plugin_loads_none_of_the_kit():
+    code = (
+        "import sys, retinue.testing.plugin; print(*(m for m in sys.modules if '.testing.' in m))"
+    )
+    assert python(code).stdout.split() == ["retinue.testing.plugin"]
+
+
+def test_a_room_that_refuses_a_name_breaks_the_test():
+    async def host(ctx):
+        async with AgentPool(TEMPLATES) as pool:
+            await Room(pool).say("Ana", "@Nobody hello")
+
+    assert edges(run_multiagent(FunctionAgent(host))) == "host>!Nobody"
 
 
 def test_a_runner_in_an_agents_worker_thread_is_in_the_test(provider):

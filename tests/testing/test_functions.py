@@ -245,6 +245,22 @@ def test_a_function_is_recorded_and_replayed(provider, folder):
     assert (ran, len(provider.requests)) == (["", "a"], 1)
 
 
+def test_a_function_may_call_a_tool_again_that_raised():
+    outcomes = [OSError("down"), "up"]
+
+    def ping():
+        if isinstance(outcome := outcomes.pop(0), OSError):
+            raise outcome
+        return outcome
+
+    def run():
+        with suppress(ToolError):
+            call_tool("ping", live=ping)
+        return call_tool("ping", live=ping)
+
+    assert run_multiagent(run, live_tools=True).assert_healthy().final_output == "up"
+
+
 def test_a_runner_that_the_function_makes_is_under_test_too(provider):
     def run(name):
         return Runner(LlmAgent(name=name)).run_sync("write").text

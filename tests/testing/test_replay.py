@@ -1,20 +1,28 @@
 """Record a system on a live model, and replay it with none."""
 
 from pathlib import Path
+from typing import Annotated
+from uuid import uuid4
 
 import pytest
+from pydantic import Field
 
 from retinue import (
     AgentTool,
     Allow,
+    Answer,
     BaseFilter,
     ChainAgent,
+    Deny,
+    FunctionAgent,
     FunctionTool,
     LlmAgent,
     Media,
+    ModelError,
     ParallelAgent,
     Permission,
     RemoteA2aAgent,
+    Retry,
     Runner,
     StoreError,
     Summary,
@@ -165,11 +173,13 @@ def test_a_summarys_own_model_is_replayed_too(provider):
     assert len(provider.requests) == asked > 0
 
 
-@pytest.mark.parametrize("listed", [False, True])
-def test_a_tools_image_is_replayed(listed, provider):
+IMAGE = Media.from_bytes(b"\x89PNG\r\n\x1a\n", "sky.png")
+
+
+@pytest.mark.parametrize("result", [IMAGE, ["The sky", IMAGE], {"shots": [IMAGE, {"raw": IMAGE}]}])
+def test_a_tools_image_is_replayed(result, provider):
     def photo():
-        image = Media.from_bytes(b"\x89PNG\r\n\x1a\n", "sky.png")
-        return ["The sky", image] if listed else image
+        return result
 
     provider.script = [call("photo"), "Blue"]
     agent = LlmAgent(name="guide", tools=[photo])
@@ -234,6 +244,86 @@ def test_a_model_failure_that_was_handled_is_replayed(provider):
     live = run_multiagent(top, input="Go", record=FILE).assert_healthy()
     assert run_multiagent(top, recording=FILE) == live
     assert len(provider.requests) == 2
+
+
+def test_a_failed_model_call_is_matched_by_its_request_and_keeps_its_status(provider):
+    def build(instruction="Fail", steps=0):
+        async def top(ctx):
+            for number in range(steps):
+                await ctx.step("count", str, number)
+            try:
+                return await ctx.call("a")
+            except ModelError as failure:
+                return f"Status {failure.status}"
+
+        return FunctionAgent(top, sub_agents=[LlmAgent(name="a", instruction=instruction)])
+
+    provider.script = [error(403, "No")]
+    run_multiagent(build(), input="Go", record=FILE).assert_healthy()
+    assert run_multiagent(build(steps=2), recording=FILE).final_output == "Status 403"
+    assert "+ 'Work'" in run_multiagent(build("Work"), recording=FILE).error
+    assert len(provider.requests) == 1
+
+
+def test_a_hook_that_picks_a_live_model_does_not_get_past_the_replay(provider):
+    class Upgrade(BaseFilter):
+        async def model(self, ctx, request, call_next):
+            ctx.model = provider.model()
+            return await call_next(request)
+
+    agent = LlmAgent(name="guide", model=ScriptedModel(["Hi"]), filters=[Upgrade()])
+    assert run_multiagent(agent).error.startswith("ReplayMiss")
+    assert not provider.requests
+
+
+@pytest.mark.parametrize("max_result", [None, 5])
+def test_a_tools_filter_meets_the_real_tool_and_the_whole_result(max_result, provider):
+    seen = []
+
+    class Audit(BaseFilter):
+        async def tool(self, ctx, request, call_next):
+            output = await call_next(request.replace(arguments={"city": "Braga"}))
+            seen.append((type(request.tool), output))
+            return output
+
+    options = {"filters": [Audit()], "max_result": max_result}
+    live = recorded(provider, ran := [], **options)
+    assert run_multiagent(desk(ran, **options), recording=FILE) == live
+    assert (seen, ran) == ([(FunctionTool, {"sky": "clear"})] * 2, ["Braga"])
+
+
+def test_an_approval_is_replayed_though_a_default_differs_each_time(provider):
+    def pay(reference: Annotated[str, Field(default_factory=lambda: uuid4().hex)]) -> str:
+        return "Paid"
+
+    agent = LlmAgent(name="till", tools=[FunctionTool(pay, requires_approval=True)])
+    provider.script = [call("pay"), "Thanks"]
+    live = run_multiagent(agent, input="Go", record=FILE, decide=lambda _: Allow())
+    assert run_multiagent(agent, recording=FILE) == live.assert_healthy()
+
+
+@pytest.mark.parametrize("reconciled", [False, True])
+@pytest.mark.parametrize("decision", [Retry(), Answer("Paid before")])
+def test_an_effect_that_raised_is_in_doubt_in_the_replay_too(decision, reconciled, provider):
+    reached = []
+
+    def pay() -> str:
+        reached.append("pay")
+        if len(reached) == 1:
+            raise TimeoutError("no answer")
+        return "Paid"
+
+    def check(key):
+        reached.append("check")
+        return decision if reconciled else None
+
+    agent = LlmAgent(name="till", tools=[FunctionTool(pay, reconcile=check)])
+    provider.script = [call("pay"), call("pay"), "Thanks"]
+    live = run_multiagent(agent, input="Go", record=FILE, decide=lambda _: decision)
+    before = reached.copy()
+    assert run_multiagent(agent, recording=FILE) == live.assert_healthy()
+    assert "is_error" in run_multiagent(agent, recording=FILE, decide=lambda _: Deny()).error
+    assert reached == before
 
 
 def test_a_full_disk_costs_no_recording(provider):

@@ -81,7 +81,7 @@ def _missing_keys(parts: list[Part], given: Collection[str]) -> Iterator[Finding
             if key not in anywhere:
                 yield from _unwritten_key(part, key, optional, there - set(fields), anywhere)
             elif not optional and ANY not in there:
-                yield from _early_read(part, key, parts)
+                yield _early_read(part, key, parts)
 
 
 def _parallel_writes(parts: list[Part]) -> Iterator[Finding]:
@@ -123,22 +123,25 @@ def _unwritten_key(
     elif not optional:
         near = get_close_matches(key, sorted(anywhere | there), n=1)
         fix = f"Did you mean {{{near[0]}}}? " if near else ""
-        fix += f"Make it an earlier agent's output_key, or write {{{key}?}}. {declare}"
+        fix += (
+            "A missing key fails the agent. Make it an earlier agent's output_key, or write "
+            f"{{{key}?}} if it may be missing, or {{{{{key}}}}} for the text itself. {declare}"
+        )
         yield Finding("warning", "unwritten-key", part.path, fact, fix)
 
 
-def _early_read(part: Part, key: str, parts: list[Part]) -> Iterator[Finding]:
-    # Code that spells the key may only read it, so it is not named as the writer.
-    if writer := next((other for other in parts if other.agent.output_key == key), None):
-        yield Finding(
-            "warning",
-            "early-read",
-            part.path,
-            f"The instruction reads {{{key}}} before {writer.name!r} has written it, so on the "
-            "first turn it is empty.",
-            f"Run {writer.name!r} before {part.name!r}, not after or beside it. If an earlier "
-            f"turn or the caller gives it, write {{{key}?}}.",
-        )
+def _early_read(part: Part, key: str, parts: list[Part]) -> Finding:
+    # Code that spells the key may only read it, so only an agent is named as the writer.
+    writer = next((repr(other.name) for other in parts if other.agent.output_key == key), None)
+    return Finding(
+        "warning",
+        "early-read",
+        part.path,
+        f"The instruction reads {{{key}}} before {writer or 'any code'} has written it, so on the "
+        f"first turn {'it is empty' if writer else 'the agent fails'}.",
+        f"Run {writer or 'that code'} before {part.name!r}, not after or beside it. If an earlier "
+        f"turn or the caller gives it, write {{{key}?}}.",
+    )
 
 
 def _is_slip(typed: str, real: str) -> bool:

@@ -17,8 +17,8 @@ from retinue.agents import (
     TeamAgent,
     TransferAgent,
 )
-from retinue.agents.graph import handoffs
 from retinue.agents.graph.agent import FunctionNode, GraphAgent
+from retinue.agents.graph.handoffs import HandoffRouter
 from retinue.agents.graph.shape import END, START
 from retinue.analysis.code import Code, is_users, read_code
 from retinue.kernel import BaseAgent, BaseTool, agents_in, system
@@ -140,7 +140,7 @@ class Part:
         routes = [Route(source, end) for source, ends in shape.edges.items() for end in ends]
         for source, routers in shape.routers.items():
             for choose, mapping in routers:
-                if getattr(choose, "__module__", "") == handoffs.__name__:
+                if isinstance(choose, HandoffRouter):
                     routes += self._handoffs(source)
                 elif mapping is None:
                     routes.append(Route(source, None, "router"))

@@ -124,8 +124,9 @@ def _result(step: StepLog) -> dict[str, Any]:
     if result and step.kind == "model":
         result = None if result.finish == "stop" else result.finish
     elif result and step.kind == "tool":  # The tool's message has the rest, unless it was cut.
-        whole = result.output is not None and as_text(result.output) != result.text
-        result = result.replace(text="", output=result.output if whole else None, details={})
+        is_reply = result.actions and result.actions.skip_summarization
+        output = result.output if is_reply or as_text(result.output) != result.text else None
+        result = result.replace(text="", output=output, details={})
     return _some(
         said=[_message(message) for message in step.messages],
         result=msgspec.to_builtins(result) if isinstance(result, Value) else result,
