@@ -14,7 +14,7 @@ from rich.text import Text
 
 from retinue.cli.render import output
 from retinue.cli.render.text import count, duration, safe
-from retinue.cli.render.tree import Tree, LiveRow
+from retinue.cli.render.tree import LiveRow, Tree
 from retinue.cli.render.views import View
 from retinue.kernel import AgentEnd, Event
 from retinue.runner import RunResult
