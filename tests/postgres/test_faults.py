@@ -30,7 +30,7 @@ def payer(paid, between=None):
             await ctx.step("pay", paid.append, number)
             if between:
                 await ctx.step("between", between, idempotent=True)
-        ctx.state["user:paid"] = ctx.state.get("user:paid", 0) + 1
+        ctx.state.add("user:paid", 1)
         return "paid"
 
     return FunctionAgent(pay)
@@ -137,7 +137,7 @@ async def test_a_restart_in_the_middle_of_runs_loses_nothing(crash, server, url,
     for result in await runs:
         session = await reader.get_session(session_id=result.session_id)
         assert (session.status, session.messages) == ("ok", result.messages)
-    assert ledgers == [[0, 1, 2]] * 20
+    assert (ledgers, session.state) == ([[0, 1, 2]] * 20, {"user:paid": 20})
 
 
 async def test_a_run_that_a_long_outage_stopped_can_be_resumed(server, open_store, monkeypatch):

@@ -47,7 +47,7 @@ class Sample:
             "text": result.text,
             "output": repr(result.output),
             "agent": result.agent,
-            "state": result.state,
+            "state": json.loads(json.dumps(result.state, default=repr)),
             "requests": result.usage.requests,
         }, name
 
@@ -61,6 +61,9 @@ class Sample:
         assert fresh.state == {"user:name": "Inês", "app:currency": "EUR"}
         for name in self.sessions:
             await self.check_session(service, name)
+        logs = [await service.read(header) for header in await service.list_sessions()]
+        (total,) = await service.usage(by=())
+        assert total.requests == sum(run.usage.requests for log in logs for run in log.runs())
 
         async with self.agents.opened(service, "chain-finished") as (send, resume):
             await self.agents.finish(await send("And order 8?"), resume)
@@ -115,7 +118,7 @@ async def test_an_export(sample):
 def test_a_recording(sample):
     report = run_multiagent(sample.agents.everything, recording=sample.folder / "recording.jsonl")
     assert report.assert_healthy().final_output == sample.recorded
-    assert set(sample.agents.done) <= {"broken", "reserve"}  # Steps are code, and are not replayed.
+    assert set(sample.agents.done) <= {"broken", "reserve", "quote"}  # Steps are not replayed.
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
