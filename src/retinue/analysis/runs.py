@@ -19,6 +19,7 @@ from retinue.kernel import (
     as_text,
     choices,
     digest,
+    thaw,
     visible,
 )
 from retinue.kernel import Step as StepLog
@@ -76,7 +77,7 @@ def _steps(exported: str | bytes, run_id: str | None) -> list[Step]:
 
 
 def _run(turn: int, context: RunInContext) -> Iterator[Step]:
-    run, steps = context.run, context.run.steps()
+    run, steps = context.run, context.whole_steps()
     media = [digest(msgspec.to_builtins(item)) for item in run.start.media]
     start = _some(message=run.start.message, state=visible(context.state), media=media)
     yield Step(turn, "", (), "the run starts", start)
@@ -129,8 +130,8 @@ def _result(step: StepLog) -> dict[str, Any]:
         result = result.replace(text="", output=output, details={})
     return _some(
         said=[_message(message) for message in step.messages],
-        result=msgspec.to_builtins(result) if isinstance(result, Value) else result,
-        writes=[list(write) for write in step.writes],
+        result=msgspec.to_builtins(result) if isinstance(result, Value) else thaw(result),
+        writes=[[key, thaw(value), how] for key, value, how in step.writes],
         error=failure and f"{failure.type_name}: {failure.message}",
     )
 

@@ -114,7 +114,7 @@ from retinue.kernel.types.events import (
     Warned,
 )
 from retinue.kernel.types.failure import Failure, as_agent_error
-from retinue.kernel.types.frozen import freeze
+from retinue.kernel.types.frozen import freeze, thaw
 from retinue.kernel.types.jsonable import (
     MAX_PARTS,
     as_text,
@@ -306,6 +306,7 @@ __all__ = [
     "shared_values",
     "system",
     "take_conversation",
+    "thaw",
     "to_jsonable",
     "total",
     "visible",

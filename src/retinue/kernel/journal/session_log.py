@@ -12,8 +12,10 @@ from retinue.kernel.journal.codec import Codec, Row, reading, starts_run
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.patches import MISSING
 from retinue.kernel.journal.projection import EventProjector
-from retinue.kernel.journal.records import Record, Requested, RunStart, Seed
+from retinue.kernel.journal.records import Record, Requested, RunStart, Seed, Write
 from retinue.kernel.journal.run_log import RunLog
+from retinue.kernel.journal.state import BranchState
+from retinue.kernel.journal.steps import Step
 from retinue.kernel.types.events import Event
 from retinue.kernel.types.frozen import thaw
 from retinue.kernel.types.messages import Message, ModelRequest
@@ -31,6 +33,25 @@ class RunInContext(Struct, kw_only=True):
     state: dict[str, Any]
     messages: list[Message]
     requests: dict[str, list[ModelRequest]] = {}
+
+    def whole_steps(self) -> dict[str, Step]:
+        """The run's steps, with each patch or addition among their writes as the value it left."""
+        whole: dict[int, Write] = {}
+
+        class NotingState(BranchState):
+            def apply(self, write: Write) -> None:
+                super().apply(write)
+                if write.how in ("patch", "replace", "add"):
+                    gone = (value := self.get(write.key)) is MISSING
+                    whole[id(write)] = (
+                        Write(write.key, None, "delete") if gone else Write(write.key, value)
+                    )
+
+        self.run.apply_all(NotingState(self.state, borrowed=True), [])
+        steps = self.run.steps()
+        for step in steps.values():
+            step.writes = [whole.get(id(write), write) for write in step.writes]
+        return steps
 
 
 class SessionLog:

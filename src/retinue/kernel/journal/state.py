@@ -41,7 +41,7 @@ class BranchState(Struct, eq=False):
 
     def fork(self, reducers: Reducers) -> BranchState:
         self.borrowed = True
-        return BranchState(self.values, self.shared, reducers, borrowed=True)
+        return type(self)(self.values, self.shared, reducers, borrowed=True)
 
     def get(self, key: str) -> Any:
         if key in self.values or self.shared is None:

@@ -21,6 +21,7 @@ from retinue.kernel import (
     Resumed,
     RunStart,
     RunStop,
+    Settled,
     StoreError,
     ToolError,
     ToolRequest,
@@ -95,6 +96,8 @@ def _describe(record: Record) -> tuple[str, str] | None:
         return f"{edge}:{record.key}", f"the {edge} of {step or f'the {kind} {name}'}"
     if isinstance(record, Asked):
         return f"ask:{record.key}", "a question"
+    if isinstance(record, Settled):
+        return "shared:run", "the run's change of shared keys"
     edge = {RunStart: "start", RunStop: "end", Resumed: "resumption"}.get(type(record), "")
     return (f"{edge}:run", f"the {edge} of the run") if edge else None
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from retinue.analysis.messages import topic_of
 from retinue.kernel import (
+    SHARED,
     Answer,
     Deny,
     Failure,
@@ -138,19 +139,25 @@ def _whole_numbers(value: Any) -> Any:
 
 
 def recording_of(log: SessionLog) -> Recording:
-    recording = Recording()
+    recording, known = Recording(), set[str]()
     for context in log.in_context():
-        start = context.run.start
-        if not start.run_id.startswith(INNER):
-            given = {write.key: write.value for write in start.writes if write.how == "set"}
-            state = visible(given if recording.turns else context.state)
-            recording.turns.append(TurnInput(start.message, state, start.media))
-        _add_run(recording, context)
+        start, state = context.run.start, visible(context.state)
+        steps = context.run.steps()
+        _add_run(recording, context, steps)
+        if start.run_id.startswith(INNER):
+            continue
+        given = {write.key: state[write.key] for write in start.writes if write.key in state}
+        recording.turns.append(TurnInput(start.message, given, start.media))
+        # A replay starts with the first state, and with the shared keys that others had set.
+        for key in state:
+            if not recording.turns[1:] or (key.startswith(SHARED) and key not in {*known, *given}):
+                recording.turns[0].state[key] = state[key]
+        known.update(state, (write.key for step in steps.values() for write in step.writes))
     return recording
 
 
-def _add_run(recording: Recording, context: RunInContext) -> None:
-    run, steps = context.run, context.run.steps()
+def _add_run(recording: Recording, context: RunInContext, steps: dict[str, Step]) -> None:
+    run = context.run
     # Equal calls are answered in the order in which they were made, as a replay will make them.
     for key in dict.fromkeys([*context.requests, *run.invoked, *run.called, *steps]):
         step = steps[key]
