@@ -344,3 +344,12 @@ def test_a_full_disk_costs_no_recording(provider):
 def test_a_timeout_that_is_no_number_is_refused():
     with pytest.raises(UsageError, match="Give seconds above 0"):
         run_multiagent(desk([]), timeout="60")
+
+
+def test_an_unknown_name_in_a_recording_of_format_1_breaks_its_replay():
+    def route(tool_context) -> str:
+        raise AssertionError("A recorded tool does not run.")
+
+    recording = Path(__file__).with_name("unknown_agent.format-1.jsonl")
+    report = run_multiagent(LlmAgent("top", tools=[route]), recording=recording)
+    assert (report.error, report.unknown_agents) == (None, ["o'x"])

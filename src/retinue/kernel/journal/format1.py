@@ -6,6 +6,7 @@ Its rows can be decoded only in order. "@n" is the nth fact to be completed in t
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -34,6 +35,10 @@ CODES = {
 }
 SHUTDOWN = "The server shut down. It resumes this run when it starts again."
 FAILED = re.compile(r"([^:]+?) failed with (\w+)(?:: (.*))?", re.DOTALL)
+UNKNOWN = re.compile(
+    r"(?:There is no (tool|agent|sub-agent|member|template)|You cannot transfer to)"
+    r""" ('(?:[^'\\]|\\['\\])*'|"[^"\\]*").*(?:Choose from: |There are none to choose from)"""
+)
 LIMIT = re.compile(r"The run reached its limit of (\w+)=")
 
 
@@ -103,7 +108,11 @@ class Format1Decoder:
         if "what" in data:
             data["operation"] = _operation(data.pop("what"), data.get("private", False))
         if failure := data.get("failure"):
-            data["failure"] = failure | _code(failure["type_name"])
+            data["failure"] = failure | _code(failure["type_name"]) | _unknown(failure["message"])
+        elif data["is"] == "done" and data["operation"][0] == "tool":
+            if data["result"].get("is_error"):
+                answer = [change for change in data["changes"] if isinstance(change, dict)][-1]
+                data["result"] = data["result"] | _unknown(answer.get("text", ""))
         match data["is"]:
             case "run":
                 self._time, self._seconds = data["time"], 0.0
@@ -168,6 +177,14 @@ def _operation(what: str, private: bool) -> list[str]:
 
 def _code(type_name: str) -> dict[str, str]:
     return {"code": CODES[type_name]} if type_name in CODES else {}
+
+
+def _unknown(error: str) -> dict[str, Any]:
+    """The details of an error which says that no agent or tool has some name."""
+    if not (found := UNKNOWN.match(error)):
+        return {}
+    detail = "unknown_tool" if found[1] == "tool" else "unknown_agent"
+    return {"details": {detail: ast.literal_eval(found[2])}}
 
 
 def _stop_failure(status: str, text: str) -> dict[str, Any] | None:
