@@ -199,6 +199,16 @@ def test_a_pool_that_a_function_makes_is_recorded(provider):
     assert len(provider.requests) == 3
 
 
+def test_runs_of_two_sessions_that_share_an_id_stay_apart(provider):
+    def run():
+        runner = Runner(LlmAgent(name="poet"))
+        return [runner.run_sync("Go", session_id=name, run_id="first").text for name in "xy"]
+
+    provider.script = ["a", "b"]
+    run_multiagent(run, record=FILE).assert_reached("poet", times=2)
+    assert run_multiagent(run, recording=FILE).final_output == ["a", "b"]
+
+
 def test_a_remote_agent_is_recorded():
     sent = []
 

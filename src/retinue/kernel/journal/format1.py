@@ -109,10 +109,9 @@ class Format1Decoder:
             data["operation"] = _operation(data.pop("what"), data.get("private", False))
         if failure := data.get("failure"):
             data["failure"] = failure | _code(failure["type_name"]) | _unknown(failure["message"])
-        elif data["is"] == "done" and data["operation"][0] == "tool":
-            if data["result"].get("is_error"):
-                answer = [change for change in data["changes"] if isinstance(change, dict)][-1]
-                data["result"] = data["result"] | _unknown(answer.get("text", ""))
+        elif data.get("operation", [""])[0] == "tool" and data.get("result", {}).get("is_error"):
+            answer = [change for change in data["changes"] if isinstance(change, dict)][-1]
+            data["result"] = data["result"] | _unknown(answer.get("text", ""))
         match data["is"]:
             case "run":
                 self._time, self._seconds = data["time"], 0.0

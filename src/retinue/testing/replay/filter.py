@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -69,10 +69,10 @@ class Replay(BaseFilter):
         self.went_live: str | None = None
         self.innermost = Hooks(model=(self._swap_model,), tool=(self._swap_tool,))
         self._answers = AnswerCache()
-        self._replayed: dict[tuple[str, str], Any] = {}  # By run and key, for the outer hooks.
+        self._replayed: dict[Hashable, Any] = {}  # The answers that the outer hooks are to give.
 
     def decision(self, run: RunLog, pending: Pending) -> Decision | None:
-        """What a person decided when this was recorded. It never permits a live call."""
+        """What a person decided in the recording, unless that would permit a live call."""
         if pending.kind != "question" and (self.live or self.live_tools):
             return None
         for step in run.steps().values():
@@ -98,11 +98,11 @@ class Replay(BaseFilter):
         self, ctx: InvocationContext, request: ModelRequest, call_next: NextModel
     ) -> Any:
         response = await call_next(request)
-        return self._replayed.pop((ctx.run_id, ctx.key), response)
+        return self._replayed.pop(_call_id(ctx), response)
 
     async def tool(self, ctx: InvocationContext, request: ToolRequest, call_next: NextTool) -> Any:
         output = await call_next(request)
-        return self._replayed.pop((ctx.run_id, ctx.key), output)
+        return self._replayed.pop(_call_id(ctx), output)
 
     async def _swap_model(
         self, ctx: InvocationContext, request: ModelRequest, call_next: NextModel
@@ -113,7 +113,7 @@ class Replay(BaseFilter):
             choice = FunctionModel(lambda _: answer.replace(path=()).error(), name="recording")
         elif answer:
             choice = FunctionModel(lambda _: answer, name="recording")
-            self._replayed[ctx.run_id, ctx.key] = answer
+            self._replayed[_call_id(ctx)] = answer
         return await ask_instead(ctx, choice, request, call_next)
 
     async def _swap_tool(
@@ -131,7 +131,7 @@ class Replay(BaseFilter):
             # A result that is stored only as the model read it may have been cut already.
             if answer.result.output is None or as_text(answer.result.output) == answer.result.text:
                 stand_in.max_result = None
-            output = self._replayed[ctx.run_id, ctx.key] = _repeat(ctx, answer)
+            output = self._replayed[_call_id(ctx)] = _repeat(ctx, answer)
             return output
 
         stand_in: Any = StandInTool(tool, run)
@@ -143,7 +143,7 @@ class Replay(BaseFilter):
         """The recorded answer, or None if the call is to be made for real."""
         if self.went_live:
             return None
-        found = self._take((ctx.run_id, ctx.key), question)
+        found = self._take(_call_id(ctx), question)
         if found is None and question.kind == "model":
             found = self.recording.failures.get((ctx.run_log.start.message, ctx.key, question.name))
         # A provider that was down may be up again, but a request that was too long still is.
@@ -156,7 +156,7 @@ class Replay(BaseFilter):
             ctx.abort(self.misses[-1])
         return found
 
-    def _take(self, position: tuple[str, str] | str, question: Question) -> Any:
+    def _take(self, position: Hashable, question: Question) -> Any:
         key = question.key
         return self._answers.take(position, key, self.recording.answers.get(key, ()))
 
@@ -194,6 +194,10 @@ def is_live(choice: object) -> bool:
     if isinstance(choice, Wrapper):
         return any(map(is_live, [choice.model, *getattr(choice, "others", ())]))
     return not isinstance(choice, FunctionModel)
+
+
+def _call_id(ctx: InvocationContext) -> Hashable:
+    return ctx.session_id, ctx.run_id, ctx.key
 
 
 def _repeat(ctx: InvocationContext, answer: ToolAnswer) -> Any:

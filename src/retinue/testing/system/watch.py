@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -59,7 +60,8 @@ class RunWatcher:
         self.host = host
         self.override = override
         self._runs: dict[RunLabel, WatchedRun] = {}
-        self._labels: dict[str, RunLabel] = {}  # By the run's id.
+        self._labels: dict[tuple[str, str], RunLabel] = {}  # By the ids of session and run.
+        self._lock = threading.Lock()  # Inner runs may begin in several threads at once.
 
     @property
     def runs(self) -> Sequence[WatchedRun]:
@@ -67,7 +69,7 @@ class RunWatcher:
 
     def position(self, ctx: InvocationContext) -> Position:
         """Where a call is made, named alike in every try of the test."""
-        return self._labels[ctx.run_id], ctx.key
+        return self._labels[ctx.session_id, ctx.run_id], ctx.key
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -85,17 +87,17 @@ class RunWatcher:
         return structs.replace(self.override, filters=filters, watch=partial(self._note, root))
 
     def _note(self, root: BaseAgent, journal: Journal, record: Record) -> None:
-        log, inner = journal.run, journal.session_id != self.session_id
-        assert log is not None
-        if log.id not in self._labels:
-            label: RunLabel = None, len(journal.run_ids)
-            if inner:
-                message = log.start.message
-                label = message, sum(other == message for other, _ in list(self._runs))
-            calls = sum(len(run.log.called) for run in self.runs if not run.inner)
-            self._runs[label] = WatchedRun(root, journal.session_id, log.start, log, inner, calls)
-            self._labels[log.id] = label
-        run = self._runs[self._labels[log.id]]
+        assert journal.run is not None
+        log, ids = journal.run, (journal.session_id, journal.run.id)
+        if ids not in self._labels:
+            with self._lock:
+                inner, message = journal.session_id != self.session_id, log.start.message
+                repeats = sum(other == message for other, _ in self._runs)
+                label = (message, repeats) if inner else (None, len(journal.run_ids))
+                calls = sum(len(run.log.called) for run in self.runs if not run.inner)
+                self._runs[label] = WatchedRun(root, ids[0], log.start, log, inner, calls)
+                self._labels[ids] = label
+        run = self._runs[self._labels[ids]]
         run.log = log  # After a crash, the session has been read anew.
         if isinstance(record, Requested):
             run.records.append((record, journal.requests.rebuild(record, as_sent=False)))
