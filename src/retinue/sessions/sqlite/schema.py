@@ -116,7 +116,8 @@ def upgrade(db: Connection, path: str) -> Backfill:
             tables.add_commit(db, place, checksum, lines)
         runs, usage = backfill.read(user_id, [lines for _, _, lines in found])
         tables.add_runs(db, number, runs)
-        tables.add_usage(db, app_name, usage)
+        for time, entry in usage:
+            tables.add_usage(db, app_name, time, entry)
     shared = db.execute(
         "SELECT app_name, user_id, key, checksum, CAST(value AS BLOB) FROM shared_1"
     )

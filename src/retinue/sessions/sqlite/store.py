@@ -94,10 +94,7 @@ class SqliteStore(Store):
 
     def append(self, lease: Lease, batch: Batch) -> Awaitable[None]:
         def work(db: Connection) -> None:
-            self._worker.leases.require(lease)
-            tables.append(db, lease, batch)
-            if batch.last:
-                tables.release(db, lease)
+            tables.append(db, lease, self._worker.leases.require(lease), batch)
 
         def forget(_: None) -> None:
             if batch.last and (kept := self._worker.leases.pop(lease)):
@@ -116,14 +113,14 @@ class SqliteStore(Store):
             try:
                 with suppress(StoreError):  # No longer renewed, the lease expires.
                     await self._worker.submit(
-                        lambda db: tables.release(db, lease), write=True, timeout=2.0
+                        lambda db: tables.release(db, kept), write=True, timeout=2.0
                     )
             finally:
                 kept.end()
 
     async def delete(self, lease: Lease) -> None:
-        self._worker.leases.require(lease)
-        await self._worker.submit(lambda db: tables.delete(db, lease), write=True)
+        kept = self._worker.leases.require(lease)
+        await self._worker.submit(lambda db: tables.delete(db, lease, kept), write=True)
 
     async def delete_user(self, app_name: str, user_id: str) -> None:
         await self._worker.submit(lambda db: tables.delete_user(db, app_name, user_id), write=True)

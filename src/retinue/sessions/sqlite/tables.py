@@ -171,8 +171,8 @@ def keep(db: Connection, leases: Sequence[KeptLease], *, renew: bool) -> None:
         db.execute(f"UPDATE sessions SET renewed = ? WHERE {ours}", [time.time()])
 
 
-def append(db: Connection, lease: Lease, batch: Batch) -> None:
-    number, records, status = _fenced(db, lease)
+def append(db: Connection, lease: Lease, kept: KeptLease, batch: Batch) -> None:
+    number, (records, status) = kept.number, _fenced(db, lease, kept)
     for key, expected in batch.expect.items():
         found = db.execute(
             f"SELECT CAST(value AS BLOB) FROM shared WHERE {THE_KEY}",
@@ -193,19 +193,23 @@ def append(db: Connection, lease: Lease, batch: Batch) -> None:
         db.execute("UPDATE sessions SET status = ? WHERE number = ?", (batch.status, number))
     _publish(db, lease.header, batch.publish)
     add_runs(db, number, batch.runs)
-    add_usage(db, lease.header.app_name, [(batch.time, usage) for usage in batch.usage])
+    for usage in batch.usage:
+        add_usage(db, lease.header.app_name, batch.time, usage)
+    if batch.last:
+        release(db, kept)
 
 
-def release(db: Connection, lease: Lease) -> None:
+def release(db: Connection, kept: KeptLease) -> None:
     db.execute(
         "UPDATE sessions SET token = NULL, system = NULL, pid = NULL, renewed = NULL"
-        f" WHERE {THE_SESSION} AND fence = ?",
-        (*_key(lease.header), lease.fence),
+        " WHERE number = ? AND token = ?",
+        (kept.number, kept.token),
     )
 
 
-def delete(db: Connection, lease: Lease) -> None:
-    number = _fenced(db, lease)[0]
+def delete(db: Connection, lease: Lease, kept: KeptLease) -> None:
+    _fenced(db, lease, kept)
+    number = kept.number
     db.execute("DELETE FROM sessions WHERE number = ?", (number,))
     db.execute("DELETE FROM runs WHERE session = ?", (number,))
     _erase(db, f"commits WHERE {places(number)}")
@@ -240,13 +244,13 @@ def add_key(db: Connection, where: Sequence[str], checksum: int, value: bytes) -
 
 
 def add_runs(db: Connection, number: int, runs: Sequence[str]) -> None:
-    if runs:
-        db.executemany("INSERT OR IGNORE INTO runs VALUES (?, ?)", [(number, run) for run in runs])
+    for run in runs:
+        db.execute("INSERT OR IGNORE INTO runs VALUES (?, ?)", (number, run))
 
 
-def add_usage(db: Connection, app_name: str, entries: Sequence[tuple[float, UsageTotal]]) -> None:
-    if rows := [(app_name, time, *astuple(usage)) for time, usage in entries]:
-        db.executemany(f"INSERT INTO usage VALUES ({','.join('?' * len(rows[0]))})", rows)
+def add_usage(db: Connection, app_name: str, time: float, usage: UsageTotal) -> None:
+    row = app_name, time, *astuple(usage)
+    db.execute("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
 
 def _fill_slot(db: Connection, data: bytes) -> int | None:
@@ -270,11 +274,11 @@ def _erase(db: Connection, rows: str, *values: object) -> None:
     db.execute(f"DELETE FROM {rows}", values)
 
 
-def _fenced(db: Connection, lease: Lease) -> tuple[int, int, str]:
-    """The session's number, count of records and status, if nobody has taken it since `lease`."""
-    row: tuple[int, int, str] | None = db.execute(
-        f"SELECT number, records, status FROM sessions WHERE {THE_SESSION} AND fence = ?",
-        (*_key(lease.header), lease.fence),
+def _fenced(db: Connection, lease: Lease, kept: KeptLease) -> tuple[int, str]:
+    """The session's count of records and status, if nobody has taken it since `lease`."""
+    row: tuple[int, str] | None = db.execute(
+        "SELECT records, status FROM sessions WHERE number = ? AND token = ? AND fence = ?",
+        (kept.number, kept.token, lease.fence),
     ).fetchone()
     if row is None:
         raise lost(lease)
