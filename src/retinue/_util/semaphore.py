@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Hashable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 
 class SharedSemaphore:
@@ -13,36 +13,44 @@ class SharedSemaphore:
 
     def __init__(self, size: int = 1) -> None:
         self._size = size
-        # The first `size` futures of a queue stand for the tasks that are inside.
-        self._queues: dict[Hashable, list[asyncio.Future[None]]] = {}
+        self._inside: dict[Hashable, int] = {}
+        self._waiting: dict[Hashable, list[asyncio.Future[None]]] = {}
         self._lock = threading.Lock()
+
+    async def acquire(self, key: Hashable = None, timeout: float | None = None) -> None:
+        """Raises `TimeoutError` after `timeout` seconds. A free slot is taken without a pause."""
+        with self._lock:
+            if (inside := self._inside.get(key, 0)) < self._size:
+                self._inside[key] = inside + 1
+                return
+            admitted = asyncio.get_running_loop().create_future()
+            (queue := self._waiting.setdefault(key, [])).append(admitted)
+        try:
+            await asyncio.wait_for(asyncio.shield(admitted), timeout)
+        except BaseException:
+            with self._lock:
+                if admitted in queue:
+                    queue.remove(admitted)
+                    raise
+            self.release(key)  # The slot came as the wait ended.
+            raise
+
+    def release(self, key: Hashable = None) -> None:
+        with self._lock:
+            while self._waiting.get(key):
+                following = self._waiting[key].pop(0)
+                with suppress(RuntimeError):  # The waiter's loop has closed, so the slot passes on.
+                    following.get_loop().call_soon_threadsafe(following.set_result, None)
+                    return
+            self._inside[key] -= 1
+            if not self._inside[key]:
+                del self._inside[key]
+                self._waiting.pop(key, None)
 
     @asynccontextmanager
     async def slot(self, key: Hashable = None, timeout: float | None = None) -> AsyncIterator[None]:
-        """Raises `TimeoutError` after `timeout` seconds. A free slot is taken without a pause."""
-        admitted = asyncio.get_running_loop().create_future()
-        with self._lock:
-            queue = self._queues.setdefault(key, [])
-            queue.append(admitted)
-            free = len(queue) <= self._size
+        await self.acquire(key, timeout)
         try:
-            if not free:
-                await asyncio.wait_for(asyncio.shield(admitted), timeout)
             yield
         finally:
-            with self._lock:
-                if admitted in queue:
-                    self._leave(queue, admitted)
-                    if not queue:
-                        del self._queues[key]
-
-    def _leave(self, queue: list[asyncio.Future[None]], leaving: asyncio.Future[None]) -> None:
-        position = queue.index(leaving)
-        del queue[position]
-        while position < self._size <= len(queue):
-            following = queue[self._size - 1]
-            try:
-                following.get_loop().call_soon_threadsafe(following.set_result, None)
-                return
-            except RuntimeError:  # The waiter's loop has closed, so the slot passes on.
-                del queue[self._size - 1]
+            self.release(key)

@@ -112,6 +112,9 @@ class RunTask:
     def _end(self, task: asyncio.Task[RunResult]) -> None:
         if not task.cancelled():
             task.exception()  # Retrieved, so that asyncio does not log it.
+        self._wake_caller()
+
+    def _wake_caller(self) -> None:
         if not self._ended.done():
             self._ended.set_result(None)
 
@@ -142,6 +145,7 @@ class RunTask:
             raise self._stopped from None
         finally:
             self._cancellable = False
+            self._wake_caller()  # One turn of the loop before the task's callback would.
 
     async def _drive(
         self, settings: RunSettings, writer: SessionWriter, listener: Listener

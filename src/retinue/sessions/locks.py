@@ -6,7 +6,7 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
 from time import monotonic
@@ -74,24 +74,28 @@ class SessionLocks:
             nonlocal lease
             lease = await store.acquire(header, on_cancel)
 
-        async with AsyncExitStack() as stack:
-            # A forked child must not queue behind its copy of the parent's writers.
-            slot = _queues.slot((os.getpid(), store.location, header.uid), wait)
-            try:
-                await stack.enter_async_context(slot)
-            except TimeoutError:
-                raise _busy(header, wait) from None
-            try:
-                pauses = backoff(0.002, 0.05)
+        # A forked child must not queue behind its copy of the parent's writers.
+        queue = os.getpid(), store.location, header.uid
+        try:
+            await _queues.acquire(queue, wait)
+        except TimeoutError:
+            raise _busy(header, wait) from None
+        try:
+            await self._to_the_end(acquire)
+            for pause in backoff(0.002, 0.05) if lease is None else ():
+                await self._check_worth_waiting(header, deadline, wait)
+                await asyncio.sleep(pause)
                 await self._to_the_end(acquire)
-                while lease is None:
-                    await self._check_worth_waiting(header, deadline, wait)
-                    await asyncio.sleep(next(pauses))
-                    await self._to_the_end(acquire)
-                yield lease
-            finally:
+                if lease is not None:
+                    break
+            assert lease is not None
+            yield lease
+        finally:
+            try:
                 if lease is not None:
                     await self._to_the_end(partial(store.release, lease))
+            finally:
+                _queues.release(queue)
 
     def forget(self, header: Header) -> None:
         with self._lock:

@@ -50,6 +50,7 @@ class MemoryStore(Store):
 
     def __init__(self, *, max_sessions: int | None = None) -> None:
         check_count("max_sessions", max_sessions, optional=True)
+        self.durable = type(self) is not MemoryStore  # A subclass may keep its commits somewhere.
         self._max_sessions = max_sessions
         self._idle: OrderedDict[str, Header] = OrderedDict()  # By uid, longest unused first.
         self.location = f"memory {id(self)}"

@@ -95,6 +95,7 @@ class Store(ABC):
     """
 
     location: str  # Two stores over the same data have the same location.
+    durable = True  # False if it ends with its process, so that no step need wait for a commit.
     in_process = False  # True only for a store that never waits, and keeps records unencoded.
 
     @abstractmethod

@@ -21,6 +21,8 @@ class SessionWriter:
         self.journal = journal
         self.session_id = lease.header.id
         self.user_id = lease.header.user_id
+        self.durable = store.durable
+        self.loop = asyncio.get_running_loop()
         self.watchers: list[Callable[[Journal, Record], None]] = []
         self.last = False  # Whether the next commit ends the lease.
         self.closed = False
@@ -41,7 +43,7 @@ class SessionWriter:
     @property
     def owes_commit(self) -> bool:
         """Whether what `commit_soon` was asked to store is not stored yet."""
-        return self._stored < self._owed
+        return self.durable and self._stored < self._owed
 
     def append(self, record: Record) -> None:
         self.journal.add(record)
@@ -60,7 +62,7 @@ class SessionWriter:
                 continue
             # The write goes on by itself, so that cancelling a caller leaves it not half known.
             self._start_write()
-            self._waiting.append(woken := asyncio.get_running_loop().create_future())
+            self._waiting.append(woken := self.loop.create_future())
             await woken
         if self.error is not None:
             raise self.error
@@ -106,7 +108,7 @@ class SessionWriter:
         self._owed = self.journal.rows
         if not self._is_scheduled:
             self._is_scheduled = True
-            asyncio.get_running_loop().call_soon(self._commit_if_due)
+            self.loop.call_soon(self._commit_if_due)
 
     def _commit_if_due(self) -> None:
         self._is_scheduled = False
@@ -156,7 +158,7 @@ class SessionWriter:
             try:
                 self.writing = asyncio.ensure_future(self._write())
             except Exception as error:
-                self.writing = asyncio.get_running_loop().create_future()
+                self.writing = self.loop.create_future()
                 self.writing.set_exception(error)
             self.writing.add_done_callback(self._written)
 
@@ -170,7 +172,7 @@ class SessionWriter:
             if not woken.done():
                 woken.set_result(None)
         if self._sent < self._owed:
-            asyncio.get_running_loop().call_soon(self._commit_if_due)
+            self.loop.call_soon(self._commit_if_due)
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, StoreError):

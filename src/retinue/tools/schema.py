@@ -16,6 +16,9 @@ from retinue.kernel import BadCall, UsageError
 
 MAX_PROBLEMS = 10
 
+_ALWAYS_FINITE = frozenset({str, int, bool, type(None)})
+_MAYBE_INFINITE = (float, complex, Decimal)
+
 
 class Schema:
     """Any type that pydantic validates. `owner` says whose it is, for errors."""
@@ -91,9 +94,9 @@ def problem_at(path: Iterable[object], message: str) -> str:
 
 def refuse_non_finite(value: Any, path: tuple[object, ...] = ()) -> None:
     """Raise `BadCall` for NaN or infinity at any depth: NaN passes a check like `amount > 100`."""
-    if type(value) in (str, int, bool, type(None)):
+    if type(value) in _ALWAYS_FINITE:
         return
-    if isinstance(value, float | complex | Decimal):
+    if isinstance(value, _MAYBE_INFINITE):
         if not (value.is_finite() if isinstance(value, Decimal) else cmath.isfinite(value)):
             raise misfit([problem_at(path, "Input should be a finite number")])
         return
@@ -104,6 +107,11 @@ def refuse_non_finite(value: Any, path: tuple[object, ...] = ()) -> None:
 
 def _given_parts(value: Any) -> Iterable[tuple[Any, Any]]:
     """The parts of `value` by name, without defaults: an author may well choose infinity."""
+    if type(value) is dict:
+        return value.items()
+    if given := getattr(value, "__pydantic_fields_set__", None):
+        known, values = value.__pydantic_fields__, vars(value) | (value.__pydantic_extra__ or {})
+        return [(getattr(known.get(name), "alias", None) or name, values[name]) for name in given]
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, tuple) and hasattr(value, "_field_defaults"):
@@ -111,9 +119,6 @@ def _given_parts(value: Any) -> Iterable[tuple[Any, Any]]:
         return [(name, part) for name, part in parts.items() if part is not defaults.get(name)]
     if isinstance(value, list | tuple | set | frozenset | deque):
         return enumerate(value)
-    if given := getattr(value, "model_fields_set", None):
-        aliases = {name: field.alias for name, field in type(value).__pydantic_fields__.items()}
-        return [(aliases.get(name) or name, part) for name, part in value if name in given]
     if dataclasses.is_dataclass(value):
         fields = [(field, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
         return [(field.name, part) for field, part in fields if part is not field.default]

@@ -145,9 +145,10 @@ class LlmAgent(BaseAgent[Output]):
         system([self])
 
     async def run(self, ctx: InvocationContext) -> Reply | str:
-        targets = transfer_targets(
-            ctx, not self.disallow_transfer_to_parent, not self.disallow_transfer_to_peers
-        )
+        targets = self.sub_agents
+        if ctx.parent is not None:
+            to_parent = not self.disallow_transfer_to_parent
+            targets = transfer_targets(ctx, to_parent, not self.disallow_transfer_to_peers)
         if not self.toolsets:
             return await self._run(ctx, self._loop_for(targets))
         # A server's tools may differ from run to run, so their loop is not cached.
@@ -183,12 +184,12 @@ class LlmAgent(BaseAgent[Output]):
         """What follows the instruction, apart from the words on transfers and output."""
         return []
 
-    async def _run(self, ctx: InvocationContext, loop: ToolLoop) -> Reply | str:
-        return await loop.run(ctx, _Requests(self, loop, ctx).generate, self.allow_silence)
+    def _run(self, ctx: InvocationContext, loop: ToolLoop) -> Awaitable[Reply | str]:
+        return loop.run(ctx, _Requests(self, loop, ctx).generate, self.allow_silence)
 
     def _loop_for(self, targets: Sequence[BaseAgent]) -> ToolLoop:
         # Descriptions are in the key because a remote agent learns its own late.
-        key = tuple((agent.name, agent.description) for agent in targets)
+        key = tuple([(agent.name, agent.description) for agent in targets]) if targets else ()
         if (loop := self._loops.get(key)) is None:
             if len(self._loops) >= 64:  # Parents that are made per request must not pile up.
                 self._loops = {}
@@ -240,26 +241,13 @@ class _Requests:
                 self.just_refused = True
 
     async def _build(self, ctx: InvocationContext) -> ModelRequest:
-        tools, schema = self.loop.toolbox.specs, self.loop.schema
-        return ModelRequest(
-            instruction=await self._instruction(ctx),
-            messages=await self._messages(ctx),
-            tools=tools,
-            output_schema=schema.json if schema and not tools else None,
-        )
-
-    async def _instruction(self, ctx: InvocationContext) -> str:
-        instruction = self.agent.instruction
-        if isinstance(instruction, str):
-            text = template.fill(instruction, ctx)
-        else:
-            text = await resolved(instruction(ctx))
-            if not isinstance(text, str):
-                raise UsageError(f"An instruction function must return text, not {text!r}.")
-        return fix_surrogates("\n\n".join(filter(None, [text, self.loop.guidance])))
-
-    async def _messages(self, ctx: InvocationContext) -> list[Message]:
-        agent, messages = self.agent, ctx.messages
+        agent, loop, messages = self.agent, self.loop, ctx.messages
+        if isinstance(agent.instruction, str):
+            instruction = template.fill(agent.instruction, ctx)
+        elif not isinstance(instruction := await resolved(agent.instruction(ctx)), str):
+            raise UsageError(f"An instruction function must return text, not {instruction!r}.")
+        if loop.guidance:
+            instruction = f"{instruction}\n\n{loop.guidance}" if instruction else loop.guidance
         if not agent.include_previous_history:
             own = [m for m in messages[self.first_own :] if m.agent == agent.name]
             messages = [Message("user", ctx.message, media=ctx.media), *own]
@@ -268,7 +256,13 @@ class _Requests:
             messages, self.can_truncate = await apply_history(
                 agent.history, ctx, messages, self.truncation_level, self.just_refused
             )
-        return messages
+        tools = loop.toolbox.specs
+        return ModelRequest(
+            instruction=fix_surrogates(instruction),
+            messages=messages,
+            tools=tools,
+            output_schema=loop.schema.json if loop.schema and not tools else None,
+        )
 
     def _with_advice(self, error: ContextOverflow) -> ContextOverflow:
         fix = "Shorten the message, the instruction or the tools' results (max_result=)"

@@ -43,6 +43,7 @@ _BARE_CALLS = (
     re.compile(rf"^<({_NAME})>\s*+<", re.MULTILINE),
     re.compile(rf"^Action: *({_NAME})\s++Action Input:", re.MULTILINE),
 )
+_MAY_BE_CALL = re.compile(r"[<\[{(=]|Action:")  # Each of those shapes has one of these.
 _FENCED = re.compile(r"```.*?```", re.DOTALL)
 _INLINE_CODE = re.compile(r"(?<!`)`[^`\n]++`(?!`)")
 
@@ -52,7 +53,7 @@ def has_written_call(text: str, tools: Collection[str]) -> bool:
 
     What is quoted in inline code is no call, and a code block is one only if it names a tool.
     """
-    if not tools:
+    if not (tools and _MAY_BE_CALL.search(text)):
         return False
     text = _INLINE_CODE.sub(" ", text).strip() or text.strip().strip("`")
     if _MARKED_CALL.search(_FENCED.sub(" ", text)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Mapping
+from functools import lru_cache
 from typing import Any
 
 from retinue.kernel import InvocationContext, UsageError, as_text
@@ -18,7 +19,21 @@ PATH = re.compile(rf"{KEY.pattern}(?:{PART.pattern})*")
 
 def fill(template: str, ctx: InvocationContext) -> str:
     """Replace each field, once: a value that has braces in it stays as it is."""
-    return FIELD.sub(lambda match: match[1] or _text_for(match, ctx), template)
+    text = ""
+    for piece in _pieces(template):
+        text += piece if isinstance(piece, str) else _text_for(piece, ctx)
+    return text
+
+
+@lru_cache(4096)
+def _pieces(template: str) -> list[str | re.Match[str]]:
+    """The fields of `template`, and the text around them."""
+    pieces: list[str | re.Match[str]] = []
+    end = 0
+    for match in FIELD.finditer(template):
+        pieces += template[end : match.start()], match[1] or match
+        end = match.end()
+    return [piece for piece in [*pieces, template[end:]] if piece]
 
 
 def keys_in(template: str, known: Container[str] = ()) -> dict[str, bool]:
@@ -44,9 +59,12 @@ def _key_of(path: str, known: Container[str]) -> str:
 
 
 def _text_for(match: re.Match[str], ctx: InvocationContext) -> str:
-    field = match[2].strip()
-    path, optional, state = field.removesuffix("?"), field.endswith("?"), ctx.state
-    key = _key_of(path, state)
+    field, state = match[2].strip(), ctx.state
+    path, optional = field.removesuffix("?"), field.endswith("?")
+    try:
+        return as_text(state[path])
+    except KeyError:
+        key = _key_of(path, state)
     if key not in state:
         if _key_of(path, ctx.output_keys) in ctx.output_keys:
             return ""

@@ -67,6 +67,8 @@ class Toolbox:
     ) -> Answered:
         """Answer every call: the ordinary ones first, then the transfers, of which one may win."""
         pairs = [(self.tool_for(call), call) for call in calls]
+        if len(pairs) == 1:
+            return [(pairs[0][0], await ctx.call_tool(*pairs[0], targets=self.targets))]
         ordinary = [pair for pair in pairs if not pair[0].transfers]
         answered: Answered = []
         for together, neighbours in groupby(

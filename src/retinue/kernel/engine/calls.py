@@ -113,7 +113,8 @@ async def _activate(frame: Frame) -> Reply:
         result = await _filtered(frame, hooks)
     else:
         result = await agent.run(ctx := frame.context())
-        take_conversation(ctx)
+        if node.resumes_last_agent:
+            take_conversation(ctx)
     frame.go_on()
     return _conclude(frame, outputs.as_reply(result, agent.name), start)
 
@@ -180,8 +181,7 @@ def _conclude(frame: Frame, reply: Reply, start: int) -> Reply:
         reply = _with_actions(frame, reply)
     output, reply = reply.output, outputs.store(frame, reply)
     if text := reply.text:
-        own = (m for m in reversed(frame.messages[start:]) if m.role == "assistant")
-        if not (reply.said or any(message.text == text for message in own)):
+        if not (reply.said or _was_said(text, frame.messages[start:])):
             frame.say(Message("assistant", text, reply.agent))
         if key := frame.node.agent.output_key:
             stored = text if reply.output is None else reply.output
@@ -190,6 +190,13 @@ def _conclude(frame: Frame, reply: Reply, start: int) -> Reply:
         _follow(frame, reply.transfer)
         note_transfer(frame, reply.transfer)
     return reply
+
+
+def _was_said(text: str, messages: list[Message]) -> bool:
+    for message in reversed(messages):
+        if message.text == text and message.role == "assistant":
+            return True
+    return False
 
 
 def _with_actions(frame: Frame, reply: Reply) -> Reply:

@@ -82,7 +82,7 @@ class FrameContext(InvocationContext):
         check: Callable[[ModelResponse], ModelResponse | None] | None = None,
         allow_cutoff: bool = False,
     ) -> Coroutine[Any, Any, ModelResponse]:
-        if not (isinstance(request, ModelRequest) or callable(request)):
+        if not (callable(request) or isinstance(request, ModelRequest)):
             raise UsageError(f"generate takes a ModelRequest, not {request!r:.80}.")
         return ModelCall(
             request=request, model=model, private=private, check=check, allow_cutoff=allow_cutoff

@@ -105,7 +105,8 @@ class Frame(Struct, eq=False, kw_only=True):
             raise UsageError(self.busy)
         if run.limits.seconds is not None and monotonic() - run.began > run.limits.seconds:
             run.exceeded("seconds", run.recent_agents(), self.node.path)
-        self.halt = self.halt or run.aborted
+        if run.aborted:
+            self.halt = self.halt or run.aborted
         self.go_on(before_verb=True)
         self.busy, self.verb_task = ONE_AT_A_TIME, asyncio.current_task(run.loop)
 
@@ -132,7 +133,7 @@ class Frame(Struct, eq=False, kw_only=True):
     def child(self, operation: Operation) -> Frame:
         """The frame at the next position, which replay must find as the journal has it."""
         key = child_key(self.key, self.children)
-        if (recorded := self.run.expected.get(key, operation)) != operation:
+        if (recorded := self.run.expected.get(key)) and recorded != operation:
             raise self.mismatch(key, recorded, operation)
         if self.run.log.wrote or (self.changes and type(self.changes[-1]) is not int):
             self._record_writes(self._take_writes())
@@ -162,13 +163,20 @@ class Frame(Struct, eq=False, kw_only=True):
         began, self.first_write = run.elapsed_ms(), len(self.state.changes)
         try:
             # A verb that was started beside this one, in another task, must find the parent busy.
-            await run.checkpoint(always=parent.verb_task is not parent.task)
+            if run.should_yield() or parent.verb_task is not parent.task:
+                await asyncio.sleep(0)
             result = await work(self)
             self._check_finished()
             done = self._done(result, None, began)
             if self.fork and self.state.changes and (writes := self._own_writes()):
                 self.fork.note(self._next_key(), writes)
-            await run.finish(done)
+            run.record(done)
+            # A result is committed before other work starts. A model's answer shares the commit of
+            # the tool call or the reply that it leads to, and the root agent's that of the run's end.
+            if run.writer.durable and self.operation.kind != "model" and parent.parent:
+                await run.commit()
+            else:
+                run.writer.commit_soon()
             if run.aborted:
                 raise run.aborted
         except BaseException as error:
@@ -263,8 +271,10 @@ class Frame(Struct, eq=False, kw_only=True):
             self.failures = ()
         if self.pause_is_due:
             raise self.suspend()
-        if self.reads:
-            State(self).flush(before_verb=before_verb)
+        for read in tuple(self.reads.values()) if self.reads else ():  # A thread may add to them.
+            if read.copy:
+                State(self).flush(before_verb=before_verb)
+                break
 
     def suspend(self) -> Suspend:
         self.halt = Suspend()

@@ -54,15 +54,17 @@ async def guard(frame: Frame, work: Work) -> Any:
         if run.aborted:
             raise run.aborted
         if attempt:
-            run.record(attempt.replace(time=now()))
+            run.record(attempt.replace(time=now()) if doubt else attempt)
         await run.commit(sync=bool(attempt and not attempt.idempotent))
-        timeout = asyncio.timeout(work.timeout)
+        timeout = None if work.timeout is None else asyncio.timeout(work.timeout)
         try:
             work.owner.idempotency_key = attempt.idempotency_key if attempt else None
+            if timeout is None:
+                return await work.run()
             async with timeout:
                 return await work.run()
         except TimeoutError:
-            if not timeout.expired():
+            if timeout is None or not timeout.expired():
                 raise
             if not effects.doubt(frame.key):
                 raise TimeoutError(

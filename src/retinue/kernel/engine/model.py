@@ -44,18 +44,19 @@ class ModelCall(Struct, kw_only=True):
     async def generate(self, caller: Frame) -> ModelResponse:
         done = await caller.verb(MODEL, self._answer, [*caller.messages] if self.private else None)
         answer = last_message(done)
-        return ModelResponse(answer.text, copies(answer.tool_calls), finish=done.result or "stop")
+        calls = answer.tool_calls and copies(answer.tool_calls)
+        return ModelResponse(answer.text, calls, UNUSED, done.result or "stop")
 
     async def _answer(self, frame: Frame) -> str | None:
         """Add the model's answer to the conversation. Returns how it finished, if unusually."""
         run, agent, ctx = frame.run, frame.node.agent, frame.context()
         frame.model_choice = self.model
-        stored = self.request if isinstance(self.request, ModelRequest) else await self.request(ctx)
+        stored = await self.request(ctx) if callable(self.request) else self.request
         request = replace(stored, messages=run.journal.views.render(agent.name, stored.messages))
         if hooks := run.settings.hooks.model + agent.hooks.model + run.settings.innermost.model:
             response = await _filtered(frame, hooks, request, stored)
         else:
-            response = await _request(frame, request, stored, rendered=False)
+            response = await _request(ctx, request, stored, rendered=False)
         frame.go_on()
         if response.finish not in ("stop", "malformed"):
             self._check_finish(frame, response)
@@ -85,7 +86,7 @@ async def _filtered(
     async def innermost(request: ModelRequest) -> ModelResponse:
         same = request.messages == original.messages
         kept = request.replace(messages=stored.messages if same else list(request.messages))
-        response = await _request(frame, request, kept, rendered=not same)
+        response = await _request(frame.context(), request, kept, rendered=not same)
         frame.busy = frame.busy or AFTER_THE_CALL
         removed = {tool.name for tool in original.tools} - {tool.name for tool in request.tools}
         calls = [c.replace(withheld=True) if c.name in removed else c for c in response.tool_calls]
@@ -99,11 +100,11 @@ async def _filtered(
 
 
 async def _request(
-    frame: Frame, request: ModelRequest, stored: ModelRequest, *, rendered: bool
+    ctx: InvocationContext, request: ModelRequest, stored: ModelRequest, *, rendered: bool
 ) -> ModelResponse:
     """Send `request`, and record it as `stored`, whether or not an answer comes."""
-    run, ctx, agent = frame.run, frame.context(), frame.node.agent.name
-    model = resolve_model(ctx)
+    frame, model = frame_of(ctx), resolve_model(ctx)
+    run, agent = frame.run, frame.node.agent.name
     if run.writer.owes_commit:
         await run.commit()
     check_budget(frame)
@@ -128,7 +129,7 @@ async def ask_model(
 ) -> ModelResponse:
     """The model's response, named, counted and priced, unless it is `priced` by the caller."""
     frame = frame_of(ctx)
-    if not priced:
+    if not priced and frame.run.limits.cost is not None:
         check_price(frame, model, _name_of(model))
     frame.model_asked = model
     try:
@@ -182,6 +183,8 @@ def _as_response(result: object) -> ModelResponse:
 def _storable(frame: Frame, result: object) -> ModelResponse:
     """`result` in a form that can be stored, with ids of our own on its calls."""
     response = _as_response(result)
+    if not (response.tool_calls or response.opaque) and response.text.isascii():
+        return response
     return replace(
         response,
         text=fix_surrogates(response.text),

@@ -128,7 +128,7 @@ async def _run_branches(
     slots = asyncio.Semaphore(limit) if limit else None
 
     async def run(frame: Frame, plan: BranchPlan) -> None:
-        frame.task = asyncio.current_task()
+        frame.task = asyncio.current_task(frame.run.loop)
         try:
             outcomes[frame.key] = await frame.execute(plan.run)
         except asyncio.CancelledError:

@@ -16,7 +16,7 @@ from retinue.kernel.hooks import Hooks
 from retinue.kernel.interfaces import BaseAgent, InvocationContext, Model, ModelChoice, Rule
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.live_events import LiveEvents
-from retinue.kernel.journal.records import Done, Operation, Record, Unrouted, WarningRecord
+from retinue.kernel.journal.records import Operation, Record, Unrouted, WarningRecord
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.types.errors import Abort, RetinueError, StoreError
 from retinue.kernel.types.events import Event
@@ -34,6 +34,8 @@ class Writer(Protocol):
     journal: Journal
     session_id: str
     user_id: str
+    loop: asyncio.AbstractEventLoop
+    durable: bool  # Whether a commit outlives the process, and so is worth waiting for.
 
     def append(self, record: Record) -> None: ...
 
@@ -81,7 +83,7 @@ class RunContext:
         self.log: RunLog = writer.journal.run
         self.deps = deps
         self.new_context = new_context  # Of a frame. The context's class imports the whole engine.
-        self.loop = asyncio.get_running_loop()
+        self.loop = writer.loop
         self.events = LiveEvents(self.log.records, listener)
         self.agents = settings.agents  # With those made during the run, once they are called.
         self.typed: dict[int, tuple[Any, Any]] = {}  # id(output): (output, its origin)
@@ -99,6 +101,8 @@ class RunContext:
         self._noted: set[object] = set()
         if self.log.resumes:
             self._prepare_replay()
+        if listener:
+            self.events.tell()
 
     def _prepare_replay(self) -> None:
         log = self.log
@@ -119,7 +123,8 @@ class RunContext:
             if self._unrecorded:
                 self.record_reads()
             self.writer.append(record)
-            self.events.add(record)
+            if self.events.listener:
+                self.events.tell()
 
     def record_reads(self) -> None:
         """Record what has been seen of the shared keys, before anything that depends on it."""
@@ -135,29 +140,20 @@ class RunContext:
                 logger.warning("%s: %s", record.agent, record.text, extra={"run_id": self.log.id})
 
     async def commit(self, *, sync: bool = False) -> None:
+        if not self.writer.durable:
+            return self.writer.commit_soon()
         try:
             await self.writer.commit(sync=sync)
         except StoreError as error:
             raise self.abort(error) from None
 
-    async def finish(self, done: Done) -> None:
-        """Record a result, and commit it before any other work starts.
-
-        A model's answer shares the commit of what it leads to: a tool's start, or its agent's end.
-        The root agent's end shares that of the run's.
-        """
-        self.record(done)
-        if done.operation.kind == "model" or "." not in done.key:
-            self.writer.commit_soon()
-        else:
-            await self.commit()
-
-    async def checkpoint(self, *, always: bool = False) -> None:
-        """Let a stream's reader and other tasks have a turn, even if no work ever waits."""
+    def should_yield(self) -> bool:
+        """Whether a stream's reader and other tasks are due a turn, even if no work ever waits."""
         self._frames_left -= 1
-        if always or self._frames_left < 0:
-            self._frames_left = 0 if self.events.listener else CHECKPOINT_EVERY
-            await asyncio.sleep(0)
+        if self._frames_left >= 0:
+            return False
+        self._frames_left = 0 if self.events.listener else CHECKPOINT_EVERY
+        return True
 
     def abort(self, error: RetinueError) -> Abort:
         """Let no more work start anywhere in the tree. The first reason given stands."""

@@ -46,7 +46,7 @@ class CallTree:
             key="",
             operation=ROOT,
             node=settings.root,
-            task=asyncio.current_task(),
+            task=asyncio.current_task(run.loop),
             state=run.journal.start_state(),
             messages=messages,
             message=messages[-1],
@@ -99,7 +99,8 @@ class CallTree:
         )
         run.record(record)
         run.abort(ENDED)
-        run.ended, run.events.listener = True, None
+        run.ended = True
+        run.events.close()
         return status
 
     def outcome(self) -> tuple[BranchState, list[Message]]:

@@ -74,7 +74,7 @@ class Journal:
                 self.requests.add(record)
             elif type(record) is Resumed and record.request_id:
                 self.request_ids.add(record.request_id)
-            elif isinstance(record, SHARED_RECORDS):
+            elif type(record) in SHARED_RECORDS:
                 self.shared.add(record)
         elif type(record) is Seed:
             self._write(record.writes)

@@ -2,53 +2,65 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from retinue.kernel.journal.projection import EventProjector
-from retinue.kernel.journal.records import BaseRecord, Record
+from retinue.kernel.journal.records import Record
 from retinue.kernel.types.events import Event, RunEnded, RunStarted
 
 
 class LiveEvents:
-    """The events since the run began or was resumed, which the last of `earlier` records.
+    """The events since a run last began or was resumed. `records` are the run's, and still grow.
 
     With no `listener`, records become events only if somebody reads them.
     """
 
-    def __init__(self, earlier: Sequence[Record], listener: Callable[[Event], None] | None) -> None:
+    def __init__(self, records: Sequence[Record], listener: Callable[[Event], None] | None) -> None:
         self.listener = listener
-        self._earlier = list(earlier[:-1])
-        self._unread: list[Record | Event] = []
+        self._records = records
+        self._earlier = len(records)
+        self._projected = 0
+        self._transient: deque[tuple[int, Event]] = deque()  # Each after that many records.
         self._projector: EventProjector | None = None
         self._events: list[Event] = []
-        self._has_started = False
-        self.add(earlier[-1])
 
-    def add(self, item: Record | Event) -> None:
-        self._unread.append(item)
+    def add(self, event: Event) -> None:
+        self._transient.append((len(self._records), event))
         if self.listener is not None:
-            known = len(self._events)
-            for event in self.read()[known:]:
+            self.tell()
+
+    def tell(self) -> None:
+        """Give the listener the events that it has not had."""
+        known = len(self._events)
+        for event in self.read()[known:]:
+            if self.listener is not None:
                 self.listener(event)
 
+    def close(self) -> None:
+        """Take no later record, such as those of a resume."""
+        self.listener, self._records = None, list(self._records)
+
     def read(self) -> list[Event]:
-        if self._projector is None:
-            self._projector = EventProjector()
-            for record in self._earlier:
-                self._projector.add(record)
-        for item in self._unread:
-            if isinstance(item, BaseRecord):
-                for _, event in self._projector.add(item):
-                    self._keep(event)
-            else:
-                self._keep(item)
-        self._unread.clear()
+        while self._transient:
+            position, event = self._transient.popleft()
+            self._project(position)
+            self._keep(event)
+        self._project(len(self._records))
         return self._events
 
+    def _project(self, stop: int) -> None:
+        while self._projected < stop:
+            self._projector = self._projector or EventProjector()
+            made = self._projector.add(self._records[self._projected])
+            self._projected += 1
+            for _, event in made:
+                # The caller of a run knows when it starts and ends, and has had what came before.
+                if type(event) is RunStarted and self._projected <= self._earlier:
+                    self._events.clear()
+                elif type(event) is not RunEnded:
+                    self._keep(event)
+
     def _keep(self, event: Event) -> None:
-        # The caller of a run knows when it starts and ends. What precedes the start closes a crash.
-        if type(event) is RunStarted:
-            self._has_started = True
-        elif self._has_started and type(event) is not RunEnded:
-            event.seq = len(self._events)
-            self._events.append(event)
+        event.seq = len(self._events)
+        self._events.append(event)

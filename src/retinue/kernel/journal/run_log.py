@@ -70,17 +70,21 @@ class RunLog:
 
     def add(self, record: Record) -> None:
         self.records.append(record)
+        if type(record) is Done:
+            self.done[record.key] = record
+            if self.partial_writes:
+                self._forget_partial(record.changes)
+            if record.failure or record.unseen:
+                self.effects.add(record)
+        elif type(record) is Called:
+            self.called[record.key] = record
+        elif type(record) is Requested:
+            self.requests.append(record)
+        else:
+            self._add_less_common(record)
+
+    def _add_less_common(self, record: Record) -> None:
         match record:
-            case Done():
-                self.done[record.key] = record
-                if self.partial_writes:
-                    self._forget_partial(record.changes)
-                if record.failure or record.unseen:
-                    self.effects.add(record)
-            case Called():
-                self.called[record.key] = record
-            case Requested():
-                self.requests.append(record)
             case Invoked():
                 self.invoked[record.key] = record
             case RunStop():
