@@ -116,7 +116,7 @@ def test_these_checks_find_what_they_look_for():
         "retinue.kernel": "",
         "retinue.kernel.frame": "class Frame:\n    def __init__(self): self._key = 1",
         "retinue.a": "from retinue.kernel.frame import Frame\nimport retinue.b\nFrame()._key",
-        "retinue.b": "from retinue.kernel import hidden\nif TYPE_CHECKING: from retinue.a import _x",
+        "retinue.b": "from retinue.kernel import hid\nif TYPE_CHECKING: from retinue.a import _x",
     }
     trees = {name: ast.parse(text) for name, text in planted.items()}
     assert len(past_the_kernels_exports(trees, ["shown"])) == 2

@@ -58,10 +58,17 @@ def read_messages() -> Iterator[str]:
 def load_env() -> None:
     """Add the variables in ./.env to the environment. One that is set already keeps its value."""
     if os.path.exists(".env") and not os.path.isdir(".env"):  # A folder is a virtual environment.
-        from dotenv import load_dotenv
+        from dotenv import load_dotenv, parser
 
+        text = read_text(".env", MAX_ENV)
+        # The library would skip such a line, and a key could then go to the default host.
+        for entry in parser.parse_stream(io.StringIO(text)):
+            if entry.error or (entry.key and entry.value is None):
+                lines = entry.original.string
+                line = entry.original.line + lines.count("\n", 0, len(lines) - len(lines.lstrip()))
+                raise UsageError(f"Line {line} of '.env' is not NAME=value. Mend or remove it.")
         try:
-            load_dotenv(stream=io.StringIO(read_text(".env", MAX_ENV)))
+            load_dotenv(stream=io.StringIO(text))
         except UnicodeEncodeError:
             raise UsageError(
                 "This locale cannot hold the text of '.env'. Set PYTHONUTF8=1."

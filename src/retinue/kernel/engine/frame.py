@@ -172,7 +172,7 @@ class Frame(Struct, eq=False, kw_only=True):
                 self.fork.note(self._next_key(), writes)
             run.record(done)
             # A result is committed before other work starts. A model's answer shares the commit of
-            # the tool call or the reply that it leads to, and the root agent's that of the run's end.
+            # the tool call or reply that it leads to, and the root agent's that of the run's end.
             if run.writer.durable and self.operation.kind != "model" and parent.parent:
                 await run.commit()
             else:

@@ -140,7 +140,7 @@ class RunContext:
                 logger.warning("%s: %s", record.agent, record.text, extra={"run_id": self.log.id})
 
     async def commit(self, *, sync: bool = False) -> None:
-        if not self.writer.durable:
+        if not (self.writer.durable or sync):
             return self.writer.commit_soon()
         try:
             await self.writer.commit(sync=sync)

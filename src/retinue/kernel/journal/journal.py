@@ -75,7 +75,7 @@ class Journal:
             elif type(record) is Resumed and record.request_id:
                 self.request_ids.add(record.request_id)
             elif type(record) in SHARED_RECORDS:
-                self.shared.add(record)
+                self.shared.add(record)  # type: ignore[arg-type]
         elif type(record) is Seed:
             self._write(record.writes)
             self.shared.known = dict.fromkeys(record.shared, MISSING)
