@@ -57,7 +57,7 @@ INTERNAL = {
     "RunResult": "__init__",
     "RunStream": "__init__",
     "SessionService": "holds read read_run require start",
-    "State": "__init__ flush refresh setdefault",
+    "State": "repeat __init__ flush refresh setdefault",
     "Workspace": "NAMES",
 }
 # Private classes in public signatures, and what a user knows in their place.

@@ -10,7 +10,7 @@ import pytest
 
 from retinue import LlmAgent, Runner, SessionService, StoreError, UsageError
 from retinue.testing import ScriptedModel, delegate, run_multiagent
-from tests.support.command import COMMAND, fails, retinue, start, succeeds
+from tests.support.command import COMMAND, fails, start, succeeds
 from tests.support.processes import PATIENCE
 from tests.tools.test_workspace import use
 
@@ -156,11 +156,11 @@ async def test_what_is_not_text_is_refused_with_its_cause(kind):
         await SessionService().import_session(content)
 
 
-def test_an_env_line_that_is_skipped_is_named_but_not_quoted():
-    Path(".env").write_text("A=1\nKEY='s3cret\n")
-    done = retinue("run", "agents.py:echo", "Hi")
-    assert "line 2" in done.stderr
-    assert "s3cret" not in done.stderr
+@pytest.mark.parametrize("line", ["KEY='s3cret", "BASE_URL http://s3cret", "s3cret"])
+def test_an_env_line_that_would_be_skipped_is_named_but_not_quoted(line):
+    Path(".env").write_text(f"A=1\n\n{line}\n")
+    message = fails(2, "run", "agents.py:echo", "Hi")
+    assert "Line 3" in message and "s3cret" not in message
 
 
 def test_an_env_value_that_the_locale_lacks_is_refused():

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from retinue.kernel import RunLog, Step, Value, as_text, key_order
+from retinue.kernel import RunLog, StepLog, Value, as_text, key_order
 
 _TARGET = ("to", "agent", "target", "name")
 _TEXT = ("message", "task", "query", "input", "prompt", "request")
@@ -20,7 +20,7 @@ _DELEGATING = {
     "task_run": ("agent_template_id", "agentTemplateId"),
 }
 
-Steps = Mapping[str, Step]
+Steps = Mapping[str, StepLog]
 
 
 class AgentMessage(Value, frozen=True):
@@ -90,7 +90,7 @@ def messages_in(run: RunLog, known: Collection[str] | None = None) -> list[Agent
     return messages
 
 
-def _refused(steps: Steps, step: Step) -> Iterator[AgentMessage]:
+def _refused(steps: Steps, step: StepLog) -> Iterator[AgentMessage]:
     """What `step` meant for agents that do not exist. Such a message starts no call."""
     found, kind = [(name, "") for name in dict.fromkeys(step.unknown_agents)], "delegation"
     if step.call and step.result:
@@ -111,13 +111,13 @@ def _refused(steps: Steps, step: Step) -> Iterator[AgentMessage]:
     return (AgentMessage(step.path[-1], to, text, None, True, kind) for to, text in found)
 
 
-def starts_and_ends(steps: Steps) -> list[tuple[Step, bool]]:
+def starts_and_ends(steps: Steps) -> list[tuple[StepLog, bool]]:
     """Each step as it starts, and with True as it ends, after all the steps below it."""
     edges = [(step, has_ended) for step in steps.values() for has_ended in (False, True)]
     return sorted(edges, key=lambda edge: [*key_order(edge[0].key), *[math.inf] * edge[1]])
 
 
-def calls_to(steps: Steps, key: str) -> list[Step]:
+def calls_to(steps: Steps, key: str) -> list[StepLog]:
     """The calls of agents that lead from the root to `key`."""
     calls = []
     while step := steps.get(key):

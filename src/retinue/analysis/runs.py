@@ -15,6 +15,7 @@ from retinue.kernel import (
     ModelRequest,
     RunInContext,
     SessionError,
+    StepLog,
     Value,
     as_text,
     choices,
@@ -22,7 +23,6 @@ from retinue.kernel import (
     thaw,
     visible,
 )
-from retinue.kernel import Step as StepLog
 from retinue.sessions import export
 
 

@@ -64,7 +64,7 @@ from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.session_log import RunInContext, SessionLog
 from retinue.kernel.journal.shared import SHARED, shared_values
 from retinue.kernel.journal.state import HIDDEN, BranchState, Reducers, difference, visible
-from retinue.kernel.journal.steps import Step
+from retinue.kernel.journal.steps import StepLog
 from retinue.kernel.state import State, checked
 from retinue.kernel.types import events
 from retinue.kernel.types.errors import (
@@ -246,7 +246,7 @@ __all__ = [
     "State",
     "StateConflict",
     "StateError",
-    "Step",
+    "StepLog",
     "StoreError",
     "Suspend",
     "TextDelta",

@@ -37,7 +37,7 @@ from retinue.kernel.types.errors import (
     Suspend,
     UsageError,
 )
-from retinue.kernel.types.events import AgentStatus, Event, Warned
+from retinue.kernel.types.events import Event, StepStatus, Warned
 from retinue.kernel.types.failure import Failure, as_agent_error
 from retinue.kernel.types.frozen import same
 from retinue.kernel.types.jsonable import fix_surrogates
@@ -248,7 +248,7 @@ class Frame(Struct, eq=False, kw_only=True):
             self.report(failure, began)
         return error if timed_out else failed
 
-    def _exit(self, status: AgentStatus, failure: Failure | None, began: int) -> None:
+    def _exit(self, status: StepStatus, failure: Failure | None, began: int) -> None:
         run = self.run
         if self.key not in run.log.done:
             run.record(Exited(self.key, self.operation, status, failure, began, run.elapsed_ms()))
@@ -393,7 +393,7 @@ def call_stack(ctx: InvocationContext) -> Iterator[StackEntry]:
         frame = frame.parent
 
 
-def _status_of(halt: BaseException) -> AgentStatus:
+def _status_of(halt: BaseException) -> StepStatus:
     if isinstance(halt, Suspend):
         return "paused"
     failed = isinstance(halt, Abort) and not isinstance(halt.error, RunCancelled)

@@ -23,7 +23,7 @@ from retinue.kernel.journal.results import last_message, stored_reply, tool_resu
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.steps import status_of
 from retinue.kernel.types import events
-from retinue.kernel.types.events import AgentStatus, Event, Status
+from retinue.kernel.types.events import Event, Status, StepStatus
 from retinue.kernel.types.jsonable import copy_json
 from retinue.kernel.types.messages import UNUSED, Usage
 from retinue.kernel.types.pending import Pending
@@ -150,7 +150,7 @@ class EventProjector:
             own = pending.replace(arguments=copy_json(pending.arguments))
             yield events.Waiting(own, agent=pending.agent, path=pending.path, key=key)
 
-    def _end_below(self, key: str, status: AgentStatus) -> Iterator[Event]:
+    def _end_below(self, key: str, status: StepStatus) -> Iterator[Event]:
         """End the agents below `key` that began before a resume, and were not reached again."""
         while self._running and (last := next(reversed(self._running))).startswith(f"{key}."):
             del self._running[last]
@@ -160,7 +160,7 @@ class EventProjector:
         run, stop = self._run, self._run.stop
         for pending in run.pending() if stop else ():
             yield from self._waiting("", pending)
-        ending: AgentStatus = status if status in ("paused", "failed") else "cancelled"
+        ending: StepStatus = status if status in ("paused", "failed") else "cancelled"
         while self._running:
             yield self._at(self._running.popitem()[0], events.AgentEnd(status=ending))
         self._is_live = False

@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 from typing import Any, Literal, NamedTuple
 
-from retinue.kernel.types.events import AgentStatus, Status
+from retinue.kernel.types.events import Status, StepStatus
 from retinue.kernel.types.failure import Failure
 from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import Actions, Message, ToolCall, ToolSpec, Usage
@@ -179,7 +179,7 @@ class Exited(BaseRecord, frozen=True, tag="exit"):
 
     key: str
     operation: Operation
-    status: AgentStatus
+    status: StepStatus
     failure: Failure | None = None
     began: int = 0
     ended: int = 0

@@ -34,7 +34,7 @@ from retinue.kernel.journal.records import (
 )
 from retinue.kernel.journal.results import stored_reply
 from retinue.kernel.journal.state import BranchState
-from retinue.kernel.journal.steps import Step, steps_of
+from retinue.kernel.journal.steps import StepLog, steps_of
 from retinue.kernel.types.events import Status
 from retinue.kernel.types.jsonable import copy_json
 from retinue.kernel.types.messages import UNUSED, Message, Reply, Usage, total
@@ -152,7 +152,7 @@ class RunLog:
         """The run's reply as it is stored, with its output as plain data."""
         return stored_reply(done) if (done := self.last_call) else Reply()
 
-    def steps(self) -> dict[str, Step]:
+    def steps(self) -> dict[str, StepLog]:
         """The call tree by key, in declared order, which timing does not change."""
         return steps_of(self.records, self.decisions)
 

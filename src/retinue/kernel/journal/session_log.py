@@ -15,7 +15,7 @@ from retinue.kernel.journal.projection import EventProjector
 from retinue.kernel.journal.records import Record, Requested, RunStart, Seed, Write
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.state import BranchState
-from retinue.kernel.journal.steps import Step
+from retinue.kernel.journal.steps import StepLog
 from retinue.kernel.types.events import Event
 from retinue.kernel.types.frozen import thaw
 from retinue.kernel.types.messages import Message, ModelRequest
@@ -34,7 +34,7 @@ class RunInContext(Struct, kw_only=True):
     messages: list[Message]
     requests: dict[str, list[ModelRequest]] = {}
 
-    def whole_steps(self) -> dict[str, Step]:
+    def whole_steps(self) -> dict[str, StepLog]:
         """The run's steps, with each patch or addition among their writes as the value it left."""
         whole: dict[int, Write] = {}
 

@@ -27,7 +27,7 @@ from retinue.kernel.journal.records import (
     key_order,
 )
 from retinue.kernel.journal.results import last_message, stored_reply, tool_result
-from retinue.kernel.types.events import AgentStatus
+from retinue.kernel.types.events import StepStatus
 from retinue.kernel.types.failure import Failure
 from retinue.kernel.types.messages import UNUSED, Message, ModelResponse, ToolCall, Usage
 from retinue.kernel.types.pending import Decision, Pending
@@ -35,7 +35,7 @@ from retinue.kernel.types.pending import Decision, Pending
 MODEL = Operation("model")
 
 
-class Step(Struct, kw_only=True):
+class StepLog(Struct, kw_only=True):
     """One verb of a run: a call of an agent, a branch, a model call, a tool call, a step or an ask.
 
     `status` is None while it is under way, or if nothing says how it stopped. `result` is a
@@ -47,7 +47,7 @@ class Step(Struct, kw_only=True):
     operation: Operation
     parent: str = ""  # The key of the nearest step above it.
     path: tuple[str, ...] = ()
-    status: AgentStatus | None = None
+    status: StepStatus | None = None
     private: bool = False
     parallel: bool = False
     message: str | None = None
@@ -75,11 +75,11 @@ class Step(Struct, kw_only=True):
         return self.model or self.operation.name
 
 
-def steps_of(records: Iterable[Record], decisions: Mapping[str, Decision]) -> dict[str, Step]:
+def steps_of(records: Iterable[Record], decisions: Mapping[str, Decision]) -> dict[str, StepLog]:
     """The steps of one run by their keys, in declared order."""
-    steps: dict[str, Step] = {}
+    steps: dict[str, StepLog] = {}
     notes: list[Transferred | Unrouted] = []
-    exited: dict[str, Step] = {}
+    exited: dict[str, StepLog] = {}
     wrote: dict[str, tuple[Write, ...]] = {}
     done: dict[str, Done] = {}
     for record in records:
@@ -95,7 +95,7 @@ def steps_of(records: Iterable[Record], decisions: Mapping[str, Decision]) -> di
             operation = MODEL if isinstance(record, Requested) else record.operation
             key = record.key
             if key not in steps or steps[key].operation != operation:  # Failed code may be mended.
-                steps[key] = Step(key=key, operation=operation)
+                steps[key] = StepLog(key=key, operation=operation)
             _add(steps[key], record, decisions)
             if isinstance(record, Exited):
                 exited[key] = steps[key]
@@ -121,11 +121,11 @@ def steps_of(records: Iterable[Record], decisions: Mapping[str, Decision]) -> di
     return steps
 
 
-def _nearest(steps: Mapping[str, Step], keys: list[str]) -> Step | None:
+def _nearest(steps: Mapping[str, StepLog], keys: list[str]) -> StepLog | None:
     return next((steps[key] for key in keys if key in steps), None)
 
 
-def _add(step: Step, record: Record, decisions: Mapping[str, Decision]) -> None:
+def _add(step: StepLog, record: Record, decisions: Mapping[str, Decision]) -> None:
     match record:
         case Called():
             step.path = (*record.above, record.operation.name)
@@ -152,13 +152,13 @@ def _add(step: Step, record: Record, decisions: Mapping[str, Decision]) -> None:
         step.ended = record.ended
 
 
-def status_of(done: Done) -> AgentStatus:
+def status_of(done: Done) -> StepStatus:
     if done.failure is None:
         return "ok"
     return "cancelled" if done.failure.timed_out else "failed"
 
 
-def _result(done: Done, step: Step) -> Any:
+def _result(done: Done, step: StepLog) -> Any:
     match done.operation.kind:
         case "call" | "branch":
             return stored_reply(done)

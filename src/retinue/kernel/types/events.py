@@ -12,7 +12,7 @@ from retinue.kernel.types.pending import Pending
 # How a run stopped, or "running" if it has not. A reader calls it "crashed" if nobody runs it.
 Status = Literal["running", "ok", "paused", "failed", "interrupted", "cancelled"]
 RunStatus = Literal[Status, "crashed"]
-AgentStatus = Literal["ok", "failed", "paused", "cancelled"]
+StepStatus = Literal["ok", "failed", "paused", "cancelled"]
 
 
 class BaseEvent(Struct, kw_only=True, tag_field="kind", gc=False):
@@ -63,7 +63,7 @@ class AgentEnd(BaseEvent, tag="agent_end"):
 
     kind: ClassVar[Literal["agent_end"]] = "agent_end"
     text: str = ""
-    status: AgentStatus = "ok"
+    status: StepStatus = "ok"
     gathered: bool = False
 
 

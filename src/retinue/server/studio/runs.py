@@ -12,7 +12,7 @@ from retinue.kernel import (
     BranchState,
     Message,
     SessionLog,
-    Step,
+    StepLog,
     ToolCall,
     Usage,
     Write,
@@ -132,7 +132,7 @@ def _plain(write: Write) -> tuple[str, Any, str]:
     return write
 
 
-def _row(step: Step, run_status: str, depth: int) -> TreeRow:
+def _row(step: StepLog, run_status: str, depth: int) -> TreeRow:
     kind, outcome = KINDS.get(step.kind, step.kind), _outcome(step)
     is_error = step.kind == "tool" and step.status == "ok" and step.result.is_error
     status = "failed" if is_error else step.status or run_status
@@ -155,7 +155,7 @@ def _known(*times: int | None) -> list[int]:
     return [time for time in times if time is not None]
 
 
-def _outcome(step: Step) -> str:
+def _outcome(step: StepLog) -> str:
     """What a step ended with, as text."""
     if step.failure:
         return f"{step.failure.type_name}: {step.failure.message}"

@@ -19,7 +19,7 @@ from retinue.kernel import (
     Retry,
     RunInContext,
     SessionLog,
-    Step,
+    StepLog,
     ToolResult,
     Value,
     Write,
@@ -123,7 +123,7 @@ def model_question(agent: str, request: ModelRequest) -> Question:
     return Question("model", agent, to_jsonable(whole))
 
 
-def person_question(step: Step, pending: Pending) -> Question:
+def person_question(step: StepLog, pending: Pending) -> Question:
     # An approval's prompt may hold a warning that is true of one machine only, and its arguments
     # a default that differs each time. The model's own call has neither.
     subject = [step.call.name, step.call.arguments] if step.call else pending.prompt
@@ -156,7 +156,7 @@ def recording_of(log: SessionLog) -> Recording:
     return recording
 
 
-def _add_run(recording: Recording, context: RunInContext, steps: dict[str, Step]) -> None:
+def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepLog]) -> None:
     run = context.run
     # Equal calls are answered in the order in which they were made, as a replay will make them.
     for key in dict.fromkeys([*context.requests, *run.invoked, *run.called, *steps]):
@@ -176,7 +176,7 @@ def _add_run(recording: Recording, context: RunInContext, steps: dict[str, Step]
             recording.listings |= step.result
 
 
-def _add_model_call(recording: Recording, context: RunInContext, step: Step) -> None:
+def _add_model_call(recording: Recording, context: RunInContext, step: StepLog) -> None:
     agent, failure = step.path[-1], step.failure
     if step.result is None and not (failure and isinstance(failure.error(), ModelError)):
         return
@@ -188,7 +188,7 @@ def _add_model_call(recording: Recording, context: RunInContext, step: Step) -> 
         recording.failures[context.run.start.message, step.key, agent] = failure
 
 
-def _add_tool_call(recording: Recording, step: Step, *, unseen: bool) -> None:
+def _add_tool_call(recording: Recording, step: StepLog, *, unseen: bool) -> None:
     decided = any(isinstance(decision, Answer | Deny) for _, decision in step.asked)
     if step.call is None or decided or step.result.malformed:
         return
