@@ -117,6 +117,7 @@ def _request(request: ModelRequest) -> dict[str, Any]:
         messages=[_message(message) for message in request.messages],
         tools=msgspec.to_builtins(list(request.tools)),
         output_schema=request.output_schema,
+        tool_choice=request.tool_choice,
     )
 
 

@@ -212,6 +212,7 @@ class Requested(BaseRecord, frozen=True, tag="request"):
     instruction: str | None = None
     tools: tuple[ToolSpec | int, ...] | None = None
     output_schema: dict[str, Any] | None = None
+    tool_choice: str | None = None
 
 
 class Transferred(BaseRecord, frozen=True, tag="transfer"):

@@ -62,6 +62,7 @@ class Requests(Struct, eq=False):
             instruction=None if request.instruction == last.instruction else request.instruction,
             tools=None if tools == last.tools else tuple(map(self._index_or_spec, tools)),
             output_schema=None if schema == last.output_schema else schema or {},
+            tool_choice=request.tool_choice,
         )
 
     def add(self, record: Requested) -> None:
@@ -89,6 +90,7 @@ class Requests(Struct, eq=False):
             messages=render(record.agent, whole.messages) if renders else whole.messages,
             tools=list(whole.tools),
             output_schema=whole.output_schema,
+            tool_choice=record.tool_choice,
         )
 
     def _index_or_spec(self, tool: ToolSpec) -> ToolSpec | int:

@@ -99,12 +99,14 @@ class ModelRequest(Value, frozen=True, kw_only=True):
     `messages` start with the user, alternate, hold each call's result right after the call, and
     end on user or tool content. `output_schema` is the JSON Schema that a text reply must fit.
     The instruction says so too, so a model that cannot enforce it may ignore it.
+    `tool_choice` is "required", "none" or the name of the tool to call. None leaves it open.
     """
 
     instruction: str = ""
     messages: Sequence[Message] = ()
     tools: Sequence[ToolSpec] = ()
     output_schema: dict[str, Any] | None = None
+    tool_choice: str | None = None
 
 
 class ModelResponse(Value, frozen=True):
