@@ -1,4 +1,6 @@
 import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -18,7 +20,7 @@ from retinue import (
 from retinue.testing import call
 from tests.support.parts import llm, run
 from tests.support.processes import python
-from tests.support.provider import Provider, error
+from tests.support.provider import DONE, Provider, Raw, error, event
 
 
 class Spans:
@@ -81,6 +83,8 @@ async def test_spans_nest_as_the_run_does(spans):
         "gen_ai.usage.input_tokens": 10,
         "gen_ai.usage.output_tokens": 5,
         "retinue.run.id": result.run_id,
+        "server.address": "127.0.0.1",
+        "server.port": int(provider.address.rpartition(":")[2]),
     }
     tool = found["p / a / execute_tool look_up"]
     assert tool.attributes["gen_ai.tool.call.id"] == result.messages[2].call_id
@@ -149,3 +153,50 @@ async def test_a_span_names_the_model_inside_a_wrapper(spans):
             (span,) = [s for s in spans.take().values() if s.name.startswith("chat")]
             assert span.attributes["gen_ai.provider.name"] == "openai"
             assert span.attributes["gen_ai.request.model"] == answered.name
+
+
+async def test_a_model_call_is_described_and_measured_as_the_conventions_ask(spans):
+    chunk = {"id": "chatcmpl-7", "model": "gpt-5.4-2026-03-05"}
+    chunk |= {"choices": [{"delta": {"content": "Hi"}, "finish_reason": "stop"}]}
+    chunk |= {"usage": {"prompt_tokens": 10, "completion_tokens": 5}}
+    reader = InMemoryMetricReader()
+    filters = spans.filters(meter_provider=MeterProvider([reader], shutdown_on_exit=False))
+    with Provider([Raw(event(chunk) + DONE), error(403)]) as provider:
+        model = provider.model("ours", vendor="azure", temperature=0, max_tokens=50)
+        runner = Runner(LlmAgent("a", model=model), filters=filters)
+        await runner.run("Go")
+        facts = spans.take()["invoke_agent a / chat ours"].attributes
+        with pytest.raises(AgentError):
+            await runner.run("Go")
+    assert {
+        "gen_ai.provider.name": "azure.ai.openai",
+        "gen_ai.request.model": "ours",
+        "gen_ai.request.temperature": 0,
+        "gen_ai.request.max_tokens": 50,
+        "gen_ai.response.model": "gpt-5.4-2026-03-05",
+        "gen_ai.response.id": "chatcmpl-7",
+    }.items() <= dict(facts).items()
+    metrics = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    points = {(metric.name, metric.unit): metric.data.data_points for metric in metrics}
+    tokens = points["gen_ai.client.token.usage", "{token}"]
+    assert {p.attributes["gen_ai.token.type"]: p.sum for p in tokens} == {"input": 10, "output": 5}
+    times = points["gen_ai.client.operation.duration", "s"]
+    assert [point.attributes.get("error.type") for point in times] == [None, "ModelError"]
+    assert all(point.attributes["gen_ai.operation.name"] == "chat" for point in times)
+
+
+def test_a_global_meter_provider_alone_gets_the_metrics():
+    code = """
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from retinue import LlmAgent, Runner
+from retinue.runner.tracing import is_configured
+from retinue.testing import ScriptedModel
+
+assert not is_configured()
+metrics.set_meter_provider(MeterProvider([reader := InMemoryMetricReader()]))
+Runner(LlmAgent("a", model=ScriptedModel(["Hi"]))).run_sync("Go")
+print(reader.get_metrics_data().to_json())
+"""
+    assert "gen_ai.client.operation.duration" in python(code).stdout

@@ -111,6 +111,7 @@ NEEDS = {
     "local": "run a.py:plain Hi --model local:absent.gguf",
     "mcp": "mcp a.py:echo",
     "postgres": "run a.py:echo Hi --db postgresql://127.0.0.1:9/none",
+    "pydantic-ai": "run a.py:plain Hi --model pydantic-ai:test",
     "server": "serve a.py:echo --port 0",
     "temporal": "worker a.py:echo --db s.db --temporal 127.0.0.1:9",
 }
@@ -119,7 +120,11 @@ NEEDS = {
 @pytest.mark.parametrize("extra", NEEDS)
 def test_a_missing_extra_names_its_install_command(base, extra):
     # It is a wrong command, unless only the run finds it out.
-    said = base("retinue", *NEEDS[extra].split(), status=1 if extra in ("a2a", "local") else 2)
+    said = base(
+        "retinue",
+        *NEEDS[extra].split(),
+        status=1 if extra in ("a2a", "local", "pydantic-ai") else 2,
+    )
     assert f"pip install '.[{extra}]'" in said
     assert "Traceback" not in said
 
@@ -141,6 +146,10 @@ def test_a2a_alone(alone, monkeypatch):
 def test_cost_alone(alone):
     said = alone("cost")("retinue", *NEEDS["cost"].split(), "--json")
     assert json.loads(said.splitlines()[-1])["usage"]["cost"] > 0
+
+
+def test_pydantic_ai_alone(alone):
+    assert "success" in alone("pydantic-ai")("retinue", *NEEDS["pydantic-ai"].split())
 
 
 def test_local_alone(alone, tmp_path):

@@ -41,6 +41,7 @@ def _check_gemini(body):
         "systemInstruction": types.Content,
         "contents": types.Content,
         "tools": types.Tool,
+        "toolConfig": types.ToolConfig,
         "generationConfig": types.GenerationConfig,
     }
     assert body.keys() <= known.keys(), f"unknown fields among {list(body)}"

@@ -188,16 +188,12 @@ async def test_the_media_of_a_result_follows_it_in_a_user_turn():
 
 
 @pytest.mark.parametrize(
-    ("reply", "words"),
-    [
-        (error(400, "unknown variant `image_url`"), "holds image/png, which this model may not"),
-        (error(500, "image input is not supported"), "cannot read images"),
-    ],
+    "reply", [error(400, "unknown variant `image_url`"), error(500, "image input is not supported")]
 )
-async def test_a_model_that_takes_no_media_says_so(reply, words):
-    with Provider([reply]) as provider, pytest.raises(ModelError, match=words):
+async def test_a_model_that_takes_no_media_gets_its_label(reply):
+    with Provider([reply, "OK"]) as provider:
         await ask(provider.model(), HELLO.replace(media=(IMAGE,)))
-    assert len(provider.requests) == 1
+    assert IMAGE.label in provider.requests[1]["messages"][0]["content"]
 
 
 @pytest.mark.parametrize(

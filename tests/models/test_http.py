@@ -8,10 +8,11 @@ import sys
 import time
 import traceback
 from email.utils import formatdate
+from typing import get_args
 
 import pytest
 
-from retinue.kernel import Message, ModelError, UsageError
+from retinue.kernel import ContextOverflow, Message, ModelError, UsageError
 from retinue.models import ChatCompletionsModel
 from tests.models.harness import Recorder, answer, ask
 from tests.support.provider import DONE, Provider, Raw, delta, error, event
@@ -216,7 +217,7 @@ async def test_no_call_waits_for_a_connection():
 
 PROGRAM = """
 import asyncio, sys, threading, types
-from retinue.kernel import Message, ModelRequest
+from retinue.kernel import ContextOverflow, Message, ModelRequest
 from retinue.models import resolve
 
 model = resolve("openai:test-model")
@@ -292,3 +293,103 @@ async def test_a_key_is_never_shown(options, reply, caplog):
     assert failure.__cause__ is failure.__context__ is None
     shown = [traceback.format_exception(failure), failure, model, vars(failure), events]
     assert "sk-do" not in repr(shown) + caplog.text
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The transport's real pauses between attempts, noted and not slept."""
+    noted, sleep = [], asyncio.sleep
+
+    async def note(seconds):
+        if sys._getframe(1).f_globals["__name__"] == "retinue.models.http":
+            noted.append(seconds)
+            seconds = 0
+        await sleep(seconds)
+
+    monkeypatch.setattr("retinue.models.http.FIRST_BACKOFF", 0.5)
+    monkeypatch.setattr(asyncio, "sleep", note)
+    return noted
+
+
+def in_stream(**fault):
+    return Raw(event({"error": fault}))
+
+
+@pytest.mark.parametrize(
+    ("words", "seconds"),
+    [
+        ("Please try again in 11.054s. Visit", 11.054),
+        ("Please try again in 820ms.", 0.82),
+        ("Please try again in 1m30.5s", 90.5),
+        ("Please retry after 6 seconds.", 6),
+        ("Try again in 2 minutes", 120),
+        ("Please retry in 34.5s.", 34.5),
+    ],
+)
+async def test_a_wait_may_be_stated_in_words(words, seconds, pauses):
+    await answer(in_stream(code="rate_limit_exceeded", message=words), "OK")
+    assert pauses == [pytest.approx(seconds)]
+
+
+async def test_a_wait_is_kept_up_to_two_minutes_and_within_the_timeout(pauses):
+    await answer(Raw(b"", 429, {"Retry-After": "120"}), "OK")
+    await failure_of(answer(Raw(b"", 429, {"Retry-After": "121"}), "OK"))
+    await failure_of(answer(Raw(b"", 429, {"Retry-After": "61"}), "OK", timeout=60))
+    assert pauses == [120]
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "least", "most"),
+    [
+        *((Raw(b"", status), {}, 39, 80) for status in (429, 503, 529)),
+        (in_stream(type="overloaded_error"), {}, 39, 80),
+        (in_stream(code="rate_limit_exceeded"), {}, 39, 80),
+        (Raw(b"", 529), {"retries": 1}, 0.25, 0.5),
+        (Raw(b"", 500), {}, 1.75, 3.5),
+    ],
+)
+async def test_a_busy_provider_gets_about_a_minute(reply, options, least, most, pauses):
+    await failure_of(answer(*[reply] * 20, **options))
+    assert least <= sum(pauses) <= most
+
+
+async def test_of_openais_codes_only_the_passing_ones_are_tried_again():
+    from openai.types.responses import ResponseError
+
+    again = set()
+    with Provider(lambda body: in_stream(code=code, message="No.")) as provider:
+        for code in get_args(ResponseError.model_fields["code"].annotation):
+            if "tried 2 times" in str(await failure_of(ask(provider.model(retries=1)))):
+                again.add(code)
+    assert again == {"server_error", "rate_limit_exceeded", "vector_store_timeout"}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        error(400, "Prompt too long"),
+        error(400, "Prompt exceeds max length"),
+        error(400, "Input length 9 exceeds the maximum allowed input length of 8 tokens."),
+        error(400, "prompt token count of 9 exceeds the limit of 8"),
+        error(429, "Request too large for m on tokens per min (TPM): Limit 8, Requested 9."),
+        Raw(b"", 413),
+    ],
+)
+async def test_more_ways_to_say_that_a_request_is_too_long(reply):
+    assert isinstance(await failure_of(answer(reply)), ContextOverflow)
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (error(400, "To use function tools, use /v1/responses."), "write openai-responses:NAME"),
+        (error(400, "Filtered.", code="content_filter"), "content filter refused the prompt"),
+    ],
+)
+async def test_a_400_with_a_known_cause_names_the_way_out(reply, words):
+    assert words in str(await failure_of(answer(reply)))
+
+
+async def test_a_reply_that_never_ends_meets_the_timeout():
+    failure = await failure_of(answer(Raw([HALF, 0.01] * 3000), timeout=0.1))
+    assert "did not finish in 0.1 s. If the reply needs that long, raise" in str(failure)

@@ -6,11 +6,11 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from retinue import ContextOverflow, LlmAgent, ModelError, Runner
+from retinue import ContextOverflow, LlmAgent, Runner
 from retinue.kernel import Message
 from retinue.models import AnthropicModel, ChatCompletionsModel, OpenAIResponsesModel
 from retinue.models.local.task import BlockingTask
-from tests.models.harness import HELLO, IMAGE, ask
+from tests.models.harness import HELLO, IMAGE, Recorder, ask
 from tests.support.provider import KEY
 
 pytestmark = pytest.mark.real_model
@@ -107,6 +107,7 @@ async def test_an_overflow(make):
         await ask(make(), Message("user", "word " * 2000))
 
 
-async def test_an_image_that_the_model_cannot_take_is_an_error(make):
-    with pytest.raises(ModelError, match="cannot read images"):
-        await ask(make(), HELLO.replace(media=(IMAGE,)))
+async def test_an_image_that_the_model_cannot_take_becomes_its_label(make):
+    events = Recorder()
+    await ask(make(), HELLO.replace(media=(IMAGE,)), events=events)
+    assert "only labels for image/png" in events.texts("warning")[0]

@@ -14,7 +14,6 @@ from pydantic import BaseModel
 from retinue import (
     ContextOverflow,
     LlmAgent,
-    Media,
     Message,
     ModelError,
     ModelRequest,
@@ -283,15 +282,19 @@ speaking.wait(60)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n" + 2 * told, "")
 
 
-async def test_media_is_refused_and_never_dropped(path):
-    request = ModelRequest(messages=[Message("user", "Look", media=(Media("image/png", ""),))])
-    with pytest.raises(ModelError, match="reads only text") as caught:
-        await local(path).generate(request, Listener())
-    assert caught.value.status == 400
+async def test_media_is_read_as_its_label(path):
+    plain = Message("user", f"Look\n\n[Attached, in a form that you cannot read: {IMAGE.label}]")
+    asked = [ModelRequest(messages=[m]) for m in (plain, Message("user", "Look", media=(IMAGE,)))]
+    told, shown = [await local(path, max_tokens=2).generate(each, Listener()) for each in asked]
+    assert shown.usage.input_tokens == told.usage.input_tokens
 
 
-async def test_a_session_goes_on_after_media_was_refused(path):
-    async with Runner(LlmAgent(name="painter", output_schema=Coat), model=local(path)) as runner:
-        with pytest.raises(ModelError, match="reads only text"):
-            await runner.run("Look", session_id="s", media=[IMAGE])
-        assert type((await runner.run("Paint.", session_id="s")).output) is Coat
+@pytest.mark.parametrize(
+    ("choice", "names"),
+    [("required", ["a", "b"]), ("a", ["a"]), ("b", ["b"]), ("none", [None])],
+)
+async def test_the_model_is_held_to_a_tool_choice(path, choice, names):
+    tools = [ToolSpec(name, "", {}) for name in "ab"]
+    request = ModelRequest(messages=[Message("user", "Go")], tools=tools, tool_choice=choice)
+    response = await local(path, max_tokens=2).generate(request, Listener())
+    assert next((made.name for made in response.tool_calls), None) in names

@@ -21,7 +21,7 @@ from retinue.models.vendors import VENDORS
 from tests.models import sdk_types
 from tests.models.harness import HELLO, IMAGE, PDF, SCHEMA, WEATHER, Recorder, answer, ask, turn
 from tests.support.protocols import PROVIDERS, typed
-from tests.support.provider import KEY, Raw, Say, call, error, event
+from tests.support.provider import KEY, Raw, Say, call, delta, error, event
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 
@@ -101,7 +101,13 @@ async def test_what_a_filter_takes_out_of_a_reply_does_not_go_back(server, chang
             return (await call_next(request)).replace(**changes)
 
     with server([THOUGHTFUL, "OK", "OK"]) as provider:
-        agent = LlmAgent(name="guide", model=provider.model(), tools=[weather], filters=[Edit()])
+        agent = LlmAgent(
+            name="guide",
+            model=provider.model(),
+            tools=[weather],
+            filters=[Edit()],
+            allow_silence=True,
+        )
         runner = Runner(agent)
         for _ in range(2):
             await runner.run("Well?", session_id="s")
@@ -298,3 +304,21 @@ async def test_tools_whose_names_no_provider_takes_are_still_reached(server):
     with server(call_each) as provider:
         result = await Runner(LlmAgent(name="a", model=provider.model(), tools=tools)).run("Go")
     assert Recorder(result.events).texts("tool_executed") == names
+
+
+EMPTY_DELTAS = {
+    "chat": [delta(content="", tool_calls=[{"index": 0, "function": {"arguments": ""}}])] * 2,
+    "responses": [typed("response.output_text.delta", delta="")] * 2,
+    "anthropic": [
+        typed("content_block_start", index=0, content_block={"type": "text", "text": ""}),
+        typed("content_block_delta", index=0, delta={"type": "text_delta", "text": ""}),
+    ],
+    "gemini": [event({"candidates": [{"content": {"parts": [{"text": ""}]}}]})] * 2,
+}
+
+
+async def test_empty_deltas_do_not_hide_a_stall(protocol, server):
+    first, empty = EMPTY_DELTAS[protocol]
+    with pytest.raises(ModelError, match=r"stalled for 0\.05 s"):
+        reply = Raw([first, *[0.005, empty] * 3000])
+        await answer(reply, server=server, stall_timeout=0.05, retries=0)

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from retinue.kernel import ModelError, ToolCall, Usage
-from tests.models import harness
+from tests.models import harness, sdk_types
 from tests.models.harness import Recorder, ask, turn
 from tests.support.protocols import ResponsesProvider, typed
 from tests.support.provider import Raw, Say, call, error
@@ -128,3 +128,33 @@ async def test_a_refusal_and_a_call_that_never_finished():
 async def test_an_ending_that_is_a_failure(body, words):
     with pytest.raises(ModelError, match=words):
         await answer(Raw(body), retries=0)
+
+
+def spoken(text, phase):
+    item = {"type": "message", "id": f"msg_{phase}", "phase": phase}
+    events = typed("response.output_item.added", item=item)
+    events += typed("response.output_text.delta", delta=text)
+    return events + typed("response.output_item.done", item=item | {"content": [{"text": text}]})
+
+
+async def test_commentary_is_reasoning_beside_a_final_answer_and_goes_back():
+    body = spoken("I will work that out.", "commentary") + spoken('{"n": 4}', "final_answer")
+    events = Recorder()
+    with ResponsesProvider([Raw(body + stream().body), "OK"]) as provider:
+        response = await ask(provider.model(), events=events)
+        await ask(provider.model(), *turn(response))
+    assert [response.text] == events.texts("text_delta") == ['{"n": 4}']
+    assert events.texts("reasoning_delta") == ["I will work that out."]
+    sdk_types.check("responses", provider.requests[1])
+    assert [(item["phase"], item["content"]) for item in provider.requests[1]["input"][1:3]] == [
+        ("commentary", "I will work that out."),
+        ("final_answer", '{"n": 4}'),
+    ]
+
+
+async def test_commentary_is_the_text_of_a_reply_with_no_final_answer():
+    events = Recorder()
+    response = await answer(
+        Raw(spoken("Looking.", "commentary") + stream(CALL).body), events=events
+    )
+    assert [response.text] == events.texts("text_delta") == ["Looking."]

@@ -206,7 +206,7 @@ class ResponsesProvider(_Signing):
 class GeminiProvider(_Signing):
     """It is as strict as Gemini 3, or as Gemini 2 for a model of that name."""
 
-    route = "v1beta/models/{model}:streamGenerateContent"
+    route = "models/{model}:streamGenerateContent"
     model_class = GeminiModel
 
     def given_key(self, headers: Any) -> str:

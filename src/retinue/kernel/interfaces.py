@@ -10,7 +10,18 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
-from typing import Any, Generic, Literal, NoReturn, TypeAlias, TypedDict, TypeVarTuple, overload
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    NoReturn,
+    Protocol,
+    TypeAlias,
+    TypedDict,
+    TypeVarTuple,
+    overload,
+    runtime_checkable,
+)
 
 from retinue.kernel.hooks import Hooks
 from retinue.kernel.journal.run_log import RunLog
@@ -36,7 +47,9 @@ from retinue.kernel.types.value import Deps, Output, T, Value
 MAX_NAME = 128
 
 Args = TypeVarTuple("Args")
-ModelChoice: TypeAlias = "Model | str | Callable[[InvocationContext], Model | str]"
+ModelChoice: TypeAlias = (
+    "Model | ForeignModel | str | Callable[[InvocationContext], Model | ForeignModel | str]"
+)
 Branch: TypeAlias = (
     "BaseAgent | str | tuple[BaseAgent | str, str] | Callable[[InvocationContext], Awaitable[Any]]"
 )
@@ -334,6 +347,16 @@ class Model(ABC):
         return other
 
 
+@runtime_checkable
+class ForeignModel(Protocol):
+    """A pydantic-ai model, known by its shape so that nothing has to import pydantic-ai."""
+
+    @property
+    def model_name(self) -> str: ...
+
+    def request_stream(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
 class BaseTool(ABC):
     """Something that a model may call. `FunctionTool` explains the flags.
 
@@ -520,7 +543,8 @@ def system(roots: Sequence[BaseAgent]) -> dict[str, BaseAgent]:
 
 
 def check_model(model: object) -> None:
-    if isinstance(model, type) or not (isinstance(model, Model | str | None) or callable(model)):
+    usual = isinstance(model, Model | str | None) or callable(model)
+    if isinstance(model, type) or not (usual or isinstance(model, ForeignModel)):
         raise UsageError(
             f"A {type(model).__name__} is not a model. Give a string such as 'openai:NAME', "
             "an instance of Model, or a function of the context that returns one."

@@ -1,6 +1,7 @@
 """Language models, and the strings that name them."""
 
 from retinue.models.anthropic import AnthropicModel
+from retinue.models.bridge import PydanticAIModel
 from retinue.models.chat import ChatCompletionsModel
 from retinue.models.gemini import GeminiModel
 from retinue.models.local import LocalModel
@@ -16,5 +17,6 @@ __all__ = [
     "LocalModel",
     "OpenAIResponsesModel",
     "Priced",
+    "PydanticAIModel",
     "Throttled",
 ]

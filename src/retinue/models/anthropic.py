@@ -20,9 +20,12 @@ from retinue.kernel import (
     ToolCall,
     Usage,
 )
+from retinue.models.adapt import choice_in_words
 from retinue.models.failure import AttemptFailed, reported
-from retinue.models.hosted import HostedModel, Json
+from retinue.models.hosted import HostedModel
+from retinue.models.prices import COUNTS
 from retinue.models.reader import Emit, StreamReader, endings
+from retinue.models.schemas import Json, closed
 from retinue.models.turns import (
     CallIds,
     Piece,
@@ -32,19 +35,17 @@ from retinue.models.turns import (
     parse_call,
     take_apart,
 )
-from retinue.models.vendors import Access
+from retinue.models.vendors import ApiKey
 
-API_VERSION = "2023-06-01"
 MAX_TOKENS = 16_000  # The protocol has no default.
 MAX_PAUSES = 10
 
 _CACHED = {"cache_control": {"type": "ephemeral"}}
-_KEPT_KEYWORDS = ("type", "enum", "const", "required", "description", "$ref")
 
 
 class AnthropicOptions(TypedDict, total=False):
     vendor: str | None
-    api_key: str | None
+    api_key: ApiKey | None
     base_url: str | None
     headers: Mapping[str, str] | None
     temperature: float | None
@@ -55,7 +56,8 @@ class AnthropicOptions(TypedDict, total=False):
     extra_body: Mapping[str, Any] | None
     native_schema: bool | None
     proxy: str | bool
-    retries: int
+    retries: int | None
+    timeout: float
     connect_timeout: float
     first_byte_timeout: float
     stall_timeout: float | None
@@ -64,7 +66,7 @@ class AnthropicOptions(TypedDict, total=False):
 class AnthropicModel(HostedModel):
     """A model behind Anthropic's Messages API.
 
-        AnthropicModel("claude-sonnet-4-6", extra_body={"thinking": {"type": "adaptive"}})
+        AnthropicModel("claude-sonnet-5-6", extra_body={"thinking": {"type": "adaptive"}})
 
     `cache` asks the provider to keep the prompt for the next request. The other options are those
     of `ChatCompletionsModel`, but for `seed`.
@@ -72,7 +74,8 @@ class AnthropicModel(HostedModel):
 
     _PROTOCOL = _VENDOR = "anthropic"
     _ROUTE = "/messages"
-    _STALL_TIMEOUT = 600.0  # Hidden thinking and long arguments pass with nothing but pings.
+    _KEY_HEADER = "x-api-key"
+    _HEADERS = {"anthropic-version": "2023-06-01"}
 
     def __init__(
         self, name: str, *, cache: bool = True, **options: Unpack[AnthropicOptions]
@@ -80,9 +83,9 @@ class AnthropicModel(HostedModel):
         super().__init__(name, **options)
         self._cache = cache
 
-    def _headers(self, access: Access) -> dict[str, str]:
-        key = {"x-api-key": access.key} if access.key else {}
-        return {"anthropic-version": API_VERSION, **key}
+    def _choice(self, choice: str) -> Json:
+        general = {"required": {"type": "any"}, "none": {"type": "none"}}
+        return {"tool_choice": general.get(choice, {"type": "tool", "name": choice})}
 
     def _fields(self) -> dict[str, str]:
         same = {name: name for name in ("temperature", "top_p", "max_tokens")}
@@ -91,9 +94,12 @@ class AnthropicModel(HostedModel):
     def _read(self, emit: Emit) -> AnthropicReader:
         return AnthropicReader(self._origin, emit)
 
-    async def _ask(self, request: ModelRequest, emit: Emit) -> ModelResponse:
+    async def _ask(self, request: ModelRequest, emit: Emit, until: float) -> ModelResponse:
         """A provider that runs tools of its own may pause a turn, which goes on if sent back."""
-        messages, usage, said = request.messages, Usage(), ""
+        budgeted = (self._settings.get("thinking") or {}).get("type") == "enabled"
+        if budgeted and request.tool_choice not in (None, "none"):
+            request = choice_in_words(request)  # A call cannot be forced beside a thinking budget.
+        messages, usage, said, details = request.messages, Usage(), "", Json()
         pieces: list[Piece] = []
         attempts: list[AnthropicReader] = []
 
@@ -105,17 +111,19 @@ class AnthropicModel(HostedModel):
 
         for _ in range(MAX_PAUSES + 1):
             try:
-                part = await self._transport.post(self._payload(request), read, emit)
+                part = await self._transport.post(self._payload(request), read, emit, until)
             except AttemptFailed as failure:
                 failure.usage += usage
                 raise
             usage += part.usage
+            sums = {key: details[key] + part.details.get(key, 0) for key in details.keys() & COUNTS}
+            details = part.details | sums
             if not (pieces or attempts[-1].paused) or part.finish in ("refusal", "malformed"):
-                return part.replace(usage=usage)
+                return part.replace(usage=usage, details=details)
             pieces += attempts[-1].pieces()
             whole = assemble(self._origin, pieces, usage, part.finish)
             if whole.tool_calls or not attempts[-1].paused:
-                return whole
+                return whole.replace(details=details)
             said = whole.text
             so_far = Message("assistant", said, opaque=whole.opaque)
             request = request.replace(messages=[*messages, so_far])
@@ -140,7 +148,7 @@ class AnthropicModel(HostedModel):
         body["messages"] = self._messages(request.messages)
         if request.output_schema:
             with suppress(ValueError):  # The instruction holds the schema too.
-                schema = _close(request.output_schema)
+                schema = closed(request.output_schema)
                 body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
         if self._cache:
             # One mark for what all of an agent's conversations share, and one to write this
@@ -174,9 +182,9 @@ class AnthropicModel(HostedModel):
         for content, fields in take_apart(self._origin, message):
             if isinstance(content, ToolCall):
                 named = {"id": ids.choose(content, fields.get("id")), "name": content.name}
-                blocks.append({"type": "tool_use", **named, "input": content.arguments})
+                blocks.append({"type": "tool_use", **fields, **named, "input": content.arguments})
             else:
-                blocks += [fields] if content is None else _text(content)
+                blocks += [fields] if content is None else [b | fields for b in _text(content)]
         return blocks
 
 
@@ -199,34 +207,11 @@ def _result(message: Message, call_id: str) -> Json:
     return block
 
 
-def _close(schema: Any) -> Json:
-    """`schema` in the subset that the provider enforces. `ValueError` if that changes its shape.
-
-    Objects must be closed, which would leave a mapping no keys. Bounds and formats are dropped:
-    the agent checks those.
-    """
-    if not isinstance(schema, dict) or schema.get("additionalProperties"):
-        raise ValueError
-    closed = {key: schema[key] for key in _KEPT_KEYWORDS if key in schema}
-    for key in ("properties", "$defs"):
-        if key in schema:
-            closed[key] = {name: _close(inner) for name, inner in schema[key].items()}
-    if options := schema.get("anyOf") or schema.get("oneOf"):
-        closed["anyOf"] = [_close(option) for option in options]
-    if schema.get("type") == "array":
-        closed["items"] = _close(schema.get("items"))
-    if schema.get("type") == "object":
-        if "properties" not in schema:
-            raise ValueError
-        closed["additionalProperties"] = False
-    if not closed.keys() & {"type", "enum", "const", "anyOf", "$ref"}:
-        raise ValueError
-    return closed
-
-
 class _AnthropicDetails(Struct, gc=False):
     thinking_tokens: int | None = None
     explanation: str | None = None
+    ephemeral_1h_input_tokens: int | None = None
+    web_search_requests: int | None = None
 
 
 class _AnthropicUsage(Struct, gc=False):
@@ -235,6 +220,10 @@ class _AnthropicUsage(Struct, gc=False):
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
     output_tokens_details: _AnthropicDetails | None = None
+    cache_creation: _AnthropicDetails | None = None
+    server_tool_use: _AnthropicDetails | None = None
+    service_tier: str | None = None
+    speed: str | None = None
 
 
 class _AnthropicFields(Struct, gc=False):
@@ -247,12 +236,15 @@ class _AnthropicFields(Struct, gc=False):
     thinking: str | None = None
     signature: str | None = None
     partial_json: str | None = None
+    citation: Json | None = None
     stop_reason: str | None = None
     stop_details: _AnthropicDetails | None = None
 
 
 class _AnthropicEvent(Struct, gc=False):
     type: str | None = None
+    id: str | None = None
+    model: str | None = None
     index: int | None = None
     content_block: Json | None = None
     delta: _AnthropicFields | None = None
@@ -272,6 +264,10 @@ class _PartialBlock(Struct):
 
 
 _decode = msgspec.json.Decoder(_AnthropicEvent).decode
+
+
+def _present(block: Json, *keys: str) -> Json:
+    return {key: block[key] for key in keys if block.get(key)}
 
 
 class AnthropicReader(StreamReader):
@@ -338,9 +334,10 @@ class AnthropicReader(StreamReader):
             if not joined and start.get("input"):
                 joined = msgspec.json.encode(start["input"]).decode()
             if head.type == "text":
-                pieces.append((joined, {}))
+                pieces.append((joined, _present(start, "citations")))
             elif head.type == "tool_use":
-                pieces.append((parse_call(head.name or "", joined, cut=cut), {"id": head.id}))
+                fields = {"id": head.id, **_present(start, "caller", "toolset_name")}
+                pieces.append((parse_call(head.name or "", joined, cut=cut), fields))
             elif head.type == "thinking":
                 # Thinking that was cut short has no signature, and would be refused. A server
                 # that signs nothing still needs its thinking back.
@@ -358,6 +355,7 @@ class AnthropicReader(StreamReader):
         for index, block in enumerate(message.content or ()):
             self._open(index, block)
         self._count(message.usage)
+        self.note(id=message.id, model=message.model)
 
     def _end(self, fields: _AnthropicFields) -> None:
         if fields.stop_reason:
@@ -370,9 +368,13 @@ class AnthropicReader(StreamReader):
         )
         self._blocks.append(block)
         self.began = True
+        self.progress += 1
         self._add(block, block.head)
 
     def _add(self, block: _PartialBlock, delta: _AnthropicFields) -> None:
+        self.progress += bool(delta.text or delta.partial_json or delta.signature)
+        if delta.citation:
+            block.start["citations"] = [*(block.start.get("citations") or ()), delta.citation]
         if delta.text and block.head.type == "text":
             block.pieces.append(delta.text)
             self.emit(TextDelta(delta.text))
@@ -389,6 +391,13 @@ class AnthropicReader(StreamReader):
         for field in _AnthropicUsage.__struct_fields__:
             if (value := getattr(usage, field, None)) is not None:
                 setattr(self._usage, field, value)
+        total, none = self._usage, _AnthropicDetails()
+        self.note(
+            cache_write_1h_tokens=(total.cache_creation or none).ephemeral_1h_input_tokens,
+            web_searches=(total.server_tool_use or none).web_search_requests,
+            service_tier=total.service_tier,
+            speed=total.speed,
+        )
 
     def usage(self) -> Usage:
         usage = self._usage

@@ -10,10 +10,12 @@ import msgspec
 from msgspec import Struct
 
 from retinue.kernel import Media, Message, ModelRequest, ModelResponse, ToolCall, ToolSpec, Usage
+from retinue.models.adapt import IMAGES_AND_PDF
 from retinue.models.failure import reported
 from retinue.models.gemini import UNSIGNED
-from retinue.models.hosted import HostedModel, Json
+from retinue.models.hosted import HostedModel
 from retinue.models.reader import Emit, StreamReader, endings
+from retinue.models.schemas import Json, output_format
 from retinue.models.turns import (
     as_object,
     data_url,
@@ -24,16 +26,19 @@ from retinue.models.turns import (
 )
 
 _NO_SCHEMA_MODE = re.compile(r"gpt-3|gpt-4($|-)|gpt-4o-2024-05|chatgpt|o1-(mini|preview)")
+_AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
+_OPEN, _CLOSE = "<think>", "</think>"
 
 
 class ChatCompletionsModel(HostedModel):
     """A model behind a Chat Completions API.
 
-        ChatCompletionsModel("deepseek-chat", vendor="deepseek", temperature=0)
+        ChatCompletionsModel("deepseek-flash", vendor="deepseek", temperature=0)
         ChatCompletionsModel("qwen3", base_url="http://localhost:8000/v1")
 
     `vendor` supplies the URL and the key from its variables. That key is never sent to a
-    `base_url` of another host: give `api_key` too. A setting left as None is not sent.
+    `base_url` of another host: give `api_key` too, which may be a function, sync or async, that is
+    called before each attempt. A setting left as None is not sent.
     `extra_body` is laid over the request, and a None in it removes that field. `native_schema`
     says whether the server takes a JSON Schema as `response_format`; by default only those known
     to are sent one. `proxy` is a URL, True for the environment's, or False for none.
@@ -42,20 +47,35 @@ class ChatCompletionsModel(HostedModel):
     _PROTOCOL = "chat"
     _VENDOR = "openai"
     _ROUTE = "/chat/completions"
+    _STALL_TIMEOUT = 300.0
 
     def _at(self, domain: str) -> bool:
-        return (self._access.url.hostname or "").endswith(f".{domain}")
+        return f".{self._access.url.hostname}".endswith(f".{domain}")
+
+    def _is(self, vendor: str, domain: str) -> bool:
+        return self.vendor == vendor or self._at(domain)
 
     def _takes_schema(self) -> bool:
         at_openai = self._at("openai.com") and not _NO_SCHEMA_MODE.match(self.name)
         return at_openai or self._access.at_azure or self.vendor == "ollama"
 
     def _fields(self) -> dict[str, str]:
-        same = ("temperature", "top_p", "seed", "stop", "reasoning_effort")
+        same = ("temperature", "top_p", "stop", "reasoning_effort")
         # OpenAI's newer models refuse the old name, and other servers ignore the new one.
         renamed = self._at("openai.com") or self._access.at_azure
-        limit = "max_completion_tokens" if renamed else "max_tokens"
-        return {name: name for name in same} | {"max_tokens": limit}
+        renamed = renamed or bool(re.match(r"(.*[/.])?(gpt-[5-9]|o\d)", self.name))
+        return {name: name for name in same} | {
+            "max_tokens": "max_completion_tokens" if renamed else "max_tokens",
+            "seed": "random_seed" if self._is("mistral", "mistral.ai") else "seed",
+        }
+
+    def _media_types(self) -> str:
+        hears = re.search(r"audio|gemini|omni|voxtral", self.name, re.I)
+        return "|".join([IMAGES_AND_PDF, *(_AUDIO_FORMATS if hears else ())])
+
+    def _choice(self, choice: str) -> Json:
+        named = {"type": "function", "function": {"name": choice}}
+        return {"tool_choice": choice if choice in ("required", "none") else named}
 
     def _read(self, emit: Emit) -> ChatReader:
         return ChatReader(self._origin, emit)
@@ -64,19 +84,24 @@ class ChatCompletionsModel(HostedModel):
         system = [{"role": "system", "content": request.instruction}] if request.instruction else []
         messages = [*system, *self._messages(request.messages)]
         body: Json = {"model": self.name, "messages": messages, "stream": True}
-        if self._settings.get("stream", True):
+        # Mistral reports usage unasked, and refuses fields that it does not know.
+        if self._settings.get("stream", True) and not self._is("mistral", "mistral.ai"):
             body["stream_options"] = {"include_usage": True}
         if request.tools:
             body["tools"] = [_tool(tool) for tool in request.tools]
-        if (schema := request.output_schema) and schema.get("type") == "object":
-            named = {"name": "output", "schema": schema}
+        if named := output_format(request.output_schema):
             body["response_format"] = {"type": "json_schema", "json_schema": named}
+        if "anthropic/" in self.name and self._is("openrouter", "openrouter.ai"):
+            body["cache_control"] = {"type": "ephemeral"}  # Claude caches only when asked.
         return body
 
     def _messages(self, messages: Sequence[Message]) -> list[Json]:
         turns: list[Json] = []
         names: dict[str, str] = {}
         for message in media_after_results(messages):
+            after_result = message.role == "user" and turns and turns[-1]["role"] == "tool"
+            if after_result and self._is("mistral", "mistral.ai"):  # Mistral refuses that order.
+                turns.append({"role": "assistant", "content": "OK"})
             turn: Json = {"role": message.role, "content": message.text}
             if message.role == "tool":
                 turn["tool_call_id"] = message.call_id
@@ -94,8 +119,7 @@ class ChatCompletionsModel(HostedModel):
 
     def _assistant_fields(self, message: Message) -> Json:
         # While it thinks, DeepSeek refuses a turn without this field, even one of another model.
-        at_deepseek = self.vendor == "deepseek" or self._at("deepseek.com")
-        fields: Json = {"reasoning_content": ""} if at_deepseek else {}
+        fields: Json = {"reasoning_content": ""} if self._is("deepseek", "deepseek.com") else {}
         if message.opaque:
             fields.update(message.opaque.get(self._origin, ()))
         extras = fields.pop("calls", ())
@@ -123,6 +147,8 @@ def _call(call: ToolCall) -> Json:
 def _media(media: Media) -> Json:
     if is_image(media):
         return {"type": "image_url", "image_url": {"url": data_url(media)}}
+    if sound := _AUDIO_FORMATS.get(media.mime_type):
+        return {"type": "input_audio", "input_audio": {"data": media.data, "format": sound}}
     file = {"filename": media.name or "file.pdf", "file_data": data_url(media)}
     return {"type": "file", "file": file}
 
@@ -170,6 +196,7 @@ class _ChatCounts(Struct, gc=False):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
+    audio_tokens: int | None = None
 
 
 class _ChatUsage(Struct, gc=False):
@@ -182,6 +209,9 @@ class _ChatUsage(Struct, gc=False):
 
 
 class _ChatChunk(Struct, gc=False):
+    id: str | int | None = None
+    model: str | None = None
+    service_tier: str | None = None
     choices: list[_Choice] | None = None
     usage: _ChatUsage | None = None
     error: Any = None
@@ -224,6 +254,9 @@ class ChatReader(StreamReader):
         self._reasoning: list[str] = []
         self._reasoning_field = ""
         self._kept: dict[str, Any] = {}
+        self._held: str | None = ""  # Text that may be part of a tag. None once the answer begins.
+        self._thought: list[str] = []  # What has come since a <think> tag that is still open.
+        self._past_tags = False
         self._calls: list[_PartialCall] = []
         self._usage = _ChatUsage()
 
@@ -233,6 +266,10 @@ class ChatReader(StreamReader):
             raise reported(payload)
         if chunk.usage:
             self._usage = chunk.usage
+            heard = (chunk.usage.prompt_tokens_details or _ChatCounts()).audio_tokens
+            self.note(input_audio_tokens=heard)
+        if chunk.usage or not self.began:
+            self.note(id=chunk.id, model=chunk.model, service_tier=chunk.service_tier)
         if not chunk.choices:
             return
         choice = chunk.choices[0]
@@ -243,7 +280,7 @@ class ChatReader(StreamReader):
         self.began = True
         if choice.delta:
             self._add(choice.delta)
-        elif choice.message and not (self.text or self._calls):
+        elif choice.message and not (self.progress or self._held):
             # The server did not stream, so each call is whole, whatever its id and index.
             for index, call in enumerate(choice.message.tool_calls or ()):
                 call.index = index
@@ -263,6 +300,12 @@ class ChatReader(StreamReader):
 
     def build(self) -> ModelResponse:
         finish = self.finish(has_calls=bool(self._calls))
+        if not self._thought:
+            self.say(self._held)
+        elif (
+            finish == "stop" and not self._calls
+        ):  # The model only wrote the tag, and meant no thought.
+            self.say("".join([*self._thought, self._held or ""]))
         cut = self._calls[-1] if self._calls and finish == "length" else None
         calls = [parse_call(c.name, "".join(c.pieces), cut=c is cut) for c in self._calls]
         kept = self._kept
@@ -296,7 +339,7 @@ class ChatReader(StreamReader):
             self._reasoning.append(thought)
             self.think(thought)
         if isinstance(delta.content, str):
-            self.say(delta.content)
+            self._write(delta.content)
         elif delta.content:
             self._add_parts(delta.content)
         if delta.refusal:
@@ -305,9 +348,35 @@ class ChatReader(StreamReader):
         if delta.extra_content:
             self._kept["extra_content"] = delta.extra_content
         for detail in delta.reasoning_details or ():
+            self.progress += bool(detail.get("text") or detail.get("data") or detail.get("summary"))
             _merge_detail(self._kept.setdefault("reasoning_details", []), detail)
         for call in delta.tool_calls or ():
             self._add_call(call)
+
+    def _write(self, text: str) -> None:
+        """Take text as the answer, but for reasoning in <think> tags at its very start."""
+        if self._held is None:
+            return self.say(text)
+        text = self._held + text
+        if not (self._thought or self._past_tags) and text.lstrip().startswith(_OPEN):
+            self._thought, text = [_OPEN], text.lstrip().removeprefix(_OPEN)
+        if self._thought:
+            thought, closed, text = text.partition(_CLOSE)
+            start = thought.rfind("<")
+            if not closed and start >= 0 and _CLOSE.startswith(thought[start:]):
+                thought, text = thought[:start], thought[start:]
+            self.think(thought)
+            self._thought.append(thought)
+            if not closed:
+                self._held = text
+                return None
+            self._thought, self._past_tags = [], True
+        text = text.lstrip() if self._past_tags else text
+        if not text or (not self._past_tags and _OPEN.startswith(text.lstrip())):
+            self._held = text
+            return None
+        self._held = None
+        return self.say(text)
 
     def _add_parts(self, parts: list[_ChatPart]) -> None:
         for part in parts:
@@ -325,6 +394,7 @@ class ChatReader(StreamReader):
                 return
             call = _PartialCall(delta.index)
             self._calls.append(call)
+        self.progress += bool(function.arguments or (function.name and not call.name))
         call.id = call.id or delta.id
         call.extra_content = delta.extra_content or call.extra_content
         if function.name and function.name != call.name:

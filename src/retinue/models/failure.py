@@ -21,7 +21,15 @@ _OVERFLOW = re.compile(
     r"context[_ ](length|size|window|limit)|(prompt|input) is too long|maximum prompt length"
     r"|input token count.{0,40}exceeds|reduce the length of the messages|range of input length"
     r"|exceeded model token limit|input tokens exceed|request_too_large|string_above_max_length"
-    r"|`inputs` (tokens \+|must have less)",
+    r"|`inputs` (tokens \+|must have less)|prompt (too long|exceeds max)"
+    r"|maximum allowed input length|token count of \d+ exceeds the limit",
+    re.I,
+)
+# A request above the whole of a rate limit gets a 429, and only a shorter one can pass.
+_ABOVE_THE_RATE = re.compile(r"request too large", re.I)
+_BUSY = re.compile(r"overloaded|rate.?limit|too.many.requests|resource.exhausted|slow.down", re.I)
+_WAIT_IN_TEXT = re.compile(
+    r'(?:(?:try again|retry) (?:in|after)|"retryDelay":)[ "]*((?:\d+(?:\.\d+)? ?[hms][a-z]* ?)+)',
     re.I,
 )
 # Waiting cures none of these, whatever status they come with: each has its true one, and a fix.
@@ -32,22 +40,30 @@ _LASTING = {
         "The account is out of credit or over its quota: check its billing and limits.",
     ),
     r"api key not valid|api_key_invalid|invalid_api_key|authentication_error": (401, ""),
+    r"data_residency_mismatch": (403, "Use the URL of the region that your project is in."),
+    r"use /v1/responses|only supported in v1/responses": (
+        404,
+        "This model needs the Responses API: write openai-responses:NAME, or use"
+        " OpenAIResponsesModel.",
+    ),
+    r'"content_filter"|content management policy': (
+        400,
+        "The provider's content filter refused the prompt: reword it, or change the filter.",
+    ),
     r"jinja|chat[_ ]template|roles must alternate": (
         None,
         "The server's chat template refused the conversation: use a model and a template that"
         " support system messages and tools.",
     ),
-    r"image input is not supported|support image input|not a multimodal model": (
-        400,
-        "This model cannot read images: choose one that can, or send text.",
-    ),
+    r"image input is not supported|support image input|not a multimodal model": (400, ""),
 }
 # An error inside a stream has no status, so its type or code stands for one.
 _STATUS_IN_STREAM = {
     r"permission_error": 403,
     r"not_found_error": 404,
     r"invalid_(request|prompt|image|base64|argument)|bad_?request|_policy|unsupported_image"
-    r"|image_(file_)?too_|image_parse_error|validation error": 400,
+    r"|image_(file_)?(too_|not_found)|image_parse_error|empty_image|download_image"
+    r"|validation error": 400,
 }
 
 
@@ -56,9 +72,9 @@ class AttemptFailed(Exception):
     """One attempt went wrong. Unless another succeeds, the user gets an error of class `kind`.
 
     `fact` completes the sentence "The model ...". `detail` is text from outside, which may hold a
-    key and is shown only once redacted. `wait` is the delay that the provider asked for.
-    `malformed` means that the provider rejected its own model's tool call. The transport fills in
-    `attempts` and `usage`, for the request as a whole.
+    key and is shown only once redacted. `wait` is the delay that the provider asked for, and `busy`
+    marks a rate limit or an overload. `malformed` means that the provider rejected its own model's
+    tool call. The transport fills in `attempts` and `usage`, for the request as a whole.
     """
 
     fact: str
@@ -68,6 +84,7 @@ class AttemptFailed(Exception):
     status: int | None = None
     retry: bool = False
     wait: float | None = None
+    busy: bool = False
     malformed: bool = False
     attempts: int = 1
     usage: Usage = NO_USAGE
@@ -111,13 +128,14 @@ def reported(
         # A 400 makes the kernel leave content out of later requests, so it must mean just that.
         meant, failure.fix = lasting
         failure.status = meant if meant and (status in (None, 400) or meant == 400) else status
-    elif status == 413 or (status != 429 and _OVERFLOW.search(text)):  # A 429 may speak of tokens.
+    elif status == 413 or (_ABOVE_THE_RATE if status == 429 else _OVERFLOW).search(text):
         failure.kind, failure.status = ContextOverflow, status or 400
     else:
         status = 400 if status == 415 else status or _look_up(_STATUS_IN_STREAM, text)
         transient = status in (None, 408, 409, 429) or (status or 0) >= 500
         asked = headers.get("x-should-retry")
         failure.status = status
+        failure.busy = status in (429, 503, 529) or bool(_BUSY.search(text))
         failure.retry = asked == "true" if asked else transient and status != 501
     return failure
 
@@ -155,5 +173,9 @@ def _wait(headers: Mapping[str, str], text: str) -> float | None:
     with suppress(ValueError, OverflowError):
         if date := parsedate_tz(headers.get("retry-after", "")):
             return max(0.0, mktime_tz(date) - time.time())
-    in_body = re.search(r'"retryDelay":\s*"(\d+(?:\.\d+)?)s"', text)
-    return float(in_body[1]) if in_body else None
+    if not (stated := _WAIT_IN_TEXT.search(text)):
+        return None
+    spans = re.findall(r"([\d.]+) ?(ms|milli|[hms])", stated[1].lower())
+    return sum(
+        float(count) * {"h": 3600, "m": 60, "s": 1}.get(unit, 0.001) for count, unit in spans
+    )

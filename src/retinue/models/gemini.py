@@ -10,9 +10,11 @@ import msgspec
 from msgspec import Struct
 
 from retinue.kernel import Media, Message, ModelRequest, ModelResponse, ToolCall, ToolSpec, Usage
+from retinue.models.adapt import IMAGES_AND_PDF
 from retinue.models.failure import reported
-from retinue.models.hosted import HostedModel, Json
+from retinue.models.hosted import HostedModel
 from retinue.models.reader import Emit, StreamReader, endings
+from retinue.models.schemas import Json, portable
 from retinue.models.turns import (
     CallIds,
     Piece,
@@ -21,7 +23,6 @@ from retinue.models.turns import (
     parse_call,
     take_apart,
 )
-from retinue.models.vendors import Access
 
 # Google's own stand-in for the signature of a call that another model made.
 UNSIGNED = "skip_thought_signature_validator"
@@ -32,17 +33,23 @@ _BEFORE_GEMINI_3 = re.compile(r"(models/)?gemini-[12]\.")
 class GeminiModel(HostedModel):
     """A model behind the Gemini API.
 
-        GeminiModel("gemini-3-flash-preview", reasoning_effort="low")
+        GeminiModel("gemini-3.8-flash", reasoning_effort="low")
 
     The options are those of `ChatCompletionsModel`.
     """
 
     _PROTOCOL = _VENDOR = "gemini"
     _ROUTE = "/models/{model}:streamGenerateContent?alt=sse"
-    _STALL_TIMEOUT = 600.0  # A call comes whole, however long its arguments take.
+    _KEY_HEADER = "x-goog-api-key"
 
-    def _headers(self, access: Access) -> dict[str, str]:
-        return {"x-goog-api-key": access.key} if access.key else {}
+    def _media_types(self) -> str:
+        return f"{IMAGES_AND_PDF}|image/hei[cf]|(audio|video)/.*"
+
+    def _choice(self, choice: str) -> Json:
+        named = {} if choice in ("required", "none") else {"allowedFunctionNames": [choice]}
+        config = {"mode": "NONE" if choice == "none" else "ANY", **named}
+        others = self._settings.get("toolConfig") or {}
+        return {"toolConfig": {**others, "functionCallingConfig": config}}
 
     def _fields(self) -> dict[str, str]:
         fields = {
@@ -65,13 +72,19 @@ class GeminiModel(HostedModel):
         if request.tools:
             body["tools"] = [{"functionDeclarations": [_tool(tool) for tool in request.tools]}]
         if schema := request.output_schema:
-            config = {"responseMimeType": "application/json", "responseJsonSchema": schema}
+            config = {
+                "responseMimeType": "application/json",
+                "responseJsonSchema": portable(schema),
+            }
             body["generationConfig"] = config
         body["contents"] = self._contents(request.messages)
         return body
 
     def _contents(self, messages: Sequence[Message]) -> list[Json]:
-        if _BEFORE_GEMINI_3.match(self.name):
+        # No model takes sound or video inside a result.
+        inside = (media for each in messages if each.role == "tool" for media in each.media)
+        plays = any(media.mime_type.startswith(("audio/", "video/")) for media in inside)
+        if plays or _BEFORE_GEMINI_3.match(self.name):
             messages = media_after_results(messages)
         turns: list[Json] = []
         ids, previous = CallIds(), ""
@@ -149,7 +162,12 @@ class _GeminiContent(_CamelCase):
     parts: list[Json] | None = None
 
 
+class _Grounding(_CamelCase):
+    web_search_queries: list[str] | None = None
+
+
 class _Candidate(_CamelCase):
+    grounding_metadata: _Grounding | None = None
     index: int | None = None
     content: _GeminiContent | None = None
     finish_reason: str | None = None
@@ -160,7 +178,15 @@ class _Feedback(_CamelCase):
     block_reason: str | None = None
 
 
+class _Modality(_CamelCase):
+    modality: str | None = None
+    token_count: int | None = None
+
+
 class _GeminiUsage(_CamelCase):
+    service_tier: str | None = None
+    traffic_type: str | None = None
+    prompt_tokens_details: list[_Modality] | None = None
     prompt_token_count: int | None = None
     tool_use_prompt_token_count: int | None = None
     cached_content_token_count: int | None = None
@@ -169,6 +195,8 @@ class _GeminiUsage(_CamelCase):
 
 
 class _GeminiChunk(_CamelCase):
+    response_id: str | None = None
+    model_version: str | None = None
     candidates: list[_Candidate] | None = None
     prompt_feedback: _Feedback | None = None
     usage_metadata: _GeminiUsage | None = None
@@ -203,7 +231,8 @@ class GeminiReader(StreamReader):
             if chunk.error:
                 raise reported(msgspec.json.encode({"error": chunk.error}))
             if chunk.usage_metadata and chunk.usage_metadata.prompt_token_count is not None:
-                self._usage = chunk.usage_metadata
+                self._count(chunk.usage_metadata)
+            self.note(id=chunk.response_id, model=chunk.model_version)
             if chunk.prompt_feedback and chunk.prompt_feedback.block_reason:
                 self.ended, self._blocked = True, chunk.prompt_feedback.block_reason
             for candidate in chunk.candidates or ():
@@ -229,7 +258,16 @@ class GeminiReader(StreamReader):
             reasoning_tokens=thoughts,
         )
 
+    def _count(self, usage: _GeminiUsage) -> None:
+        self._usage = usage
+        tier = usage.service_tier or usage.traffic_type or ""  # The second is Vertex AI's.
+        heard = {each.modality: each.token_count for each in usage.prompt_tokens_details or ()}
+        self.note(service_tier=tier.lower().removeprefix("on_demand_"))
+        self.note(input_audio_tokens=heard.get("AUDIO"))
+
     def _add_candidate(self, candidate: _Candidate) -> None:
+        if grounding := candidate.grounding_metadata:
+            self.note(web_searches=len(grounding.web_search_queries or ()))
         for part in (candidate.content or _GeminiContent()).parts or ():
             self.began = True
             self._add(part)
@@ -259,6 +297,7 @@ class GeminiReader(StreamReader):
             self.say(part.text)
 
     def _keep(self, piece: Piece) -> None:
+        self.progress += 1
         self._close_text()
         self._pieces.append(piece)
 

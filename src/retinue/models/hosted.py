@@ -1,8 +1,8 @@
-"""What every wire protocol shares: its options, and what to do when a request is refused."""
+"""What every wire protocol shares: its options, and how they reach a request."""
 
 from __future__ import annotations
 
-import re
+import asyncio
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -15,21 +15,15 @@ from retinue.kernel import (
     Model,
     ModelRequest,
     ModelResponse,
-    ModelRetry,
     UsageError,
 )
+from retinue.models.adapt import IMAGES_AND_PDF, ask_until_accepted, fitted
 from retinue.models.failure import AttemptFailed
 from retinue.models.http import Transport
 from retinue.models.ollama import check_read_whole
 from retinue.models.reader import Emit, StreamReader
-from retinue.models.vendors import VENDORS, Access, find_access
-
-Json = dict[str, Any]
-
-_BAD_REASONING = re.compile(
-    r"signature|thinking\W+block|encrypted.content|required ('reasoning'|following) item", re.I
-)
-_BAD_SCHEMA = re.compile(r"schema|grammar|(output|response|text).(config|format)|json mode", re.I)
+from retinue.models.schemas import Json
+from retinue.models.vendors import ApiKey, find_access
 
 
 class HostedModel(Model):
@@ -41,7 +35,10 @@ class HostedModel(Model):
     _PROTOCOL: ClassVar[str]
     _VENDOR: ClassVar[str]
     _ROUTE: ClassVar[str]
-    _STALL_TIMEOUT: ClassVar[float] = 120.0
+    _KEY_HEADER: ClassVar[str] = ""
+    _HEADERS: ClassVar[Mapping[str, str]] = {}
+    # A stream opens at once, and may be silent while the model reasons or writes long arguments.
+    _STALL_TIMEOUT: ClassVar[float] = 600.0
     _options: Json
 
     def __new__(cls, name: str = "", **options: Any) -> Self:
@@ -54,7 +51,7 @@ class HostedModel(Model):
         name: str,
         *,
         vendor: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         base_url: str | None = None,
         headers: Mapping[str, str] | None = None,
         temperature: float | None = None,
@@ -66,7 +63,8 @@ class HostedModel(Model):
         extra_body: Mapping[str, Any] | None = None,
         native_schema: bool | None = None,
         proxy: str | bool = True,
-        retries: int = 3,
+        retries: int | None = None,
+        timeout: float = 1800.0,
         connect_timeout: float = 10.0,
         first_byte_timeout: float = 300.0,
         stall_timeout: float | None = None,
@@ -75,16 +73,19 @@ class HostedModel(Model):
             raise UsageError(f"A model needs its name, as in {type(self).__name__}('NAME').")
         self.name = name
         self.vendor = vendor or self._VENDOR
-        access = find_access(self.vendor, self._ROUTE, name, api_key=api_key, base_url=base_url)
+        access = find_access(
+            self.vendor, self._ROUTE, self._KEY_HEADER, name, api_key=api_key, base_url=base_url
+        )
         self._access = access
-        self.reports_cost = VENDORS[self.vendor].reports_cost
+        self.reports_cost = self.vendor == "openrouter"
         self._missing_key = "" if headers else access.missing_key
         self._transport = Transport(
             model=name,
             access=access,
-            headers={**self._headers(access), **(headers or {})},
+            headers={**self._HEADERS, **(headers or {})},
             proxy=proxy,
             retries=retries,
+            timeout=timeout,
             connect_timeout=connect_timeout,
             first_byte_timeout=first_byte_timeout,
             stall_timeout=self._STALL_TIMEOUT if stall_timeout is None else stall_timeout,
@@ -105,6 +106,17 @@ class HostedModel(Model):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} at {self._transport}>"
 
+    def describe(self) -> dict[str, Any]:
+        """The server and the sampling settings, under OpenTelemetry's names."""
+        url, stop = self._access.url, self._options.get("stop")
+        sampling = ("temperature", "top_p", "max_tokens", "seed")
+        return {
+            "server.address": url.hostname,
+            "server.port": url.port or (443 if url.scheme == "https" else 80),
+            "gen_ai.request.stop_sequences": [stop] if isinstance(stop, str) else stop,
+            **{f"gen_ai.request.{name}": self._options.get(name) for name in sampling},
+        }
+
     def with_name(self, name: str) -> Model:
         return type(self)(name, **self._options)
 
@@ -114,37 +126,26 @@ class HostedModel(Model):
         if request.output_schema and (request.tools or not self._native_schema):
             # A schema never goes beside tools: some servers refuse the pair, others stop calling.
             request = request.replace(output_schema=None)
-        # A reply that has this key in `opaque` was made without the reasoning before it.
-        afresh, mark = f"afresh:{self._origin}", dict[str, bool]()
-        marks = [at for at, each in enumerate(request.messages) if afresh in (each.opaque or ())]
-        if marks:
-            request = _without_reasoning(request, before=marks[-1])
-        while True:
-            try:
-                response = await self._ask(request, ctx.emit)
-                if self._access.at_ollama:
-                    check_read_whole(request, response.usage)
-            except AttemptFailed as caught:
-                failure = caught
-            else:
-                return response.replace(opaque={**(response.opaque or {}), **mark} or None)
-            reason = failure.detail if failure.refused else ""
-            signed = any(self._origin in (each.opaque or ()) for each in request.messages)
-            if signed and _BAD_REASONING.search(reason):
-                # A signature may be bound to a key, or to an instruction or a history that has
-                # since changed. Sending it for ever would end the conversation.
-                request = _without_reasoning(request, before=len(request.messages))
-                mark, dropped = {afresh: True}, "its earlier reasoning"
-            elif request.output_schema and _BAD_SCHEMA.search(reason):
-                # The instruction holds the schema too, and the agent validates the reply.
-                request, dropped = request.replace(output_schema=None), "the output schema"
-            else:
-                note = _media_note(request) if failure.refused else ""
-                raise self._transport.error(failure, note)
-            ctx.emit(ModelRetry(f"Model {self.name!r} refused {dropped}, which is left out"))
+        until = asyncio.get_running_loop().time() + self._transport.timeout
 
-    async def _ask(self, request: ModelRequest, emit: Emit) -> ModelResponse:
-        return await self._transport.post(self._payload(request), lambda: self._read(emit), emit)
+        async def ask(request: ModelRequest) -> ModelResponse:
+            response = await self._ask(request, ctx.emit, until)
+            if self._access.at_ollama:
+                check_read_whole(request, response.usage)
+            return response
+
+        request = fitted(request, self._media_types())
+        try:
+            return await ask_until_accepted(
+                ask, request, name=self.name, origin=self._origin, emit=ctx.emit
+            )
+        except AttemptFailed as caught:
+            failure = caught
+        raise self._transport.error(failure)
+
+    async def _ask(self, request: ModelRequest, emit: Emit, until: float) -> ModelResponse:
+        body = self._payload(request)
+        return await self._transport.post(body, lambda: self._read(emit), emit, until)
 
     def _payload(self, request: ModelRequest) -> Json:
         """The body with the settings in it."""
@@ -153,6 +154,8 @@ class HostedModel(Model):
         if "tools" in own and self._settings.get("tools"):
             # Tools that the provider runs itself go beside the agent's.
             body["tools"] = [*own["tools"], *self._settings["tools"]]
+        if request.tool_choice:
+            body |= self._choice(request.tool_choice)
         if "tools" not in body:
             # One model serves agents with tools and without, and these are refused on their own.
             for key in ("tool_choice", "parallel_tool_calls", "toolConfig"):
@@ -180,13 +183,9 @@ class HostedModel(Model):
         # A None stays, to remove its field from each request.
         return {**extra, **_overlay(wire, extra)}
 
-    def _headers(self, access: Access) -> dict[str, str]:
-        if not access.key:
-            return {}
-        # Azure tells a resource's key from an Entra token, which is a JWT, by the header.
-        if access.at_azure and not access.key.startswith("eyJ"):
-            return {"api-key": access.key}
-        return {"Authorization": f"Bearer {access.key}"}
+    def _media_types(self) -> str:
+        """A pattern for the types of media that can be sent as they are."""
+        return IMAGES_AND_PDF
 
     def _takes_schema(self) -> bool:
         return True
@@ -198,6 +197,10 @@ class HostedModel(Model):
     @abstractmethod
     def _body(self, request: ModelRequest) -> Json:
         """The request on the wire. The same start of a conversation must give the same start."""
+
+    @abstractmethod
+    def _choice(self, choice: str) -> Json:
+        """The field of the body that holds a request's `tool_choice`."""
 
     @abstractmethod
     def _read(self, emit: Emit) -> StreamReader:
@@ -216,14 +219,3 @@ def _overlay(under: Json, over: Json) -> Json:
         else:
             merged[key] = value
     return merged
-
-
-def _without_reasoning(request: ModelRequest, *, before: int) -> ModelRequest:
-    bare = [message.replace(opaque=None) for message in request.messages[:before]]
-    return request.replace(messages=[*bare, *request.messages[before:]])
-
-
-def _media_note(request: ModelRequest) -> str:
-    """Servers refuse media in words such as "unknown variant", which point nowhere."""
-    kinds = sorted({media.mime_type for message in request.messages for media in message.media})
-    return f"The request holds {', '.join(kinds)}, which this model may not take." if kinds else ""

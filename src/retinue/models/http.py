@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import io
 import re
 from collections.abc import Callable, Mapping
@@ -18,7 +19,14 @@ from retinue._util.backoff import backoff
 from retinue._util.checks import check_count, check_seconds
 from retinue._util.endpoint import HttpEndpoint, parse_url
 from retinue._util.masking import host_of, redact, url_secrets
-from retinue.kernel import ContextOverflow, ModelError, ModelResponse, ModelRetry, ReplyCutOff
+from retinue.kernel import (
+    ContextOverflow,
+    ModelError,
+    ModelResponse,
+    ModelRetry,
+    ReplyCutOff,
+    UsageError,
+)
 from retinue.models.connections import shared_session
 from retinue.models.failure import NO_USAGE, AttemptFailed, add_tokens, reported
 from retinue.models.reader import Emit, StreamReader
@@ -32,8 +40,10 @@ if TYPE_CHECKING:
 MAX_STREAM_BYTES = 256 * 2**20
 MAX_ERROR_BYTES = 64 * 2**10
 FIRST_BACKOFF = 0.5
-MAX_BACKOFF = 8.0
-MAX_WAIT = 60.0
+MAX_BACKOFF = 16.0
+MAX_WAIT = 120.0
+RETRIES = 3
+RETRIES_WHILE_BUSY = 9  # Their pauses add up to about a minute.
 DRAIN_SECONDS = 0.25
 
 _HEADERS = {"content-type": "application/json", "user-agent": "retinue"}
@@ -58,61 +68,82 @@ class Transport:
     access: Access
     headers: Mapping[str, str]
     proxy: str | bool
-    retries: int
+    retries: int | None
+    timeout: float
     connect_timeout: float
     first_byte_timeout: float
     stall_timeout: float
 
     def __post_init__(self) -> None:
-        check_count("retries", self.retries, least=0)
-        for name in ("connect_timeout", "first_byte_timeout", "stall_timeout"):
+        check_count("retries", self.retries, least=0, optional=True)
+        for name in ("timeout", "connect_timeout", "first_byte_timeout", "stall_timeout"):
             check_seconds(name, getattr(self, name))
-        endpoint = HttpEndpoint.of(self.access.url, self.headers, f"model {self.model!r}")
-        self._url = endpoint.url
-        self.headers = {**_HEADERS, **dict(endpoint.headers)}
-        # A long name of a model, in the path, looks like a token.
-        self._secrets = [secret for secret in endpoint.secrets if secret not in self.model]
+        key = self.access.key
+        self._url, self._headers, self._secrets = self._endpoint("" if callable(key) else key)
 
     def __str__(self) -> str:
         path = redact(self._url.path, self._secrets)
         return f"{self._url.scheme}://{self._url.netloc}{path}"
 
     async def post(
-        self, body: Mapping[str, Any], new_reader: Callable[[], StreamReader], emit: Emit
+        self,
+        body: Mapping[str, Any],
+        new_reader: Callable[[], StreamReader],
+        emit: Emit,
+        until: float,
     ) -> ModelResponse:
         """Send `body` until an attempt succeeds, or raise the last `AttemptFailed`.
 
-        Either way, the usage includes what the failed attempts reported.
+        Either way, the usage includes what the failed attempts reported. `until` is the loop's
+        time at which the call must be over.
         """
         data = msgspec.json.encode(body)
         attempts, spent, pauses = 0, NO_USAGE, backoff(FIRST_BACKOFF, MAX_BACKOFF)
+        now = asyncio.get_running_loop().time
         while True:
             attempts, reader = attempts + 1, new_reader()
+            headers, secrets = self._headers, list[str]()
             try:
-                response = await self._attempt(data, reader)
+                try:
+                    async with asyncio.timeout_at(until):
+                        if callable(self.access.key):
+                            _, headers, secrets = self._endpoint(await _fetch(self.access.key))
+                        response = await self._attempt(data, headers, reader)
+                except TimeoutError:
+                    fix = "If the reply needs that long, raise the model's timeout=."
+                    raise AttemptFailed(f"did not finish in {self.timeout:g} s", fix=fix) from None
                 return response.replace(usage=add_tokens(response.usage, spent))
             except AttemptFailed as failure:
                 spent = add_tokens(spent, reader.usage())
                 failure.attempts, failure.usage = attempts, spent
-                failure.detail = redact(failure.detail, self._secrets)
+                failure.detail = redact(failure.detail, [*self._secrets, *secrets])
                 if failure.malformed:
                     return ModelResponse(failure.detail, usage=spent, finish="malformed")
                 delay = next(pauses) if failure.wait is None else failure.wait
-                if not failure.retry or attempts > self.retries or delay > MAX_WAIT:
+                usual = RETRIES_WHILE_BUSY if failure.busy and failure.wait is None else RETRIES
+                spent_all = attempts > (usual if self.retries is None else self.retries)
+                if not failure.retry or spent_all or delay > min(MAX_WAIT, until - now()):
                     raise
                 emit(ModelRetry(f"Model {self.model!r} {failure}", delay))
             await asyncio.sleep(delay)
 
-    def error(self, failure: AttemptFailed, note: str = "") -> ModelError:
+    def error(self, failure: AttemptFailed) -> ModelError:
         """The error for the user. Raise it outside any `except`: aiohttp's errors hold the key."""
         sentences = [f"Model {self.model!r} at {self} {str(failure).rstrip('.')}."]
         if failure.attempts > 1:
             sentences.append(f"It was tried {failure.attempts} times.")
         if failure.retry and failure.wait and failure.wait > MAX_WAIT:
             sentences.append(f"It asks for a wait of {failure.wait:.0f} s.")
-        sentences += [failure.fix or self._advise(failure), note]
-        text = " ".join(sentences).rstrip()
+        text = " ".join([*sentences, failure.fix or self._advise(failure)])
         return failure.kind(text, status=failure.status, usage=failure.usage)
+
+    def _endpoint(self, key: str) -> tuple[SplitResult, dict[str, str], list[str]]:
+        """The URL, the headers and the secrets of a request that is signed with `key`."""
+        headers = {**self.access.headers, **self.access.credentials(key), **self.headers}
+        endpoint = HttpEndpoint.of(self.access.url, headers, f"model {self.model!r}")
+        # A long name of a model, in the path, looks like a token.
+        secrets = [secret for secret in endpoint.secrets if secret not in self.model]
+        return endpoint.url, _HEADERS | dict(endpoint.headers), secrets
 
     @cached_property
     def _proxy(self) -> SplitResult | None:
@@ -131,7 +162,9 @@ class Transport:
         self._secrets += url_secrets(url)
         return url
 
-    async def _attempt(self, data: bytes, reader: StreamReader) -> ModelResponse:
+    async def _attempt(
+        self, data: bytes, headers: dict[str, str], reader: StreamReader
+    ) -> ModelResponse:
         import aiohttp
 
         proxy = self._proxy
@@ -142,7 +175,7 @@ class Transport:
             self._url.geturl(),
             # aiohttp wants a large body as a file, which it writes in pieces.
             data=data if len(data) < 2**20 else io.BytesIO(data),
-            headers=self.headers,
+            headers=headers,
             proxy=proxy.geturl() if proxy else None,
             timeout=aiohttp.ClientTimeout(connect=self.connect_timeout),
             # A redirect could take the key, and the conversation, to another host.
@@ -164,7 +197,7 @@ class Transport:
     ) -> None:
         parser = EventParser()
         now = asyncio.get_running_loop().time
-        size = 0
+        size, seen = 0, -1
         while chunk := await response.content.readany():
             size += len(chunk)
             if size > MAX_STREAM_BYTES:
@@ -175,7 +208,9 @@ class Transport:
                 if reader.feed(events):
                     deadline.reschedule(None)
                     return await _drain(response)
-                deadline.reschedule(now() + self.stall_timeout)
+                if reader.progress > seen:  # After the first event, an empty one buys no time.
+                    seen = reader.progress
+                    deadline.reschedule(now() + self.stall_timeout)
         reader.feed(parser.close())
 
     def _silence(self, *, started: bool) -> AttemptFailed:
@@ -224,6 +259,8 @@ class Transport:
             return _ADVICE[failure.status].format(key=self.access.key_setting, url=url_setting)
         if failure.kind is ReplyCutOff and not failure.retry:
             return "The reply may be incomplete, so it is not used."
+        if failure.busy and failure.status is None:
+            return "The provider is busy: run fewer calls at once, or try again later."
         if failure.retry:
             return "The fault is probably the server's or the network's: try again later."
         if failure.status is None:
@@ -231,6 +268,19 @@ class Transport:
         if failure.status < 400:
             return f"Redirects are not followed: put the final URL in {url_setting}."
         return "Check that this model supports the settings and tools that it was given."
+
+
+async def _fetch(source: Callable[[], object]) -> str:
+    """The key that `source` returns. A plain function may block, so it gets a thread."""
+    try:
+        key = await asyncio.to_thread(source)
+        key = await key if inspect.isawaitable(key) else key
+    except Exception as error:
+        fix = "Check the function given as api_key=."
+        raise AttemptFailed("got no key", f"{type(error).__name__}: {error}", fix) from None
+    if not (isinstance(key, str) and key.strip()):
+        raise UsageError(f"The api_key= function returned no text, but a {type(key).__name__}.")
+    return key.strip()
 
 
 async def _error_body(response: ClientResponse) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal, cast
 
 import msgspec
 
@@ -26,7 +26,8 @@ def endings(**reasons: str) -> dict[str, Ending]:
 class StreamReader(ABC):
     """Builds the response of one attempt, and emits its text as it comes.
 
-    `ENDINGS` lists the protocol's finish reasons. Any other reason fails the reply.
+    `ENDINGS` lists the protocol's finish reasons. Any other reason fails the reply. `progress`
+    counts the pieces of the reply, so an event that leaves it unchanged was empty.
     """
 
     ENDINGS: ClassVar[Mapping[str, Ending]]
@@ -36,6 +37,8 @@ class StreamReader(ABC):
         self.emit = emit
         self.text: list[str] = []
         self.reason = ""
+        self.details: dict[str, Any] = {}
+        self.progress = 0
         self.began = False
         self.ended = False
         self._last = b""
@@ -74,18 +77,26 @@ class StreamReader(ABC):
 
     def response(self) -> ModelResponse:
         if self.ended:
-            return self.build()
+            return self.build().replace(details=self.details)
         if self.began:
             raise cut_off("ended its stream in the middle of the reply", retry=True)
         raise AttemptFailed("sent no reply", self._last.decode(errors="replace"), retry=True)
 
+    def note(self, **details: object) -> None:
+        """Keep those of `details` that the provider gave. `prices` names the ones that cost."""
+        for key, value in details.items():
+            if value:
+                self.details[key] = value
+
     def say(self, text: str | None) -> None:
         if text:
+            self.progress += 1
             self.text.append(text)
             self.emit(TextDelta(text))
 
     def think(self, text: str | None) -> None:
         if text:
+            self.progress += 1
             self.emit(ReasoningDelta(text))
 
     def stop(self, reason: str) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from mimetypes import guess_extension
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from retinue.kernel import Media, Message, ModelRequest, ModelResponse, ToolCall, ToolSpec, Usage
+from retinue.models.adapt import IMAGES_AND_PDF
 from retinue.models.failure import AttemptFailed, reported
-from retinue.models.hosted import HostedModel, Json
+from retinue.models.hosted import HostedModel
 from retinue.models.reader import Emit, StreamReader, endings
+from retinue.models.schemas import Json, output_format
 from retinue.models.turns import (
     CallIds,
     Piece,
@@ -21,12 +25,18 @@ from retinue.models.turns import (
     parse_call,
     take_apart,
 )
+from retinue.models.vendors import OPENAI
+
+_OFFICE_FILES = (
+    r"application/(msword|vnd\.ms-(excel|powerpoint)|vnd\.openxmlformats-officedocument\..*"
+    r"|rtf|vnd\.oasis\.opendocument\.text)"
+)
 
 
 class OpenAIResponsesModel(HostedModel):
     """A model behind OpenAI's Responses API. The provider is asked to store nothing.
 
-        OpenAIResponsesModel("gpt-5", reasoning_effort="low")
+        OpenAIResponsesModel("gpt-5.4", reasoning_effort="low")
 
     The options are those of `ChatCompletionsModel`, but for `seed` and `stop`.
     """
@@ -34,25 +44,32 @@ class OpenAIResponsesModel(HostedModel):
     _PROTOCOL = "responses"
     _VENDOR = "openai-responses"
     _ROUTE = "/responses"
-    _STALL_TIMEOUT = 600.0  # The stream opens at once, and is silent while the model reasons.
     _reasons = True
 
     def _fields(self) -> dict[str, str]:
         same = {name: name for name in ("temperature", "top_p")}
         return same | {"max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
 
+    def _media_types(self) -> str:
+        at_openai = OPENAI.hosts(self._access.url)
+        return f"{IMAGES_AND_PDF}|{_OFFICE_FILES}" if at_openai else IMAGES_AND_PDF
+
+    def _choice(self, choice: str) -> Json:
+        named = {"type": "function", "name": choice}
+        return {"tool_choice": choice if choice in ("required", "none") else named}
+
     def _read(self, emit: Emit) -> ResponsesReader:
         return ResponsesReader(self._origin, emit, limit=self._settings.get("max_output_tokens"))
 
-    async def _ask(self, request: ModelRequest, emit: Emit) -> ModelResponse:
+    async def _ask(self, request: ModelRequest, emit: Emit, until: float) -> ModelResponse:
         try:
-            return await super()._ask(request, emit)
+            return await super()._ask(request, emit, until)
         except AttemptFailed as failure:
             # A deployment may have any name, so only its server knows whether the model reasons.
             if "Encrypted content is not supported" not in failure.detail:
                 raise
         self._reasons = False
-        return await super()._ask(request, emit)
+        return await super()._ask(request, emit, until)
 
     def _body(self, request: ModelRequest) -> Json:
         body: Json = {"model": self.name, "stream": True, "store": False}
@@ -62,8 +79,7 @@ class OpenAIResponsesModel(HostedModel):
             body["instructions"] = request.instruction
         if request.tools:
             body["tools"] = [_tool(tool) for tool in request.tools]
-        if (schema := request.output_schema) and schema.get("type") == "object":
-            named = {"name": "output", "schema": schema, "strict": False}
+        if named := output_format(request.output_schema):
             body["text"] = {"format": {"type": "json_schema", **named}}
         body["input"] = list(self._items(request.messages))
         return body
@@ -91,16 +107,20 @@ class OpenAIResponsesModel(HostedModel):
                 items.append({"type": "function_call", **fields, **call})
             elif content is None:
                 items.append(fields)
-            elif "id" in fields:
-                part = {"type": "output_text", "text": content, "annotations": []}
-                whole = {"role": "assistant", "status": "completed", "content": [part]}
-                items.append({"type": "message", **fields, **whole})
-            elif content:
-                items.append({"type": "message", **fields, "role": "assistant", "content": content})
+            elif content or "id" in fields:
+                items.append(_message(content, fields))
         # Reasoning is refused without the item that it led to.
         while items and items[-1].get("type") == "reasoning":
             items.pop()
         return items
+
+
+def _message(text: str, fields: Json) -> Json:
+    item = {"type": "message", **fields, "role": "assistant"}
+    if "id" not in fields:
+        return item | {"content": text}
+    part = {"type": "output_text", "text": text, "annotations": []}
+    return item | {"status": "completed", "content": [part]}
 
 
 def _tool(tool: ToolSpec) -> Json:
@@ -121,7 +141,7 @@ def _media(media: Media) -> Json:
         return {"type": "input_image", "image_url": data_url(media), "detail": "auto"}
     return {
         "type": "input_file",
-        "filename": media.name or "file.pdf",
+        "filename": media.name or f"file{guess_extension(media.mime_type) or ''}",
         "file_data": data_url(media),
     }
 
@@ -158,6 +178,9 @@ class _ResponsesUsage(Struct, gc=False):
 
 
 class _FinalResponse(Struct, gc=False):
+    id: str | None = None
+    model: str | None = None
+    service_tier: str | None = None
     status: str | None = None
     output: list[Json] | None = None
     usage: _ResponsesUsage | None = None
@@ -181,7 +204,8 @@ _ENDS = ("response.completed", "response.incomplete", "response.failed")
 class ResponsesReader(StreamReader):
     """Deltas are only emitted, since the finished item repeats them.
 
-    The finish reason is the response's status, or why it is incomplete.
+    The finish reason is the response's status, or why it is incomplete. Commentary is the text of a
+    reply that has no final answer, and otherwise reasoning, so it is held until that is known.
     """
 
     ENDINGS = endings(
@@ -196,6 +220,8 @@ class ResponsesReader(StreamReader):
         self._limit = limit
         self._items: list[Json] = []
         self._begun: list[str] = []  # The name of each call.
+        self._commentary: list[str] = []
+        self._phase: object = None
         self._usage = _ResponsesUsage()
         self._pieces: list[Piece] = []
 
@@ -204,7 +230,9 @@ class ResponsesReader(StreamReader):
         if event.error or event.type == "error":
             raise reported(payload)
         kind, delta = event.type, event.delta if isinstance(event.delta, str) else ""
-        if kind == "response.output_text.delta":
+        if kind == "response.output_text.delta" and self._phase == "commentary":
+            self._commentary.append(delta)
+        elif kind == "response.output_text.delta":
             self.say(delta)
         elif kind == "response.refusal.delta":
             self.stop("content_filter")
@@ -212,6 +240,11 @@ class ResponsesReader(StreamReader):
         elif kind in ("response.reasoning_text.delta", "response.reasoning_summary_text.delta"):
             self.think(delta)
         elif kind == "response.output_item.added" and event.item:
+            self._phase = event.item.get("phase")
+            if self._phase == "final_answer":
+                self._release(self.think)
+            elif event.item.get("type") in ("message", "function_call") and not self._phase:
+                self._release(self.say)
             if event.item.get("type") == "function_call":
                 self._begun.append(str(event.item.get("name")))
         elif kind == "response.output_item.done" and event.item:
@@ -220,7 +253,8 @@ class ResponsesReader(StreamReader):
             self._end(kind.removeprefix("response."), event.response or _FinalResponse())
         elif event.object == "response":  # The server did not stream.
             self._end("completed", msgspec.json.decode(payload, type=_FinalResponse))
-        self.began = self.began or bool(delta or event.item)
+        self.progress += bool(delta or event.item)
+        self.began = self.progress > 0
         return self.ended
 
     def build(self) -> ModelResponse:
@@ -239,6 +273,11 @@ class ResponsesReader(StreamReader):
             or 0,
         )
 
+    def _release(self, emit: Callable[[str], None]) -> None:
+        for delta in self._commentary:
+            emit(delta)
+        self._commentary.clear()
+
     def _end(self, status: str, final: _FinalResponse) -> None:
         self._usage, self.ended = final.usage or _ResponsesUsage(), True
         if final.error:
@@ -251,11 +290,21 @@ class ResponsesReader(StreamReader):
             self.stop("max_output_tokens")  # llama.cpp calls every reply complete.
         # The last event repeats the items, and may hold one that was cut before its own end.
         items = max(self._items, final.output or [], key=len)
+        searches = Counter(
+            str(item.get("type"))
+            for item in items
+            if not (isinstance(act := item.get("action"), dict) and act.get("type") != "search")
+        )
+        self.note(id=final.id, model=final.model, service_tier=final.service_tier)
+        self.note(web_searches=searches["web_search_call"])
+        self.note(storage_searches=searches["file_search_call"])
+        answered = any(item.get("phase") == "final_answer" for item in items)
+        self._release(self.think if answered else self.say)
         # An id ties an item to its reasoning, and nothing is stored for an id alone to find.
         thoughts = [item for item in items if item.get("type") == "reasoning"]
         whole = all(item.get("encrypted_content") or item.get("content") for item in thoughts)
         pieces = self._pieces = [
-            self._piece(item, linked=whole and bool(thoughts))
+            self._piece(item, linked=whole and bool(thoughts), answered=answered)
             for item in items
             if whole or item.get("type") != "reasoning"
         ]
@@ -268,7 +317,7 @@ class ResponsesReader(StreamReader):
         ended = sum(isinstance(content, ToolCall) for content, _ in pieces)
         pieces += [(ToolCall(name, raw=""), {}) for name in self._begun[ended:]]
 
-    def _piece(self, raw: Json, *, linked: bool) -> Piece:
+    def _piece(self, raw: Json, *, linked: bool, answered: bool) -> Piece:
         if raw.get("type") not in ("message", "function_call"):
             # Reasoning, or the work of a tool that the provider ran. A null is refused as input.
             return None, {key: value for key, value in raw.items() if value is not None}
@@ -283,4 +332,7 @@ class ResponsesReader(StreamReader):
         parts = item.content or ()
         if any(part.refusal for part in parts):
             self.stop("content_filter")
-        return "".join(part.text or part.refusal or "" for part in parts), kept
+        text = "".join(part.text or part.refusal or "" for part in parts)
+        if answered and item.phase not in (None, "final_answer"):
+            return None, _message(text, kept)
+        return text, kept

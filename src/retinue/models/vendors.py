@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import SplitResult, quote, urlsplit
@@ -12,46 +13,75 @@ from retinue._util.endpoint import parse_url
 from retinue._util.masking import host_of
 from retinue.kernel import UsageError, choices
 
+ApiKey = str | Callable[[], str | Awaitable[str]]
+
 OLLAMA_PORT = 11434
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
+_BEDROCK_PATHS = {"/messages": "/anthropic/v1", "/responses": "/openai/v1"}
+
+
+def _first_set(*variables: str) -> str:
+    return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), "")
+
+
+def _bedrock_url() -> str:
+    region = _first_set("AWS_REGION", "AWS_DEFAULT_REGION")
+    return region and f"https://bedrock-mantle.{region}.api.aws"
+
+
+def _foundry_url() -> str:
+    resource = _first_set("ANTHROPIC_FOUNDRY_RESOURCE")
+    return resource and f"https://{resource}.services.ai.azure.com/anthropic"
+
+
+def _vertex_url() -> str:
+    project, place = _first_set("GOOGLE_CLOUD_PROJECT"), _first_set("GOOGLE_CLOUD_LOCATION")
+    place = place or "global"
+    host = f"aiplatform.{place}.rep" if place in ("us", "eu") else f"{place}-aiplatform"
+    scope = project and f"/projects/{project}/locations/{place}"
+    return f"https://{host.removeprefix('global-')}.googleapis.com/v1{scope}/publishers/google"
 
 
 class Vendor(NamedTuple):
     """`names` is a pattern for the start of the model names that are plainly this vendor's.
 
     The URL is in `<NAME>_BASE_URL`, or else in `usual_url_variable`, which the vendor's SDK reads.
+    `other_hosts` is a pattern for the vendor's hosts in other regions, and must match no host
+    that a customer can rent. `header_variables` maps a header to the variable that holds it.
     """
 
     name: str
-    url: str
+    default_url: str | Callable[[], str]
     key_variables: tuple[str, ...]
     names: str = ""
-    needs_key: bool = True
+    other_hosts: str = ""
     usual_url_variable: str = ""
-    version: str = "/v1"
-    reports_cost: bool = False
+    region_variable: str = ""
+    header_variables: Mapping[str, str] = {}
+
+    @property
+    def url(self) -> str:
+        return self.default_url() if callable(self.default_url) else self.default_url
 
     @property
     def url_variable(self) -> str:
         """The URL's variable that is set, or else the one to set."""
         own, usual = f"{self.name.upper().replace('-', '_')}_BASE_URL", self.usual_url_variable
-        return usual if usual and not os.environ.get(own, "").strip() else own
+        return usual if usual and not _first_set(own) else own
 
     def base_url(self) -> str:
-        return os.environ.get(self.url_variable, "").strip() or self.url
+        return _first_set(self.url_variable) or self.url
 
     def key(self) -> str:
-        keys = (os.environ.get(variable, "").strip() for variable in self.key_variables)
-        return next(filter(None, keys), "")
+        return _first_set(*self.key_variables)
 
     def hosts(self, url: SplitResult) -> bool:
         """Whether `url` is the vendor's own, in any region, and not a gateway's."""
-        domain = (urlsplit(self.url).hostname or "").split(".")[-2:]
-        return (url.hostname or "").split(".")[-2:] == domain
+        host = url.hostname or "?"
+        return host == urlsplit(self.url).hostname or bool(re.fullmatch(self.other_hosts, host))
 
     def at_azure(self, url: SplitResult) -> bool:
-        deployed = "/openai/deployments/" in url.path
-        return self.name == "azure" or deployed or (url.hostname or "").endswith(_AZURE_HOSTS)
+        return self.name == "azure" or "/openai/deployments/" in url.path or is_azure_host(url)
 
     def locate(self, base: SplitResult, route: str, model: str) -> SplitResult:
         """The URL of `route` under a base URL, which may lack the version path or be complete."""
@@ -61,95 +91,172 @@ class Vendor(NamedTuple):
         dated = "api-version=" in base.query
         if path.endswith(route):
             path = path.removesuffix(route)
+        elif not path and (
+            self.name == "bedrock" or (route == "/messages" and is_azure_host(base))
+        ):
+            path = _BEDROCK_PATHS.get(route, "/v1")
         elif self.at_azure(base) and path in ("", "/openai"):
             deployment = f"/deployments/{model}" if route == "/chat/completions" else ""
             path = f"/openai{deployment if dated else '/v1'}"
-        elif not path and self.hosts(base):
+        elif not path and (self.hosts(base) or self.name == "vertex"):
             path = urlsplit(self.url).path
         elif not re.search(r"/v\d", path) and not dated:
-            path += self.version
+            path += "/v1beta" if self.name == "gemini" else "/v1"
         if query and query not in base.query:
             base = base._replace(query=f"{base.query}&{query}".lstrip("&"))
         return base._replace(path=path + route)
 
 
+def is_azure_host(url: SplitResult) -> bool:
+    return (url.hostname or "").endswith(_AZURE_HOSTS)
+
+
+OPENAI = Vendor(
+    "openai",
+    "https://api.openai.com/v1",
+    ("OPENAI_API_KEY",),
+    names=r"(chat)?gpt-|o\d",
+    other_hosts=r"[a-z]+\.api\.openai\.com",
+    usual_url_variable="OPENAI_BASE_URL",
+    header_variables={
+        "OpenAI-Organization": "OPENAI_ORG_ID",
+        "OpenAI-Project": "OPENAI_PROJECT_ID",
+    },
+)
 VENDORS = {
     vendor.name: vendor
     for vendor in (
-        Vendor("openai", "https://api.openai.com/v1", ("OPENAI_API_KEY",), r"(chat)?gpt-|o\d"),
+        OPENAI,
+        OPENAI._replace(name="openai-chat", names=""),
+        OPENAI._replace(name="openai-responses", names=""),
         Vendor(
-            "openai-responses",
-            "https://api.openai.com/v1",
-            ("OPENAI_API_KEY",),
-            usual_url_variable="OPENAI_BASE_URL",
+            "anthropic",
+            "https://api.anthropic.com/v1",
+            ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+            names="claude-",
         ),
-        Vendor("anthropic", "https://api.anthropic.com/v1", ("ANTHROPIC_API_KEY",), "claude-"),
         Vendor(
             "gemini",
             "https://generativelanguage.googleapis.com/v1beta",
             ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
-            "gemini-",
-            version="/v1beta",
+            names="gemini-",
         ),
         Vendor("azure", "", ("AZURE_OPENAI_API_KEY",), usual_url_variable="AZURE_OPENAI_ENDPOINT"),
-        Vendor("deepseek", "https://api.deepseek.com/v1", ("DEEPSEEK_API_KEY",), "deepseek-"),
+        Vendor(
+            "bedrock",
+            _bedrock_url,
+            ("AWS_BEARER_TOKEN_BEDROCK",),
+            other_hosts=r"bedrock-mantle\.[a-z0-9-]+\.api\.aws",
+            region_variable="AWS_REGION",
+        ),
+        Vendor(
+            "foundry",
+            _foundry_url,
+            ("ANTHROPIC_FOUNDRY_API_KEY",),
+            usual_url_variable="ANTHROPIC_FOUNDRY_BASE_URL",
+            region_variable="ANTHROPIC_FOUNDRY_RESOURCE",
+        ),
+        Vendor(
+            "vertex",
+            _vertex_url,
+            ("VERTEX_API_KEY", "GOOGLE_API_KEY"),
+            other_hosts=r"([a-z]+-[a-z]+\d+-)?aiplatform(\.(us|eu)\.rep)?\.googleapis\.com",
+        ),
+        Vendor("deepseek", "https://api.deepseek.com/v1", ("DEEPSEEK_API_KEY",), names="deepseek-"),
         Vendor(
             "dashscope",
             "https://dashscope.aliyuncs.com/compatible-mode/v1",
             ("DASHSCOPE_API_KEY", "AI_DASHSCOPE_API_KEY"),
-            "qwen|qwq|qvq",
+            names="qwen|qwq|qvq",
+            other_hosts=r"dashscope-(intl|us)\.aliyuncs\.com",
         ),
-        Vendor("ollama", "http://localhost:11434/v1", ("OLLAMA_API_KEY",), needs_key=False),
+        Vendor("groq", "https://api.groq.com/openai/v1", ("GROQ_API_KEY",)),
+        Vendor("mistral", "https://api.mistral.ai/v1", ("MISTRAL_API_KEY",)),
+        Vendor("xai", "https://api.x.ai/v1", ("XAI_API_KEY",)),
         Vendor(
-            "openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",), reports_cost=True
+            "together",
+            "https://api.together.xyz/v1",
+            ("TOGETHER_API_KEY",),
+            other_hosts=r"api\.together\.ai",
         ),
+        Vendor("ollama", "http://localhost:11434/v1", ("OLLAMA_API_KEY",)),
+        Vendor("openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",)),
     )
 }
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Access:
     """A URL and a key, with the names of the settings that they came from.
 
-    `missing_key` holds the fix, if the URL is known to need a key and there is none.
+    `missing_key` holds the fix, if the URL is known to need a key and there is none. `key_header`
+    is empty where the key is a bearer token. `headers` are those that the environment asks for.
     """
 
     url: SplitResult
-    key: str
+    key: ApiKey
+    key_header: str
+    headers: dict[str, str]
     url_setting: str
     key_setting: str
     missing_key: str
     at_azure: bool
     at_ollama: bool
 
+    def credentials(self, key: str) -> dict[str, str]:
+        if not key:
+            return {}
+        return {self.key_header: key} if self.key_header else {"Authorization": f"Bearer {key}"}
+
 
 def find_access(
-    name: str, route: str, model: str, *, api_key: str | None, base_url: str | None
+    name: str, route: str, header: str, model: str, *, api_key: ApiKey | None, base_url: str | None
 ) -> Access:
-    """Fill in from the vendor's variables whatever was not given."""
+    """Fill in from the vendor's variables whatever was not given. `header` is the protocol's."""
     if name not in VENDORS:
         raise UsageError(f"There is no model vendor {name!r}. {choices(name, VENDORS)}")
     vendor = VENDORS[name]
     url_setting = "base_url=" if base_url else vendor.url_variable
     if not (base_url or vendor.base_url()):
-        raise UsageError(f"Model {model!r} has no URL. Set {url_setting} to your resource's.")
+        wanted = vendor.region_variable or f"{url_setting} to your resource's"
+        raise UsageError(f"Model {model!r} has no URL. Set {wanted}.")
     url = parse_url(base_url or vendor.base_url(), url_setting)
     # A key from the environment was meant for one host, and must not follow any base_url.
     its_host = vendor.hosts(url) or host_of(url) == host_of(urlsplit(vendor.base_url()))
+    key: ApiKey
     if api_key is None and its_host:
         key, key_setting = vendor.key(), " or ".join(vendor.key_variables)
     elif isinstance(api_key, str | None):
         key, key_setting = (api_key or "").strip(), "api_key="
+    elif callable(api_key):
+        key, key_setting = api_key, "api_key="
     else:
-        raise UsageError(f"api_key= takes text, not {type(api_key).__name__}.")
+        raise UsageError(f"api_key= takes text or a function, not {type(api_key).__name__}.")
     missing_key = ""
-    if not key and vendor.needs_key and vendor.hosts(url):
+    if not key and name != "ollama" and (vendor.hosts(url) or is_azure_host(url)):
         missing_key = (
             f"Set {key_setting}, or point {url_setting} to a server of your own."
             " The model 'local' needs no key."
         )
-    located = vendor.locate(url, route, model)
-    at_ollama = name == "ollama" or url.port == OLLAMA_PORT
+    at_azure = vendor.at_azure(url)
+    # A cloud tells a key from a token by the header. Entra's tokens are JWTs.
+    is_token = callable(key) or key.startswith(("eyJ", "ya29."))
+    in_cloud = at_azure or name in ("vertex", "foundry")
+    by_token = name == "anthropic" and api_key is None and not _first_set("ANTHROPIC_API_KEY")
+    if (in_cloud and is_token) or by_token or name == "bedrock":
+        header = ""
+    elif at_azure:
+        header = header or "api-key"
+    # An organization belongs with the environment's key, and another tenant's key would fail on it.
+    variables = vendor.header_variables if api_key is None and its_host else {}
     return Access(
-        located, key, url_setting, key_setting, missing_key, vendor.at_azure(url), at_ollama
+        url=vendor.locate(url, route, model),
+        key=key,
+        key_header=header,
+        headers={field: value for field in variables if (value := _first_set(variables[field]))},
+        url_setting=url_setting,
+        key_setting=key_setting,
+        missing_key=missing_key,
+        at_azure=at_azure,
+        at_ollama=name == "ollama" or url.port == OLLAMA_PORT,
     )

@@ -8,11 +8,13 @@ import threading
 from collections import deque
 from contextlib import nullcontext
 from time import monotonic
+from typing import Any
 
 from retinue._util.checks import check_count
 from retinue._util.semaphore import SharedSemaphore
 from retinue.kernel import (
     ContextOverflow,
+    ForeignModel,
     InvocationContext,
     Model,
     ModelError,
@@ -30,12 +32,15 @@ from retinue.models.failure import NO_USAGE, add_tokens
 from retinue.models.resolve import resolve
 
 MINUTE = 60.0
+# What Anthropic and OpenAI charge: a multiple of the price of input, and dollars for a search.
+CACHE_WRITE, CACHE_WRITE_1H = 1.25, 2.0
+WEB_SEARCH = 0.01
 
 
 class Wrapper(Model):
     """A model that goes by the name of `model`. A string there is resolved at first use."""
 
-    def __init__(self, model: Model | str) -> None:
+    def __init__(self, model: Model | ForeignModel | str) -> None:
         self._wrap(_checked(model))
 
     def with_name(self, name: str) -> Model:
@@ -54,7 +59,9 @@ class Fallback(Wrapper):
     A mistake in the set-up, such as a missing key, is raised and not passed over.
     """
 
-    def __init__(self, model: Model | str, *others: Model | str) -> None:
+    def __init__(
+        self, model: Model | ForeignModel | str, *others: Model | ForeignModel | str
+    ) -> None:
         super().__init__(model)
         self.others = tuple(map(_checked, others))
 
@@ -86,7 +93,7 @@ class Throttled(Wrapper):
 
     def __init__(
         self,
-        model: Model | str,
+        model: Model | ForeignModel | str,
         *,
         max_concurrency: int | None = None,
         requests_per_minute: int | None = None,
@@ -114,10 +121,18 @@ class Throttled(Wrapper):
 
 
 class Priced(Wrapper):
-    """`model` at your own prices, in US dollars for a million tokens."""
+    """`model` at your own prices, in US dollars for a million tokens.
+
+    A write to the cache costs 1.25 times `input`, or twice for an hour, and a web search a cent.
+    """
 
     def __init__(
-        self, model: Model | str, *, input: float, output: float, cached: float | None = None
+        self,
+        model: Model | ForeignModel | str,
+        *,
+        input: float,
+        output: float,
+        cached: float | None = None,
     ) -> None:
         super().__init__(model)
         self._rates = input, input if cached is None else cached, output
@@ -133,18 +148,26 @@ class Priced(Wrapper):
             response = await ask_model(model, request, ctx, priced=True)
         except ModelError as error:
             if (usage := getattr(error, "usage", None)) and usage.requests:
-                error.usage = self._priced(usage)
+                error.usage = self._priced(usage, {})
             raise
-        return response.replace(usage=self._priced(response.usage))
+        return response.replace(usage=self._priced(response.usage, response.details))
 
-    def _priced(self, usage: Usage) -> Usage:
-        counts = usage.input_tokens - usage.cached_tokens, usage.cached_tokens, usage.output_tokens
+    def _priced(self, usage: Usage, details: dict[str, Any]) -> Usage:
+        plain = usage.input_tokens - usage.cached_tokens
+        plain_worth = (
+            plain
+            + usage.cache_write_tokens * (CACHE_WRITE - 1)
+            + details.get("cache_write_1h_tokens", 0) * (CACHE_WRITE_1H - CACHE_WRITE)
+        )
+        counts = plain_worth, usage.cached_tokens, usage.output_tokens
         cost = sum(count * rate for count, rate in zip(counts, self._rates, strict=True)) / 1e6
-        return usage.replace(cost=cost)
+        return usage.replace(cost=cost + details.get("web_searches", 0) * WEB_SEARCH)
 
 
-def _checked(model: Model | str) -> Model | str:
+def _checked(model: Model | ForeignModel | str) -> Model | str:
     check_model(model)
+    if isinstance(model, ForeignModel):
+        return resolve(model)
     if not isinstance(model, Model | str):
         raise UsageError(f"Give a model or its string here, not {model!r}.")
     return model

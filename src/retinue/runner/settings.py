@@ -26,6 +26,7 @@ def settings_for(
 ) -> RunSettings:
     agents = system([agent])
     check_rules(agents.values(), filters)
+    named = cache(models.resolve)
     return RunSettings(
         root=AgentNode(agent=agent),
         agents=agents,
@@ -34,7 +35,8 @@ def settings_for(
         rules=[found for found in filters if isinstance(found, Rule)],
         limits=limits,
         model=model,
-        resolve=cache(models.resolve),
+        # pydantic-ai's models compare equal though their keys differ, so they are not cached.
+        resolve=lambda spec: named(spec) if isinstance(spec, str | None) else models.resolve(spec),
         price=prices.price,
     )
 

@@ -1,9 +1,10 @@
-"""OpenTelemetry spans, named as the GenAI conventions ask."""
+"""OpenTelemetry spans and metrics, named as the GenAI conventions ask."""
 
 from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -15,44 +16,68 @@ from retinue.kernel import (
     BaseFilter,
     InvocationContext,
     Message,
+    Model,
     ModelRequest,
     ModelResponse,
     Reply,
     StateError,
     Suspend,
     ToolRequest,
+    Usage,
     as_text,
     model_asked,
     to_jsonable,
 )
+from retinue.models.hosted import HostedModel
 
 if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import Span, TracerProvider
 
 CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
-PROVIDERS = {"openai-responses": "openai", "gemini": "gcp.gemini"}
+PROVIDERS = {
+    "openai-chat": "openai",
+    "openai-responses": "openai",
+    "azure": "azure.ai.openai",
+    "foundry": "azure.ai.inference",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "vertex": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+# The attributes of a span that also label its metrics. The others have too many values.
+LABELS = (
+    *("gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model"),
+    *("gen_ai.response.model", "server.address", "server.port", "error.type"),
+)
 
 
 def is_configured() -> bool:
-    """Whether the program has set a global tracer provider. Finding out imports nothing."""
-    trace = sys.modules.get("opentelemetry.trace")
-    if trace is None or not hasattr(trace, "get_tracer_provider"):
-        return False
-    idle = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
-    return not isinstance(trace.get_tracer_provider(), idle)
+    """Whether the program has set a global tracer or meter provider. This imports nothing."""
+    for module, getter in ("trace", "get_tracer_provider"), ("metrics", "get_meter_provider"):
+        api = f"opentelemetry.{module}"
+        get = getattr(sys.modules.get(api), getter, None)
+        if get and not type(get()).__module__.startswith(api):  # The API's own providers are idle.
+            return True
+    return False
 
 
 class Tracing(BaseFilter):
-    """A span for each agent, model call and tool call.
+    """A span for each agent, model call and tool call, and the tokens and time of model calls.
 
-    A runner adds one by itself once the program has set a global tracer provider. Give your own to
-    choose the provider, or to record `content`: messages, arguments, results and errors' text.
+    A runner adds one by itself once the program has set a global provider. Give your own to
+    choose the providers, or to record `content`: messages, arguments, results and errors' text.
     """
 
     def __init__(
-        self, *, content: bool | None = None, tracer_provider: TracerProvider | None = None
+        self,
+        *,
+        content: bool | None = None,
+        tracer_provider: TracerProvider | None = None,
+        meter_provider: MeterProvider | None = None,
     ) -> None:
-        from opentelemetry import trace
+        from opentelemetry import metrics, trace
 
         if content is None:
             wanted = os.environ.get(CONTENT_VARIABLE, "").lower()
@@ -60,6 +85,19 @@ class Tracing(BaseFilter):
         self.content = content
         self._trace = trace
         self._tracer = trace.get_tracer("retinue", tracer_provider=tracer_provider)
+        meter = metrics.get_meter("retinue", meter_provider=meter_provider)
+        self._tokens = meter.create_histogram(
+            "gen_ai.client.token.usage",
+            "{token}",
+            "Number of input and output tokens used.",
+            explicit_bucket_boundaries_advisory=[4**n for n in range(14)],
+        )
+        self._seconds = meter.create_histogram(
+            "gen_ai.client.operation.duration",
+            "s",
+            "GenAI operation duration.",
+            explicit_bucket_boundaries_advisory=[0.01 * 2**n for n in range(14)],
+        )
 
     async def agent(
         self,
@@ -85,26 +123,24 @@ class Tracing(BaseFilter):
         with self._span(ctx, "chat", "") as span:
             self._record(span, "system_instructions", lambda: [_text(request.instruction)])
             self._record(span, "input.messages", lambda: list(map(_turn, request.messages)))
+            facts: dict[str, Any] = {
+                "gen_ai.output.type": "json" if request.output_schema else None
+            }
+            began, usage = time.perf_counter(), None
             try:
                 response = await call_next(request)
+                facts, usage = facts | _outcome(response), response.usage
+            except Exception as error:
+                facts["error.type"], usage = _kind(error), getattr(error, "usage", None)
+                raise
             finally:
                 if model := model_asked(ctx):
-                    vendor = PROVIDERS.get(model.vendor, model.vendor) or type(model).__name__
                     span.update_name(f"chat {model.name}")
-                    span.set_attribute("gen_ai.request.model", model.name)
-                    span.set_attribute("gen_ai.provider.name", vendor)
-            usage = response.usage
-            facts = {
-                "gen_ai.response.model": response.model,
-                "gen_ai.response.finish_reasons": [_finish(response)],
-                "gen_ai.usage.input_tokens": usage.input_tokens,
-                "gen_ai.usage.output_tokens": usage.output_tokens,
-                "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
-                "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
-                "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
-                "retinue.cost": usage.cost,
-            }
-            span.set_attributes({name: fact for name, fact in facts.items() if fact})  # type: ignore[misc]
+                    facts |= _identity(model)
+                facts = {name: fact for name, fact in facts.items() if fact is not None}
+                span.set_attributes(facts)
+                if model:
+                    self._measure(facts, time.perf_counter() - began, usage)
             self._record(span, "output.messages", lambda: [_answer(response)])
             return response
 
@@ -116,6 +152,7 @@ class Tracing(BaseFilter):
     ) -> Any:
         with self._span(ctx, "execute_tool", request.name) as span:
             span.set_attribute("gen_ai.tool.name", request.name)
+            span.set_attribute("gen_ai.tool.type", "function")
             span.set_attribute("gen_ai.tool.call.id", request.call_id)
             self._record(span, "tool.call.arguments", lambda: request.arguments)
             result = await call_next(request)
@@ -145,17 +182,51 @@ class Tracing(BaseFilter):
                 if isinstance(error, Suspend):
                     span.set_attribute("retinue.paused", True)
                 else:
-                    kind = (
-                        error.type_name if isinstance(error, AgentError) else type(error).__name__
-                    )
-                    span.set_attribute("error.type", kind)
+                    span.set_attribute("error.type", _kind(error))
                     span.set_status(trace.StatusCode.ERROR, str(error) if self.content else None)
                 raise
+
+    def _measure(self, facts: dict[str, Any], seconds: float, usage: object) -> None:
+        labels = {name: facts[name] for name in LABELS if name in facts}
+        self._seconds.record(seconds, labels)
+        if isinstance(usage, Usage) and not usage.estimated:
+            for kind, count in ("input", usage.input_tokens), ("output", usage.output_tokens):
+                if count:
+                    self._tokens.record(count, labels | {"gen_ai.token.type": kind})
 
     def _record(self, span: Span, name: str, content: Callable[[], Any]) -> None:
         if self.content and span.is_recording():
             with suppress(StateError):  # Tracing never fails the work.
                 span.set_attribute(f"gen_ai.{name}", as_text(to_jsonable(content(), lenient=True)))
+
+
+def _identity(model: Model) -> dict[str, Any]:
+    return {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.request.model": model.name,
+        "gen_ai.provider.name": PROVIDERS.get(model.vendor, model.vendor) or type(model).__name__,
+        **(model.describe() if isinstance(model, HostedModel) else {}),
+    }
+
+
+def _outcome(response: ModelResponse) -> dict[str, Any]:
+    usage = response.usage
+    facts = {
+        "gen_ai.response.id": str(response.details.get("id", "")),
+        "gen_ai.response.model": response.details.get("model", response.model),
+        "gen_ai.response.finish_reasons": [_finish(response)],
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+        "retinue.cost": usage.cost,
+    }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def _kind(error: BaseException) -> str:
+    return error.type_name if isinstance(error, AgentError) else type(error).__name__
 
 
 def _text(text: str) -> dict[str, Any]:

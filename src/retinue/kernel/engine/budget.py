@@ -38,7 +38,7 @@ def check_budget(frame: Frame) -> None:
 def check_price(frame: Frame, model: Model, name: str) -> None:
     """Abort a run with a limit on cost before it spends on a model whose price is in no list."""
     listed = model.vendor and not model.reports_cost
-    if listed and frame.run.settings.price(model, Usage(1, 1)) is None:
+    if listed and frame.run.settings.price(model, Usage(1, 1), {}) is None:
         raise unpriced(frame, f"The price of {name!r} is unknown")
 
 

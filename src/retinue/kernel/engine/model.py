@@ -6,6 +6,7 @@ from binascii import b2a_base64
 from collections.abc import Awaitable, Callable
 from functools import partial
 from hashlib import blake2b
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from retinue.kernel.engine.budget import check_budget, check_price, estimate_usage, unpriced
 from retinue.kernel.engine.frame import Frame, frame_of
 from retinue.kernel.hooks import AFTER_THE_CALL, Hook, through
-from retinue.kernel.interfaces import InvocationContext, Model, ModelChoice
+from retinue.kernel.interfaces import ForeignModel, InvocationContext, Model, ModelChoice
 from retinue.kernel.journal.history import copies, detached
 from retinue.kernel.journal.results import last_message
 from retinue.kernel.journal.steps import MODEL
@@ -136,18 +137,18 @@ async def ask_model(
         response = _as_response(await model.generate(request, ctx))
     except ModelError as error:
         if getattr(error, "usage", None) not in (None, UNUSED):
-            error.usage = _billed(frame, model, error.usage)
+            error.usage = _billed(frame, model, error.usage, {})
         raise
     usage = response.usage
     if not (usage.input_tokens or usage.output_tokens):
         usage = estimate_usage(request, response)
     name = response.model or _name_of(model)
-    return replace(response, model=name, usage=_billed(frame, model, usage))
+    return replace(response, model=name, usage=_billed(frame, model, usage, response.details))
 
 
-def _billed(frame: Frame, model: Model, usage: Usage) -> Usage:
+def _billed(frame: Frame, model: Model, usage: Usage, details: dict[str, Any]) -> Usage:
     if model.vendor and not usage.cost:
-        usage = replace(usage, cost=frame.run.settings.price(model, usage))
+        usage = replace(usage, cost=frame.run.settings.price(model, usage, details))
     return usage if usage.requests else replace(usage, requests=1)
 
 
@@ -161,11 +162,9 @@ def resolve_model(ctx: InvocationContext, choice: ModelChoice | None = None) -> 
     choice = ctx.model if choice is None else choice
     if callable(choice) and not isinstance(choice, Model):
         choice = choice(ctx)
-        if not isinstance(choice, Model | str):
+        if not isinstance(choice, Model | str | ForeignModel):
             raise UsageError(f"A model function must return a Model or a string, not {choice!r}.")
-    if choice is None or isinstance(choice, str):
-        return frame_of(ctx).run.settings.resolve(choice)
-    return choice
+    return choice if isinstance(choice, Model) else frame_of(ctx).run.settings.resolve(choice)
 
 
 def _name_of(model: Model) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any, Protocol
 
@@ -13,7 +13,14 @@ from msgspec import Struct
 
 from retinue.kernel.engine.node import AgentNode
 from retinue.kernel.hooks import Hooks
-from retinue.kernel.interfaces import BaseAgent, InvocationContext, Model, ModelChoice, Rule
+from retinue.kernel.interfaces import (
+    BaseAgent,
+    ForeignModel,
+    InvocationContext,
+    Model,
+    ModelChoice,
+    Rule,
+)
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.live_events import LiveEvents
 from retinue.kernel.journal.records import Operation, Record, Unrouted, WarningRecord
@@ -60,8 +67,8 @@ class RunSettings(Struct, frozen=True, kw_only=True):
     rules: list[Rule]
     limits: Limits
     model: ModelChoice | None
-    resolve: Callable[[str | None], Model]
-    price: Callable[[Model, Usage], float | None]
+    resolve: Callable[[str | ForeignModel | None], Model]
+    price: Callable[[Model, Usage, Mapping[str, Any]], float | None]
     innermost: Hooks = Hooks()  # Model and tool hooks that go inside those of agents and tools.
 
 

@@ -114,7 +114,8 @@ class ModelResponse(Value, frozen=True):
 
     `finish` is "length" if the reply was cut short, "refusal" if the provider withheld it, and
     "malformed" if the provider could not parse its own model's tool call. The kernel fills in
-    `model`, the name of the model that answered.
+    `model`, the name of the model that answered. `details` holds what else the provider said of
+    the call, such as its id and its tier, for prices and traces. They are not stored.
     """
 
     text: str = ""
@@ -123,6 +124,7 @@ class ModelResponse(Value, frozen=True):
     finish: Literal["stop", "length", "refusal", "malformed"] = "stop"
     opaque: dict[str, Any] | None = None
     model: str = ""
+    details: dict[str, Any] = {}
 
 
 class Reply(Value, Generic[Output], frozen=True):

@@ -52,7 +52,7 @@ class ReplyWriter:
             call = self.write_call(tool)
             if call is None:
                 return ModelResponse(usage=self.usage(), finish="length")
-            if not self.is_stuck_on(call):
+            if self.request.tool_choice or not self.is_stuck_on(call):
                 return ModelResponse(tool_calls=(call,), usage=self.usage())
         reply = self.write_text()
         return ModelResponse(
@@ -61,18 +61,21 @@ class ReplyWriter:
 
     def choose(self) -> ToolSpec | None:
         tools = {tool.name: tool for tool in self.request.tools}
-        if not tools:
+        choice, reply = self.request.tool_choice, prompt.reply_name(self.request)
+        if not tools or choice == "none":
             return None
-        reply = prompt.reply_name(self.request)
+        if choice not in (None, "required"):
+            return tools[choice]
+        actions = [*tools] if choice else [*tools, reply]
         # The character after the name is there so that "get" does not hide "get_all".
-        endings = {prompt.as_json(name)[1:] + end: name for name in (*tools, reply) for end in ",}"}
+        endings = {prompt.as_json(name)[1:] + end: name for name in actions for end in ",}"}
         settings = {
             "grammar": grammar.one_of(endings),
             "logit_bias": [[self.engine.tokenize(reply)[0], -RELUCTANCE_TO_REPLY]],
             "temperature": 0,
             "n_predict": max(len(ending.encode()) for ending in endings) + 1,
         }
-        chosen = endings.get(self.complete(prompt.ACTION, settings).text, reply)
+        chosen = endings.get(self.complete(prompt.ACTION, settings).text, actions[-1])
         return tools.get(ANSWER_TOOL if chosen == reply else chosen)
 
     def write_call(self, tool: ToolSpec) -> ToolCall | None:
@@ -132,5 +135,5 @@ class ReplyWriter:
             requests=1,
             input_tokens=len(self.prompt),
             output_tokens=sum(step.output_tokens for step in self.steps),
-            cached_tokens=min(self.steps[0].cached_tokens, len(self.prompt)),
+            cached_tokens=min(self.steps[0].cached_tokens, len(self.prompt)) if self.steps else 0,
         )

@@ -11,11 +11,11 @@ from retinue._util.portal import Portal
 from retinue.kernel import (
     InvocationContext,
     Model,
-    ModelError,
     ModelRequest,
     ModelResponse,
     UsageError,
 )
+from retinue.models.adapt import fitted
 from retinue.models.local.task import BlockingTask
 
 DEFAULT = "HuggingFaceTB/SmolLM3-3B"
@@ -62,12 +62,10 @@ class LocalModel(Model):
         self.name = "local" if self._source == DEFAULT else f"local:{self._source}"
 
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
-        if shown := [media.label for message in request.messages for media in message.media]:
-            text = f"The local model reads only text, and was sent {shown[0]}. Use a hosted model."
-            raise ModelError(text, status=400)
         from retinue.models.local.decode import ReplyWriter
         from retinue.models.local.engine import load, worker
 
+        request = fitted(request, takes="")
         task = BlockingTask(ctx.emit)
         path = self._path = self._path or await task.run(_fetcher, lambda: self._locate(task))
 
