@@ -45,6 +45,7 @@ INTERNAL = {
     "Diagram": "edges nodes",
     "Feed": "__init__",
     "FunctionTool": "signature",
+    "HostedModel": "describe",
     "InvocationContext": "__init__ run_log",
     "Limits": "changes exceeded",
     "LlmAgent": "toolsets with_tools",

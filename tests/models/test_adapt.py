@@ -78,9 +78,7 @@ async def test_the_journal_rebuilds_the_tool_choice_of_each_request():
     runner = Runner(LlmAgent("a", model=model, filters=[Choose()]))
     for _ in choices:
         await runner.run("Go", session_id="s")
-    rebuilt = answered_requests(
-        await runner.session_service.export_session("s", app_name=runner.app_name)
-    )
+    rebuilt = answered_requests(await runner.session_service.export_session(session_id="s"))
     assert [request.tool_choice for request in rebuilt] == choices
 
 

@@ -1,5 +1,6 @@
 """Language models, and the strings that name them."""
 
+from retinue.kernel import ForeignModel
 from retinue.models.anthropic import AnthropicModel
 from retinue.models.bridge import PydanticAIModel
 from retinue.models.chat import ChatCompletionsModel
@@ -13,6 +14,7 @@ __all__ = [
     "AnthropicModel",
     "ChatCompletionsModel",
     "Fallback",
+    "ForeignModel",
     "GeminiModel",
     "LocalModel",
     "OpenAIResponsesModel",
