@@ -63,6 +63,10 @@ def _echo(ctx):
     return {"said": [m.text for m in ctx.messages if m.role == "user"], "deps": ctx.deps}
 
 
+async def _typed(ctx):
+    return repr([ctx.state["price"], await ctx.ask("When?")])
+
+
 def refund(folder: str) -> str:
     """Pay the customer."""
     return mark(folder, "paid")
@@ -115,6 +119,7 @@ steps = FunctionAgent(_steps, name="steps")
 risky = FunctionAgent(_risky, name="risky")
 broken = FunctionAgent(_broken, name="broken")
 deadly = FunctionAgent(_deadly, name="deadly")
+typed = FunctionAgent(_typed, name="typed")
 echo = FunctionAgent(_echo, name="echo")
 desk = LlmAgent(
     name="desk",

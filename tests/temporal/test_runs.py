@@ -1,7 +1,8 @@
 """A client and a worker that stay alive: all is as with a runner."""
 
 import asyncio
-from datetime import timedelta
+from datetime import date, timedelta
+from decimal import Decimal
 from uuid import uuid4
 
 import pytest
@@ -33,7 +34,7 @@ def cluster(servers, tmp_path_factory):
     postgres, temporal = servers
     folder, db = tmp_path_factory.mktemp("cluster"), postgres.database()
     with Cluster(folder, db, temporal.address, uuid4().hex) as cluster:
-        cluster.worker("steps", "broken", "echo", "desk", flags=("--slots", 1))
+        cluster.worker("steps", "broken", "echo", "desk", "typed", flags=("--slots", 1))
         yield cluster
 
 
@@ -65,6 +66,14 @@ async def test_a_request_id_is_taken_once(cluster, tmp_path):
         with pytest.raises(RunExists):
             await client.resume(first.session_id, {second.pending[0].id: Allow()}, request_id="yes")
     assert names(tmp_path) == ["paid"]
+
+
+async def test_state_and_answers_keep_their_types(cluster):
+    price, answer = {7: Decimal("19")}, [date(2030, 1, 2), "2030-01-02"]
+    async with cluster.client(agents.typed) as client:
+        paused = await client.run("Hi", state={"price": price})
+        result = await client.resume(paused.session_id, {paused.pending[0].id: Answer(answer)})
+    assert result.text == repr([price, answer])
 
 
 def test_the_sync_methods_work(cluster, tmp_path):

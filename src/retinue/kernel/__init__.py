@@ -57,6 +57,7 @@ from retinue.kernel.journal.records import (
     Settled,
     WarningRecord,
     Write,
+    ancestors,
     key_order,
     now,
 )
@@ -149,6 +150,7 @@ from retinue.kernel.types.pending import (
     Retry,
 )
 from retinue.kernel.types.results import ResultReader, read_result
+from retinue.kernel.types.typed import join_types, split_types
 from retinue.kernel.types.value import Output, Value
 
 __all__ = [
@@ -268,6 +270,7 @@ __all__ = [
     "WarningRecord",
     "Write",
     "agents_in",
+    "ancestors",
     "as_agent_error",
     "as_media",
     "as_text",
@@ -293,6 +296,7 @@ __all__ = [
     "hooks_of",
     "identifier",
     "invoke",
+    "join_types",
     "judge",
     "key_order",
     "model_asked",
@@ -306,6 +310,7 @@ __all__ = [
     "resolve_model",
     "shared_changes",
     "shared_values",
+    "split_types",
     "system",
     "take_conversation",
     "thaw",

@@ -147,12 +147,15 @@ def _checked(run: RunLog, decisions: Mapping[str, Decision]) -> dict[str, Decisi
         if not isinstance(decision, ACCEPTED[kind]):
             takes = ", ".join(f"{option.__name__}(...)" for option in ACCEPTED[kind])
             raise UsageError(f"The {kind} {id} takes one of {takes}, not {decision!r:.80}.")
-        if isinstance(decision, Deny):
-            decision = Deny(fix_surrogates(str(decision.note)))
-        elif isinstance(decision, Answer):
-            try:
-                decision = Answer(freeze(decision.value))
-            except StateError as error:
-                raise StateError(f"The answer to {id} cannot be stored: {error}.") from None
-        valid[id] = decision
+        valid[id] = storable(id, decision)
     return valid
+
+
+def storable(id: str, decision: Decision) -> Decision:
+    """The decision on `id` as a journal keeps it."""
+    if isinstance(decision, Deny):
+        return Deny(fix_surrogates(str(decision.note)))
+    try:
+        return Answer(freeze(decision.value)) if isinstance(decision, Answer) else decision
+    except StateError as error:
+        raise StateError(f"The answer to {id} cannot be stored: {error}.") from None

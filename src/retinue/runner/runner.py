@@ -67,7 +67,7 @@ class Runner(Generic[Output]):
         check_model(model)
         self.app_name = app_name
         self._filters = collect(filters, filters_name)
-        self.settings = settings_for(agent, model, _limits(limits) or Limits(), self._filters)
+        self.settings = settings_for(agent, model, as_limits(limits) or Limits(), self._filters)
         self._is_traced = any(isinstance(found, Tracing) for found in self._filters)
         self._borrowed = isinstance(session_service, SessionService | Store)
         if not isinstance(session_service, SessionService):
@@ -216,7 +216,7 @@ class Runner(Generic[Output]):
         **unknown: Any,
     ) -> RunTask:
         if unknown:
-            _refuse(unknown, RunOptions)
+            refuse_options(unknown, RunOptions)
         if not isinstance(message, str):
             raise UsageError(
                 f"A message is text, not {type(message).__name__}. Pass data as state."
@@ -246,14 +246,14 @@ class Runner(Generic[Output]):
         request_id: str | None = None,
         **unknown: Any,
     ) -> RunTask:
-        _refuse(unknown, ResumeOptions)
+        refuse_options(unknown, ResumeOptions)
         if not isinstance(decisions, Mapping | None):
             raise UsageError("Decisions go by pending id: {result.pending[0].id: Allow()}.")
         find = partial(self.session_service.require, self.app_name, user_id, session_id)
         resume = partial(
             lifecycle.resume,
             decisions=decisions or {},
-            limits=_limits(limits),
+            limits=as_limits(limits),
             request_id="" if request_id is None else check_name("request_id", request_id),
         )
         return self._task(find, resume, deps)
@@ -270,14 +270,14 @@ class Runner(Generic[Output]):
         return RunTask(self.settings, self.session_service, find, prepare, deps)
 
 
-def _refuse(unknown: Mapping[str, Any], options: type) -> None:
+def refuse_options(unknown: Mapping[str, Any], options: type) -> None:
     for name in unknown:
         raise UsageError(
             f"There is no option {name!r} here. {choices(name, options.__annotations__)}"
         )
 
 
-def _limits(limits: object) -> Limits | None:
+def as_limits(limits: object) -> Limits | None:
     if not isinstance(limits, Limits | None):
         raise UsageError(f"limits is {limits!r}. Give it as Limits(model_calls=50).")
     return limits

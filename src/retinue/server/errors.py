@@ -16,6 +16,7 @@ from retinue.kernel import (
     RunCancelled,
     SessionError,
     SessionPaused,
+    StateConflict,
     StateError,
     StoreError,
     UsageError,
@@ -105,10 +106,8 @@ class Json(Response):
 def encode(value: Any) -> bytes:
     try:
         return msgspec.json.encode(value)
-    except (TypeError, ValueError):  # Such as half of a surrogate pair.
-        return msgspec.json.encode(
-            to_jsonable(msgspec.to_builtins(value, enc_hook=str), lenient=True)
-        )
+    except (TypeError, ValueError):  # Half of a surrogate pair, or a key that is None.
+        return msgspec.json.encode(to_jsonable(value, lenient=True))
 
 
 def status_of(error: Exception) -> int:
@@ -116,7 +115,7 @@ def status_of(error: Exception) -> int:
         return error.status_code
     if isinstance(error, UsageError | StateError):
         return 400
-    if isinstance(error, SessionError | RunCancelled):
+    if isinstance(error, SessionError | RunCancelled | StateConflict):
         return 409
     return 503 if isinstance(error, StoreError) else 500
 

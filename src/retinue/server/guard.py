@@ -23,6 +23,7 @@ Authenticate = Callable[[Request], "str | Awaitable[str | None] | None"]
 
 USER = "retinue.user"  # The key of the user's id in a request's scope.
 MAX_BODY = 16 << 20
+MAX_SDK_PARTS = 50_000  # A part costs protobuf and pydantic many times what it costs as JSON.
 BODY_SECONDS = 120.0
 HEADERS = {
     "content-security-policy": (
@@ -178,12 +179,16 @@ async def read_body(request: Request, max_parts: int = MAX_PARTS) -> bytes:
         raise TooSlow(f"The body did not arrive in {BODY_SECONDS:g} s. Send it again.") from None
     except HTTPException:  # Starlette raises it at the router's `max_body_size`.
         raise _too_large() from None
-    if len(body) > max_parts and _has_more_parts(body, max_parts):
-        raise TooLarge(
-            f"The body has more than {max_parts:,} parts: items of arrays and objects, at any "
-            "depth. Send less at once, or send bulk data as one string."
-        )
+    check_parts(body, max_parts)
     return body
+
+
+def check_parts(json: bytes, limit: int) -> None:
+    if len(json) > limit and _has_more_parts(json, limit):
+        raise TooLarge(
+            f"The body has more than {limit:,} parts: items of arrays and objects, at any depth. "
+            "Send less at once, or send bulk data as one string."
+        )
 
 
 def _has_more_parts(json: bytes, limit: int) -> bool:

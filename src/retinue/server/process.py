@@ -46,11 +46,8 @@ def listen(host: str, port: int, *, secured: bool) -> socket.socket:
         else:
             fact = f"Cannot listen on {host}: {error.strerror}. Pass another --host or --port."
         raise UsageError(fact) from None
-    # Connections inherit these options. Without NODELAY, a small write may wait 40 ms.
+    # Connections inherit this option. Without it, a small write may wait 40 ms for the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if sys.platform == "linux":  # uvicorn keeps a connection until its client has taken all.
-        stall = round(sse.STALL_SECONDS * 1000)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall)
     return listener
 
 
@@ -84,6 +81,10 @@ class DrainingServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         _allow_many_files()
+        if sys.platform == "linux":  # uvicorn keeps a connection until its client has taken all.
+            for listener in sockets or ():
+                stall = round(sse.STALL_SECONDS * 1000)
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall)
         # A store that cannot be used ends the command here, and not each request later.
         await self._service.sessions.list_sessions(app_name=self._service.app_name, limit=1)
         await super().startup(sockets)

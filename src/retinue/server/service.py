@@ -94,8 +94,7 @@ class RunService:
         return self.dispatchers[name]
 
     async def header(self, user: str, session_id: str) -> Header:
-        header = await self._find(user, session_id)
-        if header is None:
+        if (header := await self._find(user, session_id)) is None:
             raise _no_session(session_id)
         return header
 
@@ -286,6 +285,7 @@ class RunService:
         return self._gates.setdefault((user, session_id), asyncio.Lock())
 
     async def _find(self, user: str, session_id: str) -> Header | None:
+        """None if the id is free. Another user's session is `NotFound`."""
         check_name("session id", session_id)
         header = await self.sessions.store.header(self.app_name, session_id)
         if header and header.user_id != user:

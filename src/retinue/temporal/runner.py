@@ -13,30 +13,24 @@ from temporalio.client import Client
 
 from retinue._util.portal import wait_for
 from retinue.kernel import (
-    Answer,
     BaseAgent,
     Decision,
-    Deny,
-    Limits,
     RetinueError,
     SessionError,
-    StateError,
     UsageError,
     as_media,
-    choices,
     fix_surrogates,
-    to_jsonable,
 )
 from retinue.runner import Runner, RunResult, RunStream
 from retinue.runner.job import ResumeOptions, RunOptions
-from retinue.runner.runner import Decisions
+from retinue.runner.lifecycle import storable
+from retinue.runner.runner import Decisions, as_limits, refuse_options
 from retinue.runner.task import RunTask
 from retinue.sessions import SessionService, Store
 from retinue.sessions.locks import uninterrupted
 from retinue.sessions.service import check_name, new_id, state_writes
 from retinue.temporal.connection import TemporalConnection
-from retinue.temporal.job import Cluster, RemoteJob, outcome
-from retinue.temporal.stream import RemoteRunTask
+from retinue.temporal.job import Cluster, RemoteJob, RemoteRunTask, outcome
 from retinue.temporal.tickets import BEGUN, Tickets, WorkerRequest
 from retinue.temporal.worker import shareable
 
@@ -208,25 +202,23 @@ class TemporalRunner:
     def _resumption(
         self, session_id: str, decisions: Decisions, options: ResumeOptions
     ) -> WorkerRequest:
-        request, limits = self._request(session_id, options, ResumeOptions), options.get("limits")
-        request_id = options.get("request_id")
-        if not isinstance(decisions, Mapping | None):
-            raise UsageError("Decisions go by pending id: {result.pending[0].id: Allow()}.")
-        if not isinstance(limits, Limits | None):
-            raise UsageError(f"limits is {limits!r}. Give it as Limits(model_calls=50).")
+        request = self._request(session_id, options, ResumeOptions)
+        limits, request_id = as_limits(options.get("limits")), options.get("request_id")
+        given = {} if decisions is None else decisions
+        if not (
+            isinstance(given, Mapping) and all(isinstance(d, Decision) for d in given.values())
+        ):
+            raise UsageError(
+                "Decisions go by pending id. Each takes Allow(), Retry(), Answer or Deny."
+            )
         return request.replace(
-            decisions={
-                fix_surrogates(str(id)): _storable(id, it) for id, it in (decisions or {}).items()
-            },
+            decisions={fix_surrogates(str(id)): storable(id, one) for id, one in given.items()},
             limits=limits and limits.changes(),
             request_id=None if request_id is None else check_name("request_id", request_id),
         )
 
     def _request(self, session_id: str, options: Mapping[str, Any], known: type) -> WorkerRequest:
-        for name in options.keys() - known.__annotations__:
-            raise UsageError(
-                f"There is no option {name!r} here. {choices(name, known.__annotations__)}"
-            )
+        refuse_options({name: None for name in options if name not in known.__annotations__}, known)
         if options.get("deps") is not None:
             raise UsageError(
                 "deps are live objects, which cannot be sent to a worker. Give them to it as "
@@ -238,16 +230,3 @@ class TemporalRunner:
             user_id=options.get("user_id", "user"),
             session_id=session_id,
         )
-
-
-def _storable(id: str, decision: Decision) -> Decision:
-    if not isinstance(decision, Decision):
-        raise UsageError(
-            f"{id!r:.80} takes Allow(), Retry(), Answer(...) or Deny(...), not {decision!r:.80}."
-        )
-    if isinstance(decision, Deny):
-        return Deny(fix_surrogates(str(decision.note)))
-    try:
-        return Answer(to_jsonable(decision.value)) if isinstance(decision, Answer) else decision
-    except StateError as error:
-        raise StateError(f"The answer to {id} cannot be stored: {error}.") from None

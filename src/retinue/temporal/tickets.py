@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 
 from retinue.kernel import (
+    Answer,
     Decision,
     Failure,
     Media,
@@ -26,6 +27,8 @@ from retinue.kernel import (
     SessionError,
     SessionPaused,
     Value,
+    join_types,
+    split_types,
 )
 from retinue.sessions import Batch, Header, Lease, SessionService
 from retinue.sessions.service import new_id
@@ -51,6 +54,17 @@ class WorkerRequest(Value, frozen=True, kw_only=True):
     decisions: dict[str, Decision] = {}
     limits: dict[str, Any] | None = None
     request_id: str | None = None
+    types: Any = None  # In the store, the types that JSON drops from `values`.
+
+    @property
+    def values(self) -> list[dict[str, Any]]:
+        """The state, and the answers by pending id."""
+        answers = {id: it.value for id, it in self.decisions.items() if isinstance(it, Answer)}
+        return [self.state, answers]
+
+    def with_values(self, values: list[dict[str, Any]], types: Any = None) -> WorkerRequest:
+        answers: dict[str, Decision] = {id: Answer(value) for id, value in values[1].items()}
+        return self.replace(state=values[0], decisions=self.decisions | answers, types=types)
 
 
 class TicketFailure(Value, frozen=True):
@@ -95,7 +109,8 @@ class Tickets:
         )
 
     async def create(self, ticket: Header, request: WorkerRequest) -> None:
-        await self._store.create(ticket, [msgspec.json.encode(request)], {})
+        plain = request.with_values(*split_types(request.values))
+        await self._store.create(ticket, [msgspec.json.encode(plain)], {})
 
     async def get(self, ticket_id: str) -> Header | None:
         return await self._store.header(REQUESTS, ticket_id)
@@ -107,7 +122,8 @@ class Tickets:
     async def request(self, ticket: Header) -> WorkerRequest:
         rows = await self._store.rows(ticket)
         try:
-            return msgspec.json.decode(rows[0] if rows else b"", type=WorkerRequest)
+            plain = msgspec.json.decode(rows[0] if rows else b"", type=WorkerRequest)
+            return plain.with_values(join_types(plain.values, plain.types))
         except msgspec.DecodeError:
             raise DispatchError(
                 "A worker could not read the request, which probably comes from a later version "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -14,6 +15,7 @@ from temporalio import activity
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from retinue._util.checks import check_count
 from retinue.kernel import RetinueError, RunCancelled, StoreError, UsageError
 from retinue.runner import Runner
 from retinue.sessions import SessionService
@@ -22,8 +24,6 @@ from retinue.temporal.connection import TemporalConnection
 from retinue.temporal.tickets import Tickets
 from retinue.temporal.workflow import ACTIVITY, SessionWorkflow
 
-MAX_SLOTS = 100_000
-MAX_DRAIN = 86_400
 HEARTBEAT_SECONDS = 2.0
 PRUNE_SECONDS = 3600
 
@@ -55,10 +55,9 @@ class Worker:
             raise UsageError("Two of a worker's agents have the same name. Rename or drop one.")
         if len({runner.session_service.store.location for runner in given}) > 1:
             raise UsageError("A worker's runners must share one store. Give them one service.")
-        if not (type(slots) is int and 0 < slots <= MAX_SLOTS):
-            raise UsageError(f"slots is {slots!r}. Give a whole number from 1 to {MAX_SLOTS:,}.")
-        if not (isinstance(drain, int | float) and 0 <= drain <= MAX_DRAIN):
-            raise UsageError(f"drain is {drain!r}. Give seconds from 0 to {MAX_DRAIN:,}.")
+        check_count("slots", slots)
+        if not (isinstance(drain, int | float) and 0 <= drain < math.inf):
+            raise UsageError(f"drain is {drain!r}. Give seconds from 0 up.")
         self._tickets = Tickets(shareable(given[0].session_service))
         self._connection = TemporalConnection(temporal, task_queue)
         self._slots, self._drain, self._deps = slots, drain, deps

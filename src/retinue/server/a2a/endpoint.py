@@ -20,13 +20,12 @@ from starlette.responses import Response
 from retinue.kernel import SIGNATURES, BaseAgent
 from retinue.server.a2a.handler import TaskHandler
 from retinue.server.errors import Json, NotFound
-from retinue.server.guard import read_body, user_of
+from retinue.server.guard import MAX_SDK_PARTS, read_body, user_of
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame
 
 CACHE = "max-age=300"
 VERSION = version("retinue")
-MAX_A2A_PARTS = 50_000  # Protobuf converts each part in Python, at many times the cost of JSON.
 
 
 async def card(service: RunService, request: Request) -> Response:
@@ -44,7 +43,7 @@ async def card(service: RunService, request: Request) -> Response:
 
 async def respond(service: RunService, request: Request) -> Response:
     name = service.root(request.path_params["agent"]).agent.name
-    body = await read_body(request, MAX_A2A_PARTS)
+    body = await read_body(request, MAX_SDK_PARTS)
     try:  # The SDK's parser lets in NaN and half a surrogate pair, on which it later fails.
         msgspec.json.decode(body)
     except (ValueError, RecursionError) as error:

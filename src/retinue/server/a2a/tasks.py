@@ -17,7 +17,7 @@ from a2a.types import (
 )
 from a2a.utils.constants import TERMINAL_TASK_STATES
 
-from retinue.kernel import as_text, digest, events, to_jsonable
+from retinue.kernel import SessionError, ancestors, as_text, digest, events, to_jsonable
 from retinue.server.a2a.parts import question
 from retinue.server.service import RunService, StoredRun
 from retinue.sessions import Header
@@ -60,14 +60,8 @@ class TaskView:
             self.state = ENDS.get(run.status, TaskState.TASK_STATE_FAILED)
         elif run.status != "running" and log.pending():
             self.state = TaskState.TASK_STATE_INPUT_REQUIRED
-
-    @property
-    def over(self) -> bool:
-        return self.state in TERMINAL_TASK_STATES
-
-    @property
-    def waits(self) -> bool:
-        return self.state == TaskState.TASK_STATE_INPUT_REQUIRED
+        self.over = self.state in TERMINAL_TASK_STATES
+        self.waits = self.state == TaskState.TASK_STATE_INPUT_REQUIRED
 
     def task(self) -> Task:
         status = TaskStatus(state=self.state, message=self._remark())
@@ -140,7 +134,10 @@ async def read_tasks(
     service: RunService, header: Header, run_id: str | None = None
 ) -> list[TaskView]:
     """The session's tasks, oldest first, or only that of `run_id`."""
-    _, runs = await service.runs(header, run_id)
+    try:
+        _, runs = await service.runs(header, run_id)
+    except SessionError:  # The session was deleted meanwhile.
+        return []
     return [TaskView(header.id, run) for run in runs]
 
 
@@ -161,7 +158,7 @@ class ReplyStream:
     def update_for(self, event: events.Event, *, past: bool) -> TaskArtifactUpdateEvent | None:
         if isinstance(event, events.AgentStart) and (event.parallel or event.message is not None):
             self._hidden.add(event.key)
-        if past or _under(event.key, self._hidden):
+        if past or self._hidden.intersection([event.key, *ancestors(event.key)]):
             return None
         if isinstance(event, events.AgentStart | events.ModelStart | events.ModelRetry):
             self._heard, self._key = True, None
@@ -188,9 +185,3 @@ class ReplyStream:
             append=append,
             last_chunk=last,
         )
-
-
-def _under(key: str, places: set[str]) -> bool:
-    while key and key not in places:
-        key = key.rpartition(".")[0]
-    return bool(key)

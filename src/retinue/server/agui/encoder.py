@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ag_ui import core as ui
 
-from retinue.kernel import Message, Pending, ToolCall, as_text, digest, events
+from retinue.kernel import Message, Pending, ToolCall, ancestors, as_text, digest, events
 
 UiEvents = Iterator[ui.BaseEvent]
 
@@ -174,8 +174,5 @@ class AgUiEncoder:
         return digest([self._run_id, *about], 12)
 
 
-def _ancestry(key: str) -> Iterator[str]:
-    """`key`, and each key above it."""
-    while key:
-        yield key
-        key = key.rpartition(".")[0]
+def _ancestry(key: str) -> list[str]:
+    return [key, *ancestors(key)]

@@ -5,8 +5,10 @@ from __future__ import annotations
 import base64
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
+import msgspec
 from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
 from pydantic import ValidationError
@@ -31,7 +33,7 @@ from retinue.runner import RunResult
 from retinue.server.agui.encoder import AgUiEncoder
 from retinue.server.agui.interrupts import as_decisions, as_interrupt
 from retinue.server.errors import BadRequest, NotFound, describe, status_of
-from retinue.server.guard import read_body, user_of
+from retinue.server.guard import MAX_SDK_PARTS, check_parts, read_body, user_of
 from retinue.server.jobs import RunHandle
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream
@@ -45,12 +47,18 @@ async def respond(service: RunService, request: Request) -> Response:
     if name is None and len(service.dispatchers) > 1:
         raise BadRequest("This server has several agents, so post to /agui/NAME.")
     agent = service.root(name).agent.name
+    body = await read_body(request)
     try:
-        asked = ui.RunAgentInput.model_validate_json(await read_body(request))
+        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+        fields.pop("state", None)  # Pydantic does not validate the state, and a client echoes it.
+        check_parts(b",".join(fields.values()), MAX_SDK_PARTS)
+        asked = ui.RunAgentInput.model_validate_json(body)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False, include_input=False)[0]
         place = ".".join(map(str, first["loc"])) or "body"
         raise BadRequest(f"This is no RunAgentInput. At {place}: {first['msg']}.") from None
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"This is no RunAgentInput, which is a JSON object: {error}.") from None
     return EventStream(Exchange(service, user_of(request), agent, asked).frames())
 
 
@@ -121,17 +129,9 @@ class Exchange:
         if last is None or text is None:
             raise BadRequest("There is nothing to answer. End the messages with the user's.")
         run_id = digest([self._user, self._thread, asked.run_id, last.id, text], 12)
-        state = _changes(asked.state, journal)
+        start = partial(service.start, self._user, self._thread, text, agent=self._agent)
         try:
-            return await service.start(
-                self._user,
-                self._thread,
-                text,
-                agent=self._agent,
-                state=state,
-                media=media,
-                run_id=run_id,
-            )
+            return await start(state=_changes(asked.state, journal), media=media, run_id=run_id)
         except RunExists:
             return service.watch(self._user, self._thread, run_id)
 

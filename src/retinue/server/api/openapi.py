@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import cache, partial
 from http import HTTPStatus
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any, get_type_hints
 
 import msgspec
 from starlette.requests import Request
@@ -19,8 +19,6 @@ from retinue.server.api.types import Id
 from retinue.server.errors import BadRequest, Error, ErrorEvent, Json
 from retinue.server.guard import read_body, user_of
 from retinue.server.service import RunService
-
-T = TypeVar("T")
 
 HEADERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Idempotency-Key": (
@@ -56,20 +54,21 @@ class ApiCall:
 
 @dataclass
 class ApiRoute:
-    """`handler` gets an `ApiCall`, then the `query` or `body`. `gives` has a type per status."""
+    """`handler` takes an `ApiCall`, then a `query` or a `body`. `gives` has a type per status."""
 
     method: str
     path: str
     handler: Callable[..., Awaitable[Any]]
     gives: Mapping[int, Any]
-    _: KW_ONLY
-    query: type[msgspec.Struct] | None = None
-    body: type[msgspec.Struct] | None = None
-    events: Any = None
-    headers: Sequence[str] = ()
+    events: Any
+    headers: Sequence[str]
+
+    def __post_init__(self) -> None:
+        hints = get_type_hints(self.handler)
+        self.query, self.body = hints.get("query"), hints.get("body")
 
 
-def decode(content: bytes, shape: type[T]) -> T:
+def _decode(content: bytes, shape: type) -> Any:
     """A body as JSON, whatever its Content-Type: it is the check of Origin that stops forms."""
     try:
         return msgspec.json.decode(content or b"{}", type=shape)
@@ -107,7 +106,7 @@ async def _serve(
         except msgspec.ValidationError as error:
             raise BadRequest(f"The query does not fit: {error}. See /api/openapi.json.") from None
     if operation.body:
-        given.append(decode(await read_body(request), operation.body))
+        given.append(_decode(await read_body(request), operation.body))
     answer = await operation.handler(ApiCall(service, request), *given)
     return answer if isinstance(answer, Response) else Json(answer)
 

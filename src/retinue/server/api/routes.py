@@ -22,42 +22,58 @@ from retinue.sessions import Session
 
 Begin = Callable[[], Awaitable[RunHandle]]
 
+SESSION = "/api/sessions/{session_id}"
+RUN = {200: types.Result, 202: types.Accepted}
+ROUTES: list[ApiRoute] = []
 
+
+def route(
+    method: str, path: str, gives: Any, events: Any = None, *headers: str
+) -> Callable[[Any], None]:
+    return lambda handler: ROUTES.append(ApiRoute(method, path, handler, gives, events, headers))
+
+
+@route("GET", "/api/agents", {200: types.Agents})
 async def list_agents(call: ApiCall) -> types.Agents:
     """List the agents that a run can start at."""
     roots = [dispatcher.agent for dispatcher in call.service.dispatchers.values()]
     return types.Agents([types.AgentInfo(root.name, root.description) for root in roots])
 
 
-async def list_sessions(call: ApiCall, page: types.Page) -> types.Sessions:
+@route("GET", "/api/sessions", {200: types.Sessions})
+async def list_sessions(call: ApiCall, query: types.Page) -> types.Sessions:
     """List your sessions, by id."""
     found: list[Any] = await call.service.sessions.list_sessions(
-        app_name=call.service.app_name, user_id=call.user, after=page.after, limit=page.limit + 1
+        app_name=call.service.app_name, user_id=call.user, after=query.after, limit=query.limit + 1
     )
     rows = [types.SessionInfo(h.id, h.status, h.run_id, h.last_update_time) for h in found]
-    return types.Sessions(*_paged(rows, page))
+    return types.Sessions(*_paged(rows, query))
 
 
-async def list_pending(call: ApiCall, page: types.Page) -> types.Inbox:
+@route("GET", "/api/pending", {200: types.Inbox})
+async def list_pending(call: ApiCall, query: types.Page) -> types.Inbox:
     """List your sessions that await a decision."""
     found = await call.service.sessions.list_pending(
-        app_name=call.service.app_name, user_id=call.user, after=page.after, limit=page.limit + 1
+        app_name=call.service.app_name, user_id=call.user, after=query.after, limit=query.limit + 1
     )
     rows = [types.PausedSession(**_info(one), pending=one.pending) for one in found]
-    return types.Inbox(*_paged(rows, page))
+    return types.Inbox(*_paged(rows, query))
 
 
+@route("GET", SESSION, {200: types.SessionDetail})
 async def get_session(call: ApiCall) -> types.SessionDetail:
     """Read a session: its conversation, state, runs and what is pending."""
     return _detail(await call.service.session(call.user, call.session_id))
 
 
+@route("DELETE", SESSION, {204: None})
 async def delete_session(call: ApiCall) -> Response:
     """Erase a session that is not running."""
     await call.service.delete(call.user, call.session_id)
     return Response(status_code=204)
 
 
+@route("POST", f"{SESSION}/fork", {201: types.SessionDetail})
 async def fork_session(call: ApiCall, body: types.ForkRequest) -> Response:
     """Copy a session as at the end of a finished run."""
     service = call.service
@@ -71,6 +87,7 @@ async def fork_session(call: ApiCall, body: types.ForkRequest) -> Response:
     return Json(_detail(copy), 201, _location(call, copy.id))
 
 
+@route("POST", f"{SESSION}/runs", RUN, Event | types.Result, "Idempotency-Key", "Last-Event-ID")
 async def start_run(call: ApiCall, body: types.RunRequest) -> Response:
     """Send a message, and make the session if need be. A run that fails is still a result."""
     key = call.request.headers.get("idempotency-key")
@@ -81,24 +98,28 @@ async def start_run(call: ApiCall, body: types.RunRequest) -> Response:
     return await _answer(call, body, partial(begin, state=body.state, media=media, key=key), 0)
 
 
+@route("POST", f"{SESSION}/resume", RUN, Event | types.Result, "Last-Event-ID")
 async def resume_run(call: ApiCall, body: types.ResumeRequest) -> Response:
     """Decide what is pending, and go on with the latest run. Repeating a request is safe."""
     begin = partial(call.service.resume, call.user, call.session_id, body.decisions)
     return await _answer(call, body, begin, None)
 
 
+@route("GET", SESSION + "/runs/{run_id}", {200: types.Result})
 async def get_run(call: ApiCall) -> types.Result:
     """Read a run as it stands, without waiting."""
     run_id = call.request.path_params["run_id"]
     return types.as_result(await call.service.result(call.user, call.session_id, run_id))
 
 
+@route("POST", f"{SESSION}/cancel", {200: types.Cancelled})
 async def cancel_run(call: ApiCall) -> types.Cancelled:
     """End the session's run, and void what is pending. An effect under way stays in doubt."""
     return types.Cancelled(*await call.service.cancel(call.user, call.session_id))
 
 
-async def follow_session(call: ApiCall, cursor: types.Cursor) -> Response:
+@route("GET", f"{SESSION}/events", {200: None}, Event, "Last-Event-ID")
+async def follow_session(call: ApiCall, query: types.Cursor) -> Response:
     """Replay a session's events, then follow it for as long as a run is live."""
     seen = call.last_event_id()
     header = await call.service.header(call.user, call.session_id)
@@ -107,9 +128,7 @@ async def follow_session(call: ApiCall, cursor: types.Cursor) -> Response:
         async with call.service.follow(call.user, call.session_id) as feed:
             await call.service.catch_up(header)
             yield b""
-            async with aclosing(
-                feed.events(after=cursor.after if seen is None else seen)
-            ) as events:
+            async with aclosing(feed.events(after=query.after if seen is None else seen)) as events:
                 async for event in events:
                     yield _frame(event)
 
@@ -153,8 +172,8 @@ def _location(call: ApiCall, *parts: str) -> dict[str, str]:
     return {"Location": "/".join([prefix, "api/sessions", *(quote(p, safe="") for p in parts)])}
 
 
-def _paged(rows: list[Any], page: types.Page) -> tuple[list[Any], str | None]:
-    return rows[: page.limit], rows[page.limit - 1].id if rows[page.limit :] else None
+def _paged(rows: list[Any], query: types.Page) -> tuple[list[Any], str | None]:
+    return rows[: query.limit], rows[query.limit - 1].id if rows[query.limit :] else None
 
 
 def _info(session: Session) -> dict[str, Any]:
@@ -170,51 +189,6 @@ def _detail(session: Session) -> types.SessionDetail:
         pending=session.pending,
         runs=session.runs,
     )
-
-
-_SESSION = "/api/sessions/{session_id}"
-_RUN = {200: types.Result, 202: types.Accepted}
-_STREAM = Event | types.Result
-_CURSOR = "Last-Event-ID"
-ROUTES = [
-    ApiRoute("GET", "/api/agents", list_agents, {200: types.Agents}),
-    ApiRoute("GET", "/api/pending", list_pending, {200: types.Inbox}, query=types.Page),
-    ApiRoute("GET", "/api/sessions", list_sessions, {200: types.Sessions}, query=types.Page),
-    ApiRoute("GET", _SESSION, get_session, {200: types.SessionDetail}),
-    ApiRoute("DELETE", _SESSION, delete_session, {204: None}),
-    ApiRoute(
-        "POST",
-        f"{_SESSION}/runs",
-        start_run,
-        _RUN,
-        body=types.RunRequest,
-        events=_STREAM,
-        headers=("Idempotency-Key", _CURSOR),
-    ),
-    ApiRoute("GET", f"{_SESSION}/runs/{{run_id}}", get_run, {200: types.Result}),
-    ApiRoute(
-        "GET",
-        f"{_SESSION}/events",
-        follow_session,
-        {200: None},
-        query=types.Cursor,
-        events=Event,
-        headers=(_CURSOR,),
-    ),
-    ApiRoute(
-        "POST",
-        f"{_SESSION}/resume",
-        resume_run,
-        _RUN,
-        body=types.ResumeRequest,
-        events=_STREAM,
-        headers=(_CURSOR,),
-    ),
-    ApiRoute("POST", f"{_SESSION}/cancel", cancel_run, {200: types.Cancelled}),
-    ApiRoute(
-        "POST", f"{_SESSION}/fork", fork_session, {201: types.SessionDetail}, body=types.ForkRequest
-    ),
-]
 
 
 def api_routes(service: RunService) -> list[Route]:

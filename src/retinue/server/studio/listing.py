@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from retinue.kernel import SessionError, StoreError, digest
@@ -48,17 +49,11 @@ class Listing:
         return {"sessions": sessions, "more": len(headers) > limit, "waiting": waiting}
 
     async def _first_run(self, header: Header) -> FirstRun:
-        if header.status == "new":
-            return FirstRun()
-        if header.uid not in self._first_runs:
+        if header.status != "new" and header.uid not in self._first_runs:
             if len(self._first_runs) >= KEPT:
                 self._first_runs.clear()
-            self._first_runs[header.uid] = await self._read(header)
+            with suppress(StoreError, SessionError):  # A damaged session must not hide the others.
+                start = (await self._service.sessions.read(header)).start_of(0)
+                origin = digest([start.run_id, start.time])
+                self._first_runs[header.uid] = FirstRun(start.message[:TITLE], start.agent, origin)
         return self._first_runs.get(header.uid, FirstRun())
-
-    async def _read(self, header: Header) -> FirstRun:
-        try:
-            start = (await self._service.sessions.read(header)).start_of(0)
-        except (StoreError, SessionError):  # A damaged or deleted session must not hide the others.
-            return FirstRun()
-        return FirstRun(start.message[:TITLE], start.agent, digest([start.run_id, start.time]))

@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from retinue.analysis.messages import messages_in
-from retinue.kernel import RunLog, SessionLog, UsageError, to_jsonable
+from retinue.kernel import RunLog, SessionLog, UsageError, reply_of, to_jsonable
 from retinue.sessions import Header, export
 
 # Whatever comes from a run or a file name enters only as a `repr`, and so cannot become code.
@@ -100,7 +100,7 @@ def as_test(
         load=load,
         verdict="report.assert_healthy()" if healthy else "assert report.error is None, report",
         order=f"    report.assert_order({', '.join(map(repr, route))})\n" if route else "",
-        output=to_jsonable(runs[-1].reply.output, lenient=True),
+        output=to_jsonable(reply_of(runs[-1], {}).output, lenient=True),
         lines="".join(f"    {line!r},\n" for line in recording.split("\n")[:-1]),
     )
 
