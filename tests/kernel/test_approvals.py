@@ -64,7 +64,7 @@ async def test_new_code_runs_what_was_approved_or_nothing():
     paused = await desk(before, service, call("order", euros=-5)).run("Go", session_id="s")
     with pytest.raises(ReplayMismatch, match="arguments differ"):
         await desk(new_validator, service).resume("s", {paused.pending[0].id: Allow()})
-    await desk(new_default, service, "Done").resume("s")
+    await desk(new_default, service, "Done").resume("s", {paused.pending[0].id: Allow()})
     assert ran == [(-5, False)]
 
 

@@ -374,6 +374,7 @@ class BaseTool(ABC):
     is_control_flow = False
     delegates = False
     timeout: float | None = None
+    approval_timeout: float | None = None
     max_result: int | None = 100_000
     reconcile: Reconcile | None = None
     agents: Sequence[BaseAgent] = ()  # The agents that it may run.
@@ -410,7 +411,7 @@ class BaseTool(ABC):
         """Whether this call, not validated yet, may run at once with its like."""
         return self.read_only
 
-    async def needs_approval(self, arguments: Any) -> bool:
+    async def needs_approval(self, ctx: InvocationContext, arguments: Any) -> bool:
         return False
 
     @abstractmethod

@@ -80,15 +80,23 @@ class PooledAgent:
         """Answer `message`, as `Runner.run` does."""
         return await self._run(self._stream(message), self._refuse_if_paused)
 
-    async def decide(self, pending_id: str, decision: Decision) -> RunResult:
+    async def decide(
+        self, pending_id: str, decision: Decision, *, by: str | None = None
+    ) -> RunResult:
         """Decide one pending item, the agent's own or a descendant's, and go on."""
-        return await self.resume({pending_id: decision})
+        return await self.resume({pending_id: decision}, by=by)
 
     async def resume(
-        self, decisions: Mapping[str, Decision] | None = None, *, limits: Limits | None = None
+        self,
+        decisions: Mapping[str, Decision] | None = None,
+        *,
+        limits: Limits | None = None,
+        by: str | None = None,
     ) -> RunResult:
         """Go on with a paused, failed or crashed run, as `Runner.resume` does."""
-        stream = self.runner.resume_stream(self.id, decisions, deps=self._deps, limits=limits)
+        stream = self.runner.resume_stream(
+            self.id, decisions, deps=self._deps, limits=limits, by=by
+        )
         return await self._run(stream)
 
     async def delegate_task(

@@ -26,6 +26,7 @@ from retinue.pool.root import Root
 from retinue.pool.tasks import Catalog, Folder, TaskTool
 from retinue.pool.template import AgentTemplate, Subagents
 from retinue.runner import Runner, lifecycle
+from retinue.runner.settings import DepsFactory, check_deps_factory
 from retinue.sessions import SessionService, Store
 
 ORIGIN = HIDDEN + "pool"  # The state key of an agent's template id and its model's name.
@@ -35,7 +36,7 @@ class AgentPool:
     """Up to `max_agents` agents, each with a session named by its id. Use it from one event loop.
 
     `workspace` is the folder of the built-in file and shell tools. `model` serves the agents and
-    templates that name none. `deps`, `limits` and `filters` go to every run.
+    templates that name none. `deps` or `deps_factory`, `limits` and `filters` go to every run.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class AgentPool:
         max_agents: int = 50,
         model: ModelChoice | None = None,
         deps: Any = None,
+        deps_factory: DepsFactory | None = None,
         limits: Limits | None = None,
         filters: Iterable[BaseFilter] | None = (),
         app_name: str = "app",
@@ -56,6 +58,7 @@ class AgentPool:
         self.max_agents = max_agents
         self.model = model
         self.deps = deps
+        self.deps_factory = check_deps_factory(deps_factory, deps)
         self.limits = limits
         self.filters = collect(filters)
         self.app_name = app_name
@@ -216,6 +219,7 @@ class AgentPool:
             model=next((m for m in (model, template.model, self.model) if m is not None), None),
             limits=self.limits,
             filters=self.filters,
+            deps_factory=self.deps_factory,
         )
         return PooledAgent(id, root, runner, self.deps, self._handler_tasks)
 

@@ -26,6 +26,7 @@ class ResumeOptions(TypedDict, total=False):
     deps: Any
     limits: Limits | None
     request_id: str | None
+    by: str | None
 
 
 class Job(Protocol):

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 from retinue.kernel import (
     ACCEPTED,
     SHARED,
+    Allow,
     Answer,
+    BadCall,
+    BadEdit,
+    BaseAgent,
+    BaseTool,
     Decided,
     Decision,
     Deny,
     Failure,
     Journal,
     Limits,
+    Pending,
     Resumed,
     RunCancelled,
     RunExists,
@@ -27,11 +34,13 @@ from retinue.kernel import (
     StateError,
     UsageError,
     WarningRecord,
+    copy_json,
     count_events,
     fix_surrogates,
     freeze,
     now,
     shared_changes,
+    to_jsonable,
 )
 from retinue.sessions.writer import SessionWriter
 
@@ -85,7 +94,12 @@ def _refuse_if_paused(run: RunLog, session_id: str) -> None:
 
 
 async def resume(
-    writer: SessionWriter, decisions: Mapping[str, Decision], limits: Limits | None, request_id: str
+    writer: SessionWriter,
+    decisions: Mapping[str, Decision],
+    limits: Limits | None,
+    request_id: str,
+    by: str | None,
+    agents: Mapping[str, BaseAgent],
 ) -> None:
     """Record `decisions`, all or none. On a finished run, with none, it does nothing."""
     run, session_id = writer.journal.run, writer.session_id
@@ -103,11 +117,29 @@ async def resume(
         )
     await writer.read_shared()
     time = now()
-    for record in [Decided(id, valid, time) for id, valid in _checked(run, decisions).items()]:
-        writer.append(record)
+    late = [item for item in _expired(run, time) if item.id in decisions]
+    valid = _checked(run, decisions, agents, late)
+    expired = expire(writer, time)
+    for id, decision in valid.items():
+        writer.append(Decided(id, decision, time, by))
+    for item in late:
+        text = f"The approval of {item.tool} had expired, so the decision on it was not taken."
+        writer.append(WarningRecord("", item.agent, text))
     if not run.over:
         writer.append(Resumed(time, limits.changes() if limits else {}, request_id))
-    await writer.commit(sync=bool(decisions))
+    await writer.commit(sync=bool(decisions) or expired)
+
+
+def expire(writer: SessionWriter, time: float) -> bool:
+    """Deny each pending item that has expired by `time`. Returns whether there was one."""
+    expired = _expired(writer.journal.run, time) if writer.journal.run else []
+    for item in expired:
+        writer.append(Decided(item.id, Deny("The approval expired."), time, source="expiry"))
+    return bool(expired)
+
+
+def _expired(run: RunLog, time: float) -> list[Pending]:
+    return [item for item in run.pending() if item.expires_at and item.expires_at <= time]
 
 
 async def deny_doubts(writer: SessionWriter) -> None:
@@ -135,19 +167,30 @@ async def cancel(writer: SessionWriter, run_id: str) -> bool:
     return run.status == "cancelled"
 
 
-def _checked(run: RunLog, decisions: Mapping[str, Decision]) -> dict[str, Decision]:
+def _checked(
+    run: RunLog,
+    decisions: Mapping[str, Decision],
+    agents: Mapping[str, BaseAgent],
+    late: list[Pending],
+) -> dict[str, Decision]:
+    """The decisions as they are stored, without those on the items that are `late`."""
     pending = {item.id: item for item in run.pending()}
     valid: dict[str, Decision] = {}
     for id, decision in decisions.items():
         if id not in pending:
             fact = "has been used already" if id in run.decisions else "is not a pending id"
+            if id in run.decided and run.decided[id].source == "expiry":
+                fact = "has expired"
             still = f"Still pending: {', '.join(pending)}." if pending else "Nothing is pending."
             raise SessionError(f"{id!r:.80} {fact}, so nothing was resumed. {still}")
         kind = pending[id].kind
         if not isinstance(decision, ACCEPTED[kind]):
             takes = ", ".join(f"{option.__name__}(...)" for option in ACCEPTED[kind])
             raise UsageError(f"The {kind} {id} takes one of {takes}, not {decision!r:.80}.")
-        valid[id] = storable(id, decision)
+        if pending[id] not in late:
+            valid[id] = decision = storable(id, decision)
+            if isinstance(decision, Allow) and decision.arguments is not None:
+                _check_edit(run, pending[id], decision.arguments, agents)
     return valid
 
 
@@ -156,6 +199,24 @@ def storable(id: str, decision: Decision) -> Decision:
     if isinstance(decision, Deny):
         return Deny(fix_surrogates(str(decision.note)))
     try:
+        if isinstance(decision, Allow) and (edit := decision.arguments) is not None:
+            if not isinstance(edit, Mapping):
+                raise UsageError(f"arguments is {edit!r:.80}. Give a dict of all the arguments.")
+            return Allow(to_jsonable(dict(edit)))
         return Answer(freeze(decision.value)) if isinstance(decision, Answer) else decision
     except StateError as error:
         raise StateError(f"The answer to {id} cannot be stored: {error}.") from None
+
+
+def _check_edit(
+    run: RunLog, item: Pending, arguments: dict[str, Any], agents: Mapping[str, BaseAgent]
+) -> None:
+    """Replay validates an edit too, but by then the other decisions may have been carried out."""
+    if run.asked[item.id].operation.kind != "tool":
+        raise UsageError(f"{item.id} is about a step, whose arguments cannot be edited.")
+    for tool in agents[item.agent].tools if item.agent in agents else ():
+        if isinstance(tool, BaseTool) and tool.name == item.tool:
+            try:
+                tool.validate(copy_json(arguments))
+            except BadCall as fault:
+                raise BadEdit(item, fault) from None

@@ -34,7 +34,7 @@ from retinue.kernel import (
 from retinue.runner import lifecycle, tracing
 from retinue.runner.job import LocalJob, ResumeOptions, RunOptions
 from retinue.runner.result import RunResult, result_of
-from retinue.runner.settings import settings_for
+from retinue.runner.settings import DepsFactory, check_deps_factory, settings_for
 from retinue.runner.stream import RunStream
 from retinue.runner.task import RunTask
 from retinue.runner.tracing import Tracing
@@ -50,6 +50,7 @@ class Runner(Generic[Output]):
 
     `session_service` is a `SessionService`, a `Store` or a SQLite path; the default is memory.
     `model` serves the agents that name none. `filters` wrap every agent, model call and tool call.
+    `deps_factory(user_id, session_id)` makes `ctx.deps` for each run or resume that is given none.
     """
 
     def __init__(
@@ -62,10 +63,12 @@ class Runner(Generic[Output]):
         limits: Limits | None = None,
         filters: Iterable[BaseFilter] | None = (),
         filters_name: Iterable[str] | None = (),
+        deps_factory: DepsFactory | None = None,
     ) -> None:
         (self.agent,) = agents_in([agent], "things that a Runner runs")
         check_model(model)
         self.app_name = app_name
+        self.deps_factory = check_deps_factory(deps_factory)
         self._filters = collect(filters, filters_name)
         self.settings = settings_for(agent, model, as_limits(limits) or Limits(), self._filters)
         self._is_traced = any(isinstance(found, Tracing) for found in self._filters)
@@ -101,6 +104,7 @@ class Runner(Generic[Output]):
         `decisions` maps pending ids to decisions; one that is unknown or used refuses them all.
         Those named in `limits` change for the rest of the run. A finished run gives its result.
         A `request_id` that the session has had raises `RunExists`, so a retry is safe.
+        `by` names who decided, and is stored with each decision.
         """
         task = self._resumption(session_id, decisions, **options)
         task.start()
@@ -244,6 +248,7 @@ class Runner(Generic[Output]):
         deps: Any = None,
         limits: Limits | None = None,
         request_id: str | None = None,
+        by: str | None = None,
         **unknown: Any,
     ) -> RunTask:
         refuse_options(unknown, ResumeOptions)
@@ -255,6 +260,8 @@ class Runner(Generic[Output]):
             decisions=decisions or {},
             limits=as_limits(limits),
             request_id="" if request_id is None else check_name("request_id", request_id),
+            by=None if by is None else check_name("name for by=", by),
+            agents=self.settings.agents,
         )
         return self._task(find, resume, deps)
 
@@ -267,7 +274,7 @@ class Runner(Generic[Output]):
         if not self._is_traced and tracing.is_configured():  # A program may set that up late.
             hooks = hooks_of([Tracing(), *self._filters])
             self.settings, self._is_traced = structs.replace(self.settings, hooks=hooks), True
-        return RunTask(self.settings, self.session_service, find, prepare, deps)
+        return RunTask(self.settings, self.session_service, find, prepare, deps, self.deps_factory)
 
 
 def refuse_options(unknown: Mapping[str, Any], options: type) -> None:

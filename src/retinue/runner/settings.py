@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
+from typing import Any
 
 from retinue import models
 from retinue.kernel import (
@@ -15,10 +16,13 @@ from retinue.kernel import (
     ModelChoice,
     Rule,
     RunSettings,
+    UsageError,
     hooks_of,
     system,
 )
 from retinue.models import prices
+
+DepsFactory = Callable[[str, str], Any]  # Of the user's id and the session's, sync or async.
 
 
 def settings_for(
@@ -53,3 +57,11 @@ def check_rules(agents: Collection[BaseAgent], filters: Iterable[BaseFilter]) ->
     for found in [*filters, *(found for owner in owners for found in owner.filters)]:
         if isinstance(found, Rule):
             found.check(names)
+
+
+def check_deps_factory(factory: DepsFactory | None, deps: Any = None) -> DepsFactory | None:
+    if not (factory is None or callable(factory)):
+        raise UsageError(f"deps_factory is {factory!r:.80}. Give fn(user_id, session_id).")
+    if factory and deps is not None:
+        raise UsageError("Both deps and deps_factory are given. Give one of the two.")
+    return factory

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -22,6 +23,7 @@ from retinue.kernel import (
 from retinue.runner.lifecycle import warn_of_conflicts
 from retinue.runner.override import overridden
 from retinue.runner.result import RunResult, result_of
+from retinue.runner.settings import DepsFactory
 from retinue.sessions import Header, SessionService
 from retinue.sessions.notifications import Publisher
 from retinue.sessions.writer import SessionWriter
@@ -44,12 +46,14 @@ class RunTask:
         find: Callable[[], Awaitable[Header]],
         prepare: Callable[[SessionWriter], Awaitable[None]],
         deps: Any,
+        deps_factory: DepsFactory | None = None,
     ) -> None:
         self._settings = settings
         self._service = service
         self._find = find
         self._prepare = prepare
         self._deps = deps
+        self._deps_factory = deps_factory if deps is None else None
         self._tree: CallTree | None = None
         self._stopped: RetinueError | None = None
         self._draining: RetinueError | None = None
@@ -128,6 +132,9 @@ class RunTask:
             self._cancellable = True
             header = await self._find()
             async with service.locks.writer(header, service.wait, self._on_cancel) as writer:
+                if self._deps_factory:  # If it fails, no message or decision has been used up.
+                    made = self._deps_factory(writer.user_id, writer.session_id)
+                    self._deps = await made if inspect.isawaitable(made) else made
                 self._cancellable = False
                 settings = overridden(self._settings, writer)
                 await self._prepare(writer)

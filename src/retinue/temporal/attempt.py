@@ -168,6 +168,7 @@ class TicketAttempt:
             user_id=request.user_id,
             limits=None if request.limits is None else Limits(**request.limits),
             request_id=request.request_id,
+            by=request.by,
             deps=self.deps,
         )
 

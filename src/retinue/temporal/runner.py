@@ -215,6 +215,7 @@ class TemporalRunner:
             decisions={fix_surrogates(str(id)): storable(id, one) for id, one in given.items()},
             limits=limits and limits.changes(),
             request_id=None if request_id is None else check_name("request_id", request_id),
+            by=options.get("by"),
         )
 
     def _request(self, session_id: str, options: Mapping[str, Any], known: type) -> WorkerRequest:

@@ -54,6 +54,7 @@ class WorkerRequest(Value, frozen=True, kw_only=True):
     decisions: dict[str, Decision] = {}
     limits: dict[str, Any] | None = None
     request_id: str | None = None
+    by: str | None = None
     types: Any = None  # In the store, the types that JSON drops from `values`.
 
     @property

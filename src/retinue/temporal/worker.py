@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import logging
 import math
 from collections.abc import Callable, Iterable
@@ -18,6 +19,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from retinue._util.checks import check_count
 from retinue.kernel import RetinueError, RunCancelled, StoreError, UsageError
 from retinue.runner import Runner
+from retinue.runner.settings import DepsFactory, check_deps_factory
 from retinue.sessions import SessionService
 from retinue.temporal.attempt import TicketAttempt
 from retinue.temporal.connection import TemporalConnection
@@ -33,8 +35,9 @@ logger = logging.getLogger("retinue.worker")
 class Worker:
     """Carries out the runs that `TemporalRunner`s send, with `runners`, which share one store.
 
-    It has up to `slots` runs under way. `deps` reaches each of them as `ctx.deps`. Once stopped, it
-    starts no effect, and work under way has `drain` seconds. Another worker goes on with the runs.
+    It has up to `slots` runs under way. `deps`, or what `deps_factory` makes, reaches each of them
+    as `ctx.deps`. Once stopped, it starts no effect, and work under way has `drain` seconds.
+    Another worker goes on with the runs.
     """
 
     def __init__(
@@ -46,10 +49,15 @@ class Worker:
         slots: int = 100,
         drain: float = 25.0,
         deps: Any = None,
+        deps_factory: DepsFactory | None = None,
     ) -> None:
         given = list(runners) if isinstance(runners, Iterable) else []
         if not given or not all(isinstance(runner, Runner) for runner in given):
             raise UsageError("A worker takes a list of runners: Worker([Runner(agent, ...)], ...).")
+        if check_deps_factory(deps_factory, deps):
+            given = [copy.copy(runner) for runner in given]
+            for runner in given:
+                runner.deps_factory = deps_factory
         self._runners = {(runner.app_name, runner.agent.name): runner for runner in given}
         if len(self._runners) < len(given):
             raise UsageError("Two of a worker's agents have the same name. Rename or drop one.")

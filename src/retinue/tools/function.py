@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from functools import cached_property, partial, update_wrapper
 from typing import (
     Any,
@@ -47,7 +48,9 @@ class FunctionTool(BaseTool):
         read_only: The tool has no effect, so it may run beside others and again after a crash.
         idempotent: Running the tool twice is as good as once, so it is never in doubt.
         requires_approval: Pause for a person first. A function decides for each call: it takes
-            some of the tool's arguments by name, or all of them as one dict.
+            some of the tool's arguments by name, or all of them as one dict, and as `ctx` the
+            context.
+        approval_timeout: How long an approval stays open. After that the call is refused.
         reconcile: Settles a call that is in doubt, before a person is asked. It takes the call's
             idempotency key, and returns `Answer(result)`, `Retry()`, or None to ask after all.
         return_direct: The tool's result is the agent's reply.
@@ -65,6 +68,7 @@ class FunctionTool(BaseTool):
         read_only: bool = False,
         idempotent: bool = False,
         requires_approval: bool | Callable[..., Any] = False,
+        approval_timeout: float | timedelta | None = None,
         reconcile: Reconcile | None = None,
         return_direct: bool = False,
         reentrant: bool = False,
@@ -80,6 +84,7 @@ class FunctionTool(BaseTool):
             read_only = read_only or inner.read_only
             idempotent = idempotent or inner.idempotent
             requires_approval = requires_approval or inner.requires_approval
+            approval_timeout = approval_timeout or inner.approval_timeout
             reconcile = reconcile or inner.reconcile
             return_direct = return_direct or inner.return_direct
             reentrant = reentrant or inner.reentrant
@@ -92,6 +97,9 @@ class FunctionTool(BaseTool):
             raise UsageError(_not_a_tool(fn))
         if not (reconcile is None or callable(reconcile)):
             raise UsageError(f"reconcile is {reconcile!r}. Give a function of an idempotency key.")
+        if isinstance(approval_timeout, timedelta):
+            approval_timeout = approval_timeout.total_seconds()
+        check_seconds("approval_timeout", approval_timeout, optional=True)
         check_seconds("timeout", timeout, optional=True)
         check_count("max_result", max_result, optional=True)
         self.fn: Callable[..., Any] = fn
@@ -101,6 +109,7 @@ class FunctionTool(BaseTool):
         self.read_only = read_only
         self.idempotent = idempotent
         self.requires_approval: bool | Callable[..., Any] = requires_approval
+        self.approval_timeout = approval_timeout
         self.reconcile = reconcile
         self.return_direct = return_direct
         self.reentrant = reentrant
@@ -117,10 +126,10 @@ class FunctionTool(BaseTool):
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self.signature.parse(arguments)
 
-    async def needs_approval(self, arguments: dict[str, Any]) -> bool:
+    async def needs_approval(self, ctx: InvocationContext, arguments: dict[str, Any]) -> bool:
         if self._rule is None:
             return bool(self.requires_approval)
-        verdict = self._rule(arguments)
+        verdict = self._rule(ctx, arguments)
         return bool(await verdict if inspect.isawaitable(verdict) else verdict)
 
     async def run(self, ctx: InvocationContext, arguments: dict[str, Any]) -> Any:
@@ -143,17 +152,25 @@ class FunctionTool(BaseTool):
         finally:
             reader.abandoned = True
 
-    def _adapt(self, rule: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
-        """`rule` as a function of one dict."""
+    def _adapt(self, rule: Callable[..., Any]) -> Callable[[InvocationContext, Any], Any]:
+        """`rule` as a function of the context and one dict."""
         own = {field.name for field in self.signature.fields}
-        parameters = inspect.signature(rule).parameters.values()
-        if any(p.kind is p.VAR_KEYWORD for p in parameters):
-            return lambda arguments: rule(**arguments)
-        names = [p.name for p in parameters if p.name in own or p.default is p.empty]
+        signature = Signature(rule, None)
+        contexts = {p.name for p in signature.parameters} & {"ctx", *signature.contexts} - own
+        rest = [p for p in signature.parameters if p.name not in contexts]
+        names = [p.name for p in rest if p.name in own or p.default is p.empty]
+
+        def call(ctx: InvocationContext, named: dict[str, Any]) -> Any:
+            return rule(**named | dict.fromkeys(contexts, ctx))
+
+        if signature.open:
+            return call
         if own.issuperset(names):
-            return lambda arguments: rule(**{name: arguments[name] for name in names})
+            return lambda ctx, arguments: call(ctx, {name: arguments[name] for name in names})
+        if len(names) == 1 and contexts:
+            return lambda ctx, arguments: call(ctx, {names[0]: Arguments(arguments)})
         if len(names) == 1:
-            return lambda arguments: rule(Arguments(arguments))
+            return lambda ctx, arguments: rule(Arguments(arguments))
         raise UsageError(
             f"requires_approval of {self.name} takes {', '.join(names)}, but the tool's arguments "
             f"are {', '.join(sorted(own))}. Take some of those by name, or one dict."
@@ -192,6 +209,7 @@ class ToolOptions(TypedDict, total=False):
     read_only: bool
     idempotent: bool
     requires_approval: bool | Callable[..., Any]
+    approval_timeout: float | timedelta | None
     reconcile: Reconcile | None
     return_direct: bool
     reentrant: bool

@@ -11,7 +11,7 @@ import msgspec
 
 from retinue.cli.render import pauses
 from retinue.cli.render.text import count, label, literal, preview, signature, tokens
-from retinue.kernel import Message, SessionLog
+from retinue.kernel import Decided, Message, RunLog, SessionLog, to_jsonable
 from retinue.sessions import Header, Session
 from retinue.sessions.usage import UsageTotal, summed
 
@@ -31,12 +31,25 @@ def run_summaries(session: Session, log: SessionLog) -> list[dict[str, Any]]:
             "ended_at": run.stop and run.stop.time,
             "usage": run.usage,
             "warnings": run.warnings,
+            "decisions": [_decision(run, decided) for decided in run.decided.values()],
         }
         for run in log.runs(0, len(session.runs))
     ]
     if summaries:  # Only the store knows whether the latest is still under way.
         summaries[-1]["status"] = session.status
     return summaries
+
+
+def _decision(run: RunLog, decided: Decided) -> dict[str, Any]:
+    asked = run.asked.get(decided.id)
+    return {
+        "id": decided.id,
+        "about": (asked.pending.tool or asked.pending.prompt) if asked else "an effect in doubt",
+        "decision": to_jsonable(decided.decision),
+        "by": decided.by,
+        "source": decided.source,
+        "time": decided.time,
+    }
 
 
 def table(*rows: Sequence[str]) -> list[str]:
@@ -91,11 +104,23 @@ def transcript(session: Session, runs: list[dict[str, Any]]) -> Iterator[str]:
         yield ""
     for message in session.messages:
         yield from _message_lines(message)
+    if decisions := [decision for run in runs for decision in run["decisions"]]:
+        yield "\nDecisions:"
+        yield from map(_decision_line, decisions)
     if session.state:
         yield "\nState:"
         yield from (f"  {label(key)}: {literal(value)}" for key, value in session.state.items())
     for item in session.pending:
-        yield f"\nPending {item.id}, since {_time(item.created_at)}: {pauses.describe(item)}"
+        until = f", until {_time(item.expires_at)}" if item.expires_at else ""
+        yield f"\nPending {item.id}, since {_time(item.created_at)}{until}: {pauses.describe(item)}"
+
+
+def _decision_line(facts: dict[str, Any]) -> str:
+    given = dict(facts["decision"])
+    what = given.pop("type") + (signature(given) if given else "")
+    others = {"person": "", "reconcile": " by a reconcile check", "expiry": " on expiry"}
+    who = f" by {facts['by']}" if facts["by"] else others[facts["source"]]
+    return f"  {_time(facts['time'])}  {preview(facts['about'], 80)}: {what}{who}"
 
 
 def _time(seconds: float | None) -> str:

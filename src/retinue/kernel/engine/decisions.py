@@ -6,10 +6,12 @@ from typing import Any, Literal
 
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.journal.records import Asked, Operation, now
-from retinue.kernel.types.errors import Denied, UsageError
+from retinue.kernel.types.errors import Denied, ToolError, UsageError
 from retinue.kernel.types.frozen import thaw
 from retinue.kernel.types.jsonable import digest, fix_surrogates
 from retinue.kernel.types.pending import Answer, Decision, Deny, Pending
+
+EXPIRED = "The request to approve this call expired before anyone decided, so it was not run."
 
 
 async def ask(caller: Frame, question: str) -> Any:
@@ -38,16 +40,21 @@ async def decide(
     tool: str | None = None,
     arguments: dict[str, Any] | None = None,
     warning: str = "",
+    timeout: float | None = None,
 ) -> Decision:
     """What a person decided on this frame's question. Until they have, the run pauses here."""
     run, path = frame.run, frame.node.path
     pending_id = run.log.effects.pending_id(frame.key, kind)
     if pending_id in run.log.decisions:
+        if run.log.decided[pending_id].source == "expiry":
+            raise ToolError(EXPIRED, expired=True)
         return run.log.decisions[pending_id]
     if pending_id not in run.log.asked:
         pending = Pending(
             pending_id, kind, path[-1], path, prompt, tool, arguments, None, now(), warning
         )
+        if timeout is not None:
+            pending = pending.replace(expires_at=pending.created_at + timeout)
         run.record(Asked(frame.key, frame.operation, pending))
         await run.commit()
     raise frame.suspend()

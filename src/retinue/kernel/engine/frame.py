@@ -31,6 +31,7 @@ from retinue.kernel.journal.state import BranchState
 from retinue.kernel.state import Read, State, checked
 from retinue.kernel.types.errors import (
     Abort,
+    BadEdit,
     ReplayMismatch,
     RetinueError,
     RunCancelled,
@@ -394,7 +395,7 @@ def call_stack(ctx: InvocationContext) -> Iterator[StackEntry]:
 
 
 def _status_of(halt: BaseException) -> StepStatus:
-    if isinstance(halt, Suspend):
+    if isinstance(halt, Suspend) or isinstance(getattr(halt, "error", None), BadEdit):
         return "paused"
     failed = isinstance(halt, Abort) and not isinstance(halt.error, RunCancelled)
     return "failed" if failed else "cancelled"

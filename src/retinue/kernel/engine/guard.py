@@ -134,5 +134,5 @@ async def _reconcile(frame: Frame, work: Work, doubt: Pending) -> Decision | Non
     may_retry = not may_yet_act and attempts < MAX_RECONCILED_ATTEMPTS
     if decision is None or (isinstance(decision, Retry) and not may_retry):
         return None
-    frame.run.record(Decided(doubt.id, decision, now()))
+    frame.run.record(Decided(doubt.id, decision, now(), source="reconcile"))
     return decision

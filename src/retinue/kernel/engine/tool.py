@@ -20,6 +20,7 @@ from retinue.kernel.state import State
 from retinue.kernel.types.errors import (
     AgentError,
     BadCall,
+    BadEdit,
     Denied,
     OutcomeUnknown,
     StateError,
@@ -88,6 +89,8 @@ class ToolRun(Struct):
 
     async def answer(self, frame: Frame) -> StoredToolResult:
         """Answer in the conversation. The tool's own failure, or any `ToolError`, is an answer."""
+        if frame.key in frame.run.expected:
+            self._take_up(frame)
         tool, call = self.tool, self.call
         _begin(frame, tool, call)
         media: tuple[Media, ...] = ()
@@ -116,6 +119,12 @@ class ToolRun(Struct):
         if text is not whole or (result.actions and result.actions.skip_summarization):
             return result
         return result.replace(output=None, is_json=type(result.output) is not str)
+
+    def _take_up(self, frame: Frame) -> None:
+        """Go on with a call that awaited a decision, with the arguments that a person gave."""
+        if isinstance(self.tool, RefusedTool):
+            raise frame.mismatch(frame.key, frame.operation, "a tool that is gone or renamed")
+        self.call = frame.run.log.edits.get(frame.key, self.call)
 
     async def _filtered(self, frame: Frame) -> Any:
         tool, call = self.tool, self.call
@@ -192,20 +201,20 @@ def _begin(frame: Frame, tool: BaseTool, call: ToolCall) -> None:
 
 
 async def _approve_and_run(frame: Frame, tool: BaseTool, given: dict[str, Any]) -> Any:
-    ctx, arguments = frame.context(), tool.validate(copy_json(given))
+    # An approval that was asked for is waited for, even if today's code would not ask.
+    ctx, asked = frame.context(), asked_at(frame, "approval")
+    arguments = _as_decided(frame, tool, given, asked) if asked else tool.validate(copy_json(given))
     has_effect = not (
         tool.read_only or tool.reentrant or (tool.is_control_flow and tool.idempotent)
     )
-    # An approval that was asked for is waited for, even if today's code would not ask.
-    asked = asked_at(frame, "approval")
-    needs_approval = judge(ctx, tool) or asked or await tool.needs_approval(arguments)
-    if asked:
-        arguments = _as_approved(frame, tool, given, arguments, asked)
+    needs_approval = judge(ctx, tool) or asked or await tool.needs_approval(ctx, arguments)
     shown = _describe(tool, given, arguments) if needs_approval or has_effect else given
     if needs_approval:
         warning = await tool.approval_warning() if tool.approval_warning else ""
         prompt = f"Allow {tool.name}? {warning}".rstrip()
-        decision = await decide(frame, "approval", prompt, tool.name, shown, warning)
+        decision = await decide(
+            frame, "approval", prompt, tool.name, shown, warning, tool.approval_timeout
+        )
         if isinstance(decision, Answer | Deny):
             return answer_in(frame, decision)
 
@@ -252,6 +261,20 @@ def _describe(tool: BaseTool, given: dict[str, Any], validated: Any) -> dict[str
             if not is_lazy(value):
                 shown[name] = read_result(value)[0]
     return shown
+
+
+def _as_decided(frame: Frame, tool: BaseTool, given: dict[str, Any], asked: Asked) -> Any:
+    """The validated arguments of a call that a person was asked about."""
+    is_edited = frame.key in frame.run.log.edits
+    if asked.pending.tool != tool.name:
+        raise frame.mismatch(frame.key, frame.operation, f"tool {tool.name}")
+    try:
+        validated = tool.validate(copy_json(given))
+    except BadCall as fault:
+        if is_edited:
+            raise frame.run.abort(BadEdit(asked.pending, fault)) from None
+        raise frame.mismatch(frame.key, frame.operation, "other parameters") from None
+    return validated if is_edited else _as_approved(frame, tool, given, validated, asked)
 
 
 def _as_approved(

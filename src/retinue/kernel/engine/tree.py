@@ -12,10 +12,17 @@ from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.run import RunContext, RunSettings, Writer
 from retinue.kernel.interfaces import BaseAgent
 from retinue.kernel.journal.publishing import SharedChanges, shared_changes
-from retinue.kernel.journal.records import Operation, RunStop, now
+from retinue.kernel.journal.records import Operation, RunStop, Withdrawn, now
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.state import BranchState
-from retinue.kernel.types.errors import RetinueError, RunCancelled, Suspend
+from retinue.kernel.types.errors import (
+    AgentError,
+    BadEdit,
+    ReplayMismatch,
+    RetinueError,
+    RunCancelled,
+    Suspend,
+)
 from retinue.kernel.types.events import Event, Status
 from retinue.kernel.types.failure import Failure, as_agent_error
 from retinue.kernel.types.jsonable import fix_surrogates
@@ -53,6 +60,7 @@ class CallTree:
             model=settings.model,
             rules=settings.rules,
         )
+        self._first_record = len(run.log.records)
         self.events = run.events
         self.limits = run.limits
 
@@ -88,7 +96,9 @@ class CallTree:
     def stop(self, error: BaseException | None) -> Status:
         """Record how the run stopped, given what `run` returned. It takes no record after that."""
         run, status = self._run, _status_of(error)
-        failed = error is not None and not isinstance(error, Suspend)
+        failed = error is not None and status != "paused"
+        if run.log.decided and (ids := self._not_accepted(error)):
+            run.record(Withdrawn(ids))
         record = RunStop(
             status=status,
             seconds=run.elapsed_ms() / 1000,
@@ -102,6 +112,17 @@ class CallTree:
         run.ended = True
         run.events.close()
         return status
+
+    def _not_accepted(self, error: BaseException | None) -> tuple[str, ...]:
+        """The decisions that replay refused, or that changed code kept it from reaching."""
+        log = self._run.log
+        if isinstance(error, ReplayMismatch | BadEdit):
+            return tuple(log.unused_decisions())
+        if not isinstance(error, AgentError):
+            return ()
+        latest = log.records[self._first_record :]
+        reached = {getattr(record, "key", None) for record in latest}
+        return tuple(id for id, key in log.unused_decisions().items() if key not in reached)
 
     def outcome(self) -> tuple[BranchState, list[Message]]:
         """What `Journal.outcome` gives once the run is "ok", without going over its records."""
@@ -117,7 +138,7 @@ def reply_of(log: RunLog | None, agents: dict[str, BaseAgent]) -> Reply:
 def _status_of(error: BaseException | None) -> Status:
     if error is None:
         return "ok"
-    if isinstance(error, Suspend):
+    if isinstance(error, Suspend | BadEdit):
         return "paused"
     if isinstance(error, RunCancelled):
         return "cancelled" if error.code == RunCancelled.code else "interrupted"

@@ -238,9 +238,19 @@ class Asked(BaseRecord, frozen=True, tag="ask"):
 
 
 class Decided(BaseRecord, frozen=True, tag="decide"):
+    """A pending item was settled: `by` a person, if the caller named one, or by another source."""
+
     id: str
     decision: Decision
     time: float
+    by: str | None = None
+    source: Literal["person", "reconcile", "expiry"] = "person"
+
+
+class Withdrawn(BaseRecord, frozen=True, tag="withdraw"):
+    """Replay could not accept the decisions on these `ids`, so their items are pending again."""
+
+    ids: tuple[str, ...]
 
 
 class WarningRecord(BaseRecord, frozen=True, tag="warning"):
@@ -317,6 +327,7 @@ Record = (
     | Unrouted
     | Asked
     | Decided
+    | Withdrawn
     | WarningRecord
     | Wrote
     | Forked

@@ -26,6 +26,7 @@ from retinue.kernel.journal.records import (
     Settled,
     Transferred,
     WarningRecord,
+    Withdrawn,
     Write,
     Wrote,
     ancestors,
@@ -36,9 +37,10 @@ from retinue.kernel.journal.results import stored_reply
 from retinue.kernel.journal.state import BranchState
 from retinue.kernel.journal.steps import StepLog, steps_of
 from retinue.kernel.types.events import Status
+from retinue.kernel.types.frozen import same
 from retinue.kernel.types.jsonable import copy_json
-from retinue.kernel.types.messages import UNUSED, Message, Reply, Usage, total
-from retinue.kernel.types.pending import Decision, Pending
+from retinue.kernel.types.messages import UNUSED, Message, Reply, ToolCall, Usage, total
+from retinue.kernel.types.pending import Allow, Decision, Pending
 
 
 class RunLog:
@@ -56,8 +58,10 @@ class RunLog:
         self.requests: list[Requested] = []
         self.transfers: dict[str, Transferred] = {}
         self.warnings: list[str] = []
-        self.asked: dict[str, Asked] = {}  # By pending id, as are `decisions`.
+        self.asked: dict[str, Asked] = {}  # By pending id, as are `decided` and `decisions`.
+        self.decided: dict[str, Decided] = {}
         self.decisions: dict[str, Decision] = {}
+        self.edits: dict[str, ToolCall] = {}  # By key, the calls as people changed them.
         self.effects = Effects(start.salt + start.run_id, self.done, self.decisions)
         # By agent, the state keys that work under it wrote in the session's earlier runs.
         self.earlier_writes: dict[str, set[str]] = {}
@@ -97,7 +101,14 @@ class RunLog:
             case Asked():
                 self.asked[record.pending.id] = record
             case Decided():
-                self.decisions[record.id] = record.decision
+                self.decided[record.id], self.decisions[record.id] = record, record.decision
+                if isinstance(record.decision, Allow) and record.decision.arguments is not None:
+                    self._note_edit(self.asked[record.id], record.decision.arguments)
+            case Withdrawn():
+                for id in record.ids:
+                    del self.decided[id], self.decisions[id]
+                    if id in self.asked:
+                        self.edits.pop(self.asked[id].key, None)
             case Transferred():
                 self.transfers[record.key] = record
             case WarningRecord():
@@ -113,6 +124,19 @@ class RunLog:
             case Resumed():
                 self.stop = None
                 self.resumes.append(record)
+
+    def _note_edit(self, asked: Asked, arguments: dict[str, Any]) -> None:
+        """The person saw values that validators and filters had made. One that they left alone
+        goes back to the model's own, or it would be converted twice.
+        """
+        call = next(r.call for r in self.records if type(r) is Invoked and r.key == asked.key)
+        shown = asked.pending.arguments or {}
+        kept = {
+            k: v
+            for k, v in call.arguments.items()
+            if k in arguments and same(arguments[k], shown.get(k, ...))
+        }
+        self.edits[asked.key] = call.replace(arguments=arguments | kept)
 
     @property
     def id(self) -> str:
@@ -173,6 +197,19 @@ class RunLog:
             if pending.id not in self.decisions and not self.is_closed(key)
         ]
 
+    def unused_decisions(self) -> dict[str, str]:
+        """People's decisions that nothing has come of yet: the key of each, by its pending id."""
+        keys = {id: asked.key for id, asked in self.asked.items()}
+        keys |= {item.id: k for k in self.effects.attempts if (item := self.effects.doubt(k))}
+        unused: dict[str, str] = {}
+        for record in self.records if self.decided else ():
+            if type(record) is Decided and record.source == "person" and record.id in keys:
+                unused[keys[record.id]] = record.id
+            elif unused and isinstance(record, Attempt | Called | Asked | Done):
+                for key in (record.key, *ancestors(record.key)):
+                    unused.pop(key, None)
+        return {id: k for k, id in unused.items() if id in self.decided and not self.is_closed(k)}
+
     def is_closed(self, key: str) -> bool:
         """Whether `key`, or a position above it, has finished. Replay then never gets there."""
         return key in self.done or any(above in self.done for above in ancestors(key))
@@ -232,7 +269,7 @@ class RunLog:
                 state.apply(change)
             elif not isinstance(change, int):
                 if messages is not None:
-                    messages.append(change)
+                    messages.append(self._as_run(change) if self.edits else change)
             elif change >= merged:
                 child = child_key(key, change)
                 for write in self.wrote.get(child, ()):
@@ -247,6 +284,11 @@ class RunLog:
                 state.join(branches, skip=forks[-1].reduced)
                 for write in (write for fork in forks for write in fork.writes):
                     state.apply(write)
+
+    def _as_run(self, message: Message) -> Message:
+        """`message` with the arguments that people gave in place of a model's."""
+        edited = {call.id: call for call in self.edits.values() if call.id}
+        return message.replace(tool_calls=tuple(edited.get(c.id, c) for c in message.tool_calls))
 
     def _apply_child(
         self,

@@ -56,6 +56,7 @@ class StepLog(Struct, kw_only=True):
     model: str = ""
     usage: Usage = UNUSED
     call: ToolCall | None = None
+    proposed: ToolCall | None = None  # The call as it was before any person edited it.
     attempts: list[Attempt] = []
     asked: list[tuple[Pending, Decision | None]] = []
     transfer: str | None = None
@@ -132,7 +133,7 @@ def _add(step: StepLog, record: Record, decisions: Mapping[str, Decision]) -> No
             step.private, step.parallel = record.private, record.parallel
             step.message = record.message
         case Invoked():
-            step.call = record.call
+            step.call, step.proposed = record.call, step.proposed or record.call
         case Attempt():
             step.attempts.append(record)
         case Asked():

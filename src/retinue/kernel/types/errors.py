@@ -125,6 +125,16 @@ class BadCall(ToolError):
     code = "bad_call"
 
 
+class BadEdit(UsageError):
+    """The arguments of an `Allow` do not fit their tool. The item is still pending."""
+
+    def __init__(self, pending: Pending, fault: ToolError) -> None:
+        super().__init__(
+            f"The edited arguments do not fit {pending.tool}, so it was not run, and {pending.id} "
+            f"is still pending. Give all of its arguments. {fault.message}"
+        )
+
+
 class OutcomeUnknown(ToolError):
     """A `ToolError` from a tool that may have acted, so the same call is in doubt next time."""
 

@@ -41,7 +41,7 @@ _VERB_ERRORS: dict[str, type[AgentError]] = {
 _CODES: dict[type, str] = {
     kind: kind.code
     for kind in vars(errors).values()
-    if isinstance(kind, type) and issubclass(kind, RetinueError)
+    if isinstance(kind, type) and issubclass(kind, RetinueError) and "code" in vars(kind)
 }
 _RUN_ERRORS: dict[str, type] = {code: kind for kind, code in _CODES.items()}
 _RUN_ERRORS |= {"interrupted": RunCancelled, "shutdown": RunCancelled}

@@ -12,7 +12,8 @@ class Pending(Value, frozen=True):
     """One thing that a person must decide. Its `id` is unique and can be used once.
 
     A step in doubt has the `idempotency_key` that it ran with, by which to look for its effect.
-    `created_at` is in seconds since the epoch. An approval's `warning` is also in its `prompt`.
+    `created_at` and `expires_at` are in seconds since the epoch. An approval's `warning` is also in
+    its `prompt`.
     """
 
     id: str
@@ -25,23 +26,26 @@ class Pending(Value, frozen=True):
     idempotency_key: str | None = None
     created_at: float = 0.0
     warning: str = ""
+    expires_at: float | None = None
 
 
-class Allow(Value, frozen=True, tag="allow"):
-    """Run the tool that awaits approval."""
+class Allow(Value, frozen=True, tag="allow", forbid_unknown_fields=True):
+    """Run the tool that awaits approval. `arguments`, if given, replace all of the call's own."""
+
+    arguments: dict[str, Any] | None = None
 
 
-class Retry(Value, frozen=True, tag="retry"):
+class Retry(Value, frozen=True, tag="retry", forbid_unknown_fields=True):
     """Run the step in doubt again: its effect did not happen."""
 
 
-class Answer(Value, frozen=True, tag="answer"):
+class Answer(Value, frozen=True, tag="answer", forbid_unknown_fields=True):
     """Take `value` as the answer to the question, or as the result of the tool or step."""
 
     value: Any
 
 
-class Deny(Value, frozen=True, tag="deny"):
+class Deny(Value, frozen=True, tag="deny", forbid_unknown_fields=True):
     """Say no. A model reads `note` as the tool's error; an agent's own code gets `Denied`."""
 
     note: str = ""

@@ -126,7 +126,7 @@ def model_question(agent: str, request: ModelRequest) -> Question:
 def person_question(step: StepLog, pending: Pending) -> Question:
     # An approval's prompt may hold a warning that is true of one machine only, and its arguments
     # a default that differs each time. The model's own call has neither.
-    subject = [step.call.name, step.call.arguments] if step.call else pending.prompt
+    subject = [step.proposed.name, step.proposed.arguments] if step.proposed else pending.prompt
     return Question("person", step.path[-1], [pending.kind, subject])
 
 

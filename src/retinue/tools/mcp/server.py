@@ -219,7 +219,7 @@ class McpTool(BaseTool):
     def describe(self, validated: dict[str, Any]) -> dict[str, Any]:
         return as_read(self._listed.parameters, validated, defaults=True)
 
-    async def needs_approval(self, arguments: dict[str, Any]) -> bool:
+    async def needs_approval(self, ctx: InvocationContext, arguments: dict[str, Any]) -> bool:
         rule = self._server.requires_approval
         if not callable(rule):
             return self._among(rule)
