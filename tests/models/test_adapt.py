@@ -7,7 +7,9 @@ import pytest
 from pydantic import BaseModel, TypeAdapter
 
 from retinue import BaseFilter, LlmAgent, Media, ModelError, Runner
-from retinue.kernel import Message, ToolSpec
+from retinue.kernel import Message, ModelRequest, ToolSpec
+from retinue.models import OpenAIResponsesModel
+from retinue.models.adapt import fitted
 from retinue.models.schemas import output_format, portable_tools
 from retinue.testing import ScriptedModel
 from tests.models import sdk_types
@@ -258,3 +260,21 @@ async def test_mistral_gets_no_user_turn_right_after_a_result():
         await ask(model, *turn(await ask(model)), HELLO)
     roles = [message["role"] for message in provider.requests[1]["messages"]]
     assert roles == ["user", "assistant", "tool", "assistant", "user"]
+
+
+async def test_ollama_ignores_a_tool_choice_so_it_is_offered_only_those_tools():
+    with Provider() as provider:
+        for choice in "none", "tides":
+            await ask(provider.model(vendor="ollama"), tools=TOOLS, tool_choice=choice)
+    offered = [[t["function"]["name"] for t in body.get("tools", ())] for body in provider.requests]
+    assert offered == [[], ["tides"]]
+
+
+def test_office_files_are_for_openais_own_host():
+    sheet = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
+    request = ModelRequest(messages=[HELLO.replace(media=(file(sheet, b"PK cells", "q.xlsx"),))])
+    for url, sent in (None, True), ("http://localhost:9", False):
+        model = OpenAIResponsesModel("m", base_url=url)
+        body = model._payload(fitted(request, model._media_types()))
+        sdk_types.check("responses", body)
+        assert ("input_file" in str(body)) == sent and "q.xlsx" in str(body)

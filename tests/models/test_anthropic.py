@@ -146,3 +146,24 @@ async def test_a_schema_is_closed_or_else_left_to_the_agent():
         "$defs": {"Stop": stop},
     }
     assert trip == {"effort": "low", "format": {"type": "json_schema", "schema": schema}}
+
+
+async def test_citations_and_the_caller_of_a_tool_go_back():
+    source = {"type": "web_search_result_location", "encrypted_index": "e", "cited_text": "Sun"}
+    caller = {"type": "code_execution_20250825", "tool_id": "srvtoolu_1"}
+    use = {"type": "tool_use", "id": "t1", "name": "weather", "input": {}, "caller": caller}
+    body = stream(text("Sunny."), use, reason="tool_use").body
+    cited = typed(
+        "content_block_delta", index=0, delta={"type": "citations_delta", "citation": source}
+    )
+    at = body.index(b"event: message_delta")
+    with AnthropicProvider([Raw(body[:at] + cited + body[at:]), "OK"]) as provider:
+        await ask(provider.model(), *turn(await ask(provider.model())))
+    said = provider.requests[1]["messages"][1]["content"]
+    assert said == [text("Sunny.") | {"citations": [source]}, use]
+
+
+async def test_a_reply_that_ran_out_of_context_still_counts():
+    with pytest.raises(ModelError) as caught:
+        await answer(Say("Half", finish="model_context_window_exceeded"))
+    assert (caught.value.usage.input_tokens, caught.value.usage.output_tokens) == (10, 5)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -20,7 +20,6 @@ from retinue.kernel import (
     ToolCall,
     Usage,
 )
-from retinue.models.adapt import choice_in_words
 from retinue.models.failure import AttemptFailed, reported
 from retinue.models.hosted import HostedModel
 from retinue.models.prices import COUNTS
@@ -35,7 +34,6 @@ from retinue.models.turns import (
     parse_call,
     take_apart,
 )
-from retinue.models.vendors import ApiKey
 
 MAX_TOKENS = 16_000  # The protocol has no default.
 MAX_PAUSES = 10
@@ -43,33 +41,12 @@ MAX_PAUSES = 10
 _CACHED = {"cache_control": {"type": "ephemeral"}}
 
 
-class AnthropicOptions(TypedDict, total=False):
-    vendor: str | None
-    api_key: ApiKey | None
-    base_url: str | None
-    headers: Mapping[str, str] | None
-    temperature: float | None
-    top_p: float | None
-    max_tokens: int | None
-    stop: str | Sequence[str] | None
-    reasoning_effort: str | None
-    extra_body: Mapping[str, Any] | None
-    native_schema: bool | None
-    proxy: str | bool
-    retries: int | None
-    timeout: float
-    connect_timeout: float
-    first_byte_timeout: float
-    stall_timeout: float | None
-
-
 class AnthropicModel(HostedModel):
     """A model behind Anthropic's Messages API.
 
         AnthropicModel("claude-sonnet-5-6", extra_body={"thinking": {"type": "adaptive"}})
 
-    `cache` asks the provider to keep the prompt for the next request. The other options are those
-    of `ChatCompletionsModel`, but for `seed`.
+    The options are those of `ChatCompletionsModel`, but for `seed`.
     """
 
     _PROTOCOL = _VENDOR = "anthropic"
@@ -77,15 +54,13 @@ class AnthropicModel(HostedModel):
     _KEY_HEADER = "x-api-key"
     _HEADERS = {"anthropic-version": "2023-06-01"}
 
-    def __init__(
-        self, name: str, *, cache: bool = True, **options: Unpack[AnthropicOptions]
-    ) -> None:
-        super().__init__(name, **options)
-        self._cache = cache
-
     def _choice(self, choice: str) -> Json:
         general = {"required": {"type": "any"}, "none": {"type": "none"}}
         return {"tool_choice": general.get(choice, {"type": "tool", "name": choice})}
+
+    def _keeps_to(self, choice: str) -> bool:
+        budgeted = (self._settings.get("thinking") or {}).get("type") == "enabled"
+        return super()._keeps_to(choice) and (choice == "none" or not budgeted)
 
     def _fields(self) -> dict[str, str]:
         same = {name: name for name in ("temperature", "top_p", "max_tokens")}
@@ -96,9 +71,6 @@ class AnthropicModel(HostedModel):
 
     async def _ask(self, request: ModelRequest, emit: Emit, until: float) -> ModelResponse:
         """A provider that runs tools of its own may pause a turn, which goes on if sent back."""
-        budgeted = (self._settings.get("thinking") or {}).get("type") == "enabled"
-        if budgeted and request.tool_choice not in (None, "none"):
-            request = choice_in_words(request)  # A call cannot be forced beside a thinking budget.
         messages, usage, said, details = request.messages, Usage(), "", Json()
         pieces: list[Piece] = []
         attempts: list[AnthropicReader] = []

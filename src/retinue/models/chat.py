@@ -42,6 +42,7 @@ class ChatCompletionsModel(HostedModel):
     `extra_body` is laid over the request, and a None in it removes that field. `native_schema`
     says whether the server takes a JSON Schema as `response_format`; by default only those known
     to are sent one. `proxy` is a URL, True for the environment's, or False for none.
+    `cache` asks for the prompt to be kept, where a provider keeps it only when asked.
     """
 
     _PROTOCOL = "chat"
@@ -91,7 +92,7 @@ class ChatCompletionsModel(HostedModel):
             body["tools"] = [_tool(tool) for tool in request.tools]
         if named := output_format(request.output_schema):
             body["response_format"] = {"type": "json_schema", "json_schema": named}
-        if "anthropic/" in self.name and self._is("openrouter", "openrouter.ai"):
+        if self._cache and "anthropic/" in self.name and self._is("openrouter", "openrouter.ai"):
             body["cache_control"] = {"type": "ephemeral"}  # Claude caches only when asked.
         return body
 

@@ -17,7 +17,7 @@ from retinue.kernel import (
     ModelResponse,
     UsageError,
 )
-from retinue.models.adapt import IMAGES_AND_PDF, ask_until_accepted, fitted
+from retinue.models.adapt import IMAGES_AND_PDF, ask_until_accepted, choice_in_words, fitted
 from retinue.models.failure import AttemptFailed
 from retinue.models.http import Transport
 from retinue.models.ollama import check_read_whole
@@ -62,6 +62,7 @@ class HostedModel(Model):
         reasoning_effort: str | None = None,
         extra_body: Mapping[str, Any] | None = None,
         native_schema: bool | None = None,
+        cache: bool = True,
         proxy: str | bool = True,
         retries: int | None = None,
         timeout: float = 1800.0,
@@ -76,7 +77,7 @@ class HostedModel(Model):
         access = find_access(
             self.vendor, self._ROUTE, self._KEY_HEADER, name, api_key=api_key, base_url=base_url
         )
-        self._access = access
+        self._access, self._cache = access, cache
         self.reports_cost = self.vendor == "openrouter"
         self._missing_key = "" if headers else access.missing_key
         self._transport = Transport(
@@ -135,6 +136,8 @@ class HostedModel(Model):
             return response
 
         request = fitted(request, self._media_types())
+        if request.tool_choice and not self._keeps_to(request.tool_choice):
+            request = choice_in_words(request)
         try:
             return await ask_until_accepted(
                 ask, request, name=self.name, origin=self._origin, emit=ctx.emit
@@ -186,6 +189,10 @@ class HostedModel(Model):
     def _media_types(self) -> str:
         """A pattern for the types of media that can be sent as they are."""
         return IMAGES_AND_PDF
+
+    def _keeps_to(self, choice: str) -> bool:
+        """False where the server is known to refuse this `tool_choice`, or to ignore it."""
+        return not self._access.at_ollama
 
     def _takes_schema(self) -> bool:
         return True
