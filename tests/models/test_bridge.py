@@ -9,6 +9,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider as Account
 
 from retinue import ContextOverflow, Fallback, LlmAgent, ModelError, Runner, UsageError
 from retinue.models import PydanticAIModel, resolve
+from retinue.testing import run_multiagent
 from tests.models.harness import HELLO, IMAGE, WEATHER, Recorder, ask
 from tests.support.protocols import AnthropicProvider, typed
 from tests.support.provider import KEY, Raw, Say, call, error
@@ -91,3 +92,11 @@ async def test_a_string_names_one():
     assert (await ask(resolve("pydantic-ai:test"))).text
     with pytest.raises(UsageError, match="pydantic-ai cannot make that model"):
         resolve("pydantic-ai:nobody:x")
+
+
+def test_a_system_test_records_one_and_replays_it(tmp_path):
+    texts = iter(["Live"])
+    model = FunctionModel(lambda messages, info: ai.ModelResponse([ai.TextPart(next(texts))]))
+    agent, file = LlmAgent("a", model=model), tmp_path / "run.jsonl"
+    reports = run_multiagent(agent, input="Go", record=file), run_multiagent(agent, recording=file)
+    assert [report.assert_healthy().final_output for report in reports] == ["Live", "Live"]

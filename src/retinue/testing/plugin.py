@@ -38,6 +38,7 @@ class _GuardAll:
 def no_live_models(request: pytest.FixtureRequest) -> Iterator[None]:
     """Refuse each model that is not scripted, and fail the test even if it catches the refusal."""
     from retinue.kernel import Hooks, InvocationContext, Model, UsageError
+    from retinue.models.bridge import PydanticAIModel
     from retinue.models.hosted import HostedModel
     from retinue.models.local import LocalModel
     from retinue.runner.override import Override, intercepting
@@ -72,7 +73,8 @@ def no_live_models(request: pytest.FixtureRequest) -> Iterator[None]:
         return
     override = Override(innermost=Hooks(model=(guard,)))
     with pytest.MonkeyPatch.context() as patch, intercepting(lambda *_: override):
-        for kind in HostedModel, LocalModel:  # Agent code may call `generate` itself.
+        # Agent code may call `generate` itself.
+        for kind in HostedModel, LocalModel, PydanticAIModel:
             patch.setattr(kind, "generate", generate)
         yield
     if refused:

@@ -16,6 +16,7 @@ from retinue.kernel import (
     ContextOverflow,
     Decision,
     Failure,
+    ForeignModel,
     Hooks,
     InvocationContext,
     Media,
@@ -30,6 +31,7 @@ from retinue.kernel import (
     ToolRequest,
     as_text,
     read_result,
+    resolve_model,
 )
 from retinue.models.wrappers import Wrapper
 from retinue.testing.models import FunctionModel
@@ -186,7 +188,8 @@ async def ask_instead(
 def chosen_model(ctx: InvocationContext) -> Model | str | None:
     """The model for this call. A string is left unresolved, as resolving one may need a key."""
     choice = ctx.model
-    return choice if isinstance(choice, Model | str | None) else choice(ctx)
+    choice = choice if isinstance(choice, Model | ForeignModel | str | None) else choice(ctx)
+    return choice if isinstance(choice, Model | str | None) else resolve_model(ctx, choice)
 
 
 def is_live(choice: object) -> bool:
