@@ -63,6 +63,12 @@ def left_undefined(runner):
     }
 
 
+def inputs(agent):
+    """What an earlier stage would have written, for a stage that runs alone."""
+    instruction = agent.instruction if isinstance(agent, LlmAgent) else ""
+    return dict.fromkeys(re.findall(r"\{(\w+)\}", instruction), "Some text")
+
+
 async def test_every_snippet_builds_and_every_agent_in_them_runs(monkeypatch):
     earlier = Runner(FunctionAgent(lambda ctx: "Insight", name="a", output_key="analysis_result"))
     await earlier.run("Go", session_id="s")
@@ -74,7 +80,7 @@ async def test_every_snippet_builds_and_every_agent_in_them_runs(monkeypatch):
             if (waiting := eval(code, names)) is not None:
                 await waiting
             agents |= {id(a): a for a in names.values() if isinstance(a, retinue.BaseAgent)}
-        ran = [await Runner(agent).run("Go") for agent in agents.values()]
+        ran = [await Runner(agent).run("Go", state=inputs(agent)) for agent in agents.values()]
 
     defined = re.findall(r"^\w+ = \w+Agent\(", SOURCE.read_text(), re.MULTILINE)
     assert len(ran) == len(defined) + 6 and not provider.refused  # Six are left undefined.
