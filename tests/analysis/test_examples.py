@@ -20,7 +20,7 @@ def test_an_agent(path, tmp_path, monkeypatch):
     with Provider(try_the_first_tool) as provider, monkeypatch.context() as patch:
         for name, value in provider.env.items():
             patch.setenv(name, value)
-        ran = retinue("explore", *flags, "--record", "run.jsonl", "--patience", 60)
+        ran = retinue("explore", *flags, "--record", "run.jsonl", "--live-tools", "--patience", 60)
     assert ran.code == 0, ran.out + ran.err
     assert ran.out.endswith("which is all -> HEALTHY\n")
 

@@ -54,7 +54,8 @@ def flags(tmp_path):
         crew = {agent: {"default": lines.get(agent)} for agent in STAND_INS.get(name, ())}
         (path := tmp_path / "crew.json").write_text(json.dumps(names.get("CREW", crew)))
         expect = ["--expect", names["EXPECT"]] if "EXPECT" in names else []
-        return ["--orchestrator", f"{HERE / name}.py:{twin}", "--counterparties", path, *expect]
+        system = ["--orchestrator", f"{HERE / name}.py:{twin}", "--counterparties", path]
+        return [*system, *expect, "--live-tools"]
 
     return flags
 
@@ -103,7 +104,7 @@ def test_explore_catches_and_its_command_reproduces(name, flags):
 
 @pytest.mark.parametrize("name", [*CHECK, *RUN, *CHAOS, *EXPLORE])
 def test_a_mended_twin_raises_no_alarm(name, flags):
-    commands = [["multiagent", "run", "--live-tools"], ["chaos"], ["explore", "--patience", 60]]
+    commands = [["multiagent", "run"], ["chaos"], ["explore", "--patience", 60]]
     runs = [retinue(*command, *flags(name, "mended")) for command in commands]
     if name != "unknown_colleague":  # A plain function has no structure to check.
         runs.append(retinue("check", f"{HERE / name}.py:mended", "--strict"))

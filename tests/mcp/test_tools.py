@@ -218,7 +218,7 @@ def test_a_replay_needs_no_server(web, tmp_path):
         return LlmAgent("clerk", tools=[server], model=calls_once("whoami"))
 
     file, server = tmp_path / "run.jsonl", web.http()
-    live = run_multiagent(clerk(server), input="Hi", record=file).assert_healthy()
+    live = run_multiagent(clerk(server), input="Hi", record=file, live_tools=True).assert_healthy()
     asyncio.run(server.close())
     gone = McpServer("shop", command=[tmp_path / "gone"])
     assert run_multiagent(clerk(gone), recording=file) == live

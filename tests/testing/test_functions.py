@@ -90,8 +90,8 @@ def test_an_unknown_agent_breaks_a_run_that_goes_on_and_is_not_reached():
 
 
 def test_unreached_alone_is_healthy():
-    report = run_multiagent(lambda: None, CREW)
-    assert (report.verdict, report.unreached, report.final_output) == ("healthy", ["writer"], None)
+    report = run_multiagent(lambda: delegate("critic", "Well?"), CREW | {"critic": {}})
+    assert (report.verdict, report.unreached) == ("healthy", ["writer"])
 
 
 def test_an_error_has_its_traceback():
@@ -238,7 +238,7 @@ def test_a_function_is_recorded_and_replayed(provider, folder):
             call_model("openai", "m", asked),
         ]
 
-    live = run_multiagent(run, record="new/run.jsonl")
+    live = run_multiagent(run, record="new/run.jsonl", live_tools=True)
     again = run_multiagent(run, recording="new/run.jsonl")
     expected = ["ZeroDivisionError: division by zero", {"hits": 1.0}, {"text": "Hello"}]
     assert live.final_output == again.final_output == expected
@@ -258,7 +258,9 @@ def test_a_function_may_call_a_tool_again_that_raised():
             call_tool("ping", live=ping)
         return call_tool("ping", live=ping)
 
-    assert run_multiagent(run, live_tools=True).assert_healthy().final_output == "up"
+    report = run_multiagent(run, live_tools=True)
+    assert report.final_output == "up"
+    assert report.problems == ["the tool ping crashed with OSError: down"]
 
 
 def test_a_runner_that_the_function_makes_is_under_test_too(provider):

@@ -55,7 +55,7 @@ def desk(ran, instruction="Be brief.", **options):
 def recorded(provider, ran, **options):
     provider.script = [call("look", city="Porto"), "Clear", "A clear sky"]
     return run_multiagent(
-        desk(ran, **options), input="Porto?", record=FILE, decide=lambda _: Allow()
+        desk(ran, **options), input="Porto?", record=FILE, live_tools=True, decide=lambda _: Allow()
     ).assert_healthy()
 
 
@@ -183,7 +183,7 @@ def test_a_tools_image_is_replayed(result, provider):
 
     provider.script = [call("photo"), "Blue"]
     agent = LlmAgent(name="guide", tools=[photo])
-    run_multiagent(agent, input="Look", record=FILE).assert_healthy()
+    run_multiagent(agent, input="Look", record=FILE, live_tools=True).assert_healthy()
     assert run_multiagent(agent, recording=FILE).assert_healthy().final_output == "Blue"
 
 
@@ -218,7 +218,9 @@ def test_a_remote_agent_is_recorded():
             return "Hello from afar"
 
     top = ChainAgent(name="top", sub_agents=[Far(name="far", agent_base_url="http://127.0.0.1:9")])
-    run_multiagent(top, input="Hi", record=FILE).assert_healthy()
+    for half in "live", "live_tools":
+        assert "the remote agent 'far'" in run_multiagent(top, input="Hi", **{half: True}).error
+    run_multiagent(top, input="Hi", record=FILE, live_tools=True).assert_healthy()
     assert (run_multiagent(top, recording=FILE).final_output, sent) == ("Hello from afar", ["Hi"])
 
 
@@ -251,8 +253,9 @@ def test_a_model_failure_that_was_handled_is_replayed(provider):
     provider.script = lambda body: error(400, "No") if "Fail" in str(body) else "Fine"
     agents = [LlmAgent(name="a", instruction="Fail"), LlmAgent(name="b")]
     top = ParallelAgent(name="top", sub_agents=agents, on_error="continue")
-    live = run_multiagent(top, input="Go", record=FILE).assert_healthy()
-    assert run_multiagent(top, recording=FILE) == live
+    live = run_multiagent(top, input="Go", record=FILE)
+    assert live.problems[0].startswith("the agent a crashed with ModelError")
+    assert run_multiagent(top, recording=FILE).assert_healthy().messages == live.messages
     assert len(provider.requests) == 2
 
 
@@ -269,8 +272,9 @@ def test_a_failed_model_call_is_matched_by_its_request_and_keeps_its_status(prov
         return FunctionAgent(top, sub_agents=[LlmAgent(name="a", instruction=instruction)])
 
     provider.script = [error(403, "No")]
-    run_multiagent(build(), input="Go", record=FILE).assert_healthy()
-    assert run_multiagent(build(steps=2), recording=FILE).final_output == "Status 403"
+    run_multiagent(build(), input="Go", record=FILE)
+    moved = run_multiagent(build(steps=2), recording=FILE, tools={"count": str})
+    assert moved.assert_healthy().final_output == "Status 403"
     assert "+ 'Work'" in run_multiagent(build("Work"), recording=FILE).error
     assert len(provider.requests) == 1
 
@@ -308,7 +312,7 @@ def test_an_approval_is_replayed_though_a_default_differs_each_time(provider):
 
     agent = LlmAgent(name="till", tools=[FunctionTool(pay, requires_approval=True)])
     provider.script = [call("pay"), "Thanks"]
-    live = run_multiagent(agent, input="Go", record=FILE, decide=lambda _: Allow())
+    live = run_multiagent(agent, input="Go", record=FILE, live_tools=True, decide=lambda _: Allow())
     assert run_multiagent(agent, recording=FILE) == live.assert_healthy()
 
 
@@ -329,9 +333,12 @@ def test_an_effect_that_raised_is_in_doubt_in_the_replay_too(decision, reconcile
 
     agent = LlmAgent(name="till", tools=[FunctionTool(pay, reconcile=check)])
     provider.script = [call("pay"), call("pay"), "Thanks"]
-    live = run_multiagent(agent, input="Go", record=FILE, decide=lambda _: decision)
+    live = run_multiagent(
+        agent, input="Go", record=FILE, live_tools=True, decide=lambda _: decision
+    )
     before = reached.copy()
-    assert run_multiagent(agent, recording=FILE) == live.assert_healthy()
+    assert live.problems == ["the tool pay crashed with TimeoutError: no answer"]
+    assert run_multiagent(agent, recording=FILE).assert_healthy().tool_calls == live.tool_calls
     assert "is_error" in run_multiagent(agent, recording=FILE, decide=lambda _: Deny()).error
     assert reached == before
 
@@ -345,7 +352,7 @@ def test_a_full_disk_costs_no_recording(provider):
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
         with pytest.raises(UsageError, match=r"Cannot record to 'run\.jsonl'"):
-            run_multiagent(desk([]), input="Porto?", record=FILE)
+            run_multiagent(desk([]), input="Porto?", record=FILE, live_tools=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert Path(FILE).read_bytes() == good and set(Path().iterdir()) == files

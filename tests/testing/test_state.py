@@ -39,7 +39,9 @@ buys = FunctionModel(lambda asked: "Done" if asked.messages[-1].role == "tool" e
 
 def test_a_replayed_tool_repeats_its_changes_with_their_types(provider):
     provider.script = [call("buy"), "Done"] * 2
-    live = run_multiagent(shop(ran := []), input=["One", "Two"], state=START, record=FILE)
+    live = run_multiagent(
+        shop(ran := []), input=["One", "Two"], state=START, record=FILE, live_tools=True
+    )
     again = run_multiagent(shop(ran), recording=FILE).assert_healthy()
     assert (again, ran) == (live, ["buy"] * 2)
     assert {key: again.state[key] for key in END} == END
@@ -65,7 +67,7 @@ def test_a_persona_writes_typed_values():
 
 def test_no_crash_counts_an_addition_twice():
     options = {"input": ["One", "Two"], "state": START, "model": buys, "faults": "crash"}
-    report = run_chaos(shop([]), rebuild=lambda: shop([]), **options)
+    report = run_chaos(shop([]), rebuild=lambda: shop([]), live_tools=True, **options)
     assert {result.effect for result in report.results} == {"survived", "in doubt"}
     assert "crash:shared:run:2" in [result.fault for result in report.results]
     assert report.healthy and not report.not_compared

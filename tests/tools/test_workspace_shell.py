@@ -220,5 +220,7 @@ async def test_an_approval_that_a_permission_asks_for_says_if_it_is_unconfined(
 def test_a_recorded_approval_holds_on_a_machine_with_another_sandbox(tmp_path):
     here, there = Workspace(tmp_path, sandbox=False), Workspace(tmp_path)
     file = tmp_path / "run.jsonl"
-    run_multiagent(asking_worker(here), input="Go", record=file, decide=lambda _: Allow())
+    run_multiagent(
+        asking_worker(here), input="Go", record=file, live_tools=True, decide=lambda _: Allow()
+    )
     run_multiagent(asking_worker(there), recording=file).assert_healthy()

@@ -13,7 +13,7 @@ from retinue.kernel.engine.run import RunSettings
 from retinue.kernel.engine.threads import invoke
 from retinue.kernel.engine.tool import RefusedTool, judge
 from retinue.kernel.engine.tree import CallTree, reply_of
-from retinue.kernel.hooks import Hooks
+from retinue.kernel.hooks import Hooks, StepRequest, StepSwap
 from retinue.kernel.interfaces import (
     AgentOptions,
     AgentRequest,
@@ -254,6 +254,8 @@ __all__ = [
     "StateConflict",
     "StateError",
     "StepLog",
+    "StepRequest",
+    "StepSwap",
     "StoreError",
     "Suspend",
     "TextDelta",

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
+from retinue.kernel.types.pending import Reconcile
+from retinue.kernel.types.value import Value
+
 Hook = Callable[[Any, Any, Any], Awaitable[Any]]
 
 AFTER_THE_CALL = (
@@ -22,6 +25,20 @@ class Hooks(NamedTuple):
 
     def around(self, inner: Hooks) -> Hooks:
         return Hooks(self.agent + inner.agent, self.model + inner.model, self.tool + inner.tool)
+
+
+class StepRequest(Value, frozen=True):
+    """The arguments of a `ctx.step` that is about to run."""
+
+    name: str
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    idempotent: bool
+    reconcile: Reconcile | None
+
+
+# Takes the step's own context, and gives the step whose `fn` and `reconcile` are to be used.
+StepSwap = Callable[[Any, StepRequest], StepRequest]
 
 
 async def through(

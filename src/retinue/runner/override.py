@@ -15,6 +15,7 @@ from retinue.kernel import (
     ModelChoice,
     Record,
     RunSettings,
+    StepSwap,
     hooks_of,
 )
 from retinue.sessions.writer import SessionWriter
@@ -24,12 +25,13 @@ class Override(Struct, frozen=True, kw_only=True):
     """What to add to one call of `run` or `resume`, before it begins.
 
     `filters` go outside the runner's own, and the model and tool hooks in `innermost` go inside
-    every filter. `model` serves if the runner has none. `watch` gets each record as it is added,
-    with the journal that has just taken it.
+    every filter. Each of `step_swaps` in turn may replace a step's function. `model` serves if the
+    runner has none. `watch` gets each record as it is added, with the journal that has taken it.
     """
 
     filters: Sequence[BaseFilter] = ()
     innermost: Hooks = Hooks()
+    step_swaps: tuple[StepSwap, ...] = ()
     model: ModelChoice | None = None
     watch: Callable[[Journal, Record], None] | None = None
 
@@ -57,6 +59,7 @@ def overridden(settings: RunSettings, writer: SessionWriter) -> RunSettings:
                 settings,
                 hooks=hooks_of(override.filters).around(settings.hooks),
                 innermost=settings.innermost.around(override.innermost),
+                step_swaps=settings.step_swaps + override.step_swaps,
                 model=override.model if settings.model is None else settings.model,
             )
             if override.watch:

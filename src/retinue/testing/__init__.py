@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from retinue.testing.models import FunctionModel, ScriptedModel, call
     from retinue.testing.replay.misses import ReplayMiss
     from retinue.testing.system.personas import Persona
-    from retinue.testing.system.report import SystemReport
+    from retinue.testing.system.report import SystemReport, ToolUse
     from retinue.testing.system.run import run_multiagent
 else:
 
@@ -40,6 +40,7 @@ __all__ = [
     "ReplayMiss",
     "ScriptedModel",
     "SystemReport",
+    "ToolUse",
     "call",
     "call_model",
     "call_tool",

@@ -52,13 +52,16 @@ class SystemFlags:
     ] = None
     out: Annotated[str | None, Option(metavar="FILE", help="Save the report as JSON.")] = None
     recording: Annotated[
-        str | None, Option(metavar="FILE", help="Replay model and tool calls from it.")
+        str | None, Option(metavar="FILE", help="Replay models, tools and steps from it.")
     ] = None
     record: Annotated[
-        str | None, Option(metavar="FILE", help="Make live calls, and save them in it.")
+        str | None, Option(metavar="FILE", help="Ask live models, and save the run in it.")
     ] = None
     live: Annotated[
-        bool, Option("--live", help="Make live calls, from the first one that is not recorded.")
+        bool, Option("--live", help="Ask live models, from the first call not recorded.")
+    ] = False
+    live_tools: Annotated[
+        bool, Option("--live-tools", help="Let tools and steps really run, effects and all.")
     ] = False
     real: Annotated[
         Many, Option(metavar="AGENT", help="A real agent that a function may delegate to.")
@@ -72,7 +75,7 @@ class SystemFlags:
     model: options.Model = None
     limit: options.Limit = None
 
-    def load(self, *, live_tools: bool = False) -> "SystemTest":
+    def load(self) -> "SystemTest":
         """From here on, what the user's code prints goes to standard error."""
         from retinue.testing.system.inputs import load_crew
         from retinue.testing.system.run import Options, SystemTest
@@ -94,7 +97,7 @@ class SystemFlags:
             expect=self.expect or (),
             recording=self.recording,
             live=self.live or self.record is not None,
-            live_tools=live_tools,
+            live_tools=self.live_tools,
             decide=_approve if self.approve else None,
             model=self.model,
             limits=options.parse_limits(self.limit),
@@ -110,16 +113,13 @@ class SystemFlags:
 
 def run(
     flags: SystemFlags,
-    live_tools: Annotated[
-        bool, Option("--live-tools", help="Let tools really run, but not models.")
-    ] = False,
     mermaid: Annotated[bool, Option("--mermaid", help="Write the messages as a diagram.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Run an orchestrator against personas, and judge it. Exits with 9 if it is broken."""
     if as_json and mermaid:
         raise UsageError("Give one of --json and --mermaid. --out saves the JSON with either.")
-    report = flags.load(live_tools=live_tools).run(record=flags.record)
+    report = flags.load().run(record=flags.record)
     output.write_either(as_json, report, report.to_mermaid() if mermaid else str(report))
     if report.traceback and not as_json:
         output.tell(report.traceback.rstrip())
@@ -213,7 +213,8 @@ class ManyRuns:
     """What `chaos` and `explore` share: loading the test afresh, and reporting on it."""
 
     def __init__(self, name: str, flags: SystemFlags, as_json: bool) -> None:
-        output.tell(f"{name}: function tools really run, once or more in each of many runs.")
+        if flags.live_tools:
+            output.tell(f"{name}: tools and steps really run, once or more in each of many runs.")
         # A run's warnings would be logged again by every run after it.
         logging.getLogger("retinue").addHandler(logging.NullHandler())
         self._forget_modules = modules.checkpoint(agents.split(flags.orchestrator)[0])

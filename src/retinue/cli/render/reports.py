@@ -53,7 +53,7 @@ def with_verdict(
     *findings, tally = lines
     if not report.baseline.healthy:
         yield "BROKEN: the run is broken even when it is left alone"
-        for name in "error", "unknown_agents", "missed":
+        for name in "error", "unknown_agents", "missed", "problems":
             if value := getattr(report.baseline, name):
                 yield f"  {name.replace('_', ' ')}: {preview(str(value))}"
         yield f"  reproduce: {again}"

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from retinue.kernel.engine.node import AgentNode
-from retinue.kernel.hooks import Hooks
+from retinue.kernel.hooks import Hooks, StepSwap
 from retinue.kernel.interfaces import (
     BaseAgent,
     ForeignModel,
@@ -70,6 +70,7 @@ class RunSettings(Struct, frozen=True, kw_only=True):
     resolve: Callable[[str | ForeignModel | None], Model]
     price: Callable[[Model, Usage, Mapping[str, Any]], float | None]
     innermost: Hooks = Hooks()  # Model and tool hooks that go inside those of agents and tools.
+    step_swaps: tuple[StepSwap, ...] = ()
 
 
 class RunContext:

@@ -12,6 +12,7 @@ from msgspec import structs
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.guard import Work, guard
 from retinue.kernel.engine.threads import invoke
+from retinue.kernel.hooks import StepRequest
 from retinue.kernel.journal.records import Operation, child_key
 from retinue.kernel.state import State
 from retinue.kernel.types.errors import StateError, UsageError
@@ -37,8 +38,11 @@ async def step(
     parse = returns and _parser(returns)  # A type that cannot be used fails before the effect.
 
     async def run(frame: Frame) -> Any:
-        do = partial(invoke, frame.context(), fn, *args)
-        work = Work(name=name, run=do, owner=caller, idempotent=idempotent, reconcile=reconcile)
+        ctx, asked = frame.context(), StepRequest(name, fn, args, idempotent, reconcile)
+        for swap in frame.run.settings.step_swaps:
+            asked = swap(ctx, asked)
+        do, check = partial(invoke, ctx, asked.fn, *args), asked.reconcile
+        work = Work(name=name, run=do, owner=caller, idempotent=idempotent, reconcile=check)
         result = await _as_callers(caller, frame, work)
         try:
             return freeze(result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from random import Random
 from typing import Unpack
@@ -25,13 +26,15 @@ from retinue.testing.system.report import SystemReport, summary
 from retinue.testing.system.run import Counterparties, Options, Orchestrator, Paused, TestRun
 
 MAX_FAULTS = 200
+FINDINGS = ("swallowed", "changed", "repeated")
 
 
 class FaultResult(Struct, kw_only=True):
     """What came of one fault. `before` and `after` hold the parts of the outcome that differ.
 
     `effect` is "survived" after a crash, "failed", "reported" or "recovered" after another fault,
-    or else "in doubt", "swallowed", "changed" or "not judged". `breaks` marks a mistake.
+    or else "in doubt", "swallowed", "changed", "repeated" or "not judged". `breaks` marks a
+    mistake. If an effect was "repeated", `before` and `after` hold how often it was made.
     """
 
     fault: str
@@ -60,8 +63,8 @@ class ChaosReport(Struct, kw_only=True):
 
     @property
     def findings(self) -> list[FaultResult]:
-        """The faults that were swallowed or changed the outcome, those that break first."""
-        found = [result for result in self.results if result.effect in ("swallowed", "changed")]
+        """The faults that were swallowed, changed the outcome or repeated an effect."""
+        found = [result for result in self.results if result.effect in FINDINGS]
         return sorted(found, key=lambda result: not result.breaks)
 
     def __str__(self) -> str:
@@ -84,7 +87,7 @@ def run_chaos(
     strict: bool = False,
     **options: Unpack[Options],
 ) -> ChaosReport:
-    """Run a system test once for each crash and fault. Tools really run, every time.
+    """Run a system test once for each crash and fault.
 
     Args:
         rebuild: Makes a new copy of the orchestrator, for each run and after each crash.
@@ -124,7 +127,7 @@ class ChaosSearch:
         if sound:
             crashes, others = self._crashes(attempt, store), sorted(self.usual.faults)
             for fault in self._choose(crashes + others, wanted, max_faults):
-                results.append(self._try(fault, repeated.outcome(baseline)))
+                results.append(self._try(fault, repeated.outcome(baseline), _effects(attempt)))
         blind = self.strict and "output" in repeated.not_compared
         broken = not sound or blind or any(result.breaks for result in results)
         return ChaosReport(
@@ -159,7 +162,7 @@ class ChaosSearch:
         left_out = set(Random(self.seed).sample(others, len(others) - max_faults))
         return [fault for fault in faults if fault not in left_out]
 
-    def _try(self, fault: Fault, before: Outcome) -> FaultResult:
+    def _try(self, fault: Fault, before: Outcome, usual: Counter[str]) -> FaultResult:
         injector, store = FaultInjector(fault, self.seed), FailingStore(fault)
         attempt = self.repeated.attempt(injector, store)
         report = wait_for(attempt.run)
@@ -169,7 +172,11 @@ class ChaosSearch:
             report = wait_for(attempt.run)
         after = self.repeated.outcome(report)
         differing = unequal(before, after)
-        if store.struck:  # A resume must ask what the run would have, so here a miss is a change.
+        made = _effects(attempt)
+        if twice := [name for name, count in made.items() if count > max(usual[name], 1)]:
+            effect, differing = "repeated", twice
+            before, after = ({name: counts[name] for name in twice} for counts in (usual, made))
+        elif store.struck:  # A resume must ask what the run would have, so here a miss is a change.
             effect = _after_crash(attempt, differing)
         elif report.misses or injector.missed or not injector.struck:
             effect = "not judged"
@@ -180,7 +187,7 @@ class ChaosSearch:
         if effect == "swallowed":
             breaks = self.strict or fault.must_show
         else:
-            breaks = effect == "changed" and (self.strict or store.struck)
+            breaks = effect == "repeated" or (effect == "changed" and (self.strict or store.struck))
         return FaultResult(
             fault=fault.id,
             what=fault.what,
@@ -207,6 +214,12 @@ class ChaosSearch:
         # The fault was passed on to a persona, which says its line whatever it is told.
         told = (self.repeated.test.crew.get(name) for name, _ in injector.heard - self.usual.heard)
         return "not judged" if any(isinstance(one, Persona) for one in told) else "swallowed"
+
+
+def _effects(attempt: TestRun) -> Counter[str]:
+    """How often each effect was made, but for those that may be made twice."""
+    made = (effect for effect in attempt.replay.effects.made if not effect.idempotent)
+    return Counter(f"times that {e.name}({as_text(e.arguments)}) is made" for e in made)
 
 
 def _after_crash(attempt: TestRun, differing: list[str]) -> str:

@@ -22,23 +22,25 @@ from retinue.kernel import (
     RunStart,
     RunStop,
     Settled,
+    StepRequest,
     StoreError,
-    ToolError,
     ToolRequest,
     call_stack,
     digest,
+    invoke,
 )
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.store import Batch, Lease
-from retinue.testing.function.calls import CalledTool
 from retinue.testing.models import ScriptedModel
-from retinue.testing.replay.filter import NextAgent, NextModel, NextTool, StandInTool, ask_instead
+from retinue.testing.replay.effects import NextTool, StandInTool
+from retinue.testing.replay.filter import NextAgent, NextModel, ask_instead
 from retinue.testing.replay.recording import CALL_MODEL
 from retinue.testing.system.repeated import ResponseCache
+from retinue.tools.toolset import LISTING_STEP
 
 INJECTED = "fault injected by chaos"
 CRASHES = ("crash", "outage")
-KINDS = (*CRASHES, "model-error", "tool-error", "cut-stream", "empty", "garbage")
+KINDS = (*CRASHES, "model-error", "tool-error", "step-error", "cut-stream", "empty", "garbage")
 GARBAGE = (
     "qzx vlorp 0x7f mnnn",
     '{"result": [{"id": ',
@@ -109,6 +111,7 @@ class FaultInjector(ResponseCache):
         self.fault = fault
         self.random = Random(f"{seed} {fault and fault.id}")
         self.innermost = Hooks(tool=(self._spoil_tool,))
+        self.step_swaps = (self._spoil_step,)
         self.struck = False
         self.faults: list[Fault] = []
         self.calls: Counter[tuple[str, str]] = Counter()
@@ -170,20 +173,29 @@ class FaultInjector(ResponseCache):
         if tool.is_control_flow or tool.delegates:
             return await call_next(request)
 
-        def strikes(kind: str, what: str) -> bool:
-            self.faults.append(Fault(kind, self._count(ctx, "tool", tool.name), what))
-            return self._strikes(kind, self.faults[-1].position)
-
         async def run(ctx: InvocationContext, arguments: Any) -> Any:
-            if strikes("tool-error", f"the tool {tool.name} of {' > '.join(ctx.path)} raises"):
-                raise (ToolError if isinstance(tool, CalledTool) else RuntimeError)(INJECTED)
+            kind, what = "tool-error", f"the tool {tool.name} of {' > '.join(ctx.path)} raises"
+            if tool.name == CALL_MODEL:
+                kind, what = "model-error", "a call_model fails"
+            if self._fails(ctx, kind, "tool", tool.name, what):
+                raise getattr(tool, "fails_with", RuntimeError)(INJECTED)
             return await tool.run(ctx, arguments)
 
-        if tool.name != CALL_MODEL:
-            return await call_next(request.replace(tool=StandInTool(tool, run)))
-        if strikes("model-error", "a call_model fails"):  # A replay would not reach its `run`.
-            raise ToolError(f"The provider is unavailable: {INJECTED}.")
-        return await call_next(request)
+        swapped: Any = StandInTool(tool, run)
+        return await call_next(request.replace(tool=swapped))
+
+    def _spoil_step(self, ctx: InvocationContext, step: StepRequest) -> StepRequest:
+        async def run(*args: Any) -> Any:
+            what = f"the step {step.name} of {' > '.join(ctx.path)} raises"
+            if self._fails(ctx, "step-error", "step", step.name, what):
+                raise RuntimeError(INJECTED)
+            return await invoke(ctx, step.fn, *args)
+
+        return step if step.name == LISTING_STEP else step.replace(fn=run)
+
+    def _fails(self, ctx: InvocationContext, kind: str, verb: str, name: str, what: str) -> bool:
+        self.faults.append(Fault(kind, self._count(ctx, verb, name), what))
+        return self._strikes(kind, self.faults[-1].position)
 
     def _count(self, ctx: InvocationContext, verb: str, name: str) -> str:
         """Count a call, and name its position: its number in its branch, which timing leaves be."""

@@ -78,7 +78,7 @@ def run_explore(
     patience: float = PATIENCE,
     **options: Unpack[Options],
 ) -> ExploreReport:
-    """Run a system test in each order, until two disagree. Tools really run, every time.
+    """Run a system test in each order, until two disagree.
 
     Args:
         rebuild: Makes a new copy of the orchestrator for each run.
@@ -180,7 +180,10 @@ class OrderSearch:
         return TriedOrder(gates, attempt, report)
 
     def _compare(self, one: TriedOrder, other: TriedOrder) -> Disagreement | None:
-        a, b = self.repeated.outcome(one.report), self.repeated.outcome(other.report)
+        a, b = (
+            {**self.repeated.outcome(tried.report), "problems": sorted(tried.report.problems)}
+            for tried in (one, other)
+        )
         if not (differing := unequal(a, b)):
             return None
         return Disagreement(

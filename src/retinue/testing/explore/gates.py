@@ -17,7 +17,8 @@ from retinue.kernel import (
     call_stack,
     key_order,
 )
-from retinue.testing.replay.filter import NextAgent, NextModel, NextTool
+from retinue.testing.replay.effects import NextTool
+from retinue.testing.replay.filter import NextAgent, NextModel
 from retinue.testing.system.repeated import ResponseCache
 
 Choose = Callable[[int, int], int]  # Takes the choice's number, and how many calls wait.

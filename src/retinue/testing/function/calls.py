@@ -29,6 +29,7 @@ from retinue.kernel import (
     to_jsonable,
 )
 from retinue.testing.function.host import FunctionHost, Verb
+from retinue.testing.replay.filter import ToolCrash
 from retinue.testing.replay.recording import CALL_MODEL
 from retinue.testing.system import watch
 
@@ -114,6 +115,7 @@ class CalledTool(BaseTool):
 
     return_direct = quiet = True
     max_result = None
+    fails_with = ToolError  # What `chaos` raises in its place.
 
     def __init__(self, name: str, fn: Callable[..., Any] | None = None) -> None:
         super().__init__(name)
@@ -133,7 +135,7 @@ class CalledTool(BaseTool):
         except ToolError:
             raise
         except Exception as error:
-            raise ToolError(as_agent_error(error, ctx.path).reason) from error
+            raise ToolCrash(as_agent_error(error, ctx.path).reason) from error
 
 
 class _Refusal(CalledTool):

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from retinue.analysis.messages import delegation
 from retinue.kernel import ToolResult, UsageError
-from retinue.testing.replay.recording import CALL_MODEL, Question, Recording, ToolAnswer
+from retinue.testing.replay.recording import CALL_MODEL, MadeCall, Question, Recording, ToolAnswer
 
 
 class _Payload(msgspec.Struct):
@@ -47,7 +48,10 @@ def recording_of_steps(data: Any) -> Recording:
         answer = ToolAnswer(ToolResult(output=call.response))
         if call.type == "tool_call":
             recording.add(Question("tool", call.tool, call.request), answer)
+            if not (isinstance(call.request, dict) and delegation(call.tool, call.request)):
+                recording.calls.append(MadeCall("tool", call.tool, (call.tool,)))
         elif call.type == "model_call":
             asked = {"provider": call.provider, "model": call.model, "request": call.request}
             recording.add(Question("tool", CALL_MODEL, asked), answer)
+            recording.calls.append(MadeCall("tool", CALL_MODEL, ()))
     return recording

@@ -1,47 +1,43 @@
-"""Replay: the filter that answers for models, tools and remote agents from a recording."""
+"""Replay: the filter that answers for models, tools, steps and remote agents in a test."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import suppress
 from typing import Any, cast
 
-import msgspec
-
 from retinue.agents import RemoteA2aAgent
 from retinue.kernel import (
+    AgentError,
     AgentRequest,
     BaseFilter,
-    BaseTool,
     ContextOverflow,
     Decision,
+    Denied,
     Failure,
-    ForeignModel,
     Hooks,
     InvocationContext,
-    Media,
     Model,
     ModelRequest,
     ModelResponse,
-    OutcomeUnknown,
     Pending,
     Reply,
     RunLog,
     ToolError,
     ToolRequest,
-    as_text,
-    read_result,
+    UsageError,
+    as_agent_error,
     resolve_model,
 )
 from retinue.models.wrappers import Wrapper
+from retinue.runner.override import Override
 from retinue.testing.models import FunctionModel
-from retinue.testing.replay.misses import ReplayMiss, missed, what_changed
+from retinue.testing.replay.effects import EffectGuard, NextTool, StandIns, checked_stand_ins
+from retinue.testing.replay.playback import Playback, call_id
 from retinue.testing.replay.recording import (
-    CALL_MODEL,
-    AnswerCache,
+    Crash,
     Question,
     Recording,
-    ToolAnswer,
     model_question,
     person_question,
 )
@@ -49,129 +45,137 @@ from retinue.tools.toolset import given_listings
 
 NextAgent = Callable[[AgentRequest], Awaitable[Reply]]
 NextModel = Callable[[ModelRequest], Awaitable[ModelResponse]]
-NextTool = Callable[[ToolRequest], Awaitable[Any]]
+
+
+class ToolCrash(ToolError):
+    """Tells a plain function that its tool raised something other than a `ToolError`."""
 
 
 class Replay(BaseFilter):
-    """Equal calls take their recorded answers in order, once each.
+    """Under its `override`, no live model is asked unless `live`, and no effect is made unless
+    `live_tools`. Calls are answered by the stand-ins in `tools`, or else from `recording`.
 
-    A miss ends the run and is kept in `misses`. With `live`, that call and all after it are made
-    for real instead, and `went_live` says what was new in it. With `live_tools`, tools always are.
-
-    The `innermost` hooks swap the model or tool, so that the system's own filters, permissions and
+    The innermost hooks swap the model or tool, so that the system's own filters, permissions and
     checks of arguments all still run. A recorded answer has been through those filters already,
     so the outer hooks give it to the agent as it is.
     """
 
-    def __init__(self, recording: Recording, *, live: bool, live_tools: bool) -> None:
-        self.recording = recording
-        self.live = live
-        self.live_tools = live_tools
-        self.misses: list[ReplayMiss] = []
-        self.went_live: str | None = None
-        self.innermost = Hooks(model=(self._swap_model,), tool=(self._swap_tool,))
-        self._answers = AnswerCache()
-        self._replayed: dict[Hashable, Any] = {}  # The answers that the outer hooks are to give.
+    def __init__(
+        self,
+        recording: Recording | None = None,
+        *,
+        live: bool = False,
+        live_tools: bool = False,
+        tools: StandIns | None = None,
+    ) -> None:
+        self.playback = Playback(recording or Recording(), live=live)
+        self.effects = EffectGuard(self.playback, checked_stand_ins(tools), live_tools=live_tools)
+        self.crashes: list[Crash] = []  # Those of tools, which the journal stores as any error.
+        self.remote: set[str] = set()  # The remote agents that were called.
+        self._responses: dict[Hashable, ModelResponse] = {}  # For the outer hook to give.
+
+    @property
+    def override(self) -> Override:
+        return Override(
+            filters=[self],
+            innermost=Hooks(model=(self._swap_model,), tool=(self.effects.swap_tool,)),
+            step_swaps=(self.effects.swap_step,),
+        )
 
     def decision(self, run: RunLog, pending: Pending) -> Decision | None:
         """What a person decided in the recording, unless that would permit a live call."""
-        if pending.kind != "question" and (self.live or self.live_tools):
+        if pending.kind != "question" and (self.playback.live or self.effects.live_tools):
             return None
         for step in run.steps().values():
             waiting = [run.effects.doubt(step.key), *(item for item, _ in step.asked)]
             if any(item and item.id == pending.id for item in waiting):
-                return cast(
-                    "Decision | None", self._take(pending.id, person_question(step, pending))
-                )
+                found = self.playback.take(pending.id, person_question(step, pending))
+                return cast("Decision | None", found)
         return None
 
     async def agent(
         self, ctx: InvocationContext, request: AgentRequest, call_next: NextAgent
     ) -> Reply | str:
-        if not (self.live or self.live_tools):
-            given_listings.set(self.recording.listings)
+        playback, live_tools, name = self.playback, self.effects.live_tools, request.agent.name
+        if not (playback.live or live_tools):
+            given_listings.set(playback.recording.listings)
         if isinstance(request.agent, RemoteA2aAgent):
-            text = self._answer(ctx, Question("agent", request.agent.name, request.message))
-            if text is not None:
-                return str(text)
+            # A remote agent has a model and tools of its own, so both must be live.
+            question, may_run = (
+                Question("agent", name, request.message),
+                playback.live and live_tools,
+            )
+            self.remote.add(name)
+            if not (may_run and playback.went_live):
+                if (text := playback.take(call_id(ctx), question)) is not None:
+                    return str(text)
+                (playback.go_live if may_run else playback.miss)(ctx, question)
+            self.effects.remote.add(name)
         return await call_next(request)
 
     async def model(
         self, ctx: InvocationContext, request: ModelRequest, call_next: NextModel
-    ) -> Any:
+    ) -> ModelResponse:
         response = await call_next(request)
-        return self._replayed.pop(_call_id(ctx), response)
+        return self._responses.pop(call_id(ctx), response)
 
     async def tool(self, ctx: InvocationContext, request: ToolRequest, call_next: NextTool) -> Any:
-        output = await call_next(request)
-        return self._replayed.pop(_call_id(ctx), output)
+        try:
+            output = await call_next(request)
+        except Exception as error:
+            # The failure of a delegate that a tool passes on is that delegate's.
+            passed_on = isinstance(error, AgentError) and error.path != ctx.path
+            if isinstance(error, ToolCrash):
+                self.crashes.append(Crash("tool", request.name, error.message))
+            elif not (passed_on or isinstance(error, ToolError | Denied)):
+                reason = as_agent_error(error, ctx.path).reason
+                if getattr(error, "code", None) != ToolError.code:
+                    self.crashes.append(Crash("tool", request.name, reason))
+            raise
+        return self.effects.replayed.pop(call_id(ctx), output)
 
     async def _swap_model(
         self, ctx: InvocationContext, request: ModelRequest, call_next: NextModel
     ) -> ModelResponse:
         choice = chosen_model(ctx)
-        answer = is_live(choice) and self._answer(ctx, model_question(ctx.agent.name, request))
-        if isinstance(answer, Failure):
-            choice = FunctionModel(lambda _: answer.replace(path=()).error(), name="recording")
-        elif answer:
-            choice = FunctionModel(lambda _: answer, name="recording")
-            self._replayed[_call_id(ctx)] = answer
+        if is_live(choice) and not self.playback.went_live:
+            choice = self._recorded_model(ctx, choice, request) or choice
         return await ask_instead(ctx, choice, request, call_next)
 
-    async def _swap_tool(
-        self, ctx: InvocationContext, request: ToolRequest, call_next: NextTool
-    ) -> Any:
-        tool, call = request.tool, ctx.run_log.invoked[ctx.key].call
-        is_own_code = tool.is_control_flow or tool.delegates or tool.reentrant
-        if is_own_code or (self.live_tools and tool.name != CALL_MODEL):
-            return await call_next(request)
-
-        async def run(ctx: InvocationContext, arguments: Any) -> Any:
-            answer = self._answer(ctx, Question("tool", call.name, call.arguments))
-            if answer is None:
-                return await tool.run(ctx, arguments)
-            # A result that is stored only as the model read it may have been cut already.
-            if answer.result.output is None or as_text(answer.result.output) == answer.result.text:
-                stand_in.max_result = None
-            output = self._replayed[_call_id(ctx)] = _repeat(ctx, answer)
-            return output
-
-        stand_in: Any = StandInTool(tool, run)
-        if not self.went_live:  # The check would ask the real world about a call that never ran.
-            stand_in.reconcile = None
-        return await call_next(request.replace(tool=stand_in))
-
-    def _answer(self, ctx: InvocationContext, question: Question) -> Any:
-        """The recorded answer, or None if the call is to be made for real."""
-        if self.went_live:
+    def _recorded_model(
+        self, ctx: InvocationContext, choice: Model | str | None, request: ModelRequest
+    ) -> Model | None:
+        """A model that gives the recorded answer, or None if `choice` is to be asked."""
+        playback, question = self.playback, model_question(ctx.agent.name, request)
+        found = playback.take(call_id(ctx), question) or playback.recording.failures.get(
+            (ctx.run_log.start.message, ctx.key, question.name)
+        )
+        name, why = playback.recording.models.get(question.key), ""
+        if found and playback.live:
+            asked = list(_names(ctx, choice))
+            if name and asked and name not in asked:
+                found, why = None, f"It was recorded with {name!r}, and is asked of {asked[0]!r}."
+            # A provider that was down may be up again, but a request that was too long still is.
+            elif isinstance(found, Failure) and found.code != ContextOverflow.code:
+                found = None
+        if found is None:
+            playback.go_live(ctx, question, why)
             return None
-        found = self._take(_call_id(ctx), question)
-        if found is None and question.kind == "model":
-            found = self.recording.failures.get((ctx.run_log.start.message, ctx.key, question.name))
-        # A provider that was down may be up again, but a request that was too long still is.
-        if self.live and isinstance(found, Failure) and found.code != ContextOverflow.code:
-            found = None
-        if found is None and self.live:
-            self.went_live = what_changed(question, self.recording)
-        elif found is None:
-            self.misses.append(missed(question, self.recording))
-            ctx.abort(self.misses[-1])
-        return found
-
-    def _take(self, position: Hashable, question: Question) -> Any:
-        key = question.key
-        return self._answers.take(position, key, self.recording.answers.get(key, ()))
+        if isinstance(found, Failure):
+            found = found.replace(path=()).error()
+        else:
+            self._responses[call_id(ctx)] = found
+        return FunctionModel(lambda _: found, name=name or "recording")
 
 
-class StandInTool:
-    """Is `tool` in every way, but for `run`."""
-
-    def __init__(self, tool: BaseTool, run: Callable[..., Awaitable[Any]]) -> None:
-        self._tool = tool
-        self.run = run
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tool, name)
+def _names(ctx: InvocationContext, choice: Model | str | None) -> Iterator[str]:
+    """The names of the models that may answer for `choice`, as a journal would have them."""
+    with suppress(UsageError):  # No model is chosen, which matters only once one is asked.
+        model = resolve_model(ctx, choice)
+        yield model.name or type(model).__name__
+        if isinstance(model, Wrapper):
+            for inner in model.model, *getattr(model, "others", ()):
+                yield from _names(ctx, inner)
 
 
 async def ask_instead(
@@ -188,8 +192,7 @@ async def ask_instead(
 def chosen_model(ctx: InvocationContext) -> Model | str | None:
     """The model for this call. A string is left unresolved, as resolving one may need a key."""
     choice = ctx.model
-    choice = choice if isinstance(choice, Model | ForeignModel | str | None) else choice(ctx)
-    return choice if isinstance(choice, Model | str | None) else resolve_model(ctx, choice)
+    return choice if isinstance(choice, Model | str | None) else choice(ctx)
 
 
 def is_live(choice: object) -> bool:
@@ -197,32 +200,3 @@ def is_live(choice: object) -> bool:
     if isinstance(choice, Wrapper):
         return any(map(is_live, [choice.model, *getattr(choice, "others", ())]))
     return not isinstance(choice, FunctionModel)
-
-
-def _call_id(ctx: InvocationContext) -> Hashable:
-    return ctx.session_id, ctx.run_id, ctx.key
-
-
-def _repeat(ctx: InvocationContext, answer: ToolAnswer) -> Any:
-    """Do to the run what the tool did, and return its output."""
-    result = answer.result
-    ctx.state.repeat(answer.writes)
-    if result.is_error:
-        kind = OutcomeUnknown if answer.unseen else ToolError
-        raise kind(result.output or result.text, **result.details)
-    for name, value in msgspec.structs.asdict(result.actions).items() if result.actions else ():
-        setattr(ctx.actions, name, value)
-    output = result.output
-    if answer.media and isinstance(output, str):
-        with suppress(msgspec.DecodeError):  # Format 1 stored a list of media only as text.
-            output = msgspec.json.decode(output)
-    return _with_media(output, list(answer.media))
-
-
-def _with_media(value: Any, media: list[Media]) -> Any:
-    """A copy of `value` in which each of `media`, in order, is back in place of its label."""
-    if isinstance(value, list):
-        return [_with_media(item, media) for item in value]
-    if isinstance(value, dict):
-        return {key: _with_media(item, media) for key, item in value.items()}
-    return media.pop(0) if media and value == read_result(media[0])[0] else value

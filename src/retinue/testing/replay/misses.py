@@ -15,9 +15,10 @@ from retinue.testing.replay.recording import CALL_MODEL, Question, Recording
 MOST = 6  # Differences shown.
 WIDTH = 100
 _SUBJECTS = {
-    "model": ("the model call of", "give the agent a persona or a scripted model"),
-    "tool": ("the tool", "let tools run with --live-tools (live_tools=True)"),
-    "agent": ("the remote agent", "give the agent a persona"),
+    "model": "the model call of",
+    "tool": "the tool",
+    "step": "the step",
+    "agent": "the remote agent",
 }
 
 
@@ -26,19 +27,34 @@ class ReplayMiss(RetinueError, LookupError):
 
 
 def missed(question: Question, recording: Recording) -> ReplayMiss:
-    subject, other_fix = _SUBJECTS[question.kind]
-    subject, other_fix = f"{subject} {question.name!r}", f", or {other_fix}"
-    if question.name == CALL_MODEL:
-        subject, other_fix = "a model call", ""
-    fact = f"No answer is recorded for {subject}. Record one with --record (record=){other_fix}."
-    return ReplayMiss(f"{fact}\n{what_changed(question, recording)}")
+    kind, name = question.kind, question.name
+    subject = "a model call" if name == CALL_MODEL else f"{_SUBJECTS[kind]} {name!r}"
+    if name == CALL_MODEL:
+        fix = "Record one with --record (record=)."
+    elif kind == "model":
+        fix = "Record one with --record (record=), or give the agent a persona or a scripted model."
+    elif kind == "agent":
+        fix = (
+            "Record one with --record and --live-tools (record=, live_tools=True), "
+            "or give the agent a persona."
+        )
+    else:
+        fix = (
+            f"Give it a stand-in, as in tools={{{name!r}: fn}}, or let tools and steps really run "
+            "with --live-tools (live_tools=True). --record saves what either gives in a recording."
+        )
+    change = what_changed(question, recording)
+    return ReplayMiss(f"No answer is recorded for {subject}. {fix}\n{change}".rstrip())
 
 
 def what_changed(question: Question, recording: Recording) -> str:
-    kind, name, content = question
+    kind, name, content, _ = question
     if count := len(recording.answers.get(question.key, ())):
-        return f"It was recorded {count} time(s), and is now made once more: {_cut(content)}"
+        shown = "." if kind == "step" else f": {_cut(content)}"
+        return f"It was recorded {count} time(s), and is now made once more{shown}"
     peers = [q for q in recording.questions.values() if q.kind == kind]
+    if kind == "step":
+        return "It was recorded with other arguments." * any(q.name == name for q in peers)
     peers = [q for q in peers if q.name == name] or (peers if kind != "agent" else [])
     if not peers:
         asked = content["messages"][-1].get("text", "") if kind == "model" else content

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from retinue.analysis.messages import topic_of
 from retinue.kernel import (
     SHARED,
+    Actions,
     Answer,
+    Denied,
     Deny,
     Failure,
     Media,
     ModelError,
     ModelRequest,
+    Operation,
     Pending,
     Retry,
     RunInContext,
+    RunLog,
     SessionLog,
     StepLog,
+    ToolError,
     ToolResult,
     Value,
     Write,
@@ -33,18 +38,20 @@ T = TypeVar("T")
 
 CALL_MODEL = "call_model"  # The tool that stands for a plain function's model call.
 INNER = "inner:"  # Starts the id of a run that the orchestrator began itself.
+_MEANT = (ToolError.code, Denied.code)  # The failures that are no crash.
 
 
 class Question(NamedTuple):
-    """What was asked of the model of the agent `name`, or of the tool or remote agent `name`."""
+    """What was asked of the model of the agent `name`, or of that tool, step or remote agent."""
 
-    kind: Literal["model", "tool", "agent", "person"]
+    kind: Literal["model", "tool", "step", "agent", "person"]
     name: str
     content: Any
+    place: str = ""  # A key in the call tree, to ask for only what was recorded there.
 
     @property
     def key(self) -> str:
-        return digest([self.kind, self.name, _whole_numbers(self.content)], size=16)
+        return digest([self.kind, self.name, _whole_numbers(self.content), self.place], size=16)
 
 
 class ToolAnswer(Value, frozen=True):
@@ -54,6 +61,27 @@ class ToolAnswer(Value, frozen=True):
     writes: Sequence[Write] = ()
     media: tuple[Media, ...] = ()
     unseen: bool = False
+
+
+class StepAnswer(Value, frozen=True):
+    step: StepLog
+    actions: Actions | None
+
+
+class Crash(NamedTuple):
+    """A tool or an agent raised something other than a `ToolError`."""
+
+    kind: Literal["tool", "agent"]
+    name: str
+    reason: str
+
+
+class MadeCall(NamedTuple):
+    """A call or a decision, as far as it is the same whatever answers it."""
+
+    kind: str
+    name: str
+    path: tuple[str, ...]
 
 
 class TurnInput(NamedTuple):
@@ -69,7 +97,10 @@ class Recording:
         self.questions: dict[str, Question] = {}
         self.answers: dict[str, list[Any]] = defaultdict(list)  # By the question's key, in order.
         self.listings: dict[str, str] = {}  # By toolset.
+        self.models: dict[str, str] = {}  # The name of the model that was asked, by question.
         self.turns: list[TurnInput] = []
+        self.calls: list[MadeCall] = []  # What a replay is expected to do again.
+        self.crashes: set[Crash] = set()
         # Format 1 has no request for a failed model call, so its run's message, its key and its
         # agent identify the call.
         self.failures: dict[tuple[str, str, str], Failure] = {}
@@ -126,8 +157,49 @@ def model_question(agent: str, request: ModelRequest) -> Question:
 def person_question(step: StepLog, pending: Pending) -> Question:
     # An approval's prompt may hold a warning that is true of one machine only, and its arguments
     # a default that differs each time. The model's own call has neither.
-    subject = [step.proposed.name, step.proposed.arguments] if step.proposed else pending.prompt
+    subject = pending.prompt if step.kind == "ask" else _subject(step)
     return Question("person", step.path[-1], [pending.kind, subject])
+
+
+def _subject(step: StepLog) -> list[Any]:
+    return [step.name, step.proposed.arguments if step.proposed else step.operation.digest]
+
+
+def step_question(operation: Operation) -> Question:
+    return Question("step", operation.name, operation.digest)  # A journal has no more of it.
+
+
+def calls_in(run: RunLog, *, finished: bool) -> Iterator[MadeCall]:
+    """What `run` asked of models, tools, steps, agents and people, or only what has an answer."""
+    steps = run.steps().values()
+    parents = {step.parent for step in steps}
+    for step in steps:
+        for pending, decision in step.asked:
+            if pending.kind != "in_doubt" and (decision is not None or not finished):
+                yield MadeCall(pending.kind, pending.tool or step.path[-1], step.path)
+        if finished and (step.status not in ("ok", "failed") or _is_plumbing(run, step)):
+            continue
+        if step.kind in ("model", "tool", "step"):
+            yield MadeCall(
+                step.kind, step.path[-1] if step.kind == "model" else step.name, step.path
+            )
+        # An agent that made calls counts through them, so that a chain may be renamed or split.
+        elif step.kind == "call" and not (finished and (step.key in parents or step.key == "0")):
+            yield MadeCall("agent", step.name, step.path[:-1])
+
+
+def _is_plumbing(run: RunLog, step: StepLog) -> bool:
+    # In format 1, which has `shared`, a plain function announced each tool call in a step.
+    announces = run.start.shared is not None and step.name == "announce"
+    return step.kind == "step" and (announces or step.name == LISTING_STEP)
+
+
+def crashes_in(run: RunLog) -> Iterator[Crash]:
+    """The agents of `run` that crashed, each where its error arose."""
+    for step in run.steps().values():
+        failure = step.failure if (step.kind, step.status) == ("call", "failed") else None
+        if failure and failure.path == step.path and failure.code not in _MEANT:
+            yield Crash("agent", step.name, f"{failure.type_name}: {failure.message}")
 
 
 def _whole_numbers(value: Any) -> Any:
@@ -158,21 +230,30 @@ def recording_of(log: SessionLog) -> Recording:
 
 def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepLog]) -> None:
     run = context.run
+    recording.calls += calls_in(run, finished=True)
+    recording.crashes.update(crashes_in(run))
     # Equal calls are answered in the order in which they were made, as a replay will make them.
     for key in dict.fromkeys([*context.requests, *run.invoked, *run.called, *steps]):
         step = steps[key]
         for pending, decision in step.asked:
             if decision is not None:
                 recording.add(person_question(step, pending), decision)
+        if any(attempt.inherited for attempt in step.attempts):
+            # However the doubt was settled, a replay that tries again gets what came of that.
+            recording.add(Question("person", step.path[-1], ["in_doubt", _subject(step)]), Retry())
+        if any(isinstance(decision, Answer | Deny) for _, decision in step.asked):
+            continue
         if step.kind == "model":
             _add_model_call(recording, context, step)
+        elif step.kind == "step" and step.name != LISTING_STEP:
+            _add_step(recording, run, step)
         elif step.status != "ok":
             continue
         elif step.kind == "tool":
             _add_tool_call(recording, step, unseen=run.done[key].unseen)
         elif step.kind == "call":
             recording.add(Question("agent", step.name, topic_of(run, steps, key)), step.result.text)
-        elif step.kind == "step" and step.name == LISTING_STEP:
+        elif step.kind == "step":
             recording.listings |= step.result
 
 
@@ -184,17 +265,22 @@ def _add_model_call(recording: Recording, context: RunInContext, step: StepLog) 
     questions = [model_question(agent, request) for request in context.requests.get(step.key, ())]
     for question in {question.key: question for question in questions}.values():
         recording.add(question, failure or step.result)
+        recording.models[question.key] = step.model
     if failure and not questions:
         recording.failures[context.run.start.message, step.key, agent] = failure
 
 
+def _add_step(recording: Recording, run: RunLog, step: StepLog) -> None:
+    if step.status == "ok" or step.failure:
+        done, question = run.done.get(step.key), step_question(step.operation)
+        for place in "", step.key:
+            recording.add(question._replace(place=place), StepAnswer(step, done and done.actions))
+
+
 def _add_tool_call(recording: Recording, step: StepLog, *, unseen: bool) -> None:
-    decided = any(isinstance(decision, Answer | Deny) for _, decision in step.asked)
-    if step.call is None or decided or step.result.malformed:
+    if step.call is None or step.result.malformed:
         return
-    asked = step.call.name, step.call.arguments
-    if any(attempt.inherited for attempt in step.attempts):
-        # However the doubt was settled, a replay that tries again gets what came of that.
-        recording.add(Question("person", step.path[-1], ["in_doubt", list(asked)]), Retry())
     answer = ToolAnswer(step.result, step.writes, step.messages[-1].media, unseen)
-    recording.add(Question("tool", *asked), answer)
+    recording.add(Question("tool", step.call.name, step.call.arguments), answer)
+    if step.result.is_error:
+        recording.crashes.add(Crash("tool", step.call.name, step.result.text))

@@ -23,6 +23,7 @@ from retinue.kernel import (
 from retinue.pool.root import SAID, TASK
 from retinue.testing.replay.filter import NextAgent
 from retinue.testing.replay.recording import AnswerCache
+from retinue.testing.system.matching import folded
 
 NOT_SURE = "I am not sure."
 
@@ -95,6 +96,8 @@ class Personas(BaseFilter):
         self._personas = personas
         self._lines = lines
         self._position = position
+        self.replaced: set[str] = set()  # The agents for which a persona has answered.
+        self.real: set[str] = set()  # The agents that ran, and the ids of pooled ones.
 
     async def agent(
         self, ctx: InvocationContext, request: AgentRequest, call_next: NextAgent
@@ -105,16 +108,18 @@ class Personas(BaseFilter):
             names = [] if SAID in ctx.state or TASK in ctx.state else [ctx.session_id, *names]
         name = next((name for name in names if name in self._personas), None)
         if name is None:
+            self.real.update(names)
             return await call_next(request)
+        self.replaced.add(request.agent.name)
         return await _act(ctx, self._choose(ctx, name))
 
     def _choose(self, ctx: InvocationContext, name: str) -> PersonaLine:
         persona, position = self._personas[name], self._position(ctx)
         # After a crash, a function's threads may make their calls in another order.
         self._lines.release(position, but=name)
-        for text in map(str.casefold, _heard(ctx)):
+        for text in map(folded, _heard(ctx)):
             for keyword, line in persona.facts.items():
-                if keyword.casefold() in text:
+                if folded(keyword) in text:
                     return line
         return self._lines.take(position, name, persona.script) or persona.default
 

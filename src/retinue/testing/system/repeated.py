@@ -6,7 +6,14 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from retinue.analysis.changes import changes
-from retinue.kernel import BaseFilter, Hooks, InvocationContext, ModelRequest, ModelResponse
+from retinue.kernel import (
+    BaseFilter,
+    Hooks,
+    InvocationContext,
+    ModelRequest,
+    ModelResponse,
+    StepSwap,
+)
 from retinue.models.wrappers import Wrapper
 from retinue.sessions import Store
 from retinue.testing.models import FunctionModel, ScriptedModel
@@ -32,6 +39,7 @@ class ResponseCache(BaseFilter):
     watcher: RunWatcher
     is_first: bool
     innermost = Hooks()
+    step_swaps: tuple[StepSwap, ...] = ()
     missed = False  # Whether a script was asked something that it was not written for.
 
     async def model(
@@ -61,7 +69,7 @@ class ResponseCache(BaseFilter):
 
 
 class RepeatedTest:
-    """Makes tries in which tools really run. `rebuild` gives each a new copy of the system."""
+    """Makes the tries. `rebuild` gives each a new copy of the system."""
 
     def __init__(
         self,
@@ -70,7 +78,6 @@ class RepeatedTest:
         rebuild: Rebuild,
         options: Options,
     ) -> None:
-        options["live_tools"] = True
         self.test = SystemTest(orchestrator, counterparties, **options)
         self.rebuild = rebuild
         self.not_compared: list[str] = []
@@ -90,9 +97,11 @@ class RepeatedTest:
             self.rebuild() if first and self.rebuild else None,
             filters=[cache],
             innermost=cache.innermost,
+            step_swaps=cache.step_swaps,
             store=store,
             lines=AnswerCache(first.lines if first and same_lines else None),
         )
+        attempt.replay.effects.live_reads, attempt.replay.effects.repeats = True, bool(first)
         cache.responses, cache.watcher, cache.is_first = self._responses, attempt.watcher, not first
         self.first = first or attempt
         return attempt

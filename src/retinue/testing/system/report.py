@@ -2,22 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import msgspec
 
-from retinue.analysis.messages import AgentMessage, as_lines, as_mermaid, inert, shown
-from retinue.kernel import as_text
+from retinue.analysis.messages import AgentMessage, as_lines, as_mermaid, delegation, inert, shown
+from retinue.kernel import ToolCall, UsageError, choices, to_jsonable
+from retinue.testing.system.matching import folded, near_miss
+
+
+class ToolUse(msgspec.Struct, kw_only=True):
+    """A call of a tool, or a step, by `agent`. It has a `result`, or else an `error`.
+
+    `effect` says that it made an effect, or would have outside a test: it is not `read_only`, and
+    was neither refused nor ended by a `ToolError`.
+    """
+
+    agent: str
+    name: str
+    arguments: dict[str, Any]
+    result: Any
+    error: str | None
+    effect: bool
 
 
 class SystemReport(msgspec.Struct, kw_only=True):
-    """A system is "broken" by an `error`, an unknown agent or a `missed` marker, else "healthy".
+    """A system is "broken" by an `error`, an unknown agent, a `missed` marker or its `problems`.
 
     `reached` holds the agents, real or simulated, that got a message, and `unreached` the
     counterparties that got none. `misses` are the calls that the recording lacked. `notes` point
     out what looks wrong, and change no verdict. `root` is the name of the orchestrator's agent.
+    `agents` and `tools` name all that the system is known to have.
 
     An assertion that fails shows the whole report. Each returns the report, so they chain.
     """
@@ -30,15 +46,19 @@ class SystemReport(msgspec.Struct, kw_only=True):
     unknown_agents: list[str]
     delegations: int
     messages: list[AgentMessage]
+    tool_calls: list[ToolUse]
     final_output: Any
     goal_met: bool
     error: str | None
     traceback: str | None
     missed: list[str]
     misses: list[str]
+    problems: list[str]
     notes: list[str]
     state: dict[str, Any]
     root: str
+    agents: list[str]
+    tools: list[str]
 
     @property
     def healthy(self) -> bool:
@@ -48,6 +68,11 @@ class SystemReport(msgspec.Struct, kw_only=True):
         verdict = self.verdict.upper()
         lines = [f"orchestrator {self.orchestrator} -> {verdict}"]
         lines += as_lines(self.messages, self.root)
+        for use in self.tool_calls:
+            if use.name not in self.agents and not delegation(use.name, use.arguments):
+                outcome = f"{use.result!r:.60}" if use.error is None else f"error {use.error!r:.60}"
+                call = _spelled(use.name, use.arguments)
+                lines.append(inert(f"{'effect' if use.effect else 'tool'} {call} => {outcome}"))
         if self.unreached:
             lines.append(f"unreached sub-agent(s): {', '.join(map(shown, self.unreached))}")
         if self.unknown_agents:
@@ -56,6 +81,7 @@ class SystemReport(msgspec.Struct, kw_only=True):
             lines += map(inert, f"orchestrator errored - {self.error}".splitlines())
         if self.missed:
             lines.append(f"missed expectation(s): {', '.join(map(repr, self.missed))}")
+        lines += [inert(line) for text in self.problems for line in f"broken: {text}".splitlines()]
         lines += [inert(line) for note in self.notes for line in f"note: {note}".splitlines()]
         lines.append(f"{self.delegations} delegation(s), goal_met={self.goal_met} -> {verdict}")
         return "\n".join(f"multiagent: {line}" for line in lines)
@@ -76,8 +102,9 @@ class SystemReport(msgspec.Struct, kw_only=True):
     ) -> Self:
         """`name` got a message `containing` that text in any case, `by` that sender, so often."""
         __tracebackhide__ = True
+        self._check_agents(name, *([] if by in (None, "user") else [str(by)]))
         count = sum(
-            m.to == name and by in (None, m.frm) and containing.casefold() in m.message.casefold()
+            m.to == name and by in (None, m.frm) and folded(containing) in folded(m.message)
             for m in self.messages
             if not m.unknown
         )
@@ -96,9 +123,43 @@ class SystemReport(msgspec.Struct, kw_only=True):
     def assert_order(self, *names: str) -> Self:
         """These were reached in this order, perhaps with others between them."""
         __tracebackhide__ = True
+        self._check_agents(*names)
         rest = (m.to for m in self.messages if not m.unknown)
         wanted = " -> ".join(names)
         return self._check(all(name in rest for name in names), f"Expected the order {wanted}.")
+
+    def assert_called(self, name: str, /, **arguments: Any) -> Self:
+        """The tool or step `name` was called with these arguments, and perhaps more."""
+        __tracebackhide__ = True
+        found = any(_has(use, name, arguments) for use in self.tool_calls)
+        return self._check(found, f"Expected the call {_spelled(name, arguments)}.")
+
+    def assert_not_called(self, name: str, /, **arguments: Any) -> Self:
+        """No call of `name` had these arguments, not even one that was refused."""
+        __tracebackhide__ = True
+        if near_miss(name, self.tools, self.tools):  # A step that never ran is in no list.
+            raise UsageError(f"The system has no tool {name!r}. {choices(name, self.tools)}")
+        found = any(_has(use, name, arguments) for use in self.tool_calls)
+        return self._check(not found, f"Expected no call {_spelled(name, arguments)}.")
+
+    def assert_effects(self, effects: Iterable[ToolCall | str]) -> Self:
+        """These effects were made in this order, and no others. Each is a name or a `call(...)`."""
+        __tracebackhide__ = True
+        given = [effects] if isinstance(effects, ToolCall | str) else list(effects)
+        if not all(isinstance(one, ToolCall | str) for one in given):
+            raise UsageError("Give each effect as its name, or as call('refund', order=7).")
+        wanted = [(one, {}) if isinstance(one, str) else (one.name, one.arguments) for one in given]
+        made = [use for use in self.tool_calls if use.effect]
+        pairs = zip(made, wanted, strict=False)
+        same = len(made) == len(wanted) and all(_has(use, *one) for use, one in pairs)
+        listed = ", ".join(_spelled(*one) for one in wanted)
+        return self._check(same, f"Expected the effects [{listed}], and {len(made)} were made.")
+
+    def _check_agents(self, *names: str) -> None:
+        __tracebackhide__ = True
+        for name in names:
+            if name not in self.agents:
+                raise UsageError(f"The system has no agent {name!r}. {choices(name, self.agents)}")
 
     def _check(self, holds: bool, complaint: str) -> Self:
         __tracebackhide__ = True
@@ -107,21 +168,14 @@ class SystemReport(msgspec.Struct, kw_only=True):
         return self
 
 
-def missing(markers: Sequence[str], output: Any) -> list[str]:
-    """The markers that no value in `output` contains, in any case. Keys do not count."""
-    texts = [text.casefold() for text in _values(output)]
-    return [marker for marker in markers if not any(marker.casefold() in text for text in texts)]
+def _has(use: ToolUse, name: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether `use` is a call of `name` with these arguments, and perhaps more."""
+    given = {key: use.arguments.get(key, ...) for key in arguments}
+    return use.name == name and given == to_jsonable(arguments, lenient=True)
 
 
-def _values(value: Any) -> Iterator[str]:
-    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-        with suppress(msgspec.DecodeError, RecursionError):  # Data that was said as JSON.
-            value = msgspec.json.decode(value)
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _values(item)
-    elif value is not None:
-        yield as_text(value)
+def _spelled(name: str, arguments: Mapping[str, Any]) -> str:
+    return f"{shown(name)}({', '.join(f'{key}={value!r:.60}' for key, value in arguments.items())})"
 
 
 def summary(

@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
+from msgspec import structs
+
 from retinue._util.checks import check_seconds
 from retinue._util.files import write_atomically
 from retinue._util.portal import Portal
@@ -24,20 +26,20 @@ from retinue.kernel import (
     ModelChoice,
     Pending,
     RetinueError,
+    StepSwap,
     UsageError,
     as_text,
     choices,
     collect,
     fix_surrogates,
-    system,
     to_jsonable,
 )
 from retinue.runner import Runner, RunResult
-from retinue.runner.override import Override
 from retinue.sessions import Store
 from retinue.sessions.service import new_id
 from retinue.testing.files import File
 from retinue.testing.function.host import FunctionHost
+from retinue.testing.replay.effects import StandIns, checked_stand_ins
 from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.recording import AnswerCache, Recording, TurnInput
 from retinue.testing.system.inputs import load_crew, load_recording
@@ -58,6 +60,7 @@ class Options(TypedDict, total=False):
     recording: Recording | File | None
     live: bool
     live_tools: bool
+    tools: StandIns | None
     model: ModelChoice | None
     state: Mapping[str, Any] | None
     deps: Any
@@ -83,9 +86,10 @@ def run_multiagent(
         input: A function's one argument. For an agent the message, or a list of them for as many
             turns; by default, those in the recording.
         expect: Text that a value in the final output must contain, in any case.
-        recording: The file that answers all other model and tool calls.
-        live: Make calls for real, from the first one that is not recorded.
-        live_tools: Let tools really run, while models stay recorded or scripted.
+        recording: The file that answers all other model calls, tool calls and steps.
+        tools: Functions that stand in for tools and steps, by name.
+        live: Ask models for real, from the first call that is not recorded.
+        live_tools: Let tools and steps really run. Without it, none with an effect does.
         record: Go live as `live` does, and save the run in this file.
         decide: Answers what is pending. A run that stays paused is broken.
         timeout: Seconds for the whole test. By default 60, or no limit if it is live.
@@ -118,6 +122,7 @@ class SystemTest:
         self.options = options
         self.name = options.get("name") or _name(orchestrator)
         self.crew = load_crew(counterparties)
+        self.stand_ins = checked_stand_ins(options.get("tools"))
         self.recording = load_recording(options.get("recording"))
         expect = options.get("expect") or ()
         self.expect = [
@@ -131,7 +136,7 @@ class SystemTest:
         self, *, filters: Iterable[BaseFilter] | None = (), record: File | None = None
     ) -> SystemReport:
         """Try the test once, from sync code, and save that as a recording in `record`."""
-        attempt = TestRun(self, filters=collect(filters))
+        attempt = TestRun(self, filters=collect(filters), records=record is not None)
         if record is None:
             return attempt.run_sync()
         path = Path(record)
@@ -144,7 +149,7 @@ class SystemTest:
         report, replayed = attempt.run_sync(), self.options.get("recording")
         if path.is_file() and report.error is not None:  # A missing key must not cost a recording.
             report.notes.append(f"the run failed, so {path} was left as it was")
-        elif attempt.replay.went_live or not _is_same_file(path, replayed):
+        elif attempt.departed or not _is_same_file(path, replayed):
             with _recording_to(path):
                 write_atomically(path, attempt.watcher.export().encode())
         return report
@@ -187,8 +192,10 @@ def _recording_to(path: Path) -> Iterator[None]:
 class TestRun:
     """One try of `test`, perhaps on another copy of its `orchestrator`.
 
-    `filters` and `innermost` go outside those of the personas and the replay. `lines` hands out
-    the personas' scripts. `failure` is what stopped the latest `run`.
+    `filters` go outside the personas and the replay. `innermost` and `step_swaps` get the tools
+    and steps that the replay has chosen. `lines` hands out the personas' scripts. `records` says
+    that the try will replace its recording. `failure` is what stopped the latest `run`, and
+    `departed` whether that did anything other than repeat the recording.
     """
 
     __test__ = False
@@ -200,6 +207,8 @@ class TestRun:
         *,
         filters: Sequence[BaseFilter] = (),
         innermost: Hooks | None = None,
+        step_swaps: tuple[StepSwap, ...] = (),
+        records: bool = False,
         store: Store | None = None,
         lines: AnswerCache | None = None,
     ) -> None:
@@ -208,13 +217,17 @@ class TestRun:
         if not isinstance(root, BaseAgent):
             root = self.host = FunctionHost(root, options.get("input"), test.crew)
         live, live_tools = options.get("live", False), options.get("live_tools", False)
-        self.replay = Replay(test.recording, live=live, live_tools=live_tools)
+        self.replay = Replay(test.recording, live=live, live_tools=live_tools, tools=test.stand_ins)
+        self.records, self.departed = records, False
         self.lines = lines or AnswerCache()
         crew = {name: p for name, p in test.crew.items() if isinstance(p, Persona)}
-        personas = Personas(crew, self.lines, lambda ctx: self.watcher.position(ctx))
-        override = Override(
-            filters=[*filters, personas, self.replay],
-            innermost=(innermost or Hooks()).around(self.replay.innermost),
+        self.personas = Personas(crew, self.lines, lambda ctx: self.watcher.position(ctx))
+        replaying = self.replay.override
+        override = structs.replace(
+            replaying,
+            filters=[*filters, self.personas, *replaying.filters],
+            innermost=replaying.innermost.around(innermost or Hooks()),
+            step_swaps=replaying.step_swaps + step_swaps,
             model=options.get("model"),
         )
         self.watcher: RunWatcher = RunWatcher(new_id(), self.host, override)
@@ -290,19 +303,24 @@ class TestRun:
         root, output = self._runner.agent, None
         if self.failure is None:
             output = self.host.returned if self.host else self.results[-1].output
-        return Evidence(
+        evidence = Evidence(
             orchestrator=self.test.name,
             root=root.name,
-            # A function may start runners of its own, so any of the crew may stand for an agent.
-            agents=self.test.crew if self.host else system([root]),
             crew=self.test.crew,
             expect=self.test.expect,
             runs=self.watcher.runs,
             results=self.results,
             replay=self.replay,
+            personas=self.personas,
+            records=self.records,
+            is_function=self.host is not None,
             output=to_jsonable(output, lenient=True),
             failure=self.failure,
-        ).judge()
+        )
+        effects = self.replay.effects
+        fresh = effects.live_tools or effects.stand_ins or self.replay.playback.went_live
+        self.departed = bool(fresh or evidence.unused())
+        return evidence.judge()
 
 
 async def _cancel_tasks() -> None:

@@ -3,20 +3,41 @@
 from __future__ import annotations
 
 import traceback
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from retinue.analysis.messages import AgentMessage, messages_in, repeats, shown, stalls
-from retinue.kernel import AgentError, CycleEnd, RetinueError, choices, fix_surrogates, system
+from retinue.kernel import (
+    AgentError,
+    CycleEnd,
+    RetinueError,
+    ToolResult,
+    choices,
+    fix_surrogates,
+    system,
+    to_jsonable,
+)
 from retinue.pool.room import said_by
 from retinue.pool.root import IN_ROOM, SAID, Root
 from retinue.runner import RunResult
 from retinue.testing.replay.filter import Replay
-from retinue.testing.system.report import SystemReport, missing
+from retinue.testing.replay.recording import CALL_MODEL, calls_in, crashes_in
+from retinue.testing.system.matching import missing, near_miss
+from retinue.testing.system.personas import Personas
+from retinue.testing.system.report import SystemReport, ToolUse
 from retinue.testing.system.watch import WatchedRun
 
 _PLUMBING = ("retinue.", "asyncio.", "concurrent.")
+_UNUSED = {
+    "model": "of the model of",
+    "tool": "of the tool",
+    "step": "of the step",
+    "agent": "of the agent",
+    "approval": "for approval of",
+    "question": "for an answer to",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,42 +46,120 @@ class Evidence:
 
     orchestrator: str
     root: str
-    agents: Collection[str]
     crew: Collection[str]
     expect: Sequence[str]
     runs: Sequence[WatchedRun]
     results: Sequence[RunResult]
     replay: Replay
+    personas: Personas
+    records: bool
+    is_function: bool
     output: Any
     failure: BaseException | None
 
     def judge(self) -> SystemReport:
-        messages, misses = self._messages(), self.replay.misses
+        messages, misses = self._messages(), self.replay.playback.misses
         # A miss counts even where the system went on, as a room does when one member fails.
         failure = misses[0] if misses else self.failure
         missed = [] if failure else missing(self.expect, self.output)
         reached = sorted({m.to for m in messages if not m.unknown})
         unknown = sorted({m.to for m in messages if m.unknown})
         unreached = sorted({*self.crew}.difference(reached))
+        agents, tools = self._names()
+        # Code may call an agent that nothing declares, and then only its persona names it.
+        undeclared = [name for name in self.crew if not near_miss(name, agents, agents)]
+        problems = [] if failure else list(dict.fromkeys(self._problems(messages, agents, tools)))
         return SystemReport(
             orchestrator=self.orchestrator,
-            verdict="broken" if failure or unknown or missed else "healthy",
+            verdict="broken" if failure or unknown or missed or problems else "healthy",
             counterparties=list(self.crew),
             reached=reached,
             unreached=unreached,
             unknown_agents=unknown,
             delegations=len(messages),
             messages=messages,
+            tool_calls=list(self._tool_calls()),
             final_output=None if failure else self.output,
             goal_met=not (failure or missed),
             error=None if failure is None else _reason(failure),
             traceback=_traceback(failure),
             missed=missed,
             misses=[miss.message for miss in misses],
-            notes=list(dict.fromkeys([*stalls(messages), *self._notes(unreached)])),
+            problems=problems,
+            notes=list(dict.fromkeys([*stalls(messages), *self._notes(unreached, agents)])),
             state=self.results[-1].state if self.results else {},
             root=self.root,
+            agents=sorted({*agents, *reached, *undeclared}),
+            tools=sorted(tools),
         )
+
+    def unused(self) -> Counter[tuple[str, str]]:
+        """The recorded calls and decisions that were not made again, by kind and name."""
+        replaced = self.personas.replaced | self.replay.remote
+        recorded = self.replay.playback.recording.calls
+        made = (call for run in self.runs for call in calls_in(run.log, finished=False))
+        expected = Counter(call[:2] for call in recorded if replaced.isdisjoint(call.path))
+        return expected - Counter(call[:2] for call in made)
+
+    def _names(self) -> tuple[set[str], set[str]]:
+        """The names of the system's agents and of its tools, as far as they can be known."""
+        agents, tools = set[str](), set[str]()
+        for run in self.runs:
+            tools.update(s.name for s in run.log.steps().values() if s.kind in ("tool", "step"))
+            for agent in system([run.root]).values():
+                agents.update([agent.name, *getattr(agent, "nodes", ())])
+                tools.update(tool.name for tool in agent.tools)
+        return agents, tools
+
+    def _problems(
+        self, messages: list[AgentMessage], agents: set[str], tools: set[str]
+    ) -> Iterator[str]:
+        """What breaks a system that ended well."""
+        playback, effects = self.replay.playback, self.replay.effects
+        crashes = [crash for run in self.runs for crash in crashes_in(run.log)]
+        for crash in *crashes, *self.replay.crashes:
+            if crash not in playback.recording.crashes:
+                yield f"the {crash.kind} {shown(crash.name)} crashed with {crash.reason}"
+        if not (self.records or playback.went_live) and (unused := self.unused()):
+            listed = (f"{n} {_UNUSED[kind]} {shown(name)}" for (kind, name), n in unused.items())
+            yield (
+                f"the recording has calls that were not made: {', '.join(listed)}. "
+                "If that is meant, record it again."
+            )
+        if self.is_function and not messages and all(len(run.log.steps()) < 2 for run in self.runs):
+            yield (
+                "nothing passed through the test: no message, model call, tool call or step. "
+                "If the system makes any, it makes them where the test cannot see."
+            )
+        reached = {m.to for m in messages}
+        for name in self.crew:
+            if name not in reached and (meant := near_miss(name, self.personas.real, agents)):
+                yield f"the persona {name!r} was not used, and {meant!r} ran for real. Rename it."
+        for name in effects.stand_ins:
+            if meant := near_miss(name, effects.ran, tools):
+                yield f"the stand-in {name!r} was not used, and {meant!r} ran for real. Rename it."
+
+    def _tool_calls(self) -> Iterator[ToolUse]:
+        made = {effect.call: effect for effect in self.replay.effects.made}
+        for run in self.runs:
+            for step in run.log.steps().values():
+                effect = made.get((run.session_id, run.log.id, step.key))
+                if step.call and step.name != CALL_MODEL:
+                    result, arguments = step.result or ToolResult(), step.call.arguments
+                    output, error = result.output, result.text if result.is_error else None
+                elif effect:
+                    output, arguments = step.result, effect.arguments
+                    error = step.failure and step.failure.message
+                else:
+                    continue
+                yield ToolUse(
+                    agent=step.path[-1],
+                    name=step.name,
+                    arguments=to_jsonable(arguments),
+                    result=to_jsonable(output) if error is None else None,
+                    error=error,
+                    effect=effect is not None,
+                )
 
     def _messages(self) -> list[AgentMessage]:
         placed: list[tuple[float, AgentMessage]] = []
@@ -94,7 +193,7 @@ class Evidence:
             first = first.replace(frm=speaker, message=first.message.removeprefix(said_by(speaker)))
         return [first, *found[1:]]
 
-    def _notes(self, unreached: list[str]) -> Iterator[str]:
+    def _notes(self, unreached: list[str], agents: set[str]) -> Iterator[str]:
         for run in self.runs:
             yield from repeats(run.log)
             yield from run.log.warnings if run.inner else ()  # An inner run's events are not kept.
@@ -103,13 +202,14 @@ class Evidence:
                 cycle, count = shown(event.agent), event.iterations
                 yield f"at its cap: the cycle {cycle} ended only because it had run {count} time(s)"
         for name in unreached:
-            if name not in self.agents:
-                near = choices(name, self.agents)
+            if name not in agents:
+                near = choices(name, sorted(agents))
                 yield f"the persona {name!r} stands in for no agent of this system. {near}"
         if isinstance(self.failure, RetinueError) and self.failure.path[1:]:
             yield f"the error arose in {' > '.join(self.failure.path)}"
-        if self.replay.went_live and self.replay.recording.answers:
-            yield f"went live at the first call that is not recorded. {self.replay.went_live}"
+        playback = self.replay.playback
+        if playback.went_live and playback.recording.answers:
+            yield f"went live at the first call that is not recorded. {playback.went_live}"
 
 
 def _reason(failure: BaseException) -> str:

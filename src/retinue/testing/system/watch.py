@@ -31,7 +31,7 @@ from retinue.sessions.writer import SessionWriter
 from retinue.testing.function.host import FunctionHost
 from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.misses import ReplayMiss
-from retinue.testing.replay.recording import INNER, Recording
+from retinue.testing.replay.recording import INNER
 
 # Names a run alike in every try of a test: a turn by its number, and an inner run by its message
 # and the count of earlier runs with that message.
@@ -129,9 +129,9 @@ class RunWatcher:
 @contextmanager
 def offline() -> Iterator[list[ReplayMiss]]:
     """Meanwhile, no run reaches a live model or a remote agent. Gives the calls that tried to."""
-    replay = Replay(Recording(), live=False, live_tools=True)
-    with intercepting(lambda *_: Override(filters=[replay], innermost=replay.innermost)):
-        yield replay.misses
+    replay = Replay(live_tools=True)
+    with intercepting(lambda *_: replay.override):
+        yield replay.playback.misses
 
 
 def current() -> RunWatcher | None:
