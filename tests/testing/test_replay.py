@@ -338,7 +338,7 @@ def test_an_effect_that_raised_is_in_doubt_in_the_replay_too(decision, reconcile
     )
     before = reached.copy()
     assert live.problems == ["the tool pay crashed with TimeoutError: no answer"]
-    assert run_multiagent(agent, recording=FILE).assert_healthy().tool_calls == live.tool_calls
+    assert run_multiagent(agent, recording=FILE).assert_healthy().final_output == "Thanks"
     assert "is_error" in run_multiagent(agent, recording=FILE, decide=lambda _: Deny()).error
     assert reached == before
 

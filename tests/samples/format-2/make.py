@@ -119,6 +119,7 @@ def make_recording():
         state=agents.STATE,
         decide=lambda item: agents.DECISIONS[item.kind],
         record=HERE / "recording.jsonl",
+        live_tools=True,
     )
     return report.assert_healthy().final_output
 

@@ -71,9 +71,10 @@ def as_flags(**options: Any) -> list[str]:
     """Options as the words of a command. None and False leave one out, and a list repeats it."""
     words = []
     for option, value in options.items():
+        flag = f"--{option.replace('_', '-')}"
         for each in value if isinstance(value, list) else [value]:
             if each is not None and each is not False:
-                words += [f"--{option}"] if each is True else [f"--{option}", str(each)]
+                words += [flag] if each is True else [flag, str(each)]
     return words
 
 

@@ -15,6 +15,7 @@ from retinue.kernel import (
     Decision,
     Denied,
     Failure,
+    ForeignModel,
     Hooks,
     InvocationContext,
     Model,
@@ -109,7 +110,9 @@ class Replay(BaseFilter):
             if not (may_run and playback.went_live):
                 if (text := playback.take(call_id(ctx), question)) is not None:
                     return str(text)
-                (playback.go_live if may_run else playback.miss)(ctx, question)
+                if not may_run:
+                    playback.miss(ctx, question)
+                playback.go_live(ctx, question)
             self.effects.remote.add(name)
         return await call_next(request)
 
@@ -192,7 +195,8 @@ async def ask_instead(
 def chosen_model(ctx: InvocationContext) -> Model | str | None:
     """The model for this call. A string is left unresolved, as resolving one may need a key."""
     choice = ctx.model
-    return choice if isinstance(choice, Model | str | None) else choice(ctx)
+    choice = choice if isinstance(choice, Model | ForeignModel | str | None) else choice(ctx)
+    return choice if isinstance(choice, Model | str | None) else resolve_model(ctx, choice)
 
 
 def is_live(choice: object) -> bool:

@@ -274,7 +274,9 @@ def _add_step(recording: Recording, run: RunLog, step: StepLog) -> None:
     if step.status == "ok" or step.failure:
         done, question = run.done.get(step.key), step_question(step.operation)
         for place in "", step.key:
-            recording.add(question._replace(place=place), StepAnswer(step, done and done.actions))
+            recording.add(
+                question._replace(place=place), StepAnswer(step, done.actions if done else None)
+            )
 
 
 def _add_tool_call(recording: Recording, step: StepLog, *, unseen: bool) -> None:

@@ -16,8 +16,10 @@ from retinue.kernel import as_text
 NEAR = 0.7  # "billing" is that like "billing_agent", and "writer" is less like "editor".
 _SPACES = re.compile(r"[^\S\n\r\t]")
 # Scripts in which no space marks the start of a word, as their characters' names begin.
-_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH", "IDEOGRAPHIC", "BOPOMOFO", "YI")
-_UNSPACED += ("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "TAI", "JAVANESE", "BALINESE")
+_UNSPACED = (
+    *("CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH", "IDEOGRAPHIC", "BOPOMOFO", "YI"),
+    *("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "TAI", "JAVANESE", "BALINESE"),
+)
 
 
 def folded(text: str) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from retinue.agents import LlmAgent
 from retinue.analysis.messages import AgentMessage, messages_in, repeats, shown, stalls
 from retinue.kernel import (
     AgentError,
@@ -67,7 +68,9 @@ class Evidence:
         unreached = sorted({*self.crew}.difference(reached))
         agents, tools = self._names()
         # Code may call an agent that nothing declares, and then only its persona names it.
-        undeclared = [name for name in self.crew if not near_miss(name, agents, agents)]
+        members = (agent for run in self.runs for agent in system([run.root]).values())
+        declared = [agent.name for agent in members if isinstance(agent, LlmAgent)]
+        undeclared = [name for name in self.crew if not near_miss(name, declared, agents)]
         problems = [] if failure else list(dict.fromkeys(self._problems(messages, agents, tools)))
         return SystemReport(
             orchestrator=self.orchestrator,
