@@ -50,8 +50,10 @@ def left_undefined(runner):
     def check_system_status(device: str): ...
     def get_product_info(product: str): ...
 
-    names = "quality_analyst security_analyst data_collector final_formatter requirement_analyzer"
+    names = "data_collector final_formatter requirement_analyzer"
     return {name: LlmAgent(name) for name in names.split()} | {
+        "quality_analyst": LlmAgent("quality_analyst", output_key="quality_analysis"),
+        "security_analyst": LlmAgent("security_analyst", output_key="security_analysis"),
         "check_system_status": check_system_status,
         "get_product_info": get_product_info,
         "content_team": TeamAgent("content_team", members=[LlmAgent("member")]),
