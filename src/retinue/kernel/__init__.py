@@ -35,7 +35,7 @@ from retinue.kernel.interfaces import (
     system,
 )
 from retinue.kernel.journal.codec import Codec, encode_all, erase_temp, holds_temp
-from retinue.kernel.journal.history import GO_ON, detached, render
+from retinue.kernel.journal.history import GO_ON, IMPORTED, detached, render
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.live_events import LiveEvents
 from retinue.kernel.journal.projection import EventProjector, count_events
@@ -45,8 +45,12 @@ from retinue.kernel.journal.records import (
     TEMP,
     Asked,
     Attempt,
+    Called,
     Decided,
     Done,
+    Exited,
+    Invoked,
+    MadeByOriginal,
     Operation,
     Record,
     Requested,
@@ -161,6 +165,7 @@ __all__ = [
     "FORMAT",
     "GO_ON",
     "HIDDEN",
+    "IMPORTED",
     "MAX_PARTS",
     "SHARED",
     "SIGNATURES",
@@ -185,6 +190,7 @@ __all__ = [
     "BaseTool",
     "BranchState",
     "CallTree",
+    "Called",
     "Codec",
     "ContextOverflow",
     "CycleEnd",
@@ -195,14 +201,17 @@ __all__ = [
     "Done",
     "Event",
     "EventProjector",
+    "Exited",
     "Failure",
     "ForeignModel",
     "Hooks",
     "InvocationContext",
+    "Invoked",
     "Journal",
     "LimitExceeded",
     "Limits",
     "LiveEvents",
+    "MadeByOriginal",
     "Media",
     "Message",
     "Model",

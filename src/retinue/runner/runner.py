@@ -176,7 +176,10 @@ class Runner(Generic[Output]):
         user_id: str = "user",
         new_session_id: str | None = None,
     ) -> str:
-        """Copy the session as at the end of run `at`, or its last finished one. Returns its id."""
+        """Copy the session as at the end of run `at`, or its last finished one. Returns its id.
+
+        `at` may also be a step, as "KEY" or "RUN/KEY". Resume the copy to go on from that step.
+        """
         copy = await self.session_service.fork_session(
             app_name=self.app_name,
             user_id=user_id,

@@ -30,16 +30,17 @@ from retinue.kernel import (
     UsageError,
     Write,
     checked,
-    choices,
     encode_all,
     first_values,
 )
 from retinue.sessions import export
 from retinue.sessions.feed import Feed
+from retinue.sessions.forks import forked
 from retinue.sessions.locks import SessionLocks, agrees
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.session import Session, session_of
 from retinue.sessions.store import ERASABLE, FINAL, Header, Store, run_key
+from retinue.sessions.transcripts import records_of
 from retinue.sessions.usage import GROUPS, UsageTotal, summed
 
 MAX_ID = 256
@@ -167,18 +168,13 @@ class SessionService:
         at: str | None = None,
         new_session_id: str | None = None,
     ) -> Session:
-        """Copy the session as at the end of the finished run `at`, by default its latest."""
-        header = await self.require(app_name, user_id, session_id)
-        log = await self.read(header)
-        number = len(log) - 1 if at is None else log.find(at)
-        while at is None and number is not None and number >= 0 and not log.run(number).over:
-            number -= 1
-        if number is None or (number >= 0 and not log.run(number).over):
-            finished = [run.id for run in log.runs() if run.over]
-            raise SessionError(
-                f"Session {session_id!r} has no finished run {at!r}. {choices(at or '', finished)}"
-            )
-        records = list(log.records(0, log.end_of(number)))
+        """Copy the session as at the end of a finished run, by default its latest.
+
+        `at` names that run, or else a step, as "KEY" or "RUN/KEY". A resume of the copy then goes
+        on from just before that step, and asks before it repeats an effect of the original's.
+        """
+        log = await self.read(await self.require(app_name, user_id, session_id))
+        records = forked(log, at, new_id())
         return await self._create(new_header(app_name, user_id, new_session_id), records, {})
 
     async def export_session(
@@ -217,6 +213,21 @@ class SessionService:
             if key.startswith("user:") and key not in present
         }
         return await self._create(header, records, publish)
+
+    async def import_messages(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        app_name: str = "app",
+        user_id: str = "user",
+        session_id: str | None = None,
+    ) -> Session:
+        """Store a conversation in Chat Completions form, with a run for each message of the user.
+
+        Any agent can continue it, and reads the imported answers and tool calls as its own.
+        """
+        header = new_header(app_name, user_id, session_id)
+        return await self._create(header, records_of(messages, header.uid), {})
 
     async def prune_sessions(
         self, *, older_than: timedelta, app_name: str = "app", user_id: str | None = None

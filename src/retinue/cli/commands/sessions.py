@@ -18,6 +18,8 @@ from retinue.cli.render.sessions import listing, run_summaries, summary, transcr
 from retinue.cli.render.text import count, safe
 from retinue.kernel import SessionError, UsageError, choices, to_jsonable
 from retinue.sessions import SessionService
+from retinue.sessions.service import check_name
+from retinue.sessions.transcripts import conversations_in
 from retinue.sessions.usage import GROUPS
 
 AnyUser = Annotated[str | None, Option("--user", metavar="ID", help="Only this user's sessions.")]
@@ -87,25 +89,44 @@ async def export(
 
 
 async def import_(
-    file: Annotated[str, Argument(metavar="FILE", help="An export; - is standard input.")],
+    file: Annotated[str, Argument(metavar="FILE", help="JSON lines; - is standard input.")],
     db: Db,
     new_id: NewId = None,
     user: Annotated[str | None, Option(metavar="ID", help="Give it to this user.")] = None,
     app: Annotated[str | None, Option(metavar="NAME", help="Put it in this app.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Store an exported session, and print its id."""
+    """Store an exported session, or a conversation for each line of {"id", "messages"}."""
     text = files.read_text(file, files.MAX_IMPORT)
+    found = conversations_in(text)
+    if found and new_id is not None:
+        if found[1:]:
+            raise UsageError(f"--as names one session, and {file} has {len(found)}. Leave it out.")
+        found = [found[0].replace(id=new_id)]
     async with _opened(db, create=True) as service:
-        made = await service.import_session(text, app_name=app, user_id=user, session_id=new_id)
-    output.write_either(as_json, summary(made), made.id)
+        if not found:
+            made = await service.import_session(text, app_name=app, user_id=user, session_id=new_id)
+            output.write_either(as_json, summary(made), made.id)
+        app, user = app or "app", user or "user"
+        for each in found:  # A taken id is found before anything is stored.
+            if await service.store.header(app, check_name("session_id", str(each.id))):
+                raise SessionError(
+                    f"Session {each.id!r} exists already in app {app!r}, so nothing was imported. "
+                    "Remove its line, or delete that session first."
+                )
+        for each in found:
+            made = await service.import_messages(
+                each.messages, app_name=app, user_id=user, session_id=str(each.id)
+            )
+            output.write_either(as_json, summary(made), made.id)
 
 
 async def fork(
     session: SessionId,
     db: Db,
     at: Annotated[
-        str | None, Option(metavar="RUN", help="Copy up to this run, not the latest finished.")
+        str | None,
+        Option(metavar="PLACE", help="Up to a run's end, or a step: [RUN/]KEY."),
     ] = None,
     new_id: NewId = None,
     user: User = "user",

@@ -11,6 +11,7 @@ from msgspec import Struct
 from retinue.kernel.engine.decisions import answer_in
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.threads import invoke
+from retinue.kernel.journal.effects import ORIGINAL
 from retinue.kernel.journal.records import Attempt, Decided, now
 from retinue.kernel.types.events import Warned
 from retinue.kernel.types.failure import as_agent_error
@@ -106,10 +107,13 @@ def _next_attempt(frame: Frame, work: Work) -> Attempt:
         # Code that caught a step's error has seen it, and tries again on purpose.
         is_sibling = name.rpartition(".")[0] == frame.key.rpartition(".")[0]
         on_purpose = is_sibling and name in effects.caught
+        # A fork has its own idempotency keys, so nothing would stop an idempotent repeat there.
+        idempotent = work.idempotent and not name.startswith(ORIGINAL)
         return attempt.replace(
+            idempotent=idempotent,
             idempotency_key=effects.unseen[name].idempotency_key,
             repeats=name,
-            inherited=not (work.idempotent or on_purpose),
+            inherited=not (idempotent or on_purpose),
         )
     return attempt
 
@@ -118,6 +122,8 @@ async def _reconcile(frame: Frame, work: Work, doubt: Pending) -> Decision | Non
     """What the user's own check says of `doubt`, recorded as its decision."""
     if work.reconcile is None or doubt.idempotency_key is None:
         return None
+    if frame.run.log.effects.attempts[frame.key][-1].repeats.startswith(ORIGINAL):
+        return None  # The check would find nothing under the fork's key, and so allow the repeat.
     may_yet_act = frame.thread_runs_on
     decision: Answer | Retry | None
     try:

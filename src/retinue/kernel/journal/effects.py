@@ -18,6 +18,7 @@ from retinue.kernel.types.jsonable import as_text, digest
 from retinue.kernel.types.pending import Answer, Decision, Pending, Retry
 
 EARLIER = "earlier:"  # Starts the name of an effect of the run before. This run's go by their keys.
+ORIGINAL = "original:"  # Starts the name of an effect of the session that this one is a fork of.
 MAX_LISTED = 20
 MAX_LINE = 300
 
@@ -25,6 +26,7 @@ REPEATED = (
     "{tool} was called with these arguments before, and nobody saw the outcome. Did it take effect?"
 )
 UNFINISHED = "{tool} was started and has no recorded result. Did it take effect?"
+FORKED = "The session that this is a fork of called {tool} with these arguments. Do it again?"
 EXEMPTIONS = " (One that is marked read_only or idempotent is never in doubt.)"
 
 
@@ -65,6 +67,14 @@ class Effects(Struct, eq=False):
         elif record.private or record.operation.kind == "tool":
             self._mark_unseen(self._below(key))
 
+    def add_original(self, attempt: Attempt) -> None:
+        self._remember(f"{ORIGINAL}{attempt.idempotency_key}", attempt)
+
+    def made(self) -> list[Attempt]:
+        """The last attempt at each effect that happened, or may have."""
+        ran = [tries[-1] for tries in self.attempts.values() if not tries[-1].inherited]
+        return [a for a in ran if a.key in self.done or self._may_have_acted(a.key)]
+
     def pending_id(self, key: str, slot: str) -> str:
         return digest([self.run_identity, key, slot])
 
@@ -74,12 +84,13 @@ class Effects(Struct, eq=False):
         if not attempts or attempts[-1].idempotent or key in self.refused:
             return None
         last, number = attempts[-1], sum(not (a.inherited or a.idempotent) for a in attempts)
+        prompt = (REPEATED if last.inherited else UNFINISHED) + EXEMPTIONS
         return Pending(
             id=self.pending_id(key, "in_doubt" if last.inherited else f"attempt {number}"),
             kind="in_doubt",
             agent=last.path[-1],
             path=last.path,
-            prompt=(REPEATED if last.inherited else UNFINISHED).format(tool=last.tool) + EXEMPTIONS,
+            prompt=(FORKED if last.repeats.startswith(ORIGINAL) else prompt).format(tool=last.tool),
             tool=last.tool,
             arguments=last.arguments,
             idempotency_key=last.idempotency_key,
@@ -112,6 +123,12 @@ class Effects(Struct, eq=False):
 
     def hand_over(self, later: Effects, delegations: set[str]) -> None:
         """Give the next run what this one leaves unseen. `delegations` are its unfinished ones."""
+        for name, attempt in self.unseen.items():
+            if name.startswith(ORIGINAL):
+                later.add_original(attempt)
+        for first, *more in self.attempts.values():
+            if first.repeats.startswith(ORIGINAL) and not more:  # Nobody allowed the repeat.
+                later.add_original(first)
         for key, attempts in self.attempts.items():
             cut_short = key not in self.done and not isinstance(self._decision(key), Answer)
             lost = cut_short or key in self.unseen or delegations.intersection(ancestors(key))

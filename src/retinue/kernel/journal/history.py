@@ -15,6 +15,7 @@ from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import Message, ToolCall
 
 INTERRUPTED = "The call was interrupted and has no result. It may or may not have taken effect."
+IMPORTED = "(imported)"  # The author of imported turns, which every agent reads as its own.
 GO_ON = "Go on."
 ATTACHED = "See what is attached."
 
@@ -35,7 +36,7 @@ def render(reader: str, messages: Sequence[Message]) -> list[Message]:
             continue  # It is placed beside its call.
         elif message.transfer:
             heard.append(f"[{author}] transferred the conversation to {message.transfer}.")
-        elif author != reader:
+        elif author != reader and not (author == IMPORTED and reader):
             if text:
                 heard.append(f"[{author}]: {text}")
             for call in message.tool_calls:

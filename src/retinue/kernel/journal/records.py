@@ -152,6 +152,12 @@ class Attempt(BaseRecord, frozen=True, tag="attempt"):
     inherited: bool = False
 
 
+class MadeByOriginal(BaseRecord, frozen=True, tag="original"):
+    """In a fork, an effect that the original went on to make. A person must allow its repeat."""
+
+    attempt: Attempt
+
+
 class Done(BaseRecord, frozen=True, tag="done"):
     """A verb finished, or failed in a way that its caller handled. Replay takes it from here.
 
@@ -319,6 +325,7 @@ Record = (
     | Called
     | Invoked
     | Attempt
+    | MadeByOriginal
     | Done
     | Exited
     | Discarded

@@ -17,6 +17,7 @@ from retinue.kernel.journal.records import (
     Exited,
     Forked,
     Invoked,
+    MadeByOriginal,
     Operation,
     Record,
     Requested,
@@ -98,6 +99,8 @@ class RunLog:
                     self.partial_writes |= {c.key: c for c in record.changes if type(c) is Write}
             case Attempt() | Exited() | Discarded():
                 self.effects.add(record)
+            case MadeByOriginal():
+                self.effects.add_original(record.attempt)
             case Asked():
                 self.asked[record.pending.id] = record
             case Decided():
@@ -232,7 +235,7 @@ class RunLog:
             if keys := {change.key for change in changes if isinstance(change, Write)}:
                 for called in filter(None, map(self.called.get, ancestors(key))):
                     later.earlier_writes.setdefault(called.operation.name, set()).update(keys)
-        if self.effects.attempts:
+        if self.effects.attempts or self.effects.unseen:
             private = {key for key, called in self.called.items() if called.private}
             self.effects.hand_over(
                 later.effects, (private | self.invoked.keys()) - self.done.keys()

@@ -1,0 +1,76 @@
+"""The records that a fork of a session begins with."""
+
+from __future__ import annotations
+
+from retinue.kernel import (
+    Asked,
+    Attempt,
+    Decided,
+    Exited,
+    MadeByOriginal,
+    Record,
+    Resumed,
+    RunLog,
+    RunStop,
+    SessionError,
+    SessionLog,
+    ancestors,
+    choices,
+    digest,
+    now,
+)
+
+NO_EFFECT = ("list tools",)  # The steps that Retinue itself takes only to read.
+
+
+def forked(log: SessionLog, at: str | None, salt: str) -> list[Record]:
+    """All up to the end of the finished run `at`, or else up to the start of the step `at`.
+
+    A step is "RUN/KEY", or only its key if it is in the latest run that has that key.
+    """
+    if at is None:
+        latest = next((n for n in reversed(range(len(log))) if log.run(n).over), -1)
+        return list(log.records(0, log.end_of(latest)))
+    if (number := log.find(at)) is not None and log.run(number).over:
+        return list(log.records(0, log.end_of(number)))
+    run_id, _, key = str(at).rpartition("/")
+    for number in reversed(range(len(log))):
+        if run_id in ("", log.start_of(number).run_id) and key in log.run(number).steps():
+            before = log.records(0, log.span(number).start)
+            return [*before, *_until_step(log.runs(number), key, salt)]
+    finished = [run.id for run in log.runs() if run.over]
+    raise SessionError(
+        f"Session {log.session_id!r} has no finished run {at!r}, and no such step. "
+        f"{choices(str(at), finished)}"
+    )
+
+
+def _until_step(runs: list[RunLog], key: str, salt: str) -> list[Record]:
+    """The first of `runs`, interrupted before `key`. It knows the effects that came after that."""
+    run = runs[0]
+    kept = RunLog(run.start.replace(salt=salt))
+    for record in run.records[1:]:
+        if (own := getattr(record, "key", "")) == key or key in ancestors(own):
+            break
+        kept.add(record)
+    records: list[Record] = []
+    for record in kept.records:
+        # What was asked, decided or begun for unfinished work was so for the original alone.
+        about = run.asked.get(record.id) if isinstance(record, Decided) else record
+        if isinstance(record, Asked | Attempt | Decided | Exited):
+            if kept.is_closed(getattr(about, "key", "")):
+                records.append(record)
+        elif not isinstance(record, Resumed | RunStop):
+            records.append(record)
+    made = [
+        attempt
+        for each in runs
+        for attempt in each.effects.made()
+        if not (each is run and kept.is_closed(attempt.key)) and attempt.tool not in NO_EFFECT
+    ]
+    # The notes follow the start, so that a fork of this fork has them too.
+    records[1:1] = [
+        MadeByOriginal(attempt.replace(idempotency_key=digest([salt, number], size=16)))
+        for number, attempt in enumerate(made)
+    ]
+    return [*records, RunStop("interrupted", 0, time=now())]
