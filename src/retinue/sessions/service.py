@@ -32,6 +32,7 @@ from retinue.kernel import (
     checked,
     encode_all,
     first_values,
+    shared_values,
 )
 from retinue.sessions import export
 from retinue.sessions.feed import Feed
@@ -185,7 +186,9 @@ class SessionService:
         log = await self.read(header)
         journal, stored = await log.journal(), await self.store.shared(app_name, user_id)
         used = {*journal.shared.known, *journal.shared.values, *journal.outcome()[0].values}
-        shared = {key: msgspec.json.decode(stored[key]) for key in sorted(used & stored.keys())}
+        stored = {key: stored[key] for key in sorted(used & stored.keys())}
+        shared_values(stored)  # It reports a damaged value.
+        shared = {key: msgspec.json.decode(value) for key, value in stored.items()}
         return export.dump(header, log.records(), shared)
 
     async def import_session(

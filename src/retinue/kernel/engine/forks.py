@@ -48,7 +48,7 @@ class Fork:
         if updates := [write for write in writes if write.key in self.reducers]:
             with suppress(Exception):  # A reducer that fails here fails again at the merge.
                 self._fold(tuple(key_order(before)), updates)
-        must_merge = self._branches > 1 and any(w.how not in ("set", "delete") for w in writes)
+        must_merge = self._branches > 1 and any(write.how != "set" for write in writes)
         if must_merge and self.first not in self._run.log.forks:
             self._record([])
         if self.outer:

@@ -158,7 +158,9 @@ def _may_have_types(record: Record) -> bool:
 def without_temp(record: Record) -> tuple[Record, list[tuple[int, Write]]]:
     """`record` with None for the value of each `temp:` key, and the writes that held those."""
     field = WRITES_FIELDS.get(type(record), "")
-    changes: Any = getattr(record, field) if field else ()
+    if not field:
+        return record, []
+    changes = getattr(record, field)
     temp = [
         (index, change)
         for index, change in enumerate(changes)
@@ -174,9 +176,10 @@ def without_temp(record: Record) -> tuple[Record, list[tuple[int, Write]]]:
 
 def holds_temp(records: Iterable[Record]) -> bool:
     for record in records:
-        for change in getattr(record, field) if (field := WRITES_FIELDS.get(type(record))) else ():
-            if type(change) is Write and change.key.startswith(TEMP):
-                return True
+        if type(record) in WRITES_FIELDS:
+            for change in getattr(record, WRITES_FIELDS[type(record)]):
+                if type(change) is Write and change.key.startswith(TEMP):
+                    return True
     return False
 
 

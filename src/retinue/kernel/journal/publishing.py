@@ -12,7 +12,7 @@ from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.shared import SHARED, SharedValue, after
 from retinue.kernel.journal.state import BranchState, NetChange
 from retinue.kernel.types.errors import StateConflict
-from retinue.kernel.types.frozen import same
+from retinue.kernel.types.frozen import refreeze, same
 
 
 class SharedChange(NetChange):
@@ -57,6 +57,8 @@ class SharedChange(NetChange):
                 raise Clash([0, 1]) from None
         if stored.replaced > self.version:
             raise Clash([0, 1])
+        if theirs is not MISSING:
+            theirs = refreeze(theirs)
         if base is MISSING and self.appends_text:
             base = ""
         return patches.merge(

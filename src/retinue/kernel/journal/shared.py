@@ -13,7 +13,6 @@ import msgspec
 from retinue.kernel.journal.patches import MISSING, apply, diff
 from retinue.kernel.journal.records import BLIND, Record, SharedListed, SharedRead, Stamped, Write
 from retinue.kernel.types.errors import StoreError
-from retinue.kernel.types.frozen import refreeze
 from retinue.kernel.types.jsonable import digest
 from retinue.kernel.types.typed import join_types, split_types
 
@@ -48,10 +47,11 @@ class SharedValue(msgspec.Struct, kw_only=True, omit_defaults=True):
         return cls(version=0.0, value=msgspec.Raw(stored or b""))  # Format 1 has the bare value.
 
     def read(self) -> Any:
+        """The value, in ordinary lists and dicts."""
         try:
             if not len(self.value):
                 return MISSING
-            return refreeze(join_types(msgspec.json.decode(self.value), self.types))
+            return join_types(msgspec.json.decode(self.value), self.types)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise _damaged(error) from error
 

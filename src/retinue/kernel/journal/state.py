@@ -90,7 +90,12 @@ class BranchState(Struct, eq=False):
             writes = [write for own in writers.values() for write in own]
             if key in self.reducers:
                 self.fold(writes)
-            elif key not in skip:
+            elif key in skip:
+                continue
+            elif len(writers) == 1:
+                self.put(key, branches[min(writers)].get(key))
+                self.changes += writes
+            else:
                 nets = {n: NetChange(own, branches[n].get(key)) for n, own in writers.items()}
                 try:
                     self.put(key, _joined(self.get(key), nets))
@@ -140,8 +145,6 @@ def writers_of(branches: Sequence[BranchState]) -> dict[str, dict[int, list[Writ
 
 
 def _joined(base: Any, nets: dict[int, NetChange]) -> Any:
-    if len(nets) == 1:
-        return next(iter(nets.values())).value
     last_blind = max((n for n, net in nets.items() if net.is_blind), default=-1)
     later = {n: net for n, net in nets.items() if n > last_blind}
     changers = {n: net for n, net in later.items() if not net.only_adds}

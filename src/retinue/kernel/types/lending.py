@@ -63,6 +63,8 @@ def _taken_back(holder: Any, at: Any, frozen: Any) -> Any:
         return copy  # An ordinary list or dict would hand out frozen parts as they are.
     if kind is list:
         keys = list(compress(count(), map(is_not, frozen, list.__iter__(copy))))
+    elif list(copy) != list(frozen):  # A key, such as an enum, is stored in another form.
+        return copy
     else:
         keys = list(compress(frozen, map(is_not, frozen.values(), dict.values(copy))))
     parts = {key: _taken_back(copy, key, frozen[key]) for key in keys}

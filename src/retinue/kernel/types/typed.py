@@ -33,17 +33,24 @@ def split_types(value: Any) -> tuple[Any, Any]:
     The types of a list or dict are a dict, by index or key. A dict that has a key other than text
     is stored as a list of pairs, and its types as a list around those of the pairs.
     """
+    with suppress(TypeError, ArithmeticError):  # Most values have none, and this finds so fast.
+        if msgspec.to_builtins(value, str_keys=True) == value:
+            return value, None
+    return _split(value)
+
+
+def _split(value: Any) -> tuple[Any, Any]:
     if type(value) in _PLAIN:
         return value, None
     if isinstance(value, TYPED):
         return _spell(value)
     if isinstance(value, dict) and any(type(key) is not str for key in value):
-        pairs, inner = split_types(list(value.items()))
+        pairs, inner = _split(list(value.items()))
         return pairs, [inner]
     data, types = value, {}
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         if type(item) not in _PLAIN:
-            plain, inner = split_types(item)
+            plain, inner = _split(item)
             if inner is not None:
                 if data is value:
                     data = dict(value) if isinstance(value, dict) else list(value)
