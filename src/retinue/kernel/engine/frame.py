@@ -227,8 +227,9 @@ class Frame(Struct, eq=False, kw_only=True):
             State(self).flush()
         self.busy, error = ENDED, self.halt or error
         # Code that replay has not finished with has made only some of its recorded writes.
-        if self.key not in run.log.done and self._next_key() not in run.reached:
-            self._record_writes(self._own_writes())
+        is_latest = self.key not in run.log.done and self._next_key() not in run.reached
+        if is_latest and (writes := self._own_writes()):
+            self._record_writes(writes)
         cancelled = isinstance(error, asyncio.CancelledError)
         if not (isinstance(error, Exception) or (cancelled and not run.aborted)):
             self._exit(_status_of(error), None, began)
