@@ -32,7 +32,7 @@ def think(ctx: InvocationContext) -> dict[str, str]:
 
 def _visit(ctx: InvocationContext) -> str:
     key = f"{ctx.agent.name}_visits"
-    ctx.state[key] = ctx.state.get(key, 0) + 1
+    ctx.state.add(key, 1)
     return token(ctx.path, ctx.message, ctx.state[key])
 
 
