@@ -42,7 +42,7 @@ async def pay(ctx: InvocationContext, tag: str) -> str:
 
 async def pay_and_raise(ctx: InvocationContext, tag: str) -> None:
     with suppress(AgentError):
-        await ctx.step(f"pay {tag}", tools.pay_and_raise, tag, ctx)
+        await ctx.step(f"lose {tag}", tools.pay_and_raise, tag, ctx)
 
 
 async def pay_and_hang(ctx: InvocationContext, tag: str) -> None:

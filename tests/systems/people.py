@@ -35,6 +35,8 @@ def decide(pending: Pending, world: World) -> Allow | Answer | Deny | Retry:
     happened = tag in world.notes("effect")
     if not pending.tool.startswith(UNSEEN):
         world.note("doubt", happened)
+    if happened and pending.tool.startswith("lose "):  # Undisturbed, this step ends in an error.
+        return Deny("Its answer was lost.")
     return Answer(receipt(tag)) if happened else Retry()
 
 

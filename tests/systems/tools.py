@@ -117,7 +117,7 @@ async def look_up(key: str) -> Answer | Retry:
 
 
 WORLD: ContextVar[World] = ContextVar("world")
-PAY = FunctionTool(pay)
+REFUND = FunctionTool(pay, name="refund")
 
 
 class OnTheSpot(BaseFilter):
@@ -128,7 +128,7 @@ class OnTheSpot(BaseFilter):
             return await call_next(request)
         decision = people.approve(request.arguments["tag"])
         if decision == Allow():
-            return await call_next(request.replace(tool=PAY))
+            return await call_next(request.replace(tool=REFUND))
         return await call_next(request.replace(tool=REFUSED))
 
 
@@ -138,7 +138,7 @@ async def _decided(tag: str, tool_context: InvocationContext) -> Any:
 
 REFUSED = FunctionTool(_decided, read_only=True)
 EFFECTS = [
-    PAY,
+    FunctionTool(pay),
     FunctionTool(pay_sync),
     FunctionTool(pay, name="refund", requires_approval=True, filters=[OnTheSpot()]),
     FunctionTool(pay, name="pay_and_end", return_direct=True),
