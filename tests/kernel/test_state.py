@@ -263,6 +263,7 @@ OPEN, DONE = {"done": False}, {"done": True}
             [lambda s, n=n: s.setdefault("k", {}).update({n: 0}) for n in (1, 2)],
             {"k": {1: 0, 2: 0}},
         ),
+        ({"k": [0]}, [assign("k", lambda s: [1]), lambda s: s["k"].append(2)], {"k": [1, 2]}),
         ({"n": 9}, [lambda s: s.add("n", 1), assign("n", lambda s: s["n"] * 2)], {"n": 19}),
         ({}, [lambda s: s.add("n", decimal.Decimal("0.1"))] * 3, {"n": decimal.Decimal("0.3")}),
         ({"n": 1}, [assign("n", lambda s: s["n"] + 1), assign("n", lambda s: 7)], {"n": 7}),

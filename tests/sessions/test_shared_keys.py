@@ -69,6 +69,7 @@ A, B = {"id": "a"}, {"id": "b"}
         ([A, B], tick(0), [tick(1)], [A | {"done": True}, B | {"done": True}]),
         ([A, B], append(1), [lambda state: state["user:k"].pop(0)], [B, 1]),
         (10, add(1), [add(2), spend], 12),
+        ([A], append(1), [put([])], [1]),
         (10, add(1), [put(0)], 1),
         (10, spend, [put(10)], 9),
         ("a", put("old"), [put("new")], "new"),

@@ -35,8 +35,9 @@ def _merge_state(
             fork.reducers.pop(write.key, None)
     try:
         clashes = state.join(branches, skip=fork.reducers)
-        # A run that is stopped while it replays has fewer updates than the journal.
-        if fork.reducers and not (run.aborted and run.log.resumes):
+        # A resumed run that stops again may not have reached all the updates in the journal.
+        stops = run.aborted or any(frame.halt or frame.pause_is_due for frame in frames)
+        if fork.reducers and not (stops and run.log.resumes):
             fork.finish(branches)
     except ReducerFailed as failure:
         return _reducer_failed(parent, failure)

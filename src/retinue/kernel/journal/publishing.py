@@ -55,10 +55,12 @@ class SharedChange(NetChange):
                 return self.add_to(theirs)
             except ValueError:
                 raise Clash([0, 1]) from None
-        if stored.replaced > self.version:
-            raise Clash([0, 1])
         if theirs is not MISSING:
             theirs = refreeze(theirs)
+        if stored.replaced > self.version:
+            if (value := self.append_to(theirs, base)) is MISSING:
+                raise Clash([0, 1])
+            return value
         if base is MISSING and self.appends_text:
             base = ""
         return patches.merge(

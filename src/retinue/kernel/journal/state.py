@@ -125,6 +125,15 @@ class NetChange(Struct):
         _, patch, how = self.writes[0]
         return how == "patch" and bool(patch) and patch[0][0] == "append"
 
+    def append_to(self, value: Any, base: Any) -> Any:
+        """`value` with what this appended to `base`, or `MISSING` if it did more than append."""
+        if base is MISSING:
+            base = "" if self.appends_text else refreeze([])
+        match patches.diff(base, self.value, limited=False):
+            case [["append", _]] | [] as patch if type(value) is type(base):
+                return patches.apply(value, patch)
+        return MISSING
+
     def add_to(self, value: Any) -> Any:
         """`value` with the amounts added. Raises `ValueError` if it is no such number."""
         for _, amount, how in self.writes:
@@ -150,8 +159,9 @@ def _joined(base: Any, nets: dict[int, NetChange]) -> Any:
     changers = {n: net for n, net in later.items() if not net.only_adds}
     versions = {n: net.value for n, net in changers.items() if not same(base, net.value)}
     if last_blind >= 0 and not same(base, value := nets[last_blind].value):
-        if versions:
-            raise Clash([last_blind, *versions])
+        for number in versions:
+            if (value := changers[number].append_to(value, base)) is MISSING:
+                raise Clash([last_blind, number])
     elif base is MISSING and len(versions) > 1 and all(changers[n].appends_text for n in versions):
         value = patches.merge("", versions)
     else:
