@@ -57,6 +57,7 @@ test-model: .venv/.dev  ## A real small model, end to end.
 
 bench: .venv/.installed  ## Overhead, its growth with size, and memory over 100,000 runs.
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/state.py
 	$(BIN)/python benchmarks/endurance.py
 
 api: .venv/.installed  ## Write docs/api.md, the snapshot of all that is public.
