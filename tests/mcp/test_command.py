@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from mcp import Client, StdioServerParameters, stdio_client
+from mcp import Client, MCPError, StdioServerParameters, stdio_client
 
 from retinue import SessionService
 from tests.support.processes import eventually
@@ -20,17 +20,22 @@ SERVE = ["-m", "retinue", "mcp", str(Path(__file__).with_name("desk.py"))]
 async def test_the_official_client_talks_to_an_agent(tmp_path, caplog):
     db, errors = tmp_path / "desk.db", tmp_path / "errors"
     server = StdioServerParameters(command=sys.executable, args=[*SERVE, "--db", str(db)])
+    reports = []
     with errors.open("w") as errlog:
         async with Client(stdio_client(server, errlog)) as client:
 
+            async def report(progress, total, message):
+                reports.append((progress, message))
+
             async def ask(**arguments):
-                result = await client.call_tool("front_desk", arguments)
+                result = await client.call_tool("front_desk", arguments, progress_callback=report)
                 status = result.structured_content["status"]
                 assert result.is_error == (status != "ok")
                 return status, result.content[0].text, result.structured_content["session_id"]
 
             (tool,) = (await client.list_tools()).tools
             assert (tool.name, tool.description) == ("front_desk", "Handles refunds.")
+            assert tool.output_schema["required"] == ["status", "session_id", "text"]
             status, text, session = await ask(message="Olá")
             assert (status, text) == ("ok", "1: Olá")
             assert await ask(message="More", session_id=session) == ("ok", "3: More", session)
@@ -48,8 +53,13 @@ async def test_the_official_client_talks_to_an_agent(tmp_path, caplog):
             assert (await ask(message="Hi", session_id="\0" * 5000))[0] == "failed"
             assert (await client.call_tool("refund", {"message": "Hi"})).is_error
 
+            assert (await ask(message="x" * (2**22 + 1)))[0] == "refused"
+            with pytest.raises(MCPError, match="over 32 MiB"):
+                await ask(message="x" * 2**25)
+
             dawdling = asyncio.create_task(ask(message="Dawdle", session_id="slow"))
             await eventually(lambda: "Dawdling" in errors.read_text())
+            await eventually(lambda: (1, "front desk") in reports)
             dawdling.cancel()
             await eventually(lambda: "Tidied up" in errors.read_text())
             assert (await ask(message="Hi", session_id="slow"))[0] == "ok"

@@ -56,8 +56,7 @@ async def test_every_page_is_listed_and_every_kind_of_result_is_read(web, path):
         ('{"sold": 3}', False),
         ("No stock for None", True),
     ]
-    assert [media.mime_type for media in photo.media] == ["image/png"]
-    assert "Left out: audio/wav" in photo.text
+    assert [media.mime_type for media in photo.media] == ["image/png", "audio/wav"]
 
 
 async def test_bad_arguments_are_neither_sent_nor_put_to_a_person(web):

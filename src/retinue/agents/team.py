@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Unpack, overload
 
 from retinue.agents.llm import LlmAgent, prompts
-from retinue.agents.llm.agent import LlmOptions, T, as_tools
+from retinue.agents.llm.agent import LlmOptions, T
 from retinue.agents.llm.toolbox import list_agents
 from retinue.kernel import (
     BadCall,
@@ -20,7 +20,8 @@ from retinue.kernel import (
     agents_in,
     choices,
 )
-from retinue.tools.agent import required, texts
+from retinue.tools.agent import required, texts, with_files
+from retinue.tools.chosen import as_tools
 
 
 class TeamAgent(LlmAgent[Output]):
@@ -88,4 +89,5 @@ class DelegateTool(BaseTool):
         return self.members[name], task
 
     async def run(self, ctx: InvocationContext, arguments: tuple[BaseAgent, str]) -> Any:
-        return (await ctx.call(*arguments)).output
+        reply = await ctx.call(*arguments)
+        return with_files(reply.output, reply)

@@ -22,6 +22,7 @@ from retinue.agents.graph.handoffs import HandoffRouter
 from retinue.agents.graph.shape import END, START
 from retinue.analysis.code import Code, is_users, read_code
 from retinue.kernel import BaseAgent, BaseTool, agents_in, system
+from retinue.tools.chosen import ChosenTools
 from retinue.tools.control import Handoff
 from retinue.tools.function import FunctionTool
 from retinue.tools.toolset import Toolset
@@ -102,6 +103,7 @@ class Part:
         agent = self.agent
         owners: list[BaseAgent | BaseTool | Toolset] = [agent, *self.tools, *self.toolsets]
         found: list[object] = [f for owner in owners for f in owner.filters if is_users(type(f))]
+        found += [each.choose for each in self.toolsets if isinstance(each, ChosenTools)]
         for tool in self.tools:
             if not isinstance(tool, FunctionTool):
                 found += [tool] * is_users(type(tool))

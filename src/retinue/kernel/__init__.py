@@ -4,9 +4,10 @@ Other packages use only the names that this file exports. To read the kernel, st
 (the verbs), then `engine/frame` (how a verb is recorded and replayed) and `journal/records`.
 """
 
+from retinue.kernel.engine.budget import estimate_usage
 from retinue.kernel.engine.calls import take_conversation
-from retinue.kernel.engine.frame import call_stack
-from retinue.kernel.engine.model import ask_model, model_asked, resolve_model
+from retinue.kernel.engine.frame import call_stack, next_key, recorded_next
+from retinue.kernel.engine.model import ask_model, chosen_model, model_asked, resolve_model
 from retinue.kernel.engine.node import AgentNode
 from retinue.kernel.engine.parallel import check_options
 from retinue.kernel.engine.run import RunSettings
@@ -105,6 +106,7 @@ from retinue.kernel.types.events import (
     BaseEvent,
     CycleEnd,
     Event,
+    HistoryShortened,
     ModelEnd,
     ModelRetry,
     ModelStart,
@@ -132,7 +134,7 @@ from retinue.kernel.types.jsonable import (
     to_jsonable,
 )
 from retinue.kernel.types.limits import DEFAULT_LIMITS, Limits
-from retinue.kernel.types.media import SIGNATURES, Media, as_media, path_checks
+from retinue.kernel.types.media import MIME_TYPE, SIGNATURES, Media, as_media, path_checks
 from retinue.kernel.types.messages import (
     Actions,
     Message,
@@ -167,6 +169,7 @@ __all__ = [
     "HIDDEN",
     "IMPORTED",
     "MAX_PARTS",
+    "MIME_TYPE",
     "SHARED",
     "SIGNATURES",
     "TEMP",
@@ -204,6 +207,7 @@ __all__ = [
     "Exited",
     "Failure",
     "ForeignModel",
+    "HistoryShortened",
     "Hooks",
     "InvocationContext",
     "Invoked",
@@ -295,6 +299,7 @@ __all__ = [
     "check_size",
     "checked",
     "choices",
+    "chosen_model",
     "collect",
     "copy_json",
     "count_events",
@@ -303,6 +308,7 @@ __all__ = [
     "digest",
     "encode_all",
     "erase_temp",
+    "estimate_usage",
     "events",
     "first_values",
     "fix_surrogates",
@@ -315,10 +321,12 @@ __all__ = [
     "judge",
     "key_order",
     "model_asked",
+    "next_key",
     "now",
     "path_checks",
     "published",
     "read_result",
+    "recorded_next",
     "register_filter",
     "render",
     "reply_of",

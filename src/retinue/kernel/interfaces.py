@@ -47,9 +47,12 @@ from retinue.kernel.types.value import Deps, Output, T, Value
 MAX_NAME = 128
 
 Args = TypeVarTuple("Args")
-ModelChoice: TypeAlias = (
-    "Model | ForeignModel | str | Callable[[InvocationContext], Model | ForeignModel | str]"
-)
+ModelChoice: TypeAlias = """(
+    Model
+    | ForeignModel
+    | str
+    | Callable[[InvocationContext], Model | ForeignModel | str | Awaitable[Model | str]]
+)"""
 Branch: TypeAlias = (
     "BaseAgent | str | tuple[BaseAgent | str, str] | Callable[[InvocationContext], Awaitable[Any]]"
 )
@@ -387,6 +390,7 @@ class BaseTool(ABC):
         filters: Iterable[BaseFilter] | None = (),
         filters_name: Iterable[str] | None = (),
     ) -> None:
+        self.given_name = name  # Whereas `name` is in a form that every provider takes.
         self.name = identifier(name)
         self.filters = collect(filters, filters_name)
         self.hooks = hooks_of(self.filters)

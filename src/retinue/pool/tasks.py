@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from retinue.agents import BaseAgent, LlmAgent
-from retinue.agents.llm.agent import as_tools
 from retinue.kernel import (
     BadCall,
     BaseFilter,
@@ -21,12 +20,14 @@ from retinue.kernel import (
     UsageError,
     Value,
     choices,
+    chosen_model,
     resolve_model,
 )
 from retinue.models.vendors import VENDORS
 from retinue.models.wrappers import Wrapper
 from retinue.pool.template import AgentTemplate, Subagents
 from retinue.runner.settings import check_rules
+from retinue.tools.chosen import as_tools
 from retinue.tools.workspace import Workspace
 
 Folder = Workspace | str | os.PathLike[str] | None
@@ -161,12 +162,13 @@ class TaskTool(BaseTool):
             raise BadCall("You may not choose a local model. Leave `model` out.")
         return task
 
-    async def run(self, ctx: InvocationContext, arguments: Task) -> dict[str, str]:
+    async def run(self, ctx: InvocationContext, arguments: Task) -> dict[str, Any]:
         # A name at the provider "local" is a file to load or a download, so only code may pick it.
-        if arguments.model and _provider(ctx) == "local":
+        if arguments.model and await _provider(ctx) == "local":
             raise ToolError("There is no other model to choose here. Leave `model` out.")
         reply = await self.delegate(ctx, arguments)
-        return {"status": "ok", "template": arguments.template_id, "text": reply.text}
+        result = {"status": "ok", "template": arguments.template_id, "text": reply.text}
+        return {**result, "files": reply.media} if reply.media else result
 
     def task(self, arguments: Mapping[str, Any]) -> Task:
         """The task that `arguments` describe, if these settings allow it."""
@@ -203,26 +205,26 @@ class TaskTool(BaseTool):
             LlmAgent,
             template,
             self.subagents._for_child(template.subagents),
-            model=_beside_parent(ctx, choice) if isinstance(choice, str) else choice,
+            model=await _beside_parent(ctx, choice) if isinstance(choice, str) else choice,
             filters=self.rules,
         )
         return await ctx.call(child, task.message)
 
 
-def _beside_parent(ctx: InvocationContext, spec: str) -> ModelChoice:
+async def _beside_parent(ctx: InvocationContext, spec: str) -> ModelChoice:
     """The model `spec`, with the parent's key and URL unless it names another provider."""
     provider, _, name = spec.partition(":")
     if provider == "local":
         return spec
-    parent = resolve_model(ctx)
+    parent = resolve_model(ctx, await chosen_model(ctx))
     if provider not in VENDORS:
-        return f"local:{spec}" if _provider(ctx) == "local" else parent.with_name(spec)
-    return parent.with_name(name) if name and provider == _provider(ctx) else spec
+        return f"local:{spec}" if await _provider(ctx) == "local" else parent.with_name(spec)
+    return parent.with_name(name) if name and provider == await _provider(ctx) else spec
 
 
-def _provider(ctx: InvocationContext) -> str | None:
+async def _provider(ctx: InvocationContext) -> str | None:
     """The vendor of the parent's model, whatever wraps it."""
-    model = resolve_model(ctx)
+    model = resolve_model(ctx, await chosen_model(ctx))
     while isinstance(model, Wrapper):
         model = resolve_model(ctx, model.model)
     return model.vendor

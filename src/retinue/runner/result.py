@@ -16,6 +16,7 @@ from retinue.kernel import (
     Event,
     Journal,
     LiveEvents,
+    Media,
     Message,
     Output,
     Pending,
@@ -39,6 +40,7 @@ class ResultSource(Struct):
     requests: Sequence[Requested] = ()
     over: bool = False
     events: LiveEvents | None = None
+    media: Sequence[Media] = ()
 
 
 @dataclass(repr=False)
@@ -47,7 +49,7 @@ class RunResult(Generic[Output]):
 
     `agent` names who replied. If the run is neither ok nor paused, `error` and `error_code` are
     those of what stopped it. Times are seconds since the epoch. Its JSON form holds the fields,
-    without state, messages, events or usage.
+    without state, messages, media, events or usage.
     """
 
     status: RunStatus
@@ -74,6 +76,11 @@ class RunResult(Generic[Output]):
     def messages(self) -> list[Message]:
         """The session's whole conversation."""
         return detached(self._source.messages)
+
+    @property
+    def media(self) -> list[Media]:
+        """The files that the run's tools and agents made, at any depth, in the order declared."""
+        return list(self._source.media)
 
     @cached_property
     def events(self) -> list[Event]:
@@ -147,5 +154,6 @@ def result_of(
         run.requests.copy(),
         run.over,
         events,
+        run.media() if run.files else (),
     )
     return result

@@ -82,7 +82,7 @@ class Runner(Generic[Output]):
         """Answer `message`, on a new session unless `session_id` names one.
 
         `state` is written first. `deps` reaches agents and tools as `ctx.deps`, and is never
-        stored. `media` attaches images and PDFs. A `run_id` of your own makes a retry safe: one
+        stored. `media` attaches files. A `run_id` of your own makes a retry safe: one
         that the session has had raises `RunExists`. A failure raises a `RetinueError` whose
         `.result` is the run so far.
         """

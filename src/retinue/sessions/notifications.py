@@ -16,6 +16,7 @@ TRANSIENT = (
     events.ReasoningDelta,
     events.ModelRetry,
     events.CycleEnd,
+    events.HistoryShortened,
     events.Progress,
 )
 

@@ -37,12 +37,12 @@ class _GuardAll:
 @pytest.fixture
 def no_live_models(request: pytest.FixtureRequest) -> Iterator[None]:
     """Refuse each model that is not scripted, and fail the test even if it catches the refusal."""
-    from retinue.kernel import Hooks, InvocationContext, Model, UsageError
+    from retinue.kernel import Hooks, InvocationContext, Model, UsageError, chosen_model
     from retinue.models.bridge import PydanticAIModel
     from retinue.models.hosted import HostedModel
     from retinue.models.local import LocalModel
     from retinue.runner.override import Override, intercepting
-    from retinue.testing.replay.filter import ask_instead, chosen_model, is_live
+    from retinue.testing.replay.filter import ask_instead, is_live
 
     # A system test's hooks must be installed first, so that the guard sees the model they chose.
     from retinue.testing.system import watch  # noqa: F401
@@ -64,7 +64,7 @@ def no_live_models(request: pytest.FixtureRequest) -> Iterator[None]:
         refuse(self, ctx, "A direct call of generate is not replayed. Use a ScriptedModel")
 
     async def guard(ctx: InvocationContext, request: Any, call_next: Any) -> Any:
-        if is_live(asked := chosen_model(ctx)):
+        if is_live(asked := await chosen_model(ctx)):
             refuse(asked, ctx, "Give it a persona, a recording or a ScriptedModel")
         return await ask_instead(ctx, asked, request, call_next)
 

@@ -12,19 +12,22 @@ from retinue.kernel import (
     BaseFilter,
     BaseTool,
     InvocationContext,
+    Reply,
     ToolSpec,
+    UsageError,
     agents_in,
     as_text,
     to_jsonable,
 )
-from retinue.tools.schema import Schema
+from retinue.tools.schema import Schema, titled
 
 
 class AgentTool(BaseTool):
     """Delegates `request`, or the agent's `input_schema` as JSON, and returns the reply.
 
     The agent shares the caller's state and sees none of its conversation. Its failure is a tool
-    error. With `skip_summarization`, its reply is the caller's reply.
+    error, and its files are attached to the result. `name` and `description` replace the agent's
+    own. With `skip_summarization`, its reply is the caller's reply.
     """
 
     reentrant = delegates = True
@@ -33,13 +36,18 @@ class AgentTool(BaseTool):
         self,
         agent: BaseAgent,
         *,
+        name: str | None = None,
+        description: str | None = None,
         skip_summarization: bool = False,
         filters: Iterable[BaseFilter] | None = (),
         filters_name: Iterable[str] | None = (),
     ) -> None:
         self.agents = agents_in([agent], "things that an AgentTool wraps")
-        super().__init__(agent.name, filters=filters, filters_name=filters_name)
+        if not isinstance(name, str | None) or not isinstance(description, str | None):
+            raise UsageError(f"The name and description of the tool for {agent.name!r} are text.")
+        super().__init__(name or agent.name, filters=filters, filters_name=filters_name)
         self.agent = agent
+        self.description = description
         self.read_only = agent.read_only
         self.return_direct = skip_summarization
         schema = getattr(agent, "input_schema", None)
@@ -47,10 +55,10 @@ class AgentTool(BaseTool):
 
     @cached_property
     def spec(self) -> ToolSpec:
-        description = self.agent.description or f"Ask {self.agent.name}."
+        description = self.description or self.agent.description or f"Ask {self.agent.name}."
         request = {"type": "string", "description": "The whole task: it sees nothing else."}
         parameters = self._schema.parameters if self._schema else required(request=request)
-        return ToolSpec(self.name, description, parameters)
+        return ToolSpec(self.name, titled(self, description), parameters)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if not self._schema:
@@ -60,7 +68,13 @@ class AgentTool(BaseTool):
 
     async def run(self, ctx: InvocationContext, arguments: dict[str, Any]) -> Any:
         request = self._schema.unwrap(arguments) if self._schema else arguments["request"]
-        return (await ctx.call(self.agent, as_text(request))).output
+        reply = await ctx.call(self.agent, as_text(request))
+        return reply.output if self.return_direct else with_files(reply.output, reply)
+
+
+def with_files(result: Any, reply: Reply) -> Any:
+    """The result of a tool that delegates, followed by any files that its delegate made."""
+    return [result, *reply.media] if reply.media else result
 
 
 def required(**properties: Any) -> dict[str, Any]:

@@ -32,6 +32,13 @@ from retinue.kernel import (
     collect,
     invoke,
 )
+from retinue.tools.langchain import (
+    LangChainSignature,
+    LangChainTool,
+    entry_point,
+    is_langchain_tool,
+)
+from retinue.tools.schema import titled
 from retinue.tools.signature import Signature
 
 P = ParamSpec("P")
@@ -42,7 +49,8 @@ R = TypeVar("R")
 class FunctionTool(BaseTool):
     """`fn`, described by its signature and docstring. A sync one runs in a thread.
 
-    A parameter named `tool_context` or typed `InvocationContext` gets the context.
+    A parameter named `tool_context` or typed `InvocationContext` gets the context. `fn` may also
+    be a LangChain tool.
 
     Args:
         read_only: The tool has no effect, so it may run beside others and again after a crash.
@@ -61,7 +69,7 @@ class FunctionTool(BaseTool):
 
     def __init__(
         self,
-        fn: Callable[..., Any] | FunctionTool,
+        fn: Callable[..., Any] | FunctionTool | LangChainTool,
         *,
         name: str | None = None,
         description: str | None = None,
@@ -78,8 +86,8 @@ class FunctionTool(BaseTool):
         filters_name: Iterable[str] | None = (),
     ) -> None:
         if isinstance(fn, FunctionTool):  # The options add to those that the tool has.
-            inner, fn = fn, fn.fn
-            name = name or inner.name
+            inner, fn = fn, fn.source
+            name = name or inner.given_name
             description = description or inner.description
             read_only = read_only or inner.read_only
             idempotent = idempotent or inner.idempotent
@@ -93,7 +101,14 @@ class FunctionTool(BaseTool):
             filters = (*collect(filters, ()), *inner.filters)
             self.is_control_flow = inner.is_control_flow
             self.approval_warning = inner.approval_warning
-        if not callable(fn):
+        self.source: Any = fn
+        self.signature: Signature | LangChainSignature
+        if is_langchain_tool(fn):
+            self.signature = LangChainSignature(fn, name)
+            return_direct, fn = return_direct or fn.return_direct, entry_point(fn)
+        elif callable(fn):
+            self.signature = Signature(fn, name)
+        else:
             raise UsageError(_not_a_tool(fn))
         if not (reconcile is None or callable(reconcile)):
             raise UsageError(f"reconcile is {reconcile!r}. Give a function of an idempotency key.")
@@ -103,7 +118,6 @@ class FunctionTool(BaseTool):
         check_seconds("timeout", timeout, optional=True)
         check_count("max_result", max_result, optional=True)
         self.fn: Callable[..., Any] = fn
-        self.signature = Signature(fn, name)
         super().__init__(self.signature.name, filters=filters, filters_name=filters_name)
         self.description: str | None = description
         self.read_only = read_only
@@ -121,7 +135,7 @@ class FunctionTool(BaseTool):
     @cached_property
     def spec(self) -> ToolSpec:
         description, parameters = self.signature.document()
-        return ToolSpec(self.name, self.description or description, parameters)
+        return ToolSpec(self.name, titled(self, self.description or description), parameters)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self.signature.parse(arguments)

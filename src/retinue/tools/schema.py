@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel import BadCall, UsageError
+from retinue.kernel import BadCall, BaseTool, UsageError
 
 MAX_PROBLEMS = 10
 
@@ -82,6 +82,14 @@ class Schema:
             raise misfit(problems) from None
         refuse_non_finite(parsed)
         return parsed
+
+
+def titled(tool: BaseTool, description: str) -> str:
+    """`description`, after the tool's real name if the model gets only one derived from that."""
+    real = tool.given_name
+    if real in (tool.name, "<lambda>") or real in description:
+        return description
+    return f"{real}: {description}" if description else real
 
 
 def misfit(problems: Iterable[str]) -> BadCall:

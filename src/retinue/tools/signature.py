@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from inspect import Parameter
@@ -14,6 +14,11 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from retinue.kernel import InvocationContext, UsageError
 from retinue.tools.schema import Schema, unusable
+
+PLAIN_TYPES = "string integer float boolean list dictionary any optional of or none"
+EMPTY_SECTION = re.compile(
+    r"(?m)^(?:Args|Arguments|Params|Parameters)(?::|\n-+)[ \t]*(?:\s*\Z|\n\n(?=\S))"
+)
 
 
 class Signature:
@@ -64,16 +69,20 @@ class Signature:
 
     def document(self) -> tuple[str, dict[str, Any]]:
         """The description and the schema of the arguments, with the docstring's words in both."""
-        import docstring_parser
-
-        doc = docstring_parser.parse(inspect.getdoc(self.source) or "")
-        notes = {param.arg_name: param.description for param in doc.params if param.description}
-        schema = self.schema.json
-        properties = {
-            name: {"description": notes[name], **field} if name in notes else field
-            for name, field in schema["properties"].items()
-        }
-        return (doc.description or "").strip(), {**schema, "properties": properties}
+        types = {p.name: str(p.annotation) for p in self.parameters}
+        schema, description = self.schema.json, _docstring(self.source)
+        description, notes = _take_notes(
+            description, types, {*schema["properties"], *self.reserved}
+        )
+        properties = dict(schema["properties"])
+        for parameter in self.fields:
+            if (field := properties.get(parameter.name)) is not None:
+                words = [field.get("description"), *_words(self._type(parameter))]
+                if text := "\n".join(
+                    dict.fromkeys(filter(None, [*words, notes.get(parameter.name)]))
+                ):
+                    properties[parameter.name] = {**field, "description": text}
+        return description, {**schema, "properties": properties}
 
     def parse(self, arguments: dict[str, Any]) -> dict[str, Any]:
         parsed = self.schema.parse(arguments)
@@ -104,6 +113,47 @@ class Signature:
             annotation = self._type(parameter)
         text = f"{parameter.annotation} {getattr(annotation, '__value__', annotation)}"
         return parameter.name == "tool_context" or bool(re.search(r"\bInvocationContext\b", text))
+
+
+def _docstring(source: Any) -> str:
+    """A function's docstring, or those of a callable object and of its `__call__`."""
+    docs = [inspect.getdoc(source)]
+    if not isinstance(source, type) and inspect.isfunction(call := type(source).__call__):
+        docs.append(inspect.cleandoc(call.__doc__ or ""))
+    return "\n\n".join(dict.fromkeys(filter(None, docs)))
+
+
+def _take_notes(doc: str, types: dict[str, str], names: set[str]) -> tuple[str, dict[str, str]]:
+    """`doc` without its entries for the parameters `names`, and those entries' words by name.
+
+    Only what is found word for word is taken out, so a docstring in no known style stays whole.
+    """
+    import docstring_parser
+
+    notes = {}
+    # The parsers drop the indent of all lines but the first, which may be the heading.
+    for entry in docstring_parser.parse(f"\n{doc}").params:
+        if entry.arg_name not in names or not entry.description:
+            continue
+        name, words = re.escape(entry.arg_name), map(re.escape, entry.description.split())
+        head = rf"[:@]param\s[^:\n]*\b{name}:|{name}(?: *\(.*\))? *:|{name}(?: *:.*)?\n"
+        body = r"\s+".join(words)
+        doc, found = re.subn(rf"(?m)^[ \t]*(?:{head})\s*{body}[ \t]*$\n?", "", doc, count=1)
+        if found:
+            kind = entry.type_name or ""  # It may say more than the annotation, as "cents" does.
+            known = f"{types.get(entry.arg_name)} {PLAIN_TYPES}".lower()
+            says_more = any(word not in known for word in re.findall(r"\w+", kind.lower()))
+            notes[entry.arg_name] = f"({kind}) " * says_more + entry.description
+    return re.sub(r"\n{3,}", "\n\n", EMPTY_SECTION.sub("", doc) if notes else doc).strip(), notes
+
+
+def _words(annotation: Any) -> Iterator[str]:
+    """The texts in `Annotated[T, "text"]`, at any depth of `annotation`."""
+    for extra in getattr(annotation, "__metadata__", ()):
+        if isinstance(text := getattr(extra, "documentation", extra), str):
+            yield text
+    for inner in get_args(annotation):
+        yield from _words(inner)
 
 
 def _eager(annotation: Any) -> Any:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from retinue.agents.function import resolved
 from retinue.agents.llm import prompts, template
+from retinue.agents.llm.fitting import ReadResultTool, fitter_for
 from retinue.agents.llm.history import History, apply_history, check_history
 from retinue.agents.llm.loop import Check, ToolLoop
 from retinue.agents.llm.toolbox import OutputTool, Toolbox, TransferTool, list_agents
@@ -28,17 +30,19 @@ from retinue.kernel import (
     UsageError,
     as_text,
     check_model,
+    choices,
     fix_surrogates,
+    identifier,
     system,
 )
-from retinue.tools.function import FunctionTool
+from retinue.tools.chosen import Tools, as_tools
 from retinue.tools.permission import Permission, check_permission
 from retinue.tools.schema import Schema
-from retinue.tools.toolset import Toolset, open_tools
+from retinue.tools.toolset import OpenToolsets, Toolset
 
 T = TypeVar("T")
+BUILT_IN = ("transfer_to_agent", OutputTool.NAME)  # Whether it has these depends on its place.
 Instruction = str | Callable[[InvocationContext], str | Awaitable[str]]
-Tools = Iterable[BaseTool | Toolset | Callable[..., Any]]
 
 
 class LlmOptions(AgentOptions, total=False):
@@ -47,6 +51,7 @@ class LlmOptions(AgentOptions, total=False):
     model: ModelChoice | None
     instruction: Instruction
     tools: Tools
+    tool_choice: str | None
     input_schema: Any
     include_previous_history: bool
     history: History | None
@@ -64,9 +69,11 @@ class LlmAgent(BaseAgent[Output]):
     """Asks its model, and runs the tools that it calls, until it answers in text.
 
     Args:
-        model: By default its caller's, then the runner's, then `RETINUE_MODEL`.
+        model: A model, its string, or a function of the context. By default its caller's, then the
+            runner's, then `RETINUE_MODEL`.
         instruction: Text in which `{key}` takes a state value, or a function of the context.
-        tools: Functions, tools and MCP servers.
+        tools: Functions, tools and MCP servers, or a function of the context that returns them.
+        tool_choice: "required", "none" or a tool's name. After a call the choice is the model's.
         sub_agents: The agents to which it may transfer the conversation.
         output_schema: The type of its reply's `output`.
         input_schema: The type of its arguments when it is an `AgentTool`.
@@ -102,6 +109,7 @@ class LlmAgent(BaseAgent[Output]):
         model: ModelChoice | None = None,
         instruction: Instruction = "",
         tools: Tools = (),
+        tool_choice: str | None = None,
         sub_agents: Iterable[BaseAgent] = (),
         output_schema: Any = None,
         input_schema: Any = None,
@@ -128,6 +136,7 @@ class LlmAgent(BaseAgent[Output]):
         self.model = model
         self.instruction = instruction
         self.tools, self.toolsets = _separate(name, as_tools(tools))
+        self.tool_choice = _as_choice(tool_choice)
         self.output_schema = output_schema
         self.input_schema = input_schema
         self.include_previous_history = include_previous_history
@@ -143,6 +152,8 @@ class LlmAgent(BaseAgent[Output]):
         self._loops: dict[tuple[tuple[str, str], ...], ToolLoop] = {}
         Toolbox(name, self.tools)  # These two refuse tools or agents that share a name.
         system([self])
+        if not (self.toolsets or self.tool_choice in BUILT_IN):
+            self._check_choice([tool.name for tool in self.tools])
 
     async def run(self, ctx: InvocationContext) -> Reply | str:
         targets = self.sub_agents
@@ -150,10 +161,18 @@ class LlmAgent(BaseAgent[Output]):
             to_parent = not self.disallow_transfer_to_parent
             targets = transfer_targets(ctx, to_parent, not self.disallow_transfer_to_peers)
         if not self.toolsets:
-            return await self._run(ctx, self._loop_for(targets))
-        # A server's tools may differ from run to run, so their loop is not cached.
-        async with open_tools(ctx, self.toolsets) as listed:
-            return await self._run(ctx, self._make_loop(targets, listed))
+            requests = _Requests(self, loop := self._loop_for(targets), ctx)
+            return await loop.run(ctx, requests.generate, self.allow_silence, None)
+
+        async def renew() -> ToolLoop:
+            requests.loop = self._make_loop(targets, *await toolsets.current(ctx))
+            return requests.loop
+
+        with ExitStack() as stack:
+            toolsets = OpenToolsets(self.toolsets, stack)
+            loop = self._make_loop(targets, *await toolsets.current(ctx))
+            requests = _Requests(self, loop, ctx)
+            return await loop.run(ctx, requests.generate, self.allow_silence, renew)
 
     def with_tools(self, tools: Tools) -> Self:
         """A copy that has `tools` as well."""
@@ -184,8 +203,12 @@ class LlmAgent(BaseAgent[Output]):
         """What follows the instruction, apart from the words on transfers and output."""
         return []
 
-    def _run(self, ctx: InvocationContext, loop: ToolLoop) -> Awaitable[Reply | str]:
-        return loop.run(ctx, _Requests(self, loop, ctx).generate, self.allow_silence)
+    def _check_choice(self, names: Collection[str]) -> None:
+        if self.tool_choice not in (None, "required", "none", *names):
+            raise UsageError(
+                f"The tool_choice of {self.name!r} is {self.tool_choice!r}, which is no tool of "
+                f"its own. {choices(str(self.tool_choice), [*names, 'required', 'none'])}"
+            )
 
     def _loop_for(self, targets: Sequence[BaseAgent]) -> ToolLoop:
         # Descriptions are in the key because a remote agent learns its own late.
@@ -196,9 +219,16 @@ class LlmAgent(BaseAgent[Output]):
             loop = self._loops[key] = self._make_loop(targets)
         return loop
 
-    def _make_loop(self, targets: Sequence[BaseAgent], listed: Sequence[BaseTool] = ()) -> ToolLoop:
+    def _make_loop(
+        self,
+        targets: Sequence[BaseAgent],
+        listed: Sequence[BaseTool] = (),
+        notes: Sequence[str] = (),
+    ) -> ToolLoop:
         tools = [*self.tools, *listed]
-        guidance, schema, on_output = self._guidance(), self._schema, ""
+        guidance, schema, on_output = [*self._guidance(), *notes], self._schema, ""
+        if (tools or targets) and (tokens := getattr(self.history, "tokens", None)):
+            tools.append(ReadResultTool(tokens))
         if targets:
             tools.append(TransferTool(targets))
             default = prompts.TRANSFER.format(name=self.name, agents=list_agents(targets))
@@ -224,6 +254,8 @@ class _Requests:
     def __init__(self, agent: LlmAgent, loop: ToolLoop, ctx: InvocationContext) -> None:
         self.agent, self.loop, self.ctx = agent, loop, ctx
         self.first_own = 0 if agent.include_previous_history else len(ctx.messages)
+        self.choice = agent.tool_choice
+        self.fitter = fitter_for(agent.history) if agent.history else None
         self.truncation_level = 0
         self.can_truncate = agent.history is not None
         self.just_refused = False
@@ -231,14 +263,33 @@ class _Requests:
     async def generate(self, check: Check) -> ModelResponse:
         allow_cutoff = self.agent.allow_cutoff and self.loop.schema is None
         self.just_refused = False
+        if self.choice or self.fitter:
+            check = partial(self._check, check)
         while True:
             try:
-                return await self.ctx.generate(self._build, check=check, allow_cutoff=allow_cutoff)
+                response = await self.ctx.generate(
+                    self._build, check=check, allow_cutoff=allow_cutoff
+                )
             except ContextOverflow as error:
                 if not self.can_truncate:
                     raise self._with_advice(error) from error.__cause__
                 self.truncation_level += 1
                 self.just_refused = True
+                continue
+            if self.choice and self.choice != "none" and response.tool_calls:
+                self.choice = self.loop.toolbox.fault(response.tool_calls) and self.choice
+            return response
+
+    def _check(self, check: Check, response: ModelResponse) -> ModelResponse:
+        if self.fitter:
+            self.fitter.learn(response.usage)
+        if self.choice == "none":  # Some servers ignore the choice.
+            calls = [
+                c.replace(withheld=c.withheld or c.name != OutputTool.NAME)
+                for c in response.tool_calls
+            ]
+            response = response.replace(tool_calls=tuple(calls))
+        return check(response)
 
     async def _build(self, ctx: InvocationContext) -> ModelRequest:
         agent, loop, messages = self.agent, self.loop, ctx.messages
@@ -251,33 +302,51 @@ class _Requests:
         if not agent.include_previous_history:
             own = [m for m in messages[self.first_own :] if m.agent == agent.name]
             messages = [Message("user", ctx.message, media=ctx.media), *own]
-        if agent.history is not None:
+        if agent.history is not None and not self.fitter:
             self.can_truncate = False  # If the history itself overflows, asking again is no use.
             messages, self.can_truncate = await apply_history(
                 agent.history, ctx, messages, self.truncation_level, self.just_refused
             )
         tools = loop.toolbox.specs
-        return ModelRequest(
+        request = ModelRequest(
             instruction=fix_surrogates(instruction),
             messages=messages,
             tools=tools,
             output_schema=loop.schema.json if loop.schema and not tools else None,
         )
+        if self.choice:
+            request = self._with_choice(request)
+        if self.fitter:
+            self.can_truncate = False
+            request, self.can_truncate = await self.fitter.fit(ctx, request, self.just_refused)
+        return request
+
+    def _with_choice(self, request: ModelRequest) -> ModelRequest:
+        choice, tools = self.choice, self.loop.toolbox.tools
+        self.agent._check_choice(tools)
+        if choice == "none" and self.loop.schema and tools:
+            choice = OutputTool.NAME  # Its answer is such a call.
+        # Reading an old result again is not the call that was required.
+        specs = [s for s in request.tools if not isinstance(tools[s.name], ReadResultTool)]
+        return request.replace(tools=specs, tool_choice=choice if specs else None)
 
     def _with_advice(self, error: ContextOverflow) -> ContextOverflow:
         fix = "Shorten the message, the instruction or the tools' results (max_result=)"
         if self.agent.history is None:
-            fix = "Give the agent history=Summary() or Window(20)"
+            fix = "Give the agent history=Summary(tokens=...) or Window(tokens=...)"
         return ContextOverflow(
             f"{error.message} {fix}, or use a model with a larger context window."
         )
 
 
-def as_tools(tools: Tools) -> tuple[Any, ...]:
-    """`tools`, each as a `BaseTool` or a `Toolset`."""
-    if isinstance(tools, str) or not isinstance(tools, Iterable):
-        raise UsageError(f"tools must be a list of functions or tools, not {tools!r}.")
-    return tuple(t if isinstance(t, BaseTool | Toolset) else FunctionTool(t) for t in tools)
+def _as_choice(choice: object) -> str | None:
+    if choice is None or choice == "auto":
+        return None
+    if not (isinstance(choice, str) and choice):
+        raise UsageError(
+            f"tool_choice is {choice!r:.80}. Give 'required', 'none' or a tool's name."
+        )
+    return identifier(choice)
 
 
 def _separate(

@@ -34,14 +34,21 @@ SMALLEST_PIECE = 200  # Characters. A summariser that refuses this little will t
 
 
 class Window:
-    """The last `size` messages, and always the user's latest. A call and its results are one."""
+    """The last `size` messages, and always the user's latest. A call and its results are one.
 
-    def __init__(self, size: int) -> None:
-        check_count("A window's size", size)
+    With `tokens`, a whole request stays under so many: old tool results are shortened first, and
+    then the oldest messages are dropped.
+    """
+
+    def __init__(self, size: int | None = None, *, tokens: int | None = None) -> None:
+        check_count("A window's size", size, optional=tokens is not None)
+        check_count("tokens", tokens, optional=True)
         self.size = size
+        self.tokens = tokens
 
     def __call__(self, messages: list[Message]) -> list[Message]:
-        return _from(messages, _start_of_last(self.size, messages))
+        _refuse_tokens(self.tokens)
+        return from_index(messages, start_of_last(self.size or len(messages), messages))
 
 
 class Summary:
@@ -50,6 +57,9 @@ class Summary:
     Once more than `after` messages are not summarised, all but the last `keep` are. The summary
     is stored, so it is paid for once. `model` writes it, in pieces if it cannot read all at once;
     by default the agent's own does.
+
+    With `tokens`, a whole request stays under so many: old tool results are shortened first, and
+    then more is summarised.
     """
 
     def __init__(
@@ -57,23 +67,35 @@ class Summary:
         *,
         after: int = 40,
         keep: int = 10,
+        tokens: int | None = None,
         model: ModelChoice | None = None,
         instruction: str = prompts.SUMMARISE,
     ) -> None:
         check_count("after", after)
         check_count("keep", keep)
+        check_count("tokens", tokens, optional=True)
         if keep >= after:
             raise UsageError(f"Summary(after={after}, keep={keep}): keep must be less than after.")
         check_model(model)
         self.after, self.keep = after, keep
+        self.tokens = tokens
         self.model = model
         self.instruction = instruction
 
     async def __call__(self, messages: list[Message], ctx: InvocationContext) -> list[Message]:
-        return await _StoredSummary(self, ctx, messages).shorten(self.after, self.keep)
+        _refuse_tokens(self.tokens)
+        return await StoredSummary(self, ctx, messages).shorten(self.after, self.keep)
 
 
-class _StoredSummary:
+def _refuse_tokens(tokens: int | None) -> None:
+    if tokens is not None:
+        raise UsageError(
+            "tokens= counts a whole request, which a history function does not see. "
+            "Give the Window or Summary to history= itself."
+        )
+
+
+class StoredSummary:
     """The summary of one conversation, which a hidden state key holds.
 
     `text` stands for the first `covered` messages, and for `offset` characters of the transcript
@@ -91,18 +113,22 @@ class _StoredSummary:
             self.covered, self.text, self.offset = covered, text, sum(offset)
 
     async def shorten(self, after: int, keep: int) -> list[Message]:
-        if _start_of_last(after, self.messages) > self.covered:
-            await self._extend_to(_start_of_last(keep, self.messages))
-        return self._as_messages() + _from(self.messages, self.covered)
+        if start_of_last(after, self.messages) > self.covered:
+            await self.extend_to(start_of_last(keep, self.messages), self.messages)
+        return self.as_messages() + from_index(self.messages, self.covered)
 
-    async def _extend_to(self, end: int) -> None:
-        """Summarise up to the message `end`. After a refusal, this turn and later ones ask less."""
+    async def extend_to(self, end: int, shown: list[Message], most: int | None = None) -> None:
+        """Summarise up to the message `end`, from the messages as they are `shown`.
+
+        A piece has at `most` so many characters. After a refusal, all later pieces are smaller.
+        """
         # With no reader, every turn is labelled, so the model sees none of its own to continue.
-        turns = render("", self.messages[self.covered : end])
+        turns = render("", shown[self.covered : end])
         transcript = "\n\n".join(turn.text for turn in turns)
         media = () if self.offset else tuple(item for turn in turns for item in turn.media)
         while rest := transcript[self.offset :]:
-            piece = _first_piece(rest, self.ctx.state.get(self.size_key, len(rest)))
+            size = self.ctx.state.get(self.size_key, len(rest))
+            piece = _first_piece(rest, min(size, most or size))
             try:
                 self.text = await self._ask(piece, media)
                 self.offset += len(piece)
@@ -133,7 +159,7 @@ class _StoredSummary:
         ) from refusal.__cause__
 
     async def _ask(self, piece: str, media: tuple[Media, ...]) -> str:
-        messages = render("", [*self._as_messages(), Message("user", piece, media=media)])
+        messages = render("", [*self.as_messages(), Message("user", piece, media=media)])
         request = ModelRequest(instruction=self.settings.instruction, messages=messages)
         try:
             response = await self.ctx.generate(
@@ -144,7 +170,7 @@ class _StoredSummary:
             raise ReplyCutOff(text) from error.__cause__
         return response.text
 
-    def _as_messages(self) -> list[Message]:
+    def as_messages(self) -> list[Message]:
         return [Message("user", prompts.SUMMARY.format(text=self.text))] if self.text else []
 
     def _save(self) -> None:
@@ -188,7 +214,7 @@ async def apply_history(
     If the last request was `just_refused` as too long, this one has fewer messages.
     """
     if isinstance(history, Summary):
-        summary = _StoredSummary(history, ctx, messages)
+        summary = StoredSummary(history, ctx, messages)
         if truncation_level:
             size = min(_count(messages), history.after) >> truncation_level
             while just_refused and size >= max(1, _count(messages[summary.covered :])):
@@ -196,7 +222,7 @@ async def apply_history(
             kept = await summary.shorten(max(1, size), max(1, min(history.keep, size // 2)))
         else:
             kept = await _call(history, ctx, messages)
-        recent = _from(messages, _StoredSummary(history, ctx, messages).covered)
+        recent = from_index(messages, StoredSummary(history, ctx, messages).covered)
     else:
         kept = await _call(history, ctx, messages)
         if truncation_level:
@@ -222,7 +248,7 @@ def _count(messages: list[Message]) -> int:
     return sum(message.role != "tool" for message in messages)
 
 
-def _start_of_last(size: int, messages: list[Message]) -> int:
+def start_of_last(size: int, messages: list[Message]) -> int:
     for at in range(len(messages) - 1, 0, -1):
         size -= messages[at].role != "tool"
         if size == 0:
@@ -230,7 +256,7 @@ def _start_of_last(size: int, messages: list[Message]) -> int:
     return 0
 
 
-def _from(messages: list[Message], start: int) -> list[Message]:
+def from_index(messages: list[Message], start: int) -> list[Message]:
     """The messages from `start` on, and the user's latest even if it is earlier."""
     for at in range(len(messages) - 1, -1, -1):
         if messages[at].role == "user" and not messages[at].agent:

@@ -32,6 +32,7 @@ FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 Check = Callable[[ModelResponse], ModelResponse]
 Generate = Callable[[Check], Awaitable[ModelResponse]]
+Renew = Callable[[], Awaitable["ToolLoop"]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,16 +46,19 @@ class ToolLoop:
     output_guidance: str  # The part of `guidance` that is repeated when output does not fit.
 
     async def run(
-        self, ctx: InvocationContext, generate: Generate, allow_silence: bool
+        self, ctx: InvocationContext, generate: Generate, allow_silence: bool, renew: Renew | None
     ) -> Reply | str:
-        retries = 0
+        """Where the tools may change, `renew` gives the loop for each request but the first."""
+        retries, loop, response = 0, self, None
         while retries <= MAX_RETRIES:
-            response = await generate(partial(self._check, allow_silence, retries == MAX_RETRIES))
+            if renew and response:
+                loop = await renew()
+            response = await generate(partial(loop._check, allow_silence, retries == MAX_RETRIES))
             try:
                 if not response.tool_calls:
-                    return self._text_reply(response)
-                answered = await self.toolbox.answer(ctx, response.tool_calls, self.all_at_once)
-                if (reply := self._tool_reply(response, answered)) is not None:
+                    return loop._text_reply(response)
+                answered = await loop.toolbox.answer(ctx, response.tool_calls, loop.all_at_once)
+                if (reply := loop._tool_reply(response, answered)) is not None:
                     return reply
                 malformed = [result.malformed for _, result in answered]
                 retries = retries + 1 if any(malformed) else 0

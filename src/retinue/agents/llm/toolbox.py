@@ -42,7 +42,7 @@ class Toolbox:
 
     @cached_property
     def specs(self) -> tuple[ToolSpec, ...]:
-        return tuple(tool.spec for tool in self.tools.values())
+        return tuple(t.spec for t in self.tools.values() if not isinstance(t, RefusedTool))
 
     def tool_for(self, call: ToolCall) -> BaseTool:
         if call.name not in self.tools:

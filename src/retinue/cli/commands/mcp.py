@@ -2,23 +2,34 @@
 
 import asyncio
 import os
+import re
 import sys
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from itertools import count
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal
 
 import msgspec
 
 from retinue._util.extras import needs_extra
 from retinue.cli.commands.driver import Launch
+from retinue.cli.loading.files import MAX_MESSAGE
 from retinue.cli.render import output, pauses
 from retinue.kernel import Pending, RetinueError, SessionPaused, identifier, to_jsonable
+from retinue.runner import RunResult
 from retinue.sessions.service import new_id
 
 if TYPE_CHECKING:
     from mcp import types
+
+MAX_LINE = 8 * MAX_MESSAGE  # Bytes. JSON may spell one character with six.
+HEARTBEAT = 1.0  # Seconds. Clients give up on a call that reports no progress for long.
+
+# A request's id, where clients put it: before the parameters, or after them.
+_ID = rb'"id"\s*:\s*(0|-?[1-9]\d{0,17}|"[\w.:-]{0,100}")'
+_LEADING_ID, _TRAILING_ID = re.compile(rb"\s*\{[^{]*?" + _ID), re.compile(_ID + rb"[^}]*\}\s*$")
 
 
 class ToolInput(msgspec.Struct, forbid_unknown_fields=True):
@@ -29,6 +40,15 @@ class ToolInput(msgspec.Struct, forbid_unknown_fields=True):
         str | None,
         msgspec.Meta(description="From an earlier result, to go on with that conversation."),
     ] = None
+
+
+class ToolOutput(msgspec.Struct):
+    status: Literal["ok", "paused", "failed", "refused"]
+    session_id: str
+    text: str
+    output: Annotated[Any, msgspec.Meta(description="The reply as data, if the run finished.")] = (
+        msgspec.UNSET
+    )
 
 
 def mcp(launch: Launch) -> None:
@@ -54,12 +74,17 @@ class AgentServer:
 
         agent = self.runner.agent
         description = agent.description or f"Ask {agent.name}."
-        schema = msgspec.json.schema(ToolInput)["$defs"]["ToolInput"]
-        tool = types.Tool(name=self._name, description=description, input_schema=schema)
+        _, schemas = msgspec.json.schema_components([ToolInput, ToolOutput])
+        tool = types.Tool(
+            name=self._name,
+            description=description,
+            input_schema=schemas["ToolInput"],
+            output_schema=schemas["ToolOutput"],
+        )
         return types.ListToolsResult(tools=[tool])
 
     async def call_tool(
-        self, _: object, call: "types.CallToolRequestParams"
+        self, request: Any, call: "types.CallToolRequestParams"
     ) -> "types.CallToolResult":
         if call.name != self._name:
             return _result("refused", f"There is no tool {call.name!r}. Call {self._name!r}.")
@@ -67,11 +92,11 @@ class AgentServer:
             given = msgspec.convert(call.arguments or {}, ToolInput)
         except msgspec.ValidationError as error:
             return _result("refused", f"{error}. Give a message, and optionally a session_id.")
+        if len(given.message) > MAX_MESSAGE:
+            return _result("refused", f"The message is over {MAX_MESSAGE:,} characters. Send less.")
         session_id = given.session_id or new_id()
         try:
-            result = await self.runner.run(
-                given.message, session_id=session_id, user_id=self._launch.user
-            )
+            result = await self._run(given.message, session_id, request.session)
         except SessionPaused as error:
             return self._paused(session_id, error.pending)
         except RetinueError as error:
@@ -84,6 +109,29 @@ class AgentServer:
         warnings = [f"warning: {text}" for text in result.warnings]
         answer.content[1:1] = [answer.content[0].model_copy(update={"text": w}) for w in warnings]
         return answer
+
+    async def _run(self, message: str, session_id: str, client: Any) -> RunResult:
+        """Run, and tell a client that asked for progress who is at work, and on what."""
+        doing, reports = self.runner.agent.name, count()
+
+        async def report() -> None:
+            while True:
+                await client.report_progress(next(reports), message=doing)
+                await asyncio.sleep(HEARTBEAT)
+
+        reporter = asyncio.create_task(report())
+        try:
+            stream = self.runner.stream(message, session_id=session_id, user_id=self._launch.user)
+            async with stream:
+                async for event in stream:
+                    if event.kind == "tool_call":
+                        doing = f"{event.agent}: {event.tool}"
+                    elif event.kind in ("agent_start", "model_start"):
+                        doing = event.agent
+            return stream.result
+        finally:
+            reporter.cancel()
+            await asyncio.gather(reporter, return_exceptions=True)
 
     def _paused(self, session_id: str, pending: list[Pending]) -> "types.CallToolResult":
         if self._launch.durable:
@@ -109,12 +157,25 @@ def _result(status: str, text: str, session_id: str = "", **more: Any) -> "types
     )
 
 
-async def _serve(service: AgentServer, requests: TextIO) -> None:
+async def _serve(service: AgentServer, requests: BinaryIO) -> None:
     from importlib.metadata import version
 
     import anyio
+    from mcp import types
     from mcp.server import Server
     from mcp.server.stdio import stdio_server
+    from mcp.shared.message import SessionMessage
+
+    async def lines() -> AsyncIterator[str]:
+        async for line in _lines(requests):
+            if isinstance(line, str):
+                yield line
+                continue
+            text = f"The request is over {MAX_LINE >> 20} MiB. Send a shorter message."
+            error = types.ErrorData(code=types.INVALID_REQUEST, message=text)
+            await writing.send(
+                SessionMessage(types.JSONRPCError(jsonrpc="2.0", id=line.id, error=error))
+            )
 
     server = Server(
         service.runner.agent.name,
@@ -122,20 +183,36 @@ async def _serve(service: AgentServer, requests: TextIO) -> None:
         on_list_tools=service.list_tools,
         on_call_tool=service.call_tool,
     )
-    incoming: Any = _lines(requests)
+    incoming: Any = lines()
     async with service.runner, stdio_server(incoming, anyio.wrap_file(output.stdout)) as streams:
         reading, writing = streams
         await server.run(reading, writing, server.create_initialization_options())
 
 
-async def _lines(file: TextIO) -> AsyncIterator[str]:
+class OversizedLine(msgspec.Struct):
+    id: int | str | None
+
+
+def _read_lines(file: BinaryIO) -> Iterator[str | OversizedLine]:
+    while line := file.readline(MAX_LINE + 1):
+        if len(line) <= MAX_LINE:
+            yield line.decode(errors="replace")
+            continue
+        head, tail = line[:256], line[-256:]
+        while not tail.endswith(b"\n") and (line := file.readline(2**20)):
+            tail = (tail + line)[-256:]
+        found = _LEADING_ID.match(head) or _TRAILING_ID.search(tail)
+        yield OversizedLine(msgspec.json.decode(found[1]) if found else None)
+
+
+async def _lines(file: BinaryIO) -> AsyncIterator[str | OversizedLine]:
     """The SDK's own reader cannot be stopped, so Ctrl-C would wait for one more line."""
-    loop, lines = asyncio.get_running_loop(), asyncio.Queue[str]()
+    loop, lines = asyncio.get_running_loop(), asyncio.Queue[str | OversizedLine]()
 
     def read() -> None:
         with suppress(RuntimeError):  # The loop has closed.
             with suppress(OSError):
-                for line in file:
+                for line in _read_lines(file):
                     loop.call_soon_threadsafe(lines.put_nowait, line)
             loop.call_soon_threadsafe(lines.put_nowait, "")
 
@@ -144,10 +221,10 @@ async def _lines(file: TextIO) -> AsyncIterator[str]:
         yield line
 
 
-def _reserve_input() -> TextIO:
+def _reserve_input() -> BinaryIO:
     """Take standard input for ourselves. Agents and their child processes find it empty."""
     number = sys.stdin.fileno()
-    ours = os.fdopen(os.dup(number), encoding="utf-8", errors="replace", closefd=False)
+    ours = os.fdopen(os.dup(number), "rb", closefd=False)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), number)
     return ours

@@ -99,6 +99,9 @@ class Tree:
             case events.CycleEnd():
                 reason = CYCLE_ENDINGS.get(event.reason, event.reason)
                 self._remark(key, f"↺ {count(event.iterations, 'iteration')}: {reason}", "blue")
+            case events.HistoryShortened():
+                sizes = f"{event.tokens_before:,} to {event.tokens_after:,} tokens"
+                self._remark(key, f"history shortened from {sizes}", "blue")
             case events.Progress():
                 self._advance(event)
             case events.Warned():

@@ -16,7 +16,14 @@ from retinue.kernel.interfaces import (
     agents_in,
     system,
 )
-from retinue.kernel.journal.records import Called, Operation, Transferred, Unrouted, Write
+from retinue.kernel.journal.records import (
+    Called,
+    Operation,
+    Transferred,
+    Unrouted,
+    Write,
+    child_key,
+)
 from retinue.kernel.journal.state import HIDDEN
 from retinue.kernel.types.errors import UsageError, choices
 from retinue.kernel.types.jsonable import digest, fix_surrogates
@@ -33,6 +40,7 @@ async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Re
     elif isinstance(message, str):
         node = caller.node.below((find(caller, agent),), delegated=True)
         conversation = [Message("user", fix_surrogates(message))]
+        first = caller.children
         arguments = digest(conversation[0].text)
     else:
         raise UsageError(f"A message is text, not {type(message).__name__}. Use reply.text?")
@@ -52,6 +60,9 @@ async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Re
         node = caller.node.below(_follow(frame, reply.transfer), delegated=frame.private)
     if len(node.lineage) > 1 and (key := node.lineage[0].output_key) and reply.text:
         caller.write_output(key, reply.output)
+    if conversation and run.log.files:
+        keys = [child_key(caller.key, number) for number in range(first, caller.children)]
+        reply = reply.replace(media=run.log.media(*keys))
     return reply.replace(said=False) if conversation and reply.said else reply
 
 

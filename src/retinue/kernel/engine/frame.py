@@ -379,6 +379,22 @@ def frame_of(ctx: InvocationContext) -> Frame:
     return frame
 
 
+def next_key(ctx: InvocationContext) -> str:
+    """The position of the next verb that `ctx` uses."""
+    return frame_of(ctx)._next_key()
+
+
+def recorded_next(ctx: InvocationContext) -> str | None:
+    """The name of the verb that replay expects `ctx` to use next. None where the run is new.
+
+    Code may thus use a verb only sometimes. One that began and left no record has the name "".
+    """
+    run, key = frame_of(ctx).run, next_key(ctx)
+    if operation := run.expected.get(key):
+        return operation.name
+    return "" if key in run.reached or child_key(key, 0) in run.reached else None
+
+
 class StackEntry(Struct, frozen=True):
     """A verb under way, and the tasks that run it or wait for its latest child."""
 

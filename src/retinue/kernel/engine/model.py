@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from binascii import b2a_base64
 from collections.abc import Awaitable, Callable
 from functools import partial
 from hashlib import blake2b
+from typing import Any
 from typing import Any
 
 from msgspec import Struct
@@ -104,7 +106,9 @@ async def _request(
     ctx: InvocationContext, request: ModelRequest, stored: ModelRequest, *, rendered: bool
 ) -> ModelResponse:
     """Send `request`, and record it as `stored`, whether or not an answer comes."""
-    frame, model = frame_of(ctx), resolve_model(ctx)
+    frame, model = frame_of(ctx), ctx.model
+    if not isinstance(model, Model):
+        model = resolve_model(ctx, await chosen_model(ctx))
     run, agent = frame.run, frame.node.agent.name
     if run.writer.owes_commit:
         await run.commit()
@@ -157,13 +161,19 @@ def model_asked(ctx: InvocationContext) -> Model | None:
     return frame_of(ctx).model_asked
 
 
-def resolve_model(ctx: InvocationContext, choice: ModelChoice | None = None) -> Model:
-    """The model that `choice` stands for here, by default `ctx.model`."""
-    choice = ctx.model if choice is None else choice
+async def chosen_model(ctx: InvocationContext) -> Model | str | None:
+    """`ctx.model`, or what that function gives. A string is not resolved: no key is read."""
+    choice: Any = ctx.model
     if callable(choice) and not isinstance(choice, Model):
-        choice = choice(ctx)
+        made = choice(ctx)
+        choice = await made if inspect.isawaitable(made) else made
         if not isinstance(choice, Model | str | ForeignModel):
             raise UsageError(f"A model function must return a Model or a string, not {choice!r}.")
+    return choice if isinstance(choice, str | None) else resolve_model(ctx, choice)
+
+
+def resolve_model(ctx: InvocationContext, choice: Model | ForeignModel | str | None) -> Model:
+    """The model that `choice` stands for. None is the default one."""
     return choice if isinstance(choice, Model) else frame_of(ctx).run.settings.resolve(choice)
 
 

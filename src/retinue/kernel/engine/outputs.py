@@ -18,7 +18,9 @@ from retinue.kernel.journal.records import Done
 from retinue.kernel.journal.results import stored_reply
 from retinue.kernel.types.errors import StateError
 from retinue.kernel.types.jsonable import as_text, check_size, copy_json, to_jsonable
-from retinue.kernel.types.messages import Reply
+from retinue.kernel.types.media import Media, as_media
+from retinue.kernel.types.messages import Message, Reply
+from retinue.kernel.types.results import read_result
 
 Typed = dict[int, tuple[Any, Any]]
 
@@ -33,7 +35,7 @@ def as_reply(result: Any, agent: str) -> Reply:
     if result is None:
         return Reply("", "", agent)
     if not isinstance(result, Reply):
-        result = Reply("", result)
+        result = _with_files(result) if _has_files(result) else Reply("", result)
     text, output = result.text, result.output
     if output is None:
         output = text
@@ -42,6 +44,16 @@ def as_reply(result: Any, agent: str) -> Reply:
     if text is result.text and output is result.output and result.agent:
         return result  # type: ignore[no-any-return]
     return result.replace(text=text, output=output, agent=result.agent or agent)  # type: ignore[no-any-return]
+
+
+def _has_files(result: Any) -> bool:
+    parts = result.values() if isinstance(result, dict) else result
+    return Media in map(type, parts if isinstance(result, dict | list | tuple) else [result])
+
+
+def _with_files(result: Any) -> Reply:
+    output, media = read_result(result)
+    return Reply("", output, media=media)
 
 
 def from_hook(result: Any, inner: Reply | None, agent: BaseAgent) -> Reply:
@@ -69,7 +81,10 @@ def _json_in(text: str) -> Any:
 
 
 def store(frame: Frame, reply: Reply) -> Reply:
-    """`reply` as a record holds it. Where its types came from is noted on `frame`."""
+    """`reply` as a record holds it. Its files, and the origin of its types, go to `frame`."""
+    if reply.media:
+        frame.say(Message("assistant", agent=reply.agent, media=as_media(reply.media)))
+        reply = reply.replace(media=())
     text, output = to_jsonable(reply.text), reply.output
     if type(text) is not str:
         raise StateError(f"A reply's text must be a str. Give {text!r:.60} as its output.")

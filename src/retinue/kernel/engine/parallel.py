@@ -39,6 +39,8 @@ class BranchPlan(Struct):
         try:
             if self.agent is not None:
                 reply = await calls.call(frame, self.agent, self.message)
+                if reply.media:  # A delegation's files stay out of the conversation.
+                    reply = reply.replace(media=())
             else:
                 reply = outputs.as_reply(await self.function(frame.context()), self.name)
             return outputs.store(frame, reply)
@@ -96,7 +98,13 @@ async def parallel(
         if timed_out:
             parent.child(TIMEOUT)
             raise TimeoutError
-        return _replies(parent, [outcomes[frame.key] for frame in frames])
+        replies = _replies(parent, [outcomes[frame.key] for frame in frames])
+        if not run.log.files:
+            return replies
+        return [
+            reply if plan.message is None else reply.replace(media=run.log.media(frame.key))
+            for reply, (frame, plan) in zip(replies, work, strict=True)
+        ]
     finally:
         parent.end_verb()
 

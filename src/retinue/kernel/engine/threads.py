@@ -6,7 +6,7 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,6 +15,9 @@ from retinue.kernel.engine.frame import Frame, frame_of
 from retinue.kernel.interfaces import InvocationContext
 
 GRACE = 2.0  # Seconds that a stopping run waits for a thread, so as to keep its result.
+CLEAN_UP = 0.25  # Seconds that a timeout waits for cancelled work to end.
+
+_unfinished: set[asyncio.Task[Any]] = set()  # A loop holds its tasks only weakly.
 
 
 async def invoke(
@@ -27,6 +30,23 @@ async def invoke(
         return await _in_thread(frame_of(ctx), partial(fn, *args, **kwargs))
     except SystemExit as exit:  # As argparse raises on a model's bad argument.
         raise RuntimeError(f"It called sys.exit({exit.code!r}).") from exit
+
+
+async def abandonable(frame: Frame, work: Coroutine[Any, Any, Any]) -> Any:
+    """Await `work` in a task of its own, which a timeout leaves to finish its clean-up alone."""
+    task = frame.run.loop.create_task(work)
+    _unfinished.add(task)
+    task.add_done_callback(_unfinished.discard)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Nobody else may.
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        task.cancel()
+        await asyncio.wait([task], timeout=None if frame.run.aborted else CLEAN_UP)
+        if not task.done():
+            frame.thread_runs_on = True
+            raise
+    return task.result()
 
 
 async def _in_thread(frame: Frame, fn: Callable[[], Any]) -> Any:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from retinue.kernel.engine.decisions import answer_in, asked_at, decide
 from retinue.kernel.engine.frame import Frame, frame_of
 from retinue.kernel.engine.guard import Work, guard
+from retinue.kernel.engine.threads import abandonable
 from retinue.kernel.hooks import AFTER_THE_CALL, through
 from retinue.kernel.interfaces import BaseTool, InvocationContext, Rule, ToolRequest
 from retinue.kernel.journal.history import INTERRUPTED
@@ -223,7 +224,8 @@ async def _approve_and_run(frame: Frame, tool: BaseTool, given: dict[str, Any]) 
             return await tool.run(ctx, arguments)
         frame.busy = NO_VERBS
         try:
-            return await tool.run(ctx, arguments)
+            running = tool.run(ctx, arguments)
+            return await (running if tool.timeout is None else abandonable(frame, running))
         finally:
             frame.end_verb()
 

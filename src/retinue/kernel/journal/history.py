@@ -39,6 +39,7 @@ def render(reader: str, messages: Sequence[Message]) -> list[Message]:
         elif author != reader and not (author == IMPORTED and reader):
             if text:
                 heard.append(f"[{author}]: {text}")
+            shown += message.media
             for call in message.tool_calls:
                 result = results.get(call.id)
                 if result is None or not result.quiet:

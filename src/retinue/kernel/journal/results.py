@@ -40,10 +40,13 @@ def last_message(done: Done) -> Message:
     raise LookupError(f"{done.operation} has no answer")
 
 
+def stored_result(done: Done) -> StoredToolResult:
+    stored = done.result
+    return stored if type(stored) is StoredToolResult else msgspec.convert(stored, StoredToolResult)
+
+
 def tool_result(done: Done) -> ToolResult:
-    stored, text = done.result, last_message(done).text
-    if type(stored) is not StoredToolResult:
-        stored = msgspec.convert(stored, StoredToolResult)
+    stored, text = stored_result(done), last_message(done).text
     if stored.is_json:
         output = msgspec.json.decode(text)
     elif stored.output is not None or (stored.actions and stored.actions.skip_summarization):

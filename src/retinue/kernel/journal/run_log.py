@@ -34,12 +34,13 @@ from retinue.kernel.journal.records import (
     child_key,
     key_order,
 )
-from retinue.kernel.journal.results import stored_reply
+from retinue.kernel.journal.results import stored_reply, stored_result
 from retinue.kernel.journal.state import BranchState
 from retinue.kernel.journal.steps import StepLog, steps_of
 from retinue.kernel.types.events import Status
 from retinue.kernel.types.frozen import same
-from retinue.kernel.types.jsonable import copy_json
+from retinue.kernel.types.jsonable import as_text, copy_json
+from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import UNUSED, Message, Reply, ToolCall, Usage, total
 from retinue.kernel.types.pending import Allow, Decision, Pending
 
@@ -70,6 +71,9 @@ class RunLog:
         self.forks: dict[str, list[Forked]] = {}  # By the key of the first branch.
         self.settled: Settled | None = None
         self.partial_writes: dict[str, Write] = {}  # Those of unfinished agents, in format 1.
+        self.files: dict[str, list[Media]] = {}  # By the key of the verb that made them.
+        # By call id, the session's tool results of which the conversation has only the start.
+        self.cut_results: dict[str, Any] = {}
         self._cancelled_live = False
         self._usage, self._counted = UNUSED, 0
 
@@ -77,6 +81,9 @@ class RunLog:
         self.records.append(record)
         if type(record) is Done:
             self.done[record.key] = record
+            for change in record.changes:
+                if type(change) is Message and (change.media or change.call_id):
+                    self._index(record, change)
             if self.partial_writes:
                 self._forget_partial(record.changes)
             if record.failure or record.unseen:
@@ -140,6 +147,19 @@ class RunLog:
             if k in arguments and same(arguments[k], shown.get(k, ...))
         }
         self.edits[asked.key] = call.replace(arguments=arguments | kept)
+
+    def _index(self, done: Done, message: Message) -> None:
+        if message.media and message.role != "user":
+            self.files.setdefault(done.key, []).extend(message.media)
+        if done.operation.kind == "tool" and not done.failure:
+            whole = stored_result(done).output
+            if whole is not None and as_text(whole) != message.text:
+                self.cut_results[message.call_id] = whole
+
+    def media(self, *keys: str) -> tuple[Media, ...]:
+        """The files that were made at or below `keys`, by default in the whole run, each once."""
+        found = [k for k in self.files if not keys or not {k, *ancestors(k)}.isdisjoint(keys)]
+        return tuple(dict.fromkeys(m for k in sorted(found, key=key_order) for m in self.files[k]))
 
     @property
     def id(self) -> str:
@@ -227,8 +247,8 @@ class RunLog:
         return {record.key: record.operation for record in records}
 
     def hand_over(self, later: RunLog) -> None:
-        """Tell the next run who wrote which keys, and the effects whose outcome nobody saw."""
-        later.earlier_writes = self.earlier_writes
+        """Tell the next run of earlier writes, cut results, and effects that nobody saw end."""
+        later.earlier_writes, later.cut_results = self.earlier_writes, self.cut_results
         made = [(key, done.changes) for key, done in self.done.items()]
         made += [(before.rpartition(".")[0], writes) for before, writes in self.wrote.items()]
         for key, changes in made:

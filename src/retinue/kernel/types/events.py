@@ -129,6 +129,21 @@ class CycleEnd(BaseEvent, tag="cycle_end"):
     iterations: int
 
 
+class HistoryShortened(BaseEvent, tag="history_shortened"):
+    """A request was cut from about `tokens_before` to `tokens_after`. The session stays whole.
+
+    `results` has the call ids of the tool results that were shortened. Of the oldest messages,
+    so many were `dropped`, or `summarised`.
+    """
+
+    kind: ClassVar[Literal["history_shortened"]] = "history_shortened"
+    results: tuple[str, ...]
+    dropped: int
+    summarised: int
+    tokens_before: int
+    tokens_after: int
+
+
 class Waiting(BaseEvent, tag="pending"):
     kind: ClassVar[Literal["pending"]] = "pending"
     pending: Pending
@@ -164,6 +179,7 @@ Event = (
     | ToolExecuted
     | Transfer
     | CycleEnd
+    | HistoryShortened
     | Waiting
     | Progress
     | Warned

@@ -32,8 +32,8 @@ class Message(Value, frozen=True, gc=False):
     `agent` names the author of an assistant or tool message, or the only reader of a user message.
     A tool message answers the call `call_id`; if it is `quiet`, other agents see neither.
     `transfer` names the agent to whom the conversation passed. `opaque` maps a provider to data,
-    such as signed reasoning, that may be sent back to that provider alone. A user or tool message
-    may carry `media`.
+    such as signed reasoning, that may be sent back to that provider alone. Any message may carry
+    `media`.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -133,6 +133,7 @@ class Reply(Value, Generic[Output], frozen=True):
     `output` is the parsed value, else the text. `transfer` names the agent that goes on.
     `error` is set on the stand-in for a branch that failed under `on_error="continue"`.
     `said` marks a text that only gathers what is in the conversation, so it is not added again.
+    `media` has the files that a delegation made, or those that an agent hands over.
     """
 
     text: str = ""
@@ -142,6 +143,7 @@ class Reply(Value, Generic[Output], frozen=True):
     transfer: str | None = None
     error: str | None = None
     said: bool = False
+    media: tuple[Media, ...] = ()
 
     def __str__(self) -> str:
         return self.text

@@ -30,7 +30,7 @@ import msgspec
 
 from retinue.kernel.types.errors import StateError, UsageError
 from retinue.kernel.types.jsonable import MAX_NESTING, as_text, fix_surrogates
-from retinue.kernel.types.media import Media
+from retinue.kernel.types.media import Media, checked_type
 
 # For all the iterators in one result together, since any of them may be endless.
 MAX_ITEMS = 100_000
@@ -266,7 +266,8 @@ def _from_bytes(data: bytes) -> Any:
         if b"\0" not in data:
             return data.decode()
     with suppress(UsageError):
-        return Media.from_bytes(data)
+        if checked_type(data):
+            return Media.from_bytes(data)
     return {"base64": base64.b64encode(data).decode()}
 
 

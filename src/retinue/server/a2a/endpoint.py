@@ -70,10 +70,7 @@ def _describe(service: RunService, agent: BaseAgent, url: str) -> AgentCard:
             for number in ("1.0", "0.3")
         ],
         capabilities=AgentCapabilities(streaming=True, push_notifications=False),
-        default_input_modes=[
-            *("text/plain", "application/json", "image/webp"),
-            *SIGNATURES.values(),
-        ],
+        default_input_modes=["text/plain", "application/json", *SIGNATURES, "*/*"],
         default_output_modes=["text/plain"],
         skills=[skill],
     )

@@ -37,7 +37,7 @@ def question(pending: Sequence[Pending]) -> str:
 
 
 def read_content(message: Message) -> tuple[str, list[Media]]:
-    """The message as text, with its images and PDFs."""
+    """The message as text, with its files."""
     texts, media = [], []
     for part in message.parts:
         kind = part.WhichOneof("content")
@@ -49,7 +49,7 @@ def read_content(message: Message) -> tuple[str, list[Media]]:
             texts.append(part.raw.decode(errors="replace"))
         elif kind == "raw":
             try:
-                media.append(Media.from_bytes(part.raw, part.filename))
+                media.append(Media.from_bytes(part.raw, part.filename, part.media_type))
             except UsageError as error:
                 raise ContentTypeNotSupportedError(error.message) from None
         elif kind == "url":

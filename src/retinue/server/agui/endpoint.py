@@ -181,7 +181,7 @@ def _content(message: ui.UserMessage) -> tuple[str, list[Media]]:
                 content = base64.b64decode(part.source.value, validate=True)
             except ValueError:
                 raise BadRequest("A part's data is not base64. Encode the file's bytes.") from None
-            media.append(Media.from_bytes(content))
+            media.append(Media.from_bytes(content, mime_type=part.source.mime_type))
         else:
             raise BadRequest("This agent fetches no URL or file id. Send the bytes as data.")
     return "\n".join(texts), media

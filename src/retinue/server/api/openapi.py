@@ -139,6 +139,8 @@ def _document(operations: Sequence[ApiRoute], secured: bool) -> dict[str, Any]:
 
 def _describe(operation: ApiRoute, schema: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
     def as_json(shape: Any) -> dict[str, Any]:
+        if shape is bytes:
+            return {"*/*": {}}
         return {"application/json": {"schema": schema(shape)}} if shape else {}
 
     parameters: list[dict[str, Any]] = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
@@ -11,10 +12,10 @@ from urllib.parse import quote
 from starlette.responses import Response
 from starlette.routing import Route
 
-from retinue.kernel import Event, Media
+from retinue.kernel import MIME_TYPE, Event, Media
 from retinue.server.api import types
 from retinue.server.api.openapi import ApiCall, ApiRoute, as_routes
-from retinue.server.errors import BadRequest, Json
+from retinue.server.errors import BadRequest, Json, NotFound
 from retinue.server.jobs import RunHandle
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame
@@ -25,6 +26,8 @@ Begin = Callable[[], Awaitable[RunHandle]]
 SESSION = "/api/sessions/{session_id}"
 RUN = {200: types.Result, 202: types.Accepted}
 ROUTES: list[ApiRoute] = []
+_ACTIVE = re.compile(r"html|script|css|xsl|wasm|multipart|[/+]xml$")
+
 
 
 def route(
@@ -93,7 +96,7 @@ async def start_run(call: ApiCall, body: types.RunRequest) -> Response:
     key = call.request.headers.get("idempotency-key")
     if key is not None and not 0 < len(key) <= 256:
         raise BadRequest("An Idempotency-Key has 1 to 256 characters. A UUID will do.")
-    media = [Media.from_bytes(item.data, item.name) for item in body.media]
+    media = [Media.from_bytes(item.data, item.name, item.mime_type) for item in body.media]
     begin = partial(call.service.start, call.user, call.session_id, body.message, agent=body.agent)
     return await _answer(call, body, partial(begin, state=body.state, media=media, key=key), 0)
 
@@ -110,6 +113,27 @@ async def get_run(call: ApiCall) -> types.Result:
     """Read a run as it stands, without waiting."""
     run_id = call.request.path_params["run_id"]
     return types.as_result(await call.service.result(call.user, call.session_id, run_id))
+
+
+@route("GET", f"{SESSION}/runs/{{run_id}}/media/{{number}}", {200: bytes})
+async def download_media(call: ApiCall) -> Response:
+    """Download one of the files that a run lists in its `media`, by its number from 0."""
+    run_id, number = (call.request.path_params[name] for name in ("run_id", "number"))
+    result = await call.service.result(call.user, call.session_id, run_id)
+    media = {str(at): each for at, each in enumerate(result.media)}.get(number)
+    if media is None:
+        raise NotFound(f"The run made {len(result.media)} files, and none is {number!r:.40}.")
+    # A model chose the file's content, type and name, so no browser may run it under our origin.
+    inert = MIME_TYPE.fullmatch(media.mime_type) and not _ACTIVE.search(media.mime_type)
+    name = quote(re.sub(r"[\x00-\x1f/\\]", "_", media.name)[-200:] or f"file-{number}", safe="")
+    headers = {
+        "Content-Type": media.mime_type if inert else "application/octet-stream",
+        "Content-Disposition": f"attachment; filename*=UTF-8''{name}",
+        "Content-Security-Policy": "sandbox; default-src 'none'",
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "private, no-store",
+    }
+    return Response(media.content, headers=headers)
 
 
 @route("POST", f"{SESSION}/cancel", {200: types.Cancelled})

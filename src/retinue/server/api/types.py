@@ -18,10 +18,11 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Attachment(Body):
-    """A PNG, JPEG, GIF or WebP image, or a PDF. `data` is its content, in base64."""
+    """A file. `data` is its content, in base64. The type is by default the content's or name's."""
 
     data: bytes
     name: Annotated[str, Meta(max_length=256)] = ""
+    mime_type: Annotated[str, Meta(max_length=256)] | None = None
 
 
 class Modes(Body, kw_only=True):
@@ -113,6 +114,14 @@ class Totals(Usage, frozen=True, omit_defaults=False):
     """
 
 
+class FileInfo(Struct):
+    """A file that a run made, of `size` bytes. Its place in the list is its number, from 0."""
+
+    name: str
+    mime_type: str
+    size: int
+
+
 class Result(Struct, tag_field="kind", tag="result"):
     """A run as it stands. `agent` names who replied, and `error` says why it stopped short."""
 
@@ -128,6 +137,7 @@ class Result(Struct, tag_field="kind", tag="result"):
     error: str | None
     error_code: str | None
     warnings: list[str]
+    media: list[FileInfo]
 
 
 class Accepted(Struct):
@@ -151,4 +161,5 @@ def as_result(run: RunResult) -> Result:
     fields = {name: getattr(run, name) for name in Result.__struct_fields__}
     fields["output"] = to_jsonable(run.output, lenient=True)
     fields["usage"] = Totals(**structs.asdict(run.usage))
+    fields["media"] = [FileInfo(each.name, each.mime_type, len(each.content)) for each in run.media]
     return Result(**fields)

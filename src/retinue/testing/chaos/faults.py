@@ -36,7 +36,7 @@ from retinue.testing.replay.effects import NextTool, StandInTool
 from retinue.testing.replay.filter import NextAgent, NextModel, ask_instead
 from retinue.testing.replay.recording import CALL_MODEL
 from retinue.testing.system.repeated import ResponseCache
-from retinue.tools.toolset import LISTING_STEP
+from retinue.tools.toolset import LISTING_STEPS
 
 INJECTED = "fault injected by chaos"
 CRASHES = ("crash", "outage")
@@ -155,7 +155,7 @@ class FaultInjector(ResponseCache):
         fails = self._strikes("model-error", position)
         if not (fails or self._strikes("cut-stream", position)):
             return await super().model(ctx, request, call_next)
-        known = self.recall(ctx, request) or ModelResponse()
+        known = await self.recall(ctx, request) or ModelResponse()
         cut = ModelResponse(known.text[: self.random.randrange(len(known.text) or 1)])
         error = ModelError(f"The provider is unavailable: {INJECTED}.", status=503)
         model = ScriptedModel([error if fails else cut.replace(finish="length"), known])
@@ -191,7 +191,7 @@ class FaultInjector(ResponseCache):
                 raise RuntimeError(INJECTED)
             return await invoke(ctx, step.fn, *args)
 
-        return step if step.name == LISTING_STEP else step.replace(fn=run)
+        return step if step.name in LISTING_STEPS else step.replace(fn=run)
 
     def _fails(self, ctx: InvocationContext, kind: str, verb: str, name: str, what: str) -> bool:
         self.faults.append(Fault(kind, self._count(ctx, verb, name), what))

@@ -36,7 +36,7 @@ from retinue.testing.replay.recording import (
     step_question,
 )
 from retinue.tools.signature import Signature
-from retinue.tools.toolset import LISTING_STEP
+from retinue.tools.toolset import LISTING_STEPS
 
 NextTool = Callable[[ToolRequest], Awaitable[Any]]
 StandIns = Mapping[str, Callable[..., Any]]
@@ -103,7 +103,7 @@ class EffectGuard:
         return await call_next(request.replace(tool=swapped))
 
     def swap_step(self, ctx: InvocationContext, step: StepRequest) -> StepRequest:
-        if step.name == LISTING_STEP or ctx.agent.name in self.remote:
+        if step.name in LISTING_STEPS or ctx.agent.name in self.remote:
             return step
         fn = self.stand_ins.get(step.name)
         question = step_question(next(call_stack(ctx)).operation)

@@ -28,6 +28,7 @@ from retinue.kernel import (
     ToolRequest,
     UsageError,
     as_agent_error,
+    chosen_model,
     resolve_model,
 )
 from retinue.models.wrappers import Wrapper
@@ -140,7 +141,7 @@ class Replay(BaseFilter):
     async def _swap_model(
         self, ctx: InvocationContext, request: ModelRequest, call_next: NextModel
     ) -> ModelResponse:
-        choice = chosen_model(ctx)
+        choice = await chosen_model(ctx)
         if is_live(choice) and not self.playback.went_live:
             choice = self._recorded_model(ctx, choice, request) or choice
         return await ask_instead(ctx, choice, request, call_next)
@@ -190,13 +191,6 @@ async def ask_instead(
         return await call_next(request)
     finally:
         ctx.model = usual
-
-
-def chosen_model(ctx: InvocationContext) -> Model | str | None:
-    """The model for this call. A string is left unresolved, as resolving one may need a key."""
-    choice = ctx.model
-    choice = choice if isinstance(choice, Model | ForeignModel | str | None) else choice(ctx)
-    return choice if isinstance(choice, Model | str | None) else resolve_model(ctx, choice)
 
 
 def is_live(choice: object) -> bool:

@@ -32,7 +32,7 @@ from retinue.kernel import (
     to_jsonable,
     visible,
 )
-from retinue.tools.toolset import LISTING_STEP
+from retinue.tools.toolset import LISTING_STEP, LISTING_STEPS, REVISION_STEP, revision_key
 
 T = TypeVar("T")
 
@@ -191,7 +191,7 @@ def calls_in(run: RunLog, *, finished: bool) -> Iterator[MadeCall]:
 def _is_plumbing(run: RunLog, step: StepLog) -> bool:
     # In format 1, which has `shared`, a plain function announced each tool call in a step.
     announces = run.start.shared is not None and step.name == "announce"
-    return step.kind == "step" and (announces or step.name == LISTING_STEP)
+    return step.kind == "step" and (announces or step.name in LISTING_STEPS)
 
 
 def crashes_in(run: RunLog) -> Iterator[Crash]:
@@ -245,7 +245,7 @@ def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepL
             continue
         if step.kind == "model":
             _add_model_call(recording, context, step)
-        elif step.kind == "step" and step.name != LISTING_STEP:
+        elif step.kind == "step" and step.name not in LISTING_STEPS:
             _add_step(recording, run, step)
         elif step.status != "ok":
             continue
@@ -255,6 +255,8 @@ def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepL
             recording.add(Question("agent", step.name, topic_of(run, steps, key)), step.result.text)
         elif step.kind == "step":
             recording.listings |= step.result
+        elif step.kind == "step" and step.name == REVISION_STEP:
+            recording.listings |= {revision_key(n, run, key): t for n, t in step.result.items()}
 
 
 def _add_model_call(recording: Recording, context: RunInContext, step: StepLog) -> None:

@@ -17,7 +17,8 @@ from retinue.kernel import (
 from retinue.models.wrappers import Wrapper
 from retinue.sessions import Store
 from retinue.testing.models import FunctionModel, ScriptedModel
-from retinue.testing.replay.filter import NextModel, ask_instead, chosen_model
+from retinue.kernel import chosen_model
+from retinue.testing.replay.filter import NextModel, ask_instead
 from retinue.testing.replay.misses import ReplayMiss
 from retinue.testing.replay.recording import AnswerCache, model_question
 from retinue.testing.system.report import SystemReport
@@ -49,19 +50,19 @@ class ResponseCache(BaseFilter):
             keys, response = self._keys(ctx, request), await call_next(request)
             self.responses.update(dict.fromkeys(keys, response))
             return response
-        if (known := self.recall(ctx, request)) is not None:
+        if (known := await self.recall(ctx, request)) is not None:
             # The system's own filters still run, but the answer has been through them already.
             await ask_instead(ctx, FunctionModel(lambda _: known), request, call_next)
             return known
-        if _is_scripted(ctx):
+        if await _is_scripted(ctx):
             self.missed = True
             text = f"The script has no answer to this request of {ctx.agent.name!r}."
             ctx.abort(ReplayMiss(f"{text} It was not made in the first run."))
         return await call_next(request)
 
-    def recall(self, ctx: InvocationContext, request: ModelRequest) -> ModelResponse | None:
+    async def recall(self, ctx: InvocationContext, request: ModelRequest) -> ModelResponse | None:
         here, anywhere = map(self.responses.get, self._keys(ctx, request))
-        return here or (anywhere if _is_scripted(ctx) else None)
+        return here or (anywhere if await _is_scripted(ctx) else None)
 
     def _keys(self, ctx: InvocationContext, request: ModelRequest) -> tuple[object, object]:
         question = model_question(ctx.agent.name, request).key
@@ -133,8 +134,8 @@ def pick(outcome: Outcome, names: Collection[str]) -> Outcome:
     return {name: outcome[name] for name in names if name in outcome}
 
 
-def _is_scripted(ctx: InvocationContext) -> bool:
-    choice = chosen_model(ctx)
+async def _is_scripted(ctx: InvocationContext) -> bool:
+    choice = await chosen_model(ctx)
     while isinstance(choice, Wrapper):
         choice = choice.model
     return isinstance(choice, ScriptedModel)

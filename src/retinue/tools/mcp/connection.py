@@ -5,27 +5,32 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import math
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, Self
 
 import anyio
 from mcp import Client, ClientSession, types
-from mcp.shared.exceptions import MCPError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
-from retinue.tools.mcp.content import read_content
+from retinue.kernel import Progress
+from retinue.tools.mcp.content import capped, read_content, read_tool
 from retinue.tools.mcp.endpoint import (
     ConnectionLost,
-    ListedTool,
     McpEndpoint,
     McpError,
+    McpListing,
     NoResult,
     NotSent,
 )
 from retinue.tools.mcp.transports import HttpTransport, StdioTransport, classify
+from retinue.tools.schema import problem_at
 
 MAX_PAGES = 1000
+# Seconds. Some children ignore the SDK's first request, which asks for a newer protocol. One that
+# is only slow to start loses nothing, since the older handshake follows on the same pipe.
+PROBE_TIMEOUT = 2.0
 
 
 class McpConnection:
@@ -40,6 +45,9 @@ class McpConnection:
         self._settled = asyncio.Event()
         self._borrowers = 0
         self._retired = False
+        self._listing: McpListing | None = None  # None once the list may have changed.
+        self._changes = 0
+        self._probes = True
         self._listed = False  # Whether the server has ever answered.
         self._sound = False  # Whether the server has answered since a call was given up.
         # Unlike Task.cancel, a scope lets the SDK finish stopping the process.
@@ -76,8 +84,12 @@ class McpConnection:
                 self.close()
                 await asyncio.wait([self.task])
 
-    async def list_tools(self) -> list[ListedTool]:
-        limit = self.endpoint.connect_timeout
+    async def current_tools(self) -> McpListing:
+        """The latest list, for which the server is asked only if that may have changed."""
+        return self._listing or await self.list_tools()
+
+    async def list_tools(self) -> McpListing:
+        limit, changes = self.endpoint.connect_timeout, self._changes
         try:
             with self._requesting() as session:
                 async with asyncio.timeout(limit):
@@ -88,30 +100,79 @@ class McpConnection:
             kind = NotSent if self._listed else McpError
             raise kind(f"{str(error) or late} {self._transport.advice()}") from None
         self._listed = self._sound = True
-        return [_listed(tool) for tool in tools]
+        # A tool that must be run as a task could only fail, since this client starts none.
+        usable = [t for t in tools if not (t.execution and t.execution.task_support == "required")]
+        listing = McpListing(list(map(read_tool, usable)), capped(session.instructions or ""))
+        self._listing = listing if changes == self._changes else None
+        return listing
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> Any:
+    async def call(
+        self, name: str, arguments: dict[str, Any], emit: Callable[[Progress], None]
+    ) -> Any:
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            with suppress(ValueError, OverflowError):  # Numbers that are not finite.
+                if total and (progress % 1 or total % 1):
+                    progress, total = 100 * progress / total, 100
+                text = capped(self.endpoint.mask(message or name))
+                emit(Progress(text, round(progress), round(total or 0)))
+
         # A list is safe to repeat, so it is what finds out that a server hangs. The SDK needs one
         # anyway, to know which arguments go in headers.
         if not self._sound:
             await self.list_tools()
         try:
             with self._requesting() as session:
-                result = await session.call_tool(name, arguments, allow_input_required=True)
+                result = await session.call_tool(
+                    name, arguments, progress_callback=report, allow_input_required=True
+                )
         except asyncio.CancelledError:
             self._sound = False
             raise
+        # Word of a change may come after the result, and in the newer protocol only if asked for.
+        if (can := session.server_capabilities) and can.tools and can.tools.list_changed:
+            self._forget_list()
         if not isinstance(result, types.CallToolResult):
             raise NoResult(f"{name} asked for more input, which this client cannot give.")
         return read_content(result, self.endpoint)
+
+    def _forget_list(self) -> None:
+        self._listing = None
+        self._changes += 1
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._forget_list()
+
+    async def _lenient(self, message: Any, call_next: Any) -> Any:
+        """Makes allowance, around each request, for servers that depart from the specification."""
+        if message.method == "server/discover" and not self.endpoint.http:
+            with anyio.move_on_after(PROBE_TIMEOUT):
+                if self._probes:
+                    return await call_next(message)
+            raise MCPError(types.METHOD_NOT_FOUND, "It does not answer server/discover.")
+        result = await call_next(message)
+        if message.method == "tools/list":
+            with suppress(LookupError, TypeError, AttributeError):  # The SDK says what is wrong.
+                for tool in result["tools"]:
+                    tool["inputSchema"] = {"type": "object"} | (tool.get("inputSchema") or {})
+        return result
 
     async def _pages(self, session: ClientSession) -> list[types.Tool]:
         tools: list[types.Tool] = []
         cursor = None
         for _ in range(MAX_PAGES):
-            page = await session.list_tools(params=types.PaginatedRequestParams(cursor=cursor))
+            # An empty cursor is valid. But some servers mean the end by it, and if they get it
+            # back they refuse it or start again.
+            try:
+                page = await session.list_tools(params=types.PaginatedRequestParams(cursor=cursor))
+            except MCPError as error:
+                if cursor == "" and not isinstance(error, ConnectionClosedError):
+                    return tools
+                raise
+            if cursor == "" and {t.name for t in page.tools} <= {t.name for t in tools}:
+                return tools
             tools += page.tools
-            if not (cursor := page.next_cursor):
+            if (cursor := page.next_cursor) is None:
                 return tools
         raise McpError(self.endpoint.explain(f"has a list that goes on past {MAX_PAGES} pages"))
 
@@ -128,22 +189,28 @@ class McpConnection:
             failure = classify(self.endpoint, error)
             if isinstance(failure, NotSent | ConnectionLost):
                 self.retire()
+            if self._transport.overflowed:  # Sent again, the call would only overflow again.
+                advice = self._transport.advice()
+                raise NoResult(self.endpoint.explain("gave no result", fix=advice)) from None
             raise failure from None
         except ValidationError as error:
             fact = "answered with something that is not valid MCP"
-            raise NoResult(self.endpoint.explain(fact, error.errors()[0]["msg"])) from None
+            first = error.errors()[0]
+            detail = problem_at(first["loc"], first["msg"])
+            raise NoResult(self.endpoint.explain(fact, detail)) from None
 
     async def _own(self) -> None:
         endpoint, fact, detail = self.endpoint, "", ""
         try:
             with self._scope:
-                # The SDK's check of a result would turn a call that worked into an error.
-                client = Client(self._transport.open(), cache=None, validate_tool_results=False)
-                async with client:
-                    self._scope.deadline = math.inf
-                    self._session = client.session
-                    self._settled.set()
-                    await anyio.sleep_forever()
+                try:
+                    await self._keep_open()
+                except* MCPError:
+                    if endpoint.http or self._session or self._transport.overflowed:
+                        raise
+                    self._probes = False  # Some children exit on a request that they do not know.
+                if not self._probes:
+                    await self._keep_open()
             if not self._retired:
                 fact = (
                     f"did not answer within its connect_timeout of {endpoint.connect_timeout:g} s"
@@ -157,20 +224,21 @@ class McpConnection:
             self._retired = True
             self._settled.set()
 
+    async def _keep_open(self) -> None:
+        async with Client(
+            self._transport.open(),
+            cache=None,
+            validate_tool_results=False,  # The check would turn a call that worked into an error.
+            message_handler=self._hear,
+            middleware=[self._lenient],
+        ) as client:
+            self._scope.deadline = math.inf
+            self._session = client.session
+            self._settled.set()
+            await anyio.sleep_forever()
+
 
 def _reason(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return str(error.__cause__ or "") or str(error) or type(error).__name__
-
-
-def _listed(tool: types.Tool) -> ListedTool:
-    hints = tool.annotations or types.ToolAnnotations()
-    return ListedTool(
-        tool.name,
-        tool.description or tool.title or "",
-        # Some providers refuse an object that has no properties.
-        {"type": "object", "properties": {}} | tool.input_schema,
-        read_only=bool(hints.read_only_hint),
-        idempotent=bool(hints.idempotent_hint),
-    )

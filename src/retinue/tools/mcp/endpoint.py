@@ -32,13 +32,20 @@ class ConnectionLost(NoResult):
 
 
 class ListedTool(Struct, frozen=True, omit_defaults=True):
-    """What a server says of a tool. A list of these is stored in the journal."""
+    """What a server says of a tool."""
 
     name: str
     description: str
     parameters: dict[str, Any]
     read_only: bool = False
     idempotent: bool = False
+
+
+class McpListing(Struct, frozen=True, omit_defaults=True):
+    """What a server offers, as the journal stores it."""
+
+    tools: list[ListedTool]
+    instructions: str = ""
 
 
 class McpEndpoint(Struct, frozen=True, kw_only=True):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from retinue._util.extras import needs_extra
 from retinue._util.portal import Portal
-from retinue.tools.mcp.endpoint import McpEndpoint, NotSent
+from retinue.tools.mcp.endpoint import McpEndpoint, McpError, NotSent
 
 if TYPE_CHECKING:
     from retinue.tools.mcp.connection import McpConnection
@@ -35,6 +35,21 @@ async def use(endpoint: McpEndpoint, work: Callable[[McpConnection], Awaitable[T
     with suppress(NotSent):
         return await _portal.run(attempt)
     return await _portal.run(attempt)
+
+
+async def if_open(endpoint: McpEndpoint, work: Callable[[McpConnection], Awaitable[T]]) -> T | None:
+    """Await `work` on a connection that is open already. None if there is none, or it fails."""
+
+    async def attempt() -> T | None:
+        connections = _connections().get(endpoint)
+        if not connections or connections[-1].retired:
+            return None
+        async with connections[-1].borrowed() as connection:
+            return await work(connection)
+
+    with suppress(McpError):
+        return await _portal.run(attempt)
+    return None
 
 
 def release(owner: object) -> Future[None] | None:

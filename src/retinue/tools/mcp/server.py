@@ -7,6 +7,7 @@ import copy
 import inspect
 import os
 import weakref
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -28,12 +29,22 @@ from retinue.kernel import (
     UsageError,
     choices,
     collect,
+    digest,
     identifier,
+    next_key,
 )
-from retinue.tools.mcp.arguments import as_read, check
-from retinue.tools.mcp.endpoint import ConnectionLost, ListedTool, McpEndpoint, McpError, NoResult
-from retinue.tools.mcp.pool import release, use
-from retinue.tools.toolset import Toolset
+from retinue.tools.arguments import as_read, check
+from retinue.tools.mcp.endpoint import (
+    ConnectionLost,
+    ListedTool,
+    McpEndpoint,
+    McpError,
+    McpListing,
+    NoResult,
+)
+from retinue.tools.mcp.pool import if_open, release, use
+from retinue.tools.schema import titled
+from retinue.tools.toolset import Toolset, given_listings, revision_key
 
 Headers = Mapping[str, str]
 Approval = Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
@@ -108,7 +119,7 @@ class McpServer(Toolset):
         self.max_result = max_result
         self.filters = collect(filters, filters_name)
         if self.only is not None:
-            self.tool_names = [identifier(prefix + tool) for tool in sorted(self.only)]
+            self.tool_names = list(self._safe_names(self.only).values())
         self._headers = headers if callable(headers) else None
         place: dict[str, Any]
         if command is not None and url is None and headers is None:
@@ -155,17 +166,44 @@ class McpServer(Toolset):
             release(owner)
 
     async def listing(self, ctx: InvocationContext) -> str:
-        tools = await use(await self._endpoint_for(ctx), lambda found: found.list_tools())
-        named = {tool.name: tool for tool in tools}
+        if given := given_listings.get({}).get(self.name):
+            return given
+        found = await use(await self._endpoint_for(ctx), lambda found: found.list_tools())
         if self._headers is None:  # Otherwise this user may rightly lack some.
-            self._check_names(named)
-        # In order of name, so that a provider's cache hits whatever order the server has.
-        offered = [named[name] for name in sorted(named) if self._offers(name)]
-        return msgspec.json.encode(offered).decode()
+            self._check_names([tool.name for tool in found.tools])
+        return self._encode(found)
+
+    async def revised(self, ctx: InvocationContext) -> str | None:
+        if self.name in (given := given_listings.get({})):
+            return given.get(revision_key(self.name, ctx.run_log, next_key(ctx)))
+        found = await if_open(await self._endpoint_for(ctx), lambda found: found.current_tools())
+        return None if found is None else self._encode(found)
 
     def tools_in(self, listing: str) -> list[McpTool]:
-        tools = msgspec.json.decode(listing, type=list[ListedTool])
-        return [McpTool(self, tool) for tool in tools if self._offers(tool.name)]
+        tools = [tool for tool in _decode(listing).tools if self._offers(tool.name)]
+        names = self._safe_names(self.only or [tool.name for tool in tools])
+        return [McpTool(self, tool, names[tool.name]) for tool in tools]
+
+    def guidance_in(self, listing: str) -> str:
+        instructions = _decode(listing).instructions.strip()
+        prefixed = f", whose names here start with {self.prefix}" if self.prefix else ""
+        start = f"The server {self.name!r} says this about its tools{prefixed}:"
+        return instructions and f"{start}\n{instructions}"
+
+    def _encode(self, found: McpListing) -> str:
+        named = {tool.name: tool for tool in found.tools}
+        # In order of name, so that a provider's cache hits whatever order the server has.
+        offered = [named[name] for name in sorted(named) if self._offers(name)]
+        return msgspec.json.encode(structs.replace(found, tools=offered)).decode()
+
+    def _safe_names(self, names: Collection[str]) -> dict[str, str]:
+        """The model's name for each of `names`. Of two with one safe form, it keeps them apart."""
+        safe = {name: identifier(self.prefix + name) for name in sorted(names)}
+        uses = Counter(safe.values())
+        for name, form in safe.items():
+            if uses[form] > 1 and form != self.prefix + name:
+                safe[name] = f"{form[:55]}_{digest(name, 4)}"
+        return safe
 
     async def _endpoint_for(self, ctx: InvocationContext) -> McpEndpoint:
         if self._headers is None:
@@ -198,8 +236,9 @@ class McpServer(Toolset):
 class McpTool(BaseTool):
     """One of a server's tools."""
 
-    def __init__(self, server: McpServer, listed: ListedTool) -> None:
+    def __init__(self, server: McpServer, listed: ListedTool, name: str) -> None:
         super().__init__(server.prefix + listed.name, filters=[*server.filters, RetryIfLost()])
+        self.name = name
         self._server = server
         self._listed = listed
         trusted = server.trust_annotations
@@ -210,7 +249,7 @@ class McpTool(BaseTool):
 
     @cached_property
     def spec(self) -> ToolSpec:
-        return ToolSpec(self.name, self._listed.description, self._listed.parameters)
+        return ToolSpec(self.name, titled(self, self._listed.description), self._listed.parameters)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         check(self._listed.parameters, arguments)
@@ -229,7 +268,9 @@ class McpTool(BaseTool):
     async def run(self, ctx: InvocationContext, arguments: dict[str, Any]) -> Any:
         try:
             endpoint = await self._server._endpoint_for(ctx)
-            return await use(endpoint, lambda found: found.call(self._listed.name, arguments))
+            return await use(
+                endpoint, lambda found: found.call(self._listed.name, arguments, ctx.emit)
+            )
         except (McpError, UsageError) as error:
             raise ToolError(error.message) from None
         except ConnectionLost:
@@ -249,6 +290,11 @@ class RetryIfLost(BaseFilter):
             return await call_next(request)
         except ConnectionLost:
             return await call_next(request)
+
+
+def _decode(listing: str) -> McpListing:
+    found: Any = msgspec.json.decode(listing, type=McpListing | list[ListedTool])
+    return found if isinstance(found, McpListing) else McpListing(found)  # As format 1 has it.
 
 
 def _as_command(name: str, command: object) -> tuple[str, ...]:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import codecs
 import logging
 import os
 import threading
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import anyio
 import httpx2
-from mcp import StdioServerParameters, stdio_client
+from mcp import StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from retinue._util.endpoint import HttpEndpoint
+from retinue.kernel import as_text
+from retinue.tools.mcp.content import capped
 from retinue.tools.mcp.endpoint import (
     MAX_ANSWER,
     ConnectionLost,
@@ -29,6 +33,32 @@ from retinue.tools.mcp.endpoint import (
 logger = logging.getLogger("retinue.mcp")
 
 REFUSALS = (401, 403, 407, 429)
+BOUNDED_UTF8 = "retinue_bounded_utf8"
+
+_reading: ContextVar[StdioTransport] = ContextVar("reading")
+
+
+class _BoundedLines(codecs.IncrementalDecoder):
+    """The SDK gathers a child's line however long it is. Only its decoder sees the pieces."""
+
+    def __init__(self, errors: str = "strict") -> None:
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors)
+        self._length = 0
+
+    def decode(self, input: Any, final: bool = False) -> str:
+        first, newline, _ = input.partition(b"\n")
+        self._length += len(first)
+        if self._length > MAX_ANSWER:
+            _reading.get().overflowed = True
+            raise anyio.ClosedResourceError  # The SDK then closes its side, and drops the rest.
+        if newline:
+            self._length = len(input.rpartition(b"\n")[2])
+        return self._utf8.decode(input, final)
+
+
+_UTF8 = codecs.lookup("utf-8")
+_BOUNDED = codecs.CodecInfo(_UTF8.encode, _UTF8.decode, incrementaldecoder=_BoundedLines)
+codecs.register({BOUNDED_UTF8: _BOUNDED}.get)
 
 
 class StdioTransport:
@@ -38,11 +68,16 @@ class StdioTransport:
         self._endpoint = endpoint
         self._tail: deque[str] = deque(maxlen=3)
         self._replies: Any = None
+        self.overflowed = False
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
         (program, *args), env = self._endpoint.command, dict(self._endpoint.env)
-        server = StdioServerParameters(command=program, args=args, env=env, cwd=self._endpoint.cwd)
+        server = StdioServerParameters(
+            command=program, args=args, env=env, cwd=self._endpoint.cwd, encoding=BOUNDED_UTF8
+        )
+        _reading.set(self)
+        self._tail.clear()
         reading, writing = os.pipe()
         listener = threading.Thread(target=self._listen, args=[reading], daemon=True)
         listener.start()
@@ -60,6 +95,8 @@ class StdioTransport:
         return bool(self._replies and not self._replies.statistics().open_send_streams)
 
     def advice(self) -> str:
+        if self.overflowed:
+            return f"It wrote a line of over {MAX_ANSWER >> 20} MiB. Ask it for less."
         said = self._endpoint.mask(" | ".join(self._tail))[-600:]
         fix = "Check that its command works in a terminal, and give what it needs in env=."
         return f"{fix} Its last output: {said}" if said else fix
@@ -74,6 +111,7 @@ class StdioTransport:
 
 class HttpTransport:
     ended = False  # Only a request can tell.
+    overflowed = False  # The SDK keeps the limit on an event.
 
     def __init__(self, http: HttpEndpoint, connect_timeout: float) -> None:
         self._http = http
@@ -121,8 +159,11 @@ async def _check_status(response: httpx2.Response) -> None:
 def classify(endpoint: McpEndpoint, error: MCPError) -> McpError | NoResult:
     """An `McpError` only if the request surely did not run.
 
-    No JSON-RPC code proves that: servers send even "invalid params" for a tool's bad output.
+    Of JSON-RPC's own codes none proves that: servers send "invalid params" for bad output too.
     """
+    if error.code == types.URL_ELICITATION_REQUIRED:
+        fix = f"Have the user do this first: {capped(endpoint.mask(as_text(error.data)))}"
+        return McpError(endpoint.explain("needs the user to open a page", error.message, fix))
     cause = error.__cause__
     if isinstance(cause, _StatusError) and cause.status in REFUSALS:
         fix = "Try again later." if cause.status == 429 else "Check its headers=."

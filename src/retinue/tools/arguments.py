@@ -1,4 +1,4 @@
-"""A call's arguments, held against the JSON Schema that the server gave for its tool."""
+"""A call's arguments, held against a JSON Schema that a server or a library gave for its tool."""
 
 from __future__ import annotations
 
