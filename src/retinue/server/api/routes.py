@@ -29,7 +29,6 @@ ROUTES: list[ApiRoute] = []
 _ACTIVE = re.compile(r"html|script|css|xsl|wasm|multipart|[/+]xml$")
 
 
-
 def route(
     method: str, path: str, gives: Any, events: Any = None, *headers: str
 ) -> Callable[[Any], None]:
