@@ -41,6 +41,8 @@ async def test_media_reaches_every_reader_and_is_stored_once(tmp_path):
 def test_what_is_no_media_is_refused(tmp_path):
     with pytest.raises(UsageError, match="is bytes, not str"):
         Media.from_bytes("words")
+    with pytest.raises(UsageError, match="not the application/pdf that it claims"):
+        Media.from_bytes(b"Not found", "bill.pdf")
     with pytest.raises(UsageError, match="no media type"):
         Media.from_bytes(b"words", mime_type="text/csv\r\nSet-Cookie: a")
     with pytest.raises(UsageError, match="cannot be read"):
@@ -65,8 +67,8 @@ async def test_an_oversized_result_is_capped_and_says_so():
         (b"RIFF\0\0\0\0WAVE", "t.wav", None, "audio/wav"),
         (b"\x1f\x8b\0", "t.csv.gz", None, "application/gzip"),
         (PNG, "t.csv", "audio/wav", "image/png"),
-        (b"\xff\0", "t.png", "image/png", "application/octet-stream"),
-        (b"Not found", "t.pdf", None, "text/plain"),
+        (b"\xff\0", "t.png", "application/octet-stream", "application/octet-stream"),
+        (b"Words", "", None, "text/plain"),
     ],
 )
 def test_a_file_of_any_type(content, name, given, expected):

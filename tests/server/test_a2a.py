@@ -360,7 +360,7 @@ def test_error_codes(server):
         ("SendStreamingMessage", message(taskId=done), -32004),
         ("GetExtendedAgentCard", {}, -32004),
         ("SendMessage", message(parts=[{"url": server.url + CARD}]), -32005),
-        ("SendMessage", message(parts=[{"raw": "AAAA", "mediaType": "audio/wav"}]), -32005),
+        ("SendMessage", message(parts=[{"raw": "AAAA", "mediaType": "image/png"}]), -32005),
         ("Nothing", {}, -32601),
         ("SendMessage", {}, -32602),
         ("SendMessage", message(parts=[]), -32602),

@@ -269,7 +269,8 @@ class RunService:
             raise BadRequest("The message is empty. Say something, or attach media.")
         if len(message) > MAX_MESSAGE:
             raise TooLarge(f"The message is over {MAX_MESSAGE:,} characters. Send a part of it.")
-        if not all(isinstance(item, Media) for item in media):  # A runner would open a path.
+        # A runner would open a path, and a file with only a name is probably meant as one.
+        if not all(isinstance(item, Media) and item.data for item in media):
             raise BadRequest("Media must be sent as content. The server reads no path or URL.")
         for name in state:
             if name.startswith(HIDDEN):

@@ -77,10 +77,7 @@ class Media(Struct, frozen=True, omit_defaults=True):
         if len(content) > MAX_BYTES:
             what = repr(name) if name else "The content"
             raise UsageError(f"{what} is over {MAX_BYTES >> 20} MiB. Shrink it, or send a part.")
-        claimed = (mime_type or UNKNOWN).partition(";")[0].strip().lower()
-        if not MIME_TYPE.fullmatch(claimed):
-            raise UsageError(f"{mime_type!r:.80} is no media type. Give one such as 'text/csv'.")
-        kind = checked_type(content) or _other_type(content, name, claimed)
+        kind = checked_type(content) or _other_type(content, name, mime_type)
         return cls(kind, base64.b64encode(content).decode(), name)
 
     @classmethod
@@ -99,11 +96,19 @@ def checked_type(content: bytes) -> str | None:
     return next((kind for kind, start in SIGNATURES.items() if re.match(start, content)), None)
 
 
-def _other_type(content: bytes, name: str, claimed: str) -> str:
-    if claimed == UNKNOWN:
-        claimed = _types_by_suffix().get(Path(name).suffix.lower(), UNKNOWN)
-    if claimed != UNKNOWN and claimed not in SIGNATURES:
-        return claimed
+def _other_type(content: bytes, name: str, given: str | None) -> str:
+    by_name = _types_by_suffix().get(Path(name).suffix.lower(), UNKNOWN)
+    claimed = given.partition(";")[0].strip().lower() if given else by_name
+    if not MIME_TYPE.fullmatch(claimed):
+        raise UsageError(f"{given!r:.80} is no media type. Give one such as 'text/csv'.")
+    if claimed in SIGNATURES:
+        raise UsageError(
+            f"{repr(name) if name else 'The content'} is not the {claimed} that it claims to be. "
+            "It may be damaged, or of another type. Convert it, or give its real mime_type."
+        )
+    for kind in claimed, by_name:
+        if kind != UNKNOWN and kind not in SIGNATURES:
+            return kind
     is_text = b"\0" not in content and content.decode(errors="ignore").encode() == content
     return "text/plain" if is_text else UNKNOWN
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import msgspec
 from mcp import types
 
-from retinue.kernel import MIME_TYPE, Media, ToolError, as_text
+from retinue.kernel import MIME_TYPE, SIGNATURES, Media, ToolError, as_text
 from retinue.tools.mcp.endpoint import MAX_ANSWER, ListedTool, McpEndpoint, NoResult
 
 MAX_DESCRIPTION = 10_000  # Characters. Every request to the model carries them all.
@@ -100,11 +100,13 @@ def _read(block: types.ContentBlock) -> str | Media:
 
 
 def _media(data: str, name: str, mime_type: str) -> str | Media:
+    # The call has worked, so a file whose type is missing or untrue is kept as one of no type.
     claimed = MIME_TYPE.match(mime_type.lower())
+    kind = claimed[0] if claimed and claimed[0] not in SIGNATURES else "application/octet-stream"
     try:
-        return Media.from_bytes(b64decode(data), name, claimed[0] if claimed else None)
+        return Media.from_bytes(b64decode(data), name, kind)
     except ValueError:
-        # The call has worked, and an error would invite the model to make it again.
+        # An error would invite the model to make the call again.
         return (
             f"[Left out: {name or mime_type[:80] or 'a file'}, which is too large or not base64.]"
         )
