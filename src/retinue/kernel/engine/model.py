@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from hashlib import blake2b
 from typing import Any
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace

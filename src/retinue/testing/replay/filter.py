@@ -15,7 +15,6 @@ from retinue.kernel import (
     Decision,
     Denied,
     Failure,
-    ForeignModel,
     Hooks,
     InvocationContext,
     Model,

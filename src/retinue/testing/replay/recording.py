@@ -253,7 +253,7 @@ def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepL
             _add_tool_call(recording, step, unseen=run.done[key].unseen)
         elif step.kind == "call":
             recording.add(Question("agent", step.name, topic_of(run, steps, key)), step.result.text)
-        elif step.kind == "step":
+        elif step.kind == "step" and step.name == LISTING_STEP:
             recording.listings |= step.result
         elif step.kind == "step" and step.name == REVISION_STEP:
             recording.listings |= {revision_key(n, run, key): t for n, t in step.result.items()}

@@ -13,11 +13,11 @@ from retinue.kernel import (
     ModelRequest,
     ModelResponse,
     StepSwap,
+    chosen_model,
 )
 from retinue.models.wrappers import Wrapper
 from retinue.sessions import Store
 from retinue.testing.models import FunctionModel, ScriptedModel
-from retinue.kernel import chosen_model
 from retinue.testing.replay.filter import NextModel, ask_instead
 from retinue.testing.replay.misses import ReplayMiss
 from retinue.testing.replay.recording import AnswerCache, model_question
