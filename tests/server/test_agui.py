@@ -130,8 +130,10 @@ def test_approvals_are_interrupts_on_their_tool_calls(server, shop):
 
 def test_a_resume_that_is_not_plain_decides_nothing(server, shop):
     paused = run(server, "refund 7 8")
-    yes, edited = {"approved": True}, {"approved": True, "editedArgs": {"order": 9}}
-    wrong = [answer(paused, yes, no) for no in ("yes", 1, None, {}, {"approved": "false"}, edited)]
+    yes = {"approved": True}
+    edits = [{"editedArgs": {"order": "nine"}}, {"editedArgs": [9]}, {"arguments": {"order": 9}}]
+    wrong = [answer(paused, yes, no) for no in ("yes", 1, None, {}, {"approved": "false"})]
+    wrong += [answer(paused, yes, yes | edit) for edit in edits]
     wrong += [answer(paused, yes), answer(paused, yes, yes) * 2, []]
     wrong.append([*answer(paused, yes, yes), {"interruptId": "nobody", "status": "resolved"}])
     for resume in wrong:

@@ -1,5 +1,6 @@
 """Who may ask, from where, and how much."""
 
+import asyncio
 import re
 import socket
 
@@ -7,7 +8,7 @@ import httpx
 import pytest
 
 from retinue import Runner, UsageError
-from retinue.server import create_app
+from retinue.server import User, create_app
 from tests.server.api_agents import agent, cashier
 from tests.server.harness import Served, events, refused, send
 
@@ -75,7 +76,7 @@ def test_a_token_guards_all_but_the_page_and_the_card(monkeypatch):
 
 def test_one_user_can_neither_see_nor_decide_anothers_sessions():
     async def authenticate(request):
-        return request.headers.get("x-user")
+        return (name := request.headers.get("x-user")) and User(name, approves="own")
 
     with Served(create_app(cashier(), authenticate=authenticate)) as server:
         refused(send(server, "hi"), 401, "Unauthorized")
@@ -106,11 +107,21 @@ def test_one_user_can_neither_see_nor_decide_anothers_sessions():
         assert http.post("/api/sessions/s/resume", json=allow).json()["text"] == "Refunded 7."
 
 
-@pytest.mark.parametrize("authenticate", [lambda _: {}["s3cret"], lambda _: {"key": "s3cret"}])
+@pytest.mark.parametrize(
+    "authenticate",
+    [
+        lambda _: {}["s3cret"],
+        lambda _: {"key": "s3cret"},
+        lambda _: User("ann", approves="s3cret"),
+        lambda _: User("ann", inspects="false"),
+        lambda _: User("ann", approves=asyncio.sleep),
+    ],
+)
 def test_a_broken_authenticate_lets_nobody_in_and_tells_only_the_log(authenticate, caplog):
     with Served(create_app(agent, authenticate=authenticate)) as server:
-        assert "s3cret" not in refused(send(server, "hi"), 500, "ServerError")
-    assert "A request failed" in caplog.text
+        message = refused(send(server, "hi"), 500, "ServerError")
+    assert "s3cret" not in message
+    assert f"The request {message.split()[-1]} failed" in caplog.text
 
 
 def test_every_answer_forbids_inline_code_and_framing():
@@ -151,6 +162,10 @@ def test_an_oversized_body_is_refused_however_it_is_sent():
         (agent, {"token": ""}, "cannot be sent"),
         (agent, {"token": "t", "authenticate": print}, "both"),
         (agent, {"allow_origins": ["*"]}, "no origin"),
+        (agent, {"allow_hosts": ["localhost", "a.example"]}, "RETINUE_TOKEN"),
+        (agent, {"allow_hosts": "*"}, "RETINUE_TOKEN"),
+        (agent, {"client_tools": [print]}, "list of names"),
+        (agent, {"deps": 1, "deps_factory": print}, "both"),
         (agent, {"allow_hosts": ["https://a.example"]}, "no host"),
         (agent, {"max_runs": 0}, "max_runs is 0"),
     ],

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from retinue import ChainAgent, FunctionAgent, LlmAgent, ModelError, ParallelAgent
-from retinue.server import create_app
+from retinue.server import User, create_app
 from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.server.harness import Command, Served
 from tests.studio.parts import run_pytest
@@ -54,7 +54,9 @@ def test_no_file_makes_markup_from_text_or_names_another_host():
 
 def test_a_user_sees_nothing_of_another():
     options = {"studio": True, "sources": {"greeter": f"{__name__}:greeter"}}
-    app = create_app(greeter, authenticate=lambda r: r.headers.get("x-user"), **options)
+    app = create_app(
+        greeter, authenticate=lambda r: User(r.headers["x-user"], inspects=True), **options
+    )
     owner, other = {"x-user": "owner"}, {"x-user": "other"}
     with Served(app) as server:
         run_id = run(server, "s", headers=owner)["run_id"]

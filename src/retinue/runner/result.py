@@ -77,7 +77,7 @@ class RunResult(Generic[Output]):
         """The session's whole conversation."""
         return detached(self._source.messages)
 
-    @property
+    @cached_property
     def media(self) -> list[Media]:
         """The files that the run's tools and agents made, at any depth, in the order declared."""
         return list(self._source.media)

@@ -7,5 +7,6 @@ with needs_extra("server", "Serving agents"):
     import uvicorn  # noqa: F401
 
 from retinue.server.app import App, create_app
+from retinue.server.users import User
 
-__all__ = ["App", "create_app"]
+__all__ = ["App", "User", "create_app"]

@@ -6,7 +6,7 @@ import asyncio
 import os
 import sys
 import warnings
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib import import_module
@@ -59,8 +59,11 @@ def create_app(
     limits: Limits | None = None,
     filters: Iterable[BaseFilter] | None = (),
     deps: Any = None,
+    deps_factory: Callable[[str, str], Any] | None = None,
     token: str | None = None,
     authenticate: Authenticate | None = None,
+    client_state: Iterable[str] = (),
+    client_tools: Iterable[str] = (),
     allow_hosts: Iterable[str] = (),
     allow_origins: Iterable[str] = (),
     max_runs: int = 1000,
@@ -69,23 +72,29 @@ def create_app(
 ) -> App:
     """An ASGI app that serves `agents`: each an agent, a `Runner`, or a client of workers.
 
-    `model`, `limits` and `filters` go to the runners that it makes for agents. A ready runner
-    keeps its own, and its sessions and app name are the default. `deps` reaches every run.
+    `model`, `limits`, `filters` and `deps_factory` go to the runners that it makes for agents. A
+    ready runner keeps its own, and its sessions and app name are the default. `deps` reaches every
+    run.
 
     `token`, by default RETINUE_TOKEN, is a bearer token for the one user. For many, give
-    `authenticate(request)`, sync or async, which returns a user's id or None. With neither, the
-    app answers on loopback alone. `allow_hosts` and `allow_origins` add to localhost and to the
-    app's own pages. The `studio` shows instructions and tools, so with `authenticate` it is off
-    unless asked for. `sources` tells its "Save as test" where each root is defined:
-    `{"desk": "desk.py:agent"}`.
+    `authenticate(request)`, sync or async, which returns a user's id, a `User` or None. End users
+    read and write only the keys in `client_state`, and watch only the tools in `client_tools`.
+
+    With neither, the app answers on loopback alone. `allow_hosts` and `allow_origins` add to
+    localhost and to the app's own pages. With `authenticate`, the `studio` is off unless asked for.
+    `sources` tells its "Save as test" where each root is defined: `{"desk": "desk.py:agent"}`.
     """
     if token is not None and authenticate is not None:
         raise UsageError("There is both a token and authenticate. Check the token in authenticate.")
     if not (authenticate is None or callable(authenticate)):
-        raise UsageError("authenticate is a function from a request to a user's id, or to None.")
+        raise UsageError("authenticate is a function from a request to a user, or to None.")
+    if deps is not None and deps_factory is not None:
+        raise UsageError("There are both deps and deps_factory. Have the factory return the deps.")
     check_count("max_runs", max_runs)
     token = (os.environ.get("RETINUE_TOKEN") or None) if token is None else token
     check = authenticate or (None if token is None else bearer(token))
+    hosts = host_names(allow_hosts, secured=check is not None)
+    shown = _names("client_state", client_state), _names("client_tools", client_tools)
 
     roots = [agents] if isinstance(agents, str) or not isinstance(agents, Iterable) else [*agents]
     ready = next((root for root in roots if hasattr(root, "session_service")), None)
@@ -95,7 +104,8 @@ def create_app(
     if not isinstance(session_service, SessionService):
         session_service = SessionService(session_service, wait=15)
     app_name = getattr(ready, "app_name", "app") if app_name is None else app_name
-    options = {"model": model, "limits": limits, "filters": collect(filters)}
+    options: dict[str, Any] = {"model": model, "limits": limits, "filters": collect(filters)}
+    options["deps_factory"] = deps_factory
     service = RunService(
         _dispatchers(roots, check_name("app_name", app_name), session_service, options),
         session_service,
@@ -118,9 +128,10 @@ def create_app(
     if authenticate is None if studio is None else studio:
         public += page_routes()
         private += view_routes(service, sources or {})
-    signed_in = RequireUser(Router(private, redirect_slashes=False, max_body_size=MAX_BODY), check)
+    limited = Router(private, redirect_slashes=False, max_body_size=MAX_BODY)
+    signed_in = RequireUser(limited, check, *shown)
     router = Router([*public, Mount("", signed_in)], redirect_slashes=False)
-    guard = Guard(router, host_names(allow_hosts), origin_names(allow_origins), service.secured)
+    guard = Guard(router, hosts, origin_names(allow_origins), service.secured)
     return App(service, [*public, *private], guard, borrowed)
 
 
@@ -189,13 +200,22 @@ async def _call_protocol(name: str, view: str, service: RunService, request: Req
     return response
 
 
+def _names(setting: str, given: Iterable[str]) -> frozenset[str]:
+    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else [*given]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"{setting} is {given!r:.80}. Give a list of names, as text.")
+    return frozenset(names)
+
+
 def _dispatchers(
     roots: Sequence[Root], app_name: str, service: SessionService, options: dict[str, Any]
 ) -> dict[str, Dispatcher]:
     if not roots:
         raise UsageError("There is no agent to serve. Give at least one.")
     if any(options.values()) and not any(isinstance(root, BaseAgent) for root in roots):
-        raise UsageError("A ready runner keeps its own model, limits and filters. Give them to it.")
+        raise UsageError(
+            "A ready runner keeps its own model, limits, filters and deps_factory. Give them to it."
+        )
     found: dict[str, Dispatcher] = {}
     for root in roots:
         if isinstance(root, BaseAgent):

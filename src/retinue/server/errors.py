@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from http import HTTPStatus
+from secrets import token_hex
 from typing import Any
 
 import msgspec
@@ -27,6 +28,7 @@ from retinue.kernel import (
 logger = logging.getLogger("retinue.server")
 
 MAX_MESSAGE = 4000  # An error may quote the request, which can be far longer.
+IN_LOG = "The server's log has the reason, under the id {}"
 
 
 class RequestError(RetinueError):
@@ -126,12 +128,12 @@ def describe(error: Exception) -> Problem:
         text = "There is no such method and path. /api/openapi.json lists the routes."
         return Problem(HTTPStatus(error.status_code).phrase.replace(" ", ""), text)
     if isinstance(error, StoreError):
-        logger.error("%s", error)
-        text = "The sessions' store, or a worker, is out of reach. The server's log says how."
-        return Problem("StoreError", text, error.code)
+        logger.error("The request %s failed: %s", id := token_hex(8), error)
+        text = "The sessions' store, or a worker, is out of reach."
+        return Problem("StoreError", f"{text} {IN_LOG.format(id)}", error.code)
     if not isinstance(error, RetinueError) or status_of(error) == 500:
-        logger.error("A request failed.", exc_info=error)
-        return Problem("ServerError", "The server failed. Its log has the reason.")
+        logger.error("The request %s failed.", id := token_hex(8), exc_info=error)
+        return Problem("ServerError", f"The server failed. {IN_LOG.format(id)}")
     pending = error.pending if isinstance(error, SessionPaused) else []
     code = "" if isinstance(error, RequestError) else error.code
     return Problem(type(error).__name__, fix_surrogates(str(error))[:MAX_MESSAGE], code, pending)

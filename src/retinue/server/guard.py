@@ -17,11 +17,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from retinue.kernel import MAX_PARTS, UsageError
 from retinue.server.errors import Forbidden, TooLarge, TooSlow, Unauthorized, response_for
-from retinue.sessions.service import check_name
+from retinue.server.users import ONLY_USER, User, UserView
 
-Authenticate = Callable[[Request], "str | Awaitable[str | None] | None"]
+Authenticate = Callable[[Request], "str | User | Awaitable[str | User | None] | None"]
 
-USER = "retinue.user"  # The key of the user's id in a request's scope.
+VIEW = "retinue.view"  # The key of the user's view in a request's scope.
 MAX_BODY = 16 << 20
 MAX_SDK_PARTS = 50_000  # A part costs protobuf and pydantic many times what it costs as JSON.
 BODY_SECONDS = 120.0
@@ -56,10 +56,10 @@ def bearer(token: str) -> Authenticate:
             "The token (RETINUE_TOKEN) cannot be sent in a header. Use ASCII with no spaces."
         )
 
-    def authenticate(request: Request) -> str:
+    def authenticate(request: Request) -> User:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), expected):
-            return "user"
+            return ONLY_USER
         fact = "The token is wrong." if given else "This server needs a token."
         raise Unauthorized(f"{fact} Send its RETINUE_TOKEN as 'Authorization: Bearer TOKEN'.")
 
@@ -67,11 +67,16 @@ def bearer(token: str) -> Authenticate:
     return authenticate
 
 
-def host_names(given: Iterable[str]) -> frozenset[str]:
+def host_names(given: Iterable[str], *, secured: bool) -> frozenset[str]:
     names = set()
     for host in [given] if isinstance(given, str) else given:
         if not (name := host if host == "*" else _name(str(host))):
             raise UsageError(f"{host!r} is no host. Give a name, such as agents.example.com, or *.")
+        if not (secured or is_loopback(name)):
+            raise UsageError(
+                f"Anyone who reaches the host {name!r} could run your agents and read their "
+                "sessions. Set RETINUE_TOKEN, or pass token= or authenticate= to create_app."
+            )
         names.add(name)
     return frozenset(names)
 
@@ -149,25 +154,31 @@ class Guard:
 
 @dataclass
 class RequireUser:
-    """Admits the requests that `authenticate` knows. Without one, every request is from "user"."""
+    """Admits the requests that `authenticate` knows. Without one, there is only one user."""
 
     app: ASGIApp
     authenticate: Authenticate | None
+    client_state: frozenset[str]
+    client_tools: frozenset[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        found = self.authenticate(Request(scope)) if self.authenticate else "user"
-        user = await found if inspect.isawaitable(found) else found
-        if not user:
-            raise Unauthorized("The request does not say who sent it. Sign in, and try again.")
         try:
-            scope[USER] = check_name("user id", user)
-        except UsageError:  # The fault is the server's, and the value may hold a secret.
-            raise TypeError("authenticate must return a user's id as text, or None.") from None
+            found = self.authenticate(Request(scope)) if self.authenticate else ONLY_USER
+            user = await found if inspect.isawaitable(found) else found
+            if not user:
+                raise Unauthorized("The request does not say who sent it. Sign in, and try again.")
+            if not isinstance(user, str | User):  # The value may hold a secret, so is not quoted.
+                raise TypeError("authenticate must return a user's id as text, a User, or None.")
+            user = User(user) if isinstance(user, str) else user
+        except UsageError as error:  # The fault is the server's, so a client must not read it.
+            raise TypeError("authenticate did not give a valid user.") from error
+        scope[VIEW] = UserView(user, self.client_state, self.client_tools)
         await self.app(scope, receive, send)
 
 
-def user_of(request: Request) -> str:
-    return str(request.scope[USER])
+def view_of(request: Request) -> UserView:
+    view: UserView = request.scope[VIEW]
+    return view
 
 
 async def read_body(request: Request, max_parts: int = MAX_PARTS) -> bytes:

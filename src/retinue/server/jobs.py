@@ -8,7 +8,7 @@ from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
-from retinue.kernel import RetinueError, StoreError
+from retinue.kernel import BadEdit, RetinueError, StoreError
 from retinue.runner import RunResult
 from retinue.runner.job import Job, LocalJob
 from retinue.server.errors import Overloaded, ShuttingDown, logger
@@ -25,7 +25,8 @@ Read = Callable[[str], Awaitable[RunResult]]
 class RunHandle(NamedTuple):
     """A run that has begun. `result()` waits until it stops, and giving up does not stop it.
 
-    The wait raises only if the store or the server fails. The result's `status` tells the rest.
+    The wait raises only for a bad edit, or if the store or the server fails. The result's `status`
+    tells the rest.
     """
 
     session_id: str
@@ -99,21 +100,24 @@ class Jobs:
         self._tasks[task] = job
         self._pass_on_drain(job)
         begun.set_result(job)
+        name = f"The run {job.run_id} in session {job.session_id!r}"  # End users get only its id.
         try:
             return await job.result()
         except StoreError as error:
             # The journal lacks this outcome, and the error's text says where the store is.
-            logger.warning("The run in session %r broke off: %s", job.session_id, error)
+            logger.warning("%s broke off: %s", name, error)
+            raise
+        except BadEdit:  # Only the run could check this edit. It has paused again.
             raise
         except RetinueError as error:
             if isinstance(error.result, RunResult) and error.result.status == "failed":
-                logger.warning("The run in session %r failed: %s", job.session_id, error)
+                logger.warning("%s failed: %s", name, error)
                 return error.result
         except asyncio.CancelledError:
             if task.cancelling():  # Otherwise it is the agent's own code that raised it.
                 raise
         except Exception:
-            logger.exception("The run in session %r broke off.", job.session_id)
+            logger.exception("%s broke off.", name)
         return await read(job.run_id)
 
     def _pass_on_drain(self, job: Job | None) -> None:

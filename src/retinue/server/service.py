@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -21,6 +21,7 @@ from retinue.kernel import (
     SessionBusy,
     SessionError,
     SessionLog,
+    SessionPaused,
     choices,
     digest,
 )
@@ -37,6 +38,7 @@ from retinue.server.errors import (
 )
 from retinue.server.jobs import Jobs, RunHandle, Submit
 from retinue.server.recovery import CUT_SHORT, Recovery, should_resume
+from retinue.server.users import EventView, UserView
 from retinue.sessions import Header, Session, SessionService
 from retinue.sessions.feed import Feed
 from retinue.sessions.service import check_name, state_writes
@@ -55,7 +57,10 @@ class StoredRun(NamedTuple):
 
 
 class RunService:
-    """Every method acts for one `user`, to whom another's session is `NotFound`.
+    """A method that takes a user's `view` gives only what that user may see.
+
+    Another user's session is `NotFound`, but a reviewer may read and resume one that awaits them.
+    `runs` and `latest_run` give whole journals: pass what you take from them through the view.
 
     A refusal is a `RetinueError`, and `errors.status_of` gives its HTTP status. `secured` says
     that requests need credentials, and `many_users` that these tell users apart.
@@ -93,18 +98,46 @@ class RunService:
             raise NotFound(f"No agent {name!r:.200} is served. {choices(name, self.dispatchers)}")
         return self.dispatchers[name]
 
-    async def header(self, user: str, session_id: str) -> Header:
-        if (header := await self._find(user, session_id)) is None:
+    async def header(self, view: UserView, session_id: str) -> Header:
+        """The header of a session that the user may read."""
+        check_name("session id", session_id)
+        header = await self.sessions.store.header(self.app_name, session_id)
+        if header and header.user_id == view.id:
+            return header
+        if header and view.reviews:
+            with suppress(SessionError):
+                if view.is_reviewing(await self.latest_run(header), header.user_id):
+                    return header
+        raise _no_session(session_id)
+
+    async def own_header(self, owner: str, session_id: str) -> Header:
+        if (header := await self._find(owner, session_id)) is None:
             raise _no_session(session_id)
         return header
 
-    async def session(self, user: str, session_id: str) -> Session:
-        session = await self.sessions.get_session(
-            app_name=self.app_name, user_id=user, session_id=session_id
-        )
-        if session is None:
-            raise _no_session(session_id)
-        return session
+    async def session(self, view: UserView, session_id: str) -> Session:
+        owner = (await self.header(view, session_id)).user_id
+        return view.session(await self._session(owner, session_id))
+
+    async def inbox(self, view: UserView, after: str, limit: int) -> list[Session]:
+        """The user's sessions that await a decision. A reviewer gets what they may decide."""
+        page = partial(self.sessions.list_pending, app_name=self.app_name, limit=limit)
+        if not view.reviews:
+            return [*map(view.session, await page(user_id=view.id, after=after))]
+        found: list[Session] = []
+        while len(found) < limit and (sessions := await page(after=after)):
+            for session in sessions:
+                if theirs := [p for p in session.pending if view.decides(p, session.user_id)]:
+                    found.append(view.session(session.replace(pending=theirs)))
+            after = sessions[-1].id
+        return found[:limit]
+
+    async def fork(self, view: UserView, session_id: str, at: str | None) -> Session:
+        await self.own_header(view.id, session_id)
+        if at is not None:
+            await self._result(view.id, session_id, at)
+        names = {"app_name": self.app_name, "user_id": view.id, "session_id": session_id}
+        return view.session(await self.sessions.fork_session(**names, at=at))
 
     async def runs(
         self, header: Header, run_id: str | None = None
@@ -131,23 +164,28 @@ class RunService:
             raise SessionError(f"Session {header.id!r} has no run to resume. Send a message.")
         return log.run()
 
-    def follow(self, user: str, session_id: str) -> AbstractAsyncContextManager[Feed]:
+    @asynccontextmanager
+    async def follow(self, view: UserView, session_id: str) -> AsyncIterator[Feed]:
         """Enter this before `start` or `resume`, to miss none of the run's transient events."""
-        return self.sessions.follow(app_name=self.app_name, user_id=user, session_id=session_id)
+        owner = view.id
+        if view.reviews:
+            with suppress(NotFound):  # The session may be about to be made.
+                owner = (await self.header(view, session_id)).user_id
+        async with self.sessions.follow(
+            app_name=self.app_name, user_id=owner, session_id=session_id
+        ) as feed:
+            if not view.inspects:
+                feed.select = EventView(view, owner).select
+            yield feed
 
-    async def result(self, user: str, session_id: str, run_id: str | None = None) -> RunResult:
+    async def result(self, view: UserView, session_id: str, run_id: str | None = None) -> RunResult:
         """A run as it stands, by default the latest."""
-        await self.header(user, session_id)
-        # Any root can read any run: the run's own root adds only the output's type.
-        reader = next(iter(self.dispatchers.values()))
-        try:
-            return await reader.result(session_id, run_id, user_id=user)
-        except SessionError as error:
-            raise NotFound(error.message) from None
+        owner = (await self.header(view, session_id)).user_id
+        return view.result(await self._result(owner, session_id, run_id), owner)
 
     async def start(
         self,
-        user: str,
+        view: UserView,
         session_id: str,
         message: str,
         *,
@@ -162,7 +200,8 @@ class RunService:
         With an idempotency `key`, a repeat gets the first request's run. With a `run_id` of the
         caller's, a repeat raises `RunExists`.
         """
-        self._check_input(message, state or {}, media)
+        user = view.id
+        _check_input(view, message, state or {}, media)
         if key is not None:
             # The id holds both digests, so the journal alone can tell a retry from a misuse.
             body = [message, agent, sorted(state_writes(state)), [m.data for m in media]]
@@ -170,9 +209,9 @@ class RunService:
         async with self._gate(user, session_id):
             header = await self._find(user, session_id)
             if header and (run_id is not None or (agent is None and len(self.dispatchers) > 1)):
-                session = await self.session(user, session_id)
+                session = await self._session(user, session_id)
                 if key is not None and run_id and _is_retry(run_id, session.runs):
-                    return self.watch(user, session_id, run_id)
+                    return self.watch(view, session_id, run_id)
                 if run_id in session.runs:
                     raise RunExists(f"Session {session_id!r} has had run {run_id!r} already.")
                 if agent is None and session.agent in self.dispatchers:
@@ -181,30 +220,38 @@ class RunService:
             submit = partial(submit, run_id=run_id, state=state, media=media, **self._deps)
             _check_free(header)
             try:
-                return await self._add(user, session_id, submit)
+                return _shown(await self._add(user, session_id, submit), view, user)
+            except SessionPaused as error:
+                raise _paused(session_id, [view.pending(p, user) for p in error.pending]) from None
             except RunExists:  # Another server took the same request a moment ago.
                 if key is None or run_id is None:
                     raise
-                return self.watch(user, session_id, run_id)
+                return self.watch(view, session_id, run_id)
 
     async def resume(
         self,
-        user: str,
+        view: UserView,
         session_id: str,
         decisions: Mapping[str, Decision] | None = None,
         request_id: str | None = None,
     ) -> RunHandle:
-        """Go on with the latest run.
+        """Go on with the latest run, as its owner.
 
         A request that repeats a `request_id`, or only decisions that were made, is a retry. It
         gets the run as it goes on, and decides nothing.
         """
+        user = (await self.header(view, session_id)).user_id
+        if user != view.id and not decisions:
+            raise Forbidden("A reviewer resumes a run by deciding. Name what you decide.")
         async with self._gate(user, session_id):
-            header = await self.header(user, session_id)
+            header = await self.own_header(user, session_id)
             run = await self.latest_run(header)
+            for item in (*run.pending(), *(asked.pending for asked in run.asked.values())):
+                if decisions and item.id in decisions:
+                    view.check_decides(item, decisions[item.id], user)
             made = [_same(run.decisions.get(id), one) for id, one in (decisions or {}).items()]
             if (made and all(made)) or any(r.request_id == request_id for r in run.resumes):
-                return self.watch(user, session_id, run.id)
+                return self.watch(view, session_id, run.id)
             _check_free(header)
             waiting = [item.id for item in run.pending()]
             for id in decisions or ():
@@ -213,32 +260,37 @@ class RunService:
             submit = partial(
                 self.root(run.start.agent or None).submit_resume, session_id, decisions
             )
-            submit = partial(submit, user_id=user, request_id=request_id, **self._deps)
+            submit = partial(submit, user_id=user, request_id=request_id, by=view.id, **self._deps)
             try:
-                return await self._add(user, session_id, submit)
+                return _shown(await self._add(user, session_id, submit), view, user)
             except RunExists:  # Another server took the same request a moment ago.
-                return self.watch(user, session_id, run.id)
+                return self.watch(view, session_id, run.id)
 
-    async def cancel(self, user: str, session_id: str) -> tuple[bool, list[Pending]]:
+    async def cancel(self, view: UserView, session_id: str) -> tuple[bool, list[Pending]]:
         """End the session's run. Gives whether there was one, and the effects left in doubt."""
-        session = await self.session(user, session_id)
+        session = await self._session(view.id, session_id)
         root = self.dispatchers.get(session.agent) or next(iter(self.dispatchers.values()))
-        ended = await root.cancel(session_id, user_id=user)
+        ended = await root.cancel(session_id, user_id=view.id)
         if not session.runs:
             return ended, []
-        result = await self.result(user, session_id, session.runs[-1])
+        result = await self.result(view, session_id, session.runs[-1])
         return ended, result.pending if result.status == "cancelled" else []
 
-    async def delete(self, user: str, session_id: str) -> None:
-        async with self._gate(user, session_id):
-            _check_free(await self.header(user, session_id))
+    async def delete(self, view: UserView, session_id: str) -> None:
+        async with self._gate(view.id, session_id):
+            _check_free(await self.own_header(view.id, session_id))
             await self.sessions.delete_session(
-                app_name=self.app_name, user_id=user, session_id=session_id
+                app_name=self.app_name, user_id=view.id, session_id=session_id
             )
 
-    def watch(self, user: str, session_id: str, run_id: str) -> RunHandle:
+    def watch(self, view: UserView, session_id: str, run_id: str) -> RunHandle:
         """A handle for a run that began earlier, in whatever process."""
-        return RunHandle(session_id, run_id, partial(self._await_run, user, session_id, run_id))
+
+        async def result() -> RunResult:
+            owner = (await self.header(view, session_id)).user_id
+            return view.result(await self._await_run(owner, session_id, run_id), owner)
+
+        return RunHandle(session_id, run_id, result)
 
     async def catch_up(self, header: Header) -> None:
         """If start-up is about to resume this session, do it now, for a client that follows it."""
@@ -264,22 +316,21 @@ class RunService:
             self.jobs.draining, self._recovery = False, None
         self.open()
 
-    def _check_input(self, message: str, state: Mapping[str, Any], media: Sequence[Media]) -> None:
-        if not (message.strip() or media):
-            raise BadRequest("The message is empty. Say something, or attach media.")
-        if len(message) > MAX_MESSAGE:
-            raise TooLarge(f"The message is over {MAX_MESSAGE:,} characters. Send a part of it.")
-        # A runner would open a path, and a file with only a name is probably meant as one.
-        if not all(isinstance(item, Media) and item.data for item in media):
-            raise BadRequest("Media must be sent as content. The server reads no path or URL.")
-        for name in state:
-            if name.startswith(HIDDEN):
-                raise BadRequest(f"The state key {name!r:.80} is Retinue's own. Use another.")
-            if name.startswith("app:") and self.many_users:
-                raise Forbidden(
-                    f"All users share the state key {name!r:.80}, so a request may not set it. "
-                    "Use a user: key, or set it in an agent."
-                )
+    async def _session(self, user: str, session_id: str) -> Session:
+        session = await self.sessions.get_session(
+            app_name=self.app_name, user_id=user, session_id=session_id
+        )
+        if session is None:
+            raise _no_session(session_id)
+        return session
+
+    async def _result(self, user: str, session_id: str, run_id: str | None) -> RunResult:
+        # Any root can read any run: the run's own root adds only the output's type.
+        reader = next(iter(self.dispatchers.values()))
+        try:
+            return await reader.result(session_id, run_id, user_id=user)
+        except SessionError as error:
+            raise NotFound(error.message) from None
 
     def _gate(self, user: str, session_id: str) -> asyncio.Lock:
         """A lock held from reading a session until its run begins, so one of two requests wins."""
@@ -295,33 +346,35 @@ class RunService:
 
     async def _add(self, user: str, session_id: str, submit: Submit) -> RunHandle:
         try:
-            return await self.jobs.add(submit, partial(self.result, user, session_id))
+            return await self.jobs.add(submit, partial(self._result, user, session_id))
         except SessionError:
-            await self.header(user, session_id)  # Another user may have taken the id meanwhile.
+            await self.own_header(user, session_id)  # Another user may have taken the id meanwhile.
             raise
 
     async def _await_run(self, user: str, session_id: str, run_id: str) -> RunResult:
-        while (header := await self.header(user, session_id)).run_id == run_id:
+        while (header := await self.own_header(user, session_id)).run_id == run_id:
             if header.status in CUT_SHORT:
                 if handle := await self._resume_cut_short(header):
                     return await handle.result()
-                root = self.dispatchers.get((await self.session(user, session_id)).agent)
+                root = self.dispatchers.get((await self._session(user, session_id)).agent)
                 if wait := getattr(root, "wait", None):
                     with suppress(RetinueError):  # Another worker takes the run over.
                         await wait(session_id, run_id, user_id=user)
-                header = await self.header(user, session_id)  # Another server may have resumed it.
+                header = await self.own_header(
+                    user, session_id
+                )  # Another server may have resumed it.
             if header.status != "running":
                 break
             if self.jobs.draining and not self.jobs.local:
                 raise ShuttingDown("The server is shutting down. Ask again when it is back.")
             await asyncio.sleep(POLL)
-        return await self.result(user, session_id, run_id)
+        return await self._result(user, session_id, run_id)
 
     async def _resume_cut_short(self, header: Header) -> RunHandle | None:
         """Resume the run if it is still cut short, and is this server's to resume."""
         user, session_id = header.user_id, header.id
         async with self._gate(user, session_id):
-            header = await self.header(user, session_id)
+            header = await self.own_header(user, session_id)
             if header.status not in CUT_SHORT:
                 return None
             run = await self.latest_run(header)
@@ -332,6 +385,38 @@ class RunService:
             handle = await self._add(user, session_id, submit)
         logger.info("Resumed the %s run in session %r.", header.status, session_id)
         return handle
+
+
+def _check_input(
+    view: UserView, message: str, state: Mapping[str, Any], media: Sequence[Media]
+) -> None:
+    if not (message.strip() or media):
+        raise BadRequest("The message is empty. Say something, or attach media.")
+    if len(message) > MAX_MESSAGE:
+        raise TooLarge(f"The message is over {MAX_MESSAGE:,} characters. Send a part of it.")
+    # A runner would open a path, and a file with only a name is probably meant as one.
+    if not all(isinstance(item, Media) and item.data for item in media):
+        raise BadRequest("Media must be sent as content. The server reads no path or URL.")
+    for name in state:
+        if name.startswith(HIDDEN):
+            raise BadRequest(f"The state key {name!r:.80} is Retinue's own. Use another.")
+        view.check_sets(name)
+
+
+def _shown(handle: RunHandle, view: UserView, owner: str) -> RunHandle:
+    async def result() -> RunResult:
+        return view.result(await handle.result(), owner)
+
+    return RunHandle(handle.session_id, handle.run_id, result)
+
+
+def _paused(session_id: str, pending: list[Pending]) -> SessionPaused:
+    """The runner's own error quotes each prompt, and so the arguments of each call."""
+    return SessionPaused(
+        f"Session {session_id!r} awaits a decision, so it takes no new message. Resume it with "
+        f"one, or cancel it. Pending: {', '.join(item.id for item in pending)}",
+        pending=pending,
+    )
 
 
 def _no_session(session_id: str) -> NotFound:

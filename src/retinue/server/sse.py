@@ -19,6 +19,8 @@ from retinue.server.errors import ErrorEvent, describe, encode
 
 PING_SECONDS = 15.0  # Proxies close a connection that stays silent.
 STALL_SECONDS = 60.0  # A client that takes nothing for this long is dropped.
+# JSON may hold these as they are, but clients that use `str.splitlines` end a line at them.
+LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
 
 def frame(data: Any, *, event: str = "", id: int = 0) -> bytes:
@@ -68,6 +70,9 @@ class EventStream(Response):
         await self._send(b"", send, more=False)
 
     async def _send(self, chunk: bytes, send: Send, *, more: bool = True) -> None:
+        if not chunk.isascii():
+            for raw, escaped in LINE_BREAKS.items():
+                chunk = chunk.replace(raw, escaped)
         self._sending = monotonic()
         await send({"type": "http.response.body", "body": chunk, "more_body": more})
         self._sending = None

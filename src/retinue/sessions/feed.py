@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
@@ -26,10 +26,12 @@ class Feed:
 
     A stored event comes from the journal, and its `seq` counts from 1 over the whole session.
     A transient one, such as a text delta, has `seq` 0 and reaches only those who follow then.
+    `select` may replace or drop an event. It gets those of a run that precede `after` too.
     """
 
     def __init__(self, store: Store, app_name: str, user_id: str, session_id: str) -> None:
         self.last = 0
+        self.select: Callable[[Event], Event | None] = lambda event: event
         self._store = store
         self._names = app_name, session_id
         self._user_id = user_id
@@ -63,8 +65,10 @@ class Feed:
         try:
             self._next_row = self._next_row or self._first_row(after, run_id)
             async for run, event in self._all(ended):
+                shown = self.select(event)
                 if run_id in (None, run) and not 0 < event.seq <= after:
-                    yield event
+                    if shown is not None:
+                        yield shown
                     if event.seq and not event.seq % ROWS_AT_ONCE:
                         await asyncio.sleep(0)
         finally:

@@ -133,10 +133,14 @@ def _clients(
 
 
 async def _demo(service: "RunService", message: str) -> None:
+    from retinue.server.users import ONLY_USER, UserView
+
     session_id, root = new_id(), next(iter(service.dispatchers))
     output.tell(f"Demo, in session {session_id}, to {root}: {preview(message)}")
     try:
-        result = await (await service.start("user", session_id, message, agent=root)).result()
+        result = await (
+            await service.start(UserView(ONLY_USER), session_id, message, agent=root)
+        ).result()
     except RetinueError as error:
         output.tell(f"The demo was not run: {error}")
         return

@@ -114,7 +114,7 @@ async def _request(
     check_budget(frame)
     run.model_calls += 1
     name, usage = _name_of(model), UNUSED
-    frame.emit(ModelStart(name))
+    frame.emit(ModelStart(name, frame.private))
     try:
         response = await ask_model(model, request, ctx)
         name, usage = response.model, response.usage

@@ -50,7 +50,7 @@ class BranchPlan(Struct):
             reason = as_agent_error(error, frame.node.path).reason
             text, joined = f"{self.name} failed with {reason}", self.message is None
             if joined:
-                frame.say(Message("assistant", text, self.name))
+                frame.say(Message("assistant", text, self.name, is_error=True))
             return Reply(text, {"error": reason}, self.name, error=reason, said=joined)
 
 

@@ -121,7 +121,8 @@ class EventProjector:
             yield self._at(done.key, end)
         elif kind == "model" and not done.failure:
             answer, (model, usage) = last_message(done), self._answers.pop(done.key, ("", UNUSED))
-            ended = events.ModelEnd(answer.text, copies(answer.tool_calls), usage, model)
+            calls = copies(answer.tool_calls)
+            ended = events.ModelEnd(answer.text, calls, usage, model, done.private)
             yield self._at(done.key, ended)
         elif kind == "tool" and not done.failure:
             result, call_id = tool_result(done), last_message(done).call_id

@@ -68,8 +68,11 @@ class AgentEnd(BaseEvent, tag="agent_end"):
 
 
 class ModelStart(BaseEvent, tag="model_start"):
+    """A model is asked. A `private` answer, such as a router's, stays out of the conversation."""
+
     kind: ClassVar[Literal["model_start"]] = "model_start"
     model: str = ""
+    private: bool = False
 
 
 class TextDelta(BaseEvent, tag="text_delta"):
@@ -96,6 +99,7 @@ class ModelEnd(BaseEvent, tag="model_end"):
     tool_calls: tuple[ToolCall, ...]
     usage: Usage
     model: str = ""
+    private: bool = False
 
 
 class ToolCalled(BaseEvent, tag="tool_call"):

@@ -31,6 +31,7 @@ class Message(Value, frozen=True, gc=False):
 
     `agent` names the author of an assistant or tool message, or the only reader of a user message.
     A tool message answers the call `call_id`; if it is `quiet`, other agents see neither.
+    An assistant message that `is_error` stands in for a branch that failed, and gives the reason.
     `transfer` names the agent to whom the conversation passed. `opaque` maps a provider to data,
     such as signed reasoning, that may be sent back to that provider alone. Any message may carry
     `media`.

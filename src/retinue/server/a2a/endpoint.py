@@ -20,7 +20,7 @@ from starlette.responses import Response
 from retinue.kernel import SIGNATURES, BaseAgent
 from retinue.server.a2a.handler import TaskHandler
 from retinue.server.errors import Json, NotFound
-from retinue.server.guard import MAX_SDK_PARTS, read_body, user_of
+from retinue.server.guard import MAX_SDK_PARTS, read_body, view_of
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame
 
@@ -48,13 +48,13 @@ async def respond(service: RunService, request: Request) -> Response:
         msgspec.json.decode(body)
     except (ValueError, RecursionError) as error:
         return Json(build_error_response(None, JSONParseError(message=str(error))))
-    handler = TaskHandler(service, name, user_of(request))
+    handler = TaskHandler(service, name, view_of(request))
     (route,) = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
     response: Response = await route.endpoint(request)
     if isinstance(response, EventSourceResponse):
         # The SDK's own response would drop its client at SIGTERM, and never a stalled one.
         return EventStream(_frames(response.body_iterator, handler))
-    handler.raise_overload()
+    handler.raise_for_status()
     return response
 
 
@@ -83,7 +83,7 @@ def _describe(service: RunService, agent: BaseAgent, url: str) -> AgentCard:
 async def _frames(events: Any, handler: TaskHandler) -> AsyncGenerator[bytes]:
     async with aclosing(handler), aclosing(events):
         async for event in events:
-            handler.raise_overload()
+            handler.raise_for_status()
             data = msgspec.json.decode(event["data"])
             result = data.get("result", {})
             if result.get("kind") == "status-update":  # In 0.3 a pause is `final` too.

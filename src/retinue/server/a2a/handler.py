@@ -20,9 +20,10 @@ from retinue.kernel import RunExists, RunStarted, SessionBusy, SessionPaused, Us
 from retinue.server.a2a.listing import list_page
 from retinue.server.a2a.parts import read_content, read_decisions
 from retinue.server.a2a.tasks import ReplyStream, TaskView, read_tasks, run_id_for, split_id
-from retinue.server.errors import NotFound, Overloaded, ShuttingDown, describe, status_of
+from retinue.server.errors import Forbidden, NotFound, Overloaded, ShuttingDown, describe, status_of
 from retinue.server.jobs import RunHandle
 from retinue.server.service import POLL, RunService
+from retinue.server.users import UserView
 from retinue.sessions.feed import Feed
 from retinue.sessions.service import new_id
 
@@ -30,20 +31,20 @@ QUEUE_SECONDS = 60.0  # How long a message waits for the task before it in its c
 
 
 class TaskHandler(RequestHandler):
-    """Acts for `user` on the tasks of the root `agent`."""
+    """Acts for one user on the tasks of the root `agent`."""
 
-    def __init__(self, service: RunService, agent: str, user: str) -> None:
+    def __init__(self, service: RunService, agent: str, view: UserView) -> None:
         self._service = service
         self._agent = agent
-        self._user = user
-        self._overload: Exception | None = None
+        self._view = view
+        self._refusal: Exception | None = None
         self._stream: AsyncGenerator[Event] | None = None
 
-    def raise_overload(self) -> None:
-        """JSON-RPC has no code for overload: only an HTTP status tells a client to try again."""
-        if overload := self._overload:
-            self._overload = None
-            raise overload
+    def raise_for_status(self) -> None:
+        """JSON-RPC has no code for overload or for a lack of rights, so an HTTP status says so."""
+        if refusal := self._refusal:
+            self._refusal = None
+            raise refusal
 
     async def aclose(self) -> None:
         """The SDK leaves a stream open when its client goes."""
@@ -81,13 +82,13 @@ class TaskHandler(RequestHandler):
         self, params: types.ListTasksRequest, context: Context
     ) -> types.ListTasksResponse:
         with self._translated():
-            return await list_page(self._service, self._agent, self._user, params)
+            return await list_page(self._service, self._agent, self._view, params)
 
     async def on_cancel_task(self, params: types.CancelTaskRequest, context: Context) -> types.Task:
         with self._translated():
             run = await self._task(params.id)
             if not run.over:
-                await self._service.cancel(self._user, run.session_id)
+                await self._service.cancel(self._view, run.session_id)
                 if (run := await self._task(params.id)).status == "cancelled":
                     return run.task()
             raise errors.TaskNotCancelableError("The task has ended already.")
@@ -104,7 +105,7 @@ class TaskHandler(RequestHandler):
     async def _send_stream(self, params: types.SendMessageRequest) -> AsyncGenerator[Event]:
         with self._translated():
             session_id = await self._context(params)
-            async with self._service.follow(self._user, session_id) as feed:
+            async with self._service.follow(self._view, session_id) as feed:
                 handle = await self._send(params, session_id)
                 run = await self._run(session_id, handle.run_id)
                 yield apply_history_length(run.working(), params.configuration)
@@ -115,7 +116,7 @@ class TaskHandler(RequestHandler):
     async def _subscribe(self, task_id: str) -> AsyncGenerator[Event]:
         with self._translated():
             run = await self._task(task_id)
-            async with self._service.follow(self._user, run.session_id) as feed:
+            async with self._service.follow(self._view, run.session_id) as feed:
                 if run.over:
                     raise errors.UnsupportedOperationError("The task has ended. Get it instead.")
                 yield run.task()
@@ -130,9 +131,9 @@ class TaskHandler(RequestHandler):
             if service.jobs.draining:
                 return
             await asyncio.sleep(POLL)
-            if seen != (header := await service.header(self._user, run.session_id)):
+            if seen != (header := await service.header(self._view, run.session_id)):
                 seen, now = header, await self._task(run.task_id)
-        await service.watch(self._user, run.session_id, run.log.id).result()
+        await service.watch(self._view, run.session_id, run.log.id).result()
 
     async def _updates(self, feed: Feed, run: TaskView, until: Any) -> AsyncGenerator[Event]:
         draft = ReplyStream(run)
@@ -144,7 +145,7 @@ class TaskHandler(RequestHandler):
                 elif update := draft.update_for(event, past=past):
                     yield update
         run = await self._task(run.task_id)
-        if update := draft.finish(run.log.reply.text):
+        if update := draft.finish(run.reply()):
             yield update
         yield _status_update(run.task())
 
@@ -174,25 +175,31 @@ class TaskHandler(RequestHandler):
             except SessionBusy:
                 if monotonic() > deadline:
                     raise
-            header = await self._service.header(self._user, session_id)
+            header = await self._service.header(self._view, session_id)
             with suppress(TimeoutError):
                 async with asyncio.timeout(deadline - monotonic()):
-                    await self._service.watch(self._user, session_id, header.run_id).result()
+                    await self._service.watch(self._view, session_id, header.run_id).result()
 
     async def _start(self, message: types.Message, session_id: str) -> RunHandle:
         """A repeated message gets the task that it began, unless that failed or was cancelled."""
         service, (text, media) = self._service, read_content(message)
         runs = await self._runs(session_id) if message.context_id else []
         lost = {run.log.id for run in runs if run.over and run.status != "ok"}
-        about: list[object] = [self._user, self._agent, session_id, text, [m.data for m in media]]
+        about: list[object] = [
+            self._view.id,
+            self._agent,
+            session_id,
+            text,
+            [m.data for m in media],
+        ]
         while (run_id := run_id_for(message.message_id, *about)) in lost:
             about.append("again")
         try:
             return await service.start(
-                self._user, session_id, text, agent=self._agent, media=media, run_id=run_id
+                self._view, session_id, text, agent=self._agent, media=media, run_id=run_id
             )
         except RunExists:
-            return service.watch(self._user, session_id, run_id)
+            return service.watch(self._view, session_id, run_id)
         except SessionPaused:
             waiting = (await self._runs(session_id))[-1].task_id
             raise errors.UnsupportedOperationError(
@@ -208,7 +215,7 @@ class TaskHandler(RequestHandler):
         request_id = f"{sent_as}-{digest(read_content(message)[0])}"
         for resume in run.log.resumes:
             if resume.request_id == request_id:
-                return self._service.watch(self._user, run.session_id, run.log.id)
+                return self._service.watch(self._view, run.session_id, run.log.id)
             if resume.request_id.startswith(sent_as):
                 raise errors.InvalidParamsError(
                     "This messageId came with another answer, so nothing was decided. "
@@ -220,8 +227,8 @@ class TaskHandler(RequestHandler):
                 if run.over
                 else "The task is at work, and takes a message only when it asks for one."
             )
-        decisions = read_decisions(message, run.log.pending())
-        return await self._service.resume(self._user, run.session_id, decisions, request_id)
+        decisions = read_decisions(message, run.pending())
+        return await self._service.resume(self._view, run.session_id, decisions, request_id)
 
     async def _task(self, task_id: str) -> TaskView:
         if not task_id:
@@ -236,10 +243,10 @@ class TaskHandler(RequestHandler):
 
     async def _runs(self, session_id: str, run_id: str | None = None) -> list[TaskView]:
         try:
-            header = await self._service.header(self._user, session_id)
+            header = await self._service.header(self._view, session_id)
         except (NotFound, UsageError):
             return []
-        return await read_tasks(self._service, header, run_id)
+        return await read_tasks(self._service, self._view, header, run_id)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -249,8 +256,8 @@ class TaskHandler(RequestHandler):
         except errors.A2AError:
             raise
         except Exception as error:
-            if isinstance(error, Overloaded | ShuttingDown):
-                self._overload = error
+            if isinstance(error, Forbidden | Overloaded | ShuttingDown):
+                self._refusal = error
             status, message = status_of(error), describe(error).message
             if status == 409:
                 raise errors.UnsupportedOperationError(message) from None

@@ -10,6 +10,7 @@ from a2a.utils.errors import InvalidParamsError
 from retinue.server.a2a.tasks import TaskView, read_tasks
 from retinue.server.errors import NotFound
 from retinue.server.service import RunService
+from retinue.server.users import UserView
 from retinue.sessions import Header
 from retinue.sessions.service import UNFINISHED
 
@@ -17,7 +18,7 @@ LIVE = (TaskState.TASK_STATE_WORKING, TaskState.TASK_STATE_INPUT_REQUIRED)
 
 
 async def list_page(
-    service: RunService, agent: str, user: str, params: ListTasksRequest
+    service: RunService, agent: str, view: UserView, params: ListTasksRequest
 ) -> ListTasksResponse:
     size = params.page_size if params.HasField("page_size") else DEFAULT_LIST_TASKS_PAGE_SIZE
     sdk.validate_page_size(size)
@@ -26,8 +27,8 @@ async def list_page(
     if params.page_token and not cursor:
         raise InvalidParamsError("The pageToken is not one that this server gave.")
     since, total, best = params.status_timestamp_after.ToMilliseconds(), 0, list[TaskView]()
-    for header in await _sessions(service, user, params):
-        for run in await read_tasks(service, header):
+    for header in await _sessions(service, view, params):
+        for run in await read_tasks(service, view, header):
             wanted = params.status in (TaskState.TASK_STATE_UNSPECIFIED, run.state)
             if wanted and run.log.start.agent == agent and run.stamp >= since:
                 total += 1
@@ -39,13 +40,13 @@ async def list_page(
     return ListTasksResponse(tasks=tasks, next_page_token=token, page_size=size, total_size=total)
 
 
-async def _sessions(service: RunService, user: str, params: ListTasksRequest) -> list[Header]:
+async def _sessions(service: RunService, view: UserView, params: ListTasksRequest) -> list[Header]:
     if params.context_id:
         try:
-            return [await service.header(user, params.context_id)]
+            return [await service.header(view, params.context_id)]
         except NotFound:
             return []
-    headers = await service.sessions.list_sessions(app_name=service.app_name, user_id=user)
+    headers = await service.sessions.list_sessions(app_name=service.app_name, user_id=view.id)
     live = (*UNFINISHED, "crashed")
     return [header for header in headers if params.status not in LIVE or header.status in live]
 

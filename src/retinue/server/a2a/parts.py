@@ -27,13 +27,12 @@ GO: dict[str, tuple[str, Decision]] = {
 STOP = {"approval": "deny|reject|no", "in_doubt": "deny"}
 
 
-def question(pending: Sequence[Pending]) -> str:
-    """The text that asks about the first of `pending`, which is the one that text decides."""
-    first = pending[0]
-    if first.kind == "question":
-        return first.prompt
-    arguments = [f"Arguments: {as_text(first.arguments)}"] if first.arguments else []
-    return "\n".join([first.prompt, *arguments, HOW[first.kind]])
+def question(item: Pending, *, decides: bool) -> str:
+    """The text that asks about `item`. It says how to answer only to one who `decides` it."""
+    if item.kind == "question":
+        return item.prompt
+    arguments = [f"Arguments: {as_text(item.arguments)}"] if item.arguments else []
+    return "\n".join([item.prompt, *arguments, *([HOW[item.kind]] if decides else [])])
 
 
 def read_content(message: Message) -> tuple[str, list[Media]]:

@@ -17,9 +17,10 @@ from a2a.types import (
 )
 from a2a.utils.constants import TERMINAL_TASK_STATES
 
-from retinue.kernel import SessionError, ancestors, as_text, digest, events, to_jsonable
+from retinue.kernel import Pending, SessionError, ancestors, as_text, digest, events, to_jsonable
 from retinue.server.a2a.parts import question
 from retinue.server.service import RunService, StoredRun
+from retinue.server.users import UserView
 from retinue.sessions import Header
 
 REPLY = "reply"
@@ -45,11 +46,13 @@ def run_id_for(message_id: str, *about: object) -> str:
 
 
 class TaskView:
-    """One run, over all its resumes, as A2A shows it."""
+    """One run, over all its resumes, as A2A shows it to one user."""
 
-    def __init__(self, session_id: str, run: StoredRun) -> None:
+    def __init__(self, view: UserView, header: Header, run: StoredRun) -> None:
+        self._view = view
+        self._owner = header.user_id
         self.log = log = run.log
-        self.session_id = session_id
+        self.session_id = session_id = header.id
         # The id names the session and the run, so any server finds the task with no index.
         self.task_id = f"{quote(session_id, safe='')}:{quote(log.id, safe='')}"
         self.status = run.status
@@ -63,16 +66,24 @@ class TaskView:
         self.over = self.state in TERMINAL_TASK_STATES
         self.waits = self.state == TaskState.TASK_STATE_INPUT_REQUIRED
 
+    def reply(self) -> str:
+        return self._view.text(self.log)
+
+    def pending(self) -> list[Pending]:
+        """What the user may decide comes first, since a text decides the first item."""
+        return sorted(self.log.pending(), key=lambda p: not self._view.decides(p, self._owner))
+
     def task(self) -> Task:
+        warnings = self.log.warnings if self._view.inspects else []
         status = TaskStatus(state=self.state, message=self._remark())
         status.timestamp.FromMilliseconds(self.stamp)
         return Task(
             id=self.task_id,
             context_id=self.session_id,
             status=status,
-            artifacts=[_artifact(reply)] if (reply := self.log.reply.text) else [],
+            artifacts=[_artifact(reply)] if (reply := self.reply()) else [],
             history=self._history(),
-            metadata={"warnings": self.log.warnings} if self.log.warnings else None,
+            metadata={"warnings": warnings} if warnings else None,
         )
 
     def working(self) -> Task:
@@ -84,23 +95,23 @@ class TaskView:
         return task
 
     def _remark(self) -> Message | None:
-        pending, stop = self.log.pending(), self.log.stop
+        pending, stop = self.pending(), self.log.stop
         if self.state == TaskState.TASK_STATE_FAILED:
-            error = stop and stop.error
+            error = stop and self._view.error(stop.error, stop.status, self.log.id)
             message = self._message("failure", error or "A later message took this task's place.")
             if stop and stop.failure:
                 message.metadata.update({"error_code": stop.failure.code})
             return message
         if self.waits:
-            message = self._message(f"status.{len(self.log.resumes)}", question(pending))
+            message = self._message(f"status.{len(self.log.resumes)}", self._question(pending[0]))
         elif self.status == "cancelled" and pending:
-            calls = ", ".join(str(item.tool) for item in pending)
+            calls = ", ".join(self._view.pending(p, self._owner).tool or p.id for p in pending)
             text = f"Under way when the task was cancelled, and so in doubt: {calls}."
             message = self._message("in_doubt", text)
         else:
             return None
         # The arguments go as text, since protobuf would round their large numbers.
-        listed = [{"id": p.id, "kind": p.kind, "text": question([p])} for p in pending]
+        listed = [{"id": p.id, "kind": p.kind, "text": self._question(p)} for p in pending]
         message.metadata.update({"pending": listed})
         return message
 
@@ -109,12 +120,22 @@ class TaskView:
         if given := re.fullmatch(r"[0-9a-f]{24}\.(.+)", self.log.id):
             history[0].message_id = given[1]
         for id, decision in self.log.decisions.items():
-            if asked := self.log.asked.get(id):
-                history.append(self._message(id, question([asked.pending])))
+            asked = self.log.asked.get(id)
+            # An answer may stand in for a tool's result, so only who could give it gets it.
+            if not (
+                self._view.inspects or (asked and self._view.decides(asked.pending, self._owner))
+            ):
+                continue
+            if asked:
+                history.append(self._message(id, self._question(asked.pending)))
             answer = to_jsonable(decision)
             text = as_text(answer.get("value", answer["type"]))
             history.append(self._message(f"{id}.answer", text, Role.ROLE_USER))
         return history
+
+    def _question(self, item: Pending) -> str:
+        view, owner = self._view, self._owner
+        return question(view.pending(item, owner), decides=view.decides(item, owner))
 
     def _message(self, name: str, text: str, role: Role = Role.ROLE_AGENT) -> Message:
         return Message(
@@ -131,14 +152,14 @@ def _artifact(text: str) -> Artifact:
 
 
 async def read_tasks(
-    service: RunService, header: Header, run_id: str | None = None
+    service: RunService, view: UserView, header: Header, run_id: str | None = None
 ) -> list[TaskView]:
     """The session's tasks, oldest first, or only that of `run_id`."""
     try:
         _, runs = await service.runs(header, run_id)
     except SessionError:  # The session was deleted meanwhile.
         return []
-    return [TaskView(header.id, run) for run in runs]
+    return [TaskView(view, header, run) for run in runs]
 
 
 class ReplyStream:

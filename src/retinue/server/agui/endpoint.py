@@ -33,10 +33,11 @@ from retinue.runner import RunResult
 from retinue.server.agui.encoder import AgUiEncoder
 from retinue.server.agui.interrupts import as_decisions, as_interrupt
 from retinue.server.errors import BadRequest, NotFound, describe, status_of
-from retinue.server.guard import MAX_SDK_PARTS, check_parts, read_body, user_of
+from retinue.server.guard import MAX_SDK_PARTS, check_parts, read_body, view_of
 from retinue.server.jobs import RunHandle
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream
+from retinue.server.users import UserView
 from retinue.sessions.feed import Feed
 
 _encode = EventEncoder().encode
@@ -59,15 +60,17 @@ async def respond(service: RunService, request: Request) -> Response:
         raise BadRequest(f"This is no RunAgentInput. At {place}: {first['msg']}.") from None
     except (ValueError, RecursionError) as error:
         raise BadRequest(f"This is no RunAgentInput, which is a JSON object: {error}.") from None
-    return EventStream(Exchange(service, user_of(request), agent, asked).frames())
+    return EventStream(Exchange(service, view_of(request), agent, asked).frames())
 
 
 class Exchange:
     """One AG-UI request, and the stream that answers it."""
 
-    def __init__(self, service: RunService, user: str, agent: str, asked: ui.RunAgentInput) -> None:
+    def __init__(
+        self, service: RunService, view: UserView, agent: str, asked: ui.RunAgentInput
+    ) -> None:
         self._service = service
-        self._user = user
+        self._view = view
         self._agent = agent
         self._asked = asked
         self._thread = asked.thread_id
@@ -77,7 +80,7 @@ class Exchange:
     async def frames(self) -> AsyncGenerator[bytes]:
         """A refusal that concerns the thread's runs is an event. Any other is an HTTP error."""
         started = _frame(ui.RunStartedEvent(thread_id=self._thread, run_id=self._asked.run_id))
-        async with self._service.follow(self._user, self._thread) as feed:
+        async with self._service.follow(self._view, self._thread) as feed:
             try:
                 handle = await self._begin()
             except RetinueError as error:
@@ -109,38 +112,41 @@ class Exchange:
                     yield batch
 
     async def _begin(self) -> RunHandle:
-        service, asked, journal = self._service, self._asked, await self._journal()
+        service, asked = self._service, self._asked
+        owner, journal = await self._journal()
         last = asked.messages[-1] if asked.messages else None
         text, media = _content(last) if isinstance(last, ui.UserMessage) else (None, [])
         if asked.resume and (run := journal.run):
-            decisions = as_decisions(asked.resume, run)
+            decisions = as_decisions(asked.resume, run, partial(self._view.decides, owner=owner))
             if text in (None, run.start.message):
                 self._resumes, self._repeats = True, not decisions
                 if decisions:
-                    return await service.resume(self._user, self._thread, decisions)
-                return service.watch(self._user, self._thread, run.start.run_id)
+                    return await service.resume(self._view, self._thread, decisions)
+                return service.watch(self._view, self._thread, run.start.run_id)
             # The person has typed on instead of answering.
             if any(e.status == "resolved" for e in asked.resume if e.interrupt_id in decisions):
                 raise SessionPaused("A run takes answers or a new message. Send the answers first.")
             if decisions:
-                await service.cancel(self._user, self._thread)
+                await service.cancel(self._view, self._thread)
         elif asked.resume:
             raise SessionError(f"Thread {self._thread!r} has no run to resume. Check its id.")
         if last is None or text is None:
             raise BadRequest("There is nothing to answer. End the messages with the user's.")
-        run_id = digest([self._user, self._thread, asked.run_id, last.id, text], 12)
-        start = partial(service.start, self._user, self._thread, text, agent=self._agent)
+        run_id = digest([self._view.id, self._thread, asked.run_id, last.id, text], 12)
+        start = partial(service.start, self._view, self._thread, text, agent=self._agent)
+        changes = _changes(asked.state, self._view.state(visible(journal.outcome()[0].values)))
         try:
-            return await start(state=_changes(asked.state, journal), media=media, run_id=run_id)
+            return await start(state=changes, media=media, run_id=run_id)
         except RunExists:
-            return service.watch(self._user, self._thread, run_id)
+            return service.watch(self._view, self._thread, run_id)
 
-    async def _journal(self) -> Journal:
+    async def _journal(self) -> tuple[str, Journal]:
+        """The thread's owner, and its whole journal."""
         try:
-            header = await self._service.header(self._user, self._thread)
+            header = await self._service.header(self._view, self._thread)
         except NotFound:
-            return Journal()
-        return await (await self._service.sessions.read(header)).journal()
+            return self._view.id, Journal()
+        return header.user_id, await (await self._service.sessions.read(header)).journal()
 
     def _end(self, encoder: AgUiEncoder, result: RunResult) -> Iterator[ui.BaseEvent]:
         yield from encoder.close()
@@ -193,11 +199,11 @@ def _own(state: dict[str, Any]) -> dict[str, Any]:
     return {key: to_jsonable(value) for key, value in state.items() if not key.startswith(others)}
 
 
-def _changes(state: Any, journal: Journal) -> dict[str, Any]:
+def _changes(state: Any, stored: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(state, dict | None):
         raise BadRequest("The state must be an object, whose keys become the session's.")
     # In JSON form, so that a Decimal or date that the client echoes as text keeps its type.
-    known = _own(visible(journal.outcome()[0].values))
+    known = _own(stored)
     return {k: v for k, v in _own(state or {}).items() if k not in known or known[k] != v}
 
 

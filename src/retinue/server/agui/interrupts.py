@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ag_ui.core import Interrupt, ResumeEntry
@@ -29,6 +29,8 @@ def as_interrupt(pending: Pending, call_id: str | None) -> Interrupt:
     schema: dict[str, Any] | None = None
     if flag := FLAGS.get(pending.kind):
         properties = {flag: {"type": "boolean"}, "note": {"type": "string"}}
+        if pending.kind == "approval":
+            properties["editedArgs"] = {"type": "object"}
         schema = {"type": "object", "properties": properties, "required": [flag]}
     return Interrupt(
         id=pending.id,
@@ -40,8 +42,10 @@ def as_interrupt(pending: Pending, call_id: str | None) -> Interrupt:
     )
 
 
-def as_decisions(entries: Sequence[ResumeEntry], run: RunLog) -> dict[str, Decision]:
-    """The decisions among `entries` that are new. They cover all that is pending, or nothing.
+def as_decisions(
+    entries: Sequence[ResumeEntry], run: RunLog, decides: Callable[[Pending], bool]
+) -> dict[str, Decision]:
+    """The decisions among `entries` that are new. They cover all that the user `decides`, or none.
 
     A client must answer each interrupt that it knows of before it may go on, and its first try may
     have arrived. So an entry that repeats a decision, or drops a stale interrupt, is no error.
@@ -61,9 +65,14 @@ def as_decisions(entries: Sequence[ResumeEntry], run: RunLog) -> dict[str, Decis
                     f"The interrupt {id!r:.80} is not open: it is unknown, void, or was decided "
                     'otherwise. Nothing was resumed. Send it with the status "cancelled".'
                 )
-    if new and (missing := [id for id in pending if id not in new]):
+    theirs = [id for id, item in pending.items() if decides(item)]
+    if not new.keys() & theirs:
+        return new
+    if missing := [id for id in theirs if id not in new]:
         raise UsageError(f"A resume answers every interrupt. It lacks {', '.join(missing)}.")
-    return new
+    # To answer their own, a user must also list those of others, and "cancelled" passes them by.
+    passed = {e.interrupt_id for e in entries if e.status == "cancelled"}.difference(theirs)
+    return {id: decision for id, decision in new.items() if id not in passed}
 
 
 def _decision(entry: ResumeEntry, kind: str) -> Decision:
@@ -76,12 +85,16 @@ def _decision(entry: ResumeEntry, kind: str) -> Decision:
         return Answer(payload)
     flag = FLAGS[kind]
     fields = payload if isinstance(payload, dict) else {flag: payload}
-    if fields.get(flag) is False:
-        return Deny(str(fields.get("note") or ""))
-    # With `editedArgs`, the person said yes to another call than the one that would run.
-    if fields.get(flag) is True and fields.get("editedArgs") is None:
-        return Allow() if kind == "approval" else Retry()
+    edited = fields.get("editedArgs")
+    if fields.keys() <= {flag, "note", "editedArgs"}:
+        if fields.get(flag) is False:
+            return Deny(str(fields.get("note") or ""))
+        if fields.get(flag) is True and kind == "approval" and isinstance(edited, dict | None):
+            return Allow(arguments=edited)
+        if fields.get(flag) is True and edited is None:
+            return Retry()
+    edits = ', with "editedArgs" as an object if you edit the call' if kind == "approval" else ""
     raise UsageError(
-        f'The interrupt {entry.interrupt_id} takes the payload {{"{flag}": true}} or '
-        f'{{"{flag}": false}}, and no edits. Nothing was resumed.'
+        f'The interrupt {entry.interrupt_id} takes the payload {{"{flag}": false}} or '
+        f'{{"{flag}": true}}{edits}. Nothing was resumed.'
     )

@@ -17,8 +17,9 @@ from starlette.routing import Route
 
 from retinue.server.api.types import Id
 from retinue.server.errors import BadRequest, Error, ErrorEvent, Json
-from retinue.server.guard import read_body, user_of
+from retinue.server.guard import read_body, view_of
 from retinue.server.service import RunService
+from retinue.server.users import UserView
 
 HEADERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Idempotency-Key": (
@@ -38,8 +39,8 @@ class ApiCall:
     request: Request
 
     @property
-    def user(self) -> str:
-        return user_of(self.request)
+    def view(self) -> UserView:
+        return view_of(self.request)
 
     @property
     def session_id(self) -> str:

@@ -46,7 +46,10 @@ async def list_agents(call: ApiCall) -> types.Agents:
 async def list_sessions(call: ApiCall, query: types.Page) -> types.Sessions:
     """List your sessions, by id."""
     found: list[Any] = await call.service.sessions.list_sessions(
-        app_name=call.service.app_name, user_id=call.user, after=query.after, limit=query.limit + 1
+        app_name=call.service.app_name,
+        user_id=call.view.id,
+        after=query.after,
+        limit=query.limit + 1,
     )
     rows = [types.SessionInfo(h.id, h.status, h.run_id, h.last_update_time) for h in found]
     return types.Sessions(*_paged(rows, query))
@@ -54,10 +57,8 @@ async def list_sessions(call: ApiCall, query: types.Page) -> types.Sessions:
 
 @route("GET", "/api/pending", {200: types.Inbox})
 async def list_pending(call: ApiCall, query: types.Page) -> types.Inbox:
-    """List your sessions that await a decision."""
-    found = await call.service.sessions.list_pending(
-        app_name=call.service.app_name, user_id=call.user, after=query.after, limit=query.limit + 1
-    )
+    """List your sessions that await a decision. A reviewer gets all that they may decide."""
+    found = await call.service.inbox(call.view, query.after, query.limit + 1)
     rows = [types.PausedSession(**_info(one), pending=one.pending) for one in found]
     return types.Inbox(*_paged(rows, query))
 
@@ -65,27 +66,20 @@ async def list_pending(call: ApiCall, query: types.Page) -> types.Inbox:
 @route("GET", SESSION, {200: types.SessionDetail})
 async def get_session(call: ApiCall) -> types.SessionDetail:
     """Read a session: its conversation, state, runs and what is pending."""
-    return _detail(await call.service.session(call.user, call.session_id))
+    return _detail(await call.service.session(call.view, call.session_id))
 
 
 @route("DELETE", SESSION, {204: None})
 async def delete_session(call: ApiCall) -> Response:
     """Erase a session that is not running."""
-    await call.service.delete(call.user, call.session_id)
+    await call.service.delete(call.view, call.session_id)
     return Response(status_code=204)
 
 
 @route("POST", f"{SESSION}/fork", {201: types.SessionDetail})
 async def fork_session(call: ApiCall, body: types.ForkRequest) -> Response:
     """Copy a session as at the end of a finished run."""
-    service = call.service
-    if body.at is None:
-        await service.header(call.user, call.session_id)
-    else:
-        await service.result(call.user, call.session_id, body.at)
-    copy = await service.sessions.fork_session(
-        app_name=service.app_name, user_id=call.user, session_id=call.session_id, at=body.at
-    )
+    copy = await call.service.fork(call.view, call.session_id, body.at)
     return Json(_detail(copy), 201, _location(call, copy.id))
 
 
@@ -96,14 +90,14 @@ async def start_run(call: ApiCall, body: types.RunRequest) -> Response:
     if key is not None and not 0 < len(key) <= 256:
         raise BadRequest("An Idempotency-Key has 1 to 256 characters. A UUID will do.")
     media = [Media.from_bytes(item.data, item.name, item.mime_type) for item in body.media]
-    begin = partial(call.service.start, call.user, call.session_id, body.message, agent=body.agent)
+    begin = partial(call.service.start, call.view, call.session_id, body.message, agent=body.agent)
     return await _answer(call, body, partial(begin, state=body.state, media=media, key=key), 0)
 
 
 @route("POST", f"{SESSION}/resume", RUN, Event | types.Result, "Last-Event-ID")
 async def resume_run(call: ApiCall, body: types.ResumeRequest) -> Response:
     """Decide what is pending, and go on with the latest run. Repeating a request is safe."""
-    begin = partial(call.service.resume, call.user, call.session_id, body.decisions)
+    begin = partial(call.service.resume, call.view, call.session_id, body.decisions)
     return await _answer(call, body, begin, None)
 
 
@@ -111,14 +105,14 @@ async def resume_run(call: ApiCall, body: types.ResumeRequest) -> Response:
 async def get_run(call: ApiCall) -> types.Result:
     """Read a run as it stands, without waiting."""
     run_id = call.request.path_params["run_id"]
-    return types.as_result(await call.service.result(call.user, call.session_id, run_id))
+    return types.as_result(await call.service.result(call.view, call.session_id, run_id))
 
 
 @route("GET", f"{SESSION}/runs/{{run_id}}/media/{{number}}", {200: bytes})
 async def download_media(call: ApiCall) -> Response:
     """Download one of the files that a run lists in its `media`, by its number from 0."""
     run_id, number = (call.request.path_params[name] for name in ("run_id", "number"))
-    result = await call.service.result(call.user, call.session_id, run_id)
+    result = await call.service.result(call.view, call.session_id, run_id)
     media = {str(at): each for at, each in enumerate(result.media)}.get(number)
     if media is None:
         raise NotFound(f"The run made {len(result.media)} files, and none is {number!r:.40}.")
@@ -138,17 +132,17 @@ async def download_media(call: ApiCall) -> Response:
 @route("POST", f"{SESSION}/cancel", {200: types.Cancelled})
 async def cancel_run(call: ApiCall) -> types.Cancelled:
     """End the session's run, and void what is pending. An effect under way stays in doubt."""
-    return types.Cancelled(*await call.service.cancel(call.user, call.session_id))
+    return types.Cancelled(*await call.service.cancel(call.view, call.session_id))
 
 
 @route("GET", f"{SESSION}/events", {200: None}, Event, "Last-Event-ID")
 async def follow_session(call: ApiCall, query: types.Cursor) -> Response:
     """Replay a session's events, then follow it for as long as a run is live."""
     seen = call.last_event_id()
-    header = await call.service.header(call.user, call.session_id)
+    header = await call.service.header(call.view, call.session_id)
 
     async def frames() -> AsyncGenerator[bytes]:
-        async with call.service.follow(call.user, call.session_id) as feed:
+        async with call.service.follow(call.view, call.session_id) as feed:
             await call.service.catch_up(header)
             yield b""
             async with aclosing(feed.events(after=query.after if seen is None else seen)) as events:
@@ -174,7 +168,7 @@ async def _answer(call: ApiCall, modes: types.Modes, begin: Begin, after: int | 
 
 
 async def _run_frames(call: ApiCall, begin: Begin, after: int | None) -> AsyncGenerator[bytes]:
-    async with call.service.follow(call.user, call.session_id) as feed:
+    async with call.service.follow(call.view, call.session_id) as feed:
         job = await begin()
         yield b""
         after = feed.last if after is None else after
@@ -200,7 +194,8 @@ def _paged(rows: list[Any], query: types.Page) -> tuple[list[Any], str | None]:
 
 
 def _info(session: Session) -> dict[str, Any]:
-    shown = {name: getattr(session, name) for name in ("id", "status", "last_update_time", "agent")}
+    names = "id", "status", "last_update_time", "agent", "user_id"
+    shown = {name: getattr(session, name) for name in names}
     return {**shown, "run_id": session.runs[-1] if session.runs else ""}
 
 

@@ -89,6 +89,7 @@ class SessionDetail(SessionInfo):
     """`agent` names the root of the latest run, and `runs` has the ids of all, oldest first."""
 
     agent: str
+    user_id: str
     state: dict[str, Any]
     messages: list[Message]
     pending: list[Pending]
@@ -97,6 +98,7 @@ class SessionDetail(SessionInfo):
 
 class PausedSession(SessionInfo):
     agent: str
+    user_id: str
     pending: list[Pending]
 
 

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from retinue import analysis
 from retinue.kernel import SessionLog
 from retinue.server.errors import BadRequest, Json, NotFound
-from retinue.server.guard import HEADERS, user_of
+from retinue.server.guard import HEADERS, view_of
 from retinue.server.service import RunService, StoredRun
 from retinue.server.studio.listing import Listing
 from retinue.server.studio.runs import state_detail, step_detail, summary, tree_rows
@@ -66,15 +66,22 @@ class StudioViews:
         limit = _given(request, "limit")
         if not (limit.isdecimal() and len(limit) < 10):
             raise BadRequest(f"The limit is {limit!r:.40}. Give a whole number.")
-        return await self._listing.latest(user_of(request), min(int(limit), MAX_LISTED))
+        return await self._listing.latest(view_of(request).id, min(int(limit), MAX_LISTED))
 
     async def session(self, request: Request) -> Any:
-        _, runs = await self._service.runs(await self._header(request))
+        view = view_of(request)
+        header = await self._service.header(view, _given(request, "id"))
+        _, runs = await self._service.runs(header)
         status = runs[-1].status if runs else "new"
         pending = runs[-1].log.pending() if runs and status != "running" else []
-        return {"status": status, "pending": pending, "runs": [*map(summary, runs)]}
+        return {
+            "status": status,
+            "pending": [view.pending(item, header.user_id) for item in pending],
+            "runs": [summary(run, view) for run in runs],
+        }
 
     async def system(self, request: Request) -> Any:
+        view_of(request).check_inspects()
         agent = self._service.root(_given(request, "agent")).agent
         diagram = await asyncio.to_thread(analysis.Diagram, agent)
         return {"nodes": diagram.nodes, "edges": diagram.edges}
@@ -109,7 +116,11 @@ class StudioViews:
         return {"name": name, "text": text}
 
     async def _header(self, request: Request, name: str = "id") -> Header:
-        return await self._service.header(user_of(request), _given(request, name))
+        """The header of a session whose whole journal the user may see."""
+        view = view_of(request)
+        header = await self._service.header(view, _given(request, name))
+        view.check_inspects()
+        return header
 
     async def _run(self, request: Request) -> tuple[SessionLog, StoredRun]:
         run_id = _given(request, "run")

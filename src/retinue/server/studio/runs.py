@@ -22,6 +22,7 @@ from retinue.kernel import (
     visible,
 )
 from retinue.server.service import StoredRun
+from retinue.server.users import UserView
 
 PREVIEW = 120  # Characters of a result that a row holds. Its step has all of it.
 KINDS = {"call": "agent", "ask": "question"}
@@ -46,7 +47,7 @@ class TreeRow(Struct, omit_defaults=True):
     usage: Usage = Usage()
 
 
-def summary(run: StoredRun) -> dict[str, Any]:
+def summary(run: StoredRun, view: UserView) -> dict[str, Any]:
     log = run.log
     return {
         "id": log.id,
@@ -54,10 +55,10 @@ def summary(run: StoredRun) -> dict[str, Any]:
         "message": log.start.message,
         "status": run.status,
         "ms": max([round(log.seconds * 1000), *(done.ended for done in log.done.values())]),
-        "usage": log.usage,
-        "reply": log.reply.text,
-        "error": log.stop.error if log.stop else "",
-        "decisions": log.decisions,
+        "usage": log.usage if view.inspects else Usage(),
+        "reply": view.text(log),
+        "error": view.error(log.stop.error, run.status, log.id) if log.stop else "",
+        "decisions": log.decisions if view.inspects else {},
     }
 
 
