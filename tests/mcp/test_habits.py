@@ -1,5 +1,6 @@
 """What servers do at the edges of the specification, and beyond them."""
 
+import asyncio
 import base64
 import json
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from retinue import Allow, FunctionTool, McpServer, RetinueError, Runner
-from retinue.testing import call
+from retinue.testing import call, run_multiagent
 from retinue.tools.mcp import connection, transports
 from tests.mcp.test_tools import offered
 from tests.support.parts import llm, of_kind, results, run
@@ -67,6 +68,18 @@ async def test_a_list_that_changes_is_followed_and_replayed(declares):
     await Runner(gone, session_service=first.session_service).resume("s", {pending.id: Allow()})
     assert results(gone) == ["get", "fresh", "fresh", "Paid"]
     assert offered(gone) == ["pay", "fresh", "get"]
+
+
+def test_a_recording_has_the_list_as_it_changed(tmp_path):
+    def agent(server):
+        return llm("a", call("get", add="fresh"), call("fresh"), "Done", tools=[server])
+
+    file, server = tmp_path / "run.jsonl", raw()
+    run_multiagent(agent(server), input="Go", record=file, live_tools=True).assert_healthy()
+    asyncio.run(server.close())
+    gone = agent(McpServer("raw", command=["absent"]))
+    run_multiagent(gone, recording=file).assert_healthy()
+    assert results(gone) == ["get", "fresh"]
 
 
 async def test_a_tools_function_may_give_a_server():

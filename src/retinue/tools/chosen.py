@@ -13,11 +13,10 @@ from retinue.kernel import (
     BaseFilter,
     BaseTool,
     InvocationContext,
-    RefusedTool,
     ToolError,
     ToolRequest,
+    ToolSpec,
     UsageError,
-    hooks_of,
     recorded_next,
 )
 from retinue.tools.function import FunctionTool
@@ -138,13 +137,20 @@ def _traits(tool: BaseTool) -> tuple[bool, bool]:
     return bool(tool.read_only), bool(tool.transfers)
 
 
-class WithdrawnTool(RefusedTool):
+class WithdrawnTool(BaseTool):
     """Keeps the place, in a replay, of a tool that the function gave and no longer gives."""
 
     def __init__(self, name: str, read_only: bool, transfers: bool) -> None:
-        super().__init__(name, ToolError(f"The tool {name} is withdrawn, so it was not run."))
+        self.error = ToolError(f"The tool {name} is withdrawn, so it was not run.")
+        super().__init__(name, filters=[RefuseUnlessBegun(self.error)])
         self.read_only, self.transfers = read_only, transfers
-        self.hooks = hooks_of([RefuseUnlessBegun(self.error)])
+
+    @property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(self.name, "", {"type": "object"})
+
+    async def run(self, ctx: InvocationContext, arguments: Any) -> NoReturn:
+        raise self.error
 
 
 class RefuseUnlessBegun(BaseFilter):

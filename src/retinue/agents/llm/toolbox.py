@@ -24,6 +24,7 @@ from retinue.kernel import (
     choices,
 )
 from retinue.tools.agent import required, texts
+from retinue.tools.chosen import WithdrawnTool
 from retinue.tools.schema import Schema
 
 Answered = list[tuple[BaseTool, ToolResult]]
@@ -42,7 +43,7 @@ class Toolbox:
 
     @cached_property
     def specs(self) -> tuple[ToolSpec, ...]:
-        return tuple(t.spec for t in self.tools.values() if not isinstance(t, RefusedTool))
+        return tuple(t.spec for t in self.tools.values() if not isinstance(t, WithdrawnTool))
 
     def tool_for(self, call: ToolCall) -> BaseTool:
         if call.name not in self.tools:
