@@ -17,6 +17,7 @@ from retinue.kernel import AgentError, LimitExceeded, RetinueError, UsageError
 FAILED = 1
 BAD_USAGE = 2
 PAUSED = 3
+BLOCKED = 4
 BROKEN = 9
 INTERRUPTED = 130
 PIPE_CLOSED = 141

@@ -7,6 +7,7 @@ Other packages use only the names that this file exports. To read the kernel, st
 from retinue.kernel.engine.budget import estimate_usage
 from retinue.kernel.engine.calls import take_conversation
 from retinue.kernel.engine.frame import call_stack, next_key, recorded_next
+from retinue.kernel.engine.guardrails import Guard
 from retinue.kernel.engine.model import ask_model, chosen_model, model_asked, resolve_model
 from retinue.kernel.engine.node import AgentNode
 from retinue.kernel.engine.parallel import check_options
@@ -35,7 +36,7 @@ from retinue.kernel.interfaces import (
     register_filter,
     system,
 )
-from retinue.kernel.journal.codec import Codec, encode_all, erase_temp, holds_temp
+from retinue.kernel.journal.codec import Codec, encode_all, encode_alone, erase_temp, holds_temp
 from retinue.kernel.journal.history import GO_ON, IMPORTED, detached, render
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.live_events import LiveEvents
@@ -79,6 +80,7 @@ from retinue.kernel.types.errors import (
     AgentError,
     BadCall,
     BadEdit,
+    Blocked,
     ContextOverflow,
     Denied,
     LimitExceeded,
@@ -191,6 +193,7 @@ __all__ = [
     "BaseEvent",
     "BaseFilter",
     "BaseTool",
+    "Blocked",
     "BranchState",
     "CallTree",
     "Called",
@@ -207,6 +210,7 @@ __all__ = [
     "Exited",
     "Failure",
     "ForeignModel",
+    "Guard",
     "HistoryShortened",
     "Hooks",
     "InvocationContext",
@@ -307,6 +311,7 @@ __all__ = [
     "difference",
     "digest",
     "encode_all",
+    "encode_alone",
     "erase_temp",
     "estimate_usage",
     "events",

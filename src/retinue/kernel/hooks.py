@@ -41,6 +41,12 @@ class StepRequest(Value, frozen=True):
 StepSwap = Callable[[Any, StepRequest], StepRequest]
 
 
+def may_replace(hooks: Sequence[Hook]) -> bool:
+    """Whether any of `hooks` belongs to a filter that does more than watch."""
+    owners = (getattr(hook, "__self__", None) for hook in hooks)
+    return not all(getattr(owner, "observes_only", False) for owner in owners)
+
+
 async def through(
     hooks: Sequence[Hook],
     ctx: object,

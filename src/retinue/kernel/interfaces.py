@@ -394,6 +394,10 @@ class BaseTool(ABC):
         self.name = identifier(name)
         self.filters = collect(filters, filters_name)
         self.hooks = hooks_of(self.filters)
+        if any(getattr(found, "_needs_an_agent", False) for found in self.filters):
+            raise UsageError(
+                f"A Guard on the tool {name} would check nothing. Give it to an agent."
+            )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={self.name!r})"
@@ -447,7 +451,11 @@ class BaseFilter:
 
     A hook may change the request (`request.replace(...)`), change the result, answer without
     `call_next`, or raise to fail the run. Replay does not enter the hooks of finished work.
+
+    Deltas wait until `model` and `agent` hooks return, unless the filter sets `observes_only`.
     """
+
+    observes_only = False
 
     async def agent(
         self,

@@ -140,7 +140,7 @@ class AgentPool:
                 self._agents[id] = agent
         service = self.session_service
         header = await service.require(self.app_name, "user", id)
-        if header.status not in ("new", "ok", "cancelled", "running"):
+        if header.status not in ("new", "ok", "blocked", "cancelled", "running"):
             if strategy == "crash":
                 async with service.locks.writer(header, service.wait) as writer:
                     await lifecycle.deny_doubts(writer)

@@ -147,7 +147,7 @@ class Room:
         with suppress(RetinueError):
             agent, store = self._agent(speaker), self.pool.session_service.store
             header = await store.header(self.pool.app_name, agent.id)
-            free = header and header.status in ("new", "ok", "cancelled")
+            free = header and header.status in ("new", "ok", "blocked", "cancelled")
             if free and not self._missed.get(speaker.name):
                 return await agent._remember(CUE, text)
         self._missed.setdefault(speaker.name, []).append(f"[you said] {text}")

@@ -45,9 +45,9 @@ class ResultSource(Struct):
 
 @dataclass(repr=False)
 class RunResult(Generic[Output]):
-    """A run that is "ok" or "paused". The `.result` of an error is "failed" or "cancelled".
+    """A run that is "ok", "paused" or "blocked". An error's `.result` is "failed" or "cancelled".
 
-    `agent` names who replied. If the run is neither ok nor paused, `error` and `error_code` are
+    `agent` names who replied. If the run failed or was cancelled, `error` and `error_code` are
     those of what stopped it. Times are seconds since the epoch. Its JSON form holds the fields,
     without state, messages, media, events or usage.
     """
@@ -110,7 +110,7 @@ class RunResult(Generic[Output]):
         return sums
 
     def __str__(self) -> str:
-        if self.status == "ok":
+        if self.status in ("ok", "blocked"):
             return self.text
         waits = "; ".join(f"{item.kind} {item.id}: {item.prompt}" for item in self.pending)
         return f"<{self.status} {self.error or waits}>"
@@ -130,7 +130,7 @@ def result_of(
     run = journal.run
     assert run is not None
     state, messages = outcome or journal.outcome()
-    reply, stop = reply_of(run if status == "ok" else None, agents), run.stop
+    reply, stop = reply_of(run if status in ("ok", "blocked") else None, agents), run.stop
     # An effect that is under way is not in doubt.
     pending = [item for item in run.pending() if status != "running" or item.kind != "in_doubt"]
     result = RunResult(

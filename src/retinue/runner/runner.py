@@ -16,6 +16,7 @@ from retinue.kernel import (
     BaseAgent,
     BaseFilter,
     Decision,
+    Guard,
     Limits,
     Media,
     ModelChoice,
@@ -72,6 +73,8 @@ class Runner(Generic[Output]):
         self._filters = collect(filters, filters_name)
         self.settings = settings_for(agent, model, as_limits(limits) or Limits(), self._filters)
         self._is_traced = any(isinstance(found, Tracing) for found in self._filters)
+        guards = [found for found in (*self._filters, *agent.filters) if isinstance(found, Guard)]
+        self._guards_input = any(guard.input for guard in guards)
         self._borrowed = isinstance(session_service, SessionService | Store)
         if not isinstance(session_service, SessionService):
             session_service = SessionService(session_service)
@@ -148,7 +151,7 @@ class Runner(Generic[Output]):
         """
         service = self.session_service
         header = await service.require(self.app_name, user_id, session_id)
-        if header.status in ("new", "ok", "cancelled"):
+        if header.status in ("new", "ok", "cancelled", "blocked"):
             return False
         deadline = monotonic() + service.wait
         while True:  # A resume may take the session first, and then it must be told as well.
@@ -240,6 +243,8 @@ class Runner(Generic[Output]):
         start = RunStart(
             run_id, fix_surrogates(message), 0, None, writes, attached, self.agent.name, salt
         )
+        if self._guards_input:
+            start = start.replace(held=True)
         return self._task(find, partial(lifecycle.begin, start=start), deps)
 
     def _resumption(

@@ -170,6 +170,8 @@ class RunTask:
         ending = None
         if run.over:
             ending = writer.end_run(shared_changes(run, outcome[0]) if error else {})
+        else:
+            writer.erase_amended()
         writer.last = True
         try:
             await writer.commit()
@@ -182,7 +184,7 @@ class RunTask:
             raise error
         status = "cancelled" if status == "interrupted" else status
         result = result_of(journal, status, tree.agents, outcome, tree.events)
-        if isinstance(error, RetinueError):
+        if isinstance(error, RetinueError) and status != "blocked":
             error.result, result.error, result.error_code = result, str(error), error.code
             raise error
         return result

@@ -70,6 +70,8 @@ class Tracing(BaseFilter):
     choose the providers, or to record `content`: messages, arguments, results and errors' text.
     """
 
+    observes_only = True
+
     def __init__(
         self,
         *,

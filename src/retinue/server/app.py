@@ -35,7 +35,7 @@ from retinue.server.api.routes import api_routes
 from retinue.server.guard import (
     MAX_BODY,
     Authenticate,
-    Guard,
+    RequestGuard,
     RequireUser,
     bearer,
     host_names,
@@ -131,7 +131,7 @@ def create_app(
     limited = Router(private, redirect_slashes=False, max_body_size=MAX_BODY)
     signed_in = RequireUser(limited, check, *shown)
     router = Router([*public, Mount("", signed_in)], redirect_slashes=False)
-    guard = Guard(router, hosts, origin_names(allow_origins), service.secured)
+    guard = RequestGuard(router, hosts, origin_names(allow_origins), service.secured)
     return App(service, [*public, *private], guard, borrowed)
 
 
@@ -144,7 +144,7 @@ class App:
     """
 
     def __init__(
-        self, service: RunService, routes: list[Route], guard: Guard, borrowed: bool
+        self, service: RunService, routes: list[Route], guard: RequestGuard, borrowed: bool
     ) -> None:
         self._service = service
         self._routes = routes

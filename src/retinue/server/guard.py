@@ -92,7 +92,7 @@ def origin_names(given: Iterable[str]) -> frozenset[str]:
 
 
 @dataclass
-class Guard:
+class RequestGuard:
     """Checks each request's source, adds the security headers, and turns errors into responses.
 
     Unless requests need credentials (`secured`), only this machine is served.

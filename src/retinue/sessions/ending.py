@@ -1,4 +1,4 @@
-"""The commit that ends a run: it publishes the run's shared keys, and erases its `temp:` values."""
+"""The commit that ends a run: it publishes shared keys, and erases what must not be kept."""
 
 from __future__ import annotations
 
@@ -25,11 +25,17 @@ class Ending:
         self.temp_rows = temp_rows
         self.outcome: Callable[[Batch, list[str]], Batch] | None = None
         self.conflicts: list[str] = []
+        self.rewrite: dict[int, Any] = {}  # Rows by their number, of this commit or earlier ones.
 
     async def commit(
         self, store: Store, lease: Lease, batch: Batch, first_row: int, stored: Mapping[str, bytes]
     ) -> Mapping[str, bytes]:
         """Store `batch`, which begins at `first_row`. Returns the shared keys as they then are."""
+        if self.rewrite:
+            batch = batch.replace(
+                rows=[self.rewrite.get(n, row) for n, row in enumerate(batch.rows, first_row)],
+                rewrite={n: row for n, row in self.rewrite.items() if n < first_row},
+            )
         if self.temp_rows:
             batch = await self._without_temp(store, lease, batch, first_row)
         try:
@@ -60,8 +66,9 @@ class Ending:
     async def _without_temp(self, store: Store, lease: Lease, batch: Batch, first: int) -> Batch:
         span = self.temp_rows
         earlier = await store.rows(lease.header, span.start) if span.start < first else ()
-        rewrite: dict[int, Any] = {}
-        for number, row in zip(span, earlier or (), strict=False):
+        rewrite: dict[int, Any] = dict(batch.rewrite)
+        for number, stored in zip(span, earlier or (), strict=False):
+            row = rewrite.get(number, stored)
             if (erased := erase_temp(row)) is not row:
                 rewrite[number] = erased
         rows = [erase_temp(row) if n in span else row for n, row in enumerate(batch.rows, first)]

@@ -15,7 +15,13 @@ from retinue.kernel import RunStart, StoreError, Value
 from retinue.sessions.usage import UsageTotal
 
 FINAL = ("new", "ok")  # The statuses of a session with nothing to resume or decide.
-ERASABLE = (*FINAL, "cancelled", "failed", "interrupted")  # Unless a decision is awaited.
+ERASABLE = (
+    *FINAL,
+    "blocked",
+    "cancelled",
+    "failed",
+    "interrupted",
+)  # Unless a decision is awaited.
 
 _listeners: dict[tuple[str, str, str], list[Callable[[bytes], None]]] = {}
 _listening = threading.Lock()

@@ -6,7 +6,16 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from retinue.kernel import Journal, Record, RunStart, Settled, SharedChanges, StoreError, holds_temp
+from retinue.kernel import (
+    Journal,
+    Record,
+    RunStart,
+    Settled,
+    SharedChanges,
+    StoreError,
+    encode_alone,
+    holds_temp,
+)
 from retinue.sessions.ending import Ending
 from retinue.sessions.store import Batch, Lease, Store, run_key
 from retinue.sessions.usage import usage_in
@@ -82,7 +91,20 @@ class SessionWriter:
         ending = Ending(changes, range(journal.run_row, journal.rows if has_temp else 0))
         if changes or has_temp:
             self._ending = ending
+        self.erase_amended()
         return ending
+
+    def erase_amended(self) -> None:
+        """Have the next commit rewrite the latest run's rows, if a filter has erased a text."""
+        run, first = self.journal.run, self.journal.run_row
+        if (
+            run and run.owes_erasure and run.start.shared is None
+        ):  # Format 1's rows stay as they are.
+            self._ending = self._ending or Ending({})
+            self._ending.rewrite = {
+                number: record if self.store.in_process else encode_alone(record, number)
+                for number, record in enumerate(run.erased_records(), first)
+            }
 
     async def settle(self, changes: SharedChanges) -> None:
         """Publish all of `changes` or none, and in the same commit record which, as `Settled`."""

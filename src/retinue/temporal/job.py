@@ -103,7 +103,7 @@ class RemoteJob:
             raise _with_result(failure.error(), result)
         # A resume of a run that was cancelled before only settles its doubts.
         settled = (self._session.run_id, self._session.status) == (self.run_id, "cancelled")
-        if settled or result.status in ("ok", "paused"):
+        if settled or result.status in ("ok", "paused", "blocked"):
             return result
         return await outcome(self._cluster, self._session, self.run_id)
 
@@ -293,7 +293,7 @@ async def outcome(cluster: Cluster, session: Header, run_id: str) -> RunResult:
             if failures:
                 raise failures[-1].error() from None
             raise
-        if result.status in ("ok", "paused"):
+        if result.status in ("ok", "paused", "blocked"):
             return result
         if result.status != "running":
             kept = [failure.error() for failure in failures if failure.begun]

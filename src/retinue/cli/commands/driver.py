@@ -99,6 +99,7 @@ class Driver:
         self._runner = launch.runner()
         self._loop = asyncio.Runner()
         self._user = launch.user
+        self.blocked = False  # Whether a guard blocked the latest run.
         self.session_id = new_id() if session_id is None else session_id
         self._began = False  # Whether the latest run got far enough to leave something to resume.
         if session_id is not None and not launch.durable:
@@ -154,6 +155,7 @@ class Driver:
             if self._launch.durable and (advice := self._advice(error)):
                 error.add_note(advice)
             raise
+        self.blocked = result.status == "blocked"
         if result.status == "paused":
             output.tell(self._paused(result))
             raise typer.Exit(PAUSED)

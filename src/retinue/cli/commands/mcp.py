@@ -104,7 +104,7 @@ class AgentServer:
             return _result("failed", str(error), session_id)
         if result.status == "paused":
             return self._paused(session_id, result.pending)
-        answer = _result("ok", result.text, session_id, output=to_jsonable(result.output))
+        answer = _result(result.status, result.text, session_id, output=to_jsonable(result.output))
         # Warnings go in the result, since standard error does not reach the client's model.
         warnings = [f"warning: {text}" for text in result.warnings]
         answer.content[1:1] = [answer.content[0].model_copy(update={"text": w}) for w in warnings]

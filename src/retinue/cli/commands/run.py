@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 import msgspec
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from retinue._util.text import decode
 from retinue.cli import options
 from retinue.cli.commands.driver import Driver, Launch
-from retinue.cli.errors import Interrupted, report
+from retinue.cli.errors import BLOCKED, Interrupted, report
 from retinue.cli.loading import files
 from retinue.cli.options import Many
 from retinue.cli.render import output
@@ -48,6 +48,8 @@ def run(
         driver.send(text)
         if launch.durable and session is None and not as_json:
             output.tell(f"Session: {driver.session_id}")
+    if driver.blocked:
+        raise Exit(BLOCKED)
 
 
 def _message(message: str | None, file: str | None) -> str:
@@ -144,6 +146,8 @@ def resume(
             output.write_either(as_json, facts, safe(f"{text}\n{driver.describe(doubts)}".strip()))
         else:
             driver.resume(decisions)
+    if driver.blocked:
+        raise Exit(BLOCKED)
 
 
 def _decisions(flags: Mapping[str, Many]) -> Iterator[tuple[str, Decision]]:

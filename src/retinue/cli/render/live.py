@@ -67,7 +67,7 @@ class LiveView(View):
         self._tree.note(text)
 
     def finish(self, result: RunResult, resume: str | None) -> None:
-        if result.status != "ok":
+        if result.status not in ("ok", "blocked"):
             return
         if result.text:
             output.write(f"\n{result.text.rstrip()}\n")

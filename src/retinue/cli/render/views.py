@@ -44,7 +44,7 @@ class View:
 
     def finish(self, result: RunResult, resume: str | None) -> None:
         """Show how the run ended. `resume` is the command that continues it, if one can."""
-        if result.status == "ok":
+        if result.status in ("ok", "blocked"):
             output.write(result.text)
 
 

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from msgspec import Struct, structs
+
 from retinue.kernel.engine import outputs
 from retinue.kernel.engine.frame import Frame, frame_of
+from retinue.kernel.engine.guardrails import agent_hooks
 from retinue.kernel.engine.node import AgentNode, Lineage
-from retinue.kernel.hooks import Hook, through
+from retinue.kernel.engine.retracting import retract_message, retract_replies
+from retinue.kernel.hooks import Hook, may_replace, through
 from retinue.kernel.interfaces import (
     AgentRequest,
     BaseAgent,
@@ -17,6 +21,7 @@ from retinue.kernel.interfaces import (
     system,
 )
 from retinue.kernel.journal.records import (
+    Admitted,
     Called,
     Operation,
     Transferred,
@@ -24,8 +29,10 @@ from retinue.kernel.journal.records import (
     Write,
     child_key,
 )
+from retinue.kernel.journal.retraction import survives
 from retinue.kernel.journal.state import HIDDEN
-from retinue.kernel.types.errors import UsageError, choices
+from retinue.kernel.types.errors import Abort, Blocked, UsageError, choices
+from retinue.kernel.types.events import Event, TextDelta
 from retinue.kernel.types.jsonable import digest, fix_surrogates
 from retinue.kernel.types.messages import Message, Reply
 
@@ -106,6 +113,9 @@ async def _activate(frame: Frame) -> Reply:
             frame.model = member.model
         if member.filters:
             frame.rules = frame.rules + [f for f in member.filters if isinstance(f, Rule)]
+    hooks = run.settings.hooks.agent + agent.hooks.agent
+    if hooks or len(node.lineage) > 1:
+        hooks = agent_hooks(frame)
     if frame.key not in run.log.called:
         _check_limits(frame)
         assert frame.parent is not None
@@ -116,12 +126,13 @@ async def _activate(frame: Frame) -> Reply:
             message=frame.message.text if frame.private else None,
             above=node.path[-len(node.lineage) : -1],
             parallel=frame.parent.operation.kind == "branch",
+            held=may_replace(hooks) if hooks else False,
         )
         run.record(called)
     start = len(frame.messages)
     result: Reply | str
-    if hooks := run.settings.hooks.agent + agent.hooks.agent:
-        result = await _filtered(frame, hooks)
+    if hooks:
+        result = await FilteredCall(frame, start).run(hooks)
     else:
         result = await agent.run(ctx := frame.context())
         if node.resumes_last_agent:
@@ -139,42 +150,87 @@ def _check_limits(frame: Frame) -> None:
         raise run.exceeded("calls", [*recent, path[-1]], path)
 
 
-async def _filtered(frame: Frame, hooks: tuple[Hook, ...]) -> Reply:
-    """Run the agent inside its hooks, on the message as they left it."""
-    ctx, agent, messages, original = (
-        frame.context(),
-        frame.node.agent,
-        frame.messages,
-        frame.message,
-    )
-    index = next(n for n in reversed(range(len(messages))) if messages[n] is original)
-    entered, latest = False, None
+class FilteredCall(Struct):
+    """The agent at `frame` inside its hooks. What it says begins at message number `start`."""
 
-    async def run_agent(request: AgentRequest) -> Reply:
-        nonlocal entered, latest
+    frame: Frame
+    start: int
+    replies: list[Reply] = []  # The agent's, and what each hook made of them, in order.
+    heard: str | None = None  # The message as the agent last got it.
+
+    async def run(self, hooks: tuple[Hook, ...]) -> Reply:
+        frame, run = self.frame, self.frame.run
+        request, held = AgentRequest(frame.node.agent, frame.message.text), list[Event]()
+        if holds := may_replace(hooks):
+            run.holds[frame.key] = held
+        try:
+            reply: Reply = await through(hooks, frame.context(), request, self._enter, self._tidy)
+        except (Blocked, Abort) as error:
+            if isinstance(error, Blocked) and self.heard is None:
+                retract_message(frame, request.message, None)
+            if holds and isinstance(getattr(error, "error", error), Blocked):
+                retract_replies(frame, self.start, self.replies, None)
+            raise
+        finally:
+            run.holds.pop(frame.key, None)
+        if holds:
+            frame.go_on()
+            self._settle(reply, held)
+        return reply
+
+    async def _enter(self, request: AgentRequest) -> Reply:
+        """Run the agent on the message as its hooks left it."""
+        frame, run, ctx = self.frame, self.frame.run, self.frame.context()
+        agent, messages, original = frame.node.agent, frame.messages, frame.message
         if request.agent is not agent:
             raise UsageError("A filter cannot swap the agent. Use `return await ctx.call(other)`.")
-        if entered:
+        if self.heard is not None:
             frame.run_again()
-        entered = True
-        if request.message != original.text:
-            messages[index] = frame.message = original.replace(text=fix_surrogates(request.message))
+        elif frame.node.depth == 1 and not run.log.admitted:
+            run.record(Admitted())
+        index = next(n for n in reversed(range(len(messages))) if messages[n] is original)
+        self.heard, changed = fix_surrogates(request.message), None
+        if self.heard != original.text:
+            messages[index] = frame.message = changed = original.replace(text=self.heard)
         try:
-            latest = outputs.as_reply(await agent.run(ctx), agent.name)
+            reply = outputs.as_reply(await agent.run(ctx), agent.name)
         finally:
-            messages[index] = frame.message = original  # The agent's caller keeps the original.
+            if frame.message is changed:  # The agent's caller keeps the original.
+                messages[index] = frame.message = original
+            else:
+                self.heard = frame.message.text  # A guard further down may have replaced it.
+        self.replies.append(reply)
         take_conversation(ctx)
-        if frame.run.writer.owes_commit:
-            await frame.run.commit()
-        return latest
+        if run.writer.owes_commit:
+            await run.commit()
+        return reply
 
-    def tidy(result: Any) -> Reply:
-        nonlocal latest
-        latest = outputs.from_hook(result, latest, agent)
-        return latest
+    def _tidy(self, result: Any) -> Reply:
+        latest = self.replies[-1] if self.replies else None
+        self.replies.append(outputs.from_hook(result, latest, self.frame.node.agent))
+        return self.replies[-1]
 
-    reply: Reply = await through(hooks, ctx, AgentRequest(agent, original.text), run_agent, tidy)
-    return reply
+    def _settle(self, reply: Reply, held: list[Event]) -> None:
+        """The hooks have returned. Release the deltas, or take out what they replaced."""
+        frame, heard = self.frame, self.heard
+        if any(earlier.text != reply.text for earlier in self.replies):
+            retract_replies(frame, self.start, self.replies, reply.text)
+            held = self._as_one_delta(fix_surrogates(reply.text), held)
+        if frame.node.depth == 1 and heard is not None and not survives(frame.message.text, heard):
+            retract_message(frame, frame.message.text, heard)
+        for event in held:
+            frame.run.publish(event)
+
+    def _as_one_delta(self, text: str, held: list[Event]) -> list[Event]:
+        """The replacement, under the model call whose answer it has become if there is one."""
+        frame = self.frame
+        last = next((event for event in reversed(held) if isinstance(event, TextDelta)), None)
+        if last is None or not text:
+            return []
+        done = frame.run.log.done.get(last.key)
+        if done and any(isinstance(c, Message) and c.text == text for c in done.changes):
+            return [structs.replace(last, text=text)]
+        return [TextDelta(text, agent=frame.node.agent.name, path=frame.node.path, key=frame.key)]
 
 
 def take_conversation(ctx: InvocationContext) -> None:

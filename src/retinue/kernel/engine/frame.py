@@ -32,6 +32,7 @@ from retinue.kernel.state import Read, State, checked
 from retinue.kernel.types.errors import (
     Abort,
     BadEdit,
+    Blocked,
     ReplayMismatch,
     RetinueError,
     RunCancelled,
@@ -135,7 +136,12 @@ class Frame(Struct, eq=False, kw_only=True):
         """The frame at the next position, which replay must find as the journal has it."""
         key = child_key(self.key, self.children)
         if (recorded := self.run.expected.get(key)) and recorded != operation:
-            raise self.mismatch(key, recorded, operation)
+            # Arguments that quoted a text differ once a guard has replaced that text.
+            log = self.run.log
+            excused = log.amended and log.checks and (key in log.done or key in log.called)
+            if not (excused and recorded.replace(digest=operation.digest) == operation):
+                raise self.mismatch(key, recorded, operation)
+            operation = recorded
         if self.run.log.wrote or (self.changes and type(self.changes[-1]) is not int):
             self._record_writes(self._take_writes())
         self.changes.append(self.children)
@@ -226,6 +232,8 @@ class Frame(Struct, eq=False, kw_only=True):
         with suppress(RetinueError):
             State(self).flush()
         self.busy, error = ENDED, self.halt or error
+        if isinstance(error, Blocked):
+            error = run.abort(error)
         # Code that replay has not finished with has made only some of its recorded writes.
         is_latest = self.key not in run.log.done and self._next_key() not in run.reached
         if is_latest and (writes := self._own_writes()):
@@ -368,7 +376,7 @@ class Frame(Struct, eq=False, kw_only=True):
         elif not (self.halt or (run.reached and self._next_key() in run.reached)):
             # Code that leads to a verb which the run had reached before is being replayed.
             event.agent, event.path, event.key = path[-1], path, self.key
-            run.call_in_loop(run.events.add, event)
+            run.call_in_loop(run.publish if run.holds else run.events.add, event)
 
     def _next_key(self) -> str:
         return child_key(self.key, self.children)
@@ -414,5 +422,5 @@ def call_stack(ctx: InvocationContext) -> Iterator[StackEntry]:
 def _status_of(halt: BaseException) -> StepStatus:
     if isinstance(halt, Suspend) or isinstance(getattr(halt, "error", None), BadEdit):
         return "paused"
-    failed = isinstance(halt, Abort) and not isinstance(halt.error, RunCancelled)
+    failed = isinstance(halt, Abort) and not isinstance(halt.error, RunCancelled | Blocked)
     return "failed" if failed else "cancelled"

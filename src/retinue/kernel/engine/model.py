@@ -14,13 +14,14 @@ from msgspec.structs import replace
 
 from retinue.kernel.engine.budget import check_budget, check_price, estimate_usage, unpriced
 from retinue.kernel.engine.frame import Frame, frame_of
-from retinue.kernel.hooks import AFTER_THE_CALL, Hook, through
+from retinue.kernel.hooks import AFTER_THE_CALL, Hook, may_replace, through
 from retinue.kernel.interfaces import ForeignModel, InvocationContext, Model, ModelChoice
 from retinue.kernel.journal.history import copies, detached
 from retinue.kernel.journal.results import last_message
+from retinue.kernel.journal.retraction import survives
 from retinue.kernel.journal.steps import MODEL
 from retinue.kernel.types.errors import ModelError, ReplyCutOff, StateError, UsageError
-from retinue.kernel.types.events import ModelStart, Warned
+from retinue.kernel.types.events import Event, ModelStart, TextDelta, Warned
 from retinue.kernel.types.jsonable import fix_surrogates, to_jsonable
 from retinue.kernel.types.messages import (
     UNUSED,
@@ -85,19 +86,36 @@ class ModelCall(Struct, kw_only=True):
 async def _filtered(
     frame: Frame, hooks: tuple[Hook, ...], original: ModelRequest, stored: ModelRequest
 ) -> ModelResponse:
+    held: list[Event] = []
+    said: str | None = None
+
     async def innermost(request: ModelRequest) -> ModelResponse:
+        nonlocal said
+        held.clear()
         same = request.messages == original.messages
         kept = request.replace(messages=stored.messages if same else list(request.messages))
         response = await _request(frame.context(), request, kept, rendered=not same)
-        frame.busy = frame.busy or AFTER_THE_CALL
+        frame.busy, said = frame.busy or AFTER_THE_CALL, response.text
         removed = {tool.name for tool in original.tools} - {tool.name for tool in request.tools}
         calls = [c.replace(withheld=True) if c.name in removed else c for c in response.tool_calls]
         return response.replace(tool_calls=tuple(calls))
 
     own = original.replace(messages=detached(original.messages), tools=list(original.tools))
     tidy = partial(_storable, frame)
-    response: ModelResponse = await through(hooks, frame.context(), own, innermost, tidy)
+    if holds := may_replace(hooks):
+        frame.run.holds[frame.key] = held
+    try:
+        response: ModelResponse = await through(hooks, frame.context(), own, innermost, tidy)
+    finally:
+        frame.run.holds.pop(frame.key, None)
     frame.end_verb()
+    if holds and response.text == said:
+        for event in held:
+            frame.run.publish(event)
+    elif held and response.text:
+        frame.emit(TextDelta(response.text))
+    if said is not None and not (response.tool_calls or survives(said, response.text)):
+        return response.replace(opaque=None)  # Reasoning may repeat what the hook took out.
     return response
 
 

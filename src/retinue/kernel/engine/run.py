@@ -23,10 +23,11 @@ from retinue.kernel.interfaces import (
 )
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.live_events import LiveEvents
-from retinue.kernel.journal.records import Operation, Record, Unrouted, WarningRecord
+from retinue.kernel.journal.records import Operation, Record, Unrouted, WarningRecord, ancestors
+from retinue.kernel.journal.retraction import Retraction
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.types.errors import Abort, RetinueError, StoreError
-from retinue.kernel.types.events import Event
+from retinue.kernel.types.events import Event, ModelRetry, ReasoningDelta, TextDelta
 from retinue.kernel.types.limits import Limits
 from retinue.kernel.types.messages import Usage
 
@@ -103,6 +104,8 @@ class RunContext:
         self.ended = False
         self.expected: dict[str, Operation] = {}  # What replay must ask for, by key.
         self.reached: set[str] = set()  # The keys that the run had got to before this resume.
+        self.holds: dict[str, list[Event]] = {}  # The deltas that wait, by the key of the hook.
+        self.retractions: list[Retraction] = []  # Of texts that other branches may still record.
         self._unrecorded = writer.journal.shared.unrecorded
         self._thread = threading.get_ident()
         self._frames_left = 0 if listener else CHECKPOINT_EVERY
@@ -138,6 +141,16 @@ class RunContext:
         """Record what has been seen of the shared keys, before anything that depends on it."""
         while self._unrecorded:
             self.writer.append(self._unrecorded.popleft())
+
+    def publish(self, event: Event) -> None:
+        """Publish a transient event, unless a hook holds it back or a guard's check made it."""
+        if self.log.is_checking(event.key):
+            return
+        if isinstance(event, TextDelta | ReasoningDelta | ModelRetry):
+            for key in (event.key, *ancestors(event.key)):
+                if key in self.holds:
+                    return self.holds[key].append(event)
+        self.events.add(event)
 
     def note(self, record: WarningRecord | Unrouted) -> None:
         """Record a fact once, however often replay or a loop comes to it."""

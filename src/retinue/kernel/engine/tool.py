@@ -196,7 +196,9 @@ def _begin(frame: Frame, tool: BaseTool, call: ToolCall) -> None:
     run, most = frame.run, frame.run.limits.tool_calls
     if most is not None and len(run.log.invoked) >= most and frame.key not in run.log.invoked:
         raise run.exceeded("tool_calls", run.recent_agents(), frame.node.path)
-    run.record(Invoked(frame.key, frame.operation, call))
+    run.record(
+        Invoked(frame.key, frame.operation, call, tool.return_direct and tool.is_control_flow)
+    )
     if tool.filters:
         frame.rules = frame.rules + [found for found in tool.filters if isinstance(found, Rule)]
 

@@ -9,6 +9,7 @@ from typing import Any
 from retinue.kernel.engine import calls, outputs
 from retinue.kernel.engine.context import FrameContext
 from retinue.kernel.engine.frame import Frame
+from retinue.kernel.engine.retracting import amend
 from retinue.kernel.engine.run import RunContext, RunSettings, Writer
 from retinue.kernel.interfaces import BaseAgent
 from retinue.kernel.journal.publishing import SharedChanges, shared_changes
@@ -18,6 +19,7 @@ from retinue.kernel.journal.state import BranchState
 from retinue.kernel.types.errors import (
     AgentError,
     BadEdit,
+    Blocked,
     ReplayMismatch,
     RetinueError,
     RunCancelled,
@@ -96,7 +98,9 @@ class CallTree:
     def stop(self, error: BaseException | None) -> Status:
         """Record how the run stopped, given what `run` returned. It takes no record after that."""
         run, status = self._run, _status_of(error)
-        failed = error is not None and status != "paused"
+        failed = error is not None and status not in ("paused", "blocked")
+        for retraction in run.retractions:
+            amend(run, retraction, "", checks_under=None)
         if run.log.decided and (ids := self._not_accepted(error)):
             run.record(Withdrawn(ids))
         record = RunStop(
@@ -106,6 +110,7 @@ class CallTree:
             error=fix_surrogates(str(error)) if failed else "",
             failure=Failure.of(error) if error is not None and failed else None,
             time=now(),
+            reply=fix_surrogates(error.reply) if isinstance(error, Blocked) else "",
         )
         run.record(record)
         run.abort(ENDED)
@@ -131,7 +136,9 @@ class CallTree:
 
 
 def reply_of(log: RunLog | None, agents: dict[str, BaseAgent]) -> Reply:
-    """The reply of a run that is "ok", with its typed output. Any other run's is empty."""
+    """The reply of a run that is "ok" or "blocked", with its typed output. Another's is empty."""
+    if log and log.status == "blocked":
+        return log.reply
     return outputs.load(done, agents, {}) if log and (done := log.last_call) else Reply()
 
 
@@ -140,6 +147,8 @@ def _status_of(error: BaseException | None) -> Status:
         return "ok"
     if isinstance(error, Suspend | BadEdit):
         return "paused"
+    if isinstance(error, Blocked):
+        return "blocked"
     if isinstance(error, RunCancelled):
         return "cancelled" if error.code == RunCancelled.code else "interrupted"
     return "failed" if isinstance(error, RetinueError) else "interrupted"

@@ -8,6 +8,9 @@ only the rows that it names.
 
 Where a record has decimals, dates or the like, the row lists them as "typed". The writes to `temp:`
 keys are under "temp", where nothing refers to them, so that they can be erased.
+
+An amendment is the row of the record that it brings, led by "amends". The run's rows before it may
+be rewritten, each to stand alone, so no later row refers to their facts.
 """
 
 from __future__ import annotations
@@ -22,6 +25,7 @@ from retinue.kernel.journal.format1 import Format1Decoder
 from retinue.kernel.journal.records import (
     FORMAT,
     TEMP,
+    Amended,
     Decided,
     Done,
     Forked,
@@ -59,10 +63,18 @@ class Codec:
         self._references: dict[str | bytes, str] = {}  # By what identifies the fact.
         self._tables: dict[str, list[Any]] = {}  # The facts of rows that were only referred to.
         self._format1: Format1Decoder | None = None
+        self._older = 0  # How many of the references were there when the latest run began.
 
     def encode(self, record: Record, number: int) -> bytes:
         """Row `number` of the session. The rows before it have passed through this codec."""
         facts: list[Any] = []
+        if type(record) is Amended:
+            self._forget_run()
+            older, row = self._older, self.encode(record.record, number)
+            self._older, amends = older, _encode([record.index, record.erases])
+            return b'%b"amends":%b,%b' % (ROW_START, amends, row[len(ROW_START) :])
+        if type(record) is RunStart:
+            self._older = len(self._references)
         record, temp = without_temp(record)
         if _may_have_types(record):
             data, types = split_types(msgspec.to_builtins(record, builtin_types=TYPED))
@@ -85,6 +97,10 @@ class Codec:
             self._format1 = self._format1 or Format1Decoder(self._rows)
             return self._format1.decode(row, number)
         data, here = msgspec.json.decode(row), str(number)
+        if amends := data.pop("amends", None):
+            self._forget_run()
+        elif data["is"] == "run":
+            self._older = len(self._references)
         for index, packed in enumerate(data.pop("facts", ())):
             fact = self._facts[f"{here}.{index}"] = self._unpack(packed, here)
             self._references[fact if type(fact) is str else _encode(fact)] = f"{here}.{index}"
@@ -92,7 +108,12 @@ class Codec:
         data = join_types(self._unpack(data, here), types)
         for index, write in join_types(*temp) if temp else ():
             data["changes" if "changes" in data else "writes"][index] = write
-        return (msgspec.convert(data, Record),)
+        record = msgspec.convert(data, Record)
+        return (Amended(amends[0], record, amends[1]) if amends else record,)
+
+    def _forget_run(self) -> None:
+        while len(self._references) > self._older:
+            self._references.popitem()
 
     def _pack(self, value: Any, row: str, facts: list[Any]) -> Any:
         name: str | bytes
@@ -185,6 +206,8 @@ def holds_temp(records: Iterable[Record]) -> bool:
 
 def erase_temp(row: Row) -> Row:
     """`row` without its `temp:` values, or `row` itself if it has none."""
+    if type(row) is Amended:
+        return row.replace(record=erase_temp(row.record))
     if not isinstance(row, bytes):
         return without_temp(row)[0]
     if not (row.startswith(ROW_START) and b'"temp":' in row):
@@ -197,6 +220,11 @@ def encode_all(records: Iterable[Record]) -> list[bytes]:
     """The rows of a new session that holds `records`."""
     codec = Codec()
     return [codec.encode(record, number) for number, record in enumerate(records)]
+
+
+def encode_alone(record: Record, number: int) -> bytes:
+    """Row `number`, with no reference to any other."""
+    return Codec().encode(record, number)
 
 
 def starts_run(row: Row) -> bool:

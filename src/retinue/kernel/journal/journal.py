@@ -11,6 +11,7 @@ from retinue.kernel.journal.history import Views
 from retinue.kernel.journal.patches import MISSING
 from retinue.kernel.journal.records import (
     TEMP,
+    Amended,
     Record,
     Requested,
     Resumed,
@@ -76,6 +77,9 @@ class Journal:
                 self.request_ids.add(record.request_id)
             elif type(record) in SHARED_RECORDS:
                 self.shared.add(record)  # type: ignore[arg-type]
+            elif type(record) is Amended and not record.index:
+                start = self.run.start
+                self.messages[-1] = Message("user", start.message, media=start.media)
         elif type(record) is Seed:
             self._write(record.writes)
             self.shared.known = dict.fromkeys(record.shared, MISSING)
@@ -135,5 +139,7 @@ class Journal:
         """The state and conversation after the latest run, as far as it got."""
         state, messages = self.start_state(), self.messages.copy()
         if self.run is not None:
+            if not self.run.admitted:
+                messages[-1] = Message("user", self.run.message)
             self.run.apply_all(state, messages)
         return state, messages

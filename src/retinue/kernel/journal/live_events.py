@@ -58,7 +58,7 @@ class LiveEvents:
                 # The caller of a run knows when it starts and ends, and has had what came before.
                 if type(event) is RunStarted and self._projected <= self._earlier:
                     self._events.clear()
-                elif type(event) is not RunEnded:
+                elif type(event) not in (RunStarted, RunEnded):
                     self._keep(event)
 
     def _keep(self, event: Event) -> None:

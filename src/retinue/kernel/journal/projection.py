@@ -8,6 +8,7 @@ from retinue.kernel.journal.history import copies
 from retinue.kernel.journal.records import (
     Asked,
     Called,
+    Checking,
     Done,
     Exited,
     Invoked,
@@ -22,6 +23,7 @@ from retinue.kernel.journal.records import (
 from retinue.kernel.journal.results import last_message, stored_reply, tool_result
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.steps import status_of
+from retinue.kernel.journal.withheld import Withheld
 from retinue.kernel.types import events
 from retinue.kernel.types.events import Event, Status, StepStatus
 from retinue.kernel.types.jsonable import copy_json
@@ -49,6 +51,8 @@ class EventProjector:
             self._begin(record)
         else:
             self._run.add(record)
+            if type(record) is Checking or (type(record) is Called and record.held):
+                self._withheld = self._withheld or Withheld(self._run)
         return ended + self._numbered(self._events(record))
 
     def close(self) -> list[tuple[str, Event]]:
@@ -58,6 +62,7 @@ class EventProjector:
     def _begin(self, start: RunStart) -> None:
         self.seq = max(self.seq, start.seq)
         self._run = RunLog(start)
+        self._withheld = Withheld(self._run) if start.held else None
         self._paths: dict[str, tuple[str, ...]] = {"": ()}
         self._running: dict[str, None] = {}  # The agents that have started and not ended.
         self._answers: dict[str, tuple[str, Usage]] = {}  # By the key of the model call.
@@ -65,7 +70,7 @@ class EventProjector:
 
     def _numbered(self, made: Iterator[Event]) -> list[tuple[str, Event]]:
         numbered = []
-        for event in made:
+        for event in self._withheld.sift(made) if self._withheld else made:
             event.seq = self.seq = self.seq + 1
             numbered.append((self._run.id, event))
         return numbered
@@ -91,7 +96,7 @@ class EventProjector:
             case RunStart() | Resumed():
                 self._is_live, self._announced = True, set()
                 start, resumed = run.start, isinstance(record, Resumed)
-                yield events.RunStarted(start.run_id, start.message, resumed, agent=start.agent)
+                yield events.RunStarted(start.run_id, run.message, resumed, agent=start.agent)
                 yield from (self._start(c) for c in run.called.values() if not run.is_closed(c.key))
             case RunStop():
                 yield from self._end(record.status)

@@ -73,7 +73,8 @@ class RunStart(BaseRecord, frozen=True, tag="run"):
     `writes` are the caller's. Only format 1 has `shared`, which brings every shared key up to date.
     `agent` names the root. With a `run_id` of the caller's, `salt` keeps the ids of questions and
     idempotency keys apart from those of another session's run by that id. `seq` counts the
-    session's events before this run, so that a reader may start here.
+    session's events before this run, so that a reader may start here. A `held` message is shown to
+    nobody until it is `Admitted`.
     """
 
     run_id: str
@@ -85,6 +86,7 @@ class RunStart(BaseRecord, frozen=True, tag="run"):
     agent: str = ""
     salt: str = ""
     seq: int = 0
+    held: bool = False
 
 
 class Resumed(BaseRecord, frozen=True, tag="resume"):
@@ -99,7 +101,8 @@ class RunStop(BaseRecord, frozen=True, tag="stop"):
     """The run stopped, after `seconds` of running time in all.
 
     If it is "ok", `changes` are the root's. If not, format 1 has there the writes that unfinished
-    agents made. `error` is the text of `failure`, as its caller read it.
+    agents made. `error` is the text of `failure`, as its caller read it. A "blocked" run has a
+    `reply`.
     """
 
     status: Status
@@ -108,12 +111,14 @@ class RunStop(BaseRecord, frozen=True, tag="stop"):
     error: str = ""
     failure: Failure | None = None
     time: float = 0.0
+    reply: str = ""
 
 
 class Called(BaseRecord, frozen=True, tag="call"):
     """An agent began. If it is `private`, what it says stays out of its caller's conversation.
 
-    `above` names the agents above it in its transfer group, and `parallel` marks a branch.
+    `above` names the agents above it in its transfer group, and `parallel` marks a branch. It is
+    `held` if a hook may replace its reply.
     """
 
     key: str
@@ -122,14 +127,16 @@ class Called(BaseRecord, frozen=True, tag="call"):
     message: str | None = None
     above: tuple[str, ...] = ()
     parallel: bool = False
+    held: bool = False
 
 
 class Invoked(BaseRecord, frozen=True, tag="invoke"):
-    """A tool call began, or began again after a resume."""
+    """A tool call began, or began again after a resume. If it `is_reply`, it gives an output."""
 
     key: str
     operation: Operation
     call: ToolCall
+    is_reply: bool = False
 
 
 class Attempt(BaseRecord, frozen=True, tag="attempt"):
@@ -317,6 +324,28 @@ class Settled(BaseRecord, frozen=True, tag="settle"):
     conflicts: tuple[str, ...] = ()
 
 
+class Checking(BaseRecord, frozen=True, tag="check"):
+    """A guard's check began at `key`. What happens below it has no events."""
+
+    key: str
+
+
+class Admitted(BaseRecord, frozen=True, tag="admit"):
+    """The run's message, which was held, has passed its guards."""
+
+
+class Amended(BaseRecord, frozen=True, tag="amend"):
+    """`record` stands in for the run's record number `index`, whose text a filter has replaced.
+
+    If it `erases`, the earlier row is rewritten when the run stops. If not, it is kept for those
+    who read the run's steps, and only the conversation changes.
+    """
+
+    index: int
+    record: Any
+    erases: bool = True
+
+
 Record = (
     Seed
     | RunStart
@@ -342,6 +371,9 @@ Record = (
     | SharedListed
     | Stamped
     | Settled
+    | Checking
+    | Admitted
+    | Amended
 )
 
 

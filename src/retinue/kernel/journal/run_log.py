@@ -7,10 +7,13 @@ from typing import Any
 
 from retinue.kernel.journal.effects import Effects
 from retinue.kernel.journal.records import (
+    Admitted,
+    Amended,
     Asked,
     Attempt,
     Called,
     Change,
+    Checking,
     Decided,
     Discarded,
     Done,
@@ -44,6 +47,8 @@ from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import UNUSED, Message, Reply, ToolCall, Usage, total
 from retinue.kernel.types.pending import Allow, Decision, Pending
 
+WITHHELD = "[This message was withheld.]"
+
 
 class RunLog:
     """The records of one run, over all its resumes. Readers use `steps`, and replay the indexes."""
@@ -74,6 +79,10 @@ class RunLog:
         self.files: dict[str, list[Media]] = {}  # By the key of the verb that made them.
         # By call id, the session's tool results of which the conversation has only the start.
         self.cut_results: dict[str, Any] = {}
+        self.admitted = not start.held
+        self.checks: set[str] = set()  # The keys of guards' checks.
+        self.amended: dict[int, Record] = {}  # By the index in `records` of what each replaces.
+        self.owes_erasure = False  # Whether stored rows may hold what has been amended.
         self._cancelled_live = False
         self._usage, self._counted = UNUSED, 0
 
@@ -102,7 +111,9 @@ class RunLog:
             case RunStop():
                 self._cancelled_live = record.status == "cancelled" and self.stop is None
                 self.stop, self.seconds = record, record.seconds
-                if record.status != "ok":
+                if record.status == "ok":
+                    self.admitted = True
+                else:
                     self.partial_writes |= {c.key: c for c in record.changes if type(c) is Write}
             case Attempt() | Exited() | Discarded():
                 self.effects.add(record)
@@ -131,9 +142,47 @@ class RunLog:
                 self._forget_partial(record.writes)
             case Settled():
                 self.settled = record
+            case Checking():
+                self.checks.add(record.key)
+            case Admitted():
+                self.admitted = True
+            case Amended():
+                self._amend(record)
             case Resumed():
+                self.owes_erasure &= self.stop is None
                 self.stop = None
                 self.resumes.append(record)
+
+    def _amend(self, amendment: Amended) -> None:
+        index, new = amendment.index, amendment.record
+        old, self.amended[index] = self.amended.get(index, self.records[index]), new
+        if amendment.erases:
+            self.records[index], self.owes_erasure = new, True
+        indexes: list[dict[str, Any]] = [self.done, self.called, self.invoked]
+        for by_key in indexes if hasattr(new, "key") else ():
+            if by_key.get(new.key) is old:
+                by_key[new.key] = new
+        match old:
+            case RunStart():
+                self.start = new
+            case Asked():
+                self.asked[new.pending.id] = new
+            case Wrote() if self.wrote[old.before] is old.writes:
+                self.wrote[old.before] = new.writes
+            case Forked():
+                self.forks[old.first] = [new if f is old else f for f in self.forks[old.first]]
+
+    def erased_records(self) -> list[Record]:
+        """The records before the last amendment, as the store is to keep them."""
+        last = max(index for index, record in enumerate(self.records) if type(record) is Amended)
+        return [
+            record.replace(record=self.amended[record.index]) if type(record) is Amended else record
+            for record in self.records[:last]
+        ]
+
+    def is_checking(self, key: str) -> bool:
+        """Whether `key` is a guard's check, or lies below one."""
+        return bool(self.checks) and not self.checks.isdisjoint([key, *ancestors(key)])
 
     def _note_edit(self, asked: Asked, arguments: dict[str, Any]) -> None:
         """The person saw values that validators and filters had made. One that they left alone
@@ -166,6 +215,11 @@ class RunLog:
         return self.start.run_id
 
     @property
+    def message(self) -> str:
+        """The user's message as it may be shown."""
+        return self.start.message if self.admitted else WITHHELD
+
+    @property
     def status(self) -> Status:
         """How the run stopped. It stays "running" if its process died."""
         return self.stop.status if self.stop else "running"
@@ -173,7 +227,7 @@ class RunLog:
     @property
     def over(self) -> bool:
         """Whether the run has ended for good, so that no resume continues it."""
-        return self.status in ("ok", "cancelled")
+        return self.status in ("ok", "cancelled", "blocked")
 
     @property
     def limits(self) -> dict[str, Any]:
@@ -197,6 +251,8 @@ class RunLog:
     @property
     def reply(self) -> Reply:
         """The run's reply as it is stored, with its output as plain data."""
+        if self.stop and self.stop.status == "blocked":
+            return Reply(self.stop.reply, agent=self.start.agent)
         return stored_reply(done) if (done := self.last_call) else Reply()
 
     def steps(self) -> dict[str, StepLog]:
@@ -277,6 +333,8 @@ class RunLog:
                 children[key] = max(children.get(key, 0), int(number) + 1)
         self._apply("", range(children.get("", 0)), state, messages, children)
         self._apply("", self.partial_writes.values(), state, messages, {})
+        if self.status == "blocked":
+            messages.append(Message("assistant", self.reply.text, self.start.agent))
 
     def _apply(
         self,

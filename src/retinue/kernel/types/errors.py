@@ -166,6 +166,19 @@ class RunCancelled(RetinueError):
         self.code = code
 
 
+class Blocked(RetinueError):
+    """Raise this in a guard to end the run with the status "blocked", and `reply` as its text."""
+
+    code = "blocked"
+
+    def __init__(self, reply: str = "I cannot help with that.") -> None:
+        super().__init__(str(reply))
+
+    @property
+    def reply(self) -> str:
+        return self.message
+
+
 class StoreError(RetinueError):
     """The store could not be read or written."""
 

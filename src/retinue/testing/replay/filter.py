@@ -61,6 +61,8 @@ class Replay(BaseFilter):
     so the outer hooks give it to the agent as it is.
     """
 
+    observes_only = True
+
     def __init__(
         self,
         recording: Recording | None = None,

@@ -87,6 +87,8 @@ def _line(given: Any) -> PersonaLine:
 class Personas(BaseFilter):
     """Answers for each agent that has a persona, under its name or its id in a pool."""
 
+    observes_only = True
+
     def __init__(
         self,
         personas: Mapping[str, Persona],

@@ -36,6 +36,8 @@ class ResponseCache(BaseFilter):
     `RepeatedTest.attempt` gives each try's cache its `responses`, `watcher` and `is_first`.
     """
 
+    observes_only = True
+
     responses: dict[object, ModelResponse]
     watcher: RunWatcher
     is_first: bool

@@ -1,0 +1,112 @@
+"""`Guard`, and which guards apply to an agent."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+
+from retinue.kernel.engine.frame import Frame, frame_of
+from retinue.kernel.engine.retracting import retract_message
+from retinue.kernel.engine.threads import invoke
+from retinue.kernel.hooks import Hook
+from retinue.kernel.interfaces import AgentRequest, BaseFilter, InvocationContext
+from retinue.kernel.journal.records import Checking, Operation, child_key
+from retinue.kernel.journal.results import stored_reply
+from retinue.kernel.types.errors import Blocked, UsageError
+from retinue.kernel.types.jsonable import fix_surrogates
+from retinue.kernel.types.messages import Message, Reply
+
+Check = Callable[[str, InvocationContext], str | Awaitable[str | None] | None]
+
+CHECK_INPUT = Operation("step", "guard input")
+CHECK_OUTPUT = Operation("step", "guard output")
+
+
+class Guard(BaseFilter):
+    """Checks the message that an agent gets, and the reply that it gives.
+
+    Each check is `fn(text, ctx)`, sync or async. It returns None to pass the text or a text to
+    replace it, or raises `Blocked(reply)` to end the run. An agent that it calls is neither guarded
+    nor streamed. On a runner, a guard checks the user's message and the run's reply.
+    """
+
+    _needs_an_agent = True
+
+    def __init__(self, *, input: Check | None = None, output: Check | None = None) -> None:
+        given = [check for check in (input, output) if check is not None]
+        if not (given and all(map(callable, given))):
+            raise UsageError("A Guard takes input=, output= or both, each as fn(text, ctx).")
+        self.input = input
+        self.output = output
+        self.observes_only = output is None  # It leaves the reply alone, so deltas stay live.
+
+    async def agent(
+        self,
+        ctx: InvocationContext,
+        request: AgentRequest,
+        call_next: Callable[[AgentRequest], Awaitable[Reply]],
+    ) -> Reply:
+        frame, message = frame_of(ctx), request.message
+        # An agent that takes over by a transfer answers a message that has passed its elders.
+        if self.input and (self in request.agent.filters or not _took_over(frame)):
+            new = await _verdict(frame, CHECK_INPUT, self.input, message)
+            if new is not None and new != message:
+                retract_message(frame, message, new)
+                request = request.replace(message=new)
+        reply = await call_next(request)
+        if self.output and reply.text:
+            new = await _verdict(frame, CHECK_OUTPUT, self.output, fix_surrogates(reply.text))
+            if new is not None and new != reply.text:
+                return reply.replace(text=new)
+        return reply
+
+
+async def _verdict(caller: Frame, operation: Operation, check: Check, text: str) -> str | None:
+    """A check is a verb with a conversation of its own, so a resume does not make it again."""
+
+    async def work(frame: Frame) -> str | None:
+        run = frame.run
+        frame.message, run.holds[frame.key] = frame.messages[0], []
+        if frame.key not in run.log.checks:
+            run.record(Checking(frame.key))
+        try:
+            new = await invoke(ctx := frame.context(), check, text, ctx)
+        except Blocked as blocked:
+            if operation is CHECK_INPUT:
+                retract_message(caller, text, None)
+            raise run.abort(blocked) from None
+        finally:
+            del run.holds[frame.key]
+        if not isinstance(new, str | None):
+            raise UsageError(
+                f"A guard returned a {type(new).__name__}. Return None to pass the text or a text "
+                "to replace it, or raise Blocked(reply)."
+            )
+        return new and fix_surrogates(new)
+
+    verdict: str | None = (await caller.verb(operation, work, [Message("user", text)])).result
+    return verdict
+
+
+def _took_over(frame: Frame) -> bool:
+    caller, _, number = frame.key.rpartition(".")
+    before = frame.run.log.done.get(child_key(caller, int(number) - 1))
+    if before is None or before.failure or before.operation.kind != "call":
+        return False
+    return stored_reply(before).transfer is not None
+
+
+def agent_hooks(frame: Frame) -> tuple[Hook, ...]:
+    """The hooks around the agent at `frame`, outermost first.
+
+    A runner's guards apply only to the agents that answer the user. An agent's guards also apply
+    to those below it that it may transfer to, since they answer in its place.
+    """
+    node, log = frame.node, frame.run.log
+    outer = [h for h in frame.run.settings.hooks.agent if node.depth == 1 or not _is_guard(h)]
+    elders = [h for elder in node.lineage[:-1] for h in elder.hooks.agent if _is_guard(h)]
+    hooks = (*outer, *elders, *node.agent.hooks.agent)
+    return tuple(h for h in hooks if not _is_guard(h)) if log.is_checking(frame.key) else hooks
+
+
+def _is_guard(hook: Hook) -> bool:
+    return isinstance(getattr(hook, "__self__", None), Guard)

@@ -1,0 +1,122 @@
+"""What a live run does when a filter has replaced or blocked a message or a reply."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from retinue.kernel.engine.frame import Frame
+from retinue.kernel.engine.run import RunContext
+from retinue.kernel.journal.records import Amended, Done, Write, ancestors
+from retinue.kernel.journal.results import stored_reply
+from retinue.kernel.journal.retraction import Retraction, drafts_of, survives
+from retinue.kernel.journal.run_log import WITHHELD
+from retinue.kernel.state import State
+from retinue.kernel.types.frozen import refreeze
+from retinue.kernel.types.jsonable import as_text, fix_surrogates, to_jsonable
+from retinue.kernel.types.messages import Reply
+
+
+def retract_message(frame: Frame, judged: str, new: str | None) -> None:
+    """Put `new` in place of the message that `frame` answers. None stands for a blocked one."""
+    run, frames = frame.run, list(_chain(frame))
+    olds = {judged, frame.message.text}  # A filter further out may have changed the message.
+    if not any(each.private for each in frames):
+        olds.add(run.log.start.message)
+    retraction = Retraction(
+        texts=dict.fromkeys(olds, WITHHELD if new is None else new),
+        by_user=True,
+        drops_media=new is None,
+    )
+    amend(run, retraction, "", checks_under=frame.key)
+    if frame.fork:
+        run.retractions.append(retraction)
+    for each in frames:
+        for index, message in enumerate(each.messages):
+            if (kept := retraction.apply(message)) is not message:
+                each.messages[index] = kept
+                for answering in frames:  # A frame finds its message in the list by identity.
+                    answering.message = kept if answering.message is message else answering.message
+        _retract_writes(each, retraction)
+
+
+def retract_replies(frame: Frame, start: int, olds: Sequence[Reply], new: str | None) -> None:
+    """Put `new` in place of the replies `olds`, innermost first, of the agent at `frame`.
+
+    What it has said begins at message number `start`. With None for `new`, all of that goes.
+    """
+    said = [m.text for m in frame.messages[start:] if m.role == "assistant" and m.text]
+    kept = fix_surrogates(new or "")
+    gone = [text for reply in olds for text in _forms(reply) if text and text != kept]
+    if new is None:
+        drafts = set(said)
+    else:
+        latest = [] if kept in said else [text for text in gone if text in said][-1:]
+        drafts = {*drafts_of(said, gone, kept), *gone}.difference(latest).intersection(said)
+    if not (gone or drafts):
+        return
+    # A reply may gather what several agents said, and each part may be under a key of its own.
+    parts = [text for text in drafts if new is None or any(text in old for old in gone)]
+    texts = dict.fromkeys(parts, "") | dict.fromkeys(gone, kept)
+    retraction = Retraction(
+        texts={text: texts[text] for text in sorted(texts, key=len, reverse=True)},
+        drafts=drafts,
+        output_keys=frame.run.settings.output_keys,
+        erased=new is None or not all(survives(text, kept) for text in gone),
+    )
+    if not retraction.erased:
+        retraction.output_keys = ()
+    amend(frame.run, retraction, frame.key, checks_under=frame.key)
+    frame.messages[start:] = map(retraction.apply, frame.messages[start:])
+    _retract_writes(frame, retraction)
+
+
+def amend(run: RunContext, retraction: Retraction, under: str, checks_under: str | None) -> None:
+    """Amend the records below `under`. Judges below `checks_under` may have quoted any part."""
+    log = run.log
+    checks = {key for key in log.checks if retraction.erased and checks_under in ancestors(key)}
+    thorough = structs.replace(retraction, everything=True)
+    for index in range(len(log.records)):
+        record = log.amended.get(index, log.records[index])
+        key = getattr(record, "key", "") or getattr(record, "before", "")
+        above = ancestors(key or getattr(record, "first", ""))
+        if type(record) is Amended or (under and under not in above):
+            continue
+        if type(record) is Done and not record.failure:
+            if record.operation.kind in ("call", "branch"):
+                record = record.replace(result=stored_reply(record))
+            elif key in log.checks and record.result in retraction.texts:
+                kept = record.replace(result=retraction.texts[record.result])
+                run.record(Amended(index, kept, retraction.erased))
+                continue
+        amended = (retraction if checks.isdisjoint(above) else thorough).apply(record)
+        if amended != record and (retraction.erased or type(record) is Done):
+            run.record(Amended(index, amended, retraction.erased))
+
+
+def _retract_writes(frame: Frame, retraction: Retraction) -> None:
+    """Amend what `frame` has not recorded yet, and the state that it has made."""
+    frame.changes[:] = map(retraction.apply, frame.changes)
+    state, keys = frame.state, set()
+    for index in range(frame.first_write, len(state.changes)):
+        write: Write = state.changes[index]
+        if (kept := retraction.apply(write)) is not write:
+            state.changes[index] = kept
+            keys.add(write.key)
+    for key in keys.intersection(state.values):
+        state.put(key, refreeze(retraction.in_state(key, state.values[key])))
+    State(frame).refresh(keys.intersection(frame.reads))
+
+
+def _forms(reply: Reply) -> list[str]:
+    """The texts that stand for `reply`. A typed output's JSON may differ from the model's own."""
+    if type(reply.output) is str or reply.output is None:
+        return [fix_surrogates(reply.text)]
+    return [as_text(to_jsonable(reply.output, lenient=True)), fix_surrogates(reply.text)]
+
+
+def _chain(frame: Frame | None) -> Iterator[Frame]:
+    while frame is not None:
+        yield frame
+        frame = frame.parent

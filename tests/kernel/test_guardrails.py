@@ -1,0 +1,315 @@
+"""What a guard or a hook replaces or blocks is seen by nobody afterwards."""
+
+import asyncio
+
+import pytest
+from pydantic import BaseModel
+
+from retinue import (
+    AgentError,
+    AgentTool,
+    Allow,
+    BaseFilter,
+    Blocked,
+    ChainAgent,
+    FunctionAgent,
+    FunctionTool,
+    Guard,
+    ParallelAgent,
+    Runner,
+    SessionService,
+    UsageError,
+)
+from retinue.events import ReasoningDelta
+from retinue.testing import FunctionModel, call
+from tests.support.parts import llm
+
+CARD = "4111111111111111"
+SAYS = f"The card is {CARD}."
+MASKED = "The card is ****."
+
+
+def mask(text, ctx):
+    return text.replace(CARD, "****") if CARD in text else None
+
+
+async def block(text, ctx):
+    if CARD in text:
+        raise Blocked("No cards.")
+
+
+def look() -> str:
+    return "Found"
+
+
+def deltas(result):
+    return "".join(event.text for event in result.events if event.kind == "text_delta")
+
+
+class Card(BaseModel):
+    number: str
+    kind: str = "visa"
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+async def service(request, tmp_path):
+    service = SessionService(tmp_path / "s.db" if request.param == "sqlite" else None)
+    yield service
+    await service.close()
+
+
+async def followed(runner, message, **options):
+    """The result of a run, and the events that a follower of its session got meanwhile."""
+    async with runner.session_service.follow(session_id="s") as feed:
+        job = await runner.submit(message, session_id="s", **options)
+        events = [event async for event in feed.events(after=feed.last, until=job.result())]
+    return await job.result(), events
+
+
+async def assert_gone(service, tmp_path, result, *more):
+    log = await service.read(await service.require("app", "user", "s"))
+    model = FunctionModel(lambda _: "ok")
+    session = await service.get_session(session_id="s")
+    assert session.messages == result.messages
+    assert session.state == result.state
+    await Runner(llm("next"), session_service=service).fork("s")
+    later = llm("later")
+    later.model = model
+    await Runner(later, session_service=service).run("And?", session_id="s")
+    places = {
+        "result": (result.text, result.output, result.messages, result.state, result.events),
+        "events": list(log.events()),
+        "export": await service.export_session(session_id="s"),
+        "file": [file.read_bytes() for file in tmp_path.glob("s.db*")],
+        "later request": model.requests,
+        "more": more,
+    }
+    assert [name for name, found in places.items() if CARD in repr(found)] == []
+
+
+def parrot(ctx):
+    ctx.emit(SAYS)
+    ctx.state["user:last"] = [SAYS]
+    return SAYS
+
+
+SYSTEMS = {
+    "plain": lambda: llm("a", SAYS, output_key="out"),
+    "remark": lambda: llm("a", [f"Checking {CARD}", call("look")], SAYS, tools=[look]),
+    "chain": lambda: ChainAgent(
+        name="c", sub_agents=[llm("a", SAYS, output_key="draft"), llm("b", SAYS, output_key="out")]
+    ),
+    "branches": lambda: ParallelAgent(
+        name="p", sub_agents=[llm("a", SAYS, output_key="one"), llm("b", "Fine")]
+    ),
+    "transfer": lambda: llm(
+        "a", call("transfer_to_agent", agent_name="b"), sub_agents=[llm("b", SAYS)]
+    ),
+    "direct": lambda: llm(
+        "a",
+        call("b", request="Go"),
+        tools=[AgentTool(llm("b", SAYS, output_key="out"), skip_summarization=True)],
+    ),
+    "function": lambda: FunctionAgent(parrot),
+    "typed": lambda: llm("a", f'{{"number": "{CARD}"}}', output_schema=Card, output_key="out"),
+    "typed by a tool": lambda: llm(
+        "a", call("final_answer", number=CARD), tools=[look], output_schema=Card, output_key="out"
+    ),
+}
+
+
+@pytest.mark.parametrize("check", [mask, block])
+@pytest.mark.parametrize("system", SYSTEMS)
+async def test_a_reply_that_is_replaced_or_blocked_is_nowhere(system, check, service, tmp_path):
+    runner = Runner(SYSTEMS[system](), session_service=service, filters=[Guard(output=check)])
+    result, events = await followed(runner, "Go", state={"temp:x": 1})
+
+    assert result.status == events[-1].status == ("ok" if check is mask else "blocked")
+    assert ("****" if check is mask else "No cards.") in result.text == events[-1].text
+    assert (await runner.result("s")).text == result.text
+    await assert_gone(service, tmp_path, result, events)
+
+
+@pytest.mark.parametrize("check", [mask, block])
+@pytest.mark.parametrize("owner", ["runner", "root", "step"])
+async def test_a_message_that_is_replaced_or_blocked_is_nowhere(owner, check, service, tmp_path):
+    def guard(wanted):
+        return [Guard(input=check)] * (owner == wanted)
+
+    first, second = llm("a", "One", filters=guard("step")), llm("b", "Two")
+    chain = ChainAgent(name="c", sub_agents=[first, second], filters=guard("root"))
+    runner = Runner(chain, session_service=service, filters=guard("runner"))
+    result, events = await followed(runner, SAYS)
+
+    requests = first.model.requests + second.model.requests
+    assert (result.text, len(requests)) == (("Two", 2) if check is mask else ("No cards.", 0))
+    assert check is block or result.messages[0].text == MASKED
+    assert events[0].kind == "run_start"
+    await assert_gone(service, tmp_path, result, requests, events[owner == "step" :])
+
+
+async def test_a_runners_guard_checks_the_message_and_the_reply_once():
+    seen = []
+    guard = Guard(input=lambda text, _: seen.append(text), output=lambda text, _: seen.append(text))
+    desk = llm("b", call("c", request="Help"), "Reply", tools=[AgentTool(llm("c", "Private"))])
+    root = llm("a", call("transfer_to_agent", agent_name="b"), sub_agents=[desk])
+    result = await Runner(root, filters=[guard]).run("Go")
+    assert (seen, deltas(result)) == (["Go", "Reply"], "PrivateReply")
+    assert [e.text for e in result.events if e.kind == "model_end" and e.text][-1] == "Reply"
+
+
+async def test_an_agents_guard_covers_those_that_it_transfers_to():
+    agent = llm(
+        "a",
+        call("transfer_to_agent", agent_name="b"),
+        sub_agents=[llm("b", "Hello", SAYS)],
+        next_turn="last_agent",
+        filters=[Guard(input=block, output=mask)],
+    )
+    runner = Runner(agent)
+    results = [await runner.run(message, session_id="s") for message in ("Hi", "Card?", SAYS)]
+    assert [result.text for result in results] == ["Hello", MASKED, "No cards."]
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+async def test_a_judge_is_neither_guarded_nor_streamed(side, service, tmp_path):
+    judge = llm("judge", f"UNSAFE, for {CARD}", filters=[Guard(output=mask)])
+
+    async def ask(text, ctx):
+        assert (await ctx.call(judge, f"Is this safe? {text}")).text == f"UNSAFE, for {CARD}"
+        raise Blocked("No.")
+
+    runner = Runner(llm("a", SAYS), session_service=service, filters=[Guard(**{side: ask})])
+    result, events = await followed(runner, SAYS if side == "input" else "Go")
+    assert (result.status, result.text) == ("blocked", "No.")
+    assert "judge" not in repr(events)
+    await assert_gone(service, tmp_path, result, events)
+
+
+async def test_a_guard_around_a_pause_checks_once_and_another_process_goes_on(tmp_path):
+    checked = []
+
+    def prefix(text, ctx):
+        checked.append(text)
+        return f"> {mask(text, ctx) or text}"
+
+    def runner(*script):
+        agent = llm("a", *script, tools=[FunctionTool(look, requires_approval=True)])
+        guard = Guard(input=prefix, output=mask)
+        return Runner(agent, session_service=tmp_path / "s.db", filters=[guard])
+
+    async with runner("Hello", [f"Checking {CARD}", call("look")], SAYS) as first:
+        await first.run("Hi", session_id="s")
+        paused, events = await followed(first, SAYS)
+        async with runner(SAYS) as second:
+            result = await second.resume("s", {paused.pending[0].id: Allow()})
+            assert (checked, result.text) == (["Hi", SAYS], MASKED)
+            await assert_gone(second.session_service, tmp_path, result, events, paused.events)
+        # The first process had cached the session before its rows were rewritten.
+        await Runner(first.agent, session_service=first.session_service).run(SAYS, session_id="s")
+        session = await first.session_service.get_session(session_id="s")
+    assert [message.text for message in session.messages[-2:]] == [SAYS, SAYS]
+
+
+async def test_code_that_used_the_message_before_a_later_guard_replaced_it_still_resumes():
+    inner = llm(
+        "a",
+        call("look"),
+        "Done",
+        tools=[FunctionTool(look, requires_approval=True)],
+        filters=[Guard(input=mask)],
+    )
+
+    async def flow(ctx):
+        await ctx.step("measure", len, ctx.message)
+        return await ctx.call(inner)
+
+    runner = Runner(FunctionAgent(flow, sub_agents=[inner]))
+    (item,) = (await runner.run(SAYS, session_id="s")).pending
+    assert (await runner.resume("s", {item.id: Allow()})).text == "Done"
+    assert CARD not in repr(inner.model.requests)
+
+
+async def test_a_block_in_a_branch_ends_the_run(service, tmp_path):
+    async def slowly(request):
+        await asyncio.sleep(0.02)
+        return "Late"
+
+    other = llm("b")
+    other.model = FunctionModel(slowly)
+    both = ParallelAgent(name="p", sub_agents=[other, llm("a", filters=[Guard(input=block)])])
+    result = await Runner(both, session_service=service).run(SAYS, session_id="s")
+    assert result.status == "blocked"
+    await assert_gone(service, tmp_path, result)
+
+
+async def test_a_message_whose_check_failed_reaches_no_later_request():
+    agent = llm("a", "Hello")
+    runner = Runner(agent, filters=[Guard(input=lambda text, _: CARD in text or None)])
+    with pytest.raises(AgentError, match="returned a bool"):
+        await runner.run(SAYS, session_id="s")
+    await runner.run("Hi", session_id="s")
+    assert CARD not in repr(agent.model.requests)
+
+
+class Edit(BaseFilter):
+    def __init__(self, hook, edit):
+        async def run(ctx, request, call_next):
+            self.seen_before = list(self.seen)
+            result = await call_next(request)
+            await asyncio.sleep(0.01)
+            self.seen_before = list(self.seen)
+            return result.replace(text=edit(result.text))
+
+        self.seen = []
+        setattr(self, hook, run)
+
+
+@pytest.mark.parametrize("hook", ["agent", "model"])
+@pytest.mark.parametrize("edit", [str, lambda text: mask(text, None), lambda text: text + " Bye"])
+async def test_deltas_wait_for_a_hook_and_only_its_text_stays(hook, edit):
+    class Thinks(FunctionModel):
+        async def generate(self, request, ctx):
+            ctx.emit(ReasoningDelta(SAYS))
+            return await super().generate(request, ctx)
+
+    filter = Edit(hook, edit)
+    agent = llm("a", filters=[filter])
+    agent.model = Thinks(lambda _: SAYS)
+    async with Runner(agent).stream("Go") as stream:
+        async for event in stream:
+            filter.seen.append(event)
+    result = stream.result
+
+    assert [event.kind for event in filter.seen_before] == ["agent_start", "model_start"]
+    assert [message.text for message in result.messages] == ["Go", edit(SAYS)]
+    assert deltas(result) == edit(SAYS)
+    assert {e.text for e in result.events if e.kind in ("model_end", "agent_end")} == {edit(SAYS)}
+    assert ("reasoning_delta" in [event.kind for event in result.events]) == (edit is str)
+
+
+async def test_a_filter_that_only_watches_keeps_live_deltas():
+    arrived = asyncio.Event()
+
+    class Watch(BaseFilter):
+        observes_only = True
+
+        async def agent(self, ctx, request, call_next):
+            result = await call_next(request)
+            await asyncio.wait_for(arrived.wait(), 5)
+            return result
+
+        model = agent
+
+    async with Runner(llm("a", "Hello"), filters=[Watch()]).stream("Go") as stream:
+        async for event in stream:
+            if event.kind == "text_delta":
+                arrived.set()
+    assert stream.result.text == "Hello"
+
+
+def test_a_guard_that_could_check_nothing_is_refused():
+    with pytest.raises(UsageError, match="input=, output= or both"):
+        Guard()
+    with pytest.raises(UsageError, match="Give it to an agent"):
+        FunctionTool(look, filters=[Guard(input=mask)])
