@@ -23,9 +23,10 @@ from retinue import (
     Usage,
     handoff_graph,
 )
-from retinue.server import create_app
+from retinue.server import User, create_app
 from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.server.harness import Command, Served
+from tests.server.shop import Shop
 from tests.studio.browser import button, say
 from tests.studio.parts import DESK, Halting, run_pytest
 from tests.support.processes import until
@@ -397,3 +398,34 @@ def test_a_run_is_followed_through_a_crash_to_a_step_in_doubt(page, tmp_path):
         expect(page.locator(".prose")).to_have_text(["It is paid."])
         expect(page.locator(".pending strong")).to_have_text(["Approved", "Answered: Done."])
         expect(page.locator(".handoff")).to_have_count(1)
+
+
+@pytest.mark.slow
+def test_an_end_user_waits_and_a_reviewer_decides_from_the_inbox(page):
+    users = {"ann": User("ann"), "maria": User("maria", approves="all")}
+    app = create_app(
+        Shop().agent, authenticate=lambda r: users.get(r.cookies.get("user")), studio=True
+    )
+    with Served(app) as server:
+
+        def sign_in(name, place=""):
+            page.goto("about:blank")
+            page.context.add_cookies([{"name": "user", "value": name, "url": server.url}])
+            page.goto(f"{server.url}/{place}")
+
+        sign_in("ann")
+        say(page, "refund 7")
+        expect(page.locator(".pending")).to_contain_text("A reviewer's decision is awaited.")
+        button(page, "Approve").click()
+        expect(page.locator(".pending .problem")).to_contain_text("for a reviewer to decide")
+        expect(page.locator("details.tool")).to_have_count(0)
+        chat = page.url.rpartition("/")[2]
+
+        sign_in("maria", "#inbox")
+        expect(page.locator(".pending dd")).to_have_text("7")
+        button(page, "Approve").click()
+        expect(page.locator(".pending strong")).to_have_text("Approved")
+
+        sign_in("ann", chat)
+        expect(page.locator(".prose").last).to_have_text("Result: refunded 7")
+        expect(page.locator(".pending strong")).to_have_text("Decided")

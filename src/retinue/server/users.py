@@ -148,6 +148,13 @@ class UserView:
             expires_at=item.expires_at,
         )
 
+    def decisions(self, run: RunLog, owner: str) -> dict[str, Decision]:
+        """Those that the user could have made. Another's may have a note or a tool's result."""
+        if self.inspects:
+            return run.decisions
+        theirs = {id for id, asked in run.asked.items() if self.decides(asked.pending, owner)}
+        return {id: decision for id, decision in run.decisions.items() if id in theirs}
+
     def error(self, text: str, status: str, run_id: str) -> str:
         """Why a run stopped short, or "" if `text` is empty."""
         if self.inspects or not text:

@@ -119,14 +119,8 @@ class TaskView:
         history = [self._message("message", self.log.start.message, Role.ROLE_USER)]
         if given := re.fullmatch(r"[0-9a-f]{24}\.(.+)", self.log.id):
             history[0].message_id = given[1]
-        for id, decision in self.log.decisions.items():
-            asked = self.log.asked.get(id)
-            # An answer may stand in for a tool's result, so only who could give it gets it.
-            if not (
-                self._view.inspects or (asked and self._view.decides(asked.pending, self._owner))
-            ):
-                continue
-            if asked:
+        for id, decision in self._view.decisions(self.log, self._owner).items():
+            if asked := self.log.asked.get(id):
                 history.append(self._message(id, self._question(asked.pending)))
             answer = to_jsonable(decision)
             text = as_text(answer.get("value", answer["type"]))

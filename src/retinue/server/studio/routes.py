@@ -66,7 +66,9 @@ class StudioViews:
         limit = _given(request, "limit")
         if not (limit.isdecimal() and len(limit) < 10):
             raise BadRequest(f"The limit is {limit!r:.40}. Give a whole number.")
-        return await self._listing.latest(view_of(request).id, min(int(limit), MAX_LISTED))
+        view = view_of(request)
+        listing = await self._listing.latest(view.id, min(int(limit), MAX_LISTED))
+        return listing | {"reviews": view.reviews}
 
     async def session(self, request: Request) -> Any:
         view = view_of(request)
@@ -77,7 +79,7 @@ class StudioViews:
         return {
             "status": status,
             "pending": [view.pending(item, header.user_id) for item in pending],
-            "runs": [summary(run, view) for run in runs],
+            "runs": [summary(run, view, header.user_id) for run in runs],
         }
 
     async def system(self, request: Request) -> Any:

@@ -25,6 +25,7 @@ from retinue.server.service import StoredRun
 from retinue.server.users import UserView
 
 PREVIEW = 120  # Characters of a result that a row holds. Its step has all of it.
+UNDISCLOSED = {"type": "undisclosed"}
 KINDS = {"call": "agent", "ask": "question"}
 
 
@@ -47,7 +48,7 @@ class TreeRow(Struct, omit_defaults=True):
     usage: Usage = Usage()
 
 
-def summary(run: StoredRun, view: UserView) -> dict[str, Any]:
+def summary(run: StoredRun, view: UserView, owner: str) -> dict[str, Any]:
     log = run.log
     return {
         "id": log.id,
@@ -58,7 +59,7 @@ def summary(run: StoredRun, view: UserView) -> dict[str, Any]:
         "usage": log.usage if view.inspects else Usage(),
         "reply": view.text(log),
         "error": view.error(log.stop.error, run.status, log.id) if log.stop else "",
-        "decisions": log.decisions if view.inspects else {},
+        "decisions": {**dict.fromkeys(log.decisions, UNDISCLOSED), **view.decisions(log, owner)},
     }
 
 

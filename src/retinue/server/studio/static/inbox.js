@@ -22,7 +22,8 @@ export class Inbox {
 
   async polled() {
     const stamp = JSON.stringify(this.app.listing);
-    if (stamp === this.stamp) return;
+    // A reviewer's items are in other users' sessions, which the listing leaves out.
+    if (stamp === this.stamp && !this.app.listing.reviews) return;
     this.stamp = stamp;
     try {
       const { sessions } = await get("api/pending?limit=1000");

@@ -9,6 +9,8 @@ const TITLES = {
   in_doubt: "Did this take effect?",
 };
 
+const OUTCOMES = { allow: "Approved", retry: "Run again", undisclosed: "Decided" };
+
 export class PendingCard {
   /** `decide(id, decision)` sends a decision, and throws if the server refuses it. */
   constructor(pending, decide) {
@@ -109,5 +111,5 @@ export function outcome(decision) {
   if (type === "answer")
     return `Answered: ${typeof value === "string" ? value : JSON.stringify(value)}`;
   if (type === "deny") return note ? `Denied: ${note}` : "Denied";
-  return { allow: "Approved", retry: "Run again" }[type] ?? "Never decided";
+  return OUTCOMES[type] ?? "Never decided";
 }

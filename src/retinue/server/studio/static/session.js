@@ -135,7 +135,8 @@ export class Session {
   /** Returns false if the stream skips stored events, as that of a single run may. */
   async read(response, signal) {
     for await (const event of events(response, signal)) {
-      if (signal.aborted || event.seq > this.last + 1) return false;
+      // Within a run, a gap in the numbers is an event that this user may not see.
+      if (signal.aborted || (event.kind === "run_start" && event.seq > this.last + 1)) return false;
       if (event.seq && event.seq <= this.last) continue;
       this.last = event.seq || this.last;
       this.add(event);
