@@ -33,6 +33,7 @@ from retinue.kernel import (
     Deny,
     Event,
     Guard,
+    InboxFull,
     InvocationContext,
     LimitExceeded,
     Limits,
@@ -65,6 +66,7 @@ from retinue.kernel import (
     ToolSpec,
     Usage,
     UsageError,
+    Wait,
     register_filter,
 )
 from retinue.models import AnthropicModel, ChatCompletionsModel, GeminiModel, OpenAIResponsesModel
@@ -113,6 +115,7 @@ __all__ = [
     "FunctionTool",
     "GeminiModel",
     "Guard",
+    "InboxFull",
     "InvocationContext",
     "Job",
     "LimitExceeded",
@@ -165,6 +168,7 @@ __all__ = [
     "TransferAgent",
     "Usage",
     "UsageError",
+    "Wait",
     "Window",
     "Workspace",
     "ask_user",

@@ -177,5 +177,5 @@ async def test_a_result_is_copied_whole_and_serialised_without_what_it_is_read_f
     for twin in twins:
         assert (twin.state, twin.events, twin) == ({"reply": "Hi"}, result.events, result)
     fields = ["status", "text", "output", "agent", "pending", "session_id", "run_id", "error"]
-    fields += ["error_code", "warnings", "started_at", "ended_at"]
+    fields += ["error_code", "warnings", "started_at", "ended_at", "waits"]
     assert list(msgspec.json.decode(msgspec.json.encode(result))) == fields

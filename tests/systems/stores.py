@@ -14,6 +14,6 @@ class SlowStore(MemoryStore):
     async def append(self, lease, batch):
         await self.world.delay()
         self.world.moment("store")
-        await super().append(lease, batch)
+        return await super().append(lease, batch)
         self.world.moment("store")  # A failure here loses only the acknowledgement.
         await self.world.delay()

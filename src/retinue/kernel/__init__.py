@@ -47,6 +47,7 @@ from retinue.kernel.journal.records import (
     TEMP,
     Asked,
     Attempt,
+    Awaited,
     Called,
     Decided,
     Done,
@@ -68,13 +69,14 @@ from retinue.kernel.journal.records import (
     now,
 )
 from retinue.kernel.journal.requests import Requests
-from retinue.kernel.journal.run_log import RunLog
+from retinue.kernel.journal.run_log import SHUTDOWN, RunLog
 from retinue.kernel.journal.session_log import RunInContext, SessionLog
 from retinue.kernel.journal.shared import SHARED, shared_values
 from retinue.kernel.journal.state import HIDDEN, BranchState, Reducers, difference, visible
 from retinue.kernel.journal.steps import StepLog
 from retinue.kernel.state import State, checked
 from retinue.kernel.types import events
+from retinue.kernel.types.clock import clock, deadline
 from retinue.kernel.types.errors import (
     Abort,
     AgentError,
@@ -83,6 +85,7 @@ from retinue.kernel.types.errors import (
     Blocked,
     ContextOverflow,
     Denied,
+    InboxFull,
     LimitExceeded,
     ModelError,
     OutcomeUnknown,
@@ -128,6 +131,7 @@ from retinue.kernel.types.failure import Failure, as_agent_error
 from retinue.kernel.types.frozen import freeze, thaw
 from retinue.kernel.types.jsonable import (
     MAX_PARTS,
+    TYPED,
     as_text,
     check_size,
     copy_json,
@@ -158,6 +162,7 @@ from retinue.kernel.types.pending import (
     Pending,
     Reconcile,
     Retry,
+    Wait,
 )
 from retinue.kernel.types.results import ResultReader, read_result
 from retinue.kernel.types.typed import join_types, split_types
@@ -173,8 +178,10 @@ __all__ = [
     "MAX_PARTS",
     "MIME_TYPE",
     "SHARED",
+    "SHUTDOWN",
     "SIGNATURES",
     "TEMP",
+    "TYPED",
     "Abort",
     "Actions",
     "AgentEnd",
@@ -187,6 +194,7 @@ __all__ = [
     "Answer",
     "Asked",
     "Attempt",
+    "Awaited",
     "BadCall",
     "BadEdit",
     "BaseAgent",
@@ -213,6 +221,7 @@ __all__ = [
     "Guard",
     "HistoryShortened",
     "Hooks",
+    "InboxFull",
     "InvocationContext",
     "Invoked",
     "Journal",
@@ -287,6 +296,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "Value",
+    "Wait",
     "Waiting",
     "Warned",
     "WarningRecord",
@@ -304,9 +314,11 @@ __all__ = [
     "checked",
     "choices",
     "chosen_model",
+    "clock",
     "collect",
     "copy_json",
     "count_events",
+    "deadline",
     "detached",
     "difference",
     "digest",

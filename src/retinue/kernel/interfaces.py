@@ -27,6 +27,7 @@ from retinue.kernel.hooks import Hooks
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.state import Reducers
 from retinue.kernel.state import State
+from retinue.kernel.types.clock import Delay
 from retinue.kernel.types.errors import RetinueError, UsageError, choices
 from retinue.kernel.types.events import Event
 from retinue.kernel.types.jsonable import digest, fix_surrogates
@@ -61,8 +62,9 @@ Branch: TypeAlias = (
 class InvocationContext(ABC, Generic[Deps]):
     """A view of the run from one position in its call tree, and the verbs.
 
-    The verbs are `call`, `parallel`, `step`, `ask`, `generate` and `call_tool`. Each is recorded,
-    and a resume takes its result from the journal. One that fails raises `AgentError`.
+    The verbs are `call`, `parallel`, `step`, `ask`, `sleep`, `wait_for`, `generate` and
+    `call_tool`. Each is recorded, and a resume takes its result from the journal. One that fails
+    raises `AgentError`.
     """
 
     __slots__ = ()
@@ -134,6 +136,24 @@ class InvocationContext(ABC, Generic[Deps]):
     @abstractmethod
     async def ask(self, question: str) -> Any:
         """Pause the run until a person gives an `Answer`. If they `Deny`, raise `Denied`."""
+
+    @abstractmethod
+    async def sleep(self, duration: Delay) -> None:
+        """Go on after some seconds or a timedelta, or at an aware datetime.
+
+        For over 10 s, the run stops as "waiting" and holds nothing, and a scheduler resumes it.
+        """
+
+    @abstractmethod
+    async def wait_for(self, name: str, *, timeout: Delay | None = None) -> Any:
+        """The payload of the session's next signal `name`. Until it comes the run is "waiting".
+
+        Raises `TimeoutError` if none has come within `timeout`, which is given as a sleep is.
+        """
+
+    @abstractmethod
+    def patched(self, name: str) -> bool:
+        """True, unless this run passed this place under code that did not have the patch `name`."""
 
     @abstractmethod
     def generate(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
 from typing import Any, Protocol, TypedDict, Unpack
 
 from retinue.kernel import BaseAgent, Decision, Limits, Media
@@ -19,6 +20,16 @@ class RunOptions(TypedDict, total=False):
     state: Mapping[str, Any] | None
     deps: Any
     media: Iterable[Media | str | os.PathLike[str]]
+
+
+class QueueOptions(TypedDict, total=False):
+    session_id: str | None
+    user_id: str
+    run_id: str | None
+    state: Mapping[str, Any] | None
+    media: Iterable[Media | str | os.PathLike[str]]
+    at: datetime | timedelta | float | None
+    steer: bool
 
 
 class ResumeOptions(TypedDict, total=False):

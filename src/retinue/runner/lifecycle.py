@@ -28,6 +28,7 @@ from retinue.kernel import (
     RunLog,
     RunStart,
     RunStop,
+    SessionBusy,
     SessionError,
     SessionPaused,
     SharedChanges,
@@ -44,8 +45,12 @@ from retinue.kernel import (
 )
 from retinue.sessions.writer import SessionWriter
 
+INTERRUPTED = "The run was interrupted. It can be resumed."
+CANCELLED = "The run was cancelled."
 
-async def begin(writer: SessionWriter, start: RunStart) -> None:
+
+async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> None:
+    """Begin a run. With no `reply` it ends at once, so its message only joins the conversation."""
     journal, last = writer.journal, writer.journal.run
     if start.run_id in journal.run_ids:
         raise RunExists(
@@ -53,7 +58,7 @@ async def begin(writer: SessionWriter, start: RunStart) -> None:
             "run. Read it with runner.result, or resume it."
         )
     if last and not last.over:
-        _refuse_if_paused(last, writer.session_id)
+        _refuse_if_unfinished(last, writer.session_id)
     await writer.read_shared()
     ending = writer.end_run(_unpublished(journal)) if last and not last.over else None
     writer.append(start.replace(time=now(), seq=count_events(last) if last else 0))
@@ -62,6 +67,8 @@ async def begin(writer: SessionWriter, start: RunStart) -> None:
             journal.shared.stamp(write, write.value, "")
     while journal.shared.unrecorded:
         writer.append(journal.shared.unrecorded.popleft())
+    if not reply:
+        writer.append(RunStop("ok", 0, time=now()))
     await writer.commit()
     if ending and ending.conflicts:
         writer.append(WarningRecord("", start.agent, warn_of_conflicts(writer, ending.conflicts)))
@@ -81,15 +88,21 @@ def warn_of_conflicts(writer: SessionWriter, keys: list[str]) -> str:
     return text
 
 
-def _refuse_if_paused(run: RunLog, session_id: str) -> None:
-    pending = run.pending()
-    crashed_in_doubt = run.status == "running" and any(p.kind == "in_doubt" for p in pending)
-    if crashed_in_doubt or (pending and run.status == "paused"):
+def _refuse_if_unfinished(run: RunLog, session_id: str) -> None:
+    if run.awaits_person:
+        pending = run.pending()
         listed = ", ".join(f"{item.id} ({item.kind}: {item.prompt})" for item in pending)
         raise SessionPaused(
             f"Session {session_id!r} awaits a decision, so it takes no new message. "
             f"Resume it with one, or cancel it. Pending: {listed}",
             pending=pending,
+        )
+    if run.is_owed:
+        waits = " and ".join(map(str, run.waits()[:5]))
+        fact = f"waits for {waits}" if waits else "was queued, and has yet to finish"
+        raise SessionBusy(
+            f"The run in session {session_id!r} {fact}, so the session takes no new message now. "
+            "Use runner.enqueue to have it answered afterwards, or cancel the run."
         )
 
 
@@ -105,29 +118,55 @@ async def resume(
     run, session_id = writer.journal.run, writer.session_id
     if run is None:
         raise SessionError(f"Session {session_id!r} has no run to resume. Send it a message.")
-    if request_id in writer.journal.request_ids:
-        raise RunExists(
-            f"Session {session_id!r} has had request {request_id!r} already, so nothing was "
-            "decided or resumed. Read the run with runner.result."
-        )
+    refuse_repeat(writer.journal, request_id)
     if run.status == "cancelled" and not (decisions and run.pending()):
         raise RunCancelled(
             f"The run in session {session_id!r} was cancelled, and what was pending is void. "
             "Send a new message."
         )
     await writer.read_shared()
-    time = now()
+    if any(asked.pending.expires_at for asked in run.asked.values()):
+        await writer.inbox.read()  # For the store's clock.
+    rows = writer.journal.rows
+    decide(writer, decisions, "", by, agents)
+    has_decided = writer.journal.rows > rows
+    if not run.over:
+        writer.append(Resumed(now(), limits.changes() if limits else {}, request_id))
+    await writer.commit(sync=has_decided)
+
+
+def refuse_repeat(journal: Journal, request_id: str) -> None:
+    if request_id in journal.request_ids:
+        raise RunExists(
+            f"Session {journal.session_id!r} has had request {request_id!r} already, so nothing "
+            "was decided or resumed. Read the run with runner.result."
+        )
+
+
+def decide(
+    writer: SessionWriter,
+    decisions: Mapping[str, Decision],
+    request_id: str,
+    by: str | None,
+    agents: Mapping[str, BaseAgent],
+) -> None:
+    """Append `decisions`, all or none, and deny what has expired."""
+    run, time = writer.journal.run, writer.inbox.now()
+    assert run is not None
+    refuse_repeat(writer.journal, request_id)
     late = [item for item in _expired(run, time) if item.id in decisions]
     valid = _checked(run, decisions, agents, late)
-    expired = expire(writer, time)
+    expire(writer, time)
     for id, decision in valid.items():
-        writer.append(Decided(id, decision, time, by))
+        writer.append(Decided(id, decision, now(), by, request_id=request_id))
     for item in late:
         text = f"The approval of {item.tool} had expired, so the decision on it was not taken."
         writer.append(WarningRecord("", item.agent, text))
-    if not run.over:
-        writer.append(Resumed(time, limits.changes() if limits else {}, request_id))
-    await writer.commit(sync=bool(decisions) or expired)
+
+
+def refuse_used(run: RunLog, decisions: Mapping[str, Decision]) -> None:
+    """Raise if one of the ids has been decided. Any reader can tell that, without the lease."""
+    _checked(run, {id: each for id, each in decisions.items() if id in run.decisions}, {}, [])
 
 
 def expire(writer: SessionWriter, time: float) -> bool:
@@ -158,13 +197,22 @@ async def cancel(writer: SessionWriter, run_id: str) -> bool:
     if not run.over:
         await writer.read_shared()
         changes = _unpublished(writer.journal)
-        failure = Failure.of(RunCancelled("The run was cancelled."))
+        failure = Failure.of(RunCancelled(CANCELLED))
         writer.append(RunStop("cancelled", run.seconds, [], failure.message, failure, now()))
         ending = writer.end_run(changes)
         await writer.commit(sync=True)
         if ending.conflicts:
             warn_of_conflicts(writer, ending.conflicts)
     return run.status == "cancelled"
+
+
+async def interrupt(writer: SessionWriter, run_id: str) -> None:
+    """Keep schedulers from resuming run `run_id`, if its process died or closed."""
+    run = writer.journal.run
+    if run and run.id == run_id and run.goes_on:
+        failure = Failure.of(RunCancelled(INTERRUPTED, code="interrupted"))
+        writer.append(RunStop("interrupted", run.seconds, [], INTERRUPTED, failure, now()))
+        await writer.commit()
 
 
 def _checked(

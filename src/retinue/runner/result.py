@@ -23,6 +23,7 @@ from retinue.kernel import (
     Requested,
     RunStatus,
     Usage,
+    Wait,
     detached,
     reply_of,
     shared_values,
@@ -45,11 +46,12 @@ class ResultSource(Struct):
 
 @dataclass(repr=False)
 class RunResult(Generic[Output]):
-    """A run that is "ok", "paused" or "blocked". An error's `.result` is "failed" or "cancelled".
+    """A run that is "ok", "paused", "waiting" or "blocked".
 
-    `agent` names who replied. If the run failed or was cancelled, `error` and `error_code` are
-    those of what stopped it. Times are seconds since the epoch. Its JSON form holds the fields,
-    without state, messages, media, events or usage.
+    An error's `.result` is "failed" or "cancelled", and has that error's `error` and `error_code`.
+    `agent` names who replied. `pending` is what people must decide, and `waits` the times and
+    signals that the run waits for. Times are seconds since the epoch. Its JSON form holds the
+    fields, without state, messages, media, events or usage.
     """
 
     status: RunStatus
@@ -64,6 +66,7 @@ class RunResult(Generic[Output]):
     warnings: list[str] = field(default_factory=list)
     started_at: float = 0.0
     ended_at: float | None = None
+    waits: list[Wait] = field(default_factory=list)
     _source = ResultSource()
 
     @cached_property
@@ -112,8 +115,9 @@ class RunResult(Generic[Output]):
     def __str__(self) -> str:
         if self.status in ("ok", "blocked"):
             return self.text
-        waits = "; ".join(f"{item.kind} {item.id}: {item.prompt}" for item in self.pending)
-        return f"<{self.status} {self.error or waits}>"
+        awaited = [f"{item.kind} {item.id}: {item.prompt}" for item in self.pending]
+        awaited += [f"for {wait}" for wait in self.waits]
+        return f"<{self.status} {self.error or '; '.join(awaited)}>"
 
     def __repr__(self) -> str:
         return f"RunResult(status={self.status!r}, text={self.text!r}, agent={self.agent!r})"
@@ -146,6 +150,7 @@ def result_of(
         warnings=list(run.warnings),
         started_at=run.start.time,
         ended_at=stop.time if stop else None,
+        waits=run.waits() if run.awaited else [],
     )
     result._source = ResultSource(
         journal.shared.values | state.values,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import partial
+from datetime import datetime, timedelta
+from functools import cached_property, partial
 from time import monotonic
 from typing import Any, Generic, Self, Unpack
 
@@ -23,27 +24,38 @@ from retinue.kernel import (
     Output,
     RunStart,
     SessionBusy,
+    StateError,
     UsageError,
     agents_in,
     as_media,
     check_model,
     choices,
     collect,
+    deadline,
     fix_surrogates,
+    freeze,
     hooks_of,
 )
 from retinue.runner import lifecycle, tracing
-from retinue.runner.job import LocalJob, ResumeOptions, RunOptions
+from retinue.runner.advance import DueStep
+from retinue.runner.job import Job, LocalJob, QueueOptions, ResumeOptions, RunOptions
+from retinue.runner.queued import InboxClient, QueuedJob, resume_item
 from retinue.runner.result import RunResult, result_of
+from retinue.runner.scheduler import Scheduler
 from retinue.runner.settings import DepsFactory, check_deps_factory, settings_for
 from retinue.runner.stream import RunStream
 from retinue.runner.task import RunTask
 from retinue.runner.tracing import Tracing
-from retinue.sessions import Header, SessionService, Store
+from retinue.sessions import Header, SessionService, Store, items
+from retinue.sessions.items import MessageItem, SignalItem
+from retinue.sessions.locks import busy
 from retinue.sessions.service import check_name, new_id, state_writes
 from retinue.sessions.writer import SessionWriter
 
 Decisions = Mapping[str, Decision] | None
+
+LOOK = 0.05  # How often a resume that waits for its session looks whether a live run holds it.
+EARLIEST = 10**9  # A smaller number for `at` was probably meant as a delay.
 
 
 class Runner(Generic[Output]):
@@ -80,6 +92,7 @@ class Runner(Generic[Output]):
             session_service = SessionService(session_service)
         self.session_service = session_service
         self._jobs: set[LocalJob] = set()
+        self._schedulers: set[Scheduler] = set()
 
     async def run(self, message: str, **options: Unpack[RunOptions]) -> RunResult[Output]:
         """Answer `message`, on a new session unless `session_id` names one.
@@ -107,11 +120,24 @@ class Runner(Generic[Output]):
         `decisions` maps pending ids to decisions; one that is unknown or used refuses them all.
         Those named in `limits` change for the rest of the run. A finished run gives its result.
         A `request_id` that the session has had raises `RunExists`, so a retry is safe.
-        `by` names who decided, and is stored with each decision.
+        `by` names who decided, and is stored with each decision. If other branches are still
+        running, in any process, that run takes the decisions, and this waits until it stops.
         """
-        task = self._resumption(session_id, decisions, **options)
-        task.start()
-        return await task.wait()
+        service = self.session_service
+        give_up = monotonic() + service.wait
+        while True:
+            task = self._resumption(session_id, decisions, **options)
+            task.patience = min(LOOK, service.wait) if decisions else service.wait
+            task.start()
+            try:
+                return await task.wait()
+            except SessionBusy as error:
+                if error.result is not None or not decisions:
+                    raise
+            if job := await self._hand_over(session_id, decisions, options):
+                return await job.result()
+            if monotonic() >= give_up:
+                raise busy(session_id, service.wait)
 
     def resume_sync(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
@@ -131,6 +157,85 @@ class Runner(Generic[Output]):
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
     ) -> LocalJob:
         return await self._submit(self._resumption(session_id, decisions, **options))
+
+    async def enqueue(self, message: str, **options: Unpack[QueueOptions]) -> Job:
+        """Store `message`, to be answered after those before it by whoever does the work.
+
+        It is not due before `at`: an aware datetime, a timedelta or seconds since the epoch. With
+        `steer`, a run that is under way reads it in its next request. Sending a `run_id` again
+        gives a job for the first message. `work`, `wait` or the job's `result` does the work.
+        """
+        given = QueueOptions.__annotations__
+        refuse_options({k: v for k, v in options.items() if k not in given}, QueueOptions)
+        steer, run_id = options.get("steer", False), options.get("run_id")
+        if not isinstance(steer, bool):
+            raise UsageError(f"steer is {steer!r:.80}. Give True or False.")
+        state = {write.key: write.value for write in state_writes(options.get("state"))}
+        media = as_media(options.get("media", ()))
+        content = MessageItem(self.agent.name, _text(message), state, media, steer)
+        id = new_id() if run_id is None else check_name("run_id", run_id)
+        at = await self._time_of(options.get("at"))
+        header = await self._finder(options.get("session_id"), options.get("user_id", "user"))()
+        return await self.inbox.send(header, content, id, at=at)
+
+    async def signal(
+        self,
+        session_id: str,
+        name: str,
+        payload: Any = None,
+        *,
+        id: str | None = None,
+        user_id: str = "user",
+    ) -> None:
+        """Store a signal for the session's next `ctx.wait_for(name)`, now or in a later run.
+
+        A repeat of an `id` is dropped for the session's life, and is an error if it differs.
+        """
+        try:
+            content = SignalItem(check_name("signal's name", name), freeze(payload))
+        except StateError as error:
+            raise StateError(f"The payload of {name!r} cannot be stored: {error}.") from None
+        id = new_id() if id is None else check_name("signal's id", id)
+        header = await self.session_service.require(self.app_name, user_id, session_id)
+        await items.send(self.session_service.store, header, content, id)
+
+    async def wait(
+        self, session_id: str, *, user_id: str = "user", deps: Any = None
+    ) -> RunResult[Output]:
+        """Wait until the run, and each message that is due, has ended or needs a person.
+
+        It does the work, with `deps`, if nobody else does. It returns or raises as `run` would for
+        the last run. Giving up the wait does not stop a run.
+        """
+        header = await self.session_service.require(self.app_name, user_id, session_id)
+        return await self.inbox.wait(header, deps)
+
+    async def advance(self, session_id: str) -> float | None:
+        """Do all that is due in the session, and return when to call again, if ever.
+
+        Anyone may call it, any number of times. The time is in seconds since the epoch.
+        """
+        assert self.inbox.scheduler is not None
+        return await self.inbox.scheduler.advance(
+            self.app_name, check_name("session_id", session_id)
+        )
+
+    async def work(self, *, max_runs: int = 100, deps: Any = None) -> None:
+        """Advance every due session of this agent, until cancelled or closed.
+
+        The runs that it then interrupts are due again. To let them end first, use a `Scheduler`.
+        """
+        self._schedulers.add(scheduler := Scheduler([self], max_runs=max_runs, deps=deps))
+        try:
+            await scheduler.run()
+        finally:
+            self._schedulers.discard(scheduler)
+
+    @cached_property
+    def inbox(self) -> InboxClient:
+        """What `enqueue` and `wait` go through, for servers and pools that send other items."""
+        self._schedulers.add(scheduler := Scheduler([self]))
+        return InboxClient(self.session_service, self.settings.agents, scheduler)
 
     async def result(
         self, session_id: str, run_id: str | None = None, *, user_id: str = "user"
@@ -153,7 +258,7 @@ class Runner(Generic[Output]):
         header = await service.require(self.app_name, user_id, session_id)
         if header.status in ("new", "ok", "cancelled", "blocked"):
             return False
-        deadline = monotonic() + service.wait
+        give_up = monotonic() + service.wait
         while True:  # A resume may take the session first, and then it must be told as well.
             await service.store.flag_cancel(header)
             if service.locks.is_mine(header):
@@ -165,7 +270,7 @@ class Runner(Generic[Output]):
                 current = await service.require(self.app_name, user_id, session_id)
                 if current.run_id != header.run_id:
                     return True
-                if monotonic() > deadline:
+                if monotonic() > give_up:
                     raise SessionBusy(
                         f"The run in session {session_id!r} was told to stop, and has not after "
                         f"{service.wait:g} s. Its code is probably blocking the event loop."
@@ -193,7 +298,14 @@ class Runner(Generic[Output]):
         return copy.id
 
     async def close(self) -> None:
-        """Interrupt the submitted runs, and close the store if this runner opened it."""
+        """Interrupt the runs in the background, and close the store if this runner opened it.
+
+        Those that came from the inbox are due again. Submitted ones stay stopped.
+        """
+        if self._schedulers:
+            vars(self).pop("inbox", None)
+            schedulers, self._schedulers = self._schedulers, set()
+            await asyncio.gather(*[scheduler.stop() for scheduler in schedulers])
         if self._jobs:
             await asyncio.gather(*[job.stop() for job in self._jobs.copy()])
         if not self._borrowed:
@@ -213,6 +325,48 @@ class Runner(Generic[Output]):
             task.task.add_done_callback(lambda _: self._jobs.discard(job))
         return job
 
+    async def _hand_over(
+        self, session_id: str, decisions: Mapping[str, Decision], options: ResumeOptions
+    ) -> QueuedJob | None:
+        """Send `decisions` to the run that holds the session, if a run does."""
+        service, request_id = self.session_service, options.get("request_id")
+        header = await service.require(self.app_name, options.get("user_id", "user"), session_id)
+        service.locks.refuse_if_mine(header)
+        if header.status != "running":
+            return None
+        journal, _ = await service.read_run(header, header.run_id)
+        assert journal.run is not None
+        lifecycle.refuse_repeat(journal, request_id or "")
+        lifecycle.refuse_used(journal.run, decisions)
+        content = resume_item(header.run_id, decisions, options.get("limits"), options.get("by"))
+        return await self.inbox.send(header, content, request_id, deps=options.get("deps"))
+
+    async def _time_of(self, at: datetime | timedelta | float | None) -> float:
+        if at is None:
+            return 0.0
+        if isinstance(at, int | float) and not at >= EARLIEST:
+            raise UsageError(
+                f"at is {at!r}, and a number is read as seconds since the epoch. For a delay, give "
+                "a timedelta."
+            )
+        is_delay = isinstance(at, timedelta)
+        return deadline("at", at, await self.session_service.store.now() if is_delay else 0.0)
+
+    def _finder(self, session_id: str | None, user_id: str) -> Callable[[], Awaitable[Header]]:
+        service = self.session_service
+        if session_id is None:
+            return partial(service.start, self.app_name, user_id)
+        return partial(service.require, self.app_name, user_id, session_id, create=True)
+
+    def _due_task(self, header: Header, deps: Any) -> RunTask:
+        async def find() -> Header:
+            return header
+
+        step = DueStep(self.agent.name, self.settings.agents, self._guards_input)
+        task = self._task(find, step.prepare, deps)
+        task.admit, task.patience = step.admit, 0
+        return task
+
     def _start(
         self,
         message: str,
@@ -227,22 +381,12 @@ class Runner(Generic[Output]):
     ) -> RunTask:
         if unknown:
             refuse_options(unknown, RunOptions)
-        if not isinstance(message, str):
-            raise UsageError(
-                f"A message is text, not {type(message).__name__}. Pass data as state."
-            )
-        service = self.session_service
-        if session_id is None:
-            find = partial(service.start, self.app_name, user_id)
-        else:
-            find = partial(service.require, self.app_name, user_id, session_id, create=True)
+        text, find = _text(message), self._finder(session_id, user_id)
         run_id, salt = (
             (new_id(), "") if run_id is None else (check_name("run_id", run_id), new_id())
         )
         writes, attached = state_writes(state), as_media(media) if media != () else ()
-        start = RunStart(
-            run_id, fix_surrogates(message), 0, None, writes, attached, self.agent.name, salt
-        )
+        start = RunStart(run_id, text, 0, None, writes, attached, self.agent.name, salt)
         if self._guards_input:
             start = start.replace(held=True)
         return self._task(find, partial(lifecycle.begin, start=start), deps)
@@ -296,3 +440,9 @@ def as_limits(limits: object) -> Limits | None:
     if not isinstance(limits, Limits | None):
         raise UsageError(f"limits is {limits!r}. Give it as Limits(model_calls=50).")
     return limits
+
+
+def _text(message: object) -> str:
+    if not isinstance(message, str):
+        raise UsageError(f"A message is text, not {type(message).__name__}. Pass data as state.")
+    return fix_surrogates(message)

@@ -6,37 +6,41 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from retinue.kernel import (
+    SHUTDOWN,
     CallTree,
     Event,
     RetinueError,
     RunCancelled,
     RunSettings,
+    RunStop,
     StateConflict,
     StoreError,
     Suspend,
     as_agent_error,
     shared_changes,
 )
-from retinue.runner.lifecycle import warn_of_conflicts
+from retinue.runner.advance import stop_asked_for, take_decisions
+from retinue.runner.lifecycle import CANCELLED, INTERRUPTED, warn_of_conflicts
 from retinue.runner.override import overridden
 from retinue.runner.result import RunResult, result_of
 from retinue.runner.settings import DepsFactory
 from retinue.sessions import Header, SessionService
+from retinue.sessions.items import wake
 from retinue.sessions.notifications import Publisher
 from retinue.sessions.writer import SessionWriter
 
 Listener = Callable[[Event], None] | None
-
-INTERRUPTED = "The run was interrupted. It can be resumed."
 
 
 class RunTask:
     """A run in a task of its own, so that it ends in order whatever happens to its caller.
 
     `find` gives the session, and `prepare` records the start of a run, or its resumption.
+    Work from the inbox has an `admit`, which comes first and may find that there is none.
     """
 
     def __init__(
@@ -54,6 +58,10 @@ class RunTask:
         self._prepare = prepare
         self._deps = deps
         self._deps_factory = deps_factory if deps is None else None
+        self.admit: Callable[[SessionWriter], Awaitable[None]] | None = None
+        self.patience = service.wait  # The seconds for which it waits for the session's lease.
+        self.stop: RunStop | None = None  # How the run stopped, once that is stored.
+        self._is_flagged = False
         self._tree: CallTree | None = None
         self._stopped: RetinueError | None = None
         self._draining: RetinueError | None = None
@@ -66,6 +74,16 @@ class RunTask:
         self.task = self._loop.create_task(self._main(listener))
         self.task.add_done_callback(self._end)
 
+    def start_in_background(self) -> asyncio.Future[tuple[str, str]]:
+        """Start, and publish the run's events. The future has the session's id and the run's."""
+        self._begun = asyncio.get_running_loop().create_future()
+        self.start()
+        return self._begun
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._begun and self._begun.done())
+
     async def wait(self) -> RunResult:
         try:
             await self._ended
@@ -76,17 +94,16 @@ class RunTask:
 
     async def submit(self) -> tuple[str, str]:
         """Start, and wait only until the run has begun. Returns its session's id and its own."""
-        self._begun = asyncio.get_running_loop().create_future()
-        self.start()
+        begun = self.start_in_background()
         try:
-            either: list[asyncio.Future[Any]] = [self._begun, self.task]
+            either: list[asyncio.Future[Any]] = [begun, self.task]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             await self.interrupt()
             raise
-        if not self._begun.done():
+        if not begun.done():
             self.task.result()
-        return self._begun.result()
+        return begun.result()
 
     async def interrupt(self, reason: str = "", code: str = "interrupted") -> None:
         """Stop the tree and wait until nothing of it is left. The run can still be resumed."""
@@ -111,7 +128,15 @@ class RunTask:
 
     def _on_cancel(self) -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._stop, RunCancelled("The run was cancelled."))
+            self._loop.call_soon_threadsafe(self._stop_as_flagged)
+
+    def _stop_as_flagged(self) -> None:
+        self._is_flagged = self._stopped is None
+        # Before its run has begun, queued work may have been flagged for the run before it.
+        if self.admit and not self.has_begun:
+            self._stop(RunCancelled(INTERRUPTED, code=SHUTDOWN))
+        else:
+            self._stop(RunCancelled(CANCELLED))
 
     def _end(self, task: asyncio.Task[RunResult]) -> None:
         if not task.cancelled():
@@ -125,13 +150,15 @@ class RunTask:
     async def _main(self, listener: Listener) -> RunResult:
         if not hasattr(self, "task"):  # An eager task factory runs this inside `start`.
             await asyncio.sleep(0)
-        service = self._service
+        service, writer = self._service, None
         try:
             if self._stopped:
                 raise self._stopped
             self._cancellable = True
             header = await self._find()
-            async with service.locks.writer(header, service.wait, self._on_cancel) as writer:
+            async with service.locks.writer(header, self.patience, self._on_cancel) as writer:
+                if self.admit:
+                    await self.admit(writer)
                 if self._deps_factory:  # If it fails, no message or decision has been used up.
                     made = self._deps_factory(writer.user_id, writer.session_id)
                     self._deps = await made if inspect.isawaitable(made) else made
@@ -152,6 +179,8 @@ class RunTask:
             raise self._stopped from None
         finally:
             self._cancellable = False
+            if self.admit and writer:
+                await wake(service.store, header.app_name, header.id)
             self._wake_caller()  # One turn of the loop before the task's callback would.
 
     async def _drive(
@@ -161,8 +190,14 @@ class RunTask:
         assert run is not None
         if run.over:
             return result_of(journal, run.status, settings.agents)
-        tree = self._tree = CallTree(settings, writer, self._deps, listener)
+        decide = partial(take_decisions, writer, settings.agents)
+        tree = self._tree = CallTree(settings, writer, self._deps, listener, decide)
+        if writer.inbox.may_have_items and (asked := await stop_asked_for(writer)):
+            self._stop(asked)
         error = await self._run(tree, settings.root.agent.name, run.seconds)
+        if self._is_flagged and error is not None:
+            writer.inbox.note_missed()
+            error = await stop_asked_for(writer) or error
         if error is None:
             error = await _publish(tree, writer)
         status = tree.stop(error)
@@ -175,6 +210,7 @@ class RunTask:
         writer.last = True
         try:
             await writer.commit()
+            self.stop = run.stop
             if ending and ending.conflicts:
                 warn_of_conflicts(writer, ending.conflicts)
         except StoreError as failure:

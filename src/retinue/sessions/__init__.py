@@ -4,13 +4,14 @@ from retinue.sessions.feed import Feed
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.service import SessionService
 from retinue.sessions.session import Session
-from retinue.sessions.store import Batch, Header, Lease, SharedChanged, Store
+from retinue.sessions.store import Batch, Header, Item, Lease, SharedChanged, Store
 from retinue.sessions.usage import UsageTotal
 
 __all__ = [
     "Batch",
     "Feed",
     "Header",
+    "Item",
     "Lease",
     "MemoryStore",
     "Session",

@@ -9,6 +9,7 @@ from retinue.kernel import StoreError
 from retinue.sessions.store import FINAL, Header
 
 NOT_FINAL = f"status NOT IN {FINAL}"  # A query must spell it as the partial index does.
+CUT_SHORT = "status IN ('running', 'interrupted')"  # An upgrade has schedulers look at these.
 
 
 def to_header(row: Sequence[Any]) -> Header:

@@ -26,6 +26,7 @@ class Ending:
         self.outcome: Callable[[Batch, list[str]], Batch] | None = None
         self.conflicts: list[str] = []
         self.rewrite: dict[int, Any] = {}  # Rows by their number, of this commit or earlier ones.
+        self.missed_items = False  # What `Store.append` said.
 
     async def commit(
         self, store: Store, lease: Lease, batch: Batch, first_row: int, stored: Mapping[str, bytes]
@@ -60,7 +61,7 @@ class Ending:
         if self.outcome:
             batch, values = self.outcome(batch, self.conflicts), {} if self.conflicts else values
         expect = {key: stored.get(key) for key in values}
-        await store.append(lease, batch.replace(publish=values, expect=expect))
+        self.missed_items = await store.append(lease, batch.replace(publish=values, expect=expect))
         return {**stored, **values}
 
     async def _without_temp(self, store: Store, lease: Lease, batch: Batch, first: int) -> Batch:

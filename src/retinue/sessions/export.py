@@ -10,7 +10,7 @@ import msgspec
 
 from retinue._util.text import decode
 from retinue.kernel import FORMAT, Record, SessionLog, StoreError, UsageError, encode_all
-from retinue.sessions.store import Header
+from retinue.sessions.store import Header, Item
 
 
 class ExportHeader(msgspec.Struct, kw_only=True):
@@ -24,13 +24,17 @@ class ExportHeader(msgspec.Struct, kw_only=True):
     shared: dict[str, Any]
     records: int
     checksum: str
+    inbox: Sequence[Item] | msgspec.UnsetType = msgspec.UNSET
 
 
-def checksum(shared: dict[str, Any], rows: Sequence[bytes]) -> str:
-    return blake2b(b"\n".join([msgspec.json.encode(shared), *rows]), digest_size=8).hexdigest()
+def checksum(shared: dict[str, Any], rows: Sequence[bytes], inbox: Sequence[Item]) -> str:
+    lines = [msgspec.json.encode(shared), *rows, *map(msgspec.json.encode, inbox)]
+    return blake2b(b"\n".join(lines), digest_size=8).hexdigest()
 
 
-def dump(session: Header, records: Iterable[Record], shared: dict[str, Any]) -> str:
+def dump(
+    session: Header, records: Iterable[Record], shared: dict[str, Any], inbox: Sequence[Item] = ()
+) -> str:
     rows = encode_all(records)
     header = ExportHeader(
         app_name=session.app_name,
@@ -39,7 +43,8 @@ def dump(session: Header, records: Iterable[Record], shared: dict[str, Any]) -> 
         last_update_time=session.last_update_time,
         shared=shared,
         records=len(rows),
-        checksum=checksum(shared, rows),
+        checksum=checksum(shared, rows, inbox),
+        inbox=inbox or msgspec.UNSET,
     )
     return b"\n".join([msgspec.json.encode(header), *rows, b""]).decode()
 
@@ -76,7 +81,7 @@ def parse(export: str | bytes) -> tuple[ExportHeader, list[bytes]]:
             f"The export has {len(rows)} records and should have {header.records}. It was probably "
             "cut short or joined to another. Nothing was imported; export the session again."
         )
-    if checksum(header.shared, rows) != header.checksum:
+    if checksum(header.shared, rows, header.inbox or ()) != header.checksum:
         raise StoreError(
             "The export does not match its checksum, so it was cut short or changed. "
             "Nothing was imported; export the session again."

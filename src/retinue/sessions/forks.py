@@ -5,11 +5,14 @@ from __future__ import annotations
 from retinue.kernel import (
     Asked,
     Attempt,
+    Awaited,
     Decided,
     Exited,
+    Failure,
     MadeByOriginal,
     Record,
     Resumed,
+    RunCancelled,
     RunLog,
     RunStop,
     SessionError,
@@ -55,9 +58,9 @@ def _until_step(runs: list[RunLog], key: str, salt: str) -> list[Record]:
         kept.add(record)
     records: list[Record] = []
     for record in kept.records:
-        # What was asked, decided or begun for unfinished work was so for the original alone.
+        # What unfinished work asked, awaited, was told or began belongs to the original alone.
         about = run.asked.get(record.id) if isinstance(record, Decided) else record
-        if isinstance(record, Asked | Attempt | Decided | Exited):
+        if isinstance(record, Asked | Attempt | Awaited | Decided | Exited):
             if kept.is_closed(getattr(about, "key", "")):
                 records.append(record)
         elif not isinstance(record, Resumed | RunStop):
@@ -73,4 +76,6 @@ def _until_step(runs: list[RunLog], key: str, salt: str) -> list[Record]:
         MadeByOriginal(attempt.replace(idempotency_key=digest([salt, number], size=16)))
         for number, attempt in enumerate(made)
     ]
-    return [*records, RunStop("interrupted", 0, time=now())]
+    # With an error, the stop is one that somebody meant, so no scheduler resumes the run.
+    failure = Failure.of(RunCancelled("The run was forked. It can be resumed.", code="interrupted"))
+    return [*records, RunStop("interrupted", 0, [], failure.message, failure, now())]

@@ -91,7 +91,7 @@ def is_alive(token: int | None, system: str, pid: int, renewed: float) -> bool:
     if here and pid == os.getpid():
         return token in _tokens  # So a release that a full disk refused holds nobody up here.
     # `abs`, so that a clock that is set back does not keep a dead holder's lease.
-    return abs(time.time() - renewed) < EXPIRE and not (here and _has_ended(pid))
+    return abs(time.time() - renewed) < EXPIRE and not (here and has_exited(pid))
 
 
 @cache
@@ -106,7 +106,7 @@ def this_system() -> str:
         return os.urandom(16).hex()
 
 
-def _has_ended(pid: int) -> bool:
+def has_exited(pid: int) -> bool:
     """True only if certain. A reused process id looks alive, and its lease is left to expire."""
     if sys.platform == "win32":
         return False  # There, signal 0 is Ctrl-C.

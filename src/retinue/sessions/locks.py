@@ -14,7 +14,8 @@ from typing import Any
 
 from retinue._util.backoff import backoff
 from retinue._util.semaphore import SharedSemaphore
-from retinue.kernel import Journal, SessionBusy, SessionError
+from retinue.kernel import Journal, SessionBusy
+from retinue.sessions.items import current
 from retinue.sessions.store import Header, Lease, Store
 from retinue.sessions.writer import SessionWriter
 
@@ -40,6 +41,13 @@ class SessionLocks:
             if not (writer.closed or writer.error)
         )
 
+    def refuse_if_mine(self, header: Header) -> None:
+        if _enclosing.get() and self.is_mine(header):
+            raise SessionBusy(
+                f"Session {header.id!r} is held by the run that is asking for it, so it "
+                "would wait for ever. Run another agent with ctx.call, or on a session of its own."
+            )
+
     @asynccontextmanager
     async def writer(
         self, header: Header, wait: float, on_cancel: OnCancel = lambda: None
@@ -49,6 +57,8 @@ class SessionLocks:
             writer = SessionWriter(self.store, lease, await self._read(lease))
             token = _enclosing.set((*_enclosing.get(), writer))
             try:
+                if lease.unclosed:
+                    await writer.inbox.read()
                 yield writer
             finally:
                 _enclosing.reset(token)
@@ -63,11 +73,7 @@ class SessionLocks:
         self, header: Header, wait: float, on_cancel: OnCancel = lambda: None
     ) -> AsyncIterator[Lease]:
         """The session's lease, for up to `wait` seconds of waiting. The session is not read."""
-        if _enclosing.get() and self.is_mine(header):
-            raise SessionBusy(
-                f"Session {header.id!r} is held by the run that is asking for it, so it "
-                "would wait for ever. Run another agent with ctx.call, or on a session of its own."
-            )
+        self.refuse_if_mine(header)
         store, deadline, lease = self.store, monotonic() + wait, None
 
         async def acquire() -> None:
@@ -79,7 +85,7 @@ class SessionLocks:
         try:
             await _queues.acquire(queue, wait)
         except TimeoutError:
-            raise _busy(header, wait) from None
+            raise busy(header.id, wait) from None
         try:
             await self._to_the_end(acquire)
             for pause in backoff(0.002, 0.05) if lease is None else ():
@@ -103,10 +109,8 @@ class SessionLocks:
 
     async def _check_worth_waiting(self, header: Header, deadline: float, wait: float) -> None:
         if monotonic() >= deadline:
-            raise _busy(header, wait)
-        current = await self.store.header(header.app_name, header.id)
-        if current is None or current.uid != header.uid:
-            raise SessionError(f"Session {header.id!r} was deleted meanwhile.")
+            raise busy(header.id, wait)
+        await current(self.store, header)
 
     def _to_the_end(
         self, work: Callable[[], Coroutine[Any, Any, None]]
@@ -140,9 +144,9 @@ def agrees(journal: Journal, header: Header) -> bool:
     return latest == (header.run_id, header.status)
 
 
-def _busy(header: Header, wait: float) -> SessionBusy:
+def busy(session_id: str, wait: float) -> SessionBusy:
     return SessionBusy(
-        f"Session {header.id!r} is still held by another run after {wait:g} s. "
+        f"Session {session_id!r} is still held by another run after {wait:g} s. "
         "Try again when that run has ended, or cancel it."
     )
 

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import threading
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from heapq import merge
+from itertools import islice, takewhile
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from retinue._util.checks import check_count
+from retinue.kernel import clock
 from retinue.sessions.store import (
     ERASABLE,
     FINAL,
     Batch,
     Header,
+    Item,
     Lease,
     Store,
+    after_send,
     changed,
     check_rewrite,
+    due_after,
     lost,
     owner,
 )
@@ -32,6 +39,8 @@ class StoredSession(Struct, gc=False):
     runs: list[str]
     claim: str | None
     pending: bool
+    items: dict[str, Item]
+    open: dict[str, Item]
     fence: int = 0
     on_cancel: Callable[[], None] | None = None  # Set while the session is held.
 
@@ -43,7 +52,8 @@ class StoredSession(Struct, gc=False):
 class MemoryStore(Store):
     """With `max_sessions`, a new session beyond that many erases the longest unused one.
 
-    Its usage goes with it. One that is held, awaits a decision or has crashed is never erased.
+    Its usage goes with it. One that is held, has something due, awaits a decision or has crashed
+    is never erased.
     """
 
     in_process = True
@@ -58,6 +68,7 @@ class MemoryStore(Store):
         self._entries: dict[str, StoredSession] = {}  # By uid.
         self._shared: dict[tuple[str, str], dict[str, bytes]] = {}
         self._usage: dict[tuple[str, str], list[tuple[float, UsageTotal]]] = {}  # By app and uid.
+        self._due: dict[tuple[str, str], list[tuple[float, str]]] = {}  # Sorted, by app and agent.
         self._lock = threading.Lock()
 
     async def create(
@@ -67,13 +78,18 @@ class MemoryStore(Store):
         publish: Mapping[str, bytes | None],
         runs: Sequence[str] = (),
         claim: str | None = None,
+        items: Sequence[Item] = (),
     ) -> bool:
         with self._lock:
             sessions = self._apps.setdefault(header.app_name, {})
             claimed = claim and any(entry.claim == claim for entry in self._entries.values())
             if claimed or header.id in sessions:
                 return False
-            entry = StoredSession(header, list(rows), list(runs), claim, header.status not in FINAL)
+            pending = header.status not in FINAL
+            entry = StoredSession(header, list(rows), list(runs), claim, pending, {}, {})
+            for item in items:
+                _keep(entry, item)
+            self._index(header)
             sessions[header.id] = self._entries[header.uid] = entry
             if publish:
                 self._publish(header, publish)
@@ -139,9 +155,9 @@ class MemoryStore(Store):
             entry.fence += 1
             entry.on_cancel = on_cancel
             shared = self._shared_with(header.app_name, header.user_id) if self._shared else {}
-            return Lease(entry.header, entry.fence, shared)
+            return Lease(entry.header, entry.fence, shared, None, len(entry.items), len(entry.open))
 
-    async def append(self, lease: Lease, batch: Batch) -> None:
+    async def append(self, lease: Lease, batch: Batch) -> bool:
         with self._lock:
             entry = self._held(lease)
             if batch.expect:
@@ -158,11 +174,21 @@ class MemoryStore(Store):
             if batch.usage:
                 entries = self._usage.setdefault((lease.header.app_name, lease.header.uid), [])
                 entries += [(batch.time, usage) for usage in batch.usage]
-            entry.header = replace(
-                entry.header, status=batch.status, run_id=batch.run_id, last_update_time=batch.time
+            for item_id, outcome in batch.close.items():
+                _keep(entry, entry.open.pop(item_id).replace(data="", outcome=outcome))
+            due, due_for = due_after(batch, len(entry.items))
+            header = replace(
+                entry.header,
+                status=batch.status,
+                run_id=batch.run_id,
+                last_update_time=batch.time,
+                due=due,
+                due_for=due_for,
             )
+            self._set_header(entry, header)
             if batch.publish:
                 self._publish(lease.header, batch.publish)
+            return len(entry.items) != batch.seen
 
     async def release(self, lease: Lease) -> None:
         with self._lock:
@@ -172,9 +198,13 @@ class MemoryStore(Store):
                 if self._max_sessions:
                     self._rest(entry)
 
-    async def delete(self, lease: Lease) -> None:
+    async def delete(self, lease: Lease, *, unless_sent_to: bool = False) -> bool:
         with self._lock:
-            self._erase(self._held(lease).header)
+            entry = self._held(lease)
+            if unless_sent_to and len(entry.items) != lease.sent:
+                return False
+            self._erase(entry.header)
+            return True
 
     async def delete_user(self, app_name: str, user_id: str) -> None:
         with self._lock:
@@ -193,11 +223,54 @@ class MemoryStore(Store):
         if on_cancel:
             on_cancel()
 
+    async def send(self, header: Header, item: Item, limit: int) -> Item | None:
+        with self._lock:
+            entry = self._entries.get(header.uid)
+            if entry and item.id not in entry.items and len(entry.open) < limit:
+                _keep(entry, item := item.replace(number=len(entry.items) + 1, time=clock.time()))
+                self._set_header(entry, after_send(entry.header, item))
+                self._idle.pop(header.uid, None)
+            return entry.items.get(item.id) if entry else None
+
+    async def items(self, header: Header, after: int = 0, *, closed: bool = False) -> list[Item]:
+        with self._lock:
+            entry = self._entries.get(header.uid)
+            found = (entry.items if closed else entry.open).values() if entry else ()
+            return [item for item in found if item.number > after]
+
+    async def item(self, header: Header, item_id: str) -> Item | None:
+        with self._lock:
+            entry = self._entries.get(header.uid)
+            return entry.items.get(item_id) if entry else None
+
+    async def due(self, app_name: str, agents: Collection[str], limit: int) -> list[Header]:
+        now = clock.time()
+        with self._lock:
+            ordered = merge(*[self._due.get((app_name, agent), ()) for agent in {*agents, ""}])
+            found = (self._entries[uid] for _, uid in takewhile(lambda e: e[0] <= now, ordered))
+            return list(islice((e.shown() for e in found if e.on_cancel is None), limit))
+
+    def _set_header(self, entry: StoredSession, header: Header) -> None:
+        if header.due != entry.header.due or header.due_for != entry.header.due_for:
+            self._unindex(entry.header)
+            self._index(header)
+        entry.header = header
+
+    def _index(self, header: Header) -> None:
+        if header.due is not None:
+            ordered = self._due.setdefault((header.app_name, header.due_for), [])
+            insort(ordered, (header.due, header.uid))
+
+    def _unindex(self, header: Header) -> None:
+        if header.due is not None:
+            ordered = self._due[header.app_name, header.due_for]
+            del ordered[bisect_left(ordered, (header.due, header.uid))]
+
     def _shared_with(self, app_name: str, user_id: str) -> dict[str, bytes]:
         return self._shared.get((app_name, ""), {}) | self._shared.get((app_name, user_id), {})
 
     def _rest(self, entry: StoredSession) -> None:
-        if entry.header.status in ERASABLE and not entry.pending:
+        if entry.header.status in ERASABLE and entry.header.due is None and not entry.pending:
             self._idle[entry.header.uid] = entry.header
 
     def _make_room(self, most: int) -> None:
@@ -207,6 +280,7 @@ class MemoryStore(Store):
             self._usage.pop((header.app_name, header.uid), None)
 
     def _erase(self, header: Header) -> None:
+        self._unindex(header)
         del self._apps[header.app_name][header.id], self._entries[header.uid]
 
     def _held(self, lease: Lease) -> StoredSession:
@@ -222,3 +296,9 @@ class MemoryStore(Store):
                 shared.pop(key, None)
             else:
                 shared[key] = value
+
+
+def _keep(entry: StoredSession, item: Item) -> None:
+    entry.items[item.id] = item
+    if item.outcome is None:
+        entry.open[item.id] = item

@@ -30,6 +30,7 @@ from retinue.kernel import (
     UsageError,
     Write,
     checked,
+    clock,
     encode_all,
     first_values,
     shared_values,
@@ -37,10 +38,11 @@ from retinue.kernel import (
 from retinue.sessions import export
 from retinue.sessions.feed import Feed
 from retinue.sessions.forks import forked
+from retinue.sessions.items import MessageItem
 from retinue.sessions.locks import SessionLocks, agrees
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.session import Session, session_of
-from retinue.sessions.store import ERASABLE, FINAL, Header, Store, run_key
+from retinue.sessions.store import ERASABLE, FINAL, Header, Item, Lease, Store, run_key
 from retinue.sessions.transcripts import records_of
 from retinue.sessions.usage import GROUPS, UsageTotal, summed
 
@@ -181,15 +183,19 @@ class SessionService:
     async def export_session(
         self, *, app_name: str = "app", user_id: str = "user", session_id: str
     ) -> str:
-        """The whole session as JSON lines, with the `user:` and `app:` keys that it used."""
+        """The whole session as JSON lines, with its inbox and the shared keys that it used."""
         header = await self.require(app_name, user_id, session_id)
-        log = await self.read(header)
+        inbox = await self.store.items(header, closed=True)
+        while True:  # An item that a run takes between the reads would be there twice, or never.
+            log, earlier = await self.read(header), inbox
+            if (inbox := await self.store.items(header, closed=True)) == earlier:
+                break
         journal, stored = await log.journal(), await self.store.shared(app_name, user_id)
         used = {*journal.shared.known, *journal.shared.values, *journal.outcome()[0].values}
         stored = {key: stored[key] for key in sorted(used & stored.keys())}
         shared_values(stored)  # It reports a damaged value.
         shared = {key: msgspec.json.decode(value) for key, value in stored.items()}
-        return export.dump(header, log.records(), shared)
+        return export.dump(header, log.records(), shared, inbox)
 
     async def import_session(
         self,
@@ -215,7 +221,7 @@ class SessionService:
             for key, value in cover.shared.items()
             if key.startswith("user:") and key not in present
         }
-        return await self._create(header, records, publish)
+        return await self._create(header, records, publish, cover.inbox or ())
 
     async def import_messages(
         self,
@@ -237,12 +243,12 @@ class SessionService:
     ) -> list[str]:
         """Erase the sessions unused for that long, but none that is held or crashed.
 
-        One that awaits a decision is spared too. Returns the ids.
+        One that waits, awaits a decision or has a message to answer is spared too. Returns the ids.
         """
         if not isinstance(older_than, timedelta) or older_than < timedelta(0):
             raise UsageError(f"older_than is {older_than!r}. Give an age: timedelta(days=30).")
         _check_page(app_name, user_id, "", None)
-        cutoff, erased = time.time() - older_than.total_seconds(), []
+        cutoff, erased = clock.time() - older_than.total_seconds(), []
         async for header in self._each(app_name, user_id, ERASABLE, ""):
             if header.last_update_time <= cutoff and await self._is_erasable(header):
                 with suppress(SessionBusy):
@@ -335,18 +341,23 @@ class SessionService:
         return header if header and header.user_id == user_id else None
 
     async def _erase(self, header: Header, wait: float, *, unchanged: bool = False) -> bool:
-        """Delete the session, unless it is gone, or must be `unchanged` and has had a run since."""
+        """Delete the session, unless it is gone, or must be `unchanged` and has been used since."""
         try:
             async with self.locks.lease(header, wait) as lease:
-                if unchanged and lease.header != header:
+                if unchanged and (lease.header != header or await self._has_message(lease)):
                     return False
-                await self.store.delete(lease)
+                if not await self.store.delete(lease, unless_sent_to=unchanged):
+                    return False
                 self.locks.forget(header)
         except SessionBusy:
             raise
         except SessionError:
             return False
         return True
+
+    async def _has_message(self, lease: Lease) -> bool:
+        items = await self.store.items(lease.header) if lease.unclosed else ()
+        return any(item.id.startswith(MessageItem.prefix) for item in items)
 
     async def _is_erasable(self, header: Header) -> bool:
         try:
@@ -356,7 +367,7 @@ class SessionService:
 
     async def _awaits(self, header: Header) -> bool:
         log = SessionLog(await self.store.rows(header) or (), header.id)
-        return bool(len(log) and log.run().pending())
+        return bool(len(log) and ((run := log.run()).pending() or run.is_owed))
 
     async def _refuse_second_copy(self, run: RunLog) -> None:
         for first in await self.store.copies(run_key(run.start)):
@@ -388,11 +399,19 @@ class SessionService:
         return now.replace(status="crashed" if crashed else run.status)
 
     async def _create(
-        self, header: Header, records: Sequence[Record], publish: Mapping[str, bytes | None]
+        self,
+        header: Header,
+        records: Sequence[Record],
+        publish: Mapping[str, bytes | None],
+        inbox: Sequence[Item] = (),
     ) -> Session:
         journal = await SessionLog(records, header.id).journal()
         if run := journal.run:
             header = header.replace(status=run.status, run_id=run.id)
+        if (run and (run.is_suspended or run.goes_on)) or any(i.outcome is None for i in inbox):
+            header = header.replace(
+                due=header.last_update_time
+            )  # Whoever looks works out the rest.
         claim = run_key(run.start) if run and not run.over else None
         taken = await self.store.header(header.app_name, header.id) if claim else None
         if run and claim and not taken:
@@ -400,7 +419,7 @@ class SessionService:
         rows = records if self.store.in_process else encode_all(records)
         runs = [run_key(record) for record in records if isinstance(record, RunStart)]
         # The claim decides between imports that race.
-        if taken or not await self.store.create(header, rows, publish, runs, claim):
+        if taken or not await self.store.create(header, rows, publish, runs, claim, inbox):
             if run and claim and not await self.store.header(header.app_name, header.id):
                 raise _second_copy(run, "another import")
             raise SessionError(
@@ -433,7 +452,7 @@ def new_header(app_name: str, user_id: str, session_id: str | None) -> Header:
     check_name("user_id", user_id)
     session_id = uid if session_id is None else check_name("session_id", session_id)
     return Header(
-        app_name=app_name, user_id=user_id, id=session_id, uid=uid, last_update_time=time.time()
+        app_name=app_name, user_id=user_id, id=session_id, uid=uid, last_update_time=clock.time()
     )
 
 
@@ -471,7 +490,7 @@ def _timestamp(since: object) -> float:
         case datetime():
             return since.timestamp()
         case timedelta() if since >= timedelta(0):
-            return time.time() - since.total_seconds()
+            return clock.time() - since.total_seconds()
         case int() | float() if math.isfinite(since):
             return float(since)
     raise UsageError(f"since is {since!r:.80}. Give a datetime, or an age: timedelta(days=30).")

@@ -13,6 +13,7 @@ from retinue.kernel import (
     Pending,
     RunStatus,
     Value,
+    Wait,
     detached,
     published,
     shared_changes,
@@ -26,7 +27,8 @@ class Session(Value, frozen=True, kw_only=True):
     """A session as it was when it was read. Changing it changes nothing that is stored.
 
     `status` is "new", "running", "crashed", or how the latest run stopped. `runs` holds the id
-    of each run, oldest first, and `agent` names the root of the latest.
+    of each run, oldest first, and `agent` names the root of the latest. `waits` are the times and
+    signals that it waits for.
     """
 
     id: str
@@ -39,6 +41,7 @@ class Session(Value, frozen=True, kw_only=True):
     runs: list[str]
     last_update_time: float
     agent: str = ""
+    waits: list[Wait] = []
 
 
 def session_of(journal: Journal, header: Header, shared: Mapping[str, bytes]) -> Session:
@@ -63,4 +66,5 @@ def session_of(journal: Journal, header: Header, shared: Mapping[str, bytes]) ->
         runs=list(journal.run_ids),
         last_update_time=header.last_update_time,
         agent=run.start.agent if run else "",
+        waits=run.waits() if run else [],
     )

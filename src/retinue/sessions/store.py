@@ -1,4 +1,4 @@
-"""What a store must do: keep rows in order, and let one writer add to them.
+"""What a store must do: keep rows in order, let one writer add to them, and keep an inbox.
 
 A store knows nothing of what the rows mean. `SessionService` does the rest, once for every store.
 """
@@ -11,17 +11,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapp
 from contextlib import asynccontextmanager
 from typing import Any
 
-from retinue.kernel import RunStart, StoreError, Value
+from retinue.kernel import RunStart, StoreError, Value, clock
 from retinue.sessions.usage import UsageTotal
 
 FINAL = ("new", "ok")  # The statuses of a session with nothing to resume or decide.
-ERASABLE = (
-    *FINAL,
-    "blocked",
-    "cancelled",
-    "failed",
-    "interrupted",
-)  # Unless a decision is awaited.
+# The statuses of a session that may be pruned, unless a decision is awaited.
+ERASABLE = (*FINAL, "blocked", "cancelled", "failed", "interrupted")
+AT_ONCE = 0.0  # The `due` of a session whose run is under way, or was cut short.
 
 _listeners: dict[tuple[str, str, str], list[Callable[[bytes], None]]] = {}
 _listening = threading.Lock()
@@ -30,9 +26,12 @@ _listening = threading.Lock()
 class Header(Value, frozen=True, kw_only=True, gc=False):
     """A session as a listing shows it.
 
-    `status` is "new", or that of run `run_id`, its latest: "running", "ok", "paused", "failed",
-    "interrupted" or "cancelled". A store reports "crashed" for "running" with no live holder.
-    `uid` tells a session from an earlier one that had the same id.
+    `status` is "new", or that of run `run_id`, its latest: "running", "ok", "paused",
+    "waiting", "failed", "interrupted" or "cancelled". A store reports "crashed" for "running" with
+    no live holder. `uid` tells a session from an earlier one that had the same id.
+
+    From the time `due`, if there is one, the session may have work for the root agent `due_for`.
+    If that is "", any scheduler may look.
     """
 
     app_name: str
@@ -42,19 +41,41 @@ class Header(Value, frozen=True, kw_only=True, gc=False):
     status: str = "new"
     run_id: str = ""
     last_update_time: float = 0.0
+    due: float | None = None
+    due_for: str = ""
+
+
+class Item(Value, frozen=True, gc=False):
+    """An entry of an inbox. `data` and `outcome` are JSON, and `digest` stands for `data`.
+
+    The store sets `number`, which counts the session's items from 1, and the `time` of sending.
+    An item is open until it has an `outcome`. The store then erases its `data`, and keeps the rest.
+    """
+
+    id: str
+    data: str
+    digest: str
+    agent: str = ""
+    not_before: float = 0.0
+    number: int = 0
+    time: float = 0.0
+    outcome: str | None = None
 
 
 class Lease(Value, frozen=True):
     """The right to write one session. `fence` grows each time that the session is acquired.
 
     Two optional fields each save a run one call: `shared` is what `Store.shared` would give, and
-    `count` is how many rows the session has.
+    `count` is how many rows the session has. `sent` counts the items that it has ever had, and
+    `unclosed` those that are open.
     """
 
     header: Header
     fence: int
     shared: Mapping[str, bytes] | None = None
     count: int | None = None
+    sent: int = 0
+    unclosed: int = 0
 
 
 class Batch(Value, frozen=True):
@@ -73,6 +94,9 @@ class Batch(Value, frozen=True):
     `runs` has a key for each run that these rows start, for `Store.copies`. `usage` is what their
     model requests used, for `Store.usage`. `pending` says that the run has stopped and awaits a
     decision, which matters only to a store that erases sessions by itself.
+
+    `close` gives open items their outcomes, by id. `due` and `due_for` go to the header, if the
+    writer has `seen` as many items as were sent. If not, the session is due by `time`, for "".
     """
 
     rows: Sequence[Any]
@@ -87,6 +111,10 @@ class Batch(Value, frozen=True):
     runs: Sequence[str] = ()
     usage: Sequence[UsageTotal] = ()
     pending: bool = False
+    close: Mapping[str, str] = {}
+    seen: int = 0
+    due: float | None = None
+    due_for: str = ""
 
 
 class SharedChanged(StoreError):
@@ -112,9 +140,11 @@ class Store(ABC):
         publish: Mapping[str, bytes | None],
         runs: Sequence[str] = (),
         claim: str | None = None,
+        items: Sequence[Item] = (),
     ) -> bool:
         """Store a new session, all or nothing. `publish` and `runs` are as in a `Batch`.
 
+        `items` are its inbox, numbered from 1, with their times and outcomes.
         Return False if its app has that id already, or any session of any app has that `claim`.
         """
 
@@ -162,16 +192,22 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def append(self, lease: Lease, batch: Batch) -> Awaitable[None]:
-        """Commit `batch`. If the lease was released or lost, raise and store nothing."""
+    def append(self, lease: Lease, batch: Batch) -> Awaitable[bool]:
+        """Commit `batch`, and say whether more items were sent than it has `seen`.
+
+        If the lease was released or lost, raise and store nothing.
+        """
 
     @abstractmethod
     async def release(self, lease: Lease) -> None:
         """Free the session. This never raises, and does nothing if the lease was lost."""
 
     @abstractmethod
-    async def delete(self, lease: Lease) -> None:
-        """Erase the session. If the lease was released or lost, raise."""
+    async def delete(self, lease: Lease, *, unless_sent_to: bool = False) -> bool:
+        """Erase the session and its inbox. If the lease was released or lost, raise.
+
+        With `unless_sent_to`, spare it and return False if an item has come since it was acquired.
+        """
 
     @abstractmethod
     async def delete_user(self, app_name: str, user_id: str) -> None:
@@ -183,6 +219,32 @@ class Store(ABC):
     @abstractmethod
     async def flag_cancel(self, header: Header) -> None:
         """Tell the present holder to cancel, if the latest run is still `header.run_id`."""
+
+    @abstractmethod
+    async def send(self, header: Header, item: Item, limit: int) -> Item | None:
+        """Add `item` to the inbox, safe from a power cut, and return it as it is stored.
+
+        If the session has had its id, change nothing and return that item. Return None if the
+        session is gone, or has `limit` open items. The header then changes as `after_send` says.
+        """
+
+    @abstractmethod
+    async def items(self, header: Header, after: int = 0, *, closed: bool = False) -> list[Item]:
+        """The open items that follow number `after`, in order. With `closed`, those too."""
+
+    @abstractmethod
+    async def item(self, header: Header, item_id: str) -> Item | None: ...
+
+    @abstractmethod
+    async def due(self, app_name: str, agents: Collection[str], limit: int) -> list[Header]:
+        """The sessions with no live holder that are due for `agents` or "", longest due first.
+
+        Schedulers ask several times a second, so it must not scan those that are not due.
+        """
+
+    async def now(self) -> float:
+        """The time by which items and deadlines are due, in seconds since the epoch."""
+        return clock.time()
 
     async def announce(self, app_name: str, session_id: str, news: bytes) -> None:
         """Pass `news`, a line of JSON, to whoever listens to the session now.
@@ -223,6 +285,24 @@ def run_key(start: RunStart) -> str:
 def owner(header: Header, key: str) -> str:
     """The user whose shared key this is, or "" if it is the app's."""
     return header.user_id if key.startswith("user:") else ""
+
+
+def after_send(header: Header, item: Item) -> Header:
+    """The header of a session once it has been sent `item`, which has its number and time."""
+    due, due_for = max(item.time, item.not_before), ""
+    if item.agent in ("", header.due_for):
+        due_for = header.due_for
+    elif header.status == "new" and item.number == 1:
+        due_for = item.agent
+    due = due if header.due is None else min(header.due, due)
+    return header.replace(last_update_time=item.time, due=due, due_for=due_for)
+
+
+def due_after(batch: Batch, sent: int) -> tuple[float | None, str]:
+    """The `due` and `due_for` that `batch` leaves in a session that has had `sent` items."""
+    if sent == batch.seen:
+        return batch.due, batch.due_for
+    return batch.time if batch.due is None else min(batch.due, batch.time), ""
 
 
 def check_rewrite(lease: Lease, batch: Batch, count: int) -> None:

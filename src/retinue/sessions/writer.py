@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 
 from retinue.kernel import (
@@ -13,11 +12,13 @@ from retinue.kernel import (
     Settled,
     SharedChanges,
     StoreError,
+    clock,
     encode_alone,
     holds_temp,
 )
 from retinue.sessions.ending import Ending
-from retinue.sessions.store import Batch, Lease, Store, run_key
+from retinue.sessions.inbox import SessionInbox
+from retinue.sessions.store import AT_ONCE, Batch, Lease, Store, run_key
 from retinue.sessions.usage import usage_in
 
 
@@ -32,12 +33,13 @@ class SessionWriter:
         self.user_id = lease.header.user_id
         self.durable = store.durable
         self.loop = asyncio.get_running_loop()
+        self.inbox = SessionInbox(store, lease, journal)
         self.watchers: list[Callable[[Journal, Record], None]] = []
         self.last = False  # Whether the next commit ends the lease.
         self.closed = False
         self.error: StoreError | None = None
-        self.writing: asyncio.Future[None] | None = None
-        self._stored = self._sent = self._owed = journal.rows  # Numbers of rows.
+        self.writing: asyncio.Future[bool] | None = None
+        self._read = self._stored = self._sent = self._owed = journal.rows  # Numbers of rows.
         self._unsent: list[Record] = []
         self._ending: Ending | None = None  # It goes with the next commit.
         self._sync = False
@@ -70,11 +72,22 @@ class SessionWriter:
                 await self._write_in_process()
                 continue
             # The write goes on by itself, so that cancelling a caller leaves it not half known.
-            self._start_write()
-            self._waiting.append(woken := self.loop.create_future())
-            await woken
+            await self._next_write()
         if self.error is not None:
             raise self.error
+
+    async def commit_inbox(self) -> None:
+        """Store the outcomes of items and what is due next, even if nothing was appended."""
+        for _ in range(2 if self.writing else 1):  # A write under way may not have them.
+            if self.error is None:
+                await self._next_write()
+        await self.commit()
+
+    def _next_write(self) -> asyncio.Future[None]:
+        """The end of the write that is under way, or else of a new one."""
+        self._start_write()
+        self._waiting.append(woken := self.loop.create_future())
+        return woken
 
     async def read_shared(self) -> None:
         """Give the journal the shared keys, for a run that is about to begin or resume."""
@@ -139,38 +152,49 @@ class SessionWriter:
 
     def _batch(self) -> Batch:
         run, codec, records = self.journal.run, self.journal.codec, self._unsent
-        assert run is not None
+        inbox, has_written = self.inbox, self.journal.rows > self._read
         rows: list[Record] | list[bytes] = records
         if not self.store.in_process:
             rows = [codec.encode(record, n) for n, record in enumerate(records, self._sent)]
+        due: float | None
+        if run and run.stop is None and has_written:
+            due, due_for = AT_ONCE, run.start.agent
+        else:
+            due, due_for, _ = inbox.next_work()
         batch = Batch(
             rows,
-            run.status,
-            run.id,
-            time.time(),
+            run.status if run else "new",
+            run.id if run else "",
+            clock.time() if has_written else self.lease.header.last_update_time,
             sync=self._sync,
             last=self.last,
             runs=[run_key(record) for record in records if type(record) is RunStart],
             usage=usage_in(self.user_id, records),
-            pending=run.stop is not None and run.status != "ok" and bool(run.pending()),
+            pending=bool(run and run.stop and run.status != "ok" and run.pending()),
+            close=inbox.closed,
+            seen=inbox.seen,
+            due=due,
+            due_for=due_for,
         )
         self._sent += len(records)
-        self._unsent, self._sync = [], False
+        self._unsent, self._sync, inbox.closed = [], False, {}
         return batch
 
-    def _write(self) -> Awaitable[None]:
+    def _write(self) -> Awaitable[bool]:
         first_row, ending, self._ending = self._sent, self._ending, None
         if ending is None:
             return self.store.append(self.lease, self._batch())
         return self._write_ending(ending, self._batch(), first_row)
 
-    async def _write_ending(self, ending: Ending, batch: Batch, first_row: int) -> None:
+    async def _write_ending(self, ending: Ending, batch: Batch, first_row: int) -> bool:
         shared = self.journal.shared
         shared.stored = await ending.commit(self.store, self.lease, batch, first_row, shared.stored)
+        return ending.missed_items
 
     async def _write_in_process(self) -> None:
         try:
-            await self._write()
+            if await self._write():
+                self.inbox.note_missed()
             self._stored = self._sent
         except Exception as error:
             self._fail(error)
@@ -184,11 +208,13 @@ class SessionWriter:
                 self.writing.set_exception(error)
             self.writing.add_done_callback(self._written)
 
-    def _written(self, write: asyncio.Future[None]) -> None:
+    def _written(self, write: asyncio.Future[bool]) -> None:
         if error := asyncio.CancelledError() if write.cancelled() else write.exception():
             self._fail(error)
         else:
             self._stored = self._sent
+            if write.result():
+                self.inbox.note_missed()
         waiting, self._waiting, self.writing = self._waiting, [], None
         for woken in waiting:
             if not woken.done():

@@ -22,7 +22,7 @@ from retinue.kernel import (
     StoreError,
 )
 from retinue.runner import Runner, RunResult
-from retinue.runner.task import INTERRUPTED
+from retinue.runner.lifecycle import INTERRUPTED
 from retinue.sessions import Header
 from retinue.sessions.feed import Feed
 from retinue.sessions.locks import uninterrupted

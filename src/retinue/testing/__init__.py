@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from retinue.analysis.messages import AgentMessage
     from retinue.testing.chaos import ChaosReport, FaultResult, run_chaos
+    from retinue.testing.clock import VirtualClock
     from retinue.testing.explore import Disagreement, ExploreReport, Order, run_explore
     from retinue.testing.function.calls import call_model, call_tool, delegate, delegate_async
     from retinue.testing.models import FunctionModel, ScriptedModel, call
@@ -24,7 +25,7 @@ else:
 
 
 _MODULES = (
-    *("models", "replay.misses", "system.personas", "system.report", "system.run"),
+    *("models", "clock", "replay.misses", "system.personas", "system.report", "system.run"),
     *("function.calls", "chaos", "explore"),
 )
 
@@ -41,6 +42,7 @@ __all__ = [
     "ScriptedModel",
     "SystemReport",
     "ToolUse",
+    "VirtualClock",
     "call",
     "call_model",
     "call_tool",

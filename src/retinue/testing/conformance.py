@@ -21,7 +21,7 @@ from typing import Any
 from retinue.agents import FunctionAgent
 from retinue.kernel import Answer, InvocationContext, StoreError
 from retinue.runner import Runner
-from retinue.sessions import Batch, Header, Lease, SharedChanged, Store, UsageTotal
+from retinue.sessions import Batch, Header, Item, Lease, SharedChanged, Store, UsageTotal
 from retinue.sessions.usage import GROUPS, summed
 
 __all__ = ["CHECKS"]
@@ -57,6 +57,15 @@ class StorePair:
     async def rows(self, header: Header, start: int = 0) -> list[bytes] | None:
         rows = await self.other.rows(header, start)
         return None if rows is None else list(rows)
+
+    async def send(self, header: Header, id: str, limit: int = 99, **fields: Any) -> Item | None:
+        return await self.other.send(header, Item(id, f'"{id} é"', "d", **fields), limit)
+
+    async def inbox(self, header: Header, after: int = 0, closed: bool = False) -> list[str]:
+        return [item.id for item in await self.other.items(header, after, closed=closed)]
+
+    async def due(self, *agents: str, limit: int = 99) -> list[str]:
+        return [header.id for header in await self.other.due(self.app, agents, limit)]
 
     async def ids(self, **options: Any) -> list[str]:
         return [header.id for header in await self.other.headers(self.app, **options)]
@@ -376,6 +385,83 @@ async def a_cancel_reaches_only_the_holder_of_that_run(t: StorePair) -> None:
     await t.store.append(leases[2], batch(b"1", status="cancelled"))
     for lease in leases:
         await t.store.release(lease)
+
+
+@check
+async def items_keep_their_order_and_each_id_is_taken_once(t: StorePair) -> None:
+    header, before = await t.create(), await t.store.now()
+    lease = await t.acquire(header)
+    first = await t.send(header, "b", agent="desk", not_before=7.5)
+    time = first.time if first else 0
+    expect(first, Item("b", '"b é"', "d", "desk", 7.5, 1, time), "An item is sent with no lease")
+    expect(before <= time <= await t.store.now(), True, "An item has the store's time")
+    again = await t.store.send(header, Item("b", "2", "other"), 99)
+    expect(again, first, "A taken id gives the earlier item")
+    await asyncio.gather(*[t.send(header, id, limit=3) for id in "aaaacdef"])
+    numbers = [item.number for item in await t.store.items(header)]
+    expect(numbers, [1, 2, 3], "Racing senders number their items, and keep to the limit")
+    expect(len(await t.inbox(header, 2)), 1, "Items are read from any number")
+    expect(await t.send(header, "z", limit=3), None, "A full inbox takes nothing")
+    expect(await t.send(header, "b", limit=3), first, "A full inbox still knows its ids")
+    expect(await t.other.item(header, "z"), None, "An unknown id has no item")
+    expect(await t.store.delete(lease, unless_sent_to=True), False, "A new item spares a session")
+    expect(await t.store.delete(lease), True, "A session is deleted with its items")
+    await t.store.release(lease)
+    expect(await t.send(header, "b"), None, "A deleted session takes no item")
+    expect(await t.inbox(await t.create(), closed=True), [], "A new session inherits no items")
+
+
+@check
+async def an_item_is_closed_with_its_commit_and_keeps_its_id(t: StorePair) -> None:
+    header = t.header()
+    given = [Item("a", "", "d", "", 0.0, 1, 1.5, '"was"'), Item("b", "2", "d", "x", 0.0, 2, 1.5)]
+    await t.store.create(header, [], {}, items=given)
+    expect(await t.other.items(header, closed=True), given, "A session is created with items")
+    lease = await t.acquire(header)
+    expect((lease.sent, lease.unclosed), (2, 1), "A lease counts the items")
+    refused = batch(b"1", seen=2, close={"b": '"no"'}, expect={"app:k": b"1"})
+    await expect_refusal(t.store.append(lease, refused), "The batch is refused", SharedChanged)
+    expect(await t.inbox(header), ["b"], "A refused batch closes nothing")
+    missed = await t.store.append(lease, batch(seen=2, close={"b": '"é"'}))
+    expect((missed, await t.inbox(header)), (False, []), "A batch with no rows closes an item")
+    closed = given[1].replace(data="", outcome='"é"')
+    expect(await t.send(header, "b"), closed, "A closed item has its outcome and not its data")
+    await t.send(header, "c", limit=1)
+    expect(await t.store.append(lease, batch(b"1", seen=2)), True, "A commit tells of a new item")
+    await t.store.release(lease)
+    lease = await t.acquire(header)
+    expect((lease.sent, lease.unclosed), (3, 1), "Closed items do not count as open")
+    await t.store.release(lease)
+
+
+@check
+async def a_session_is_due_by_its_items_and_its_last_commit(t: StorePair) -> None:
+    async def commit(header: Header, **fields: Any) -> None:
+        lease = await t.acquire(header)
+        await t.store.append(lease, batch(**fields))
+        expect(header.id in await t.due("a", "b"), False, "A held session is not due")
+        await t.store.release(lease)
+
+    now = await t.store.now()
+    timer, later, crashed, sent, _ = [await t.create(id) for id in "tlcsi"]
+    await commit(timer, status="waiting", due=now - 5, due_for="a")
+    await commit(later, status="waiting", due=now + 999, due_for="a")
+    await commit(crashed, due=0.0, due_for="b")
+    await t.send(sent, "m", agent="a")
+    expect(await t.due("a", "b"), ["c", "t", "s"], "The longest due comes first")
+    expect(await t.due("a", "b", limit=2), ["c", "t"], "The list has a limit")
+    expect(await t.due("a"), ["t", "s"], "A session is due for its agent")
+    expect((await t.other.due(t.app, ["b"], 9))[0].status, "crashed", "Headers are as listed")
+    expect(await t.other.due(t.app.upper(), ["a"], 9), [], "A session is due in its app")
+    await t.send(later, "m", not_before=now + 99)
+    found = await t.other.header(t.app, "l")
+    expect(found and (found.due, found.due_for), (now + 99, "a"), "An item brings the time forward")
+    await t.send(later, "n", agent="b")
+    expect(await t.due("other"), ["l"], "With work for two agents, anyone may look")
+    await commit(later, status="waiting", seen=1, due=now + 999, due_for="a")
+    expect(await t.due("other"), ["l"], "An item that the writer has not seen stays due")
+    await commit(later, status="waiting", seen=2, due_for="a")
+    expect(await t.due("a"), ["t", "s"], "An item that the writer has seen may wait")
 
 
 @check

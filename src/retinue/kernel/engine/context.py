@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import Any, Literal, NoReturn
 
-from retinue.kernel.engine import calls, decisions, guard, steps
+from retinue.kernel.engine import calls, decisions, guard, steps, waits
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.model import ModelCall
 from retinue.kernel.engine.parallel import parallel
@@ -22,6 +22,7 @@ from retinue.kernel.interfaces import (
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.state import Reducers
 from retinue.kernel.state import State
+from retinue.kernel.types.clock import Delay
 from retinue.kernel.types.errors import RetinueError, UsageError
 from retinue.kernel.types.events import Event, TextDelta
 from retinue.kernel.types.jsonable import fix_surrogates
@@ -72,6 +73,15 @@ class FrameContext(InvocationContext):
 
     async def ask(self, question: str) -> Any:
         return await decisions.ask(self._frame, question)
+
+    async def sleep(self, duration: Delay) -> None:
+        await waits.sleep(self._frame, duration)
+
+    async def wait_for(self, name: str, *, timeout: Delay | None = None) -> Any:
+        return await waits.wait_for(self._frame, name, timeout)
+
+    def patched(self, name: str) -> bool:
+        return self._frame.patched(name)
 
     def generate(
         self,

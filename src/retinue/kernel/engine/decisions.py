@@ -54,10 +54,12 @@ async def decide(
             pending_id, kind, path[-1], path, prompt, tool, arguments, None, now(), warning
         )
         if timeout is not None:
-            pending = pending.replace(expires_at=pending.created_at + timeout)
+            await run.read_inbox()  # For the store's clock.
+            time = run.inbox.now()
+            pending = pending.replace(created_at=time, expires_at=time + timeout)
         run.record(Asked(frame.key, frame.operation, pending))
         await run.commit()
-    raise frame.suspend()
+    raise frame.suspend(pending_id)
 
 
 def answer_in(frame: Frame, decision: Answer | Deny) -> Any:

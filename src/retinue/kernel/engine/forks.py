@@ -35,6 +35,7 @@ class Fork:
         self.outer = outer
         self.reducers = {key: fn for key, fn in reducers.items() if key not in state.reducers}
         self.first = first
+        self.working = self.slots = branches  # How many have yet to stop, and may run at once.
         self._run = run
         self._branches = branches
         self._base = state.fork(self.reducers)
@@ -67,14 +68,14 @@ class Fork:
             for record in self._run.log.forks.get(self.first, ()):
                 for write in record.writes:
                     self._folded.apply(write)
-            if self._run.log.resumes:
+            if self._run.has_replayed:
                 self._in_order = None
         return self._folded
 
     def _fold(self, position: tuple[int, ...], updates: list[Write]) -> None:
-        folded, log = self.folded(), self._run.log
+        folded = self.folded()
         afresh = position in self._updates
-        if log.resumes and not self._updates:
+        if self._run.has_replayed and not self._updates:
             self._updates, afresh = self._recorded_updates(), True
         self._updates[position] = updates
         afresh = afresh or (position < self._last and len(self._updates) <= REFOLDED)

@@ -21,10 +21,12 @@ from retinue.kernel.journal.records import (
     Done,
     Exited,
     Operation,
+    Patched,
     WarningRecord,
     Write,
     Wrote,
     child_key,
+    key_order,
 )
 from retinue.kernel.journal.shared import SHARED
 from retinue.kernel.journal.state import BranchState
@@ -44,6 +46,7 @@ from retinue.kernel.types.failure import Failure, as_agent_error
 from retinue.kernel.types.frozen import same
 from retinue.kernel.types.jsonable import fix_surrogates
 from retinue.kernel.types.messages import Actions, Message
+from retinue.kernel.types.pending import Wait
 
 ONE_AT_A_TIME = (
     "A context runs one verb at a time, so that replay finds the same order. "
@@ -99,6 +102,13 @@ class Frame(Struct, eq=False, kw_only=True):
 
     def context(self) -> InvocationContext:
         return self.run.new_context(self)
+
+    def upwards(self) -> Iterator[Frame]:
+        """This frame, and then each one above it."""
+        frame: Frame | None = self
+        while frame is not None:
+            yield frame
+            frame = frame.parent
 
     def begin_verb(self) -> None:
         """Raise whatever forbids a verb now. Else allow no other until `end_verb`."""
@@ -159,6 +169,23 @@ class Frame(Struct, eq=False, kw_only=True):
             model=self.model,
             rules=self.rules,
             fork=self.fork,
+        )
+
+    def anew(self) -> Frame:
+        """A frame at this position as `child` made it, for a branch that is replayed."""
+        assert self.parent is not None
+        return Frame(
+            run=self.run,
+            parent=self.parent,
+            key=self.key,
+            operation=self.operation,
+            node=self.parent.node,
+            task=None,
+            state=self.parent.state,
+            messages=self.parent.messages,
+            message=self.parent.message,
+            model=self.parent.model,
+            rules=self.parent.rules,
         )
 
     async def execute(self, work: Callable[[Frame], Awaitable[Any]]) -> Done:
@@ -286,7 +313,10 @@ class Frame(Struct, eq=False, kw_only=True):
                 State(self).flush(before_verb=before_verb)
                 break
 
-    def suspend(self) -> Suspend:
+    def suspend(self, on: Wait | str | None = None) -> Suspend:
+        """Stop here until the wait or the pending id `on` is ready."""
+        if on is not None:
+            self.run.blocked[self.key] = on
         self.halt = Suspend()
         return self.halt
 
@@ -378,6 +408,25 @@ class Frame(Struct, eq=False, kw_only=True):
             event.agent, event.path, event.key = path[-1], path, self.key
             run.call_in_loop(run.publish if run.holds else run.events.add, event)
 
+    def patched(self, name: str) -> bool:
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise UsageError(f"{name!r:.80} cannot name a patch. Give a short line of text.")
+        run, before = self.run, self._next_key()
+        given = run.log.patches.get(name, {})
+        if before in given:
+            return given[before]
+        # After one old answer the run keeps to the old code, which may span several places.
+        is_new = all(given.values()) and not self._has_gone_further()
+        if not self.halt:
+            run.call_in_loop(run.record, Patched(name, before, is_new))
+        return is_new
+
+    def _has_gone_further(self) -> bool:
+        """Whether the journal has a verb that this frame's code used after this point."""
+        depth = self.key.count(".") + 1
+        below = (key for key in self.run.reached.copy() if key.startswith(f"{self.key}."))
+        return any(key_order(key)[depth] >= self.children for key in below)
+
     def _next_key(self) -> str:
         return child_key(self.key, self.children)
 
@@ -413,10 +462,8 @@ class StackEntry(Struct, frozen=True):
 
 def call_stack(ctx: InvocationContext) -> Iterator[StackEntry]:
     """The verb that `ctx` belongs to, and then each verb above it."""
-    frame: Frame | None = frame_of(ctx)
-    while frame is not None:
+    for frame in frame_of(ctx).upwards():
         yield StackEntry(frame.key, frame.operation, (frame.task, frame.verb_task))
-        frame = frame.parent
 
 
 def _status_of(halt: BaseException) -> StepStatus:

@@ -46,7 +46,7 @@ async def guard(frame: Frame, work: Work) -> Any:
         if doubt := effects.doubt(frame.key):
             decision = run.log.decisions.get(doubt.id) or await _reconcile(frame, work, doubt)
             if decision is None:
-                raise frame.suspend()
+                raise frame.suspend(doubt.id)
             if isinstance(decision, Answer | Deny):
                 return answer_in(frame, decision)
             attempt = attempt or _next_attempt(frame, work)
@@ -76,7 +76,8 @@ async def guard(frame: Frame, work: Work) -> Any:
                 decision = await _reconcile(frame, work, doubt)
                 if isinstance(decision, Answer):
                     return answer_in(frame, decision)
-                frame.pause_is_due = decision is None
+                if decision is None:
+                    frame.pause_is_due, run.blocked[frame.key] = True, doubt.id
             raise
         finally:
             work.owner.idempotency_key = None

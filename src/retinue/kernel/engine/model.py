@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from retinue.kernel.engine.budget import check_budget, check_price, estimate_usage, unpriced
 from retinue.kernel.engine.frame import Frame, frame_of
+from retinue.kernel.engine.waits import steer
 from retinue.kernel.hooks import AFTER_THE_CALL, Hook, may_replace, through
 from retinue.kernel.interfaces import ForeignModel, InvocationContext, Model, ModelChoice
 from retinue.kernel.journal.history import copies, detached
@@ -54,7 +55,15 @@ class ModelCall(Struct, kw_only=True):
         """Add the model's answer to the conversation. Returns how it finished, if unusually."""
         run, agent, ctx = frame.run, frame.node.agent, frame.context()
         frame.model_choice = self.model
-        stored = await self.request(ctx) if callable(self.request) else self.request
+        if callable(self.request):
+            if run.inbox.may_have_items:
+                await steer(frame)
+            stored = await self.request(ctx)
+        else:
+            stored = self.request
+            # A request that does not end as the conversation does is about something else.
+            if run.inbox.may_have_items and [*stored.messages[-1:]] == frame.messages[-1:]:
+                stored = replace(stored, messages=[*stored.messages, *await steer(frame)])
         request = replace(stored, messages=run.journal.views.render(agent.name, stored.messages))
         if hooks := run.settings.hooks.model + agent.hooks.model + run.settings.innermost.model:
             response = await _filtered(frame, hooks, request, stored)

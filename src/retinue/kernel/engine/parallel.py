@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -12,17 +13,19 @@ from retinue.kernel.engine import calls, outputs
 from retinue.kernel.engine.forks import Fork
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.merge import merge
+from retinue.kernel.engine.waits import ready_keys
 from retinue.kernel.interfaces import BaseAgent, Branch
-from retinue.kernel.journal.records import Done, Operation, child_key
+from retinue.kernel.journal.records import Done, Operation, ancestors, child_key
 from retinue.kernel.journal.state import Reducers
-from retinue.kernel.types.errors import AgentError, Suspend, UsageError
+from retinue.kernel.types.clock import clock
+from retinue.kernel.types.errors import Abort, AgentError, Suspend, UsageError
 from retinue.kernel.types.failure import Failure, as_agent_error
 from retinue.kernel.types.messages import Message, Reply
 
 # A timeout of the caller's own is recorded after the branches, since some may never have begun.
 TIMEOUT = Operation("timeout")
 
-Outcomes = dict[str, Done | BaseException]  # By the key of the branch.
+FIRST_LOOK, LONGEST_LOOK = 0.01, 0.25  # Seconds between looks at the inbox for a stopped branch.
 
 
 class BranchPlan(Struct):
@@ -81,13 +84,13 @@ async def parallel(
         reducers = {**reducers, **parent.state.reducers} if reducers else parent.state.reducers
         first = child_key(parent.key, parent.children)
         fork = Fork(run, parent.fork, first, len(plans), parent.state, reducers)
-        frames = [_fork(parent, plan, fork, reducers) for plan in plans]
-        work = list(zip(frames, plans, strict=True))
+        frames = [_fork(parent.child(Operation("branch", p.name)), fork, reducers) for p in plans]
+        wanted: Sequence[int] = range(len(frames))
         if timed_out := run.expected.get(child_key(parent.key, parent.children)) == TIMEOUT:
-            work = [(frame, plan) for frame, plan in work if frame.key in run.log.done]
-        outcomes: Outcomes = {}
+            wanted = [number for number in wanted if frames[number].key in run.log.done]
+        group = BranchGroup(parent, fork, frames, plans)
         try:
-            await _run_branches(work, outcomes, max_concurrency)
+            await group.run(wanted, max_concurrency)
         except asyncio.CancelledError:
             if not run.aborted:
                 timeout = Failure("TimeoutError", "", parent.node.path, timed_out=True)
@@ -98,12 +101,12 @@ async def parallel(
         if timed_out:
             parent.child(TIMEOUT)
             raise TimeoutError
-        replies = _replies(parent, [outcomes[frame.key] for frame in frames])
+        replies = _replies(parent, [group.outcomes[frame.key] for frame in frames])
         if not run.log.files:
             return replies
         return [
             reply if plan.message is None else reply.replace(media=run.log.media(frame.key))
-            for reply, (frame, plan) in zip(replies, work, strict=True)
+            for reply, frame, plan in zip(replies, frames, plans, strict=True)
         ]
     finally:
         parent.end_verb()
@@ -122,36 +125,100 @@ def _plan(parent: Frame, branch: Any, continues_on_error: bool) -> BranchPlan:
     )
 
 
-def _fork(parent: Frame, plan: BranchPlan, fork: Fork, reducers: Reducers) -> Frame:
-    frame = parent.child(Operation("branch", plan.name))
-    frame.fork, frame.state = fork, parent.state.fork(reducers)
-    frame.messages = parent.messages.copy()
+def _fork(frame: Frame, fork: Fork, reducers: Reducers) -> Frame:
+    frame.fork, frame.state = fork, frame.state.fork(reducers)
+    frame.messages = frame.messages.copy()
     return frame
 
 
-async def _run_branches(
-    branches: list[tuple[Frame, BranchPlan]], outcomes: Outcomes, limit: int | None
-) -> None:
-    """Run each branch in a task of its own, `limit` at a time. None outlives this call."""
-    slots = asyncio.Semaphore(limit) if limit else None
+class BranchGroup:
+    """Runs each branch in a task of its own. None outlives `run`.
 
-    async def run(frame: Frame, plan: BranchPlan) -> None:
+    A branch that stops for a decision or a wait unwinds, so that it holds no slot and no lock of
+    the user's. If it can go on while others still run, it is replayed in a new frame.
+    """
+
+    def __init__(
+        self, parent: Frame, fork: Fork, frames: list[Frame], plans: list[BranchPlan]
+    ) -> None:
+        self.outcomes: dict[str, Done | BaseException] = {}  # By the key of the branch.
+        self._parent = parent
+        self._fork = fork
+        self._frames = frames
+        self._plans = plans
+        self._tasks = asyncio.TaskGroup()
+        self._slots: asyncio.Semaphore | None = None
+        self._stopped: dict[str, int] = {}  # The numbers of the branches that may go on, by key.
+        self._all_stopped: asyncio.Event | None = None  # Made when the first branch stops.
+
+    async def run(self, numbers: Sequence[int], limit: int | None) -> None:
+        self._fork.working = len(numbers)
+        if limit:
+            self._fork.slots, self._slots = limit, asyncio.Semaphore(limit)
+        async with self._tasks:
+            for number in numbers:
+                if self._slots:
+                    await self._slots.acquire()
+                self._tasks.create_task(self._execute(number))
+
+    async def _execute(self, number: int) -> None:
+        frame = self._frames[number]
         frame.task = asyncio.current_task(frame.run.loop)
         try:
-            outcomes[frame.key] = await frame.execute(plan.run)
+            self.outcomes[frame.key] = await frame.execute(self._plans[number].run)
         except asyncio.CancelledError:
             raise
+        except Suspend as halt:
+            self.outcomes[frame.key], self._stopped[frame.key] = halt, number
+            if self._all_stopped is None and not (frame.task and frame.task.cancelling()):
+                self._all_stopped = asyncio.Event()
+                self._tasks.create_task(self._watch(self._all_stopped))
         except BaseException as error:  # A failure must not cancel the other branches.
-            outcomes[frame.key] = error
+            self.outcomes[frame.key] = error
+            frame.run.unblock(frame.key)
         finally:
-            if slots:
-                slots.release()
+            self._fork.working -= 1
+            if self._slots:
+                self._slots.release()
+            if self._all_stopped and not self._fork.working:
+                self._all_stopped.set()
 
-    async with asyncio.TaskGroup() as group:
-        for frame, plan in branches:
-            if slots:
-                await slots.acquire()
-            group.create_task(run(frame, plan))
+    async def _watch(self, all_stopped: asyncio.Event) -> None:
+        """Resume each stopped branch when it can go on, for as long as any other is under way."""
+        run, pause = self._parent.run, FIRST_LOOK
+        while not run.aborted:
+            for key in ready_keys(run):
+                for branch in self._stopped.keys() & ancestors(key):
+                    self._reenter(self._stopped.pop(branch))
+                    pause = FIRST_LOOK
+            if not self._fork.working:
+                return
+            all_stopped.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(clock.pause(pause)):
+                    await all_stopped.wait()
+            pause = min(2 * pause, LONGEST_LOOK)
+            if self._fork.working and self._stopped:
+                with suppress(Abort):  # The branches under way meet it by themselves.
+                    await run.read_inbox()
+                    await run.take_decisions({on for on in run.blocked.values() if type(on) is str})
+
+    def _reenter(self, number: int) -> None:
+        parent, old = self._parent, self._frames[number]
+        if not self._stopped and isinstance(parent.halt, Suspend):
+            parent.halt = None
+        parent.run.reenter(old.key)
+        log = parent.run.log
+        for above in parent.upwards() if log.edits else ():  # These frames are not replayed.
+            above.messages[:] = [log.as_run(m) if m.tool_calls else m for m in above.messages]
+        self._frames[number] = _fork(old.anew(), self._fork, old.state.reducers)
+        self._fork.working += 1
+        self._tasks.create_task(self._execute_in_turn(number))
+
+    async def _execute_in_turn(self, number: int) -> None:
+        if self._slots:
+            await self._slots.acquire()
+        await self._execute(number)
 
 
 def _replies(parent: Frame, outcomes: list[Done | BaseException]) -> list[Reply]:

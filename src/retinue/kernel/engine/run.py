@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from time import monotonic
 from typing import Any, Protocol
 
@@ -23,17 +23,56 @@ from retinue.kernel.interfaces import (
 )
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.live_events import LiveEvents
-from retinue.kernel.journal.records import Operation, Record, Unrouted, WarningRecord, ancestors
+from retinue.kernel.journal.records import (
+    Done,
+    Operation,
+    Record,
+    Reentered,
+    Unrouted,
+    WarningRecord,
+    Write,
+    ancestors,
+    is_within,
+)
 from retinue.kernel.journal.retraction import Retraction
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.types.errors import Abort, RetinueError, StoreError
 from retinue.kernel.types.events import Event, ModelRetry, ReasoningDelta, TextDelta
 from retinue.kernel.types.limits import Limits
-from retinue.kernel.types.messages import Usage
+from retinue.kernel.types.messages import Message, Usage
+from retinue.kernel.types.pending import Wait
 
 CHECKPOINT_EVERY = 256  # Frames, if nobody reads the run's events as they come.
 
+# Records the decisions that have come for a live run, which has stopped at these pending ids.
+TakeDecisions = Callable[[Collection[str]], Awaitable[None]]
+
 logger = logging.getLogger("retinue")
+
+
+class RunInbox(Protocol):
+    """The open items of the session's inbox, as far as its writer has read them."""
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether an item is known to have come since the last `read`."""
+
+    @property
+    def may_have_items(self) -> bool: ...
+
+    async def read(self) -> None: ...
+
+    def now(self) -> float:
+        """The time by the store's clock, once the inbox has been read."""
+
+    def signals(self) -> dict[str, tuple[str, Any]]:
+        """For each wait whose signal has come, by its key: the item's id and the payload."""
+
+    def steering(self) -> dict[str, tuple[Message, list[Write]]]:
+        """The messages for the latest run's next request, by the item's id."""
+
+    def take(self, item_id: str) -> None:
+        """Have the next commit close the item, as one that the latest run has had."""
 
 
 class Writer(Protocol):
@@ -44,6 +83,9 @@ class Writer(Protocol):
     user_id: str
     loop: asyncio.AbstractEventLoop
     durable: bool  # Whether a commit outlives the process, and so is worth waiting for.
+
+    @property
+    def inbox(self) -> RunInbox: ...
 
     def append(self, record: Record) -> None: ...
 
@@ -84,10 +126,13 @@ class RunContext:
         deps: Any,
         listener: Callable[[Event], None] | None,
         new_context: Callable[[Any], InvocationContext],
+        take_decisions: TakeDecisions,
     ) -> None:
         assert writer.journal.run is not None
         self.settings = settings
         self.writer = writer
+        self.inbox = writer.inbox
+        self.take_decisions = take_decisions
         self.journal = writer.journal
         self.log: RunLog = writer.journal.run
         self.deps = deps
@@ -106,11 +151,15 @@ class RunContext:
         self.reached: set[str] = set()  # The keys that the run had got to before this resume.
         self.holds: dict[str, list[Event]] = {}  # The deltas that wait, by the key of the hook.
         self.retractions: list[Retraction] = []  # Of texts that other branches may still record.
+        self.has_replayed = bool(self.log.resumes)  # As a whole, or in a branch.
+        self.blocked: dict[str, Wait | str] = {}  # Where it has stopped, for a wait or pending id.
+        self.sleeping: dict[Any, float] = {}  # The frames that sleep in place, and until when.
+        self.taking: dict[str, list[str]] = {}  # By key, the items that its `Done` will close.
         self._unrecorded = writer.journal.shared.unrecorded
         self._thread = threading.get_ident()
         self._frames_left = 0 if listener else CHECKPOINT_EVERY
         self._noted: set[object] = set()
-        if self.log.resumes:
+        if self.has_replayed:
             self._prepare_replay()
         if listener:
             self.events.tell()
@@ -123,6 +172,18 @@ class RunContext:
         self.reached = {key for record in log.records if (key := getattr(record, "key", None))}
         self._noted = {_identity(r) for r in log.records if isinstance(r, WarningRecord | Unrouted)}
 
+    def reenter(self, branch: str) -> None:
+        """Prepare to replay `branch` alone, which has stopped."""
+        keys = {key for record in self.log.records if (key := getattr(record, "key", None))}
+        self.reached |= {key for key in keys if is_within(key, branch)}
+        self.expected |= {k: op for k, op in self.log.operations().items() if is_within(k, branch)}
+        self.has_replayed = True
+        self.unblock(branch)
+        self.record(Reentered(branch))
+
+    def unblock(self, branch: str) -> None:
+        self.blocked = {k: on for k, on in self.blocked.items() if not is_within(k, branch)}
+
     def __repr__(self) -> str:
         return f"RunContext({self.log.id!r})"
 
@@ -134,6 +195,9 @@ class RunContext:
             if self._unrecorded:
                 self.record_reads()
             self.writer.append(record)
+            if self.taking and type(record) is Done:
+                for item_id in self.taking.pop(record.key, ()):
+                    self.inbox.take(item_id)
             if self.events.listener:
                 self.events.tell()
 
@@ -165,6 +229,12 @@ class RunContext:
             return self.writer.commit_soon()
         try:
             await self.writer.commit(sync=sync)
+        except StoreError as error:
+            raise self.abort(error) from None
+
+    async def read_inbox(self) -> None:
+        try:
+            await self.inbox.read()
         except StoreError as error:
             raise self.abort(error) from None
 

@@ -10,7 +10,7 @@ from retinue.kernel.engine import calls, outputs
 from retinue.kernel.engine.context import FrameContext
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.retracting import amend
-from retinue.kernel.engine.run import RunContext, RunSettings, Writer
+from retinue.kernel.engine.run import RunContext, RunSettings, TakeDecisions, Writer
 from retinue.kernel.interfaces import BaseAgent
 from retinue.kernel.journal.publishing import SharedChanges, shared_changes
 from retinue.kernel.journal.records import Operation, RunStop, Withdrawn, now
@@ -46,8 +46,9 @@ class CallTree:
         writer: Writer,
         deps: Any,
         listener: Callable[[Event], None] | None,
+        take_decisions: TakeDecisions,
     ) -> None:
-        self._run = run = RunContext(settings, writer, deps, listener, FrameContext)
+        self._run = run = RunContext(settings, writer, deps, listener, FrameContext, take_decisions)
         messages = run.journal.conversation()
         self._root = Frame(
             run=run,
@@ -103,6 +104,8 @@ class CallTree:
             amend(run, retraction, "", checks_under=None)
         if run.log.decided and (ids := self._not_accepted(error)):
             run.record(Withdrawn(ids))
+        if status == "paused" and run.log.open_waits() and not run.log.pending():
+            status = "waiting"
         record = RunStop(
             status=status,
             seconds=run.elapsed_ms() / 1000,

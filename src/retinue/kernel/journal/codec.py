@@ -169,7 +169,7 @@ def _needs_packing(text: str) -> bool:
 
 
 def _may_have_types(record: Record) -> bool:
-    if type(record) is Done and record.operation.kind in ("step", "ask"):
+    if type(record) is Done and record.operation.kind in ("step", "ask", "wait"):
         return True
     if field := WRITES_FIELDS.get(type(record), ""):
         return any(type(c) is Write and type(c.value) is not str for c in getattr(record, field))

@@ -12,6 +12,7 @@ from retinue.kernel.journal.patches import MISSING
 from retinue.kernel.journal.records import (
     TEMP,
     Amended,
+    Decided,
     Record,
     Requested,
     Resumed,
@@ -73,7 +74,7 @@ class Journal:
             self.run.add(record)
             if type(record) is Requested:
                 self.requests.add(record)
-            elif type(record) is Resumed and record.request_id:
+            elif (type(record) is Resumed or type(record) is Decided) and record.request_id:
                 self.request_ids.add(record.request_id)
             elif type(record) in SHARED_RECORDS:
                 self.shared.add(record)  # type: ignore[arg-type]

@@ -13,12 +13,14 @@ from retinue.kernel.journal.records import (
     Exited,
     Invoked,
     Record,
+    Reentered,
     Requested,
     Resumed,
     RunStart,
     RunStop,
     Transferred,
     WarningRecord,
+    is_within,
 )
 from retinue.kernel.journal.results import last_message, stored_reply, tool_result
 from retinue.kernel.journal.run_log import RunLog
@@ -98,6 +100,10 @@ class EventProjector:
                 start, resumed = run.start, isinstance(record, Resumed)
                 yield events.RunStarted(start.run_id, run.message, resumed, agent=start.agent)
                 yield from (self._start(c) for c in run.called.values() if not run.is_closed(c.key))
+            case Reentered(key=branch):
+                for key, began in run.called.items():
+                    if is_within(key, branch) and not run.is_closed(key):
+                        yield self._start(began)
             case RunStop():
                 yield from self._end(record.status)
             case Exited():
@@ -166,7 +172,8 @@ class EventProjector:
         run, stop = self._run, self._run.stop
         for pending in run.pending() if stop else ():
             yield from self._waiting("", pending)
-        ending: StepStatus = status if status in ("paused", "failed") else "cancelled"
+        ending: StepStatus = "failed" if status == "failed" else "cancelled"
+        ending = "paused" if run.is_suspended else ending
         while self._running:
             yield self._at(self._running.popitem()[0], events.AgentEnd(status=ending))
         self._is_live = False

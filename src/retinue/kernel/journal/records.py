@@ -7,21 +7,23 @@ run's running time.
 
 from __future__ import annotations
 
-import time
 from typing import Any, Literal, NamedTuple
 
+from retinue.kernel.types.clock import clock
 from retinue.kernel.types.events import Status, StepStatus
 from retinue.kernel.types.failure import Failure
 from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import Actions, Message, ToolCall, ToolSpec, Usage
-from retinue.kernel.types.pending import Decision, Pending
+from retinue.kernel.types.pending import Decision, Pending, Wait
 from retinue.kernel.types.value import Value
 
 FORMAT = 2
 TEMP = "temp:"  # The prefix of the state keys that are erased when their run ends.
 BLIND = ("set", "replace", "delete")  # The writes that do not depend on what was there.
 
-OperationKind = Literal["call", "branch", "model", "tool", "step", "ask", "timeout"]
+OperationKind = Literal[
+    "call", "branch", "model", "tool", "step", "ask", "sleep", "wait", "timeout"
+]
 
 
 class Operation(Value, frozen=True, array_like=True, gc=False):
@@ -74,7 +76,8 @@ class RunStart(BaseRecord, frozen=True, tag="run"):
     `agent` names the root. With a `run_id` of the caller's, `salt` keeps the ids of questions and
     idempotency keys apart from those of another session's run by that id. `seq` counts the
     session's events before this run, so that a reader may start here. A `held` message is shown to
-    nobody until it is `Admitted`.
+    nobody until it is `Admitted`. A `queued` one came through the inbox, perhaps with plain `data`
+    of its sender's.
     """
 
     run_id: str
@@ -87,6 +90,8 @@ class RunStart(BaseRecord, frozen=True, tag="run"):
     salt: str = ""
     seq: int = 0
     held: bool = False
+    queued: bool = False
+    data: Any = None
 
 
 class Resumed(BaseRecord, frozen=True, tag="resume"):
@@ -95,6 +100,12 @@ class Resumed(BaseRecord, frozen=True, tag="resume"):
     time: float
     limits: dict[str, int | float | None] = {}
     request_id: str = ""
+
+
+class Reentered(BaseRecord, frozen=True, tag="reenter"):
+    """The branch at `key` had stopped, and was resumed while others still ran."""
+
+    key: str
 
 
 class RunStop(BaseRecord, frozen=True, tag="stop"):
@@ -258,12 +269,36 @@ class Decided(BaseRecord, frozen=True, tag="decide"):
     time: float
     by: str | None = None
     source: Literal["person", "reconcile", "expiry"] = "person"
+    request_id: str = ""  # The caller's, if the run was live and so has no `Resumed` for it.
 
 
 class Withdrawn(BaseRecord, frozen=True, tag="withdraw"):
     """Replay could not accept the decisions on these `ids`, so their items are pending again."""
 
     ids: tuple[str, ...]
+
+
+class Awaited(BaseRecord, frozen=True, tag="await"):
+    """A wait began. The result of a "wait" has the signal's "payload", or is None if none came."""
+
+    key: str
+    operation: Operation
+    wait: Wait
+
+
+class Steered(BaseRecord, frozen=True, tag="steer"):
+    """The model step at `key` read these items of the inbox. Its `Done` has their messages."""
+
+    key: str
+    items: tuple[str, ...]
+
+
+class Patched(BaseRecord, frozen=True, tag="patch"):
+    """What `ctx.patched(name)` gave, just `before` that position."""
+
+    name: str
+    before: str
+    is_new: bool
 
 
 class WarningRecord(BaseRecord, frozen=True, tag="warning"):
@@ -350,6 +385,7 @@ Record = (
     Seed
     | RunStart
     | Resumed
+    | Reentered
     | RunStop
     | Called
     | Invoked
@@ -364,6 +400,9 @@ Record = (
     | Asked
     | Decided
     | Withdrawn
+    | Awaited
+    | Steered
+    | Patched
     | WarningRecord
     | Wrote
     | Forked
@@ -379,11 +418,16 @@ Record = (
 
 def now() -> float:
     """The time of day for a record, to the millisecond."""
-    return time.time_ns() // 1_000_000 / 1000
+    return int(clock.time() * 1000) / 1000
 
 
 def child_key(key: str, number: int) -> str:
     return f"{key}.{number}" if key else str(number)
+
+
+def is_within(key: str, branch: str) -> bool:
+    """Whether `key` is `branch`, or below it."""
+    return key == branch or key.startswith(f"{branch}.")
 
 
 def ancestors(key: str) -> list[str]:

@@ -11,6 +11,7 @@ from retinue.kernel.journal.records import (
     Amended,
     Asked,
     Attempt,
+    Awaited,
     Called,
     Change,
     Checking,
@@ -22,12 +23,14 @@ from retinue.kernel.journal.records import (
     Invoked,
     MadeByOriginal,
     Operation,
+    Patched,
     Record,
     Requested,
     Resumed,
     RunStart,
     RunStop,
     Settled,
+    Steered,
     Transferred,
     WarningRecord,
     Withdrawn,
@@ -45,7 +48,10 @@ from retinue.kernel.types.frozen import same
 from retinue.kernel.types.jsonable import as_text, copy_json
 from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import UNUSED, Message, Reply, ToolCall, Usage, total
-from retinue.kernel.types.pending import Allow, Decision, Pending
+from retinue.kernel.types.pending import Allow, Decision, Pending, Wait
+
+SHUTDOWN = "shutdown"  # The code of a run that was stopped because its process is closing.
+MAX_CRASHES = 5  # A run that kills its process would otherwise kill every worker in turn.
 
 WITHHELD = "[This message was withheld.]"
 
@@ -69,6 +75,9 @@ class RunLog:
         self.decided: dict[str, Decided] = {}
         self.decisions: dict[str, Decision] = {}
         self.edits: dict[str, ToolCall] = {}  # By key, the calls as people changed them.
+        self.awaited: dict[str, Awaited] = {}  # The waits with no result, oldest first.
+        self.steered: dict[str, tuple[str, ...]] = {}
+        self.patches: dict[str, dict[str, bool]] = {}  # By name, and by the position that follows.
         self.effects = Effects(start.salt + start.run_id, self.done, self.decisions)
         # By agent, the state keys that work under it wrote in the session's earlier runs.
         self.earlier_writes: dict[str, set[str]] = {}
@@ -83,6 +92,7 @@ class RunLog:
         self.checks: set[str] = set()  # The keys of guards' checks.
         self.amended: dict[int, Record] = {}  # By the index in `records` of what each replaces.
         self.owes_erasure = False  # Whether stored rows may hold what has been amended.
+        self._stopped_at: set[str] = set()  # The waits at which it stopped since it last began.
         self._cancelled_live = False
         self._usage, self._counted = UNUSED, 0
 
@@ -93,6 +103,8 @@ class RunLog:
             for change in record.changes:
                 if type(change) is Message and (change.media or change.call_id):
                     self._index(record, change)
+            if self.awaited:
+                self.awaited.pop(record.key, None)
             if self.partial_writes:
                 self._forget_partial(record.changes)
             if record.failure or record.unseen:
@@ -115,6 +127,8 @@ class RunLog:
                     self.admitted = True
                 else:
                     self.partial_writes |= {c.key: c for c in record.changes if type(c) is Write}
+            case Exited(status="paused") if record.key in self.awaited:
+                self._stopped_at.add(record.key)
             case Attempt() | Exited() | Discarded():
                 self.effects.add(record)
             case MadeByOriginal():
@@ -126,10 +140,17 @@ class RunLog:
                 if isinstance(record.decision, Allow) and record.decision.arguments is not None:
                     self._note_edit(self.asked[record.id], record.decision.arguments)
             case Withdrawn():
+                self._stopped_at.update(self.awaited)  # Replay was cut short before some of them.
                 for id in record.ids:
                     del self.decided[id], self.decisions[id]
                     if id in self.asked:
                         self.edits.pop(self.asked[id].key, None)
+            case Awaited():
+                self.awaited[record.key] = record
+            case Steered():
+                self.steered[record.key] = record.items
+            case Patched():
+                self.patches.setdefault(record.name, {})[record.before] = record.is_new
             case Transferred():
                 self.transfers[record.key] = record
             case WarningRecord():
@@ -150,7 +171,7 @@ class RunLog:
                 self._amend(record)
             case Resumed():
                 self.owes_erasure &= self.stop is None
-                self.stop = None
+                self.stop, self._stopped_at = None, set()
                 self.resumes.append(record)
 
     def _amend(self, amendment: Amended) -> None:
@@ -230,6 +251,44 @@ class RunLog:
         return self.status in ("ok", "cancelled", "blocked")
 
     @property
+    def is_suspended(self) -> bool:
+        """Whether it stopped for a decision, a signal or a time."""
+        return self.status in ("paused", "waiting")
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether its process died or closed, given that the run is not live."""
+        stop = self.stop
+        # A stop with no error is that of a closed event loop. Any other, someone meant.
+        return stop is None or (stop.status == "interrupted" and not _is_meant(stop))
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether it was cut short, and is resumed with nobody asking. A crash loop is not."""
+        if not self.was_cut_short:
+            return False
+        crashes = 0
+        for record in reversed(self.records):
+            if isinstance(record, Done | Decided) or (type(record) is RunStop and _is_calm(record)):
+                break
+            crashes += type(record) is Resumed
+        return crashes < MAX_CRASHES
+
+    @property
+    def awaits_person(self) -> bool:
+        """Whether a decision must come before a new message, given that the run is not live."""
+        if self.stop is None:
+            return any(item.kind == "in_doubt" for item in self.pending())
+        return self.status == "paused" and bool(self.pending())
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether a new message would drop a wait, or leave a queued message with no answer."""
+        if self.is_suspended:
+            return bool(self.waits())
+        return bool(self.start.queued or self.waits()) and self.goes_on
+
+    @property
     def limits(self) -> dict[str, Any]:
         """The limits that its resumes changed."""
         return {name: value for resume in self.resumes for name, value in resume.limits.items()}
@@ -243,10 +302,11 @@ class RunLog:
 
     @property
     def last_call(self) -> Done | None:
-        """The record of the agent that gave the run's reply, if the run is "ok"."""
+        """The record of the agent that gave the run's reply, if the run is "ok" and has one."""
         if self.stop is None or self.stop.status != "ok":
             return None
-        return self.done[str(max(change for change in self.stop.changes if type(change) is int))]
+        calls = [change for change in self.stop.changes if type(change) is int]
+        return self.done[str(max(calls))] if calls else None
 
     @property
     def reply(self) -> Reply:
@@ -289,17 +349,30 @@ class RunLog:
                     unused.pop(key, None)
         return {id: k for k, id in unused.items() if id in self.decided and not self.is_closed(k)}
 
+    def open_waits(self) -> dict[str, Wait]:
+        """What the run waits for, by key, oldest first. A failure or a stop ends the waiting."""
+        if not (self.awaited and (self.is_suspended or self.was_cut_short)):
+            return {}
+        # Changed code may stop above a wait, which would then be due for ever.
+        keys = [key for key in self.awaited if key in self._stopped_at or not self.is_suspended]
+        return {key: self.awaited[key].wait for key in keys if not self.is_closed(key)}
+
+    def waits(self) -> list[Wait]:
+        """The open waits, in declared order."""
+        found = self.open_waits()
+        return [found[key] for key in sorted(found, key=key_order)] if found else []
+
     def is_closed(self, key: str) -> bool:
         """Whether `key`, or a position above it, has finished. Replay then never gets there."""
         return key in self.done or any(above in self.done for above in ancestors(key))
 
     def operations(self) -> dict[str, Operation]:
-        """What a resume must ask for at each key, as it has a result, an effect or a question."""
-        records: list[Called | Attempt | Asked | Done] = [*self.called.values()]
+        """What a resume must ask for at each key, as it has a result, an effect or a wait."""
+        records: list[Called | Attempt | Asked | Awaited | Done] = [*self.called.values()]
         records += [
             a for tries in self.effects.attempts.values() for a in tries if not a.idempotent
         ]
-        records += [*self.asked.values(), *self.done.values()]
+        records += [*self.asked.values(), *self.awaited.values(), *self.done.values()]
         return {record.key: record.operation for record in records}
 
     def hand_over(self, later: RunLog) -> None:
@@ -350,7 +423,7 @@ class RunLog:
                 state.apply(change)
             elif not isinstance(change, int):
                 if messages is not None:
-                    messages.append(self._as_run(change) if self.edits else change)
+                    messages.append(self.as_run(change) if self.edits else change)
             elif change >= merged:
                 child = child_key(key, change)
                 for write in self.wrote.get(child, ()):
@@ -366,7 +439,7 @@ class RunLog:
                 for write in (write for fork in forks for write in fork.writes):
                     state.apply(write)
 
-    def _as_run(self, message: Message) -> Message:
+    def as_run(self, message: Message) -> Message:
         """`message` with the arguments that people gave in place of a model's."""
         edited = {call.id: call for call in self.edits.values() if call.id}
         return message.replace(tool_calls=tuple(edited.get(c.id, c) for c in message.tool_calls))
@@ -391,3 +464,12 @@ class RunLog:
         for change in changes:
             if isinstance(change, Write) and change.how != "update":
                 self.partial_writes.pop(change.key, None)
+
+
+def _is_meant(stop: RunStop) -> bool:
+    return bool(stop.error) and not (stop.failure and stop.failure.code == SHUTDOWN)
+
+
+def _is_calm(stop: RunStop) -> bool:
+    """Whether the run stopped in order, as opposed to being torn down."""
+    return stop.status != "interrupted" or bool(stop.error)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from retinue.kernel.journal.records import (
     Asked,
     Attempt,
+    Awaited,
     Called,
     Done,
     Exited,
@@ -17,6 +18,7 @@ from retinue.kernel.journal.records import (
     Operation,
     OperationKind,
     Record,
+    Reentered,
     Requested,
     Resumed,
     Transferred,
@@ -24,19 +26,22 @@ from retinue.kernel.journal.records import (
     Write,
     Wrote,
     ancestors,
+    is_within,
     key_order,
 )
 from retinue.kernel.journal.results import last_message, stored_reply, tool_result
 from retinue.kernel.types.events import StepStatus
 from retinue.kernel.types.failure import Failure
 from retinue.kernel.types.messages import UNUSED, Message, ModelResponse, ToolCall, Usage
-from retinue.kernel.types.pending import Decision, Pending
+from retinue.kernel.types.pending import Decision, Pending, Wait
 
 MODEL = Operation("model")
 
+OfStep = Called | Invoked | Attempt | Asked | Awaited | Requested | Exited | Done
+
 
 class StepLog(Struct, kw_only=True):
-    """One verb of a run: a call of an agent, a branch, a model call, a tool call, a step or an ask.
+    """One verb of a run: a call of an agent, model or tool, a branch, a step, an ask or a wait.
 
     `status` is None while it is under way, or if nothing says how it stopped. `result` is a
     `Reply`, a `ModelResponse`, a `ToolResult` or plain data, by its kind. `message` is a
@@ -59,6 +64,7 @@ class StepLog(Struct, kw_only=True):
     proposed: ToolCall | None = None  # The call as it was before any person edited it.
     attempts: list[Attempt] = []
     asked: list[tuple[Pending, Decision | None]] = []
+    wait: Wait | None = None
     transfer: str | None = None
     unknown_agents: list[str] = []
     result: Any = None
@@ -84,15 +90,16 @@ def steps_of(records: Iterable[Record], decisions: Mapping[str, Decision]) -> di
     wrote: dict[str, tuple[Write, ...]] = {}
     done: dict[str, Done] = {}
     for record in records:
-        if isinstance(record, Resumed):  # A resume enters again whatever was left with no result.
-            while exited:
-                step = exited.popitem()[1]
+        if isinstance(record, Resumed | Reentered):  # Whatever has no result is entered again.
+            branch = record.key if isinstance(record, Reentered) else None
+            for key in [key for key in exited if branch is None or is_within(key, branch)]:
+                step = exited.pop(key)
                 step.status = step.failure = None
         elif isinstance(record, Wrote):
             wrote[record.before] = record.writes
         elif isinstance(record, Transferred | Unrouted):
             notes.append(record)
-        elif isinstance(record, Called | Invoked | Attempt | Asked | Requested | Exited | Done):
+        elif isinstance(record, OfStep):
             operation = MODEL if isinstance(record, Requested) else record.operation
             key = record.key
             if key not in steps or steps[key].operation != operation:  # Failed code may be mended.
@@ -138,6 +145,8 @@ def _add(step: StepLog, record: Record, decisions: Mapping[str, Decision]) -> No
             step.attempts.append(record)
         case Asked():
             step.asked.append((record.pending, decisions.get(record.pending.id)))
+        case Awaited():
+            step.wait = record.wait
         case Requested():
             step.model, step.usage = record.model, step.usage + record.usage
         case Exited():

@@ -156,7 +156,7 @@ class ReplayMismatch(RetinueError):
 class RunCancelled(RetinueError):
     """The run was stopped. `code` is "cancelled" if that is for good.
 
-    It is "interrupted" if the run can be resumed, and "shutdown" if the next server resumes it.
+    It is "interrupted" if the run can be resumed, and "shutdown" if a scheduler resumes it.
     """
 
     code = "cancelled"
@@ -192,9 +192,15 @@ class SessionError(RetinueError):
 
 
 class SessionBusy(SessionError):
-    """Another run holds the session."""
+    """Another run holds the session, or is waiting in it."""
 
     code = "session_busy"
+
+
+class InboxFull(SessionError):
+    """The session's inbox is at its limit, so nothing was sent."""
+
+    code = "inbox_full"
 
 
 class RunExists(SessionError):
@@ -218,7 +224,7 @@ class Halt(BaseException):
 
 
 class Suspend(Halt):
-    """The run pauses for a decision."""
+    """The run stops for a decision, a signal or a time."""
 
 
 class Abort(Halt):

@@ -10,7 +10,9 @@ from retinue.kernel.types.messages import ToolCall, Usage
 from retinue.kernel.types.pending import Pending
 
 # How a run stopped, or "running" if it has not. A reader calls it "crashed" if nobody runs it.
-Status = Literal["running", "ok", "paused", "failed", "interrupted", "cancelled", "blocked"]
+Status = Literal[
+    "running", "ok", "paused", "waiting", "failed", "interrupted", "cancelled", "blocked"
+]
 RunStatus = Literal[Status, "crashed"]
 StepStatus = Literal["ok", "failed", "paused", "cancelled"]
 

@@ -1,8 +1,9 @@
-"""What a paused run waits for, and the decisions that let it go on."""
+"""What a stopped run waits for, and the decisions that let it go on."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from retinue.kernel.types.value import Value
@@ -27,6 +28,28 @@ class Pending(Value, frozen=True):
     created_at: float = 0.0
     warning: str = ""
     expires_at: float | None = None
+
+
+class Wait(Value, frozen=True):
+    """A sleep, or a wait for the signal `name`. It needs no person.
+
+    `until` is its end or its timeout, if it has one. Times are seconds since the epoch, by the
+    store's clock.
+    """
+
+    kind: Literal["sleep", "signal"]
+    agent: str
+    path: tuple[str, ...]
+    name: str | None
+    until: float | None
+    created_at: float
+
+    def __str__(self) -> str:
+        what = "the end of a sleep" if self.name is None else f"the signal {self.name!r}"
+        if self.until is None:
+            return what
+        end = datetime.fromtimestamp(max(self.until, 0), UTC)
+        return f"{what}, {'at' if self.name is None else 'until'} {end:%Y-%m-%d %H:%M:%S} UTC"
 
 
 class Allow(Value, frozen=True, tag="allow", forbid_unknown_fields=True):

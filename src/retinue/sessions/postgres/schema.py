@@ -10,7 +10,8 @@ from msgspec.structs import astuple
 from psycopg import errors
 
 from retinue.kernel import FORMAT, StoreError
-from retinue.sessions.commits import NOT_FINAL
+from retinue.sessions.commits import CUT_SHORT, NOT_FINAL
+from retinue.sessions.store import AT_ONCE
 from retinue.sessions.upgrade import Backfill, newer_format
 
 Connection = psycopg.AsyncConnection[tuple[Any, ...]]
@@ -78,13 +79,29 @@ END $$
 # Unlike a statement, `publish` reads afresh once it has its locks, which cover absent keys too.
 FORMAT_2 = f"""
 ALTER TABLE retinue.sessions ADD records_2 bigint, ADD claim text,
-    ADD serial bigint NOT NULL DEFAULT 0, ADD refused boolean NOT NULL DEFAULT false;
-UPDATE retinue.sessions SET records_2 = records;
+    ADD serial bigint NOT NULL DEFAULT 0, ADD refused boolean NOT NULL DEFAULT false,
+    ADD due float8, ADD due_for text COLLATE "C" NOT NULL DEFAULT '',
+    ADD sent bigint NOT NULL DEFAULT 0, ADD unclosed bigint NOT NULL DEFAULT 0;
+UPDATE retinue.sessions SET records_2 = records, due = CASE WHEN {CUT_SHORT} THEN {AT_ONCE} END;
 ALTER TABLE retinue.sessions ADD CONSTRAINT "the store has format 2 now: upgrade Retinue"
     CHECK (records_2 IS NOT DISTINCT FROM records);
 DROP INDEX IF EXISTS retinue.sessions_unsettled;
 CREATE INDEX sessions_not_final ON retinue.sessions (app_name, id) WHERE {NOT_FINAL};
 CREATE UNIQUE INDEX sessions_by_claim ON retinue.sessions (claim) WHERE claim IS NOT NULL;
+CREATE INDEX sessions_due ON retinue.sessions (app_name, due_for, due) WHERE due IS NOT NULL;
+CREATE TABLE retinue.inbox (
+    session bigint REFERENCES retinue.sessions ON DELETE CASCADE,
+    id text COLLATE "C",
+    data text NOT NULL,
+    digest text NOT NULL,
+    agent text NOT NULL,
+    not_before float8 NOT NULL,
+    position bigint NOT NULL,
+    time float8 NOT NULL,
+    outcome text,
+    PRIMARY KEY (session, id)
+);
+CREATE INDEX inbox_open ON retinue.inbox (session, position) WHERE outcome IS NULL;
 CREATE TABLE retinue.runs (session bigint, run text, PRIMARY KEY (session, run));
 CREATE INDEX runs_by_key ON retinue.runs (run);
 CREATE TABLE retinue.usage (

@@ -25,7 +25,7 @@ from retinue.sessions.postgres.relay import Relay, channel_of
 from retinue.sessions.postgres.schema import Connection
 from retinue.sessions.postgres.tables import PostgresLease
 from retinue.sessions.postgres.url import parse
-from retinue.sessions.store import Batch, Header, Lease, Store, changed, check_rewrite, lost
+from retinue.sessions.store import Batch, Header, Item, Lease, Store, changed, check_rewrite, lost
 from retinue.sessions.usage import UsageTotal
 
 T = TypeVar("T")
@@ -56,12 +56,13 @@ class PostgresStore(Store):
         publish: Mapping[str, bytes | None],
         runs: Sequence[str] = (),
         claim: str | None = None,
+        items: Sequence[Item] = (),
     ) -> bool:
         tries = count()
 
         async def create(db: Connection) -> bool:
             again = next(tries) > 0
-            made = await tables.create(db, header, rows, publish, runs, claim)
+            made = await tables.create(db, header, rows, publish, runs, claim, items)
             return made or (again and await tables.exists(db, header))
 
         return await self._run(create)
@@ -109,8 +110,8 @@ class PostgresStore(Store):
                 kept.end()
         return lease
 
-    async def append(self, lease: Lease, batch: Batch) -> None:
-        async def append(link: ServerLink) -> None:
+    async def append(self, lease: Lease, batch: Batch) -> bool:
+        async def append(link: ServerLink) -> bool:
             kept = link.leases.require(lease)
             async with kept.writing:
                 if kept.in_doubt:
@@ -121,8 +122,9 @@ class PostgresStore(Store):
                 kept.in_doubt = False
             if not stored:
                 raise changed(lease)
+            return kept.missed
 
-        await self._submit(append)
+        return await self._submit(append)
 
     async def release(self, lease: Lease) -> None:
         async def release(link: ServerLink) -> None:
@@ -136,25 +138,42 @@ class PostgresStore(Store):
         with suppress(Exception):  # No longer renewed, the lease expires.
             await asyncio.wait_for(self._submit(release), EXPIRE)
 
-    async def delete(self, lease: Lease) -> None:
-        async def delete(link: ServerLink) -> None:
+    async def delete(self, lease: Lease, *, unless_sent_to: bool = False) -> bool:
+        async def delete(link: ServerLink) -> bool:
             kept, tries = link.leases.require(lease), count()
 
             async def erase(db: Connection) -> bool:
                 again = next(tries) > 0
-                erased = await tables.delete(db, kept)
+                erased = await tables.delete(db, kept, lease.sent if unless_sent_to else None)
                 return erased or (again and not await tables.exists(db, lease.header))
 
-            if not await link.pool.run(erase):
+            erased = await link.pool.run(erase)
+            if not (erased or await link.pool.run(lambda db: tables.is_held(db, kept))):
                 raise lost(lease)
+            return erased
 
-        await self._submit(delete)
+        return await self._submit(delete)
 
     async def delete_user(self, app_name: str, user_id: str) -> None:
         await self._run(lambda db: tables.delete_user(db, app_name, user_id))
 
     async def flag_cancel(self, header: Header) -> None:
         await self._run(lambda db: tables.flag_cancel(db, header))
+
+    async def send(self, header: Header, item: Item, limit: int) -> Item | None:
+        return await self._run(lambda db: tables.send(db, header, item, limit))
+
+    async def items(self, header: Header, after: int = 0, *, closed: bool = False) -> list[Item]:
+        return await self._run(lambda db: tables.items(db, header, after, closed))
+
+    async def item(self, header: Header, item_id: str) -> Item | None:
+        return await self._run(lambda db: tables.item(db, header, item_id))
+
+    async def due(self, app_name: str, agents: Collection[str], limit: int) -> list[Header]:
+        return await self._run(lambda db: tables.due(db, app_name, agents, limit))
+
+    async def now(self) -> float:
+        return await self._run(tables.now)
 
     async def announce(self, app_name: str, session_id: str, news: bytes) -> None:
         channel = channel_of(app_name, session_id)

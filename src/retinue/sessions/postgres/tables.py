@@ -11,18 +11,20 @@ import asyncio
 import os
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from hashlib import blake2b
 from typing import Any
 from zlib import crc32
 
 import msgspec
+from psycopg.errors import UniqueViolation
 
-from retinue.kernel import StoreError
+from retinue.kernel import StoreError, clock
 from retinue.sessions.commits import NOT_FINAL, rewritten, rows_of, to_header
-from retinue.sessions.leases import EXPIRE, RENEW, KeptLease, is_alive, this_system
+from retinue.sessions.leases import EXPIRE, RENEW, KeptLease, has_exited, is_alive, this_system
 from retinue.sessions.postgres.schema import USER, Connection
-from retinue.sessions.store import FINAL, Batch, Header, Lease, lost, owner
+from retinue.sessions.store import AT_ONCE, FINAL, Batch, Header, Item, Lease, lost, owner
 from retinue.sessions.usage import AMOUNTS, UsageTotal
 
 Row = tuple[Any, ...]
@@ -35,11 +37,14 @@ AGE = (
     "least(abs(date_part('epoch', now() - renewed)),"
     " abs(date_part('epoch', now() - pg_postmaster_start_time())))"
 )
-HEADER = "app_name, user_id, id, uid, status, run_id, updated"
+HEADER = "app_name, user_id, id, uid, status, run_id, updated, due, due_for"
+ITEM = "id, data, digest, agent, not_before, position, time, outcome"
+NOW = "(date_part('epoch', now()) + %(offset)s)"  # The offset is that of a test's virtual clock.
 # Clones of a machine share a name, so a process id counts only from the same address too.
 HOLDER = (
     f"token, CASE WHEN address IS NOT DISTINCT FROM inet_client_addr() THEN system END, pid, {AGE}"
 )
+HERE = "system = %(system)s AND address IS NOT DISTINCT FROM inet_client_addr()"
 THE_SESSION = "app_name = %(app)s AND id = %(id)s AND uid = %(uid)s"
 OURS = "number = %(number)s AND fence = %(fence)s AND token = %(token)s"
 
@@ -60,6 +65,44 @@ REWRITE = """, rewritten AS (
     FROM session, unnest(%(ends)b::bigint[], %(rewritten)b::bytea[]) AS new (records, lines)
     WHERE batches.session = number AND batches.records = new.records
 )"""
+ITEMS = """, inboxed AS (
+    INSERT INTO retinue.inbox SELECT number, item.*
+    FROM session, json_to_recordset(%(items)s) AS item (
+        id text, data text, digest text, agent text, not_before float8, position bigint,
+        time float8, outcome text
+    )
+)"""
+CLOSE = """, closed AS (
+    UPDATE retinue.inbox SET data = '', outcome = given.outcome
+    FROM session, unnest(%(closed)b::text[], %(outcomes)b::text[]) AS given (id, outcome)
+    WHERE inbox.session = number AND inbox.id = given.id
+)"""
+
+# The lock on the session's row numbers its items in the order of their commits.
+SEND = f"""
+WITH session AS (
+    UPDATE retinue.sessions SET sent = sent + 1, unclosed = unclosed + 1, updated = {NOW},
+    due = least(due, greatest({NOW}, %(not_before)s)),
+    due_for = CASE WHEN %(agent)s IN ('', due_for) THEN due_for
+        WHEN status = 'new' AND sent = 0 THEN %(agent)s ELSE '' END
+    WHERE {THE_SESSION} AND unclosed < %(limit)s
+    AND NOT EXISTS (SELECT FROM retinue.inbox WHERE session = number AND inbox.id = %(item)s)
+    RETURNING number, sent, updated
+)
+INSERT INTO retinue.inbox
+SELECT number, %(item)s, %(data)s, %(digest)s, %(agent)s, %(not_before)s, sent, updated FROM session
+RETURNING position, time
+"""
+
+# Asked for each agent by itself, so that the index gives the order and no backlog is sorted.
+DUE = f"""
+SELECT found.* FROM unnest(%(agents)s::text[]) AS served (agent), LATERAL (
+    SELECT {HEADER} FROM retinue.sessions
+    WHERE app_name = %(app)s AND due_for = agent AND due <= {NOW}
+    AND (token IS NULL OR {AGE} >= {EXPIRE} OR {HERE} AND pid = ANY(%(dead)s::bigint[]))
+    ORDER BY due LIMIT %(limit)s
+) AS found ORDER BY due LIMIT %(limit)s
+"""
 
 PUBLISH = """retinue.publish(
     %(app)s, %(locks)b::bigint[], %(owners)b::text[], %(digests)b::bytea[], %(keys)b::bytea[],
@@ -86,6 +129,7 @@ class PostgresLease(KeptLease):
 
     fence = records = 0
     serial = 0  # Of the last commit that the server stored or refused.
+    missed = False  # Whether that commit's writer had not seen every item.
     in_doubt = False  # A commit failed, so `records` and `serial` may be behind.
 
     @cached_property
@@ -100,17 +144,22 @@ async def create(
     publish: Mapping[str, bytes | None],
     runs: Sequence[str],
     claim: str | None,
+    items: Sequence[Item],
 ) -> bool:
     values = _contents(header, rows, publish, {})
     values |= {"user": header.user_id, "status": header.status, "count": len(rows)}
     values |= {"run": header.run_id, "time": header.last_update_time}
-    values |= {"runs": list(runs), "claim": claim}
+    values |= {"runs": list(runs), "claim": claim, "due": header.due, "for": header.due_for}
+    values |= {"sent": len(items), "unclosed": sum(item.outcome is None for item in items)}
+    inbox = [msgspec.structs.asdict(item) | {"position": item.number} for item in items]
+    values["items"] = msgspec.json.encode(inbox).decode()
+    clauses = (ADD if rows else "") + (RUNS if runs else "") + (ITEMS if items else "")
     query = f"""WITH session AS (
-        INSERT INTO retinue.sessions ({HEADER}, records, records_2, claim) VALUES (
+        INSERT INTO retinue.sessions ({HEADER}, records, records_2, claim, sent, unclosed) VALUES (
             %(app)s, %(user)s, %(id)s, %(uid)s, %(status)s, %(run)s, %(time)s,
-            %(count)s, %(count)s, %(claim)s
+            %(due)s, %(for)s, %(count)s, %(count)s, %(claim)s, %(sent)s, %(unclosed)s
         ) ON CONFLICT DO NOTHING RETURNING number, records
-    ){ADD if rows else ""}{RUNS if runs else ""} SELECT {PUBLISH if publish else 1} FROM session"""
+    ){clauses} SELECT {PUBLISH if publish else 1} FROM session"""
     return bool(await _ask(db, query, values))
 
 
@@ -196,7 +245,7 @@ async def acquire(db: Connection, header: Header, kept: PostgresLease) -> Lease 
         " cancelled = cancelled AND token IS NOT DISTINCT FROM %(token)s"
         f" WHERE {THE_SESSION}"
         f" AND (token IS NULL OR token IN (%(token)s, %(dead)s) OR {AGE} >= {EXPIRE})"
-        f" RETURNING {HEADER}, number, fence, records, serial"
+        f" RETURNING {HEADER}, number, fence, records, serial, sent, unclosed"
     )
     values = _key(header) | {"token": kept.token, "system": this_system(), "pid": os.getpid()}
     taken = await _ask(db, statement, values | {"dead": kept.token})
@@ -208,8 +257,8 @@ async def acquire(db: Connection, header: Header, kept: PostgresLease) -> Lease 
             taken = await _ask(db, statement, values | {"dead": holder[0][0]})
     if not taken:
         return None
-    kept.number, kept.fence, kept.records, kept.serial = taken[0][-4:]
-    return Lease(to_header(taken[0]), kept.fence, count=kept.records)
+    kept.number, kept.fence, kept.records, kept.serial, sent, unclosed = taken[0][-6:]
+    return Lease(to_header(taken[0]), kept.fence, None, kept.records, sent, unclosed)
 
 
 async def keep(db: Connection, leases: Sequence[PostgresLease]) -> None:
@@ -230,7 +279,8 @@ async def append(db: Connection, lease: Lease, kept: PostgresLease, batch: Batch
     values = _ours(kept) | _contents(lease.header, batch.rows, batch.publish, batch.expect)
     values |= {"before": kept.records, "after": kept.records + len(batch.rows)}
     values |= {"status": batch.status, "run": batch.run_id, "time": batch.time}
-    values["serial"] = kept.serial + 1
+    values |= {"serial": kept.serial + 1, "closing": len(batch.close)}
+    values |= {"seen": batch.seen, "due": batch.due, "for": batch.due_for}
     query, due = "WITH", f"{OURS} AND records = %(before)s AND serial = %(serial)s - 1"
     if batch.publish or batch.expect:
         query += f"""
@@ -244,8 +294,11 @@ async def append(db: Connection, lease: Lease, kept: PostgresLease, batch: Batch
     query += f""" session AS (
         UPDATE retinue.sessions SET records = %(after)s, records_2 = %(after)s, run_id = %(run)s,
         status = %(status)s, updated = %(time)s, renewed = now(),
-        serial = %(serial)s, refused = false
-        WHERE {due} RETURNING number, records
+        serial = %(serial)s, refused = false, unclosed = unclosed - %(closing)s,
+        cancelled = cancelled AND run_id = %(run)s,
+        due = least(%(due)s::float8, CASE WHEN sent <> %(seen)s THEN %(time)s END),
+        due_for = CASE WHEN sent = %(seen)s THEN %(for)s ELSE '' END
+        WHERE {due} RETURNING number, records, sent
     ){ADD if batch.rows else ""}"""
     if batch.runs:
         query += RUNS
@@ -258,12 +311,15 @@ async def append(db: Connection, lease: Lease, kept: PostgresLease, batch: Batch
     if batch.rewrite:
         query += REWRITE
         values |= await _rewritten(db, kept, batch.rewrite)
-    stored = bool(await _ask(db, f"{query} SELECT 1 FROM session", values))
-    if not stored:
-        query = f"SELECT records, serial, refused FROM retinue.sessions WHERE {OURS}"
+    if batch.close:
+        query += CLOSE
+        values |= {"closed": list(batch.close), "outcomes": list(batch.close.values())}
+    found = await _ask(db, f"{query} SELECT sent FROM session", values)
+    if not (stored := bool(found)):
+        query = f"SELECT sent, records, serial, refused FROM retinue.sessions WHERE {OURS}"
         if not (found := await _ask(db, query, values)):
             raise lost(lease)
-        ((records, serial, refused),) = found
+        ((_, records, serial, refused),) = found
         stored = not refused
         if (records, serial) != (values["after" if stored else "before"], values["serial"]):
             raise StoreError(
@@ -272,6 +328,7 @@ async def append(db: Connection, lease: Lease, kept: PostgresLease, batch: Batch
                 "backup or a lagging standby. Read the session to see where it stands."
             )
     kept.records, kept.serial = values["after" if stored else "before"], values["serial"]
+    kept.missed = found[0][0] != batch.seen
     return stored
 
 
@@ -283,14 +340,20 @@ async def release(db: Connection, kept: PostgresLease) -> None:
     )
 
 
-async def delete(db: Connection, kept: PostgresLease) -> bool:
+async def delete(db: Connection, kept: PostgresLease, sent: int | None) -> bool:
+    """Erase the session, unless `sent` is given and it has had more items. Its inbox cascades."""
     statement = (
-        f"WITH session AS (DELETE FROM retinue.sessions WHERE {OURS} RETURNING number), erased AS"
+        f"WITH session AS (DELETE FROM retinue.sessions WHERE {OURS}"
+        " AND sent = coalesce(%(sent)s, sent) RETURNING number), erased AS"
         " (DELETE FROM retinue.batches USING session WHERE batches.session = number),"
         " forgotten AS (DELETE FROM retinue.runs USING session WHERE runs.session = number)"
         " SELECT 1 FROM session"
     )
-    return bool(await _ask(db, statement, _ours(kept)))
+    return bool(await _ask(db, statement, _ours(kept) | {"sent": sent}))
+
+
+async def is_held(db: Connection, kept: PostgresLease) -> bool:
+    return bool(await _ask(db, f"SELECT 1 FROM retinue.sessions WHERE {OURS}", _ours(kept)))
 
 
 async def delete_user(db: Connection, app_name: str, user_id: str) -> None:
@@ -306,6 +369,50 @@ async def flag_cancel(db: Connection, header: Header) -> None:
         " AND run_id = %(run)s AND token IS NOT NULL",
         _key(header) | {"run": header.run_id},
     )
+
+
+async def send(db: Connection, header: Header, new: Item, limit: int) -> Item | None:
+    values = _key(header) | {"item": new.id, "data": new.data, "digest": new.digest}
+    values |= {"agent": new.agent, "not_before": new.not_before}
+    with suppress(UniqueViolation):  # Another sender of that id came first.
+        for number, at in await _ask(db, SEND, values | {"limit": limit, "offset": clock.offset}):
+            return new.replace(number=number, time=at)
+    return await item(db, header, new.id)
+
+
+async def items(db: Connection, header: Header, after: int, closed: bool) -> list[Item]:
+    where = "position > %(value)s" + " AND outcome IS NULL" * (not closed)
+    return await _items(db, header, where, after)
+
+
+async def item(db: Connection, header: Header, item_id: str) -> Item | None:
+    return next(iter(await _items(db, header, "id = %(value)s", item_id)), None)
+
+
+async def due(db: Connection, app_name: str, agents: Collection[str], limit: int) -> list[Header]:
+    values = {"app": app_name, "agents": list({*agents, ""}), "system": this_system()}
+    holders = await _ask(
+        db,
+        "SELECT DISTINCT pid FROM retinue.sessions WHERE app_name = %(app)s"
+        f" AND due_for = ANY(%(agents)s::text[]) AND due = {AT_ONCE} AND {HERE}",
+        values,
+    )
+    dead = [pid for (pid,) in holders if has_exited(pid)]
+    more = {"dead": dead, "limit": min(limit, 2**62), "offset": clock.offset}
+    found = map(to_header, await _ask(db, DUE, values | more))
+    return [each.replace(status="crashed") if each.status == "running" else each for each in found]
+
+
+async def now(db: Connection) -> float:
+    return float((await _ask(db, f"SELECT {NOW}", {"offset": clock.offset}))[0][0])
+
+
+async def _items(db: Connection, header: Header, where: str, value: object) -> list[Item]:
+    query = (
+        f"SELECT {ITEM} FROM retinue.inbox WHERE {where} AND session ="
+        f" (SELECT number FROM retinue.sessions WHERE {THE_SESSION}) ORDER BY position"
+    )
+    return [Item(*row) for row in await _ask(db, query, _key(header) | {"value": value})]
 
 
 def _contents(

@@ -5,8 +5,9 @@ from __future__ import annotations
 from sqlite3 import Connection
 
 from retinue.kernel import FORMAT
-from retinue.sessions.commits import NOT_FINAL
+from retinue.sessions.commits import CUT_SHORT, NOT_FINAL
 from retinue.sessions.sqlite import tables
+from retinue.sessions.store import AT_ONCE
 from retinue.sessions.upgrade import Backfill
 
 APPLICATION_ID = int.from_bytes(b"Rtnu")
@@ -82,6 +83,27 @@ CREATE TABLE usage (
     unpriced INTEGER NOT NULL,
     estimated INTEGER NOT NULL
 );
+ALTER TABLE sessions ADD due REAL;
+ALTER TABLE sessions ADD due_for TEXT NOT NULL DEFAULT '';
+ALTER TABLE sessions ADD sent INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE sessions ADD unclosed INTEGER NOT NULL DEFAULT 0;
+UPDATE sessions SET due = {AT_ONCE} WHERE {CUT_SHORT};
+CREATE INDEX sessions_due ON sessions (app_name, due_for, due) WHERE due NOT NULL;
+CREATE TABLE inbox (
+    session INTEGER NOT NULL,
+    id TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    agent TEXT NOT NULL,
+    not_before REAL NOT NULL,
+    position INTEGER NOT NULL,
+    time REAL NOT NULL,
+    closed INTEGER NOT NULL,
+    checksum INTEGER NOT NULL,
+    slot INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    PRIMARY KEY (session, id)
+) WITHOUT ROWID;
+CREATE INDEX inbox_open ON inbox (session, position) WHERE NOT closed;
 CREATE VIEW batches AS SELECT place, checksum, CAST(substr(data, 1, size) AS TEXT) AS lines
 FROM commits LEFT JOIN slots USING (slot);
 CREATE VIEW shared AS SELECT app_name, user_id, key, checksum,

@@ -16,7 +16,7 @@ from retinue.kernel import StoreError
 from retinue.sessions.leases import KeptLease
 from retinue.sessions.sqlite import file, tables
 from retinue.sessions.sqlite.worker import SqliteThread
-from retinue.sessions.store import Batch, Header, Lease, Store
+from retinue.sessions.store import Batch, Header, Item, Lease, Store
 from retinue.sessions.usage import UsageTotal
 
 
@@ -37,9 +37,10 @@ class SqliteStore(Store):
         publish: Mapping[str, bytes | None],
         runs: Sequence[str] = (),
         claim: str | None = None,
+        items: Sequence[Item] = (),
     ) -> bool:
         return await self._worker.submit(
-            lambda db: tables.create(db, header, rows, publish, runs, claim), write=True
+            lambda db: tables.create(db, header, rows, publish, runs, claim, items), write=True
         )
 
     async def header(self, app_name: str, session_id: str) -> Header | None:
@@ -92,18 +93,19 @@ class SqliteStore(Store):
                 kept.end()
         return lease
 
-    def append(self, lease: Lease, batch: Batch) -> Awaitable[None]:
-        def work(db: Connection) -> None:
-            tables.append(db, lease, self._worker.leases.require(lease), batch)
+    def append(self, lease: Lease, batch: Batch) -> Awaitable[bool]:
+        def work(db: Connection) -> bool:
+            return tables.append(db, lease, self._worker.leases.require(lease), batch)
 
-        def forget(_: None) -> None:
+        def forget(_: bool) -> None:
             if batch.last and (kept := self._worker.leases.pop(lease)):
                 kept.end()
 
-        async def purge() -> None:
-            await stored
+        async def purge() -> bool:
+            missed = await stored
             with suppress(StoreError):  # The commit stands, and the next purge takes the old rows.
                 await self._purge(2.0)
+            return missed
 
         stored = self._worker.submit(work, write=True, sync=batch.sync, committed=forget)
         return purge() if batch.rewrite else stored
@@ -118,9 +120,11 @@ class SqliteStore(Store):
             finally:
                 kept.end()
 
-    async def delete(self, lease: Lease) -> None:
+    async def delete(self, lease: Lease, *, unless_sent_to: bool = False) -> bool:
         kept = self._worker.leases.require(lease)
-        await self._worker.submit(lambda db: tables.delete(db, lease, kept), write=True)
+        return await self._worker.submit(
+            lambda db: tables.delete(db, lease, kept, unless_sent_to), write=True
+        )
 
     async def delete_user(self, app_name: str, user_id: str) -> None:
         await self._worker.submit(lambda db: tables.delete_user(db, app_name, user_id), write=True)
@@ -130,6 +134,20 @@ class SqliteStore(Store):
 
     async def flag_cancel(self, header: Header) -> None:
         await self._worker.submit(lambda db: tables.flag_cancel(db, header), write=True)
+
+    async def send(self, header: Header, item: Item, limit: int) -> Item | None:
+        return await self._worker.submit(
+            lambda db: tables.send(db, header, item, limit), write=True, sync=True
+        )
+
+    async def items(self, header: Header, after: int = 0, *, closed: bool = False) -> list[Item]:
+        return await self._worker.submit(lambda db: tables.items(db, header, after, closed))
+
+    async def item(self, header: Header, item_id: str) -> Item | None:
+        return await self._worker.submit(lambda db: tables.item(db, header, item_id))
+
+    async def due(self, app_name: str, agents: Collection[str], limit: int) -> list[Header]:
+        return await self._worker.submit(lambda db: tables.due(db, app_name, agents, limit))
 
     async def close(self) -> None:
         await self._worker.close()

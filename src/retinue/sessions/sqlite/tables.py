@@ -3,10 +3,10 @@
 A row of `commits` stands for the records of one commit, a line each. Its `place` is the session's
 number times 2**32, plus how many records the session then had, so a session is one range of keys.
 
-The bytes of records and shared values lie in `slots`. When SQLite moves rows between pages, it may
-leave copies in the pages' unused space, where no deletion reaches them. So a slot is never deleted
-or resized, and new ones go at the end, which moves no row. An erased slot is overwritten with
-zeros, and reused.
+The bytes of records, items and shared values lie in `slots`. When SQLite moves rows between pages,
+it may leave copies in the pages' unused space, where no deletion reaches them. So a slot is never
+deleted or resized, and new ones go at the end, which moves no row. An erased slot is overwritten
+with zeros, and reused.
 """
 
 from __future__ import annotations
@@ -20,18 +20,34 @@ from zlib import crc32
 
 from msgspec.structs import astuple
 
-from retinue.kernel import StoreError
+from retinue.kernel import StoreError, clock
 from retinue.sessions.commits import NOT_FINAL, damaged, rewritten, rows_of, to_header
-from retinue.sessions.leases import KeptLease, is_alive, this_system
-from retinue.sessions.store import FINAL, Batch, Header, Lease, changed, check_rewrite, lost, owner
+from retinue.sessions.leases import EXPIRE, KeptLease, has_exited, is_alive, this_system
+from retinue.sessions.store import (
+    AT_ONCE,
+    FINAL,
+    Batch,
+    Header,
+    Item,
+    Lease,
+    after_send,
+    changed,
+    check_rewrite,
+    due_after,
+    lost,
+    owner,
+)
 from retinue.sessions.usage import AMOUNTS, UsageTotal
 
 SPAN = 2**32
 USAGE_PAGE = 50_000  # The rows that one query adds up, while every other job waits.
-HEADER = "app_name, user_id, id, uid, status, run_id, updated, token, system, pid, renewed"
+HEADER = "app_name, user_id, id, uid, status, run_id, updated, due, due_for"
+HEADER += ", token, system, pid, renewed"
 THE_SESSION = "app_name = ? AND id = ? AND uid = ?"
 THE_KEY = "app_name = ? AND user_id = ? AND key = ?"
 MISMATCH = "a commit does not match its checksum"
+
+Fenced = tuple[int, int, str, float | None, str]
 
 
 def create(
@@ -41,17 +57,22 @@ def create(
     publish: Mapping[str, bytes | None],
     runs: Sequence[str],
     claim: str | None,
+    items: Sequence[Item],
 ) -> bool:
+    unclosed = sum(item.outcome is None for item in items)
     inserted = db.execute(
-        "INSERT INTO sessions (app_name, user_id, id, uid, status, run_id, updated, records, claim)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-        (*astuple(header), len(rows), claim),
+        "INSERT INTO sessions (app_name, user_id, id, uid, status, run_id, updated, due, due_for,"
+        " records, claim, sent, unclosed) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        " ON CONFLICT DO NOTHING",
+        (*astuple(header), len(rows), claim, len(items), unclosed),
     )
     if not (inserted.rowcount and inserted.lastrowid):
         return False
     _add(db, header, inserted.lastrowid * SPAN + len(rows), rows)
     _publish(db, header, publish)
     add_runs(db, inserted.lastrowid, runs)
+    for each in items:
+        _add_item(db, header, inserted.lastrowid, each)
     return True
 
 
@@ -140,7 +161,9 @@ def shared(db: Connection, app_name: str, user_id: str) -> dict[str, bytes]:
 
 
 def acquire(db: Connection, header: Header, kept: KeptLease) -> Lease | None:
-    query = f"SELECT number, fence, records, {HEADER} FROM sessions WHERE {THE_SESSION}"
+    query = (
+        f"SELECT number, fence, records, sent, unclosed, {HEADER} FROM sessions WHERE {THE_SESSION}"
+    )
     row = db.execute(query, _key(header)).fetchone()
     if row is None or is_alive(*row[-4:]):
         return None
@@ -154,7 +177,7 @@ def acquire(db: Connection, header: Header, kept: KeptLease) -> Lease | None:
         values = shared(db, header.app_name, header.user_id)
     except StoreError:
         values = None  # A run then meets the damage, but the session can still be erased.
-    return Lease(to_header(row[3:]), fence, values, row[2])
+    return Lease(to_header(row[5:]), fence, values, *row[2:5])
 
 
 def keep(db: Connection, leases: Sequence[KeptLease], *, renew: bool) -> None:
@@ -171,8 +194,8 @@ def keep(db: Connection, leases: Sequence[KeptLease], *, renew: bool) -> None:
         db.execute(f"UPDATE sessions SET renewed = ? WHERE {ours}", [time.time()])
 
 
-def append(db: Connection, lease: Lease, kept: KeptLease, batch: Batch) -> None:
-    number, (records, status) = kept.number, _fenced(db, lease, kept)
+def append(db: Connection, lease: Lease, kept: KeptLease, batch: Batch) -> bool:
+    number, (records, sent, *indexed) = kept.number, _fenced(db, lease, kept)
     for key, expected in batch.expect.items():
         found = db.execute(
             f"SELECT CAST(value AS BLOB) FROM shared WHERE {THE_KEY}",
@@ -186,17 +209,23 @@ def append(db: Connection, lease: Lease, kept: KeptLease, batch: Batch) -> None:
     records += len(batch.rows)
     _add(db, lease.header, number * SPAN + records, batch.rows)
     db.execute(
-        "UPDATE sessions SET records = ?, run_id = ?, updated = ? WHERE number = ?",
+        "UPDATE sessions SET records = ?1, run_id = ?2, updated = ?3,"
+        " cancelled = cancelled AND run_id = ?2 WHERE number = ?4",
         (records, batch.run_id, batch.time, number),
     )
-    if status != batch.status:  # Even an equal value would rewrite a page of the index.
-        db.execute("UPDATE sessions SET status = ? WHERE number = ?", (batch.status, number))
+    # Even an equal value would rewrite a page of an index.
+    if indexed != (new := [batch.status, *due_after(batch, sent)]):
+        query = "UPDATE sessions SET status = ?, due = ?, due_for = ? WHERE number = ?"
+        db.execute(query, [*new, number])
+    if batch.close:
+        _close(db, lease.header, number, batch.close)
     _publish(db, lease.header, batch.publish)
     add_runs(db, number, batch.runs)
     for usage in batch.usage:
         add_usage(db, lease.header.app_name, batch.time, usage)
     if batch.last:
         release(db, kept)
+    return sent != batch.seen
 
 
 def release(db: Connection, kept: KeptLease) -> None:
@@ -207,12 +236,15 @@ def release(db: Connection, kept: KeptLease) -> None:
     )
 
 
-def delete(db: Connection, lease: Lease, kept: KeptLease) -> None:
-    _fenced(db, lease, kept)
+def delete(db: Connection, lease: Lease, kept: KeptLease, unless_sent_to: bool) -> bool:
+    if _fenced(db, lease, kept)[1] != lease.sent and unless_sent_to:
+        return False
     number = kept.number
     db.execute("DELETE FROM sessions WHERE number = ?", (number,))
     db.execute("DELETE FROM runs WHERE session = ?", (number,))
     _erase(db, f"commits WHERE {places(number)}")
+    _erase(db, "inbox WHERE session = ?", number)
+    return True
 
 
 def delete_user(db: Connection, app_name: str, user_id: str) -> None:
@@ -226,6 +258,46 @@ def flag_cancel(db: Connection, header: Header) -> None:
         f"UPDATE sessions SET cancelled = 1 WHERE {THE_SESSION} AND run_id = ? AND token NOT NULL",
         (*_key(header), header.run_id),
     )
+
+
+def send(db: Connection, header: Header, new: Item, limit: int) -> Item | None:
+    query = f"SELECT number, sent, unclosed, {HEADER} FROM sessions WHERE {THE_SESSION}"
+    row, earlier = db.execute(query, _key(header)).fetchone(), item(db, header, new.id)
+    if earlier or row is None or row[2] >= limit:
+        return earlier
+    new = new.replace(number=row[1] + 1, time=clock.time())
+    header = after_send(to_header(row[3:]), new)
+    _add_item(db, header, row[0], new)
+    db.execute(
+        "UPDATE sessions SET sent = sent + 1, unclosed = unclosed + 1, updated = ?, due = ?,"
+        " due_for = ? WHERE number = ?",
+        (header.last_update_time, header.due, header.due_for, row[0]),
+    )
+    return new
+
+
+def items(db: Connection, header: Header, after: int, closed: bool) -> list[Item]:
+    source = "inbox" if closed else "inbox INDEXED BY inbox_open"
+    return _items(db, header, source, "position > ?" + " AND NOT closed" * (not closed), after)
+
+
+def item(db: Connection, header: Header, item_id: str) -> Item | None:
+    return next(iter(_items(db, header, "inbox", "id = ?", item_id)), None)
+
+
+def due(db: Connection, app_name: str, agents: Collection[str], limit: int) -> list[Header]:
+    names = [*agents, ""]
+    theirs = f"app_name = ? AND due_for IN ({','.join('?' * len(names))})"
+    source, here = f"sessions INDEXED BY sessions_due WHERE {theirs}", this_system()
+    query = f"SELECT DISTINCT pid FROM {source} AND due = {AT_ONCE} AND system = ?"
+    holders = db.execute(query, [app_name, *names, here]).fetchall()
+    dead = ",".join(str(pid) for (pid,) in holders if has_exited(pid))
+    found = db.execute(
+        f"SELECT {HEADER} FROM {source} AND due <= ? AND (token IS NULL"
+        f" OR abs(? - renewed) >= {EXPIRE} OR system = ? AND pid IN ({dead})) ORDER BY due LIMIT ?",
+        [app_name, *names, clock.time(), time.time(), here, min(limit, SPAN)],
+    )
+    return [_shown(row) for row in found.fetchall()]
 
 
 def places(number: int) -> str:
@@ -253,6 +325,42 @@ def add_usage(db: Connection, app_name: str, time: float, usage: UsageTotal) -> 
     db.execute("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
 
+def _add_item(db: Connection, header: Header, number: int, item: Item) -> None:
+    """The item's slot holds its data, or once it is closed, its outcome."""
+    data = (item.data if item.outcome is None else item.outcome).encode()
+    row = number, item.id, item.digest, item.agent, item.not_before, item.number, item.time
+    checksum = _checksum(header.uid + item.id, item.number, data)
+    db.execute(
+        "INSERT INTO inbox VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (*row, item.outcome is not None, checksum, _fill_slot(db, data), len(data)),
+    )
+
+
+def _items(db: Connection, header: Header, source: str, where: str, value: object) -> list[Item]:
+    found = []
+    read = db.execute(
+        "SELECT id, digest, agent, not_before, position, time, closed, checksum,"
+        f" substr(data, 1, size) FROM {source} LEFT JOIN slots USING (slot) WHERE {where}"
+        f" AND session = (SELECT number FROM sessions WHERE {THE_SESSION}) ORDER BY position",
+        (value, *_key(header)),
+    )
+    for id, *fields, closed, checksum, data in read.fetchall():
+        stored = Item(id, "", *fields)
+        if data is None or checksum != _checksum(header.uid + id, stored.number, data):
+            raise damaged(header, "an item of its inbox does not match its checksum")
+        found.append(stored.replace(**{"outcome" if closed else "data": data.decode()}))
+    return found
+
+
+def _close(db: Connection, header: Header, number: int, outcomes: Mapping[str, str]) -> None:
+    for item_id, outcome in outcomes.items():
+        (closing,) = _items(db, header, "inbox", "id = ?", item_id)
+        _erase(db, "inbox WHERE session = ? AND id = ?", number, item_id)
+        _add_item(db, header, number, closing.replace(outcome=outcome))
+    query = "UPDATE sessions SET unclosed = unclosed - ? WHERE number = ?"
+    db.execute(query, (len(outcomes), number))
+
+
 def _fill_slot(db: Connection, data: bytes) -> int | None:
     query = "SELECT size, slot FROM free_slots WHERE size BETWEEN ? AND ? LIMIT 1"
     if free := db.execute(query, (len(data), 2 * len(data) + 16)).fetchone():
@@ -274,10 +382,11 @@ def _erase(db: Connection, rows: str, *values: object) -> None:
     db.execute(f"DELETE FROM {rows}", values)
 
 
-def _fenced(db: Connection, lease: Lease, kept: KeptLease) -> tuple[int, str]:
-    """The session's count of records and status, if nobody has taken it since `lease`."""
-    row: tuple[int, str] | None = db.execute(
-        "SELECT records, status FROM sessions WHERE number = ? AND token = ? AND fence = ?",
+def _fenced(db: Connection, lease: Lease, kept: KeptLease) -> Fenced:
+    """What a write needs of the session's row, if nobody has taken the session since `lease`."""
+    row: Fenced | None = db.execute(
+        "SELECT records, sent, status, due, due_for FROM sessions"
+        " WHERE number = ? AND token = ? AND fence = ?",
         (kept.number, kept.token, lease.fence),
     ).fetchone()
     if row is None:

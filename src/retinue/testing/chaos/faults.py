@@ -76,7 +76,7 @@ class FailingStore(MemoryStore):
         self.writes: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
 
-    async def append(self, lease: Lease, batch: Batch) -> None:
+    async def append(self, lease: Lease, batch: Batch) -> bool:
         # Timing decides which records share a write, so a write goes by any record that it holds.
         held = {}
         for name, what in filter(None, map(_describe, batch.rows)):
@@ -86,7 +86,7 @@ class FailingStore(MemoryStore):
         if self.position in held:
             self.struck = True
             raise StoreError(f"The write was lost: {INJECTED}.")
-        await super().append(lease, batch)
+        return await super().append(lease, batch)
 
 
 def _describe(record: Record) -> tuple[str, str] | None:

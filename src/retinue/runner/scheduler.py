@@ -1,0 +1,224 @@
+"""The embedded scheduler, which advances the sessions that a store lists as due."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import AsyncExitStack, suppress
+from time import monotonic
+from typing import Any, Protocol
+
+from retinue._util.checks import check_count
+from retinue.kernel import (
+    SHUTDOWN,
+    AgentError,
+    BaseAgent,
+    RetinueError,
+    RunCancelled,
+    SessionBusy,
+    SessionError,
+    StoreError,
+    UsageError,
+    clock,
+)
+from retinue.runner.advance import NothingRun, logger
+from retinue.runner.job import LocalJob
+from retinue.runner.task import RunTask
+from retinue.sessions import Header, SessionService
+from retinue.sessions.items import APP, woken
+
+POLL = 0.25  # Seconds between looks at the store, and so the most that a timer is late.
+RETRY = 1.0  # After this long, a session that someone else holds or serves is worth another look.
+AFTER_FAILURE = 5.0  # For this long, a session that could not be advanced is left alone.
+CLOSING = {
+    "code": SHUTDOWN,
+    "reason": "The run's process shut down. The next scheduler resumes it.",
+}
+
+
+class Served(Protocol):
+    """What a scheduler needs of a `Runner`."""
+
+    agent: BaseAgent
+    app_name: str
+    session_service: SessionService
+
+    def _due_task(self, header: Header, deps: Any) -> RunTask: ...
+
+
+class Scheduler:
+    """Does the work that is due for the agents of `runners`, which share a store.
+
+    Any number may serve one store, since a session's lease decides who runs it. `run` keeps up to
+    `max_runs` going. A run gets `deps`, or else what its runner's `deps_factory` makes.
+    """
+
+    def __init__(self, runners: Iterable[Served], *, max_runs: int = 100, deps: Any = None) -> None:
+        check_count("max_runs", max_runs)
+        self.max_runs = max_runs
+        self.is_draining = False
+        self._deps = deps
+        self._runners: dict[str, dict[str, Served]] = {}  # By app, and by root agent.
+        stores = {}
+        for runner in runners:
+            self._runners.setdefault(runner.app_name, {})[runner.agent.name] = runner
+            stores[runner.session_service.store.location] = runner.session_service.store
+        if len(stores) != 1:
+            raise UsageError(
+                f"A scheduler serves one store, and its runners have {len(stores)}. Give it one or "
+                "more runners with the same session_service."
+            )
+        (self._store,) = stores.values()
+        self._tasks: dict[RunTask, str] = {}  # Each with its session's uid.
+        self._not_before: dict[str, float] = {}  # By uid, for sessions that could not be advanced.
+        self._polling: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        """Advance every session that is due, until `drain`. If cancelled, it first does `stop`."""
+        if self.is_draining:
+            return
+        polling = self._polling = asyncio.create_task(self._poll())
+        try:
+            await asyncio.wait([polling])
+        except asyncio.CancelledError:
+            await self.stop()
+            await asyncio.wait([polling])
+            raise
+        if not polling.cancelled():
+            polling.result()
+
+    async def advance(self, app_name: str, session_id: str) -> float | None:
+        """Do all that is due in the session, and return when to call again, if ever.
+
+        The time is in seconds since the epoch, by the store's clock. A run's failure is stored and
+        logged, not raised. If this is cancelled, the run is interrupted and is due again.
+        """
+        while header := await self._store.header(app_name, session_id):
+            now = await self._store.now()
+            if header.due is None or header.due > now:
+                return header.due
+            if header.status == "running" or not (task := self.start(header)):
+                return now + RETRY
+            try:
+                await asyncio.wait([task.task])
+            except asyncio.CancelledError:
+                await task.interrupt(**CLOSING)
+                raise
+            if _report(header, task):
+                return now + RETRY
+        return None
+
+    def start(self, header: Header, deps: Any = None) -> RunTask | None:
+        """Begin one piece of the session's work in the background, if this scheduler serves it.
+
+        The task raises `SessionBusy` if the session is held, and `NothingRun` if no run goes on.
+        """
+        runners = self._runners.get(header.app_name, {})
+        runner = (
+            runners.get(header.due_for) if header.due_for else next(iter(runners.values()), None)
+        )
+        if runner is None or self.is_draining:
+            return None
+        task = runner._due_task(header, self._deps if deps is None else deps)
+        task.start_in_background()
+        self._tasks[task] = header.uid
+        task.task.add_done_callback(lambda _: self._tasks.pop(task))
+        return task
+
+    @property
+    def running(self) -> int:
+        """How many runs it has under way."""
+        return len(self._tasks)
+
+    def drain(self) -> None:
+        """Start nothing more, and stop each run before its next effect. Such runs are due again."""
+        self.is_draining = True
+        if self._polling:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._polling.get_loop().call_soon_threadsafe(self._polling.cancel)
+        for task in self._tasks.copy():
+            task.drain(**CLOSING)
+
+    async def stop(self, grace: float = 0) -> None:
+        """Drain, give work under way `grace` seconds to end, and then interrupt what is left."""
+        self.drain()
+        deadline = monotonic() + grace
+        while self._tasks and monotonic() < deadline:  # noqa: ASYNC110  They may be on other loops.
+            await asyncio.sleep(0.02)
+        await asyncio.gather(*[LocalJob(task).stop(**CLOSING) for task in self._tasks.copy()])
+
+    async def _poll(self) -> None:
+        look, is_away = asyncio.Event(), False
+        async with AsyncExitStack() as stack:
+            for app_name in self._runners:
+                await stack.enter_async_context(woken(self._store, app_name, APP, look))
+            while True:
+                look.clear()
+                try:
+                    for app_name in self._runners:
+                        await self._start_due(app_name, look)
+                except StoreError as error:
+                    if not is_away:
+                        logger.error("No work can be found until the store is back: %s", error)
+                    is_away = True
+                else:
+                    if is_away:
+                        logger.info("The store is back.")
+                    is_away = False
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(clock.pause(POLL)):
+                        await look.wait()
+
+    async def _start_due(self, app_name: str, look: asyncio.Event) -> None:
+        self._not_before = {uid: t for uid, t in self._not_before.items() if t > monotonic()}
+        if (free := self.max_runs - len(self._tasks)) <= 0:
+            return
+        # A session is listed until its task has the lease, so those that are passed over take room.
+        starting = sum(not task.has_begun for task in self._tasks.copy())
+        limit = free + starting + len(self._not_before)
+        passed_over = {*self._tasks.values(), *self._not_before}
+        due = await self._store.due(app_name, list(self._runners[app_name]), limit)
+        for header in [header for header in due if header.uid not in passed_over][:free]:
+            if task := self.start(header):
+                self._follow(header, task, look)
+
+    def _follow(self, header: Header, task: RunTask, look: asyncio.Event) -> None:
+        def ended(_: object) -> None:
+            look.set()
+            try:
+                if _report(header, task):
+                    self._not_before[header.uid] = monotonic() + clock.pause(POLL)
+            except BaseException as error:
+                self._not_before[header.uid] = monotonic() + AFTER_FAILURE
+                cause = None if isinstance(error, RetinueError) else error
+                message = "Session %r could not be advanced, and will be tried again: %s"
+                logger.error(message, header.id, error, exc_info=cause)
+
+        task.task.add_done_callback(ended)
+
+
+def found_held(task: RunTask) -> bool:
+    """Whether `task`, which has ended, found its session held. Raises what no run has stored."""
+    try:
+        task.task.result()
+    except (NothingRun, RunCancelled):
+        pass
+    except RetinueError as error:
+        if error.result is None and isinstance(error, SessionError):  # Held, or deleted.
+            return isinstance(error, SessionBusy)
+        if error.result is None or isinstance(error, StoreError):
+            raise
+    return False
+
+
+def _report(header: Header, task: RunTask) -> bool:
+    """As `found_held`, and log how the task's run stopped."""
+    is_held = found_held(task)
+    error = task.task.exception()
+    result = getattr(error, "result", None) if error else task.task.result()
+    if result and result.status == "failed":
+        cause = error.__cause__ if isinstance(error, AgentError) else None
+        logger.warning("Run %r of session %r: %s", result.run_id, header.id, error, exc_info=cause)
+    elif result:
+        logger.info("Run %r of session %r: %s", result.run_id, header.id, result.status)
+    return is_held

@@ -1,0 +1,170 @@
+"""What can be sent to a session's inbox, by anyone and without its lease."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from hashlib import blake2b
+from typing import Any, ClassVar
+
+import msgspec
+
+from retinue.kernel import (
+    TYPED,
+    Decision,
+    Failure,
+    InboxFull,
+    Media,
+    SessionError,
+    StoreError,
+    Value,
+    join_types,
+    split_types,
+)
+from retinue.sessions.store import Header, Item, Store
+
+MAX_OPEN = 1000
+RESERVED = 100  # Beyond those, for resumes and stops: they are what empties a full inbox.
+MAX_ITEM = 64 << 20
+APP = ""  # No session has this id, so its news is for whoever serves the whole app.
+WAKE = b"{}"
+
+
+class ItemContent(Value, frozen=True, tag_field="is"):
+    prefix: ClassVar[str]  # Of an item's id, so that each kind has ids of its own.
+
+
+class MessageItem(ItemContent, frozen=True, tag="message"):
+    """A message for the root `agent`. Its id becomes that of its run.
+
+    One that wants no `reply` only joins the conversation, as a run that calls no agent. `data` is
+    plain JSON, which the run's `RunStart` keeps.
+    """
+
+    prefix = "message:"
+    agent: str
+    text: str
+    state: dict[str, Any] = {}
+    media: tuple[Media, ...] = ()
+    steer: bool = False
+    reply: bool = True
+    data: Any = None
+
+
+class SignalItem(ItemContent, frozen=True, tag="signal"):
+    prefix = "signal:"
+    name: str
+    payload: Any = None
+
+
+class ResumeItem(ItemContent, frozen=True, tag="resume"):
+    """A resume of the run `run_id`, with the `limits` that change. Its id is its `request_id`."""
+
+    prefix = "resume:"
+    run_id: str
+    decisions: dict[str, Decision] = {}
+    limits: dict[str, int | float | None] = {}
+    by: str | None = None
+
+
+class StopItem(ItemContent, frozen=True, tag="stop"):
+    """Cancels a run, or interrupts it if `resumable`. One that has not begun is withdrawn."""
+
+    prefix = "stop:"
+    run_id: str
+    resumable: bool = False
+
+
+Content = MessageItem | SignalItem | ResumeItem | StopItem
+
+
+class ItemOutcome(Value, frozen=True):
+    """The run that had an item, or else the `failure` for which the item was refused."""
+
+    run_id: str = ""
+    failure: Failure | None = None
+
+
+class Sendings:
+    """Counts what this process has sent, for the runs of a store that they need not commit to."""
+
+    count = 0
+
+
+async def send(
+    store: Store, header: Header, content: Content, id: str, not_before: float = 0.0
+) -> Item:
+    """Store `content`, whose values are frozen, and wake whoever may act on it.
+
+    If the session has had that `id` with the same content, this gives the earlier item.
+    """
+    parts = split_types(msgspec.to_builtins(content, builtin_types=TYPED))
+    if len(data := msgspec.json.encode(parts)) > MAX_ITEM:
+        raise InboxFull(
+            f"This is {len(data):,} bytes, and an item of an inbox has at most {MAX_ITEM >> 20} "
+            "MiB. Nothing was sent. Keep large data in files, and send their names."
+        )
+    digest = blake2b(msgspec.json.encode(parts, order="sorted"), digest_size=16).hexdigest()
+    agent = content.agent if isinstance(content, MessageItem) else ""
+    item = Item(content.prefix + id, data.decode(), digest, agent, not_before)
+    limit = MAX_OPEN + RESERVED * isinstance(content, ResumeItem | StopItem)
+    if (stored := await store.send(header, item, limit)) is None:
+        await current(store, header)
+        raise InboxFull(
+            f"Session {header.id!r} has {MAX_OPEN:,} messages and signals that no run has taken, "
+            "so nothing was sent. Check that a worker runs, and that no run is paused or waiting."
+        )
+    if stored.digest != digest:
+        raise SessionError(
+            f"Session {header.id!r} has had a {content.prefix[:-1]} with the id {id!r} and other "
+            "content, so nothing was sent. Use a new id for each one, and the same only to retry."
+        )
+    Sendings.count += 1
+    await wake(store, header.app_name, header.id, APP)
+    return stored
+
+
+def content_of(item: Item) -> Content:
+    try:
+        content: Content = msgspec.convert(join_types(*msgspec.json.decode(item.data)), Content)
+    except (ValueError, TypeError, LookupError) as error:
+        raise StoreError(
+            f"Item {item.id!r} of an inbox is damaged ({error}), or a newer version of Retinue "
+            "sent it. Upgrade Retinue, or restore the store from a backup."
+        ) from error
+    return content
+
+
+def outcome_of(item: Item) -> ItemOutcome | None:
+    return None if item.outcome is None else msgspec.json.decode(item.outcome, type=ItemOutcome)
+
+
+async def current(store: Store, header: Header) -> Header:
+    """The session's header as it is now."""
+    found = await store.header(header.app_name, header.id)
+    if found is None or found.uid != header.uid:
+        raise SessionError(f"Session {header.id!r} was deleted meanwhile.")
+    return found
+
+
+async def wake(store: Store, app_name: str, *session_ids: str) -> None:
+    """Have those who are `woken` look now. They look by themselves too, so this may be lost."""
+    with suppress(StoreError):
+        await asyncio.gather(*[store.announce(app_name, each, WAKE) for each in session_ids])
+
+
+@asynccontextmanager
+async def woken(
+    store: Store, app_name: str, session_id: str, event: asyncio.Event
+) -> AsyncIterator[None]:
+    """Meanwhile, `wake` sets `event`."""
+    loop = asyncio.get_running_loop()
+
+    def receive(news: bytes) -> None:
+        if news == WAKE:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(event.set)
+
+    async with store.listen(app_name, session_id, receive):
+        yield
