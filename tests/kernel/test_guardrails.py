@@ -252,6 +252,18 @@ async def test_a_message_whose_check_failed_reaches_no_later_request():
     assert CARD not in repr(agent.model.requests)
 
 
+async def test_a_steering_message_does_not_get_past_the_guard():
+    async def wait() -> str:
+        jobs.append(await runner.enqueue(SAYS, session_id="s", steer=True))
+        return "Done"
+
+    jobs, agent = [], llm("a", call("wait"), "Hello", tools=[wait])
+    async with Runner(agent, filters=[Guard(input=block)]) as runner:
+        await runner.run("Hi", session_id="s")
+        assert (await jobs[0].result()).status == "blocked"
+    assert CARD not in repr(agent.model.requests)
+
+
 class Edit(BaseFilter):
     def __init__(self, hook, edit):
         async def run(ctx, request, call_next):

@@ -221,6 +221,19 @@ async def test_a_model_cannot_start_a_download():
     assert "may not choose a local model" in results(boss)[0]
 
 
+@pytest.mark.parametrize("listed", [[], ["deepseek:other"]])
+async def test_a_model_reaches_another_provider_only_if_it_is_listed(listed, monkeypatch):
+    with Provider(key="sk-other-key") as other:
+        monkeypatch.setenv("DEEPSEEK_BASE_URL", other.url)
+        monkeypatch.setenv("DEEPSEEK_API_KEY", "sk-other-key")
+        other.script("Done")
+        tool = task_run([template("child")], subagents=Subagents(models=listed))
+        boss = llm("boss", task("child", model="deepseek:other"), "ok", tools=[tool])
+        await run(boss)
+    assert len(other.requests) == len(listed)
+    assert ("may not choose another provider" in results(boss)[0]) != bool(listed)
+
+
 async def test_a_childs_failure_is_a_tool_error():
     child = template("child", OSError("down"), tools=[FunctionTool(lambda: 1, name="f")])
     await run(boss := llm("boss", task("child"), "Sorry", tools=[task_run([child])]))

@@ -7,6 +7,7 @@ from retinue import (
     ChainAgent,
     CycleAgent,
     Deny,
+    FunctionAgent,
     FunctionTool,
     LlmAgent,
     ParallelAgent,
@@ -157,3 +158,35 @@ async def test_a_new_name_hides_a_tool_from_no_permission():
     for tool, permission in by_function, (FunctionTool(guarded, name="burn"), None):
         agent = llm("a", call("burn"), "Done", tools=[tool], permission=permission)
         assert verdict(await run(agent)) == "deny"
+
+
+def clerk_under(permission, paid, **options):
+    async def clerk(ctx):
+        await ctx.step("pay", paid.append, 80, **options)
+        return "Paid"
+
+    tools = [AgentTool(FunctionAgent(clerk))]
+    return Runner(llm("a", call("clerk", request="Pay"), "ok", tools=tools, permission=permission))
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+@pytest.mark.parametrize(
+    "rule", [{"mode": "readonly"}, {"deny_tools": ["pay"]}, {"allow_tools": ["clerk"]}]
+)
+async def test_a_delegates_step_is_denied_as_a_tool_is(rule, idempotent):
+    paid = []
+    result = await clerk_under(Permission(**rule), paid, idempotent=idempotent).run("Go")
+    assert paid == [80] * idempotent
+    assert ("Permission denied" in result.messages[2].text) != idempotent
+
+
+@pytest.mark.parametrize(("decision", "wanted"), [(Allow(), [80]), (Deny(), [])])
+async def test_a_delegates_step_is_asked_for(decision, wanted):
+    paid = []
+    runner = clerk_under(Permission("approval"), paid)
+    (item,) = (await runner.run("Go", session_id="s")).pending
+    assert (item.tool, item.arguments, paid) == ("pay", {"args": [80]}, [])
+    with pytest.raises(UsageError, match="cannot be edited"):
+        await runner.resume("s", {item.id: Allow(arguments={"args": [8]})})
+    await runner.resume("s", {item.id: decision})
+    assert paid == wanted

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from retinue._util.masking import basic_token, host_of, redact, url_secrets
-from retinue.kernel import UsageError
+from retinue.kernel import UsageError, keep_secrets
 
 
 def parse_url(text: object, setting: str) -> SplitResult:
@@ -58,6 +58,11 @@ class HttpEndpoint:
     def __repr__(self) -> str:
         # The origin stays readable even if a header, such as Host, repeats it.
         return f"{self.url.scheme}://{self.url.netloc}{self.redact(self.url.path)}"
+
+    def keep_secret(self) -> Self:
+        """Have its keys masked in all errors and tool results, for as long as it lives."""
+        keep_secrets(self, [*self.headers, *parse_qsl(self.url.query)])
+        return self
 
     def redact(self, text: str) -> str:
         """Text from the server, which may echo a secret, made fit for an error."""

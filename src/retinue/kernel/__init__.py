@@ -165,6 +165,7 @@ from retinue.kernel.types.pending import (
     Wait,
 )
 from retinue.kernel.types.results import ResultReader, read_result
+from retinue.kernel.types.secrets import get_logger, keep_secrets, mask
 from retinue.kernel.types.typed import join_types, split_types
 from retinue.kernel.types.value import Output, Value
 
@@ -330,13 +331,16 @@ __all__ = [
     "first_values",
     "fix_surrogates",
     "freeze",
+    "get_logger",
     "holds_temp",
     "hooks_of",
     "identifier",
     "invoke",
     "join_types",
     "judge",
+    "keep_secrets",
     "key_order",
+    "mask",
     "model_asked",
     "next_key",
     "now",

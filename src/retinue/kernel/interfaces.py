@@ -297,6 +297,7 @@ class BaseAgent(ABC, Generic[Output]):
     Subclass it and write `run`. Set `catches_escalation` if it is a loop that an escalation ends.
     """
 
+    acts_elsewhere = False  # Whether permissions know its steps by its own name, as a remote's.
     catches_escalation = False
     model: ModelChoice | None = None
     next_turn = "head"

@@ -6,6 +6,7 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
+from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -16,6 +17,7 @@ from retinue.kernel import (
     ModelRequest,
     ModelResponse,
     UsageError,
+    keep_secrets,
 )
 from retinue.models.adapt import IMAGES_AND_PDF, ask_until_accepted, choice_in_words, fitted
 from retinue.models.failure import AttemptFailed
@@ -91,6 +93,9 @@ class HostedModel(Model):
             first_byte_timeout=first_byte_timeout,
             stall_timeout=self._STALL_TIMEOUT if stall_timeout is None else stall_timeout,
         )
+        key = access.key if isinstance(access.key, str) else ""
+        named = [("key", key), *(headers or {}).items(), *parse_qsl(access.url.query)]
+        keep_secrets(self._transport, named)
         # A gateway serves many vendors' models, and a signature is good for one of them only.
         self._origin = f"{self._PROTOCOL}:{host_of(access.url)}/{name}"
         self._native_schema = self._takes_schema() if native_schema is None else native_schema

@@ -26,6 +26,7 @@ from retinue.kernel import (
     ModelRetry,
     ReplyCutOff,
     UsageError,
+    keep_secrets,
 )
 from retinue.models.connections import shared_session
 from retinue.models.failure import NO_USAGE, AttemptFailed, add_tokens, reported
@@ -139,6 +140,8 @@ class Transport:
 
     def _endpoint(self, key: str) -> tuple[SplitResult, dict[str, str], list[str]]:
         """The URL, the headers and the secrets of a request that is signed with `key`."""
+        if callable(self.access.key):
+            keep_secrets(self.access, [("key", key)])
         headers = {**self.access.headers, **self.access.credentials(key), **self.headers}
         endpoint = HttpEndpoint.of(self.access.url, headers, f"model {self.model!r}")
         # A long name of a model, in the path, looks like a token.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from contextvars import ContextVar
@@ -25,6 +24,7 @@ from retinue.kernel import (
     check_model,
     choices,
     fix_surrogates,
+    get_logger,
 )
 from retinue.pool.root import IN_ROOM, SAID, TASK, Root
 from retinue.runner import Runner, RunResult, RunStream
@@ -33,7 +33,7 @@ from retinue.sessions import Session, SessionService
 BEGINNING = "beginning"  # The snapshot of an agent that has finished no run.
 EVENT_KINDS = [event.kind for event in get_args(Event)]
 
-logger = logging.getLogger("retinue")
+logger = get_logger("retinue")
 _in_a_run: ContextVar[bool] = ContextVar("in_a_run", default=False)
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 from retinue._util.checks import check_count
-from retinue.kernel import RetinueError, SessionPaused, UsageError, choices
+from retinue.kernel import RetinueError, SessionPaused, UsageError, choices, get_logger
 from retinue.pool.agent import PooledAgent
 from retinue.pool.mentions import fold, mentions
 from retinue.pool.pool import AgentPool
@@ -17,7 +16,7 @@ from retinue.runner import RunResult
 
 MAX_NAME = 128
 CUE = "You have the floor."  # In a member's own conversation, what it says answers this message.
-logger = logging.getLogger("retinue")
+logger = get_logger("retinue")
 
 
 class Member(NamedTuple):

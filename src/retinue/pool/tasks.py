@@ -15,7 +15,6 @@ from retinue.kernel import (
     InvocationContext,
     ModelChoice,
     Reply,
-    ToolError,
     ToolSpec,
     UsageError,
     Value,
@@ -158,17 +157,24 @@ class TaskTool(BaseTool):
             task = self.task(arguments)
         except UsageError as error:
             raise BadCall(error.message, **error.details) from None
-        if task.model and task.model.partition(":")[0] == "local":
-            raise BadCall("You may not choose a local model. Leave `model` out.")
         return task
 
-    async def run(self, ctx: InvocationContext, arguments: Task) -> dict[str, Any]:
-        # A name at the provider "local" is a file to load or a download, so only code may pick it.
-        if arguments.model and await _provider(ctx) == "local":
-            raise ToolError("There is no other model to choose here. Leave `model` out.")
+    async def run(self, ctx: InvocationContext, arguments: Task) -> dict[str, str]:
+        if arguments.model and arguments.model not in self.subagents.models:
+            await self._check_at_own_provider(ctx, arguments.model)
         reply = await self.delegate(ctx, arguments)
         result = {"status": "ok", "template": arguments.template_id, "text": reply.text}
         return {**result, "files": reply.media} if reply.media else result
+
+    async def _check_at_own_provider(self, ctx: InvocationContext, model: str) -> None:
+        """A task holds the user's data, so only code may send it to another provider."""
+        named, own = model.partition(":")[0], await _provider(ctx)
+        others = "".join(f" or give {name!r}" for name in self.subagents.models)
+        # A name at the provider "local" is a file to load or a download.
+        if "local" in (named, own):
+            raise BadCall(f"You may not choose a local model. Leave `model` out{others}.")
+        if named in VENDORS and named != own:
+            raise BadCall(f"You may not choose another provider. Leave `model` out{others}.")
 
     def task(self, arguments: Mapping[str, Any]) -> Task:
         """The task that `arguments` describe, if these settings allow it."""

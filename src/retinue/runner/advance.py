@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -16,6 +15,7 @@ from retinue.kernel import (
     SessionError,
     StoreError,
     checked,
+    get_logger,
 )
 from retinue.runner import lifecycle
 from retinue.sessions.items import ItemOutcome, MessageItem, ResumeItem, StopItem
@@ -23,7 +23,7 @@ from retinue.sessions.service import new_id
 from retinue.sessions.store import AT_ONCE
 from retinue.sessions.writer import SessionWriter
 
-logger = logging.getLogger("retinue.worker")
+logger = get_logger("retinue.worker")
 
 
 class NothingRun(Exception):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
+from types import CodeType
 from typing import Any
 
 from retinue import models
@@ -56,7 +57,21 @@ def check_rules(agents: Collection[BaseAgent], filters: Iterable[BaseFilter]) ->
     owners: list[BaseAgent | BaseTool] = [*agents, *tools]
     for found in [*filters, *(found for owner in owners for found in owner.filters)]:
         if isinstance(found, Rule):
-            found.check(names)
+            found.check(names.union(*map(_step_names, agents)))
+
+
+def _step_names(agent: BaseAgent) -> set[str]:
+    """What the steps of `agent` may be called: the texts in the code that calls `step`."""
+    if agent.acts_elsewhere:
+        return {agent.name}
+    names: set[str] = set()
+    codes = [getattr(getattr(agent, "fn", agent.run), "__code__", None)]
+    for code in codes:
+        if isinstance(code, CodeType):
+            codes += code.co_consts
+            if "step" in code.co_names:
+                names.update(text for text in code.co_consts if isinstance(text, str))
+    return names
 
 
 def check_deps_factory(factory: DepsFactory | None, deps: Any = None) -> DepsFactory | None:

@@ -25,6 +25,7 @@ from retinue.kernel import (
     ToolRequest,
     Usage,
     as_text,
+    mask,
     model_asked,
     to_jsonable,
 )
@@ -185,7 +186,9 @@ class Tracing(BaseFilter):
                     span.set_attribute("retinue.paused", True)
                 else:
                     span.set_attribute("error.type", _kind(error))
-                    span.set_status(trace.StatusCode.ERROR, str(error) if self.content else None)
+                    span.set_status(
+                        trace.StatusCode.ERROR, mask(str(error)) if self.content else None
+                    )
                 raise
 
     def _measure(self, facts: dict[str, Any], seconds: float, usage: object) -> None:
@@ -199,7 +202,8 @@ class Tracing(BaseFilter):
     def _record(self, span: Span, name: str, content: Callable[[], Any]) -> None:
         if self.content and span.is_recording():
             with suppress(StateError):  # Tracing never fails the work.
-                span.set_attribute(f"gen_ai.{name}", as_text(to_jsonable(content(), lenient=True)))
+                text = as_text(to_jsonable(content(), lenient=True))
+                span.set_attribute(f"gen_ai.{name}", mask(text))
 
 
 def _identity(model: Model) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from http import HTTPStatus
 from secrets import token_hex
 from typing import Any
@@ -22,10 +21,11 @@ from retinue.kernel import (
     StoreError,
     UsageError,
     fix_surrogates,
+    get_logger,
     to_jsonable,
 )
 
-logger = logging.getLogger("retinue.server")
+logger = get_logger("retinue.server")
 
 MAX_MESSAGE = 4000  # An error may quote the request, which can be far longer.
 IN_LOG = "The server's log has the reason, under the id {}"

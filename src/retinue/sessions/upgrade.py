@@ -6,17 +6,16 @@ second after that, and at the end. Each log record has `done` and `total`, which
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from time import monotonic
 
-from retinue.kernel import FORMAT, Requested, Resumed, RunStart, SessionLog, StoreError
+from retinue.kernel import FORMAT, Requested, Resumed, RunStart, SessionLog, StoreError, get_logger
 from retinue.sessions.store import run_key
 from retinue.sessions.usage import UsageTotal, usage_of
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 
 class Backfill:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from retinue.kernel import (
     SessionError,
     StoreError,
     choices,
+    get_logger,
 )
 from retinue.runner import Runner
 from retinue.runner.job import LocalJob
@@ -28,7 +28,7 @@ from retinue.temporal.tickets import BEGUN, TicketFailure, Tickets, WorkerReques
 
 MAX_LOST = 10
 
-logger = logging.getLogger("retinue.worker")
+logger = get_logger("retinue.worker")
 
 
 @dataclass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from retinue.kernel import (
     SessionBusy,
     SessionError,
     StoreError,
+    get_logger,
 )
 from retinue.runner import Runner, RunResult
 from retinue.runner.lifecycle import INTERRUPTED
@@ -34,7 +34,7 @@ MAX_CHECK = 60.0
 MAX_PAUSE = 2.0  # Seconds between looks at a ticket of which nothing is announced.
 UNBLOCK_TIMEOUT = 3.0  # Seconds that a withdrawal waits for Temporal, which it can do without.
 
-logger = logging.getLogger("retinue")
+logger = get_logger("retinue")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import logging
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,7 +16,7 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from retinue._util.checks import check_count
-from retinue.kernel import RetinueError, RunCancelled, StoreError, UsageError
+from retinue.kernel import RetinueError, RunCancelled, StoreError, UsageError, get_logger
 from retinue.runner import Runner
 from retinue.runner.settings import DepsFactory, check_deps_factory
 from retinue.sessions import SessionService
@@ -29,7 +28,7 @@ from retinue.temporal.workflow import ACTIVITY, SessionWorkflow
 HEARTBEAT_SECONDS = 2.0
 PRUNE_SECONDS = 3600
 
-logger = logging.getLogger("retinue.worker")
+logger = get_logger("retinue.worker")
 
 
 class Worker:

@@ -17,7 +17,8 @@ BUILT_IN = (*Workspace.NAMES, "task_run", "ask_user", "exit_loop", "transfer_to_
 class Permission(Rule):
     """Goes as `permission=` to an `LlmAgent`, or as a filter to any agent, tool or runner.
 
-    A permission binds all their descendants, and judges after every other filter.
+    A permission binds all their descendants, and judges after every other filter. It judges an
+    agent's `ctx.step` as a tool of that name, unless the step is `idempotent`.
 
     Args:
         mode: "approval" asks for, and "readonly" denies, each tool that is not `read_only`.

@@ -30,7 +30,7 @@ class RemoteAddress:
             raise UsageError(f"{setting} has a query. Leave it out, and give any key in headers=.")
         parts = parts._replace(path=parts.path.rstrip("/").removesuffix(CARD_PATH))
         self.name = name
-        self.endpoint = HttpEndpoint.of(parts, headers, repr(name))
+        self.endpoint = HttpEndpoint.of(parts, headers, repr(name)).keep_secret()
         self.url = self.endpoint.url.geturl()
         self.headers = dict(self.endpoint.headers)
 

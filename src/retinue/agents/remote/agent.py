@@ -38,6 +38,8 @@ class RemoteA2aAgent(BaseAgent):
     fetching the card and each poll. Running it needs the `a2a` extra.
     """
 
+    acts_elsewhere = True
+
     def __init__(
         self,
         name: str,

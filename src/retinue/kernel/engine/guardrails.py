@@ -11,6 +11,7 @@ from retinue.kernel.hooks import Hook
 from retinue.kernel.interfaces import AgentRequest, BaseFilter, InvocationContext
 from retinue.kernel.journal.records import Checking, Operation, child_key
 from retinue.kernel.journal.results import stored_reply
+from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.types.errors import Blocked, UsageError
 from retinue.kernel.types.jsonable import fix_surrogates
 from retinue.kernel.types.messages import Message, Reply
@@ -93,6 +94,11 @@ def _took_over(frame: Frame) -> bool:
     if before is None or before.failure or before.operation.kind != "call":
         return False
     return stored_reply(before).transfer is not None
+
+
+def guards_input(log: RunLog) -> bool:
+    """Whether a guard has checked a message in this run."""
+    return any(log.done[key].operation == CHECK_INPUT for key in log.checks & log.done.keys())
 
 
 def agent_hooks(frame: Frame) -> tuple[Hook, ...]:

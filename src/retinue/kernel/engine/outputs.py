@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -21,10 +20,11 @@ from retinue.kernel.types.jsonable import as_text, check_size, copy_json, to_jso
 from retinue.kernel.types.media import Media, as_media
 from retinue.kernel.types.messages import Message, Reply
 from retinue.kernel.types.results import read_result
+from retinue.kernel.types.secrets import get_logger
 
 Typed = dict[int, tuple[Any, Any]]
 
-logger = logging.getLogger("retinue")
+logger = get_logger("retinue")
 _parsers: dict[str, Callable[[Any], Any]] = {}  # For each schema that this process has met.
 
 

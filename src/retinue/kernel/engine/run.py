@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from time import monotonic
@@ -41,13 +40,14 @@ from retinue.kernel.types.events import Event, ModelRetry, ReasoningDelta, TextD
 from retinue.kernel.types.limits import Limits
 from retinue.kernel.types.messages import Message, Usage
 from retinue.kernel.types.pending import Wait
+from retinue.kernel.types.secrets import get_logger
 
 CHECKPOINT_EVERY = 256  # Frames, if nobody reads the run's events as they come.
 
 # Records the decisions that have come for a live run, which has stopped at these pending ids.
 TakeDecisions = Callable[[Collection[str]], Awaitable[None]]
 
-logger = logging.getLogger("retinue")
+logger = get_logger("retinue")
 
 
 class RunInbox(Protocol):

@@ -9,16 +9,20 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
+from retinue.kernel.engine.decisions import answer_in, asked_at, decide
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.guard import Work, guard
 from retinue.kernel.engine.threads import invoke
+from retinue.kernel.engine.tool import judge
 from retinue.kernel.hooks import StepRequest
+from retinue.kernel.interfaces import BaseTool, InvocationContext
 from retinue.kernel.journal.records import Operation, child_key
 from retinue.kernel.state import State
 from retinue.kernel.types.errors import StateError, UsageError
 from retinue.kernel.types.frozen import freeze, thaw
 from retinue.kernel.types.jsonable import digest, fix_surrogates, to_jsonable
-from retinue.kernel.types.pending import Reconcile
+from retinue.kernel.types.messages import ToolSpec
+from retinue.kernel.types.pending import Answer, Decision, Deny, Reconcile
 
 
 async def step(
@@ -43,6 +47,13 @@ async def step(
             asked = swap(ctx, asked)
         do, check = partial(invoke, ctx, asked.fn, *args), asked.reconcile
         work = Work(name=name, run=do, owner=caller, idempotent=idempotent, reconcile=check)
+        decision = (
+            await _permit(caller, frame, work, fn, args)
+            if frame.rules or frame.run.log.asked
+            else None
+        )
+        if isinstance(decision, Answer | Deny):
+            return freeze(answer_in(frame, decision))
         result = await _as_callers(caller, frame, work)
         try:
             return freeze(result)
@@ -63,6 +74,38 @@ async def step(
         return parse(msgspec.json.encode(to_jsonable(result))) if parse else thaw(result)
     except ValueError as error:
         raise StateError(f"Step {name!r} ran, but its result does not fit: {error}") from None
+
+
+class StepAsTool(BaseTool):
+    """What a permission judges of a step: its name and its function."""
+
+    def __init__(self, name: str, fn: Callable[..., Any]) -> None:
+        self.name, self.fn = name, fn
+
+    @property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(self.name, "", {"type": "object"})
+
+    async def run(self, ctx: InvocationContext, arguments: Any) -> Any:
+        return await invoke(ctx, self.fn, *arguments)
+
+
+async def _permit(
+    caller: Frame, frame: Frame, work: Work, fn: Callable[..., Any], args: tuple[Any, ...]
+) -> Decision | None:
+    """Judge an agent's step as a tool would be. Returns a person's decision, if it needs one."""
+    owner: Frame | None = caller
+    while owner and owner.operation.kind == "branch":
+        owner = owner.parent
+    # A tool's own steps were judged with the tool. A run of format 1 ends by that format's rules.
+    is_agents = owner and owner.operation.kind == "call" and not frame.writes_blindly
+    name = frame.node.agent.name if frame.node.agent.acts_elsewhere else work.name
+    is_judged = is_agents and not work.idempotent
+    needed = is_judged and judge(frame.context(), StepAsTool(name, fn))
+    if not (needed or asked_at(frame, "approval")):
+        return None
+    shown = {"args": [_argument(arg) for arg in args]} if args else {}
+    return await decide(frame, "approval", f"Allow {work.name}?", work.name, shown)
 
 
 async def _as_callers(caller: Frame, frame: Frame, work: Work) -> Any:

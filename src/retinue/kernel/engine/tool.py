@@ -36,6 +36,7 @@ from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import Actions, Message, ToolCall, ToolResult, ToolSpec
 from retinue.kernel.types.pending import Answer, Deny
 from retinue.kernel.types.results import is_lazy, read_result
+from retinue.kernel.types.secrets import mask, mask_data
 
 NO_VERBS = "A tool is one step, so it may use no verb. Make it FunctionTool(fn, reentrant=True)."
 BAD_JSON = "The call was not run: its arguments are not one whole JSON object. Send it again."
@@ -112,6 +113,9 @@ class ToolRun(Struct):
         frame.actions, frame.unseen = None, self._is_unseen(frame, result)
         frame.go_on()
         whole = as_text(result.output)
+        if mask(whole) != whole:
+            result = result.replace(output=mask_data(result.output))
+            whole = as_text(result.output)
         text = _cut(whole, self.ran, did_run=not result.is_error)
         agent = frame.node.agent.name
         frame.say(

@@ -29,6 +29,7 @@ from retinue.kernel.types.events import Event, Status
 from retinue.kernel.types.failure import Failure, as_agent_error
 from retinue.kernel.types.jsonable import fix_surrogates
 from retinue.kernel.types.messages import Message, Reply
+from retinue.kernel.types.secrets import mask
 
 ROOT = Operation("call")
 ENDED = RunCancelled("The run has ended.")
@@ -110,7 +111,7 @@ class CallTree:
             status=status,
             seconds=run.elapsed_ms() / 1000,
             changes=self._root.changes if error is None else [],
-            error=fix_surrogates(str(error)) if failed else "",
+            error=mask(fix_surrogates(str(error))) if failed else "",
             failure=Failure.of(error) if error is not None and failed else None,
             time=now(),
             reply=fix_surrogates(error.reply) if isinstance(error, Blocked) else "",

@@ -6,6 +6,7 @@ import asyncio
 from typing import Any
 
 from retinue.kernel.engine.frame import Frame
+from retinue.kernel.engine.guardrails import guards_input
 from retinue.kernel.engine.run import RunContext
 from retinue.kernel.journal.records import Awaited, Operation, Steered, child_key
 from retinue.kernel.types.clock import Delay, clock, deadline
@@ -106,6 +107,8 @@ async def steer(frame: Frame) -> list[Message]:
     """If the model step `frame` answers the user, add what they have sent to steer the run."""
     run, callers = frame.run, list(frame.upwards())[1:]
     if frame.private or any(up.private or up.operation.kind != "call" for up in callers):
+        return []
+    if run.log.checks and guards_input(run.log):  # The next turn takes them through the guard.
         return []
     if run.inbox.is_behind:
         await run.read_inbox()

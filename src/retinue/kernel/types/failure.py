@@ -17,6 +17,7 @@ from retinue.kernel.types.errors import (
     StateError,
 )
 from retinue.kernel.types.jsonable import fix_surrogates, to_jsonable
+from retinue.kernel.types.secrets import mask, mask_data
 from retinue.kernel.types.value import Value
 
 
@@ -66,16 +67,16 @@ class Failure(Value, frozen=True):
     @classmethod
     def of(cls, error: BaseException) -> Failure:
         if not isinstance(error, RetinueError):
-            return cls(type(error).__name__, fix_surrogates(str(error)))
+            return cls(type(error).__name__, mask(fix_surrogates(str(error))))
         # A user's subclass may have any use for these attributes, so the nearest class of ours
         # gives the code, and details that are not data are dropped.
         ours = next(kind for kind in type(error).__mro__ if kind in _CODES)
         status, details = getattr(error, "status", None), {}
         with suppress(StateError, TypeError, ValueError):
-            details = to_jsonable(dict(error.details))
+            details = mask_data(to_jsonable(dict(error.details)))
         return cls(
             type_name=error.type_name if isinstance(error, AgentError) else type(error).__name__,
-            message=fix_surrogates(str(error.message)),
+            message=mask(fix_surrogates(str(error.message))),
             path=error.path,
             code=str(error.code) if ours in (AgentError, RunCancelled) else _CODES[ours],
             status=status if type(status) is int else None,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import os
 import re
 import shutil
@@ -16,11 +15,11 @@ import huggingface_hub as hub
 from filelock import FileLock, Timeout
 from huggingface_hub.utils.tqdm import tqdm
 
-from retinue.kernel import ModelError, UsageError, choices
+from retinue.kernel import ModelError, UsageError, choices, get_logger
 from retinue.models.local.convert import check_convertible, convert
 from retinue.models.local.task import BlockingTask
 
-logger = logging.getLogger("retinue")
+logger = get_logger("retinue")
 
 LISTING_TIMEOUT = 120
 UNAVAILABLE = (401, 403, 404)

@@ -2,6 +2,8 @@
 
 A session has a channel. News travels in base64, cut to fit NOTIFY. The pieces are sent in one
 transaction, so they arrive together and in order.
+
+Any role may listen on any channel, so a channel's name is hashed with a key that is in our tables.
 """
 
 from __future__ import annotations
@@ -25,6 +27,12 @@ MAX_NEWS = 16 << 20  # Larger news reaches only this store's own listeners.
 ANSWER = 10.0
 RETRY = 0.5
 NOTIFY = "SELECT count(pg_notify(c, p)) FROM unnest(%b::text[], %b::text[]) AS news (c, p)"
+# No app has an empty name, so this row of the shared keys is nobody's.
+READ_KEY = "SELECT value FROM retinue.shared WHERE app_name = '' AND user_id = '' AND digest = ''"
+MAKE_KEY = "INSERT INTO retinue.shared VALUES ('', '', '', '', %b) ON CONFLICT DO NOTHING"
+# Monitoring roles can read a statement's text, but not its parameters.
+SET_CHANGES = "SELECT FROM set_config('retinue.listen', %s, false)"
+RUN_CHANGES = "DO $$ BEGIN EXECUTE current_setting('retinue.listen'); END $$"
 
 
 def channel_of(app_name: str, session_id: str) -> str:
@@ -40,7 +48,8 @@ class Relay:
         self._server = server
         self._db: Connection | None = None
         self._retry_at = 0.0
-        self._listening: set[str] = set()
+        self._key = b""
+        self._listening: dict[str, str] = {}  # The channels, by their names on the server.
         self._name = os.urandom(8).hex()
         self._serial = count()  # PostgreSQL drops a payload that equals another in its transaction.
         self._outbox: list[tuple[str, str]] = []
@@ -97,17 +106,25 @@ class Relay:
                 self._db = await self._server.connect()
             finally:
                 self._retry_at = monotonic() + RETRY
+            with answering(self._db, ANSWER):
+                self._key = await _read_key(self._db)
             self._db.add_notify_handler(lambda note: self._hear(note.channel, note.payload))
-        db, wanted = self._db, set(self.listeners)
-        changes = [f"LISTEN {channel}" for channel in wanted - self._listening]
-        changes += [f"UNLISTEN {channel}" for channel in self._listening - wanted]
+        db, wanted = self._db, {self._hidden(channel): channel for channel in self.listeners}
+        changes = [f"LISTEN {channel}" for channel in wanted.keys() - self._listening]
+        changes += [f"UNLISTEN {channel}" for channel in self._listening.keys() - wanted]
         with answering(db, ANSWER):
             if changes:
-                await db.execute(";".join(changes), prepare=False)
+                await db.execute(SET_CHANGES, [";".join(changes)])
+                self._listening |= wanted  # News may come with the answer.
+                await db.execute(RUN_CHANGES, prepare=False)
                 self._listening = wanted
             if outbox:
-                await db.execute(NOTIFY, [list(column) for column in zip(*outbox, strict=True)])
+                channels = [self._hidden(channel) for channel, _ in outbox]
+                await db.execute(NOTIFY, [channels, [payload for _, payload in outbox]])
         self._collect(db)
+
+    def _hidden(self, channel: str) -> str:
+        return f"retinue_{blake2b(channel.encode(), key=self._key, digest_size=16).hexdigest()}"
 
     async def _wait(self) -> None:
         if self._db is None:
@@ -137,7 +154,7 @@ class Relay:
                 self._pieces.append(piece)
                 if int(at) + len(piece) == int(size):
                     text, self._pieces = "".join(self._pieces), []
-                    self._deliver(channel, b64decode(text))
+                    self._deliver(self._listening.get(channel, ""), b64decode(text))
 
     def _deliver(self, channel: str, news: bytes) -> None:
         for receive in self.listeners.get(channel, ()):
@@ -145,6 +162,12 @@ class Relay:
                 receive(news)
 
     async def _disconnect(self) -> None:
-        db, self._db, self._listening = self._db, None, set()
+        db, self._db, self._listening = self._db, None, {}
         if db is not None:
             await db.close()
+
+
+async def _read_key(db: Connection) -> bytes:
+    while (row := await (await db.execute(READ_KEY)).fetchone()) is None:
+        await db.execute(MAKE_KEY, [os.urandom(32)])
+    return bytes(row[0])

@@ -31,6 +31,7 @@ from retinue.kernel import (
     collect,
     digest,
     identifier,
+    keep_secrets,
     next_key,
 )
 from retinue.tools.arguments import as_read, check
@@ -124,11 +125,12 @@ class McpServer(Toolset):
         place: dict[str, Any]
         if command is not None and url is None and headers is None:
             place = {"command": _as_command(name, command), "env": _as_env(name, env or {})}
+            keep_secrets(self, place["env"])
             place["cwd"] = cwd and os.fspath(cwd)
         elif url is not None and command is None and env is None and cwd is None:
             self._url = parse_url(url, f"The url of {name!r}")
             fixed = {} if headers is None or self._headers else headers
-            place = {"http": HttpEndpoint.of(self._url, fixed, repr(name))}
+            place = {"http": HttpEndpoint.of(self._url, fixed, repr(name)).keep_secret()}
         else:
             raise UsageError(
                 f"Give the MCP server {name!r} either command=, with any env= and cwd=, "
@@ -217,7 +219,7 @@ class McpServer(Toolset):
                 f"The headers function of {self.name!r} raised {type(error).__name__}. "
                 "If it reads ctx.deps, give deps= to every run and every resume."
             ) from error
-        http = HttpEndpoint.of(self._url, headers, repr(self.name))
+        http = HttpEndpoint.of(self._url, headers, repr(self.name)).keep_secret()
         return structs.replace(self._endpoint, http=http)
 
     def _offers(self, name: str) -> bool:

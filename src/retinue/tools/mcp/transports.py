@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import logging
 import os
 import threading
 from collections import deque
@@ -19,7 +18,7 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from retinue._util.endpoint import HttpEndpoint
-from retinue.kernel import as_text
+from retinue.kernel import as_text, get_logger
 from retinue.tools.mcp.content import capped
 from retinue.tools.mcp.endpoint import (
     MAX_ANSWER,
@@ -30,7 +29,7 @@ from retinue.tools.mcp.endpoint import (
     NotSent,
 )
 
-logger = logging.getLogger("retinue.mcp")
+logger = get_logger("retinue.mcp")
 
 REFUSALS = (401, 403, 407, 429)
 BOUNDED_UTF8 = "retinue_bounded_utf8"

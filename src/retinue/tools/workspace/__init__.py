@@ -1,3 +1,4 @@
 """Tools for the files of one folder, and a shell in it."""
 
 from retinue.tools.workspace.workspace import Workspace as Workspace
+from retinue.tools.workspace.workspace import fixed_workspaces as fixed_workspaces

@@ -13,6 +13,7 @@ from typing import BinaryIO
 from retinue._util.store_files import is_store_file
 from retinue.kernel import ToolError
 from retinue.tools.workspace import stores
+from retinue.tools.workspace.protected import is_env
 
 # Each system lacks some of these. Without O_NONBLOCK, opening a FIFO would wait for a writer.
 FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
@@ -34,6 +35,8 @@ class RootFolder:
             real = Path(os.path.realpath(joined))
             # After a link that loops, `realpath` may leave later links as they are.
             if real.is_relative_to(self.path) and real == Path(os.path.realpath(real)):
+                if (is_env(real.name) or is_env(joined.name)) and not real.is_dir():
+                    raise ToolError(f"{path} is for keys, so these tools leave it alone.")
                 return real
         raise ToolError(
             f"{path} leads outside the workspace. Give a path relative to the workspace, "
@@ -47,7 +50,8 @@ class RootFolder:
     def entries(self, real: Path) -> list[tuple[str, bool]]:
         """The names in a folder, in order, each with whether it is a folder and no link."""
         with self._folder(real) as fd, os.scandir(real if fd is None else fd) as entries:
-            return sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
+            found = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries]
+        return sorted((name, folder) for name, folder in found if folder or not is_env(name))
 
     @contextmanager
     def open(self, real: Path) -> Iterator[BinaryIO]:

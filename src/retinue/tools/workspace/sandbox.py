@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from retinue.tools.workspace import stores
+from retinue.tools.workspace.protected import WRITING_GIT, is_env, protected_in
 
 INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
@@ -33,15 +34,23 @@ class Sandbox:
         for path in readable:
             if not (real := Path(os.path.realpath(path))).is_relative_to(root):
                 self.mounts[real if path.is_relative_to(root) else path] = real
+        self.readable = readable
         self.env = env
         self._lock = threading.Lock()
+        self._probe = self
         self._running = 0
         self._top_stores: list[Path] = []
 
+    def at(self, root: Path) -> Sandbox:
+        """A sandbox for another folder, with the same settings and the same verdict."""
+        other = Sandbox(root, wanted=self.wanted, readable=self.readable, env=self.env)
+        other._probe = self
+        return other
+
     def problem(self) -> str | None:
         """Why commands run unconfined, or None. The first call tries bubblewrap, and blocks."""
-        with self._lock:  # One verdict for good: approval and the command must not get two.
-            return self._verdict
+        with self._probe._lock:  # One verdict for good: approval and the command must not get two.
+            return self._probe._verdict
 
     @contextmanager
     def command(self, script: str) -> Iterator[tuple[list[str], dict[str, str]]]:
@@ -55,19 +64,28 @@ class Sandbox:
                 self._top_stores = stores.top_stores(self.root)
             self._running += 1
         try:
-            yield self._confined(script, self._covers())
+            yield self._confined(script, self._covers(script))
         finally:
             with self._lock:
                 self._running -= 1
 
-    def _covers(self) -> list[str]:
-        """Mounts that keep a command from opening, moving or deleting the files of stores."""
-        own, flags = stores.own_stores(self.root), []
-        folders = {folder for path in own for folder in path.parents if self.root in folder.parents}
-        for folder in sorted(folders):  # A mount point cannot be renamed.
-            flags += ["--bind", str(folder), str(folder)]
-        for path in stores.files_of([*own, *self._top_stores]):
+    def _covers(self, script: str) -> list[str]:
+        """Mounts that keep a command from stores and `.env` files, and from changing `.git`."""
+        own, found, flags = stores.own_stores(self.root), protected_in(self.root), []
+        read_only = set() if WRITING_GIT.search(script) else found.git
+        pinned = {f for path in (*own, *read_only) for f in path.parents if self.root in f.parents}
+        for folder in sorted(pinned | read_only):  # A mount point cannot be renamed.
+            flags += ["--ro-bind" if folder in read_only else "--bind", str(folder), str(folder)]
+        beside = [
+            place / file.name
+            for place, source in self.mounts.items()
+            for file in (source.glob(".env*") if source != self.root else ())
+            if is_env(file.name) and file.is_file() and not file.is_symlink()
+        ]
+        for path in {*stores.files_of([*own, *self._top_stores]), *found.env, *beside}:
             flags += ["--ro-bind", os.devnull, str(path)]
+        for folder in found.closed:  # The command could give itself the right to open it.
+            flags += ["--tmpfs", str(folder), "--remount-ro", str(folder)]
         return flags
 
     @cached_property

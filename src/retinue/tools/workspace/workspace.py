@@ -5,26 +5,32 @@ from __future__ import annotations
 import asyncio
 import os
 import re
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import ClassVar
 
 from retinue._util.checks import check_count, check_seconds
-from retinue.kernel import BaseTool, InvocationContext, ToolError, UsageError, choices
+from retinue.kernel import BaseAgent, BaseTool, InvocationContext, ToolError, UsageError, choices
 from retinue.tools.function import FunctionTool
 from retinue.tools.workspace import files, finding, grep, shell
 from retinue.tools.workspace.deadline import within
+from retinue.tools.workspace.protected import WRITING_GIT, is_git, protected_in
 from retinue.tools.workspace.root import RootFolder
 from retinue.tools.workspace.sandbox import Sandbox
+
+FolderPath = str | os.PathLike[str]
 
 
 class Workspace:
     """A folder that agents may read, change and run commands in. The first write makes it.
 
-    Commands run under bubblewrap. Where that does not work, each one needs approval.
+    Commands run under bubblewrap. Where that does not work, each one needs approval. No tool
+    reads a `.env` file, and a write under `.git` needs approval.
 
     Args:
+        root: The folder, or a function of the context that gives one for each user or session.
+        shared: Let a server with many users give them all this one folder.
         sandbox: False runs commands unconfined and unasked, with all the rights of this process.
         readable: Paths that a sandboxed command may also read, such as a toolchain.
         env: Variables for commands, which inherit only a few such as `PATH`.
@@ -44,8 +50,9 @@ class Workspace:
 
     def __init__(
         self,
-        root: str | os.PathLike[str],
+        root: FolderPath | Callable[[InvocationContext], FolderPath],
         *,
+        shared: bool = False,
         sandbox: bool = True,
         readable: Iterable[str | os.PathLike[str]] = (),
         env: Mapping[str, str] | None = None,
@@ -53,26 +60,28 @@ class Workspace:
         search_timeout: float = 10,
         max_output: int = 20_000,
     ) -> None:
-        if not (isinstance(root, str | os.PathLike) and os.fspath(root)):
-            raise UsageError(f"A workspace is the path of a folder, not {root!r}.")
-        self._root = RootFolder(root)
-        if os.path.exists(self.root) and not self.root.is_dir():
-            raise UsageError(f"The workspace {self.root} is a file. Give a folder.")
+        self._choose = root if callable(root) else None
+        # Until a run has chosen a folder, any will do to find out whether the sandbox works.
+        self._root = _root_at(Path(__file__).parent if callable(root) else root)
+        self.shared = shared is True
         if not isinstance(sandbox, bool):  # No None from a missing setting may turn it off.
             raise UsageError(f"sandbox is {sandbox!r}. Give True or False.")
         check_count("max_output", max_output, least=100)
         check_seconds("command_timeout", command_timeout)
         check_seconds("search_timeout", search_timeout)
         self._sandbox = Sandbox(
-            self.root, wanted=sandbox, readable=_existing(readable), env=_variables(env or {})
+            self._root.path, wanted=sandbox, readable=_existing(readable), env=_variables(env or {})
         )
+        self._sandbox_at = lru_cache(1024)(self._sandbox.at)
         self._command_timeout = command_timeout
         self._search_timeout = search_timeout
         self._cap = max_output
         tools = [
             FunctionTool(self._read, name="fs_read", read_only=True),
-            FunctionTool(self._write, name="fs_write", idempotent=True),
-            FunctionTool(self._edit, name="fs_edit"),
+            FunctionTool(
+                self._write, name="fs_write", idempotent=True, requires_approval=self._is_under_git
+            ),
+            FunctionTool(self._edit, name="fs_edit", requires_approval=self._is_under_git),
             FunctionTool(self._glob, name="fs_glob", read_only=True),
             FunctionTool(self._grep, name="fs_grep", read_only=True),
             FunctionTool(self._bash, name="bash_run", requires_approval=sandbox and self._exposed),
@@ -81,11 +90,15 @@ class Workspace:
         self._tools["bash_run"].approval_warning = self._approval_warning
 
     def __repr__(self) -> str:
-        return f"Workspace({str(self.root)!r})"
+        return f"Workspace({self._choose or str(self.root)!r})"
 
     @property
     def root(self) -> Path:
         """The folder's real path."""
+        if self._choose:
+            raise UsageError(
+                "This workspace has no single folder: its function gives each run one."
+            )
         return self._root.path
 
     def tools(self, *names: str) -> list[BaseTool]:
@@ -99,8 +112,28 @@ class Workspace:
         """Why commands are not sandboxed, or None if they are. The first call runs a probe."""
         return self._sandbox.problem()
 
-    async def _exposed(self, command: str) -> bool:
-        return await asyncio.to_thread(self.sandbox_problem) is not None
+    def _root_for(self, ctx: InvocationContext) -> RootFolder:
+        if self._choose is None:
+            return self._root
+        root = _root_at(path := self._choose(ctx))
+        for id in ctx.user_id, ctx.session_id:  # A client may choose these, and so the path.
+            is_path = re.search(r"[/\\]|^\.\.?$", id)
+            if is_path and os.path.normpath(id).strip("./\\") in os.fspath(path):
+                raise ToolError(f"The id {id!r} cannot name a folder, so there is no workspace.")
+        return root
+
+    def _is_under_git(self, path: str, ctx: InvocationContext) -> bool:
+        root = self._root_for(ctx)
+        return any(
+            map(is_git, (*Path(path).parts, *root.resolve(path).relative_to(root.path).parts))
+        )
+
+    async def _exposed(self, command: str, ctx: InvocationContext) -> bool:
+        if await asyncio.to_thread(self.sandbox_problem) is not None:
+            return True
+        if not WRITING_GIT.search(command):
+            return False
+        return bool((await asyncio.to_thread(protected_in, self._root_for(ctx).path)).git)
 
     async def _approval_warning(self) -> str:
         if problem := await asyncio.to_thread(self.sandbox_problem):
@@ -118,7 +151,13 @@ class Workspace:
             limit: The most lines to read.
         """
         work = partial(
-            files.read, self._root, ctx.state, path, offset=offset, limit=limit, cap=self._cap
+            files.read,
+            self._root_for(ctx),
+            ctx.state,
+            path,
+            offset=offset,
+            limit=limit,
+            cap=self._cap,
         )
         return await within(self._search_timeout, ctx, work)
 
@@ -128,7 +167,7 @@ class Workspace:
         Args:
             path: Relative to the workspace.
         """
-        return files.write(self._root, ctx.state, path, content)
+        return files.write(self._root_for(ctx), ctx.state, path, content)
 
     def _edit(
         self,
@@ -146,7 +185,7 @@ class Workspace:
             old_string: The exact text. It must occur just once, unless replace_all is set.
         """
         return files.edit(
-            self._root, ctx.state, path, old_string, new_string, replace_all=replace_all
+            self._root_for(ctx), ctx.state, path, old_string, new_string, replace_all=replace_all
         )
 
     async def _glob(self, pattern: str, *, skip: int = 0, ctx: InvocationContext) -> str:
@@ -156,7 +195,7 @@ class Workspace:
             pattern: Such as * for the top folder, or src/**/*.{c,h} for any depth under src.
             skip: How many matches to pass over.
         """
-        work = partial(finding.glob, self._root, pattern, skip=skip, cap=self._cap)
+        work = partial(finding.glob, self._root_for(ctx), pattern, skip=skip, cap=self._cap)
         return await within(self._search_timeout, ctx, work)
 
     async def _grep(
@@ -178,7 +217,7 @@ class Workspace:
         """
         work = partial(
             grep.grep,
-            self._root,
+            self._root_for(ctx),
             re.escape(pattern) if literal else pattern,
             path,
             ignore_case=ignore_case,
@@ -200,8 +239,26 @@ class Workspace:
         if timeout is not None and not timeout > 0:
             raise ToolError("timeout is in seconds, and must be above 0.")
         seconds = min(timeout or self._command_timeout, self._command_timeout)
-        work = partial(shell.run, self._sandbox, command, cap=self._cap)
+        sandbox = self._sandbox_at(self._root_for(ctx).path) if self._choose else self._sandbox
+        work = partial(shell.run, sandbox, command, cap=self._cap)
         return await within(seconds, ctx, work)
+
+
+def fixed_workspaces(agents: Iterable[BaseAgent]) -> list[Workspace]:
+    """The workspaces of `agents` that give every user the same folder, and do not say `shared`."""
+    functions = (getattr(tool, "fn", None) for agent in agents for tool in agent.tools or ())
+    owners = (getattr(fn, "__self__", None) for fn in functions)
+    found = dict.fromkeys(owner for owner in owners if isinstance(owner, Workspace))
+    return [workspace for workspace in found if not (workspace._choose or workspace.shared)]
+
+
+def _root_at(path: object) -> RootFolder:
+    if not (isinstance(path, str | os.PathLike) and os.fspath(path)):
+        raise UsageError(f"A workspace is the path of a folder, not {path!r}.")
+    root = RootFolder(path)
+    if os.path.exists(root.path) and not root.path.is_dir():
+        raise UsageError(f"The workspace {root.path} is a file. Give a folder.")
+    return root
 
 
 def _existing(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:

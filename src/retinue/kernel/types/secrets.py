@@ -1,0 +1,138 @@
+"""Keeps this process's keys, and passwords in URLs, out of errors, results and logs."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import weakref
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+
+MASK = "***"
+MIN_NAMED = 8  # Characters of a value whose name says that it is a key.
+MIN_UNNAMED = 12
+
+_KEY_VARIABLE = re.compile(
+    r".*_(API_KEY|AUTH_TOKEN)|AWS_(BEARER_TOKEN_\w+|SECRET_ACCESS_KEY|SESSION_TOKEN)"
+    r"|(HF|RETINUE)_TOKEN"
+)
+_KEY_NAME = re.compile(r"(?i)key|token|secret|pass|auth|credential|cookie|sig")
+_SCHEME = re.compile(r"(?i)^(bearer|basic|token) +")
+# A word or two, as in "production" or the stand-in "not-needed".
+_WORDS = re.compile(r"[A-Za-z][a-z]{0,11}([-_ ][a-z]{1,7})?")
+# A setting: a path, a URL, a media type or time zone, a number or date, a host, a locale, a region.
+_SETTING = re.compile(
+    r"([/~.]|[A-Za-z]:\\|[a-z+]+://).*|[A-Za-z]+/[A-Za-z_+.-]+|[\d.:-]+|.* .*"
+    r"|([a-z0-9-]+\.)+[a-z]{2,}(:\d+)?|localhost:\d+|\w+\.UTF-8|[a-z]{2}-[a-z]+-\d"
+)
+# A placeholder, such as ${PASSWORD} in source code, is no password. Nor is a port.
+_PASSWORD = re.compile(
+    r"""(://[^\s:/@"]{0,256}:)(?![{<$]|%s@|password@|\d+[?#])[^\s/"]{1,256}(?=@)"""
+    r"""|([?&](?:password|pwd)=)(?![{<$])[^\s&#"'\\]+"""
+)
+_BREAK = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+class KnownSecrets:
+    """The secrets of the environment, and of the objects that are alive."""
+
+    def __init__(self) -> None:
+        self._by_owner: dict[int, set[str]] = {}
+        self._environment: dict[Any, Any] = {}
+        self._version = 0
+        self._forms: tuple[int, list[str]] = (0, [])
+
+    def keep(self, owner: object, named: Iterable[tuple[str, str]]) -> None:
+        """Mask the secret ones among the `named` values for as long as `owner` lives."""
+        if id(owner) not in self._by_owner:
+            weakref.finalize(owner, self._forget, id(owner)).atexit = False
+        self._by_owner[id(owner)] = _secrets_in(named)
+        self._version += 1
+
+    def _forget(self, owner: int) -> None:
+        del self._by_owner[owner]
+        self._version += 1
+
+    def forms(self) -> list[str]:
+        """Each secret as it may be written, longest first."""
+        # Reading `os.environ` decodes every entry, which takes a hundred times as long as this.
+        environment: Any = getattr(os.environ, "_data", os.environ)
+        if environment != self._environment:
+            self._environment = environment.copy()
+            keys = [pair for pair in os.environ.items() if _KEY_VARIABLE.fullmatch(pair[0])]
+            self._by_owner[0] = _secrets_in(keys)
+            self._version += 1
+        if (version := self._version) != self._forms[0]:
+            secrets = set().union(*self._by_owner.copy().values())
+            forms = {form for secret in secrets for form in _forms(secret)}
+            self._forms = version, sorted(forms, key=len, reverse=True)
+        return self._forms[1]
+
+
+def _secrets_in(named: Iterable[tuple[str, str]]) -> set[str]:
+    values = ((name, _SCHEME.sub("", value.strip())) for name, value in named)
+    return {value for name, value in values if _is_secret(name, value)}
+
+
+def _is_secret(name: str, value: str) -> bool:
+    if _WORDS.fullmatch(value) and len(value) < MIN_UNNAMED:
+        return False
+    if _KEY_NAME.search(name) and not os.path.exists(value):
+        return len(value) >= MIN_NAMED
+    return len(value) >= MIN_UNNAMED and not (_SETTING.fullmatch(value) or _WORDS.fullmatch(value))
+
+
+def _forms(secret: str) -> tuple[str, ...]:
+    plain = secret.encode(errors="replace").decode()
+    return secret, quote(plain, safe=""), msgspec.json.encode(plain).decode()[1:-1]
+
+
+_known = KnownSecrets()
+keep_secrets = _known.keep
+
+
+def mask(text: str) -> str:
+    """`text` with no known secret and no URL's password, or `text` itself if it has none."""
+    if len(text) < MIN_NAMED:
+        return text
+    for form in _known.forms():
+        if form in text:
+            text = text.replace(form, MASK)
+    return _PASSWORD.sub(rf"\1\2{MASK}", text) if "://" in text else text
+
+
+def mask_data(data: Any) -> Any:
+    """JSON data with each of its texts masked."""
+    if isinstance(data, dict):
+        return {mask(key): mask_data(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [mask_data(item) for item in data]
+    return mask(data) if isinstance(data, str) else data
+
+
+def get_logger(name: str) -> logging.Logger:
+    """A logger whose records hold no secret, and in which no text can start a line of its own."""
+    logger = logging.getLogger(name)
+    logger.addFilter(_make_safe)
+    return logger
+
+
+def _make_safe(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (safe := _one_line(mask(message))) != message:
+        record.msg, record.args = safe, ()
+    if record.exc_info and not record.exc_text:
+        trace = logging.Formatter().formatException(record.exc_info)
+        masked = mask(trace)
+        record.exc_text = "\n".join(f"  | {_one_line(line)}" for line in masked.split("\n"))
+        if masked != trace:  # Some handlers format the exception for themselves.
+            record.exc_info = None
+    return True
+
+
+def _one_line(text: str) -> str:
+    return _BREAK.sub(lambda found: ascii(found[0])[1:-1], text)
