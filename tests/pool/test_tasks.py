@@ -226,7 +226,6 @@ async def test_a_model_reaches_another_provider_only_if_it_is_listed(listed, mon
     with Provider(key="sk-other-key") as other:
         monkeypatch.setenv("DEEPSEEK_BASE_URL", other.url)
         monkeypatch.setenv("DEEPSEEK_API_KEY", "sk-other-key")
-        other.script("Done")
         tool = task_run([template("child")], subagents=Subagents(models=listed))
         boss = llm("boss", task("child", model="deepseek:other"), "ok", tools=[tool])
         await run(boss)
