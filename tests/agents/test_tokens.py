@@ -12,6 +12,7 @@ from retinue import (
     ContextOverflow,
     FunctionTool,
     LlmAgent,
+    Media,
     ModelResponse,
     ParallelAgent,
     Permission,
@@ -193,6 +194,16 @@ async def test_branches_are_fitted_apart():
     result = await run(ParallelAgent("p", sub_agents=[worker("a"), worker("b")]))
     assert {event.agent for event in of_kind(result, "history_shortened")} == {"a", "b"}
     assert not result.warnings
+
+
+@pytest.mark.parametrize(("size", "kept"), [(4000, [0, 1]), (40_000, [0, 0])])
+async def test_a_text_file_counts_by_its_size_and_goes_if_there_is_no_room(size, kept):
+    export = FunctionTool(lambda: Media.from_bytes(b"a" * size, "t.csv"), name="export")
+    script = [call("export"), call("export"), "Done"]
+    result = await run(agent := llm("a", *script, tools=[export], history=Window(tokens=3400)))
+    seen = [message for message in agent.model.requests[-1].messages if message.role == "tool"]
+    assert [len(message.media) for message in seen] == kept and len(result.media) == 1
+    assert "t.csv" in seen[0].text and "files are left out" in seen[0].text
 
 
 async def test_mistakes():

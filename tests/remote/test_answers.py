@@ -64,11 +64,13 @@ async def test_a_direct_reply_from_a_remote_that_cannot_stream(remote):
 
 
 async def test_data_and_files_become_lines_of_text(remote):
-    assert (await run(remote(), "files")).text.splitlines() == [
+    result = await run(remote(), "files")
+    assert [file.content for file in result.media] == [b"123"]
+    assert result.text.splitlines() == [
         "Found:",
         '{"order": 7, "price": 1.5}',
         "https://example.com/a.pdf",
-        "[file: 3 bytes, not kept]",
+        "[file: 3 bytes]",
     ]
 
 

@@ -140,7 +140,14 @@ from retinue.kernel.types.jsonable import (
     to_jsonable,
 )
 from retinue.kernel.types.limits import DEFAULT_LIMITS, Limits
-from retinue.kernel.types.media import MIME_TYPE, SIGNATURES, Media, as_media, path_checks
+from retinue.kernel.types.media import (
+    MIME_TYPE,
+    SIGNATURES,
+    Media,
+    as_media,
+    path_checks,
+    received_media,
+)
 from retinue.kernel.types.messages import (
     Actions,
     Message,
@@ -347,6 +354,7 @@ __all__ = [
     "path_checks",
     "published",
     "read_result",
+    "received_media",
     "recorded_next",
     "register_filter",
     "render",

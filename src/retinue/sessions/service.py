@@ -472,9 +472,11 @@ def _check_names(app_name: str, user_id: str, session_id: str) -> None:
 
 def check_name(kind: str, name: str) -> str:
     if not (isinstance(name, str) and 0 < len(name) <= MAX_ID and name.isprintable()):
-        raise UsageError(
-            f"{name!r:.80} cannot be a {kind}. Give a line of 1 to {MAX_ID} characters."
-        )
+        unseen = [f"U+{ord(c):04X}" for c in str(name)[:MAX_ID] if not c.isprintable()]
+        fix = f"Give a line of 1 to {MAX_ID} characters."
+        if unseen:
+            fix = f"It holds {unseen[0]}, which does not print. Remove that, or encode the id."
+        raise UsageError(f"{name!r:.80} cannot be a {kind}. {fix}")
     return name
 
 

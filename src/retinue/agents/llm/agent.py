@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from retinue.agents.function import resolved
 from retinue.agents.llm import prompts, template
-from retinue.agents.llm.fitting import ReadResultTool, fitter_for
+from retinue.agents.llm.fitting import Fitter, ReadResultTool, fitter_for
 from retinue.agents.llm.history import History, apply_history, check_history
 from retinue.agents.llm.loop import Check, ToolLoop
 from retinue.agents.llm.toolbox import OutputTool, Toolbox, TransferTool, list_agents
@@ -251,14 +251,16 @@ class LlmAgent(BaseAgent[Output]):
 class _Requests:
     """Builds and sends one activation's requests, with less history each time one is too long."""
 
+    fitter: Fitter | None = None
+    truncation_level = 0
+    can_truncate = just_refused = False
+
     def __init__(self, agent: LlmAgent, loop: ToolLoop, ctx: InvocationContext) -> None:
         self.agent, self.loop, self.ctx = agent, loop, ctx
         self.first_own = 0 if agent.include_previous_history else len(ctx.messages)
         self.choice = agent.tool_choice
-        self.fitter = fitter_for(agent.history) if agent.history else None
-        self.truncation_level = 0
-        self.can_truncate = agent.history is not None
-        self.just_refused = False
+        if agent.history is not None:
+            self.fitter, self.can_truncate = fitter_for(agent.history), True
 
     async def generate(self, check: Check) -> ModelResponse:
         allow_cutoff = self.agent.allow_cutoff and self.loop.schema is None

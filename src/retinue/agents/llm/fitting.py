@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +31,8 @@ PREVIEW = 400  # Characters of a shortened result that stay.
 MAX_PIECE = 20_000  # Characters of a result that are read again at once.
 MIN_PIECE = 2000  # Characters that a summariser is given at once, however low the limit.
 FRAMING = 4  # Tokens that a provider adds to each message.
+# Models get such a file as text, so that its size counts, up to this many tokens.
+TEXT_FILE, TEXT_FILE_TOKENS = re.compile(r"^text/|(json|xml|yaml)$"), 25_000
 # A cut goes down to this share of the limit, so that the next few requests keep their prefix.
 SHARE = 0.75
 # Tokens. A short request is mostly the provider's own framing, and says little of its tokenizer.
@@ -112,7 +115,7 @@ class HistoryView:
 
     It begins at the message `start`, and results before `shortened` are cut to a preview. Both
     only move forward, and are stored. Results from `fresh` on are yet to be read by the model, so
-    they are cut last, to `fresh_size` characters.
+    they are cut last, to `fresh_size` characters, and lose their files only if that is too little.
     """
 
     def __init__(
@@ -132,6 +135,7 @@ class HistoryView:
             self.start = self.summary.covered
         self.fresh = start_of_last(1, self.whole)
         self.fresh_size: int | None = None
+        self.fresh_files = True
         self._first = self.start, self.shortened
 
     def messages(self) -> list[Message]:
@@ -165,7 +169,9 @@ class HistoryView:
             self.ctx.state[self.key] = self.start, self.shortened, self._mark()
 
     def can_shorten(self) -> bool:
-        fresh_is_long = self.fresh_size != PREVIEW and bool(self._fresh_results())
+        results = self._fresh_results()
+        has_files = self.fresh_files and any(result.media for result in results)
+        fresh_is_long = has_files or (self.fresh_size != PREVIEW and bool(results))
         return self.start < self.fresh or fresh_is_long
 
     def report(self, before: int, after: int) -> HistoryShortened | None:
@@ -207,6 +213,8 @@ class HistoryView:
         """Cut the latest results to the greatest common length at which the request fits."""
         if self.size() <= limit or not (results := self._fresh_results()):
             return
+        self.fresh_size = PREVIEW
+        self.fresh_files = self.size() <= limit
         low, high = PREVIEW, max(len(message.text) for message in results)
         while low < high:
             self.fresh_size = (low + high + 1) // 2
@@ -217,7 +225,7 @@ class HistoryView:
         self.fresh_size = low
 
     def _fresh_results(self) -> list[Message]:
-        return [m for m in self.whole[self.fresh :] if m.call_id and len(m.text) > 2 * PREVIEW]
+        return [m for m in self.whole[self.fresh :] if m.call_id and _is_long(m)]
 
     def _old_size(self) -> int:
         return _size([self._shown(at) for at in range(self.start, self.fresh)])
@@ -228,9 +236,10 @@ class HistoryView:
         if message.role != "tool":
             return None
         if at < min(self.shortened, self.fresh):
-            return PREVIEW if message.media or len(message.text) > 2 * PREVIEW else None
+            return PREVIEW if _is_long(message) else None
         if at >= self.fresh and self.fresh_size:
-            return self.fresh_size if len(message.text) > self.fresh_size + PREVIEW else None
+            is_cut = len(message.text) > self.fresh_size + PREVIEW
+            return self.fresh_size if is_cut or (message.media and not self.fresh_files) else None
         return None
 
     def _shown(self, at: int) -> Message:
@@ -241,9 +250,13 @@ class HistoryView:
                 return message.replace(text=f"{message.text}{_how_to_read(message, offset)}")
             return message
         text = message.text[:length]
-        how = _how_to_read(message, 0 if at < self.fresh else len(text)) if self.can_read else ""
+        media = message.media if at >= self.fresh and self.fresh_files else ()
+        from_start = at < self.fresh or media != message.media
+        how = _how_to_read(message, 0 if from_start else len(text)) if self.can_read else ""
         note = prompts.SHORTENED.format(size=len(_whole_text(self.ctx, message)), how=how)
-        return message.replace(text=f"{text}\n{note}", media=message.media * (at >= self.fresh))
+        if media != message.media:
+            note += prompts.FILES_LEFT_OUT
+        return message.replace(text=f"{text}\n{note}", media=media)
 
     def _mark(self) -> str:
         """Tells this conversation from others, by the last message that a cut has reached."""
@@ -251,12 +264,18 @@ class HistoryView:
         return digest([(m.text[:PREVIEW], m.call_id) for m in self.whole[:end][-2:]])
 
 
+def _is_long(result: Message) -> bool:
+    return bool(result.media) or len(result.text) > 2 * PREVIEW
+
+
 def _estimate(request: ModelRequest) -> int:
     return estimate_usage(request, ModelResponse()).input_tokens
 
 
 def _size(messages: list[Message]) -> int:
-    return _estimate(ModelRequest(messages=messages)) + FRAMING * len(messages)
+    texts = [m for each in messages for m in each.media if TEXT_FILE.search(m.mime_type)]
+    inlined = sum(min(len(file.data) * 3 // 16, TEXT_FILE_TOKENS) for file in texts)
+    return _estimate(ModelRequest(messages=messages)) + FRAMING * len(messages) + inlined
 
 
 def _how_to_read(result: Message, offset: int) -> str:

@@ -49,6 +49,7 @@ SUMMARY = "A summary of the conversation before this point:\n{text}"
 NOT_SUMMARISED = "[Some messages are left out here, since the summariser refused them.]"
 
 SHORTENED = "[Shortened: this is the start of {size:,} characters.{how}]"
+FILES_LEFT_OUT = " [Its files are left out, for lack of room.]"
 HOW_TO_READ = ' For more, call {tool} with id "{id}" and offset {offset}.'
 READ_TOOL = """\
 Read more of an earlier tool result that was shortened or cut. This does not run that tool again."""

@@ -85,7 +85,8 @@ class RemoteA2aAgent(BaseAgent):
             result = await self._send(ctx, remote, as_text(answer), result)
         if not result.text:
             ctx.emit(Warned(self._address.explain("finished its task and said nothing")))
-        ctx.say(remote.reply(result.text, result.context))
+        media = tuple(file for files in result.files.values() for file in files)
+        ctx.say(remote.reply(result.text, result.context).replace(media=media))
         return result.text
 
     async def _send(

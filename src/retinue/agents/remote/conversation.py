@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from typing import Any
 
-from retinue.kernel import GO_ON, HIDDEN, Message, Value, digest
+from retinue.kernel import GO_ON, HIDDEN, Media, Message, Value, digest
 
 NOTE = "a2a"
 TAG = "a2a_outcome"
@@ -20,8 +20,8 @@ TAG = "a2a_outcome"
 class SendResult(Value, frozen=True, tag=TAG):
     """The remote's answer in `text`, or else its `question`.
 
-    The last three fields are set only beside a question: the `task` that waits, the `artifacts`
-    that it has made so far, and the time and message id of the status that `asked`.
+    Only beside a question are there the `task` that waits, the `artifacts` that it has made so
+    far, and the time and message id of the status that `asked`. `files` go by artifact.
     """
 
     text: str = ""
@@ -31,6 +31,7 @@ class SendResult(Value, frozen=True, tag=TAG):
     task: str = ""
     artifacts: dict[str, str] = {}
     asked: tuple[str, str] | None = None
+    files: dict[str, tuple[Media, ...]] = {}
 
 
 class RemoteContext:

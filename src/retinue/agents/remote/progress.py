@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from a2a.types import Artifact, Message, Part, StreamResponse, Task, TaskState, TaskStatus
 from google.protobuf.json_format import MessageToDict
 
 from retinue.agents.remote.conversation import SendResult
-from retinue.kernel import Event, ReasoningDelta, as_text
+from retinue.kernel import Event, Media, ReasoningDelta, UsageError, as_text, received_media
 
 Emit = Callable[[Event | str], None]
 
@@ -36,6 +37,7 @@ class RemoteTask:
         self.said = ""  # The text of the latest status, or of a direct reply.
         self._emit = emit
         self._artifacts = {id: [text] for id, text in last.artifacts.items()}
+        self._files = dict(last.files)
         self._showing: str | None = None
         self._remarks: dict[str, str] = {}
         self._asked = last.asked
@@ -55,6 +57,7 @@ class RemoteTask:
         elif event.HasField("message"):
             self.context = event.message.context_id or self.context
             self.state, self.said = TaskState.TASK_STATE_COMPLETED, _said(event.message)
+            self._files[""] = _files(event.message.parts)
         elif event.HasField("status_update"):
             self._name(event.status_update.task_id, event.status_update.context_id)
             self._take_status(event.status_update.status)
@@ -78,6 +81,7 @@ class RemoteTask:
     def conclude(self) -> SendResult:
         """The outcome of a task that has completed or waits."""
         artifacts = {id: "".join(pieces) for id, pieces in self._artifacts.items()}
+        files = {id: found for id, found in self._files.items() if found}
         if self.state in QUESTIONS:
             return SendResult(
                 context=self.context,
@@ -85,11 +89,12 @@ class RemoteTask:
                 task=self.task,
                 artifacts=artifacts,
                 asked=self._asked,
+                files=files,
             )
         text = "\n\n".join(text.removesuffix("\n") for text in artifacts.values() if text)
         if not text and (text := self.said or "\n".join(self._remarks.values())):
             self._emit(text)
-        return SendResult(text=text, context=self.context)
+        return SendResult(text=text, context=self.context, files=files)
 
     def _name(self, task: str, context: str) -> None:
         self.task, self.context = task or self.task, context or self.context
@@ -97,6 +102,8 @@ class RemoteTask:
 
     def _take_status(self, status: TaskStatus) -> None:
         self.state, self.said = status.state, _said(status.message)
+        if status.state == TaskState.TASK_STATE_COMPLETED:
+            self._files[""] = _files(status.message.parts)
         self._asked = _stamp(status) if status.state in QUESTIONS else None
         key = status.message.message_id or self.said
         if status.state == TaskState.TASK_STATE_WORKING and self.said and key not in self._remarks:
@@ -105,6 +112,7 @@ class RemoteTask:
 
     def _take_artifact(self, artifact: Artifact, append: bool) -> None:
         id = artifact.artifact_id
+        self._files[id] = self._files.get(id, ()) * append + _files(artifact.parts)
         pieces = self._artifacts.setdefault(id, [])
         before = pieces[-1] if append and pieces else ""
         new = _content(artifact.parts, midline=before[-1:] not in ("", "\n"))
@@ -141,6 +149,16 @@ def _content(parts: Iterable[Part], midline: bool) -> str:
     return "".join(pieces)
 
 
+def _files(parts: Iterable[Part]) -> tuple[Media, ...]:
+    """The parts that are bytes, but for text with no name. One that is too large is left out."""
+    files = []
+    for part in parts:
+        if part.HasField("raw") and (part.filename or not part.media_type.startswith("text/")):
+            with suppress(UsageError):
+                files.append(received_media(part.raw, part.filename, part.media_type))
+    return tuple(files)
+
+
 def _text(part: Part) -> str:
     if part.HasField("data"):
         return as_text(whole(MessageToDict(part.data)))
@@ -148,7 +166,7 @@ def _text(part: Part) -> str:
         return part.text or part.url
     if part.media_type.startswith("text/"):
         return part.raw.decode(errors="replace")
-    return f"[{part.filename or 'file'}: {len(part.raw)} bytes, not kept]"
+    return f"[{part.filename or 'file'}: {len(part.raw)} bytes]"
 
 
 def whole(value: Any) -> Any:

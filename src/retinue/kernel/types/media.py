@@ -91,6 +91,13 @@ class Media(Struct, frozen=True, omit_defaults=True):
             raise UsageError(f"{os.fspath(path)!r} cannot be read: {error.strerror}.") from error
 
 
+def received_media(content: bytes, name: str, claimed: str) -> Media:
+    """A file from a server whose work is done, so kept even if its type is missing or untrue."""
+    found = MIME_TYPE.match(claimed.lower())
+    kind = found[0] if found and found[0] not in SIGNATURES else UNKNOWN
+    return Media.from_bytes(content, name[-256:], kind)
+
+
 def checked_type(content: bytes) -> str | None:
     """The type of an image or a PDF."""
     return next((kind for kind, start in SIGNATURES.items() if re.match(start, content)), None)

@@ -110,8 +110,8 @@ class Replay(BaseFilter):
             )
             self.remote.add(name)
             if not (may_run and playback.went_live):
-                if (text := playback.take(call_id(ctx), question)) is not None:
-                    return str(text)
+                if isinstance(reply := playback.take(call_id(ctx), question), Reply):
+                    return reply
                 if not may_run:
                     playback.miss(ctx, question)
                 playback.go_live(ctx, question)

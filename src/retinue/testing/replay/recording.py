@@ -19,6 +19,7 @@ from retinue.kernel import (
     ModelRequest,
     Operation,
     Pending,
+    Reply,
     Retry,
     RunInContext,
     RunLog,
@@ -252,7 +253,8 @@ def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepL
         elif step.kind == "tool":
             _add_tool_call(recording, step, unseen=run.done[key].unseen)
         elif step.kind == "call":
-            recording.add(Question("agent", step.name, topic_of(run, steps, key)), step.result.text)
+            reply = Reply(step.result.text, media=run.media(key))
+            recording.add(Question("agent", step.name, topic_of(run, steps, key)), reply)
         elif step.kind == "step" and step.name == LISTING_STEP:
             recording.listings |= step.result
         elif step.kind == "step" and step.name == REVISION_STEP:

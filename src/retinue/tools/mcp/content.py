@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import msgspec
 from mcp import types
 
-from retinue.kernel import MIME_TYPE, SIGNATURES, Media, ToolError, as_text
+from retinue.kernel import Media, ToolError, as_text, received_media
 from retinue.tools.mcp.endpoint import MAX_ANSWER, ListedTool, McpEndpoint, NoResult
 
 MAX_DESCRIPTION = 10_000  # Characters. Every request to the model carries them all.
@@ -95,16 +95,13 @@ def _read(block: types.ContentBlock) -> str | Media:
         return _media(block.data, "", block.mime_type or "")
     if isinstance(resource := block.resource, types.TextResourceContents):
         return resource.text
-    name = unquote(str(resource.uri).partition("?")[0].rpartition("/")[2])[-256:]
+    name = unquote(str(resource.uri).partition("?")[0].rpartition("/")[2])
     return _media(resource.blob, name, resource.mime_type or "")
 
 
 def _media(data: str, name: str, mime_type: str) -> str | Media:
-    # The call has worked, so a file whose type is missing or untrue is kept as one of no type.
-    claimed = MIME_TYPE.match(mime_type.lower())
-    kind = claimed[0] if claimed and claimed[0] not in SIGNATURES else "application/octet-stream"
     try:
-        return Media.from_bytes(b64decode(data), name, kind)
+        return received_media(b64decode(data), name, mime_type)
     except ValueError:
         # An error would invite the model to make the call again.
         return (
