@@ -212,3 +212,14 @@ async def test_mistakes():
             build()
     with pytest.raises(AgentError, match="to history= itself"):
         await run(llm("a", history=lambda messages: Window(tokens=9)(messages)))
+
+
+async def test_a_resume_after_refusals_sends_what_was_about_to_be_sent():
+    refusal = ContextOverflow("Too long")
+    script = [call("page", number=1), refusal, refusal, OSError("down"), "Done"]
+    runner = Runner(agent := llm("a", *script, tools=[page], history=Window(tokens=4000)))
+    with pytest.raises(AgentError, match="down"):
+        await runner.run("Go", session_id="s")
+    await runner.resume("s")
+    sizes = [len(request.messages[-1].text) for request in agent.model.requests[1:]]
+    assert sizes[0] > sizes[1] > sizes[2] == sizes[3]

@@ -3,9 +3,11 @@ import pytest
 from retinue import (
     AgentTool,
     Allow,
+    Blocked,
     ChainAgent,
     FunctionAgent,
     FunctionTool,
+    Guard,
     Media,
     Runner,
     TeamAgent,
@@ -127,3 +129,11 @@ async def test_a_direct_reply_keeps_its_text_and_the_next_agent_sees_a_returned_
     await run(ChainAgent("chain", sub_agents=steps))
     (heard,) = last.model.requests[0].messages
     assert heard.media == (TABLE,) and TABLE.data not in heard.text
+
+
+async def test_a_blocked_run_hands_out_no_file():
+    def block(text, ctx):
+        raise Blocked("No")
+
+    result = await run(maker("clerk", TABLE), filters=[Guard(output=block)])
+    assert (result.status, result.media) == ("blocked", [])

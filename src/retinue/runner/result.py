@@ -159,6 +159,6 @@ def result_of(
         run.requests.copy(),
         run.over,
         events,
-        run.media() if run.files else (),
+        run.media() if run.files and status != "blocked" else (),
     )
     return result

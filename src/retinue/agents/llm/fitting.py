@@ -43,13 +43,15 @@ class Meter(msgspec.Struct, array_like=True):
     """What an agent's provider has shown, under the setting `tokens`.
 
     It `counted` so many in the last request, which we had `estimated`. `limit` is lower than the
-    setting once the provider has refused a request.
+    setting once the provider has refused a request. `fallback` is the limit to try if it refuses
+    the latest.
     """
 
     tokens: int
     limit: int
     counted: int = 0
     estimated: int = 0
+    fallback: int = 0
 
     @property
     def rate(self) -> float:
@@ -79,15 +81,16 @@ class Fitter:
             meter = Meter(self.tokens, self.tokens)
         view = HistoryView(ctx, request, self.history)
         before = meter.count(view.size())
-        if just_refused:
-            # A lower limit is stored only with an answer, since size may not have been the cause.
-            _, tried, size = self._sent or (ctx, meter, view.size())
-            meter.limit = int(min(tried.limit, meter.count(size)) * SHARE)
-        await view.shorten(meter.estimate(meter.limit), meter.estimate(meter.limit * SHARE))
+        limit = meter.fallback if just_refused and meter.fallback else meter.limit
+        await view.shorten(meter.estimate(limit), meter.estimate(limit * SHARE))
         size = view.size()
         if report := view.report(before, meter.count(size)):
             ctx.emit(report)
-        self._sent = ctx, meter, size
+        # Stored, since a resume must cut as this run did, or it would need other summaries.
+        meter.fallback = max(1, int(min(limit, meter.count(size)) * SHARE))
+        ctx.state[_meter_key(ctx)] = msgspec.structs.astuple(meter)
+        # A lower limit is kept only with an answer, since size may not have been the cause.
+        self._sent = ctx, msgspec.structs.replace(meter, limit=limit), size
         return request.replace(messages=view.messages()), view.can_shorten()
 
     def learn(self, usage: Usage) -> None:
