@@ -36,12 +36,14 @@ class Fork:
         self.reducers = {key: fn for key, fn in reducers.items() if key not in state.reducers}
         self.first = first
         self.working = self.slots = branches  # How many have yet to stop, and may run at once.
+        # Whether the journal may hold updates from an earlier attempt. Format 1 does not say.
+        self.is_replayed = first in run.log.forks or run.log.start.shared is not None
         self._run = run
         self._branches = branches
         self._base = state.fork(self.reducers)
         self._folded: BranchState | None = None  # As the records so far have it.
         self._updates: dict[tuple[int, ...], list[Write]] = {}  # By position in the call tree.
-        self._in_order: list[Write] | None = []  # What `_folded` has had, if that is known.
+        self._in_order: list[Write] | None = None if self.is_replayed else []  # As folded.
         self._last: tuple[int, ...] = ()
 
     def note(self, before: str, writes: Sequence[Write]) -> None:
@@ -58,7 +60,6 @@ class Fork:
     def finish(self, branches: Sequence[BranchState]) -> None:
         """Record what the reducers make of all the updates, in declared order."""
         updates = [w for branch in branches for w in branch.changes if w.key in self.reducers]
-        self.folded()
         if self._in_order is None or [*map(id, updates)] != [*map(id, self._in_order)]:
             self._refold(updates)
 
@@ -68,14 +69,12 @@ class Fork:
             for record in self._run.log.forks.get(self.first, ()):
                 for write in record.writes:
                     self._folded.apply(write)
-            if self._run.has_replayed:
-                self._in_order = None
         return self._folded
 
     def _fold(self, position: tuple[int, ...], updates: list[Write]) -> None:
         folded = self.folded()
         afresh = position in self._updates
-        if self._run.has_replayed and not self._updates:
+        if self.is_replayed and not self._updates:
             self._updates, afresh = self._recorded_updates(), True
         self._updates[position] = updates
         afresh = afresh or (position < self._last and len(self._updates) <= REFOLDED)

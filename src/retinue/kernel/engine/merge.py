@@ -37,7 +37,7 @@ def _merge_state(
         clashes = state.join(branches, skip=fork.reducers)
         # A resumed run that stops again may not have reached all the updates in the journal.
         stops = run.aborted or any(frame.halt or frame.pause_is_due for frame in frames)
-        if fork.reducers and not (stops and run.has_replayed):
+        if fork.reducers and not (stops and fork.is_replayed):
             fork.finish(branches)
     except ReducerFailed as failure:
         return _reducer_failed(parent, failure)
