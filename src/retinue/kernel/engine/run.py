@@ -151,7 +151,6 @@ class RunContext:
         self.reached: set[str] = set()  # The keys that the run had got to before this resume.
         self.holds: dict[str, list[Event]] = {}  # The deltas that wait, by the key of the hook.
         self.retractions: list[Retraction] = []  # Of texts that other branches may still record.
-        self.has_replayed = bool(self.log.resumes)  # As a whole, or in a branch.
         self.blocked: dict[str, Wait | str] = {}  # Where it has stopped, for a wait or pending id.
         self.sleeping: dict[Any, float] = {}  # The frames that sleep in place, and until when.
         self.taking: dict[str, list[str]] = {}  # By key, the items that its `Done` will close.
@@ -159,7 +158,7 @@ class RunContext:
         self._thread = threading.get_ident()
         self._frames_left = 0 if listener else CHECKPOINT_EVERY
         self._noted: set[object] = set()
-        if self.has_replayed:
+        if self.log.resumes:
             self._prepare_replay()
         if listener:
             self.events.tell()
@@ -177,7 +176,6 @@ class RunContext:
         keys = {key for record in self.log.records if (key := getattr(record, "key", None))}
         self.reached |= {key for key in keys if is_within(key, branch)}
         self.expected |= {k: op for k, op in self.log.operations().items() if is_within(k, branch)}
-        self.has_replayed = True
         self.unblock(branch)
         self.record(Reentered(branch))
 
