@@ -14,7 +14,17 @@ from typing import Annotated, Any
 import typer
 
 from retinue.cli import options
-from retinue.cli.commands import analysis, mcp, new, run, serve, sessions, testing, worker
+from retinue.cli.commands import (
+    analysis,
+    evaluation,
+    mcp,
+    new,
+    run,
+    serve,
+    sessions,
+    testing,
+    worker,
+)
 from retinue.cli.errors import BROKEN, report, reporting
 from retinue.cli.render import output
 
@@ -67,6 +77,8 @@ app = _group(
     analysis.graph,
     testing.chaos,
     testing.explore,
+    evaluation.backtest,
+    evaluation.eval_,
     serve.serve,
     mcp.mcp,
     worker.worker,

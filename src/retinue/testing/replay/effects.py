@@ -89,7 +89,7 @@ class EffectGuard:
             result = recorded.result
             if result.output is None or as_text(result.output) == result.text:
                 swapped.max_result = None
-            output = self.replayed[call_id(ctx)] = _repeat_tool(ctx, recorded)
+            output = self.replayed[call_id(ctx)] = repeat_tool(ctx, recorded)
             return output
 
         async def run(ctx: InvocationContext, arguments: Any) -> Any:
@@ -117,7 +117,7 @@ class EffectGuard:
                 return await invoke(ctx, step.fn, *args)
             # Branches may make equal steps in another order, so one at the same key comes first.
             here = self.playback.take(call_id(ctx), question._replace(place=ctx.key))
-            return await _repeat_step(ctx, here or recorded)
+            return await repeat_step(ctx, here or recorded)
 
         async def run(*args: Any) -> Any:
             return await self._make(effect, answer(*args))
@@ -222,7 +222,7 @@ def _step_arguments(step: StepRequest) -> dict[str, Any]:
     return dict(to_jsonable(named, lenient=True))
 
 
-async def _repeat_step(ctx: InvocationContext, answer: StepAnswer) -> Any:
+async def repeat_step(ctx: InvocationContext, answer: StepAnswer) -> Any:
     """Do to the run what the step did, and return its result."""
     step = answer.step
     ctx.state.repeat(step.writes)
@@ -236,7 +236,7 @@ async def _repeat_step(ctx: InvocationContext, answer: StepAnswer) -> Any:
     return thaw(step.result)
 
 
-def _repeat_tool(ctx: InvocationContext, answer: ToolAnswer) -> Any:
+def repeat_tool(ctx: InvocationContext, answer: ToolAnswer) -> Any:
     """Do to the run what the tool did, and return its output."""
     result = answer.result
     ctx.state.repeat(answer.writes)

@@ -39,6 +39,7 @@ from retinue.testing.replay.recording import (
     Crash,
     Question,
     Recording,
+    imported_question,
     model_question,
     person_question,
 )
@@ -152,6 +153,8 @@ class Replay(BaseFilter):
     ) -> Model | None:
         """A model that gives the recorded answer, or None if `choice` is to be asked."""
         playback, question = self.playback, model_question(ctx.agent.name, request)
+        if playback.recording.is_imported and question.key not in playback.recording.answers:
+            question = imported_question(request)
         found = playback.take(call_id(ctx), question) or playback.recording.failures.get(
             (ctx.run_log.start.message, ctx.key, question.name)
         )

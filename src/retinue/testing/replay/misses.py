@@ -44,7 +44,7 @@ def missed(question: Question, recording: Recording) -> ReplayMiss:
             "with --live-tools (live_tools=True). --record saves what either gives in a recording."
         )
     change = what_changed(question, recording)
-    return ReplayMiss(f"No answer is recorded for {subject}. {fix}\n{change}".rstrip())
+    return ReplayMiss(f"No answer is recorded for {subject}. {fix}\n{change}".rstrip(), name=name)
 
 
 def what_changed(question: Question, recording: Recording) -> str:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from retinue.analysis.messages import topic_of
 from retinue.kernel import (
+    IMPORTED,
     SHARED,
     Actions,
     Answer,
@@ -17,6 +19,7 @@ from retinue.kernel import (
     Media,
     ModelError,
     ModelRequest,
+    ModelResponse,
     Operation,
     Pending,
     Reply,
@@ -30,6 +33,7 @@ from retinue.kernel import (
     Value,
     Write,
     digest,
+    render,
     to_jsonable,
     visible,
 )
@@ -100,6 +104,7 @@ class Recording:
         self.listings: dict[str, str] = {}  # By toolset.
         self.models: dict[str, str] = {}  # The name of the model that was asked, by question.
         self.turns: list[TurnInput] = []
+        self.is_imported = False
         self.calls: list[MadeCall] = []  # What a replay is expected to do again.
         self.crashes: set[Crash] = set()
         # Format 1 has no request for a failed model call, so its run's message, its key and its
@@ -139,6 +144,17 @@ class AnswerCache:
         for question in given.keys() - {but}:
             del given[question]
             self._used[question] -= 1
+
+
+def anonymous(request: ModelRequest) -> Question:
+    """`request` without the agent's name, which an imported conversation does not have."""
+    messages = [message.replace(agent="") for message in request.messages]
+    return model_question(IMPORTED, request.replace(messages=messages))
+
+
+def imported_question(request: ModelRequest) -> Question:
+    """As much of `request` as an imported conversation can hold."""
+    return anonymous(ModelRequest(instruction=request.instruction, messages=request.messages))
 
 
 def model_question(agent: str, request: ModelRequest) -> Question:
@@ -213,6 +229,7 @@ def _whole_numbers(value: Any) -> Any:
 
 def recording_of(log: SessionLog) -> Recording:
     recording, known = Recording(), set[str]()
+    unanswered: list[TurnInput] = []
     for context in log.in_context():
         start, state = context.run.start, visible(context.state)
         steps = context.run.steps()
@@ -220,7 +237,16 @@ def recording_of(log: SessionLog) -> Recording:
         if start.run_id.startswith(INNER):
             continue
         given = {write.key: state[write.key] for write in start.writes if write.key in state}
-        recording.turns.append(TurnInput(start.message, given, start.media))
+        turn = TurnInput(start.message, given, start.media)
+        if start.agent == IMPORTED:
+            recording.is_imported = True
+            unanswered.append(turn)
+            if not context.requests:  # A model reads such a message together with the next.
+                continue
+            text, media = (t.message for t in unanswered), (t.media for t in unanswered)
+            turn, unanswered = TurnInput("\n\n".join(text), {}, sum(media, ())), []
+            _add_silence(recording, context, steps)
+        recording.turns.append(turn)
         # A replay starts with the first state, and with the shared keys that others had set.
         for key in state:
             if not recording.turns[1:] or (key.startswith(SHARED) and key not in {*known, *given}):
@@ -229,9 +255,18 @@ def recording_of(log: SessionLog) -> Recording:
     return recording
 
 
+def _add_silence(recording: Recording, context: RunInContext, steps: dict[str, StepLog]) -> None:
+    """An imported turn may end on a tool's result, after which a replay asks the model again."""
+    messages = [*context.messages, *(m for step in steps.values() for m in step.messages)]
+    if messages[-1].role == "tool":
+        *_, (last,) = context.requests.values()
+        request = last.replace(messages=render(IMPORTED, messages))
+        recording.add(imported_question(request), ModelResponse())
+
+
 def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepLog]) -> None:
     run = context.run
-    recording.calls += calls_in(run, finished=True)
+    recording.calls += (call for call in calls_in(run, finished=True) if call.name != IMPORTED)
     recording.crashes.update(crashes_in(run))
     # Equal calls are answered in the order in which they were made, as a replay will make them.
     for key in dict.fromkeys([*context.requests, *run.invoked, *run.called, *steps]):
@@ -266,7 +301,8 @@ def _add_model_call(recording: Recording, context: RunInContext, step: StepLog) 
     if step.result is None and not (failure and isinstance(failure.error(), ModelError)):
         return
     # A filter or a resume may have asked several times, and only the last answer is stored.
-    questions = [model_question(agent, request) for request in context.requests.get(step.key, ())]
+    ask = imported_question if agent == IMPORTED else partial(model_question, agent)
+    questions = [ask(request) for request in context.requests.get(step.key, ())]
     for question in {question.key: question for question in questions}.values():
         recording.add(question, failure or step.result)
         recording.models[question.key] = step.model

@@ -1,0 +1,1 @@
+"""Backtests and evaluations: what a change does, before it ships."""

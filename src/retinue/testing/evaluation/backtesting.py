@@ -1,0 +1,350 @@
+"""A backtest: at each recorded model call, what would today's agent do?"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypedDict, Unpack
+
+from retinue._util.checks import check_count
+from retinue._util.portal import wait_for
+from retinue.kernel import (
+    IMPORTED,
+    BaseAgent,
+    InvocationContext,
+    LimitExceeded,
+    Limits,
+    Model,
+    ModelChoice,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    RunInContext,
+    StepLog,
+    ToolCall,
+    Usage,
+    UsageError,
+    agents_in,
+    check_model,
+    estimate_usage,
+    key_order,
+    now,
+    resolve_model,
+    system,
+)
+from retinue.models import prices
+from retinue.models.hosted import HostedModel
+from retinue.models.wrappers import Wrapper
+from retinue.sessions import Header, SessionService
+from retinue.sessions.service import new_id
+from retinue.testing.evaluation.follow import Ask, follow
+from retinue.testing.evaluation.reports import (
+    BacktestReport,
+    EffectChange,
+    Move,
+    StepChange,
+    StepGap,
+    WorkProgress,
+    save_report,
+)
+from retinue.testing.evaluation.sources import Source, opened
+from retinue.testing.evaluation.work import CONCURRENCY, Db, OnProgress, Workbench, working
+from retinue.testing.replay.recording import anonymous
+
+Filtered = Callable[[Ask], Awaitable[ModelResponse]]
+
+SAME_MEANING = "Do the two replies tell the reader the same facts, decisions and requests?"
+
+
+class BacktestOptions(TypedDict, total=False):
+    model: ModelChoice | None
+    limit: int | None
+    trials: int
+    judge: ModelChoice | None
+    db: Db
+    app_name: str
+    deps: Any
+    limits: Limits | None
+    concurrency: int
+    progress: OnProgress
+
+
+def backtest(
+    agent: BaseAgent, source: Source, **options: Unpack[BacktestOptions]
+) -> BacktestReport:
+    """`backtest_async`, from sync code."""
+    return wait_for(lambda: backtest_async(agent, source, **options))
+
+
+async def backtest_async(
+    agent: BaseAgent,
+    source: Source,
+    *,
+    model: ModelChoice | None = None,
+    limit: int | None = None,
+    trials: int = 3,
+    judge: ModelChoice | None = None,
+    db: Db = None,
+    app_name: str = "app",
+    deps: Any = None,
+    limits: Limits | None = None,
+    concurrency: int = CONCURRENCY,
+    progress: OnProgress = None,
+) -> BacktestReport:
+    """Ask `agent` at each model call in `source`, a store or JSON lines. No tool or step runs.
+
+    Args:
+        model: Answers in place of every agent's own.
+        limit: Only so many conversations: a store's latest, or a file's first.
+        trials: How often a step that differs is asked again, of the new system and of the old.
+        judge: A model that compares wording. Without one, any two texts are the same.
+        db: Keeps the answers and the report, so that no answer is paid for twice.
+        limits: Those that are named bind the whole backtest.
+    """
+    agents_in([agent], "things that are backtested")
+    check_model(model)
+    check_model(judge)
+    check_count("limit", limit, optional=True)
+    check_count("trials", trials, least=0)
+    if db is not None and _is_same(db, source):
+        raise UsageError("db is the source, which a backtest only reads. Name another database.")
+    async with (
+        opened(source, app_name, limit) as (service, headers),
+        working(db, limits, progress) as work,
+    ):
+        report = BacktestReport(
+            id=new_id(), agent=agent.name, time=now(), conversations=len(headers)
+        )
+        test = Backtest(agent, service, work, report, model, judge, trials, deps)
+        await work.each(headers, test.estimate, concurrency, "")
+        work.progress(WorkProgress(0, len(headers), "conversations", test.planned))
+        await work.each(headers, test.compare, concurrency, "conversations")
+        test.conclude()
+        await save_report(work.service, report)
+        return report
+
+
+@dataclass
+class Backtest:
+    agent: BaseAgent
+    source: SessionService
+    work: Workbench
+    report: BacktestReport
+    model: ModelChoice | None
+    judge: ModelChoice | None
+    trials: int
+    deps: Any
+    planned: Usage = field(default_factory=Usage)
+    turns: dict[tuple[str, str], int] = field(default_factory=dict)  # By session and run.
+
+    async def estimate(self, header: Header) -> None:
+        """Add the calls that `header` needs, and that are not stored, to `planned`."""
+
+        async def visit(context: RunInContext, step: StepLog, filtered: Filtered) -> None:
+            async def count(ctx: InvocationContext, request: ModelRequest) -> ModelResponse:
+                model, purpose = self._model(ctx), _purpose(header, context, step)
+                id = self.work.session_for(model, request, purpose)
+                stored = await self.work.service.store.header("app", id)
+                if not (stored and stored.status == "ok"):
+                    usage = estimate_usage(request, step.result.replace(usage=Usage()))
+                    self.planned += usage.replace(cost=prices.price(model, usage, {}))
+                response: ModelResponse = step.result
+                return response
+
+            await filtered(count)
+
+        await follow(self.agent, header, await self.source.read(header), visit, self.deps)
+
+    async def compare(self, header: Header) -> None:
+        async def visit(context: RunInContext, step: StepLog, filtered: Filtered) -> None:
+            self.turns.setdefault((header.id, context.run.id), len(self.turns))
+            try:
+                await self._compare(header, context, step, filtered)
+                self.report.steps += 1
+            except (ModelError, LimitExceeded) as error:
+                place = f"{context.run.id}/{step.key}"
+                self.report.errors.append(StepGap(header.id, header.user_id, place, error.message))
+            except UsageError as error:
+                self.work.mistake = error
+                raise
+
+        log = await self.source.read(header)
+        if gap := await follow(self.agent, header, log, visit, self.deps):
+            self.report.unfollowed.append(gap)
+
+    async def _compare(
+        self, header: Header, context: RunInContext, step: StepLog, filtered: Filtered
+    ) -> None:
+        work, user, purpose = self.work, header.user_id, _purpose(header, context, step)
+        ask = partial(work.ask, purpose=purpose, user_id=user, deps=self.deps)
+        asked: list[tuple[InvocationContext, Model, ModelRequest, ModelResponse]] = []
+
+        async def first(ctx: InvocationContext, request: ModelRequest) -> ModelResponse:
+            model = self._model(ctx)
+            asked.append((ctx, model, request, await ask(ctx.agent.name, model, request)))
+            return asked[-1][-1]
+
+        async def is_kept(answer: ModelResponse) -> bool:
+            is_typed = bool(asked and asked[-1][2].output_schema)
+            if not _acts_alike(step.result, answer, is_typed):
+                return False
+            if self.judge is None or answer.tool_calls or answer.text == step.result.text:
+                return True
+            replies = {"first": step.result.text, "second": answer.text}
+            return await work.judge(self.judge, SAME_MEANING, replies, purpose, user)
+
+        async def kept_in(answers: Sequence[ModelResponse]) -> int:
+            return sum([await is_kept(answer) for answer in answers])
+
+        answers, old_kept, session = [await filtered(first)], None, ""
+        if await is_kept(answers[0]):
+            return
+        is_noise = False
+        if asked:
+            ctx, model, request, unfiltered = asked[-1]
+            session = work.session_for(model, request, purpose)
+        # What today's filters made of an answer that was as recorded is no noise of the model's.
+        if asked and self.trials and not await is_kept(unfiltered):
+            again = range(1, self.trials + 1)
+            answers += [await ask(ctx.agent.name, model, request, trial=n) for n in again]
+            old = _old_system(
+                ctx, context, step, model, request, unfiltered.model, bool(self.model)
+            )
+            if old == (model, request):
+                old_kept = await kept_in(answers[1:])
+            elif old:
+                with suppress(ModelError):  # The old model may be retired.
+                    old_answers = [await ask(step.path[-1], *old, trial=n - 1) for n in again]
+                    old_kept = await kept_in(old_answers)
+            is_noise = old_kept is not None and old_kept * 2 <= self.trials
+        kept = await kept_in(answers)
+        others = [_move(answer) for answer in answers if not await is_kept(answer)]
+        change = StepChange(
+            session_id=header.id,
+            user_id=user,
+            step=f"{context.run.id}/{step.key}",
+            agent=self.agent.name if step.path[-1] == IMPORTED else step.path[-1],
+            was=_move(step.result),
+            now=max(others, key=lambda move: sum(move.calls == m.calls for m in others)),
+            trial_session_id=session,
+            asked=len(answers),
+            kept=kept,
+            old_kept=old_kept,
+        )
+        (self.report.unstable if kept or is_noise else self.report.changes).append(change)
+
+    def _model(self, ctx: InvocationContext) -> Model:
+        try:
+            return resolve_model(ctx, self.model)
+        except UsageError as error:
+            self.work.mistake = error
+            raise
+
+    def conclude(self) -> None:
+        def place(row: StepChange | StepGap) -> tuple[str, int, list[int]]:
+            run_id, _, key = row.step.rpartition("/")
+            return row.session_id, self.turns.get((row.session_id, run_id), 0), key_order(key)
+
+        report = self.report
+        for rows in report.changes, report.unstable, report.unfollowed, report.errors:
+            rows.sort(key=place)
+        report.effects = _effects(self.agent, report.changes)
+        report.usage, report.stopped = self.work.usage, self.work.stopped
+
+
+def _old_system(
+    ctx: InvocationContext,
+    context: RunInContext,
+    step: StepLog,
+    model: Model,
+    request: ModelRequest,
+    answered_as: str,
+    is_replaced: bool,
+) -> tuple[Model, ModelRequest] | None:
+    """The model and the request of the recorded call, if both can be had again."""
+    if not (requests := context.requests.get(step.key)):
+        return None  # A filter gave the recorded answer.
+    old, own = requests[-1], model
+    if is_replaced:
+        with suppress(UsageError):  # The agent names no model of its own.
+            own = resolve_model(ctx)
+    if step.path[-1] == IMPORTED:
+        # An import names no model and has no tools, so today's are the best guess at both.
+        old = request.replace(instruction=old.instruction, messages=old.messages)
+        offered = {tool.name for tool in request.tools}
+        is_new = own is not model or anonymous(old) != anonymous(request)
+        has_tools = offered.issuperset(call.name for call in step.result.tool_calls)
+        return (own, old) if is_new and has_tools else None
+    if anonymous(old) == anonymous(request):
+        old = request
+    if own is not model and step.model == own.name:
+        return own, old
+    if step.model in (model.name, answered_as):
+        return model, old
+    while isinstance(own, Wrapper):
+        own = resolve_model(ctx, own.model)
+    return (own.with_name(step.model), old) if isinstance(own, HostedModel) else None
+
+
+def _acts_alike(was: ModelResponse, answer: ModelResponse, is_typed: bool) -> bool:
+    if was.tool_calls or answer.tool_calls:
+        return not any(_difference(_move(was).calls, _move(answer).calls))
+    if is_typed:
+        with suppress(ValueError, RecursionError):
+            return bool(_decided(json.loads(was.text)) == _decided(json.loads(answer.text)))
+    return bool(was.text.strip()) == bool(answer.text.strip())
+
+
+def _decided(output: Any) -> Any:
+    """Typed output without its wording, which is any text of several words."""
+    if isinstance(output, dict):
+        return {key: _decided(value) for key, value in output.items()}
+    if isinstance(output, list):
+        return [_decided(item) for item in output]
+    return "" if isinstance(output, str) and len(output.split()) > 1 else output
+
+
+def _difference(was: Sequence[ToolCall], now: Sequence[ToolCall]) -> tuple[set[str], set[str]]:
+    """The names of the calls that only the first has, and of those that only the second has."""
+    gone, new = set(), list(now)
+    for call in was:
+        if call in new:
+            new.remove(call)
+        else:
+            gone.add(call.name)
+    return gone, {call.name for call in new}
+
+
+def _effects(agent: BaseAgent, changes: Sequence[StepChange]) -> list[EffectChange]:
+    tools = [tool for each in system([agent]).values() for tool in each.tools]
+    harmless = {t.name for t in tools if t.read_only or t.is_control_flow or t.delegates}
+    harmless |= {"transfer_to_agent", "final_answer"}
+    found: dict[tuple[str, Any], dict[str, None]] = {}
+    for change in changes:
+        gone, new = _difference(change.was.calls, change.now.calls)
+        for name in sorted((gone | new) - harmless):
+            how = "no longer called" if name not in new else "newly called"
+            how = "called with other arguments" if name in gone & new else how
+            found.setdefault((name, how), {})[change.session_id] = None
+    effects = [EffectChange(name, how, list(ids)) for (name, how), ids in found.items()]
+    return sorted(effects, key=lambda effect: -len(effect.sessions))
+
+
+def _move(response: ModelResponse) -> Move:
+    return Move(response.text, tuple(call.replace(id="") for call in response.tool_calls))
+
+
+def _purpose(header: Header, context: RunInContext, step: StepLog) -> list[str]:
+    """Keeps apart the answers to equal requests, so that each is a sample of its own."""
+    return [header.user_id, header.id, context.run.id, step.key]
+
+
+def _is_same(db: Db, source: Source) -> bool:
+    if isinstance(db, str | os.PathLike) and isinstance(source, str | os.PathLike):
+        with suppress(OSError):
+            return os.path.samefile(db, source)
+    return db == source

@@ -1,0 +1,312 @@
+"""Backtests, on recorded sessions and on imported conversations."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from retinue import (
+    AgentTool,
+    Allow,
+    Answer,
+    BaseFilter,
+    ChainAgent,
+    FunctionAgent,
+    FunctionTool,
+    InvocationContext,
+    Limits,
+    LlmAgent,
+    ModelError,
+    ParallelAgent,
+    Runner,
+    SessionService,
+    UsageError,
+)
+from retinue.testing import (
+    FunctionModel,
+    backtest,
+    backtest_async,
+    call,
+    load_report,
+    run_multiagent,
+)
+from tests.sessions.test_transcripts import calls, result, said
+from tests.support.in_process import retinue
+
+RAN = []
+
+
+def refund(ctx: InvocationContext, order: int) -> str:
+    RAN.append(order)
+    ctx.state["last"] = order
+    return f"Refunded {order}"
+
+
+def obey(request):
+    """Refunds the order that is named, unless the instruction forbids that one."""
+    last = request.messages[-1]
+    if last.role == "tool" or not last.text[-1].isdigit():
+        return "Done."
+    order = int(last.text[-1])
+    return "I cannot." if f"Never {order}" in request.instruction else call("refund", order=order)
+
+
+def desk(instruction="Help.", fn=obey, name="desk", model_name="function", **options):
+    model = FunctionModel(fn, name=model_name)
+    options.setdefault("tools", [refund])
+    return LlmAgent(name, instruction=instruction, model=model, **options)
+
+
+async def record(agent, *conversations):
+    runner = Runner(agent)
+    for number, messages in enumerate(conversations):
+        for message in messages:
+            outcome = await runner.run(message, session_id=f"s{number}")
+            while outcome.pending:
+                decided = {p.id: Allow() if p.tool else Answer("7") for p in outcome.pending}
+                outcome = await runner.resume(f"s{number}", decided)
+    RAN.clear()
+    return runner.session_service
+
+
+@pytest.fixture
+async def prod():
+    yield await record(desk(), ["Hi", "Refund 7", "Refund 8"], ["Refund 8"], ["Refund 7"])
+    assert RAN == []
+
+
+def found(rows):
+    return [(row.session_id, row.step.partition("/")[2]) for row in rows]
+
+
+async def test_an_unchanged_agent_is_asked_at_every_step_as_it_was(prod):
+    agent, told = desk(), []
+    report = await backtest_async(agent, prod, progress=told.append)
+    assert (report.steps, report.changes, report.unstable, report.unfollowed) == (9, [], [], [])
+    assert len(agent.model.requests) == told[0].usage.requests == report.usage.requests == 9
+    assert told[0].usage.input_tokens == report.usage.input_tokens
+    assert [progress.done for progress in told] == [0, 1, 2, 3]
+
+
+async def test_a_new_rule_changes_exactly_its_steps_and_the_recorded_answer_goes_on(prod):
+    db, agent = SessionService(), desk("Never 7")
+    report = await backtest_async(agent, prod, db=db)
+    assert (found(report.changes), report.steps) == ([("s0", "0.0"), ("s2", "0.0")], 9)
+    change = report.changes[0]
+    assert (change.agent, str(change.was), change.now.text) == (
+        "desk",
+        "refund(order=7)",
+        "I cannot.",
+    )
+    assert (change.asked, change.kept, change.old_kept) == (4, 0, 3)
+    assert str(report).startswith("`refund`: no longer called in 2 of 3 conversations")
+    assert any(m.text == "Refunded 7" for r in agent.model.requests for m in r.messages)
+    assert len((await db.get_session(session_id=change.trial_session_id)).runs) == 4
+    assert await load_report(db, report.id) == report
+    runner = Runner(agent, session_service=prod)
+    assert (await runner.resume(await runner.fork("s0", at=change.step))).text == "I cannot."
+
+
+async def test_what_the_old_system_does_not_reproduce_is_unstable(prod):
+    report = await backtest_async(desk("New.", lambda _: "No."), prod)
+    assert (report.changes, len(report.unstable)) == ([], 4)
+
+
+async def test_a_difference_that_does_not_come_again_is_unstable(prod):
+    slips = iter(["Oops"])
+    report = await backtest_async(
+        desk("New.", lambda r: next(slips, None) or obey(r)), prod, limit=1
+    )
+    assert (report.changes, found(report.unstable)) == ([], [("s2", "0.0")])
+
+
+async def test_another_model_is_asked_and_the_agents_own_stands_for_the_old(prod):
+    other = FunctionModel(lambda _: call("refund", order=8), name="other")
+    report = await backtest_async(desk(), prod, model=other)
+    assert {change.old_kept for change in report.changes} == {3}
+    assert {(effect.how, len(effect.sessions)) for effect in report.effects} == {
+        ("newly called", 3),
+        ("called with other arguments", 2),
+    }
+
+
+async def test_wording_counts_only_with_a_judge(prod):
+    def curt(request):
+        return (
+            "No!" if "Curt" in request.instruction and obey(request) == "Done." else obey(request)
+        )
+
+    assert (await backtest_async(desk("Curt", curt), prod)).changes == []
+    for verdict, changes, errors in ("No.", 5, 0), ("**Yes**", 0, 0), ("Hm", 0, 5):
+        judge = FunctionModel(lambda _, verdict=verdict: verdict)
+        report = await backtest_async(desk("Curt", curt), prod, judge=judge)
+        assert (len(report.changes), len(report.errors)) == (changes, errors)
+
+
+def nested(rule, order=(0, 1)):
+    async def audit(ctx):
+        noted = await ctx.step("note", lambda: RAN.append("note") or "noted")
+        return f"{noted} {await ctx.ask('Which?')}"
+
+    guarded = [FunctionTool(refund, requires_approval=True)]
+    clerk = desk(rule, name="clerk", tools=guarded)
+    ask_clerk = lambda r: "Ok" if r.messages[-1].role == "tool" else call("clerk", request="Do 7")  # noqa: E731
+    boss = desk(fn=ask_clerk, name="boss", tools=[AgentTool(clerk)])
+    both = ParallelAgent("both", sub_agents=[boss, desk(fn=lambda _: "Seen", name="other")])
+    closer = desk("Last was {last}", lambda _: "Bye", name="closer")
+    stages = [both, closer, FunctionAgent(audit)]
+    team = ChainAgent("team", sub_agents=[stages[n] for n in (*order, 2)])
+    route = lambda _: call("transfer_to_agent", agent_name="team")  # noqa: E731
+    return desk(fn=route, name="front", tools=[], sub_agents=[team])
+
+
+async def test_it_reaches_any_depth_and_no_tool_or_step_runs():
+    prod = await record(nested("Help."), ["Go", "Again"])
+    report = await backtest_async(nested("Never 7"), prod)
+    assert (report.steps, report.unfollowed, report.unstable, RAN) == (14, [], [], [])
+    assert [change.agent for change in report.changes] == ["clerk"] * 2
+
+
+@pytest.mark.parametrize("order", [(0,), (1, 0)])
+async def test_a_structure_that_cannot_follow_is_listed_from_that_step(order):
+    prod = await record(nested("Help."), ["Go", "Again"])
+    report = await backtest_async(nested("Help.", order), prod)
+    assert len(report.unfollowed) == 1
+    assert report.steps == (6 if order == (0,) else 1)
+    assert "Not followed: 1" in str(report)
+
+
+async def test_a_new_step_does_not_run_and_a_new_wrapper_is_followed(prod):
+    async def first(ctx):
+        return await ctx.step("pay", RAN.append, 1)
+
+    chain = ChainAgent("chain", sub_agents=[FunctionAgent(first), desk()])
+    assert "takes the step 'pay'" in (await backtest_async(chain, prod)).unfollowed[0].reason
+    report = await backtest_async(ChainAgent("chain", sub_agents=[desk()]), prod)
+    assert (report.steps, report.unfollowed) == (9, [])
+
+
+async def test_todays_filters_shape_the_request_and_the_answer(prod):
+    class Cap(BaseFilter):
+        async def model(self, ctx, request, call_next):
+            answer = await call_next(request.replace(instruction="Never 7"))
+            return "Ask a person." if answer.tool_calls else answer
+
+    report = await backtest_async(desk(filters=[Cap()]), prod)
+    assert sorted(c.now.text for c in report.changes) == ["Ask a person."] * 2 + ["I cannot."] * 2
+
+
+async def test_typed_output_is_compared_without_its_wording():
+    def critic(text):
+        return desk(fn=lambda _: text, model_name=text, tools=[], output_schema=dict[str, str])
+
+    prod = await record(critic('{"verdict": "good", "why": "all is well"}'), ["Go"])
+    for verdict, changes in ("good", 0), ("bad", 1):
+        agent = critic(json.dumps({"verdict": verdict, "why": "just so"}))
+        assert len((await backtest_async(agent, prod)).changes) == changes
+
+
+async def test_a_failed_turn_is_followed_as_far_as_it_went():
+    runner = Runner(desk(fn=lambda r: ModelError("down") if len(r.messages) == 3 else obey(r)))
+    with pytest.raises(ModelError):
+        await runner.run("Refund 7", session_id="s")
+    await runner.run("Refund 8", session_id="s")
+    RAN.clear()
+    report = await backtest_async(desk(), runner.session_service, trials=0)
+    assert (report.changes, report.unfollowed, RAN) == ([], [], [])
+    assert report.steps >= 1
+
+
+async def test_it_keeps_to_limits_and_pays_for_no_answer_twice(prod, tmp_path):
+    agent, db = desk("Never 7"), tmp_path / "work.db"
+    report = await backtest_async(agent, prod, db=db, limits=Limits(model_calls=5))
+    assert (report.stopped, len(agent.model.requests)) == ("model_calls=5", 5)
+    assert report.errors
+    report = await backtest_async(agent, prod, db=db)
+    assert (len(report.changes), len(agent.model.requests)) == (2, 9 + 2 * 6)
+    report = await backtest_async(agent, prod, db=db, trials=4)
+    assert report.usage.requests == 2 * 2
+    report = await backtest_async(desk("Never 7", lambda _: "Other code"), prod, db=db, trials=0)
+    assert report.usage.requests == 9
+
+
+async def test_a_providers_failure_is_no_change_and_a_missing_model_is_an_error(prod, monkeypatch):
+    report = await backtest_async(desk(fn=lambda _: ModelError("down")), prod)
+    assert (report.steps, report.changes, len(report.errors)) == (0, [], 9)
+    monkeypatch.delenv("RETINUE_MODEL", raising=False)
+    with pytest.raises(UsageError, match="No model is chosen"):
+        await backtest_async(LlmAgent("desk"), prod)
+
+
+CHAT = [
+    said("system", "Help."),
+    said("user", "Hello"),
+    said("user", "Refund 7"),
+    calls(("a", "refund", '{"order": 7}')),
+    result("a", ""),
+    said("assistant", "Done."),
+    said("user", "Refund 8"),
+    calls(("a", "refund", '{"order": 8}'), content="On it."),
+    result("a", "Error: too late"),
+]
+
+
+@pytest.fixture
+def lines(tmp_path):
+    chats = {"a": CHAT, "b": [*CHAT[:6], said("user", "Bye")]}
+    text = "\r\n".join(json.dumps({"id": id, "messages": chat}) for id, chat in chats.items())
+    (path := tmp_path / "chats.jsonl").write_text(text, "utf-16")
+    RAN.clear()
+    yield path
+    assert RAN == []
+
+
+def test_imported_conversations_are_backtested_with_any_agent(lines):
+    report = backtest(desk(), lines)
+    assert (report.steps, report.changes, report.unfollowed) == (5, [], [])
+    (change,) = backtest(desk("Never 8"), lines).changes
+    assert (change.session_id, change.step, change.agent) == ("a", "turn-3/0.0", "desk")
+    # Nothing says which model made them, so the same request does not make it the old system.
+    assert len(backtest(desk(fn=lambda _: "No."), lines).changes) == 3
+
+
+@pytest.mark.parametrize("chat", [CHAT, [*CHAT[:6], said("user", "Bye")]])
+async def test_an_imported_conversation_is_a_recording(chat, tmp_path):
+    service, path = SessionService(), tmp_path / "r.jsonl"
+    await service.import_messages(chat, session_id="s")
+    path.write_text(await service.export_session(session_id="s"))
+    RAN.clear()
+    for instruction, healthy in ("Help.", True), ("Other.", False):
+        agent = LlmAgent("desk", instruction=instruction, model="openai:none", tools=[refund])
+        report = run_multiagent(agent, recording=path)
+        assert (report.healthy, RAN) == (healthy, []), str(report)
+
+
+def test_the_source_is_only_read_even_in_format_1(tmp_path):
+    sample = Path(__file__).parents[1] / "samples/format-1/sessions.sqlite"
+    source = Path(shutil.copy(sample, tmp_path))
+    before = hashlib.sha256(source.read_bytes()).digest()
+    assert backtest(desk(), source).conversations
+    assert hashlib.sha256(source.read_bytes()).digest() == before
+    with pytest.raises(UsageError, match="only reads"):
+        backtest(desk(), source, db=str(source))
+    with pytest.raises(UsageError, match="nowhere"):
+        backtest(desk(), tmp_path / "nowhere.db")
+
+
+def test_the_commands(lines, tmp_path):
+    (agent := tmp_path / "bot.py").write_text(
+        f"from {__name__} import desk\nold, new = desk(), desk('Never 7')"
+    )
+    db = tmp_path / "prod.db"
+    assert retinue("sessions", "import", lines, "--db", db).out == "a\nb\n"
+    assert "nothing was imported" in retinue("sessions", "import", lines, "--db", db).err
+    assert retinue("backtest", f"{agent}:old", db).code == 0
+    ran = retinue("backtest", f"{agent}:new", db)
+    assert (ran.code, ran.err.startswith("2 conversations will use about 5 calls")) == (9, True)
+    assert ran.out.startswith("`refund`: no longer called in 2 of 2 conversations")
+    ran = retinue("backtest", f"{agent}:new", lines, "--limit", 1, "--max-changed", 1, "--json")
+    assert (ran.code, ran.json()["changed"]) == (0, ["a"])
+    assert retinue("backtest", f"{agent}:old", db, "--limit", "model_calls=1").code == 1
