@@ -12,9 +12,11 @@ from retinue import (
     Allow,
     Answer,
     BaseFilter,
+    Blocked,
     ChainAgent,
     FunctionAgent,
     FunctionTool,
+    Guard,
     InvocationContext,
     Limits,
     LlmAgent,
@@ -26,6 +28,7 @@ from retinue import (
 )
 from retinue.testing import (
     FunctionModel,
+    VirtualClock,
     backtest,
     backtest_async,
     call,
@@ -196,6 +199,54 @@ async def test_todays_filters_shape_the_request_and_the_answer(prod):
 
     report = await backtest_async(desk(filters=[Cap()]), prod)
     assert sorted(c.now.text for c in report.changes) == ["Ask a person."] * 2 + ["I cannot."] * 2
+
+
+async def test_sleeps_and_signals_end_as_they_did():
+    async def later(ctx):
+        await ctx.sleep(3600)
+        return (await ctx.call(clerk, await ctx.wait_for("paid"))).text
+
+    clerk = desk()
+    runner = Runner(FunctionAgent(later))
+    with VirtualClock():
+        await runner.run("Go", session_id="s")
+        await runner.signal("s", "paid", "Refund 7")
+        assert (await runner.wait("s")).text == "Done."
+    clerk = desk("Never 7")
+    report = await backtest_async(FunctionAgent(later), runner.session_service)
+    assert (report.steps, len(report.changes), report.unfollowed) == (2, 1, [])
+
+
+async def test_a_steering_message_comes_where_it_came():
+    async def refund(order: int) -> str:
+        if order == 7:
+            await runner.enqueue("And 8", session_id="s", steer=True)
+        return "Refunded"
+
+    runner, agent = Runner(desk(tools=[refund])), desk()
+    await runner.run("Refund 7", session_id="s")
+    report = await backtest_async(agent, runner.session_service)
+    assert (report.steps, report.changes, report.unstable) == (3, [], [])
+    sent = [[m.text for m in a.model.requests[-1].messages] for a in (agent, runner.agent)]
+    assert sent[0] == sent[1]
+    assert "And 8" in sent[0]
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+async def test_a_guarded_conversation_is_followed_with_or_without_its_guard(is_given):
+    judge = desk(fn=lambda r: "No" if "bad" in r.messages[-1].text else "Ok", name="judge")
+
+    async def check(text, ctx):
+        if (await ctx.call(judge, text)).text == "No":
+            raise Blocked("Not that.")
+
+    guards, agent = [Guard(input=check)], desk("Never 7")
+    runner = Runner(desk(), filters=guards)
+    for message in "Something bad", "Refund 7":
+        await runner.run(message, session_id="s")
+    report = await backtest_async(agent, runner.session_service, filters=guards * is_given)
+    assert (report.steps, len(report.changes), report.unfollowed) == (2 + is_given, 1, [])
+    assert "bad" not in str(agent.model.requests)
 
 
 async def test_typed_output_is_compared_without_its_wording():

@@ -7,6 +7,7 @@ from retinue import (
     Answer,
     FunctionAgent,
     FunctionTool,
+    Guard,
     InvocationContext,
     LlmAgent,
     Retry,
@@ -15,7 +16,7 @@ from retinue import (
 )
 from retinue.sessions.forks import NO_EFFECT
 from retinue.testing import FunctionModel, call
-from retinue.tools.toolset import LISTING_STEP
+from retinue.tools.toolset import LISTING_STEPS
 
 
 @pytest.fixture
@@ -102,6 +103,18 @@ async def test_a_branch_that_was_under_way_has_no_approval_and_asks_too():
     assert ([item.kind for item in result.pending], made) == (["in_doubt"] * 2, [0, 1])
 
 
+async def test_what_a_guard_replaced_stays_replaced(desk, tmp_path):
+    plain, made = desk()
+    guard = Guard(input=lambda text, ctx: "Pay 6", output=lambda text, ctx: "It is settled.")
+    runner = Runner(plain.agent, session_service=plain.session_service, filters=[guard])
+    await runner.run("My card is 4111111111111115", session_id="s")
+    fork = await runner.fork("s", at="0.2")
+    (pending,) = (await runner.resume(fork)).pending
+    result = await runner.resume(fork, {pending.id: Retry()})
+    assert (pending.arguments, result.text, len(set(made))) == ({"amount": 6}, "It is settled.", 2)
+    assert "4111" not in await runner.session_service.export_session(session_id=fork)
+
+
 async def test_an_unknown_step_is_refused(desk):
     runner, _ = desk()
     await runner.run("5", session_id="s")
@@ -110,4 +123,4 @@ async def test_an_unknown_step_is_refused(desk):
 
 
 def test_listing_tools_is_no_effect():
-    assert LISTING_STEP in NO_EFFECT
+    assert LISTING_STEPS == NO_EFFECT

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from retinue.kernel import (
+    Amended,
     Asked,
     Attempt,
     Awaited,
@@ -17,13 +18,14 @@ from retinue.kernel import (
     RunStop,
     SessionError,
     SessionLog,
+    Steered,
     ancestors,
     choices,
     digest,
     now,
 )
 
-NO_EFFECT = ("list tools",)  # The steps that Retinue itself takes only to read.
+NO_EFFECT = ("list tools", "list tools again")  # The steps that Retinue itself takes only to read.
 
 
 def forked(log: SessionLog, at: str | None, salt: str) -> list[Record]:
@@ -51,19 +53,20 @@ def forked(log: SessionLog, at: str | None, salt: str) -> list[Record]:
 def _until_step(runs: list[RunLog], key: str, salt: str) -> list[Record]:
     """The first of `runs`, interrupted before `key`. It knows the effects that came after that."""
     run = runs[0]
-    kept = RunLog(run.start.replace(salt=salt))
+    kept = RunLog(run.start)
     for record in run.records[1:]:
         if (own := getattr(record, "key", "")) == key or key in ancestors(own):
             break
         kept.add(record)
-    records: list[Record] = []
-    for record in kept.records:
+    records: list[Record] = [kept.start.replace(salt=salt)]
+    for index, record in enumerate(kept.records[1:], 1):
+        record = kept.amended.get(index, record)  # An amendment's index would not hold in the fork.
         # What unfinished work asked, awaited, was told or began belongs to the original alone.
         about = run.asked.get(record.id) if isinstance(record, Decided) else record
-        if isinstance(record, Asked | Attempt | Awaited | Decided | Exited):
+        if isinstance(record, Asked | Attempt | Awaited | Decided | Exited | Steered):
             if kept.is_closed(getattr(about, "key", "")):
                 records.append(record)
-        elif not isinstance(record, Resumed | RunStop):
+        elif not isinstance(record, Amended | Resumed | RunStop):
             records.append(record)
     made = [
         attempt

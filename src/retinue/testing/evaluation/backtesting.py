@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from retinue._util.portal import wait_for
 from retinue.kernel import (
     IMPORTED,
     BaseAgent,
+    BaseFilter,
     InvocationContext,
     LimitExceeded,
     Limits,
@@ -30,6 +31,8 @@ from retinue.kernel import (
     UsageError,
     agents_in,
     check_model,
+    chosen_model,
+    collect,
     estimate_usage,
     key_order,
     now,
@@ -39,6 +42,7 @@ from retinue.kernel import (
 from retinue.models import prices
 from retinue.models.hosted import HostedModel
 from retinue.models.wrappers import Wrapper
+from retinue.runner import Runner
 from retinue.sessions import Header, SessionService
 from retinue.sessions.service import new_id
 from retinue.testing.evaluation.follow import Ask, follow
@@ -57,6 +61,7 @@ from retinue.testing.replay.recording import anonymous
 
 Filtered = Callable[[Ask], Awaitable[ModelResponse]]
 
+UNLIMITED = Limits(model_calls=None, tool_calls=None, transfers=None, calls=None)
 SAME_MEANING = "Do the two replies tell the reader the same facts, decisions and requests?"
 
 
@@ -68,6 +73,7 @@ class BacktestOptions(TypedDict, total=False):
     db: Db
     app_name: str
     deps: Any
+    filters: Iterable[BaseFilter]
     limits: Limits | None
     concurrency: int
     progress: OnProgress
@@ -91,6 +97,7 @@ async def backtest_async(
     db: Db = None,
     app_name: str = "app",
     deps: Any = None,
+    filters: Iterable[BaseFilter] = (),
     limits: Limits | None = None,
     concurrency: int = CONCURRENCY,
     progress: OnProgress = None,
@@ -103,6 +110,7 @@ async def backtest_async(
         trials: How often a step that differs is asked again, of the new system and of the old.
         judge: A model that compares wording. Without one, any two texts are the same.
         db: Keeps the answers and the report, so that no answer is paid for twice.
+        filters: Those that the agent's `Runner` has.
         limits: Those that are named bind the whole backtest.
     """
     agents_in([agent], "things that are backtested")
@@ -110,6 +118,7 @@ async def backtest_async(
     check_model(judge)
     check_count("limit", limit, optional=True)
     check_count("trials", trials, least=0)
+    new_runner = partial(Runner, agent, filters=collect(filters), limits=UNLIMITED)
     if db is not None and _is_same(db, source):
         raise UsageError("db is the source, which a backtest only reads. Name another database.")
     async with (
@@ -119,18 +128,18 @@ async def backtest_async(
         report = BacktestReport(
             id=new_id(), agent=agent.name, time=now(), conversations=len(headers)
         )
-        test = Backtest(agent, service, work, report, model, judge, trials, deps)
+        test = Backtest(new_runner, service, work, report, model, judge, trials, deps)
         await work.each(headers, test.estimate, concurrency, "")
         work.progress(WorkProgress(0, len(headers), "conversations", test.planned))
         await work.each(headers, test.compare, concurrency, "conversations")
-        test.conclude()
+        test.conclude(agent)
         await save_report(work.service, report)
         return report
 
 
 @dataclass
 class Backtest:
-    agent: BaseAgent
+    new_runner: Callable[[], Runner]
     source: SessionService
     work: Workbench
     report: BacktestReport
@@ -146,7 +155,7 @@ class Backtest:
 
         async def visit(context: RunInContext, step: StepLog, filtered: Filtered) -> None:
             async def count(ctx: InvocationContext, request: ModelRequest) -> ModelResponse:
-                model, purpose = self._model(ctx), _purpose(header, context, step)
+                model, purpose = await self._model(ctx), _purpose(header, context, step)
                 id = self.work.session_for(model, request, purpose)
                 stored = await self.work.service.store.header("app", id)
                 if not (stored and stored.status == "ok"):
@@ -157,7 +166,7 @@ class Backtest:
 
             await filtered(count)
 
-        await follow(self.agent, header, await self.source.read(header), visit, self.deps)
+        await follow(self.new_runner(), header, await self.source.read(header), visit, self.deps)
 
     async def compare(self, header: Header) -> None:
         async def visit(context: RunInContext, step: StepLog, filtered: Filtered) -> None:
@@ -173,7 +182,7 @@ class Backtest:
                 raise
 
         log = await self.source.read(header)
-        if gap := await follow(self.agent, header, log, visit, self.deps):
+        if gap := await follow(self.new_runner(), header, log, visit, self.deps):
             self.report.unfollowed.append(gap)
 
     async def _compare(
@@ -184,7 +193,7 @@ class Backtest:
         asked: list[tuple[InvocationContext, Model, ModelRequest, ModelResponse]] = []
 
         async def first(ctx: InvocationContext, request: ModelRequest) -> ModelResponse:
-            model = self._model(ctx)
+            model = await self._model(ctx)
             asked.append((ctx, model, request, await ask(ctx.agent.name, model, request)))
             return asked[-1][-1]
 
@@ -211,7 +220,7 @@ class Backtest:
         if asked and self.trials and not await is_kept(unfiltered):
             again = range(1, self.trials + 1)
             answers += [await ask(ctx.agent.name, model, request, trial=n) for n in again]
-            old = _old_system(
+            old = await _old_system(
                 ctx, context, step, model, request, unfiltered.model, bool(self.model)
             )
             if old == (model, request):
@@ -227,7 +236,7 @@ class Backtest:
             session_id=header.id,
             user_id=user,
             step=f"{context.run.id}/{step.key}",
-            agent=self.agent.name if step.path[-1] == IMPORTED else step.path[-1],
+            agent=self.report.agent if step.path[-1] == IMPORTED else step.path[-1],
             was=_move(step.result),
             now=max(others, key=lambda move: sum(move.calls == m.calls for m in others)),
             trial_session_id=session,
@@ -237,14 +246,17 @@ class Backtest:
         )
         (self.report.unstable if kept or is_noise else self.report.changes).append(change)
 
-    def _model(self, ctx: InvocationContext) -> Model:
+    async def _model(self, ctx: InvocationContext) -> Model:
+        own, ctx.model = ctx.model, self.model or ctx.model
         try:
-            return resolve_model(ctx, self.model)
+            return resolve_model(ctx, await chosen_model(ctx))
         except UsageError as error:
             self.work.mistake = error
             raise
+        finally:
+            ctx.model = own
 
-    def conclude(self) -> None:
+    def conclude(self, agent: BaseAgent) -> None:
         def place(row: StepChange | StepGap) -> tuple[str, int, list[int]]:
             run_id, _, key = row.step.rpartition("/")
             return row.session_id, self.turns.get((row.session_id, run_id), 0), key_order(key)
@@ -252,11 +264,11 @@ class Backtest:
         report = self.report
         for rows in report.changes, report.unstable, report.unfollowed, report.errors:
             rows.sort(key=place)
-        report.effects = _effects(self.agent, report.changes)
+        report.effects = _effects(agent, report.changes)
         report.usage, report.stopped = self.work.usage, self.work.stopped
 
 
-def _old_system(
+async def _old_system(
     ctx: InvocationContext,
     context: RunInContext,
     step: StepLog,
@@ -271,7 +283,7 @@ def _old_system(
     old, own = requests[-1], model
     if is_replaced:
         with suppress(UsageError):  # The agent names no model of its own.
-            own = resolve_model(ctx)
+            own = resolve_model(ctx, await chosen_model(ctx))
     if step.path[-1] == IMPORTED:
         # An import names no model and has no tools, so today's are the best guess at both.
         old = request.replace(instruction=old.instruction, messages=old.messages)

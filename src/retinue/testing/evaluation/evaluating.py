@@ -15,6 +15,7 @@ from retinue.kernel import (
     Allow,
     Answer,
     BaseAgent,
+    BaseFilter,
     Decision,
     Hooks,
     InvocationContext,
@@ -37,6 +38,7 @@ from retinue.kernel import (
     agents_in,
     as_text,
     check_model,
+    collect,
     digest,
     now,
     system,
@@ -64,7 +66,7 @@ from retinue.testing.replay.playback import Playback
 from retinue.testing.replay.recording import Recording
 from retinue.testing.system.matching import missing
 from retinue.testing.system.report import ToolUse
-from retinue.tools.toolset import LISTING_STEP
+from retinue.tools.toolset import LISTING_STEPS
 
 Scorer = Callable[[Trial], bool | Awaitable[bool]]
 
@@ -87,6 +89,7 @@ class EvalOptions(TypedDict, total=False):
     user_model: ModelChoice | None
     db: Db
     deps: Any
+    filters: Iterable[BaseFilter]
     limits: Limits | None
     concurrency: int
     progress: OnProgress
@@ -109,6 +112,7 @@ async def evaluate_async(
     user_model: ModelChoice | None = None,
     db: Db = None,
     deps: Any = None,
+    filters: Iterable[BaseFilter] = (),
     limits: Limits | None = None,
     concurrency: int = CONCURRENCY,
     progress: OnProgress = None,
@@ -120,6 +124,7 @@ async def evaluate_async(
         model: Answers in place of every agent's own.
         user_model: Plays the simulated users. By default `model`, or else the agent's.
         db: Keeps the trials and the report. Those of an unchanged agent and case are used again.
+        filters: Those that the agent's `Runner` has.
         limits: Those that are named bind the whole evaluation.
     """
     agents_in([agent], "things that are evaluated")
@@ -134,7 +139,8 @@ async def evaluate_async(
     if bare and not live_tools:
         raise _no_stand_in(bare)
     user_model = user_model or model or agent.model
-    setup = fingerprint(agent, model, tools, live_tools, deps)
+    filters = collect(filters)
+    setup = fingerprint(agent, model, tools, live_tools, deps, filters)
     users = fingerprint(user_model)
     rows = [
         Trial(case=case, index=index, session_id=_session_id(setup, users, case, index))
@@ -142,7 +148,7 @@ async def evaluate_async(
         for index in range(trials)
     ]
     async with working(db, limits, progress) as work:
-        runner = Runner(agent, session_service=work.service, limits=limits)
+        runner = Runner(agent, session_service=work.service, limits=limits, filters=filters)
         test = Evaluation(work, runner, scorers, tools, live_tools, model, user_model, deps)
         await work.each(rows, test.try_once, concurrency, "trials")
         report = EvalReport(
@@ -385,7 +391,7 @@ def _tool_use(step: StepLog) -> ToolUse | None:
     if step.call:
         result, arguments = step.result or ToolResult(), step.call.arguments
         output, error = result.output, result.text if result.is_error else None
-    elif step.kind == "step" and step.name != LISTING_STEP:
+    elif step.attempts and step.name not in LISTING_STEPS:
         output, arguments, error = step.result, {}, step.failure and step.failure.message
     else:
         return None

@@ -11,12 +11,11 @@ from retinue.kernel import (
     SHARED,
     AgentRequest,
     Allow,
-    BaseAgent,
     BaseFilter,
     Decision,
+    Done,
     Hooks,
     InvocationContext,
-    Limits,
     ModelRequest,
     ModelResponse,
     Pending,
@@ -31,18 +30,20 @@ from retinue.kernel import (
     ToolRequest,
     ancestors,
     call_stack,
+    render,
     visible,
 )
-from retinue.runner import Runner
+from retinue.runner import Runner, RunResult
 from retinue.runner.override import Override
 from retinue.sessions import Header
+from retinue.sessions.writer import SessionWriter
 from retinue.testing.evaluation.reports import StepGap
 from retinue.testing.evaluation.work import overriding
 from retinue.testing.models import FunctionModel
 from retinue.testing.replay.effects import NextTool, is_own_code, repeat_step, repeat_tool
 from retinue.testing.replay.filter import NextAgent, NextModel, ask_instead
 from retinue.testing.replay.recording import StepAnswer, ToolAnswer
-from retinue.tools.toolset import LISTING_STEP
+from retinue.tools.toolset import LISTING_STEPS
 
 # Given today's request as its filters left it, it returns the model's answer.
 Ask = Callable[[InvocationContext, ModelRequest], Awaitable[ModelResponse]]
@@ -51,14 +52,12 @@ Visit = Callable[
     [RunInContext, StepLog, Callable[[Ask], Awaitable[ModelResponse]]], Awaitable[None]
 ]
 
-UNLIMITED = Limits(model_calls=None, tool_calls=None, transfers=None, calls=None)
-
 
 async def follow(
-    agent: BaseAgent, header: Header, log: SessionLog, visit: Visit, deps: Any
+    runner: Runner, header: Header, log: SessionLog, visit: Visit, deps: Any
 ) -> StepGap | None:
     """Visit each recorded model call. Returns the step from which that was not possible."""
-    runner, id, user = Runner(agent, limits=UNLIMITED), header.id, header.user_id
+    id, user = header.id, header.user_id
     for number, context in enumerate(log.in_context()):
         start, follower = context.run.start, Follower(context, visit)
         given = {write.key for write in start.writes}
@@ -70,14 +69,14 @@ async def follow(
         try:
             with overriding(follower.override):
                 result = await runner.run(
-                    start.message,
+                    context.run.message,
                     session_id=id,
                     user_id=user,
                     state=state,
                     deps=deps,
                     media=start.media,
                 )
-                while decisions := {p.id: d for p in result.pending if (d := follower.decide(p))}:
+                while (decisions := follower.decisions(result)) or follower.ended_waits():
                     result = await runner.resume(id, decisions, user_id=user, deps=deps)
             reason = f"today's agent ends the turn before this step, as {result.status}"
             is_short = result.status != "ok" and context.run.status == "ok"
@@ -114,16 +113,38 @@ class Follower(BaseFilter):
                 self.unused.setdefault(("call", ""), []).append(step)
             else:
                 self.unused.setdefault((step.kind + "+" * nested, owner), []).append(step)
-            if step.kind == "model" and step.result and not nested:
+            is_optional = nested or self.run.is_checking(key) or self.run.status == "blocked"
+            if step.kind == "model" and step.result and not is_optional:
                 self.due[key] = step
         self.paired: dict[str, StepLog] = {}  # By today's key.
         self._asks: dict[str, Ask] = {}
+        self._writer: SessionWriter | None = None
+        self._ended: list[Done] = []  # Results for today's waits, which the next resume adds.
 
-    def override(self, _: object) -> Override:
+    def override(self, writer: SessionWriter) -> Override:
+        self._writer = writer
+        while self._ended:
+            writer.append(self._ended.pop())
         innermost = Hooks(model=(self._ask,), tool=(self._swap_tool,))
         return Override(filters=[self], innermost=innermost, step_swaps=(self._swap_step,))
 
-    def decide(self, pending: Pending) -> Decision | None:
+    def ended_waits(self) -> bool:
+        """End each open sleep or wait as its recorded one ended. Returns whether there was one."""
+        run = self._writer and self._writer.journal.run
+        assert run
+        for key in run.open_waits():
+            operation = run.awaited[key].operation
+            owner = self.paired.get(next(above for above in ancestors(key) if above in run.called))
+            waits = self.unused.get((operation.kind, owner.key), []) if owner else []
+            if step := next((s for s in waits if s.operation == operation and s.status), None):
+                waits.remove(step)
+                self._ended += [Done(key, operation, step.result)] * (step.status == "ok")
+        return bool(self._ended)
+
+    def decisions(self, result: RunResult) -> dict[str, Decision]:
+        return {item.id: found for item in result.pending if (found := self._decide(item))}
+
+    def _decide(self, pending: Pending) -> Decision | None:
         if pending.kind != "question":  # What is allowed is only answered from the record.
             return Allow() if pending.kind == "approval" else Retry()
         for step in self.steps.values():
@@ -136,6 +157,8 @@ class Follower(BaseFilter):
     async def agent(
         self, ctx: InvocationContext, request: AgentRequest, call_next: NextAgent
     ) -> Reply:
+        if self.run.status == "blocked" or not self.run.called:
+            return self.run.reply  # A guard took the turn, or its message only joined the history.
         step = self._pair(ctx, "call", request.agent.name)
         if isinstance(request.agent, RemoteA2aAgent):
             return Reply(self._finished(ctx, step, f"calls {request.agent.name!r}").result.text)
@@ -152,6 +175,12 @@ class Follower(BaseFilter):
         first = next(iter(self.due), step.key)
         if step.key in self.due and first != step.key and not self._side_by_side(first, step.key):
             self._lose(ctx, f"asks {ctx.agent.name!r} before {self.due[first].path[-1]!r}")
+        if steering := [message for message in step.messages if message.role == "user"]:
+            for message in steering:
+                ctx.say(message)
+            request = request.replace(
+                messages=render(ctx.agent.name, [*request.messages, *steering])
+            )
 
         async def through_filters(ask: Ask) -> ModelResponse:
             self._asks[ctx.key] = ask
@@ -187,7 +216,7 @@ class Follower(BaseFilter):
 
     def _swap_step(self, ctx: InvocationContext, request: StepRequest) -> StepRequest:
         step = self._pair(ctx, "step", request.name)
-        if request.name == LISTING_STEP and not (step and step.result):
+        if request.name in LISTING_STEPS and not (step and step.result):
             return request  # An imported conversation lists no server's tools, so ask the server.
         step = self._finished(ctx, step, f"takes the step {request.name!r}")
         answer = StepAnswer(step, done.actions if (done := self.run.done.get(step.key)) else None)
