@@ -252,6 +252,16 @@ async def test_a_message_whose_check_failed_reaches_no_later_request():
     assert CARD not in repr(agent.model.requests)
 
 
+async def test_a_reply_whose_check_failed_is_not_shown_until_it_passes():
+    verdicts = [True, None]
+    runner = Runner(llm("a", SAYS), filters=[Guard(output=lambda *_: verdicts.pop(0))])
+    with pytest.raises(AgentError) as failed:
+        await runner.run("Go", session_id="s")
+    session = await runner.session_service.get_session(session_id="s")
+    assert CARD not in repr([session, failed.value.result.messages, failed.value.result.events])
+    assert (await runner.resume("s")).messages[-1].text == SAYS
+
+
 async def test_a_steering_message_does_not_get_past_the_guard():
     async def wait() -> str:
         jobs.append(await runner.enqueue(SAYS, session_id="s", steer=True))

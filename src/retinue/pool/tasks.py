@@ -159,7 +159,7 @@ class TaskTool(BaseTool):
             raise BadCall(error.message, **error.details) from None
         return task
 
-    async def run(self, ctx: InvocationContext, arguments: Task) -> dict[str, str]:
+    async def run(self, ctx: InvocationContext, arguments: Task) -> dict[str, Any]:
         if arguments.model and arguments.model not in self.subagents.models:
             await self._check_at_own_provider(ctx, arguments.model)
         reply = await self.delegate(ctx, arguments)

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from retinue.kernel.engine import outputs
 from retinue.kernel.engine.frame import Frame, frame_of
-from retinue.kernel.engine.guardrails import agent_hooks
+from retinue.kernel.engine.guardrails import agent_hooks, guards_output
 from retinue.kernel.engine.node import AgentNode, Lineage
 from retinue.kernel.engine.retracting import retract_message, retract_replies
 from retinue.kernel.hooks import Hook, may_replace, through
@@ -108,14 +108,14 @@ def _join(caller: Frame, agent: BaseAgent | str) -> AgentNode:
 
 async def _activate(frame: Frame) -> Reply:
     run, node, agent = frame.run, frame.node, frame.node.agent
+    is_filtered = bool(run.settings.hooks.agent)
     for member in node.lineage:
         if member.model is not None:
             frame.model = member.model
         if member.filters:
+            is_filtered = True
             frame.rules = frame.rules + [f for f in member.filters if isinstance(f, Rule)]
-    hooks = run.settings.hooks.agent + agent.hooks.agent
-    if hooks or len(node.lineage) > 1:
-        hooks = agent_hooks(frame)
+    hooks = agent_hooks(frame) if is_filtered else ()
     if frame.key not in run.log.called:
         _check_limits(frame)
         assert frame.parent is not None
@@ -126,8 +126,9 @@ async def _activate(frame: Frame) -> Reply:
             message=frame.message.text if frame.private else None,
             above=node.path[-len(node.lineage) : -1],
             parallel=frame.parent.operation.kind == "branch",
-            held=may_replace(hooks) if hooks else False,
         )
+        if hooks:
+            called = called.replace(held=may_replace(hooks), guarded=guards_output(hooks))
         run.record(called)
     start = len(frame.messages)
     result: Reply | str

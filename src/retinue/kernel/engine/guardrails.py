@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from retinue.kernel.engine.frame import Frame, frame_of
 from retinue.kernel.engine.retracting import retract_message
 from retinue.kernel.engine.threads import invoke
-from retinue.kernel.hooks import Hook
+from retinue.kernel.hooks import Hook, may_replace
 from retinue.kernel.interfaces import AgentRequest, BaseFilter, InvocationContext
 from retinue.kernel.journal.records import Checking, Operation, child_key
 from retinue.kernel.journal.results import stored_reply
@@ -99,6 +99,10 @@ def _took_over(frame: Frame) -> bool:
 def guards_input(log: RunLog) -> bool:
     """Whether a guard has checked a message in this run."""
     return any(log.done[key].operation == CHECK_INPUT for key in log.checks & log.done.keys())
+
+
+def guards_output(hooks: Sequence[Hook]) -> bool:
+    return may_replace([hook for hook in hooks if _is_guard(hook)])
 
 
 def agent_hooks(frame: Frame) -> tuple[Hook, ...]:

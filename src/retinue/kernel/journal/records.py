@@ -129,7 +129,7 @@ class Called(BaseRecord, frozen=True, tag="call"):
     """An agent began. If it is `private`, what it says stays out of its caller's conversation.
 
     `above` names the agents above it in its transfer group, and `parallel` marks a branch. It is
-    `held` if a hook may replace its reply.
+    `held` if a hook may replace its reply, and `guarded` if that hook is a guard's.
     """
 
     key: str
@@ -139,6 +139,7 @@ class Called(BaseRecord, frozen=True, tag="call"):
     above: tuple[str, ...] = ()
     parallel: bool = False
     held: bool = False
+    guarded: bool = False
 
 
 class Invoked(BaseRecord, frozen=True, tag="invoke"):

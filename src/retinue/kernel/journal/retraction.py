@@ -106,7 +106,7 @@ class Retraction(Struct, kw_only=True):
     def _said(self, text: str) -> str:
         if self.everything or text in self.drafts:
             return ""
-        return self._without(text) if self.by_user else self._whole(text)  # type: ignore[no-any-return]
+        return self._without(text) if self.by_user else self._whole(text)
 
     def _whole(self, text: str) -> str:
         return self.texts[text] if text in self.texts else self._without(text)

@@ -454,10 +454,16 @@ class RunLog:
         if done := self.done.get(key):
             self.apply(done, state, None if done.private else messages)
         elif key in unfinished:
-            private = key in self.called and self.called[key].private
+            called, start = self.called.get(key), len(messages or ())
+            private = called and called.private
             self._apply(
                 key, range(unfinished[key]), state, None if private else messages, unfinished
             )
+            if messages and called and called.guarded:  # No guard has passed what it said so far.
+                messages[start:] = [
+                    each.replace(text="") if each.role == "assistant" else each
+                    for each in messages[start:]
+                ]
 
     def _forget_partial(self, changes: Iterable[Change]) -> None:
         """A key that finished work has written no longer has a partial write."""
