@@ -36,7 +36,7 @@ from retinue.kernel.interfaces import (
     register_filter,
     system,
 )
-from retinue.kernel.journal.codec import Codec, encode_all, encode_alone, erase_temp, holds_temp
+from retinue.kernel.journal.codec import Codec, encode_all, encode_alone, erase_temp
 from retinue.kernel.journal.history import GO_ON, IMPORTED, detached, render
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.live_events import LiveEvents
@@ -343,7 +343,6 @@ __all__ = [
     "fix_surrogates",
     "freeze",
     "get_logger",
-    "holds_temp",
     "hooks_of",
     "identifier",
     "invoke",

@@ -46,6 +46,7 @@ class StateOwner(Protocol):
 
     state: BranchState
     reads: dict[str, Read]
+    has_lent: bool
 
     @property
     def writes_blindly(self) -> bool: ...
@@ -110,7 +111,8 @@ class State(MutableMapping[str, Any]):
             return MISSING
         if key not in self._reads:
             self._reads[key] = Read()
-        return self._current(key)
+        values = self._owner.state.values
+        return values[key] if key in values else self._current(key)
 
     def __getitem__(self, key: str) -> Any:
         value = self._read(key)
@@ -122,7 +124,7 @@ class State(MutableMapping[str, Any]):
         if read.copy and read.original is not value:
             self._keep(key, read)
         if not read.copy or read.original is not value:
-            read.copy, read.original = [lend(value)], value
+            read.copy, read.original, self._owner.has_lent = [lend(value)], value, True
         return read.copy[0]
 
     def get(self, key: str, default: Any = None) -> Any:

@@ -44,26 +44,31 @@ AMOUNTS = UsageTotal.__struct_fields__[len(GROUPS) :]
 
 
 def usage_of(user_id: str, record: Requested) -> UsageTotal:
-    usage, names = record.usage, (user_id, record.agent, record.model.replace("\0", ""))
-    tokens = (
-        usage.input_tokens,
-        usage.output_tokens,
-        usage.cached_tokens,
-        usage.cache_write_tokens,
-        usage.reasoning_tokens,
-    )
+    usage, model = record.usage, record.model.replace("\0", "")
     cost = usage.cost or 0.0
-    if not 0 <= sum(tokens) + cost < 2**40:  # A database would refuse a faulty provider's numbers.
-        return UsageTotal(*names, requests=1, unpriced=1, estimated=1)
-    unpriced = usage.requests if usage.cost is None else 0
-    estimated = usage.requests if usage.estimated else 0
-    return UsageTotal(*names, usage.requests, *tokens, cost, unpriced, estimated)
+    tokens = usage.input_tokens + usage.output_tokens + usage.cached_tokens
+    # A database would refuse a faulty provider's numbers.
+    if not 0 <= tokens + usage.cache_write_tokens + usage.reasoning_tokens + cost < 2**40:
+        return UsageTotal(user_id, record.agent, model, requests=1, unpriced=1, estimated=1)
+    return UsageTotal(
+        user=user_id,
+        agent=record.agent,
+        model=model,
+        requests=usage.requests,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cached_tokens=usage.cached_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+        reasoning_tokens=usage.reasoning_tokens,
+        known_cost=cost,
+        unpriced=usage.requests if usage.cost is None else 0,
+        estimated=usage.requests if usage.estimated else 0,
+    )
 
 
 def usage_in(user_id: str, records: Iterable[Record]) -> list[UsageTotal]:
     """An entry for each request among `records` that used anything."""
-    requests = [record for record in records if type(record) is Requested]
-    return [usage_of(user_id, request) for request in requests if request.usage != UNUSED]
+    return [usage_of(user_id, r) for r in records if type(r) is Requested and r.usage != UNUSED]
 
 
 def summed(parts: Iterable[UsageTotal], by: Collection[str]) -> list[UsageTotal]:

@@ -14,7 +14,6 @@ from retinue.kernel import (
     StoreError,
     clock,
     encode_alone,
-    holds_temp,
 )
 from retinue.sessions.ending import Ending
 from retinue.sessions.inbox import SessionInbox
@@ -100,7 +99,7 @@ class SessionWriter:
         """Have the next commit end the latest run, and publish those `changes` that can be."""
         journal = self.journal
         assert journal.run is not None
-        has_temp = holds_temp(journal.run.records)
+        has_temp = journal.run.holds_temp
         ending = Ending(changes, range(journal.run_row, journal.rows if has_temp else 0))
         if changes or has_temp:
             self._ending = ending

@@ -73,6 +73,7 @@ class Frame(Struct, eq=False, kw_only=True):
     rules: list[Rule]
     fork: Fork | None = None  # The nearest parallel above it.
     reads: dict[str, Read] = {}
+    has_lent: bool = False  # Its code has read a list or dict, which it may change in place.
 
     # What goes into its `Done` record.
     changes: list[Change] = []
@@ -308,10 +309,8 @@ class Frame(Struct, eq=False, kw_only=True):
             self.failures = ()
         if self.pause_is_due:
             raise self.suspend()
-        for read in tuple(self.reads.values()) if self.reads else ():  # A thread may add to them.
-            if read.copy:
-                State(self).flush(before_verb=before_verb)
-                break
+        if self.has_lent:
+            State(self).flush(before_verb=before_verb)
 
     def suspend(self, on: Wait | str | None = None) -> Suspend:
         """Stop here until the wait or the pending id `on` is ready."""
@@ -364,7 +363,10 @@ class Frame(Struct, eq=False, kw_only=True):
         """Write an agent's output, which replaces the key whatever the agent has read."""
         if type(output) is not str:
             (output,) = [write.value for write in checked([(key, output)])]
-        self.write(Write(key, output, "update" if key in self.state.reducers else "set"))
+        if key in self.state.reducers:
+            self.write(Write(key, output, "update"))
+        else:
+            self.write(Write(key, output), output)
 
     def _take_writes(self) -> tuple[Write, ...]:
         """Take out of `changes` the writes that this frame has made since its last verb."""

@@ -68,8 +68,7 @@ class ModelCall(Struct, kw_only=True):
         if hooks := run.settings.hooks.model + agent.hooks.model + run.settings.innermost.model:
             response = await _filtered(frame, hooks, request, stored)
         else:
-            response = await _request(ctx, request, stored, rendered=False)
-        frame.go_on()
+            response = await _request(frame, ctx, request, stored, rendered=False)
         if response.finish not in ("stop", "malformed"):
             self._check_finish(frame, response)
         if self.check is not None:
@@ -103,7 +102,7 @@ async def _filtered(
         held.clear()
         same = request.messages == original.messages
         kept = request.replace(messages=stored.messages if same else list(request.messages))
-        response = await _request(frame.context(), request, kept, rendered=not same)
+        response = await _request(frame, frame.context(), request, kept, rendered=not same)
         frame.busy, said = frame.busy or AFTER_THE_CALL, response.text
         removed = {tool.name for tool in original.tools} - {tool.name for tool in request.tools}
         calls = [c.replace(withheld=True) if c.name in removed else c for c in response.tool_calls]
@@ -129,10 +128,15 @@ async def _filtered(
 
 
 async def _request(
-    ctx: InvocationContext, request: ModelRequest, stored: ModelRequest, *, rendered: bool
+    frame: Frame,
+    ctx: InvocationContext,
+    request: ModelRequest,
+    stored: ModelRequest,
+    *,
+    rendered: bool,
 ) -> ModelResponse:
     """Send `request`, and record it as `stored`, whether or not an answer comes."""
-    frame, model = frame_of(ctx), ctx.model
+    model = ctx.model
     if not isinstance(model, Model):
         model = resolve_model(ctx, await chosen_model(ctx))
     run, agent = frame.run, frame.node.agent.name

@@ -167,7 +167,7 @@ class ToolRun(Struct):
         tool = self.tool
         try:
             output, media = read_result(output)
-            if frame.reads:
+            if frame.has_lent:
                 State(frame).flush()
         except StateError as error:
             raise OutcomeUnknown(

@@ -25,17 +25,14 @@ from retinue.kernel.journal.format1 import Format1Decoder
 from retinue.kernel.journal.records import (
     FORMAT,
     TEMP,
+    WRITES_FIELDS,
     Amended,
     Decided,
     Done,
-    Forked,
     Record,
     RunStart,
-    RunStop,
-    Seed,
     SharedRead,
     Write,
-    Wrote,
 )
 from retinue.kernel.types.errors import StoreError
 from retinue.kernel.types.jsonable import TYPED
@@ -46,10 +43,6 @@ Row = bytes | Record  # A store in this process keeps records as they are.
 MIN_SHARED = 24
 ROW_START = b'{"v":%d,' % FORMAT
 RUN_STARTS = (ROW_START + b'"is":"run"', b'{"is":"run"')
-WRITES_FIELDS: dict[type, str] = {
-    **dict.fromkeys([Done, RunStop], "changes"),
-    **dict.fromkeys([Seed, RunStart, Wrote, Forked], "writes"),
-}
 
 _encode = msgspec.json.encode
 
@@ -193,15 +186,6 @@ def without_temp(record: Record) -> tuple[Record, list[tuple[int, Write]]]:
     for index, write in temp:
         erased[index] = Write(write.key, None)
     return record.replace(**{field: type(changes)(erased)}), temp
-
-
-def holds_temp(records: Iterable[Record]) -> bool:
-    for record in records:
-        if type(record) in WRITES_FIELDS:
-            for change in getattr(record, WRITES_FIELDS[type(record)]):
-                if type(change) is Write and change.key.startswith(TEMP):
-                    return True
-    return False
 
 
 def erase_temp(row: Row) -> Row:

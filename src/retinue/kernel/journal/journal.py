@@ -31,7 +31,8 @@ from retinue.kernel.journal.state import BranchState
 from retinue.kernel.types.messages import Message
 
 ROWS_AT_ONCE = 1000  # Then other tasks get a turn.
-SHARED_RECORDS = (SharedRead, SharedListed, Stamped)
+# The records that bear on more than their own run.
+SESSION_RECORDS = {RunStart, Resumed, Decided, Amended, SharedRead, SharedListed, Stamped}
 
 
 class Journal:
@@ -68,16 +69,22 @@ class Journal:
                     self.rows += 1
 
     def add(self, record: Record) -> None:
+        if type(record) in SESSION_RECORDS or self.run is None:
+            self._add_to_session(record)
+        else:
+            self.run.add(record)
+            if type(record) is Requested:
+                self.requests.add(record)
+
+    def _add_to_session(self, record: Record) -> None:
         if type(record) is RunStart:
             self._begin(record)
         elif self.run is not None:
             self.run.add(record)
-            if type(record) is Requested:
-                self.requests.add(record)
-            elif (type(record) is Resumed or type(record) is Decided) and record.request_id:
+            if isinstance(record, Resumed | Decided) and record.request_id:
                 self.request_ids.add(record.request_id)
-            elif type(record) in SHARED_RECORDS:
-                self.shared.add(record)  # type: ignore[arg-type]
+            elif isinstance(record, SharedRead | SharedListed | Stamped):
+                self.shared.add(record)
             elif type(record) is Amended and not record.index:
                 start = self.run.start
                 self.messages[-1] = Message("user", start.message, media=start.media)

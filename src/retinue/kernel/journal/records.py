@@ -422,6 +422,20 @@ def now() -> float:
     return int(clock.time() * 1000) / 1000
 
 
+WRITES_FIELDS: dict[type, str] = {
+    **dict.fromkeys([Done, RunStop], "changes"),
+    **dict.fromkeys([Seed, RunStart, Wrote, Forked], "writes"),
+}
+
+
+def holds_temp(record: Record) -> bool:
+    field = WRITES_FIELDS.get(type(record))
+    for change in getattr(record, field) if field else ():
+        if type(change) is Write and change.key.startswith(TEMP):
+            return True
+    return False
+
+
 def child_key(key: str, number: int) -> str:
     return f"{key}.{number}" if key else str(number)
 

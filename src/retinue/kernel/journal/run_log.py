@@ -7,6 +7,7 @@ from typing import Any
 
 from retinue.kernel.journal.effects import Effects
 from retinue.kernel.journal.records import (
+    TEMP,
     Admitted,
     Amended,
     Asked,
@@ -38,6 +39,7 @@ from retinue.kernel.journal.records import (
     Wrote,
     ancestors,
     child_key,
+    holds_temp,
     key_order,
 )
 from retinue.kernel.journal.results import stored_reply, stored_result
@@ -92,6 +94,7 @@ class RunLog:
         self.checks: set[str] = set()  # The keys of guards' checks.
         self.amended: dict[int, Record] = {}  # By the index in `records` of what each replaces.
         self.owes_erasure = False  # Whether stored rows may hold what has been amended.
+        self.holds_temp = holds_temp(start)  # Whether stored rows may hold `temp:` values.
         self._stopped_at: set[str] = set()  # The waits at which it stopped since it last began.
         self._cancelled_live = False
         self._usage, self._counted = UNUSED, 0
@@ -101,8 +104,11 @@ class RunLog:
         if type(record) is Done:
             self.done[record.key] = record
             for change in record.changes:
-                if type(change) is Message and (change.media or change.call_id):
-                    self._index(record, change)
+                if type(change) is Message:
+                    if change.media or change.call_id:
+                        self._index(record, change)
+                elif type(change) is Write and change.key.startswith(TEMP):
+                    self.holds_temp = True
             if self.awaited:
                 self.awaited.pop(record.key, None)
             if self.partial_writes:
@@ -117,6 +123,7 @@ class RunLog:
             self._add_less_common(record)
 
     def _add_less_common(self, record: Record) -> None:
+        self.holds_temp |= holds_temp(record)
         match record:
             case Invoked():
                 self.invoked[record.key] = record

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Self
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 if TYPE_CHECKING:  # Before Python 3.13, only type checkers know a type variable's default.
     from typing_extensions import TypeVar
@@ -23,6 +23,10 @@ T = TypeVar("T")
 class Value(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """An immutable value whose defaults take no room in the journal."""
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
-        return structs.replace(self, **changes)
+    if TYPE_CHECKING:
+
+        def replace(self, **changes: Any) -> Self:
+            """A copy with some fields changed."""
+
+    else:
+        replace = Struct.__replace__
