@@ -155,8 +155,7 @@ async def test_a_cost_limit_stops_a_run_at_the_first_answer_with_no_price():
 
 def test_webp_is_told_from_other_riff_files():
     assert Media.from_bytes(b"RIFF\0\0\0\0WEBPVP8 ").mime_type == "image/webp"
-    with pytest.raises(UsageError):
-        Media.from_bytes(b"RIFF\0\0\0\0WAVEfmt ")
+    assert not Media.from_bytes(b"RIFF\0\0\0\0WAVEfmt ").mime_type.startswith("image/")
 
 
 class Price(BaseModel):

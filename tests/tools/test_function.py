@@ -156,6 +156,8 @@ async def test_neighbouring_read_only_calls_run_at_once(at_once, order):
         for tool, n in zip(["write", "read", "read", "write"], "abcd", strict=True)
     ]
     await run(llm("a", calls, "Done", tools=tools, parallel_tool_calls=at_once))
+    if at_once:  # Every call starts before any ends, in no promised order.
+        log[:4], log[4:] = sorted(log[:4]), sorted(log[4:])
     assert "".join(log) == order
 
 

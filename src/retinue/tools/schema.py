@@ -118,7 +118,8 @@ def _given_parts(value: Any) -> Iterable[tuple[Any, Any]]:
     if type(value) is dict:
         return value.items()
     if given := getattr(value, "__pydantic_fields_set__", None):
-        known, values = value.__pydantic_fields__, vars(value) | (value.__pydantic_extra__ or {})
+        known = type(value).__pydantic_fields__
+        values = vars(value) | (value.__pydantic_extra__ or {})
         return [(getattr(known.get(name), "alias", None) or name, values[name]) for name in given]
     if isinstance(value, Mapping):
         return value.items()
