@@ -43,6 +43,7 @@ class EventProjector:
 
     def __init__(self) -> None:
         self.seq = 0
+        self._withheld: Withheld | None = None
         self._begin(NO_RUN)
         self._is_live = False
 
@@ -64,7 +65,7 @@ class EventProjector:
     def _begin(self, start: RunStart) -> None:
         self.seq = max(self.seq, start.seq)
         self._run = RunLog(start)
-        self._withheld: Withheld | None = Withheld(self._run) if start.held else None
+        self._withheld = Withheld(self._run) if start.held else None
         self._paths: dict[str, tuple[str, ...]] = {"": ()}
         self._running: dict[str, None] = {}  # The agents that have started and not ended.
         self._answers: dict[str, tuple[str, Usage]] = {}  # By the key of the model call.
