@@ -21,7 +21,7 @@ from retinue import (
     UsageError,
 )
 from retinue.events import ReasoningDelta
-from retinue.testing import FunctionModel, call
+from retinue.testing import FunctionModel, call, run_multiagent
 from tests.support.parts import llm
 
 CARD = "4111111111111111"
@@ -335,3 +335,22 @@ def test_a_guard_that_could_check_nothing_is_refused():
         Guard()
     with pytest.raises(UsageError, match="Give it to an agent"):
         FunctionTool(look, filters=[Guard(input=mask)])
+
+
+def test_a_recording_replays_through_guards_a_judge_and_an_edit(tmp_path):
+    def system(judge_says, *script):
+        judge = llm("judge", *judge_says)
+
+        async def judged(text, ctx):
+            return mask(text, ctx) if (await ctx.call(judge, text)).text == "UNSAFE" else None
+
+        tool = FunctionTool(lambda euros: "Paid", name="pay", requires_approval=True)
+        return llm("a", *script, tools=[tool], filters=[Guard(input=mask, output=judged)])
+
+    file, edit = tmp_path / "recording.jsonl", Allow(arguments={"euros": 9})
+    first = system(["UNSAFE"], call("pay", euros=900), SAYS)
+    run_multiagent(first, input=SAYS, record=file, live_tools=True, decide=lambda _: edit)
+    second = system(["UNSAFE"])
+    second.model = None  # A scripted model would answer in place of the recording.
+    report = run_multiagent(second, recording=file)
+    assert (report.error, report.misses, report.final_output) == (None, [], MASKED)

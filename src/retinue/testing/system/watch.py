@@ -13,6 +13,7 @@ from functools import partial
 from msgspec import structs
 
 from retinue.kernel import (
+    Amended,
     BaseAgent,
     InvocationContext,
     Journal,
@@ -101,7 +102,7 @@ class RunWatcher:
         run.log = log  # After a crash, the session has been read anew.
         if isinstance(record, Requested):
             run.records.append((record, journal.requests.rebuild(record, as_sent=False)))
-        elif not isinstance(record, RunStart):
+        elif not isinstance(record, RunStart | Amended):  # A replay must put the guards to work.
             run.records.append((record, None))
 
     def export(self) -> str:
