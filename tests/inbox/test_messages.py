@@ -24,8 +24,10 @@ from retinue import (
     SessionBusy,
     SessionError,
     UsageError,
+    Window,
 )
 from retinue.runner.queued import InboxClient
+from retinue.sessions import MemoryStore
 from retinue.sessions.items import MessageItem, ResumeItem, StopItem
 from retinue.testing import FunctionModel, call
 from tests.inbox.parts import DAY, Gate, due, echo, reaches, said, session_of, soon
@@ -329,6 +331,16 @@ async def test_steering_that_no_answer_follows_is_the_next_turn(make, ending):
     assert (await runner.wait("s")).text == "blue"
     assert (await session_of(runner)).runs[1:] == [jobs[0].run_id]
     assert (await said(runner)).count("In blue") == 1
+
+
+async def test_a_window_keeps_the_message_and_all_that_steers_it():
+    store = MemoryStore()
+    look_up, _ = steers(runner_of(always("desk", ""), session_service=store), "In blue", "Size 9")
+    agent = llm("desk", "Hello", call("look_up"), "done", tools=[look_up], history=Window(1))
+    runner = runner_of(agent, session_service=store)
+    for text in "Hi", "Shoes":
+        await runner.run(text, session_id="s")
+    assert read(agent) == [("user", "Shoes\n\nIn blue\n\nSize 9")]
 
 
 async def test_a_filter_that_pauses_in_the_model_step_replays_on_the_same_steering(make):

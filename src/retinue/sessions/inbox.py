@@ -132,7 +132,10 @@ class SessionInbox:
         assert self._journal.run is not None
         agent, now = self._journal.run.start.agent, self.now()
         return {
-            id: (Message("user", item.text, media=item.media), checked(item.state.items()))
+            id: (
+                Message("user", item.text, media=item.media, steers=True),
+                checked(item.state.items()),
+            )
             for id, item in self.of(MessageItem)
             if item.steer and item.agent == agent and self.open[id].due <= now
         }

@@ -302,7 +302,7 @@ class _Requests:
         if loop.guidance:
             instruction = f"{instruction}\n\n{loop.guidance}" if instruction else loop.guidance
         if not agent.include_previous_history:
-            own = [m for m in messages[self.first_own :] if _is_for(agent.name, m)]
+            own = [m for m in messages[self.first_own :] if m.agent == agent.name or m.steers]
             messages = [Message("user", ctx.message, media=ctx.media), *own]
         if agent.history is not None and not self.fitter:
             self.can_truncate = False  # If the history itself overflows, asking again is no use.
@@ -339,11 +339,6 @@ class _Requests:
         return ContextOverflow(
             f"{error.message} {fix}, or use a model with a larger context window."
         )
-
-
-def _is_for(agent: str, message: Message) -> bool:
-    """Whether `message` is the agent's own, or one by which the user steers it."""
-    return message.agent == agent or (message.role == "user" and not message.agent)
 
 
 def _as_choice(choice: object) -> str | None:

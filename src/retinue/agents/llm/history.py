@@ -257,11 +257,18 @@ def start_of_last(size: int, messages: list[Message]) -> int:
 
 
 def from_index(messages: list[Message], start: int) -> list[Message]:
-    """The messages from `start` on, and the user's latest even if it is earlier."""
+    """The messages from `start` on, and the user's latest even if it is earlier.
+
+    A message that steers a run adds to the one before it, so that one is kept too.
+    """
+    earlier: list[Message] = []
     for at in range(len(messages) - 1, -1, -1):
         if messages[at].role == "user" and not messages[at].agent:
-            return messages[start:] if at >= start else [messages[at], *messages[start:]]
-    return messages[start:]
+            if at < start:
+                earlier.insert(0, messages[at])
+            if not messages[at].steers:
+                break
+    return earlier + messages[start:]
 
 
 def _fingerprint(messages: list[Message]) -> str:

@@ -34,7 +34,7 @@ class Message(Value, frozen=True, gc=False):
     An assistant message that `is_error` stands in for a branch that failed, and gives the reason.
     `transfer` names the agent to whom the conversation passed. `opaque` maps a provider to data,
     such as signed reasoning, that may be sent back to that provider alone. Any message may carry
-    `media`.
+    `media`. A user message that `steers` came while a run was under way.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -47,6 +47,7 @@ class Message(Value, frozen=True, gc=False):
     transfer: str | None = None
     opaque: dict[str, Any] | None = None
     media: tuple[Media, ...] = ()
+    steers: bool = False
 
 
 class ToolSpec(Value, frozen=True):
