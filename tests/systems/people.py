@@ -1,14 +1,16 @@
 """The people who decide what is pending. Asked the same thing, they always say the same."""
 
+from contextlib import suppress
 from random import Random
 from typing import Any
 from urllib.request import ProxyHandler, build_opener
 
 from retinue import Allow, Answer, Denied, Deny, InvocationContext, Pending, Retry
-from tests.systems.world import World
+from tests.systems.world import World, token
 
 TRY_AGAIN = "Try again:"
 UNSEEN = ("pay_and_raise", "pay_and_hang", "hang ")  # These are in doubt in an undisturbed run.
+WAYS = ["ask", "signal", "signal", "timeout", "nap", "sleep"]
 
 
 def approve(tag: str) -> Allow | Answer | Deny:
@@ -42,12 +44,27 @@ def decide(pending: Pending, world: World) -> Allow | Answer | Deny | Retry:
 
 async def ask(ctx: InvocationContext, question: str) -> Any:
     if ctx.deps.pauses:
-        return await ctx.ask(question)
+        how = Random(question).choice(WAYS) if ctx.deps.waits else "ask"
+        if how == "ask":
+            return await ctx.ask(question)
+        await _wait(ctx, how, token(ctx.run_id, ctx.key, question))
+        return outcome(ctx, reply(question))
 
     async def on_the_spot() -> Any:
         return outcome(ctx, reply(question))
 
     return await ctx.step("ask", on_the_spot, idempotent=True)
+
+
+async def _wait(ctx: InvocationContext, how: str, name: str) -> None:
+    if how == "signal":
+        assert await ctx.wait_for(name) == name
+    elif how == "timeout":
+        with suppress(TimeoutError):
+            await ctx.wait_for(name, timeout=Random(name).choice([3, 3600]))
+            raise AssertionError("Nobody sends this signal.")
+    else:
+        await ctx.sleep(8 if how == "nap" else 86_400)
 
 
 def outcome(ctx: InvocationContext, decision: Answer | Deny) -> Any:

@@ -14,6 +14,7 @@ class SlowStore(MemoryStore):
     async def append(self, lease, batch):
         await self.world.delay()
         self.world.moment("store")
-        return await super().append(lease, batch)
+        missed = await super().append(lease, batch)
         self.world.moment("store")  # A failure here loses only the acknowledgement.
         await self.world.delay()
+        return missed

@@ -17,6 +17,7 @@ from retinue import SessionService
 from retinue.kernel import system
 from tests.postgres.server import MISSING, Postgres, sql
 from tests.systems.driver import Driver
+from tests.systems.queue_driver import QueueDriver
 from tests.systems.scale import WHOLE
 from tests.systems.trees import PATTERNS, grow
 from tests.systems.world import World
@@ -29,9 +30,13 @@ SYSTEMS = {pattern: (1, pattern) for pattern in PATTERNS} | {
     "nested in a team": (3, "team"),
     "nested in a graph": (3, "graph"),
 }
+# Each with the seed at which the search for a fit tree begins.
+QUEUED = {"queued chain": (17, "chain"), "queued graph": (0, "graph"), "queued team": (10, "team")}
 CASES = [("SQLite", name) for name in SYSTEMS] + [
     ("PostgreSQL", name) for name in (SYSTEMS if WHOLE else Random(0).sample(list(SYSTEMS), 4))
 ]
+CASES += [("SQLite", name) for name in QUEUED]
+CASES += [("PostgreSQL", name) for name in (QUEUED if WHOLE else ["queued graph"])]
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +61,8 @@ def spawn(remote):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes) as parent:
 
-        def spawn(tree, db, folder, timing, kill_after=None):
-            job = [tree, db, str(folder / "world.log"), remote, timing, kill_after]
+        def spawn(tree, db, folder, timing, queued, kill_after=None):
+            job = [tree, db, str(folder / "world.log"), remote, timing, kill_after, queued]
             print(json.dumps(job), file=parent.stdin, flush=True)
             return int(parent.stdout.readline())
 
@@ -82,6 +87,20 @@ async def pick(depth, pattern, folder, remote):
     raise AssertionError(f"No tree of {pattern} is fit for the matrix.")
 
 
+async def pick_waiting(first_seed, pattern, folder, remote):
+    """The first small tree that sleeps, waits for a signal and is steered, and its outcome."""
+    for seed in range(first_seed, 200):
+        agent = grow(seed, 2, pattern)
+        if len(system([agent])) > 8:
+            continue
+        driver = QueueDriver(agent, World(folder / f"{seed}.log", pauses=True, remote=remote))
+        await driver.finish()
+        expected = await driver.outcome()
+        if {"sleep", "wait"} <= driver.kinds and driver.was_steered:
+            return (seed, 2, pattern), expected
+    raise AssertionError(f"No tree of {pattern} is fit for the matrix.")
+
+
 async def outcome(tree, db, folder):
     store = SessionService(db).store
     try:
@@ -96,7 +115,10 @@ async def test_a_killed_run_ends_as_an_undisturbed_one(
 ):
     if name == "remote" and not remote:
         pytest.skip("It needs the a2a extra.")
-    tree, expected = await pick(*SYSTEMS[name], tmp_path, remote)
+    if name in QUEUED:
+        tree, expected = await pick_waiting(*QUEUED[name], tmp_path, remote)
+    else:
+        tree, expected = await pick(*SYSTEMS[name], tmp_path, remote)
     folder = tmp_path / "run"
     doubts = []
 
@@ -106,10 +128,11 @@ async def test_a_killed_run_ends_as_an_undisturbed_one(
         folder.mkdir()
         if store == "PostgreSQL" and moment is not None:  # The first run makes the tables.
             sql(db, ";".join(f"DELETE FROM retinue.{t}" for t in ("sessions", "batches", "shared")))
-        code = spawn(tree, db, folder, 0, moment)
+        code = spawn(tree, db, folder, 0, name in QUEUED, moment)
         assert code in (0, -signal.SIGKILL), f"It failed before moment {moment}."
         if code:
-            assert spawn(tree, db, folder, moment) == 0, f"It could not go on from moment {moment}."
+            code_after = spawn(tree, db, folder, moment, name in QUEUED)
+            assert code_after == 0, f"It could not go on from moment {moment}."
         assert await outcome(tree, db, folder) == expected, f"It was killed at moment {moment}."
         doubts.extend(World(folder / "world.log").notes("doubt"))
         return bool(code)

@@ -13,6 +13,7 @@ import pytest
 from retinue import AgentError, LimitExceeded, Limits, Message, StoreError
 from tests.systems import people
 from tests.systems.driver import LIMITS, SESSION, TURNS, Driver
+from tests.systems.queue_driver import QueueDriver
 from tests.systems.scale import WHOLE
 from tests.systems.stores import SlowStore
 from tests.systems.trees import BRANCHES, grow
@@ -116,6 +117,20 @@ async def test_a_resume_undoes_a_mishap(tree, mishap):
     await driver.finish()
     assert await driver.outcome() == tree.expected
     assert mishap == "store failure" or tree.same_work(driver)
+
+
+async def test_waits_and_items_that_come_at_any_moment_change_nothing(tree, monkeypatch):
+    def queued(pauses):
+        world = tree.driver(pauses=pauses, slow=False).world
+        return QueueDriver(tree.agent, world, SlowStore(world))
+
+    monkeypatch.setattr("retinue.kernel.types.clock.VIRTUAL_PAUSE", 0.0001)
+    calm, driver = queued(pauses=False), queued(pauses=True)
+    await calm.finish()
+    for mishap in tree.random.choices(["interruption", "store failure"], k=tree.seed % 4):
+        await disturb(tree, driver, mishap, share=3)
+    await driver.finish()
+    assert await driver.outcome() == await calm.outcome()
 
 
 async def test_a_raised_limit_changes_nothing(tree):

@@ -28,6 +28,7 @@ def glance(ctx: InvocationContext) -> str:
 
 async def pay(tag: str, tool_context: InvocationContext) -> str:
     await tool_context.deps.delay()
+    await tool_context.deps.before_payment()
     tool_context.deps.note("effect", tag)
     await tool_context.deps.delay()
     return people.receipt(tag)

@@ -21,6 +21,7 @@ from retinue import SessionService
 from retinue.sessions import Store
 from tests.postgres.server import MISSING
 from tests.systems.driver import Driver
+from tests.systems.queue_driver import QueueDriver
 from tests.systems.remote import HAS_A2A
 from tests.systems.trees import grow
 from tests.systems.world import World
@@ -38,14 +39,15 @@ def doomed(db: str, world: World) -> Store:
     store = SessionService(db).store
     store.create = partial(between_moments, store.create)
     store.append = partial(between_moments, store.append)
+    store.send = partial(between_moments, store.send)
     return store
 
 
-async def work(agent, db: str, world: World, kill_after: int | None) -> None:
+async def work(agent, db: str, world: World, kill_after: int | None, queued: bool) -> None:
     if kill_after is not None:
         world.set_alarm("store", kill_after, lambda: os.kill(os.getpid(), signal.SIGKILL))
     store = doomed(db, world)
-    driver = Driver(agent, world, store)
+    driver = (QueueDriver if queued else Driver)(agent, world, store)
     await driver.write_off()
     await driver.finish()
     world.note("moments", world.moments.get("store", 0))
@@ -62,13 +64,13 @@ def main() -> None:
     gc.freeze()  # Or each child's collector would touch, and so copy, every page.
     grown = cache(grow)
     for line in sys.stdin:
-        tree, db, log, remote, timing, kill_after = json.loads(line)
+        tree, db, log, remote, timing, kill_after, queued = json.loads(line)
         agent = grown(*tree)
         if not (child := os.fork()):
             try:
                 signal.alarm(120)  # A child that hangs must not outlive the tests.
                 world = World(Path(log), timing=timing, pauses=True, remote=remote)
-                asyncio.run(work(agent, db, world, kill_after))
+                asyncio.run(work(agent, db, world, kill_after, queued))
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()

@@ -32,9 +32,13 @@ class World:
         self.remote = remote
         self.random = Random(timing)
         self.pauses = pauses
+        self.waits = False  # Whether some of the pauses are for a time or a signal.
         self.moments: dict[str, int] = {}
         self._alarm: tuple[str, int, Callable[[], Any]] | None = None
         log.touch()
+
+    async def before_payment(self) -> None:
+        """A driver may replace this."""
 
     def note(self, kind: str, value: Any) -> None:
         with self.log.open("ab", buffering=0) as file:
