@@ -71,6 +71,7 @@ from retinue.kernel.journal.records import (
     now,
 )
 from retinue.kernel.journal.requests import Requests
+from retinue.kernel.journal.results import media_in
 from retinue.kernel.journal.run_log import SHUTDOWN, RunLog
 from retinue.kernel.journal.session_log import RunInContext, SessionLog
 from retinue.kernel.journal.shared import SHARED, shared_values
@@ -351,6 +352,7 @@ __all__ = [
     "keep_secrets",
     "key_order",
     "mask",
+    "media_in",
     "model_asked",
     "next_key",
     "now",

@@ -13,6 +13,7 @@ from retinue.kernel import (
     TEMP,
     BaseAgent,
     BranchState,
+    Done,
     Event,
     Journal,
     LiveEvents,
@@ -25,6 +26,7 @@ from retinue.kernel import (
     Usage,
     Wait,
     detached,
+    media_in,
     reply_of,
     shared_values,
     total,
@@ -41,7 +43,7 @@ class ResultSource(Struct):
     requests: Sequence[Requested] = ()
     over: bool = False
     events: LiveEvents | None = None
-    media: Sequence[Media] = ()
+    finished: Sequence[Done] = ()
 
 
 @dataclass(repr=False)
@@ -83,7 +85,7 @@ class RunResult(Generic[Output]):
     @cached_property
     def media(self) -> list[Media]:
         """The files that the run's tools and agents made, at any depth, in the order declared."""
-        return list(self._source.media)
+        return list(media_in(self._source.finished))
 
     @cached_property
     def events(self) -> list[Event]:
@@ -159,6 +161,6 @@ def result_of(
         run.requests.copy(),
         run.over,
         events,
-        run.media() if run.files and status != "blocked" else (),
+        () if status == "blocked" else list(run.done.values()),
     )
     return result

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from retinue.agents.function import resolved
 from retinue.agents.llm import prompts, template
-from retinue.agents.llm.fitting import Fitter, ReadResultTool, fitter_for
+from retinue.agents.llm.fitting import ReadResultTool, fitter_for
 from retinue.agents.llm.history import History, apply_history, check_history
 from retinue.agents.llm.loop import Check, ToolLoop
 from retinue.agents.llm.toolbox import OutputTool, Toolbox, TransferTool, list_agents
@@ -160,9 +160,15 @@ class LlmAgent(BaseAgent[Output]):
         if ctx.parent is not None:
             to_parent = not self.disallow_transfer_to_parent
             targets = transfer_targets(ctx, to_parent, not self.disallow_transfer_to_peers)
-        if not self.toolsets:
-            requests = _Requests(self, loop := self._loop_for(targets), ctx)
-            return await loop.run(ctx, requests.generate, self.allow_silence, None)
+        if self.toolsets:
+            return await self._run_with_toolsets(ctx, targets)
+        loop = self._loop_for(targets)
+        return await loop.run(ctx, _Requests(self, loop, ctx).generate, self.allow_silence, None)
+
+    async def _run_with_toolsets(
+        self, ctx: InvocationContext, targets: Sequence[BaseAgent]
+    ) -> Reply | str:
+        """Such tools may differ from request to request, so no loop is cached."""
 
         async def renew() -> ToolLoop:
             requests.loop = self._make_loop(targets, *await toolsets.current(ctx))
@@ -251,16 +257,14 @@ class LlmAgent(BaseAgent[Output]):
 class _Requests:
     """Builds and sends one activation's requests, with less history each time one is too long."""
 
-    fitter: Fitter | None = None
-    truncation_level = 0
-    can_truncate = just_refused = False
-
     def __init__(self, agent: LlmAgent, loop: ToolLoop, ctx: InvocationContext) -> None:
         self.agent, self.loop, self.ctx = agent, loop, ctx
         self.first_own = 0 if agent.include_previous_history else len(ctx.messages)
         self.choice = agent.tool_choice
-        if agent.history is not None:
-            self.fitter, self.can_truncate = fitter_for(agent.history), True
+        self.fitter = None if agent.history is None else fitter_for(agent.history)
+        self.truncation_level = 0
+        self.can_truncate = agent.history is not None
+        self.just_refused = False
 
     async def generate(self, check: Check) -> ModelResponse:
         allow_cutoff = self.agent.allow_cutoff and self.loop.schema is None

@@ -27,13 +27,13 @@ from retinue.kernel.journal.records import (
     Transferred,
     Unrouted,
     Write,
-    child_key,
 )
 from retinue.kernel.journal.retraction import survives
 from retinue.kernel.journal.state import HIDDEN
 from retinue.kernel.types.errors import Abort, Blocked, UsageError, choices
 from retinue.kernel.types.events import Event, TextDelta
 from retinue.kernel.types.jsonable import digest, fix_surrogates
+from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import Message, Reply
 
 ACTIVE = HIDDEN + "active:"  # With a group's head, the key of the agent that starts its next turn.
@@ -42,12 +42,12 @@ CACHED_DEPTH = 5  # Agents that call each other in circles have no end of deeper
 
 async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Reply:
     run, conversation, arguments = caller.run, None, ""
+    media: tuple[Media, ...] = ()
     if message is None:
         node = caller.node.children.get(id(agent)) or _join(caller, agent)
     elif isinstance(message, str):
         node = caller.node.below((find(caller, agent),), delegated=True)
         conversation = [Message("user", fix_surrogates(message))]
-        first = caller.children
         arguments = digest(conversation[0].text)
     else:
         raise UsageError(f"A message is text, not {type(message).__name__}. Use reply.text?")
@@ -62,14 +62,15 @@ async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Re
         finally:
             caller.end_verb()
         reply = outputs.load(done, run.agents, run.typed)
+        if conversation:
+            media += run.log.media(frame.key)
         if reply.transfer is None:
             break
         node = caller.node.below(_follow(frame, reply.transfer), delegated=frame.private)
     if len(node.lineage) > 1 and (key := node.lineage[0].output_key) and reply.text:
         caller.write_output(key, reply.output)
-    if conversation and run.log.files:
-        keys = [child_key(caller.key, number) for number in range(first, caller.children)]
-        reply = reply.replace(media=run.log.media(*keys))
+    if media:
+        reply = reply.replace(media=tuple(dict.fromkeys(media)))
     return reply.replace(said=False) if conversation and reply.said else reply
 
 

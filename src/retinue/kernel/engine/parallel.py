@@ -102,12 +102,10 @@ async def parallel(
             parent.child(TIMEOUT)
             raise TimeoutError
         replies = _replies(parent, [group.outcomes[frame.key] for frame in frames])
-        if not run.log.files:
-            return replies
-        return [
-            reply if plan.message is None else reply.replace(media=run.log.media(frame.key))
-            for reply, frame, plan in zip(replies, frames, plans, strict=True)
-        ]
+        for at, plan in enumerate(plans):
+            if plan.message is not None and (media := run.log.media(frames[at].key)):
+                replies[at] = replies[at].replace(media=media)
+        return replies
     finally:
         parent.end_verb()
 

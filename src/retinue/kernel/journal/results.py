@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any
 
 import msgspec
 
-from retinue.kernel.journal.records import Done
+from retinue.kernel.journal.records import Done, key_order
 from retinue.kernel.types.jsonable import copy_json
+from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import Actions, Message, Reply, ToolResult
 from retinue.kernel.types.value import Value
 
@@ -38,6 +41,18 @@ def last_message(done: Done) -> Message:
         if type(change) is Message:
             return change
     raise LookupError(f"{done.operation} has no answer")
+
+
+def media_in(finished: Iterable[Done]) -> tuple[Media, ...]:
+    """The files that these verbs made, each once, in declared order."""
+    made = [
+        (key_order(done.key), change.media)
+        for done in finished
+        for change in done.changes
+        if type(change) is Message and change.media and change.role != "user"
+    ]
+    made.sort(key=itemgetter(0))
+    return tuple(dict.fromkeys([file for _, files in made for file in files]))
 
 
 def stored_result(done: Done) -> StoredToolResult:

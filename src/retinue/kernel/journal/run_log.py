@@ -42,7 +42,7 @@ from retinue.kernel.journal.records import (
     holds_temp,
     key_order,
 )
-from retinue.kernel.journal.results import stored_reply, stored_result
+from retinue.kernel.journal.results import last_message, media_in, stored_reply, stored_result
 from retinue.kernel.journal.state import BranchState
 from retinue.kernel.journal.steps import StepLog, steps_of
 from retinue.kernel.types.events import Status
@@ -87,9 +87,8 @@ class RunLog:
         self.forks: dict[str, list[Forked]] = {}  # By the key of the first branch.
         self.settled: Settled | None = None
         self.partial_writes: dict[str, Write] = {}  # Those of unfinished agents, in format 1.
-        self.files: dict[str, list[Media]] = {}  # By the key of the verb that made them.
-        # By call id, the session's tool results of which the conversation has only the start.
-        self.cut_results: dict[str, Any] = {}
+        self._cut_results: dict[str, Any] = {}
+        self._searched = 0  # How many of `records` have been searched for cut results.
         self.admitted = not start.held
         self.checks: set[str] = set()  # The keys of guards' checks.
         self.amended: dict[int, Record] = {}  # By the index in `records` of what each replaces.
@@ -104,10 +103,7 @@ class RunLog:
         if type(record) is Done:
             self.done[record.key] = record
             for change in record.changes:
-                if type(change) is Message:
-                    if change.media or change.call_id:
-                        self._index(record, change)
-                elif type(change) is Write and change.key.startswith(TEMP):
+                if type(change) is Write and change.key.startswith(TEMP):
                     self.holds_temp = True
             if self.awaited:
                 self.awaited.pop(record.key, None)
@@ -225,18 +221,24 @@ class RunLog:
         }
         self.edits[asked.key] = call.replace(arguments=arguments | kept)
 
-    def _index(self, done: Done, message: Message) -> None:
-        if message.media and message.role != "user":
-            self.files.setdefault(done.key, []).extend(message.media)
-        if done.operation.kind == "tool" and not done.failure:
-            whole = stored_result(done).output
-            if whole is not None and as_text(whole) != message.text:
-                self.cut_results[message.call_id] = whole
+    @property
+    def cut_results(self) -> dict[str, Any]:
+        """By call id, the session's tool results of which the conversation has only the start."""
+        for done in self.records[self._searched :]:
+            if type(done) is Done and done.operation.kind == "tool" and not done.failure:
+                whole = stored_result(done).output
+                if whole is not None and as_text(whole) != (said := last_message(done)).text:
+                    self._cut_results[said.call_id] = whole
+        self._searched = len(self.records)
+        return self._cut_results
 
-    def media(self, *keys: str) -> tuple[Media, ...]:
-        """The files that were made at or below `keys`, by default in the whole run, each once."""
-        found = [k for k in self.files if not keys or not {k, *ancestors(k)}.isdisjoint(keys)]
-        return tuple(dict.fromkeys(m for k in sorted(found, key=key_order) for m in self.files[k]))
+    def media(self, key: str) -> tuple[Media, ...]:
+        """The files that the finished verb at `key` made, itself or through others."""
+        found = [self.done[key]] if key in self.done else []
+        for done in found:
+            keys = [child_key(done.key, change) for change in done.changes if type(change) is int]
+            found += [self.done[child] for child in keys if child in self.done]
+        return media_in(found)
 
     @property
     def id(self) -> str:
@@ -384,7 +386,7 @@ class RunLog:
 
     def hand_over(self, later: RunLog) -> None:
         """Tell the next run of earlier writes, cut results, and effects that nobody saw end."""
-        later.earlier_writes, later.cut_results = self.earlier_writes, self.cut_results
+        later.earlier_writes, later._cut_results = self.earlier_writes, self.cut_results
         made = [(key, done.changes) for key, done in self.done.items()]
         made += [(before.rpartition(".")[0], writes) for before, writes in self.wrote.items()]
         for key, changes in made:
