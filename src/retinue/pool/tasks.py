@@ -163,7 +163,7 @@ class TaskTool(BaseTool):
         if arguments.model and arguments.model not in self.subagents.models:
             await self._check_at_own_provider(ctx, arguments.model)
         reply = await self.delegate(ctx, arguments)
-        result: dict[str, Any] = {"status": "ok", "template": arguments.template_id, "text": reply.text}
+        result = {"status": "ok", "template": arguments.template_id, "text": reply.text}
         return {**result, "files": reply.media} if reply.media else result
 
     async def _check_at_own_provider(self, ctx: InvocationContext, model: str) -> None:
