@@ -214,7 +214,7 @@ def test_saved_tests_of_a_folder_of_agents_pass_together(tmp_path):
             file = view(server, "test", id=session, run=result["run_id"]).json()
             (tmp_path / file["name"]).write_text(file["text"], encoding="utf-8")
 
-    assert "== {'sides': 4}" in file["text"] and str(tmp_path) not in file["text"]
+    assert "== [{'sides': 3}, {'sides': 4}]" in file["text"] and str(tmp_path) not in file["text"]
     passed = run_pytest(tmp_path)
     assert "3 passed" in passed.stdout, passed.stdout
     (tmp_path / "agents/shared.py").write_text("TONE = 'Be very bold.'")

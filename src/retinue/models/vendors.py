@@ -20,8 +20,13 @@ _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.
 _BEDROCK_PATHS = {"/messages": "/anthropic/v1", "/responses": "/openai/v1"}
 
 
+# What a variable held before a system test set it for other frameworks, by its name and new value.
+diverted: dict[tuple[str, str], str] = {}
+
+
 def _first_set(*variables: str) -> str:
-    return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), "")
+    items = ((name, os.environ.get(name, "")) for name in variables)
+    return next(filter(None, (diverted.get(item, item[1]).strip() for item in items)), "")
 
 
 def _bedrock_url() -> str:

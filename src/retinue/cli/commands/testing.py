@@ -3,8 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -63,6 +63,12 @@ class SystemFlags:
     live_tools: Annotated[
         bool, Option("--live-tools", help="Let tools and steps really run, effects and all.")
     ] = False
+    tool: Annotated[
+        Many, Option(metavar="MODULE:FUNCTION", help="Record and replay it. Repeatable.")
+    ] = None
+    allow_tool: Annotated[
+        Many, Option(metavar="NAME", help="Let a crew run this tool unseen. Repeatable.")
+    ] = None
     real: Annotated[
         Many, Option(metavar="AGENT", help="A real agent that a function may delegate to.")
     ] = None
@@ -75,40 +81,44 @@ class SystemFlags:
     model: options.Model = None
     limit: options.Limit = None
 
-    def load(self) -> "SystemTest":
+    @contextmanager
+    def loaded(self) -> Iterator["SystemTest"]:
         """From here on, what the user's code prints goes to standard error."""
         from retinue.testing.system.inputs import load_crew
-        from retinue.testing.system.run import Options, SystemTest
+        from retinue.testing.system.run import Options, SystemTest, loaded
 
         files.load_env()
         output.reserve()
-        crew, root = load_crew(self.counterparties), self.load_root()
-        if self.real and isinstance(root, BaseAgent):
-            raise UsageError(
-                "--real is for a function. An agent's own are real unless in the crew."
-            )
-        for spec in self.real or ():
-            with agents.offline(spec):
-                agent = agents.load_agent(spec)
-            crew[agent.name] = agent
+        crew = load_crew(self.counterparties)
         settings = Options(
-            name=self.orchestrator,
-            input=_parse_input(self.input, for_agent=isinstance(root, BaseAgent)),
             expect=self.expect or (),
             recording=self.recording,
             live=self.live or self.record is not None,
             live_tools=self.live_tools,
+            tools=self.tool,
+            allow_tools=self.allow_tool or (),
             decide=_approve if self.approve else None,
             model=self.model,
             limits=options.parse_limits(self.limit),
         )
         if self.timeout is not None:
             settings["timeout"] = self.timeout
-        return SystemTest(root, crew, **settings)
+        with loaded(self.orchestrator, settings, _load_root) as root:
+            if self.real and isinstance(root, BaseAgent):
+                raise UsageError(
+                    "--real is for a function. An agent's own are real unless in the crew."
+                )
+            for spec in self.real or ():
+                with agents.offline(spec):
+                    agent = agents.load_agent(spec)
+                crew[agent.name] = agent
+            settings["input"] = _parse_input(self.input, for_agent=isinstance(root, BaseAgent))
+            yield SystemTest(root, crew, **settings)
 
-    def load_root(self) -> "Orchestrator":
-        with agents.offline(self.orchestrator):
-            return agents.load(self.orchestrator, functions=True)
+
+def _load_root(spec: str) -> "Orchestrator":
+    with agents.offline(spec):
+        return agents.load(spec, functions=True)
 
 
 def run(
@@ -119,7 +129,8 @@ def run(
     """Run an orchestrator against personas, and judge it. Exits with 9 if it is broken."""
     if as_json and mermaid:
         raise UsageError("Give one of --json and --mermaid. --out saves the JSON with either.")
-    report = flags.load().run(record=flags.record)
+    with flags.loaded() as test:
+        report = test.run(record=flags.record)
     output.write_either(as_json, report, report.to_mermaid() if mermaid else str(report))
     if report.traceback and not as_json:
         output.tell(report.traceback.rstrip())
@@ -154,16 +165,17 @@ def chaos(
     from retinue.testing.chaos import run_chaos
 
     runs = ManyRuns("chaos", flags, as_json)
-    report = run_chaos(
-        runs.test.orchestrator,
-        runs.test.crew,
-        rebuild=runs.rebuild,
-        faults=fault or (),
-        max_faults=max_faults,
-        seed=seed,
-        strict=strict,
-        **runs.test.options,
-    )
+    with runs.loaded() as test:
+        report = run_chaos(
+            test.orchestrator,
+            test.crew,
+            rebuild=runs.rebuild,
+            faults=fault or (),
+            max_faults=max_faults,
+            seed=seed,
+            strict=strict,
+            **test.options,
+        )
     data = msgspec.to_builtins(report)
     for result in data["results"]:
         result["command"] = runs.command(fault=result["fault"], seed=seed or None, strict=strict)
@@ -190,17 +202,18 @@ def explore(
     from retinue.testing.explore import PATIENCE, run_explore
 
     runs = ManyRuns("explore", flags, as_json)
-    report = run_explore(
-        runs.test.orchestrator,
-        runs.test.crew,
-        rebuild=runs.rebuild,
-        orders=order or (),
-        max_orders=max_orders,
-        samples=samples,
-        seed=seed,
-        patience=patience,
-        **runs.test.options,
-    )
+    with runs.loaded() as test:
+        report = run_explore(
+            test.orchestrator,
+            test.crew,
+            rebuild=runs.rebuild,
+            orders=order or (),
+            max_orders=max_orders,
+            samples=samples,
+            seed=seed,
+            patience=patience,
+            **test.options,
+        )
     data, again = msgspec.to_builtins(report), ""
     if found := report.disagreement:
         waits = None if patience == PATIENCE else patience
@@ -218,19 +231,25 @@ class ManyRuns:
         # A run's warnings would be logged again by every run after it.
         logging.getLogger("retinue").addHandler(logging.NullHandler())
         self._forget_modules = modules.checkpoint(agents.split(flags.orchestrator)[0])
-        if flags.record is not None:
-            flags.load().run(record=flags.record)
-            flags = replace(flags, recording=flags.record, record=None)
-            self._forget_modules()
-        self.test = flags.load()
-        if not (flags.input or "").isprintable():  # As JSON it can be shown and pasted.
-            flags = replace(flags, input=json.dumps(self.test.options["input"]))
         self._name, self._flags, self._as_json = name, flags, as_json
+
+    @contextmanager
+    def loaded(self) -> Iterator["SystemTest"]:
+        """The test, on the recording that it has first made if it was asked to."""
+        if (record := self._flags.record) is not None:
+            with self._flags.loaded() as test:
+                test.run(record=record)
+            self._flags = replace(self._flags, recording=record, record=None)
+            self._forget_modules()
+        with self._flags.loaded() as test:
+            if not (self._flags.input or "").isprintable():  # As JSON it can be shown and pasted.
+                self._flags = replace(self._flags, input=json.dumps(test.options["input"]))
+            yield test
 
     def rebuild(self) -> "Orchestrator":
         """Import the user's code afresh, so that its globals are as in a new process."""
         self._forget_modules()
-        return self._flags.load_root()
+        return _load_root(self._flags.orchestrator)
 
     def command(self, **more: Any) -> str:
         """This test as a command, with `more` options."""

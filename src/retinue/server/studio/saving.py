@@ -10,18 +10,18 @@ from itertools import takewhile
 from pathlib import Path
 
 from retinue.analysis.messages import messages_in
-from retinue.kernel import RunLog, SessionLog, UsageError, reply_of, to_jsonable
+from retinue.kernel import RunLog, SessionLog, UsageError, to_jsonable
 from retinue.sessions import Header, export
 
 # Whatever comes from a run or a file name enters only as a `repr`, and so cannot become code.
 FILE = '''\
 """A conversation saved from the Retinue Studio.
 
-It runs today's agents against the recorded answers of models, tools and people, so it needs no
-key. It fails if a request, the route or the reply has changed.
+It runs today's agents against the recorded answers of models, tools, steps and people, so it needs
+no key. It fails if a request, the route, an approval or any turn's reply has changed.
 """
 
-import {loader}
+{imports}
 from pathlib import Path
 
 import pytest
@@ -35,7 +35,8 @@ def {name}(agent, recording, no_live_models):
     report = run_multiagent(agent, recording=recording)
 
     {verdict}
-{order}    assert report.final_output == {output!r}
+    assert [(message.frm, message.to) for message in report.messages] == {route!r}
+    assert report.outputs == {outputs!r}
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def agent(monkeypatch):
     folders = [*Path(__file__).resolve().parents, Path.cwd()]
     found = [folder / SOURCE for folder in folders if (folder / SOURCE).exists()]
     assert found, f"There is no {{SOURCE}}. Move this file into its project, or edit SOURCE."
-{paths}    return {load}
+{paths}{load}    return vars(module)[{variable!r}]
 
 
 @pytest.fixture
@@ -59,6 +60,13 @@ def recording(tmp_path):
 RECORDING = [
 {lines}]
 '''
+# Postponed annotations and forward references are resolved through `sys.modules`.
+LOAD_FILE = """\
+    spec = importlib.util.spec_from_file_location("saved_agent", found[0])
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, module)
+    spec.loader.exec_module(module)
+"""
 
 
 def as_test(
@@ -78,12 +86,12 @@ def as_test(
     source, _, variable = sources[root].rpartition(":")
     path, module = _locate(source)
     if top := len(module) - 1:  # A file in a package may have relative imports.
-        loader, dotted = "importlib", ".".join(module).removesuffix(".__init__")
-        load = f"vars(importlib.import_module({dotted!r}))[{variable!r}]"
+        imports, dotted = "import importlib", ".".join(module).removesuffix(".__init__")
+        load = f"    module = importlib.import_module({dotted!r})\n"
     else:
-        loader, load = "runpy", f"runpy.run_path(str(found[0]))[{variable!r}]"
+        imports, load = "import importlib.util\nimport sys", LOAD_FILE
     messages = [message for run in runs for message in messages_in(run)]
-    route = [m.to for m in messages if not m.unknown and (m.frm, m.to) != ("user", root)]
+    route = [(m.frm, m.to) for m in messages if (m.frm, m.to) != ("user", root)]
     # A model that named an unknown agent and then corrected itself would be judged broken.
     healthy = not any(message.unknown for message in messages)
     words = re.findall(r"[a-z0-9]+", runs[-1].start.message[:200].lower())
@@ -93,14 +101,17 @@ def as_test(
     above = [n for n, p in enumerate(path.parents) if p in searched and p.is_relative_to(here)]
     levels = sorted({top, *(n for n in above if n > top)}, reverse=True)
     return f"{name}.py", FILE.format(
-        loader=loader,
+        imports=imports,
+        variable=variable,
         source=(path.relative_to(here) if path.is_relative_to(here) else path).as_posix(),
         name=name,
         paths="".join(f"    monkeypatch.syspath_prepend(found[0].parents[{n}])\n" for n in levels),
         load=load,
-        verdict="report.assert_healthy()" if healthy else "assert report.error is None, report",
-        order=f"    report.assert_order({', '.join(map(repr, route))})\n" if route else "",
-        output=to_jsonable(reply_of(runs[-1], {}).output, lenient=True),
+        verdict="report.assert_healthy()"
+        if healthy
+        else "assert not (report.error or report.problems), report",
+        route=route,
+        outputs=[to_jsonable(reply_of(run, {}).output, lenient=True) for run in runs],
         lines="".join(f"    {line!r},\n" for line in recording.split("\n")[:-1]),
     )
 

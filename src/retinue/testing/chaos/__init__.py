@@ -23,7 +23,14 @@ from retinue.testing.chaos.faults import (
 from retinue.testing.system.personas import Persona
 from retinue.testing.system.repeated import Outcome, Rebuild, RepeatedTest, pick, unequal
 from retinue.testing.system.report import SystemReport, summary
-from retinue.testing.system.run import Counterparties, Options, Orchestrator, Paused, TestRun
+from retinue.testing.system.run import (
+    Counterparties,
+    Options,
+    Orchestrator,
+    Paused,
+    TestRun,
+    loaded,
+)
 
 MAX_FAULTS = 200
 FINDINGS = ("swallowed", "changed", "repeated")
@@ -77,7 +84,7 @@ class ChaosReport(Struct, kw_only=True):
 
 
 def run_chaos(
-    orchestrator: Orchestrator,
+    orchestrator: Orchestrator | str,
     counterparties: Counterparties = None,
     *,
     rebuild: Rebuild = None,
@@ -98,11 +105,12 @@ def run_chaos(
     The other options are those of `run_multiagent`.
     """
     check_count("max_faults", max_faults, least=0)
-    chaos = ChaosSearch(RepeatedTest(orchestrator, counterparties, rebuild, options), seed, strict)
     wanted = [faults] if isinstance(faults, str) else list(faults)
     if rebuild is None and "crash" in wanted:
         raise UsageError("A crash needs a new copy of the system. Give rebuild=, or try 'outage'.")
-    return chaos.run(wanted, max_faults)
+    with loaded(orchestrator, options) as root:
+        repeated = RepeatedTest(root, counterparties, rebuild, options)
+        return ChaosSearch(repeated, seed, strict).run(wanted, max_faults)
 
 
 class ChaosSearch:
@@ -213,7 +221,8 @@ class ChaosSearch:
             return "recovered"
         # The fault was passed on to a persona, which says its line whatever it is told.
         told = (self.repeated.test.crew.get(name) for name, _ in injector.heard - self.usual.heard)
-        return "not judged" if any(isinstance(one, Persona) for one in told) else "swallowed"
+        plays = any(isinstance(one, Persona) and one.plays for one in told)
+        return "not judged" if plays else "swallowed"
 
 
 def _effects(attempt: TestRun) -> Counter[str]:

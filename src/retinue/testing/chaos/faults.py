@@ -31,10 +31,12 @@ from retinue.kernel import (
 )
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.store import Batch, Lease
+from retinue.testing.foreign.agent import RequestAgent
+from retinue.testing.foreign.routes import UNNAMED
 from retinue.testing.models import ScriptedModel
 from retinue.testing.replay.effects import NextTool, StandInTool
 from retinue.testing.replay.filter import NextAgent, NextModel, ask_instead
-from retinue.testing.replay.recording import CALL_MODEL
+from retinue.testing.replay.recording import CALL_MODEL, is_foreign
 from retinue.testing.system.repeated import ResponseCache
 from retinue.tools.toolset import LISTING_STEPS
 
@@ -124,6 +126,10 @@ class FaultInjector(ResponseCache):
     ) -> Reply | str:
         agent = request.agent
         self.heard.add((agent.name, digest([message.text for message in ctx.messages])))
+        if is_foreign(ctx.run_id) and not (
+            isinstance(agent, RequestAgent) and agent.name != UNNAMED
+        ):
+            return await call_next(request)
         is_root = ctx.session_id == self.watcher.session_id and ctx.key == "0"
         if is_root or agent.output_schema is not None:  # A typed reply is validated, or fails.
             return await call_next(request)

@@ -16,7 +16,7 @@ from retinue.kernel import UsageError
 from retinue.testing.explore.gates import Choose, Gates
 from retinue.testing.system.repeated import Outcome, Rebuild, RepeatedTest, pick, unequal
 from retinue.testing.system.report import SystemReport, summary
-from retinue.testing.system.run import Counterparties, Options, Orchestrator, TestRun
+from retinue.testing.system.run import Counterparties, Options, Orchestrator, TestRun, loaded
 
 MAX_ORDERS = 200
 SAMPLES = 100
@@ -67,7 +67,7 @@ class ExploreReport(Struct, kw_only=True):
 
 
 def run_explore(
-    orchestrator: Orchestrator,
+    orchestrator: Orchestrator | str,
     counterparties: Counterparties = None,
     *,
     rebuild: Rebuild = None,
@@ -92,9 +92,10 @@ def run_explore(
     check_count("samples", samples, least=0)
     check_seconds("patience", patience)
     plans = [_plan(id) for id in ([orders] if isinstance(orders, str) else orders) if id != FREE]
-    search = OrderSearch(RepeatedTest(orchestrator, counterparties, rebuild, options), patience)
-    tried = search.these(plans) if plans else search.all(max_orders, samples, Random(seed))
-    return search.run(tried)
+    with loaded(orchestrator, options) as root:
+        search = OrderSearch(RepeatedTest(root, counterparties, rebuild, options), patience)
+        tried = search.these(plans) if plans else search.all(max_orders, samples, Random(seed))
+        return search.run(tried)
 
 
 class TriedOrder(NamedTuple):

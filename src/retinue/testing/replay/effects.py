@@ -179,7 +179,8 @@ def checked_stand_ins(given: object) -> StandIns:
     if not (isinstance(given, Mapping) and all(map(callable, given.values()))):
         raise UsageError(
             f"tools= is {given!r:.80}. Map the name of each tool or step to a function that "
-            'stands in for it, as in {"refund": lambda order: "Refunded"}.'
+            'stands in for it, as in {"refund": lambda order: "Refunded"}. '
+            "Only a plain function's test takes a module:function, as --tool does."
         )
     return given
 

@@ -43,6 +43,8 @@ T = TypeVar("T")
 
 CALL_MODEL = "call_model"  # The tool that stands for a plain function's model call.
 INNER = "inner:"  # Starts the id of a run that the orchestrator began itself.
+FOREIGN = "foreign-"  # Starts the id of a run that is one call of a crew in another framework.
+PERSONA = "persona"  # The name of the model through which a persona answers such a crew.
 _MEANT = (ToolError.code, Denied.code)  # The failures that are no crash.
 
 
@@ -53,10 +55,12 @@ class Question(NamedTuple):
     name: str
     content: Any
     place: str = ""  # A key in the call tree, to ask for only what was recorded there.
+    by_content: bool = False  # Its `name` is only a label, which another crew file may change.
 
     @property
     def key(self) -> str:
-        return digest([self.kind, self.name, _whole_numbers(self.content), self.place], size=16)
+        name = "" if self.by_content else self.name
+        return digest([self.kind, name, _whole_numbers(self.content), self.place], size=16)
 
 
 class ToolAnswer(Value, frozen=True):
@@ -89,6 +93,13 @@ class MadeCall(NamedTuple):
     path: tuple[str, ...]
 
 
+class Exchange(NamedTuple):
+    """A model call of a crew in another framework. A call that failed has no `response`."""
+
+    request: ModelRequest
+    response: ModelResponse | None
+
+
 class TurnInput(NamedTuple):
     message: str
     state: dict[str, Any]
@@ -106,6 +117,7 @@ class Recording:
         self.turns: list[TurnInput] = []
         self.is_imported = False
         self.calls: list[MadeCall] = []  # What a replay is expected to do again.
+        self.exchanges: list[Exchange | str] = []  # A name stands for a call of that function.
         self.crashes: set[Crash] = set()
         # Format 1 has no request for a failed model call, so its run's message, its key and its
         # agent identify the call.
@@ -157,10 +169,15 @@ def imported_question(request: ModelRequest) -> Question:
     return anonymous(ModelRequest(instruction=request.instruction, messages=request.messages))
 
 
-def model_question(agent: str, request: ModelRequest) -> Question:
+def is_foreign(run_id: str) -> bool:
+    return run_id.removeprefix(INNER).startswith(FOREIGN)
+
+
+def model_question(agent: str, request: ModelRequest, run_id: str = "") -> Question:
     # A call's id comes from its position in its session, and says nothing of the request.
     messages = [
         message.replace(
+            agent="" if is_foreign(run_id) else message.agent,
             call_id="",
             opaque=None,
             tool_calls=tuple(call.replace(id="") for call in message.tool_calls),
@@ -168,7 +185,7 @@ def model_question(agent: str, request: ModelRequest) -> Question:
         for message in request.messages
     ]
     whole = request.replace(messages=messages, tools=list(request.tools))
-    return Question("model", agent, to_jsonable(whole))
+    return Question("model", agent, to_jsonable(whole), by_content=is_foreign(run_id))
 
 
 def person_question(step: StepLog, pending: Pending) -> Question:
@@ -266,7 +283,13 @@ def _add_silence(recording: Recording, context: RunInContext, steps: dict[str, S
 
 def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepLog]) -> None:
     run = context.run
-    recording.calls += (call for call in calls_in(run, finished=True) if call.name != IMPORTED)
+    if not is_foreign(run.id):
+        recording.calls += (c for c in calls_in(run, finished=True) if c.name != IMPORTED)
+    elif (only := steps.get("0.0")) and only.status in ("ok", "failed"):
+        asked = context.requests.get(only.key)
+        recording.exchanges.append(Exchange(asked[-1], only.result) if asked else only.name)
+        if only.model == PERSONA:
+            return
     recording.crashes.update(crashes_in(run))
     # Equal calls are answered in the order in which they were made, as a replay will make them.
     for key in dict.fromkeys([*context.requests, *run.invoked, *run.called, *steps]):
@@ -297,12 +320,12 @@ def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepL
 
 
 def _add_model_call(recording: Recording, context: RunInContext, step: StepLog) -> None:
-    agent, failure = step.path[-1], step.failure
+    agent, failure, requests = step.path[-1], step.failure, context.requests.get(step.key, ())
     if step.result is None and not (failure and isinstance(failure.error(), ModelError)):
         return
     # A filter or a resume may have asked several times, and only the last answer is stored.
-    ask = imported_question if agent == IMPORTED else partial(model_question, agent)
-    questions = [ask(request) for request in context.requests.get(step.key, ())]
+    own = partial(model_question, agent, run_id=context.run.id)
+    questions = list(map(imported_question if agent == IMPORTED else own, requests))
     for question in {question.key: question for question in questions}.values():
         recording.add(question, failure or step.result)
         recording.models[question.key] = step.model

@@ -10,12 +10,15 @@ from typing import Any
 from retinue.kernel import BaseAgent, StoreError, UsageError, choices
 from retinue.sessions import export
 from retinue.testing.files import File, parse_json, parse_yaml, read_text
+from retinue.testing.foreign.functions import tool_name
 from retinue.testing.function.steps import recording_of_steps
+from retinue.testing.replay.effects import StandIns, checked_stand_ins
 from retinue.testing.replay.recording import Recording, recording_of
 from retinue.testing.system.personas import Persona
 
 Crew = dict[str, Persona | BaseAgent]
-FIELDS = ("facts", "script", "default")
+FIELDS = ("facts", "script", "default", "prompt_has")
+_SPEC = re.compile(r"[\w./\\-]+:[A-Za-z_][\w.]*")
 REMARKS = ("name", "goal", "expected")  # Fields for whoever reads the file, which change nothing.
 
 
@@ -31,6 +34,18 @@ def load_recording(source: Recording | File | None) -> Recording:
     except (StoreError, ValueError, LookupError, TypeError) as error:
         fix = " Or record it again." if isinstance(error, StoreError) else ""
         raise UsageError(f"Cannot use the recording {os.fspath(source)!r}. {error}{fix}") from None
+
+
+def load_tools(given: Any, *, for_agent: bool) -> tuple[list[str], StandIns]:
+    """The functions that a test records, each as "module:name", and its stand-ins by name."""
+    if isinstance(given, str | list | tuple):
+        given = dict.fromkeys([given] if isinstance(given, str) else given)
+    if for_agent or not isinstance(given, Mapping):
+        return [], checked_stand_ins(given)
+    # A step's name may hold a colon too, but seldom between two identifiers.
+    specs = [name for name, fn in given.items() if fn is None or _SPEC.fullmatch(str(name))]
+    stand_ins = {tool_name(n) if n in specs else n: fn for n, fn in given.items() if fn is not None}
+    return specs, checked_stand_ins(stand_ins)
 
 
 def load_crew(source: Mapping[str, Any] | File | None) -> Crew:

@@ -35,7 +35,7 @@ def holds(text: str, expected: str) -> bool:
         pattern = rf"(?<!\d)(?<!\d[.,]){pattern}"
     if expected[-1:].isdecimal():
         pattern = rf"{pattern}(?!\d|,\d|\.\d*[1-9])" if "." not in expected else rf"{pattern}(?!\d)"
-    starts_word = _is_letter(expected[:1]) or expected[:1].isdecimal()
+    starts_word = _is_letter(expected[:1])
     return any(
         not (starts_word and _is_letter(text[found.start() - 1 : found.start()]))
         for found in re.finditer(f"(?={pattern})", text)

@@ -21,8 +21,10 @@ from retinue.kernel import (
     to_jsonable,
 )
 from retinue.pool.root import SAID, TASK
+from retinue.testing.foreign.agent import RequestAgent
+from retinue.testing.foreign.routes import last_heard
 from retinue.testing.replay.filter import NextAgent
-from retinue.testing.replay.recording import AnswerCache
+from retinue.testing.replay.recording import AnswerCache, is_foreign
 from retinue.testing.system.matching import folded
 
 NOT_SURE = "I am not sure."
@@ -43,6 +45,9 @@ class Persona:
     A keyword may stand anywhere in the message, in any case. Only a message that matches no fact
     uses up a line of the script. An answer is text, data (said as JSON), or a dict of any of
     `text`, `state`, `transfer` and `escalate`.
+
+    In a crew of another framework, the agent is the one whose system prompt holds `prompt_has`.
+    Given alone, that only names the agent, which stays real.
     """
 
     def __init__(
@@ -51,11 +56,16 @@ class Persona:
         facts: Mapping[str, Any] | None = None,
         script: Iterable[Any] | None = None,
         default: Any = None,
+        prompt_has: str | None = None,
     ) -> None:
+        if not (prompt_has is None or (isinstance(prompt_has, str) and prompt_has.strip())):
+            raise UsageError('prompt_has must be a part of a prompt, such as "You are billing".')
         if not isinstance(facts, Mapping | None):
             raise UsageError('facts must map keywords to replies, as in {"price": "5 euros"}.')
         if isinstance(script, str | Mapping) or not isinstance(script, Iterable | None):
             raise UsageError('script must be a list of replies, as in ["first", "second"].')
+        self.prompt_has = prompt_has
+        self.plays = prompt_has is None or (facts, script, default) != (None, None, None)
         self.facts = {str(key): _line(value) for key, value in (facts or {}).items()}
         self.script = [_line(value) for value in script or ()]
         self.default = _line(NOT_SURE if default is None else default)
@@ -105,7 +115,9 @@ class Personas(BaseFilter):
         self, ctx: InvocationContext, request: AgentRequest, call_next: NextAgent
     ) -> Reply:
         names = [request.agent.name]
-        if len(ctx.path) == 1:
+        if is_foreign(ctx.run_id):
+            names = names if isinstance(request.agent, RequestAgent) else []
+        elif len(ctx.path) == 1:
             # With one of these keys, a pool runs its agent for an errand and not for an answer.
             names = [] if SAID in ctx.state or TASK in ctx.state else [ctx.session_id, *names]
         name = next((name for name in names if name in self._personas), None)
@@ -113,7 +125,10 @@ class Personas(BaseFilter):
             self.real.update(names)
             return await call_next(request)
         self.replaced.add(request.agent.name)
-        return await _act(ctx, self._choose(ctx, name))
+        line = self._choose(ctx, name)
+        if isinstance(request.agent, RequestAgent):
+            return Reply(await request.agent.play(ctx, line.text, line.transfer))
+        return await _act(ctx, line)
 
     def _choose(self, ctx: InvocationContext, name: str) -> PersonaLine:
         persona, position = self._personas[name], self._position(ctx)
@@ -128,13 +143,17 @@ class Personas(BaseFilter):
 
 def _heard(ctx: InvocationContext) -> list[str]:
     """The replies since the user's message or the delegated one, latest first, then that."""
+    messages, topic = ctx.messages, ctx.message
+    if isinstance(ctx.agent, RequestAgent):
+        messages = list(ctx.agent.request.messages)
+        topic = last_heard(ctx.agent.request)
     replies = []
-    for message in reversed(ctx.messages):
+    for message in reversed(messages):
         if message.role == "user" and not message.agent:
             break
         if message.role == "assistant" and message.text:
             replies.append(message.text)
-    return [*replies, ctx.message]
+    return [*replies, topic]
 
 
 async def _act(ctx: InvocationContext, line: PersonaLine) -> Reply:

@@ -67,7 +67,7 @@ class ResponseCache(BaseFilter):
         return here or (anywhere if await _is_scripted(ctx) else None)
 
     def _keys(self, ctx: InvocationContext, request: ModelRequest) -> tuple[object, object]:
-        question = model_question(ctx.agent.name, request).key
+        question = model_question(ctx.agent.name, request, ctx.run_id).key
         return (self.watcher.position(ctx), question), question
 
 

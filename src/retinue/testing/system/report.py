@@ -33,7 +33,8 @@ class SystemReport(msgspec.Struct, kw_only=True):
     `reached` holds the agents, real or simulated, that got a message, and `unreached` the
     counterparties that got none. `misses` are the calls that the recording lacked. `notes` point
     out what looks wrong, and change no verdict. `root` is the name of the orchestrator's agent.
-    `agents` and `tools` name all that the system is known to have.
+    `agents` and `tools` name all that the system is known to have. `outputs` has the output of
+    each turn.
 
     An assertion that fails shows the whole report. Each returns the report, so they chain.
     """
@@ -48,6 +49,7 @@ class SystemReport(msgspec.Struct, kw_only=True):
     messages: list[AgentMessage]
     tool_calls: list[ToolUse]
     final_output: Any
+    outputs: list[Any]
     goal_met: bool
     error: str | None
     traceback: str | None

@@ -38,11 +38,12 @@ from retinue.runner import Runner, RunResult
 from retinue.sessions import Store
 from retinue.sessions.service import new_id
 from retinue.testing.files import File
+from retinue.testing.foreign import endpoint, functions
+from retinue.testing.foreign.crew import ForeignCrew
 from retinue.testing.function.host import FunctionHost
-from retinue.testing.replay.effects import StandIns, checked_stand_ins
 from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.recording import AnswerCache, Recording, TurnInput
-from retinue.testing.system.inputs import load_crew, load_recording
+from retinue.testing.system.inputs import load_crew, load_recording, load_tools
 from retinue.testing.system.personas import Persona, Personas
 from retinue.testing.system.report import SystemReport
 from retinue.testing.system.verdict import Evidence
@@ -60,7 +61,8 @@ class Options(TypedDict, total=False):
     recording: Recording | File | None
     live: bool
     live_tools: bool
-    tools: StandIns | None
+    tools: Mapping[str, Callable[..., Any] | None] | Sequence[str] | None
+    allow_tools: Iterable[str]
     model: ModelChoice | None
     state: Mapping[str, Any] | None
     deps: Any
@@ -71,7 +73,7 @@ class Options(TypedDict, total=False):
 
 
 def run_multiagent(
-    orchestrator: Orchestrator,
+    orchestrator: Orchestrator | str,
     counterparties: Counterparties = None,
     *,
     record: File | None = None,
@@ -80,6 +82,7 @@ def run_multiagent(
 ) -> SystemReport:
     """Run an agent or a plain function, with personas in place of its `counterparties`.
 
+    Give a crew of another framework as "module:name", so that its models can be replayed too.
     Whatever the system does comes back as a report. Bad input raises `UsageError`.
 
     Args:
@@ -87,7 +90,9 @@ def run_multiagent(
             turns; by default, those in the recording.
         expect: Text that a value in the final output must contain, in any case.
         recording: The file that answers all other model calls, tool calls and steps.
-        tools: Functions that stand in for tools and steps, by name.
+        tools: Functions that stand in for tools and steps, by name. A plain function's own tools
+            are recorded if they are named as "module:function", in a list or as keys.
+        allow_tools: The tools that a crew of another framework may run unseen.
         live: Ask models for real, from the first call that is not recorded.
         live_tools: Let tools and steps really run. Without it, none with an effect does.
         record: Go live as `live` does, and save the run in this file.
@@ -99,7 +104,33 @@ def run_multiagent(
     """
     if record is not None:
         options["live"] = True
-    return SystemTest(orchestrator, counterparties, **options).run(filters=filters, record=record)
+    with loaded(orchestrator, options) as root:
+        return SystemTest(root, counterparties, **options).run(filters=filters, record=record)
+
+
+@contextmanager
+def loaded(
+    orchestrator: Orchestrator | str,
+    options: Options,
+    load: Callable[[str], Orchestrator] = functions.load,
+) -> Iterator[Orchestrator]:
+    """The orchestrator. One that is given by name is imported, and then tested, in isolation."""
+    if not isinstance(orchestrator, str):
+        yield orchestrator
+        return
+    options.setdefault("name", orchestrator)
+    with endpoint.isolated(
+        live=options.get("live", False),
+        live_tools=options.get("live_tools", False),
+        has_model=options.get("model") is not None,
+    ) as isolation:
+        root = load(orchestrator)
+        for error in isolation.errors:
+            if isinstance(error, UsageError):  # The import asked a model, and caught the refusal.
+                raise error
+        if isinstance(root, BaseAgent):
+            isolation.step_aside()
+        yield root
 
 
 class SystemTest:
@@ -122,7 +153,15 @@ class SystemTest:
         self.options = options
         self.name = options.get("name") or _name(orchestrator)
         self.crew = load_crew(counterparties)
-        self.stand_ins = checked_stand_ins(options.get("tools"))
+        for_agent = isinstance(orchestrator, BaseAgent)
+        self.functions, self.stand_ins = load_tools(options.get("tools"), for_agent=for_agent)
+        allowed = options.get("allow_tools") or ()
+        self.allowed = [allowed] if isinstance(allowed, str) else list(allowed)
+        if self.allowed and for_agent:
+            raise UsageError(
+                "--allow-tool (allow_tools=) is for a crew of another framework. To let an "
+                "agent's tool run, make it its own stand-in: tools={'search': search}."
+            )
         self.recording = load_recording(options.get("recording"))
         expect = options.get("expect") or ()
         self.expect = [
@@ -221,7 +260,8 @@ class TestRun:
         self.records, self.departed = records, False
         self.lines = lines or AnswerCache()
         crew = {name: p for name, p in test.crew.items() if isinstance(p, Persona)}
-        self.personas = Personas(crew, self.lines, lambda ctx: self.watcher.position(ctx))
+        playing = {name: persona for name, persona in crew.items() if persona.plays}
+        self.personas = Personas(playing, self.lines, lambda ctx: self.watcher.position(ctx))
         replaying = self.replay.override
         override = structs.replace(
             replaying,
@@ -231,11 +271,23 @@ class TestRun:
             model=options.get("model"),
         )
         self.watcher: RunWatcher = RunWatcher(new_id(), self.host, override)
+        if self.host:
+            self.watcher.foreign = ForeignCrew(
+                self.watcher,
+                self.replay,
+                names=test.crew,
+                prompts={name: p.prompt_has for name, p in crew.items() if p.prompt_has},
+                functions=[functions.intercept(spec) for spec in test.functions],
+                allowed=test.allowed,
+                model=override.model,
+                limits=options.get("limits"),
+            )
         self._new_runner = partial(
             Runner, model=override.model, limits=options.get("limits"), filters=override.filters
         )
         self._runner = self._new_runner(root, session_service=store)
         self.results: list[RunResult] = []
+        self.outputs: dict[int, Any] = {}  # By the number of the turn.
         self.failure: BaseException | None = None
 
     def restart(self, orchestrator: Orchestrator) -> None:
@@ -245,6 +297,8 @@ class TestRun:
             self._runner = self._new_runner(orchestrator, session_service=service)
         elif self.host:
             self.host.fn = orchestrator
+            for spec in self.test.functions:
+                functions.intercept(spec)
 
     async def run(self) -> SystemReport:
         """Run every turn and judge. Called again after a crash, it resumes where that left off."""
@@ -293,6 +347,7 @@ class TestRun:
                 if not decisions:
                     raise Paused(pending)
                 self.results.append(await runner.resume(session_id, decisions, deps=deps))
+            self.outputs[number] = self.host.returned if self.host else self.results[-1].output
 
     def _decide(self, pending: Pending) -> Decision | None:
         decide = self.test.options.get("decide")
@@ -300,12 +355,9 @@ class TestRun:
         return (decide and decide(pending)) or self.replay.decision(latest, pending)
 
     def _report(self) -> SystemReport:
-        root, output = self._runner.agent, None
-        if self.failure is None:
-            output = self.host.returned if self.host else self.results[-1].output
         evidence = Evidence(
             orchestrator=self.test.name,
-            root=root.name,
+            root=self._runner.agent.name,
             crew=self.test.crew,
             expect=self.test.expect,
             runs=self.watcher.runs,
@@ -313,9 +365,9 @@ class TestRun:
             replay=self.replay,
             personas=self.personas,
             records=self.records,
-            is_function=self.host is not None,
-            output=to_jsonable(output, lenient=True),
-            failure=self.failure,
+            foreign=self.watcher.foreign,
+            outputs=to_jsonable(list(self.outputs.values()), lenient=True),
+            failure=next(iter(endpoint.take_errors()), self.failure),
         )
         effects = self.replay.effects
         fresh = effects.live_tools or effects.stand_ins or self.replay.playback.went_live

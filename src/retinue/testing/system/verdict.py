@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import traceback
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from retinue.agents import LlmAgent
@@ -23,10 +24,12 @@ from retinue.kernel import (
 from retinue.pool.room import said_by
 from retinue.pool.root import IN_ROOM, SAID, Root
 from retinue.runner import RunResult
+from retinue.testing.foreign.crew import ForeignCrew
+from retinue.testing.foreign.routes import UNNAMED, Routes
 from retinue.testing.replay.filter import Replay
-from retinue.testing.replay.recording import CALL_MODEL, calls_in, crashes_in
+from retinue.testing.replay.recording import CALL_MODEL, calls_in, crashes_in, is_foreign
 from retinue.testing.system.matching import missing, near_miss
-from retinue.testing.system.personas import Personas
+from retinue.testing.system.personas import Persona, Personas
 from retinue.testing.system.report import SystemReport, ToolUse
 from retinue.testing.system.watch import WatchedRun
 
@@ -47,22 +50,26 @@ class Evidence:
 
     orchestrator: str
     root: str
-    crew: Collection[str]
+    crew: Mapping[str, object]
     expect: Sequence[str]
     runs: Sequence[WatchedRun]
     results: Sequence[RunResult]
     replay: Replay
     personas: Personas
     records: bool
-    is_function: bool
-    output: Any
+    foreign: ForeignCrew | None  # Each plain function has one.
+    outputs: list[Any]
     failure: BaseException | None
+
+    @cached_property
+    def routes(self) -> Routes | None:
+        return self.foreign.routes() if self.foreign else None
 
     def judge(self) -> SystemReport:
         messages, misses = self._messages(), self.replay.playback.misses
         # A miss counts even where the system went on, as a room does when one member fails.
         failure = misses[0] if misses else self.failure
-        missed = [] if failure else missing(self.expect, self.output)
+        missed = [] if failure else missing(self.expect, self.outputs[-1])
         reached = sorted({m.to for m in messages if not m.unknown})
         unknown = sorted({m.to for m in messages if m.unknown})
         unreached = sorted({*self.crew}.difference(reached))
@@ -82,7 +89,8 @@ class Evidence:
             delegations=len(messages),
             messages=messages,
             tool_calls=list(self._tool_calls()),
-            final_output=None if failure else self.output,
+            final_output=None if failure else self.outputs[-1],
+            outputs=self.outputs,
             goal_met=not (failure or missed),
             error=None if failure is None else _reason(failure),
             traceback=_traceback(failure),
@@ -100,6 +108,7 @@ class Evidence:
         """The recorded calls and decisions that were not made again, by kind and name."""
         replaced = self.personas.replaced | self.replay.remote
         recorded = self.replay.playback.recording.calls
+        recorded = recorded + (self.foreign.recorded_calls if self.foreign else [])
         made = (call for run in self.runs for call in calls_in(run.log, finished=False))
         expected = Counter(call[:2] for call in recorded if replaced.isdisjoint(call.path))
         return expected - Counter(call[:2] for call in made)
@@ -107,6 +116,8 @@ class Evidence:
     def _names(self) -> tuple[set[str], set[str]]:
         """The names of the system's agents and of its tools, as far as they can be known."""
         agents, tools = set[str](), set[str]()
+        if self.foreign:
+            tools.update(self.foreign.parameters, self.foreign.functions)
         for run in self.runs:
             tools.update(s.name for s in run.log.steps().values() if s.kind in ("tool", "step"))
             for agent in system([run.root]).values():
@@ -129,7 +140,7 @@ class Evidence:
                 f"the recording has calls that were not made: {', '.join(listed)}. "
                 "If that is meant, record it again."
             )
-        if self.is_function and not messages and all(len(run.log.steps()) < 2 for run in self.runs):
+        if self.foreign and not messages and all(len(run.log.steps()) < 2 for run in self.runs):
             yield (
                 "nothing passed through the test: no message, model call, tool call or step. "
                 "If the system makes any, it makes them where the test cannot see."
@@ -138,9 +149,30 @@ class Evidence:
         for name in self.crew:
             if name not in reached and (meant := near_miss(name, self.personas.real, agents)):
                 yield f"the persona {name!r} was not used, and {meant!r} ran for real. Rename it."
+        yield from self._ignored_personas(reached)
         for name in effects.stand_ins:
             if meant := near_miss(name, effects.ran, tools):
                 yield f"the stand-in {name!r} was not used, and {meant!r} ran for real. Rename it."
+
+    def _ignored_personas(self, reached: set[str]) -> Iterator[str]:
+        """Personas whose agents, in a crew of another framework, may have run for real."""
+        if not (self.routes and any(visit.name == UNNAMED for visit in self.routes.visits)):
+            return
+        handed = {visit.name for visit in self.routes.visits}
+        delegates = any(run.log.called.keys() - {"0"} for run in self.runs if not run.inner)
+        for name, persona in self.crew.items():
+            if not (isinstance(persona, Persona) and persona.plays) or name in reached:
+                continue
+            if persona.prompt_has and name in handed:
+                yield (
+                    f"{name!r} was handed work, but no system prompt had {persona.prompt_has!r}, "
+                    "so its persona was not used. Correct its prompt_has."
+                )
+            elif not persona.prompt_has and (name in handed or not delegates):
+                yield (
+                    f"the persona {name!r} was not used, since no request can be known as its "
+                    "agent's. Give it a part of that agent's system prompt as prompt_has."
+                )
 
     def _tool_calls(self) -> Iterator[ToolUse]:
         made = {effect.call: effect for effect in self.replay.effects.made}
@@ -163,11 +195,18 @@ class Evidence:
                     error=error,
                     effect=effect is not None,
                 )
+        if self.foreign and self.routes:
+            yield from self.foreign.own_tool_calls(self.routes)
 
     def _messages(self) -> list[AgentMessage]:
         placed: list[tuple[float, AgentMessage]] = []
         calls = 0
+        foreign = list(self.routes.messages(self.root)) if self.routes else []
         for run in self.runs:
+            if is_foreign(run.log.id):  # They all go where the first began.
+                placed += [(run.calls_before + 0.5, message) for message in foreign]
+                foreign = []
+                continue
             agents = system([run.root])
             nodes = (name for agent in agents.values() for name in getattr(agent, "nodes", ()))
             found = messages_in(run.log, {*agents, *nodes})
@@ -205,6 +244,8 @@ class Evidence:
                 cycle, count = shown(event.agent), event.iterations
                 yield f"at its cap: the cycle {cycle} ended only because it had run {count} time(s)"
         for name in unreached:
+            if part := self.foreign and self.foreign.prompts.get(name):
+                yield f"no system prompt had {part!r}, the prompt_has of {name!r}"
             if name not in agents:
                 near = choices(name, sorted(agents))
                 yield f"the persona {name!r} stands in for no agent of this system. {near}"

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from msgspec import structs
 
@@ -60,6 +61,7 @@ class RunWatcher:
         self.session_id = session_id
         self.host = host
         self.override = override
+        self.foreign: Any = None  # The `ForeignCrew` of a plain function.
         self._runs: dict[RunLabel, WatchedRun] = {}
         self._labels: dict[tuple[str, str], RunLabel] = {}  # By the ids of session and run.
         self._lock = threading.Lock()  # Inner runs may begin in several threads at once.
@@ -74,13 +76,21 @@ class RunWatcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        token = _current.set(self)
         _active.append(self)
+        try:
+            with self.joined():
+                yield
+        finally:
+            _active.remove(self)
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """Meanwhile, the calling task's runs are this test's, even once the test has ended."""
+        token = _current.set(self)
         try:
             yield
         finally:
             _current.reset(token)
-            _active.remove(self)
 
     def intercept(self, root: BaseAgent, writer: SessionWriter) -> Override:
         # The test's own runner was given the filters, since a permission binds only that way.

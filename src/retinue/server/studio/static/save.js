@@ -11,7 +11,7 @@ export async function saveAsTest(id, run) {
     "Save as test",
     h(
       "p.muted",
-      "This test replays the session up to this turn, with no model and no key. It fails if a request, the route or the reply changes. Put it anywhere in your project.",
+      "This test replays the session up to this turn, with no model and no key. It fails if a request, the route, an approval or any reply changes. Tools and steps are replayed, so it does not test their code. Put it anywhere in your project.",
     ),
     h("pre", { tabindex: 0 }, text.slice(0, text.indexOf("\n\n\n# An exported session"))),
     h(
