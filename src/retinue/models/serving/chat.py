@@ -16,7 +16,7 @@ from retinue.models.turns import parse_call
 error = common.openai_error
 
 
-class _Function(Struct):
+class _ChatFunction(Struct):
     name: str = ""
     arguments: str | None = None
     description: str | None = None
@@ -26,7 +26,7 @@ class _Function(Struct):
 class _CallOrTool(Struct):
     type: str = "function"
     id: str = ""
-    function: _Function = field(default_factory=_Function)
+    function: _ChatFunction = field(default_factory=_ChatFunction)
 
 
 class _ChatTurn(Struct):

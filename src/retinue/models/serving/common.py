@@ -25,7 +25,7 @@ class ServedRequest(Value, frozen=True, kw_only=True):
     settings: Json
 
 
-class Part(msgspec.Struct):
+class ContentPart(msgspec.Struct):
     """A part of a message's content, with the fields that any protocol gives one."""
 
     type: str = "text"
@@ -41,11 +41,11 @@ class Part(msgspec.Struct):
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     is_error: bool | None = None
 
 
-Content = str | list[Part] | None
+Content = str | list[ContentPart] | None
 
 
 def parsed(body: object, kind: type[T]) -> T:
@@ -117,7 +117,7 @@ def added_to(messages: Sequence[Message], text: str, calls: Sequence[ToolCall]) 
     return [*messages, Message("assistant", text, tool_calls=tuple(calls))]
 
 
-def _text_or_media(part: Part) -> str | Media:
+def _text_or_media(part: ContentPart) -> str | Media:
     if part.type in ("text", "input_text", "output_text", "refusal"):
         return part.text or part.refusal
     if part.source.get("type") == "text":

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from retinue.kernel import Message, ModelRequest, ModelResponse, ToolCall
 from retinue.models.serving import common
-from retinue.models.serving.common import Content, Json, Part, ServedRequest
+from retinue.models.serving.common import Content, Json, ContentPart, ServedRequest
 
 _ERRORS = {
     401: "authentication_error",
@@ -23,7 +23,7 @@ _ERRORS = {
 
 class _MessagesTurn(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Part]
+    content: str | list[ContentPart]
 
 
 class _MessagesTool(Struct):
@@ -116,7 +116,7 @@ def error(status: int, message: str, code: str | None = None) -> Json:
 
 
 def _messages(turn: _MessagesTurn) -> Iterator[Message]:
-    parts = [Part(text=turn.content)] if isinstance(turn.content, str) else turn.content
+    parts = [ContentPart(text=turn.content)] if isinstance(turn.content, str) else turn.content
     apart = ("tool_use", "tool_result", "thinking", "redacted_thinking")
     said = [part for part in parts if part.type not in apart]
     for part in parts:

@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from retinue.analysis.messages import messages_in
-from retinue.kernel import RunLog, SessionLog, UsageError, to_jsonable
+from retinue.kernel import RunLog, SessionLog, UsageError, reply_of, to_jsonable
 from retinue.sessions import Header, export
 
 # Whatever comes from a run or a file name enters only as a `repr`, and so cannot become code.

@@ -31,7 +31,7 @@ from retinue.testing.foreign.routes import UNNAMED, Routes, addressee, speaker
 from retinue.testing.function.calls import CalledTool
 from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.misses import ReplayMiss
-from retinue.testing.replay.recording import FOREIGN, Exchange, MadeCall, model_question
+from retinue.testing.replay.recording import FOREIGN, ModelExchange, MadeCall, model_question
 from retinue.testing.system.report import ToolUse
 from retinue.testing.system.watch import RunWatcher
 
@@ -61,7 +61,7 @@ class ForeignCrew:
         self.model, self.limits = model, limits or Limits()
         self.is_live = replay.playback.live
         self.parameters: dict[str, Collection[str]] = {}  # Of each tool that a model was offered.
-        self._exchanges: list[Exchange | str] = []
+        self._exchanges: list[ModelExchange | str] = []
         self._asked: Counter[str] = Counter()
         self._callers: dict[str, str] = {}  # The agent whose model last called each tool.
         self._opaque: dict[str, object] = {}  # By call id.
@@ -79,14 +79,14 @@ class ForeignCrew:
         key = model_question("", request).key
         self._asked[key] += 1
         id, place = digest([key, self._asked[key]], size=12), len(self._exchanges)
-        self._exchanges.append(Exchange(request, None))
+        self._exchanges.append(ModelExchange(request, None))
         agent = RequestAgent(name, request, self.model or upstream, self.allowed)
         result = await self._run(agent, f"request {key}")
         log = next(run.log for run in self.watcher.runs if run.log.id == result.run_id)
         asked = [step.result for step in log.steps().values() if step.kind == "model"]
         response: ModelResponse = asked[-1] if asked else ModelResponse(result.text)
         calls = [c.replace(id=f"call_{id}{n}") for n, c in enumerate(response.tool_calls)]
-        self._exchanges[place] = Exchange(request, response)
+        self._exchanges[place] = ModelExchange(request, response)
         for call in calls:
             self._check(name, call)
             self._callers[call.name], self._opaque[call.id] = name, response.opaque
@@ -127,7 +127,7 @@ class ForeignCrew:
         ):  # Two entries match a recorded request. If it is made, that is the error.
             return [MadeCall("model", UNNAMED, ())] * len(self.replay.playback.recording.exchanges)
 
-    def routes(self, exchanges: list[Exchange | str] | None = None) -> Routes:
+    def routes(self, exchanges: list[ModelExchange | str] | None = None) -> Routes:
         """Who spoke to whom in `exchanges`, by default those of this try."""
         exchanges = self._exchanges.copy() if exchanges is None else exchanges
         return Routes(exchanges, self.names, self.prompts, self.is_handed)

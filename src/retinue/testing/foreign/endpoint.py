@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 MAX_REQUEST = 64 * MIB
 NO_KEY = "no-key-in-a-retinue-test"  # Clients refuse to start without one.
+NO_PROXY = ("no_proxy", "NO_PROXY")
 PROTOCOLS: dict[str, tuple[ModuleType, Any]] = {
     "v1/chat/completions": (chat, ChatCompletionsModel),
     "v1/responses": (responses, OpenAIResponsesModel),
@@ -91,14 +92,12 @@ def isolated(*, live: bool, live_tools: bool, has_model: bool) -> Iterator[Isola
     for name in URL_VARIABLES:
         if (has_model or not live) and not (vendor := vendors.VENDORS[name]).key():
             variables[vendor.key_variables[0]] = NO_KEY
-    direct = ",".join(
-        filter(None, [os.environ.get("no_proxy", os.getenv("NO_PROXY")), "127.0.0.1"])
-    )
+    direct = ",".join(filter(None, [*map(os.environ.get, NO_PROXY), "127.0.0.1"]))
     with ExitStack() as stack:
         if not (live or live_tools):
             stack.enter_context(loopback_only(isolation.errors))
             direct = "*"  # A proxy on loopback would carry a request further.
-        stack.enter_context(_environment(dict.fromkeys(("no_proxy", "NO_PROXY"), direct)))
+        stack.enter_context(_environment(dict.fromkeys(NO_PROXY, direct)))
         stack.enter_context(isolation.diversion).enter_context(_environment(variables))
         _current.append(isolation)
         stack.callback(_current.clear)

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from retinue.analysis.messages import AgentMessage, delegation
 from retinue.kernel import Message, ModelRequest, ToolCall, UsageError, as_text
-from retinue.testing.replay.recording import Exchange, MadeCall
+from retinue.testing.replay.recording import ModelExchange, MadeCall
 from retinue.testing.system.matching import folded
 
 UNNAMED = "orchestrator"  # Speaks each request that no entry of the crew claims.
@@ -94,7 +94,7 @@ class Routes:
 
     def __init__(
         self,
-        exchanges: Sequence[Exchange | str],
+        exchanges: Sequence[ModelExchange | str],
         names: Collection[str],
         prompts: Mapping[str, str],
         is_handed: Callable[[ToolCall], bool],
@@ -125,7 +125,7 @@ class Routes:
                     frm, visit.name, visit.message, visit.reply, visit.unknown, visit.kind
                 )
 
-    def _add(self, name: str, exchange: Exchange) -> None:
+    def _add(self, name: str, exchange: ModelExchange) -> None:
         request, response = exchange
         visit = self._continued(name, request) or self._begin(name, request)
         self.calls.append(MadeCall("model", name, visit.path))

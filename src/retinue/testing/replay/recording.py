@@ -93,7 +93,7 @@ class MadeCall(NamedTuple):
     path: tuple[str, ...]
 
 
-class Exchange(NamedTuple):
+class ModelExchange(NamedTuple):
     """A model call of a crew in another framework. A call that failed has no `response`."""
 
     request: ModelRequest
@@ -117,7 +117,7 @@ class Recording:
         self.turns: list[TurnInput] = []
         self.is_imported = False
         self.calls: list[MadeCall] = []  # What a replay is expected to do again.
-        self.exchanges: list[Exchange | str] = []  # A name stands for a call of that function.
+        self.exchanges: list[ModelExchange | str] = []  # A name stands for a call of that function.
         self.crashes: set[Crash] = set()
         # Format 1 has no request for a failed model call, so its run's message, its key and its
         # agent identify the call.
@@ -287,7 +287,7 @@ def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepL
         recording.calls += (c for c in calls_in(run, finished=True) if c.name != IMPORTED)
     elif (only := steps.get("0.0")) and only.status in ("ok", "failed"):
         asked = context.requests.get(only.key)
-        recording.exchanges.append(Exchange(asked[-1], only.result) if asked else only.name)
+        recording.exchanges.append(ModelExchange(asked[-1], only.result) if asked else only.name)
         if only.model == PERSONA:
             return
     recording.crashes.update(crashes_in(run))
