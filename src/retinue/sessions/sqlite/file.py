@@ -16,12 +16,14 @@ from retinue.sessions.upgrade import newer_format
 
 PATIENCE = 30.0  # How long to wait for another process's transaction.
 
-SETTINGS = """
+MAX_LOG = 16 << 20  # The log is folded into the file at this size, which waits for the disk twice.
+
+SETTINGS = f"""
 PRAGMA synchronous = NORMAL;
 PRAGMA fullfsync = ON;  -- On macOS a plain fsync stops at the drive's cache.
 PRAGMA secure_delete = ON;
-PRAGMA wal_autocheckpoint = 4000;  -- Pages. Each checkpoint waits for the disk twice.
-PRAGMA journal_size_limit = 20000000;
+PRAGMA wal_autocheckpoint = 0;  -- Only `_checkpoint` is safe beside other writers.
+PRAGMA journal_size_limit = {MAX_LOG};  -- So that a larger file means a longer log.
 """
 
 # Closing any descriptor of a file drops every POSIX lock that the process has on it. So only
@@ -42,6 +44,7 @@ class Database:
         self._db: sqlite3.Connection | None = None
         self._syncing = False
         self._log_size = 0
+        self._folded_at = 0  # The log's size at the latest checkpoint, until the file is cut back.
         self.reset()
 
     def reset(self) -> None:
@@ -64,6 +67,41 @@ class Database:
         return self._db
 
     def commit(self, db: sqlite3.Connection) -> None:
+        log, log_size = self._files.names[1], self._check_files()
+        db.commit()
+        # If anything but SQLite emptied the log, this commit went behind a header of zeros. The
+        # log is the one file on which SQLite takes no lock, so opening it is safe.
+        if not log_size or log_size < self._log_size:
+            with open(log, "rb") as opened_log:
+                if opened_log.read(4) == bytes(4):
+                    raise self._lose(log)
+        self._log_size = log_size
+
+    def fold_long_log(self) -> None:
+        """Checkpoint if the latest commit found the log long. A failure leaves it for later."""
+        if self._log_size <= MAX_LOG:
+            self._folded_at = 0
+        # While a reader keeps the log from starting over, trying after each commit would be slow.
+        elif self._db is not None and self._log_size > self._folded_at + MAX_LOG // 16:
+            with suppress(sqlite3.Error, StoreError):
+                self._check_files()
+                _checkpoint(self._db, self.path)
+                self._folded_at = self._log_size
+
+    def empty_log(self, db: sqlite3.Connection) -> bool:
+        self._check_files()
+        return _empty_log(db, self.path)
+
+    def disconnect(self) -> None:
+        """The last connection to close folds the log into the file, even a log with no name."""
+        db, self._db, self._syncing = self._db, None, False
+        if db is not None:
+            with suppress(sqlite3.Error):
+                db.close()
+        self._files.opened = {}
+
+    def _check_files(self) -> int:
+        """The size of the log. Raises unless the files at the path are those that are open."""
         log, log_size = self._files.names[1], 0
         for name, opened in self._files.opened.items():
             try:
@@ -74,22 +112,7 @@ class Database:
                 raise self._lose(name)
             if name is log:
                 log_size = found.st_size
-        db.commit()
-        # If anything but SQLite emptied the log, this commit went behind a header of zeros. The
-        # log is the one file on which SQLite takes no lock, so opening it is safe.
-        if not log_size or log_size < self._log_size:
-            with open(log, "rb") as opened_log:
-                if opened_log.read(4) == bytes(4):
-                    raise self._lose(log)
-        self._log_size = log_size
-
-    def disconnect(self) -> None:
-        """The last connection to close folds the log into the file, even a log with no name."""
-        db, self._db, self._syncing = self._db, None, False
-        if db is not None:
-            with suppress(sqlite3.Error):
-                db.close()
-        self._files.opened = {}
+        return log_size
 
     def _lose(self, name: str) -> StoreError:
         self._lost = name
@@ -111,9 +134,7 @@ def _connect(path: str) -> sqlite3.Connection:
         closing(sqlite3.connect(f"{uri}?mode=ro&immutable=1", uri=True)) as look,
     ):
         _check(look, path)
-    db = sqlite3.connect(
-        f"{uri}?mode=rw", uri=True, timeout=0.02, isolation_level=None, check_same_thread=False
-    )
+    db = _open(path)
     try:
         db.executescript(SETTINGS)
         if not _check(db, path):
@@ -129,6 +150,13 @@ def _connect(path: str) -> sqlite3.Connection:
         db.close()
         raise
     return db
+
+
+def _open(path: str) -> sqlite3.Connection:
+    uri = f"{Path(path).as_uri()}?mode=rw"
+    return sqlite3.connect(
+        uri, uri=True, timeout=0.02, isolation_level=None, check_same_thread=False
+    )
 
 
 def _create(db: sqlite3.Connection, path: str) -> None:
@@ -156,7 +184,7 @@ def _upgrade(db: sqlite3.Connection, path: str) -> None:
         if _check(db, path) == FORMAT:
             return
         backfill = schema.upgrade(db, path)
-    empty_log(db)
+    _empty_log(db, path)
     backfill.finish()
 
 
@@ -175,9 +203,35 @@ def _check(db: sqlite3.Connection, path: str) -> int:
     return int(version)
 
 
-def empty_log(db: sqlite3.Connection) -> bool:
+def _checkpoint(db: sqlite3.Connection, path: str) -> bool:
+    """Copy the log into the file, and say whether readers let all of it be copied.
+
+    Before SQLite 3.51.3, if a writer starts the log over just as a checkpoint begins, new commits
+    are marked as copied, and lost (sqlite.org/wal.html, "The WAL-Reset Bug"). A connection cannot
+    checkpoint inside a transaction, so a second one holds the write lock meanwhile.
+    """
+    with closing(_open(path)) as guard:
+        guard.execute("BEGIN IMMEDIATE")
+        busy, pages, copied = db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+    return not busy and pages == copied
+
+
+def _empty_log(db: sqlite3.Connection, path: str) -> bool:
     """Fold the write-ahead log into the file and cut it to nothing, unless it is in use."""
-    return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+    try:
+        with closing(_open(path)) as guard:
+            if not _checkpoint(db, path):
+                return False
+            # TRUNCATE wants the write lock for itself, and goes on without it if another has it.
+            # A reader closes that race: one that uses the log keeps it from starting over, and one
+            # that needs only the file keeps the checkpoint from marking anything as copied.
+            guard.execute("BEGIN")
+            guard.execute("PRAGMA user_version").fetchall()
+            return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+    except sqlite3.Error as error:
+        if not is_busy(error):
+            raise
+        return False
 
 
 def is_busy(error: Exception) -> bool:

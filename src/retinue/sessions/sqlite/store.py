@@ -155,7 +155,7 @@ class SqliteStore(Store):
     async def _purge(self, seconds: float) -> None:
         # Each try takes the write lock, so the pauses let other writers in.
         deadline, pauses = monotonic() + seconds, backoff(0.005, 0.2)
-        while not await self._worker.submit(file.empty_log):
+        while not await self._worker.submit(self._worker.database.empty_log):
             if monotonic() > deadline:
                 raise StoreError(
                     f"The data is deleted, but copies remain in the files of {self.location}. "

@@ -111,8 +111,11 @@ class SqliteThread:
                         due = now - renewed >= leases.RENEW
                         db = self.database.connect(sync=False)
                         tables.keep(db, self.leases.live(), renew=due)
-                        renewed = now if due else renewed
-            _report([job for job in jobs if job.done])
+                        if due:
+                            renewed = now
+                            self.database.commit(db)  # Renewals alone can fill the log.
+                _report([job for job in jobs if job.done])
+                self.database.fold_long_log()
             if jobs := [job for job in jobs if not job.done]:
                 sleep(0.001)
 
