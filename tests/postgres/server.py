@@ -89,7 +89,7 @@ class Postgres:
         command = [PROGRAMS / "postgres", "-D", "data"]
         command += [f"--{name}={value}" for name, value in settings.items()]
         with open(self.folder / "log", "ab") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, **self._as_owner())
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, **self.as_owner())
         deadline = time.monotonic() + 120
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(psycopg.OperationalError):
@@ -114,15 +114,15 @@ class Postgres:
 
     def _initialise(self) -> None:
         (self.folder / "password").write_text(PASSWORD)
-        if user := self._as_owner().get("user"):
+        if user := self.as_owner().get("user"):
             for path in self.folder, self.folder / "password":
                 shutil.chown(path, user)
         command = [PROGRAMS / "initdb", "--pgdata=data", "--username=retinue", "--pwfile=password"]
         command += ["--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync"]
-        done = subprocess.run(command, capture_output=True, text=True, **self._as_owner())
+        done = subprocess.run(command, capture_output=True, text=True, **self.as_owner())
         assert done.returncode == 0, done.stderr
 
-    def _as_owner(self) -> dict:
+    def as_owner(self) -> dict:
         """PostgreSQL refuses to run as root."""
         import pwd
 

@@ -72,8 +72,8 @@ class LeaseKeeper(Generic[Kept]):
     def pop(self, lease: Lease) -> Kept | None:
         return self._kept.pop((lease.header.uid, lease.fence), None)
 
-    def __bool__(self) -> bool:
-        return bool(self._kept)
+    def __len__(self) -> int:
+        return len(self._kept)
 
     def live(self) -> list[Kept]:
         """The leases to renew. One has ended if the task that asked for it was cancelled."""

@@ -20,6 +20,7 @@ from psycopg import errors
 
 from retinue._util.backoff import backoff
 from retinue.kernel import StoreError
+from retinue.sessions.leases import this_system
 from retinue.sessions.postgres import schema
 from retinue.sessions.postgres.schema import Connection
 from retinue.sessions.postgres.url import Address
@@ -30,15 +31,11 @@ PATIENCE = 60.0  # How long work waits for a server that has gone away.
 ANSWER = 20.0  # A connection that is silent for this long is given up.
 
 
-# The statements count on both settings, whatever the database's own defaults are.
-SETTINGS = """
-SET default_transaction_isolation = 'read committed';
-SELECT set_config('synchronous_commit', 'on', false)
-WHERE current_setting('synchronous_commit') = 'off'
-"""
+# A stricter level would only make statements fail and be tried again.
+READ_COMMITTED = "SET default_transaction_isolation = 'read committed'"
 
 # libpq reports a refused connection in words, with no code.
-FULL = re.compile("too many c|connection slots")
+FULL = re.compile("too many c|connection slots|no more connections allowed")
 NOT_NOW = re.compile(f"the database system is|{FULL.pattern}")
 
 
@@ -61,7 +58,7 @@ class Connector:
                     "Use a database made with: createdb --encoding UTF8 --template template0"
                 )
             with answering(db, 20.0):
-                await db.execute(SETTINGS)
+                await _survey(db)
                 current = await schema.is_current(db, location)
             if not current:
                 await schema.upgrade(db, location)
@@ -84,12 +81,16 @@ class ConnectionPool:
             None  # Set while the latest try met an outage.
         )
 
-    async def run(self, work: Callable[[Connection], Awaitable[T]], timeout: float = 0) -> T:
+    def deadline(self) -> float:
+        """When work that begins now stops waiting for a server that has gone away."""
+        return monotonic() + PATIENCE
+
+    async def run(self, work: Callable[[Connection], Awaitable[T]], deadline: float = 0) -> T:
         """`work` must be safe to repeat: a broken connection hides whether it was committed."""
-        server, deadline = self._server, monotonic() + (timeout or PATIENCE)
+        server, deadline = self._server, deadline or self.deadline()
         for tries, pause in enumerate(backoff(0.01, 1.0)):
             try:
-                return await self.attempt(work, ANSWER, deadline)
+                return await self.attempt(work, deadline=deadline)
             except Exception as error:
                 # A process that was suspended has waited long, and not yet tried twice.
                 late = tries and monotonic() > deadline
@@ -100,7 +101,7 @@ class ConnectionPool:
         raise failure  # With no context, since psycopg's error holds the password.
 
     async def attempt(
-        self, work: Callable[[Connection], Awaitable[T]], seconds: float, deadline: float = inf
+        self, work: Callable[[Connection], Awaitable[T]], seconds: float = 0, deadline: float = inf
     ) -> T:
         async with self._slots:
             if self._failure and self._failure[0] > deadline:
@@ -108,7 +109,7 @@ class ConnectionPool:
             db = None
             try:
                 db = self._free.pop() if self._free else await self._server.connect()
-                with answering(db, seconds):
+                with answering(db, seconds or ANSWER):
                     result = await work(db)
             except Exception as error:
                 if db is None or db.closed or is_standby(error):
@@ -128,17 +129,38 @@ class ConnectionPool:
             await self._free.pop().close()
 
 
+async def _survey(db: Connection) -> None:
+    """Find out what lies between `db` and the server. Behind a pooler, leave nothing set."""
+    found = await db.execute("SELECT pg_backend_pid(), host(inet_client_addr())")
+    ((backend, seen_from),) = await found.fetchall()
+    db.pooled = backend != db.info.backend_pid  # A pooler greets its clients with an id of its own.
+    if db.pooled:
+        db.prepare_threshold = None
+    else:
+        await db.execute(READ_COMMITTED)
+    # Behind one pooler, the server sees all machines at one address, clones of a machine too.
+    with _borrowed(db) as own:
+        name = own.getsockname()
+    is_hidden = isinstance(name, tuple) and name[0] != seen_from
+    db.system = f"{this_system()} {name[0]}" if is_hidden else this_system()
+
+
+@contextmanager
+def _borrowed(db: Connection) -> Iterator[socket.socket]:
+    borrowed = socket.socket(fileno=db.fileno())
+    try:
+        yield borrowed
+    finally:
+        borrowed.detach()
+
+
 @contextmanager
 def answering(db: Connection, seconds: float) -> Iterator[None]:
     """Break the connection if the block lasts too long. A cancellation would wait on the server."""
 
     def sever() -> None:
-        with suppress(OSError, psycopg.Error):
-            borrowed = socket.socket(fileno=db.fileno())
-            try:
-                borrowed.shutdown(socket.SHUT_RDWR)
-            finally:
-                borrowed.detach()
+        with suppress(OSError, psycopg.Error), _borrowed(db) as own:
+            own.shutdown(socket.SHUT_RDWR)
 
     timer = asyncio.get_running_loop().call_later(seconds, sever)
     try:

@@ -4,6 +4,8 @@ A session has a channel. News travels in base64, cut to fit NOTIFY. The pieces a
 transaction, so they arrive together and in order.
 
 Any role may listen on any channel, so a channel's name is hashed with a key that is in our tables.
+Behind a pooler in transaction mode a store only sends: its LISTEN would stay on a connection that
+the pooler lends to other clients.
 """
 
 from __future__ import annotations
@@ -17,8 +19,9 @@ from hashlib import blake2b
 from itertools import count
 from time import monotonic
 
-from retinue.sessions.postgres.pool import Connector, answering
-from retinue.sessions.postgres.schema import Connection
+from retinue.kernel import get_logger
+from retinue.sessions.postgres.pool import ConnectionPool, Connector, answering
+from retinue.sessions.postgres.schema import DURABLE, Connection
 
 Receive = Callable[[bytes], None]
 
@@ -26,13 +29,19 @@ PIECE = 7900  # A payload must be under 8,000 bytes.
 MAX_NEWS = 16 << 20  # Larger news reaches only this store's own listeners.
 ANSWER = 10.0
 RETRY = 0.5
+ECHO = 1.0  # How long a notification may take to come back through a pooler.
 NOTIFY = "SELECT count(pg_notify(c, p)) FROM unnest(%b::text[], %b::text[]) AS news (c, p)"
 # No app has an empty name, so this row of the shared keys is nobody's.
 READ_KEY = "SELECT value FROM retinue.shared WHERE app_name = '' AND user_id = '' AND digest = ''"
-MAKE_KEY = "INSERT INTO retinue.shared VALUES ('', '', '', '', %b) ON CONFLICT DO NOTHING"
+MAKE_KEY = (
+    "INSERT INTO retinue.shared VALUES ('', '', '', '', %b)"
+    f" ON CONFLICT DO NOTHING RETURNING {DURABLE}"
+)
 # Monitoring roles can read a statement's text, but not its parameters.
 SET_CHANGES = "SELECT FROM set_config('retinue.listen', %s, false)"
 RUN_CHANGES = "DO $$ BEGIN EXECUTE current_setting('retinue.listen'); END $$"
+
+logger = get_logger("retinue")
 
 
 def channel_of(app_name: str, session_id: str) -> str:
@@ -42,10 +51,12 @@ def channel_of(app_name: str, session_id: str) -> str:
 class Relay:
     """A relay belongs to one event loop. Requests that come together share a round trip."""
 
-    def __init__(self, server: Connector) -> None:
+    def __init__(self, server: Connector, pool: ConnectionPool) -> None:
         self.listeners: dict[str, list[Receive]] = {}
+        self.hears: bool | None = None  # Whether LISTEN works, once that is known.
         self.wake = asyncio.Event()
         self._server = server
+        self._pool = pool
         self._db: Connection | None = None
         self._retry_at = 0.0
         self._key = b""
@@ -57,7 +68,7 @@ class Relay:
         self._round = asyncio.Event()
 
     async def announce(self, channel: str, news: bytes) -> None:
-        self._deliver(channel, news)
+        self.deliver(channel, news)
         if len(news) <= MAX_NEWS:
             text = b64encode(news).decode()
             for at in range(0, len(text) or 1, PIECE):
@@ -108,8 +119,11 @@ class Relay:
                 self._retry_at = monotonic() + RETRY
             with answering(self._db, ANSWER):
                 self._key = await _read_key(self._db)
-            self._db.add_notify_handler(lambda note: self._hear(note.channel, note.payload))
-        db, wanted = self._db, {self._hidden(channel): channel for channel in self.listeners}
+        db = self._db
+        if self.listeners and self.hears is None:
+            self.hears = not db.pooled or await self._echoes(db)
+            db.add_notify_handler(lambda note: self._hear(note.channel, note.payload))
+        wanted = {self._hidden(channel): channel for channel in self.listeners if self.hears}
         changes = [f"LISTEN {channel}" for channel in wanted.keys() - self._listening]
         changes += [f"UNLISTEN {channel}" for channel in self._listening.keys() - wanted]
         with answering(db, ANSWER):
@@ -125,6 +139,27 @@ class Relay:
 
     def _hidden(self, channel: str) -> str:
         return f"retinue_{blake2b(channel.encode(), key=self._key, digest_size=16).hexdigest()}"
+
+    async def _echoes(self, db: Connection) -> bool:
+        """Whether a notification reaches `db` while it is idle, as it does in session mode."""
+        channel = f"retinue_{self._name}"
+        with answering(db, ANSWER):
+            listen = await db.execute(f"SELECT pg_backend_pid(); LISTEN {channel}")
+            notify = f"SELECT pg_backend_pid(); NOTIFY {channel}"
+            sent = await self._pool.attempt(lambda other: other.execute(notify), ANSWER)
+            heard = False
+            if await listen.fetchall() != await sent.fetchall():
+                async for note in db.notifies(timeout=ECHO, stop_after=1):
+                    heard = heard or note.channel == channel
+            await db.execute(f"UNLISTEN {channel}")
+        if not heard:
+            logger.warning(
+                "%s is behind a pooler that passes on no notifications, so text deltas from other "
+                "processes do not arrive. Stored events do. For deltas, connect directly or in "
+                "session mode.",
+                self._server.address.location,
+            )
+        return heard
 
     async def _wait(self) -> None:
         if self._db is None:
@@ -154,15 +189,17 @@ class Relay:
                 self._pieces.append(piece)
                 if int(at) + len(piece) == int(size):
                     text, self._pieces = "".join(self._pieces), []
-                    self._deliver(self._listening.get(channel, ""), b64decode(text))
+                    self.deliver(self._listening.get(channel, ""), b64decode(text))
 
-    def _deliver(self, channel: str, news: bytes) -> None:
+    def deliver(self, channel: str, news: bytes) -> None:
         for receive in self.listeners.get(channel, ()):
             with suppress(Exception):  # The other listeners depend on this task.
                 receive(news)
 
     async def _disconnect(self) -> None:
         db, self._db, self._listening = self._db, None, {}
+        if self.hears:
+            self.hears = None
         if db is not None:
             await db.close()
 

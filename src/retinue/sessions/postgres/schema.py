@@ -11,10 +11,30 @@ from psycopg import errors
 
 from retinue.kernel import FORMAT, StoreError
 from retinue.sessions.commits import CUT_SHORT, NOT_FINAL
+from retinue.sessions.leases import EXPIRE
 from retinue.sessions.store import AT_ONCE
 from retinue.sessions.upgrade import Backfill, newer_format
 
-Connection = psycopg.AsyncConnection[tuple[Any, ...]]
+
+class Connection(psycopg.AsyncConnection[tuple[Any, ...]]):
+    pooled: bool  # Whether each transaction may reach another of the server's processes.
+    system: str  # What a lease that is taken through this connection says of its machine.
+
+
+HEADER = "app_name, user_id, id, uid, status, run_id, updated, due, due_for"
+
+# Nobody could renew while the server was down, so its start counts as a renewal. `abs`, so that a
+# clock that is set back does not keep a dead holder's lease.
+AGE = (
+    "least(abs(date_part('epoch', now() - renewed)),"
+    " abs(date_part('epoch', now() - pg_postmaster_start_time())))"
+)
+
+# Every write evaluates this, since a pooler keeps no setting beyond a transaction.
+DURABLE = (
+    "CASE current_setting('synchronous_commit')"
+    " WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
+)
 
 # Three names of the greatest length would not fit in an entry of an index. The user comes
 # first there, or a planner with no statistics might read that whole index to find one id.
@@ -22,6 +42,8 @@ USER = "left(user_id, 64)"
 
 # The server ends the transaction of a process that is suspended, so its locks do not last.
 ALONE = f"""
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+SELECT {DURABLE};
 SET LOCAL statement_timeout = 0;
 SET LOCAL idle_in_transaction_session_timeout = '60s';
 SELECT pg_advisory_xact_lock({int.from_bytes(b"Rtnu")});
@@ -148,6 +170,100 @@ END $body$;
 UPDATE retinue.format SET version = 2
 """
 
+# Takes leases and appends to sessions, any number of them in one commit. Each job gets an answer,
+# which is null if it changed nothing. The arguments after `texts` belong to a job that comes alone.
+# Only a procedure can choose its own isolation, and the server keeps its plans behind a pooler too.
+WRITE = f"""
+CREATE PROCEDURE retinue.write(
+    INOUT answers text, jobs json, machine text, texts bytea[],
+    ends bigint[] = NULL, rewritten bytea[] = NULL,
+    locks bigint[] = NULL, owners text[] = NULL, digests bytea[] = NULL, keys bytea[] = NULL,
+    checks boolean[] = NULL, olds bytea[] = NULL, writes boolean[] = NULL, news bytea[] = NULL
+) LANGUAGE plpgsql AS $body$
+DECLARE
+    job record;
+    answer json;
+    answered json[] := ARRAY[]::json[];
+    setting text;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    END IF;
+    setting := {DURABLE};
+    setting := set_config('extra_float_digits', '3', true);
+    IF cardinality(texts) > 1 THEN  -- A row that is locked must not hold up the other jobs.
+        setting := set_config('lock_timeout', '100ms', true);
+    END IF;
+    FOR job IN SELECT * FROM json_to_recordset(jobs) AS (
+        app text, id text, uid text, token bigint, dead bigint, pid bigint,
+        number bigint, fence bigint, serial bigint, before bigint, after bigint,
+        status text, run text, time float8, seen bigint, due float8, due_for text, last boolean,
+        runs text[], usage json, closed text[], outcomes text[]
+    ) LOOP
+        IF job.number IS NULL THEN
+            UPDATE retinue.sessions SET token = job.token, renewed = now(), system = machine,
+                address = inet_client_addr(), pid = job.pid,
+                fence = fence + (token IS DISTINCT FROM job.token)::int,
+                cancelled = cancelled AND token IS NOT DISTINCT FROM job.token
+            WHERE app_name = job.app AND id = job.id AND uid = job.uid
+            AND (token IS NULL OR token IN (job.token, job.dead) OR {AGE} >= {EXPIRE})
+            RETURNING json_build_array({HEADER}, number, fence, records, serial, sent, unclosed)
+            INTO answer;
+            answered := array_append(answered, answer);
+            CONTINUE;
+        END IF;
+        IF locks IS NOT NULL THEN
+            PERFORM FROM retinue.sessions
+            WHERE number = job.number AND fence = job.fence AND token = job.token
+            AND records = job.before AND serial = job.serial - 1 FOR UPDATE;
+            IF FOUND THEN
+                IF NOT retinue.publish(
+                    job.app, locks, owners, digests, keys, checks, olds, writes, news
+                ) THEN
+                    UPDATE retinue.sessions SET serial = job.serial, refused = true
+                    WHERE number = job.number;
+                END IF;
+            END IF;
+        END IF;
+        UPDATE retinue.sessions SET records = job.after, records_2 = job.after, run_id = job.run,
+            status = job.status, updated = job.time, renewed = now(),
+            serial = job.serial, refused = false, cancelled = cancelled AND run_id = job.run,
+            token = CASE WHEN NOT job.last THEN token END,
+            unclosed = unclosed - coalesce(cardinality(job.closed), 0),
+            due = least(job.due, CASE WHEN sent <> job.seen THEN job.time END),
+            due_for = CASE WHEN sent = job.seen THEN job.due_for ELSE '' END
+        WHERE number = job.number AND fence = job.fence AND token = job.token
+        AND records = job.before AND serial = job.serial - 1
+        RETURNING to_json(sent) INTO answer;
+        answered := array_append(answered, answer);
+        CONTINUE WHEN answer IS NULL;
+        IF job.after > job.before THEN
+            INSERT INTO retinue.batches
+            VALUES (job.number, job.after, texts[cardinality(answered)]);
+        END IF;
+        IF job.runs IS NOT NULL THEN
+            INSERT INTO retinue.runs SELECT job.number, unnest(job.runs) ON CONFLICT DO NOTHING;
+        END IF;
+        IF job.usage IS NOT NULL THEN
+            INSERT INTO retinue.usage
+            SELECT * FROM json_populate_recordset(NULL::retinue.usage, job.usage);
+        END IF;
+        IF job.closed IS NOT NULL THEN
+            UPDATE retinue.inbox SET data = '', outcome = given.outcome
+            FROM unnest(job.closed, job.outcomes) AS given (id, outcome)
+            WHERE session = job.number AND inbox.id = given.id;
+        END IF;
+        IF ends IS NOT NULL THEN
+            UPDATE retinue.batches SET lines = given.lines
+            FROM unnest(ends, rewritten) AS given (records, lines)
+            WHERE session = job.number AND batches.records = given.records;
+        END IF;
+    END LOOP;
+    answers := to_json(answered);
+END $body$
+"""
+
 JOURNALS = """
 SELECT number, app_name, user_id,
     ARRAY(SELECT lines FROM retinue.batches WHERE session = number ORDER BY batches.records)
@@ -177,6 +293,7 @@ async def upgrade(db: Connection, location: str) -> None:
         if await is_current(db, location):
             return
         await db.execute(FORMAT_2)
+        await db.execute(WRITE)
         ((total,),) = await (await db.execute("SELECT count(*) FROM retinue.sessions")).fetchall()
         backfill, number = Backfill(location, total), 0
         while page := await (await db.execute(JOURNALS, [number], binary=True)).fetchall():

@@ -20,6 +20,7 @@ from retinue._util.portal import Portal
 from retinue.kernel import StoreError
 from retinue.sessions.leases import EXPIRE, LeaseKeeper
 from retinue.sessions.postgres import tables
+from retinue.sessions.postgres.committer import Committer
 from retinue.sessions.postgres.pool import FULL, ConnectionPool, Connector
 from retinue.sessions.postgres.relay import Relay, channel_of
 from retinue.sessions.postgres.schema import Connection
@@ -99,7 +100,7 @@ class PostgresStore(Store):
         kept, lease = PostgresLease(on_cancel), None
 
         async def acquire(link: ServerLink) -> Lease | None:
-            if taken := await link.pool.run(lambda db: tables.acquire(db, header, kept)):
+            if taken := await tables.acquire(link.committer, header, kept):
                 link.leases.add(taken, kept)
             return taken
 
@@ -118,8 +119,11 @@ class PostgresStore(Store):
                     raise lost(lease)
                 check_rewrite(lease, batch, kept.records)
                 kept.in_doubt = True
-                stored = await link.pool.run(lambda db: tables.append(db, lease, kept, batch))
+                stored = await tables.append(link.committer, lease, kept, batch)
                 kept.in_doubt = False
+                if kept.leaving:
+                    link.leases.pop(lease)
+                    kept.end()
             if not stored:
                 raise changed(lease)
             return kept.missed
@@ -131,7 +135,7 @@ class PostgresStore(Store):
             if kept := link.leases.pop(lease):
                 kept.mute()
                 try:
-                    await link.pool.run(lambda db: tables.release(db, kept), timeout=EXPIRE)
+                    await link.pool.run(lambda db: tables.release(db, kept), monotonic() + EXPIRE)
                 finally:
                     kept.end()
 
@@ -177,7 +181,15 @@ class PostgresStore(Store):
 
     async def announce(self, app_name: str, session_id: str, news: bytes) -> None:
         channel = channel_of(app_name, session_id)
-        await self._submit(lambda link: link.relay.announce(channel, news))
+
+        async def announce(link: ServerLink) -> None:
+            for server, other in _links().items():  # A pooler keeps NOTIFY from these stores.
+                is_neighbour = other is not link and server.address.location == self.location
+                if is_neighbour and other.relay.hears is False:
+                    other.relay.deliver(channel, news)
+            await link.relay.announce(channel, news)
+
+        await self._submit(announce)
 
     @asynccontextmanager
     async def listen(
@@ -228,7 +240,8 @@ class ServerLink:
     def __init__(self, server: Connector) -> None:
         self.pool = ConnectionPool(server, server.address.pool_size - 2)
         self.leases = LeaseKeeper[PostgresLease]()
-        self.relay = Relay(server)
+        self.committer = Committer(self.pool, self.leases)
+        self.relay = Relay(server, self.pool)
         self.jobs = 0
         self.idle_until = monotonic() + IDLE
         self._server = server

@@ -12,7 +12,7 @@ import os
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import blake2b
 from typing import Any
 from zlib import crc32
@@ -23,7 +23,8 @@ from psycopg.errors import UniqueViolation
 from retinue.kernel import StoreError, clock
 from retinue.sessions.commits import NOT_FINAL, rewritten, rows_of, to_header
 from retinue.sessions.leases import EXPIRE, RENEW, KeptLease, has_exited, is_alive, this_system
-from retinue.sessions.postgres.schema import USER, Connection
+from retinue.sessions.postgres.committer import Committer
+from retinue.sessions.postgres.schema import AGE, DURABLE, HEADER, USER, Connection
 from retinue.sessions.store import AT_ONCE, FINAL, Batch, Header, Item, Lease, lost, owner
 from retinue.sessions.usage import AMOUNTS, UsageTotal
 
@@ -31,20 +32,11 @@ Row = tuple[Any, ...]
 
 MAX_COMMIT = 512 << 20  # Near 1 GB the server hangs up, which would look like an outage.
 
-# Nobody could renew while the server was down, so its start counts as a renewal. `abs`, so that a
-# clock that is set back does not keep a dead holder's lease.
-AGE = (
-    "least(abs(date_part('epoch', now() - renewed)),"
-    " abs(date_part('epoch', now() - pg_postmaster_start_time())))"
-)
-HEADER = "app_name, user_id, id, uid, status, run_id, updated, due, due_for"
 ITEM = "id, data, digest, agent, not_before, position, time, outcome"
 NOW = "(date_part('epoch', now()) + %(offset)s)"  # The offset is that of a test's virtual clock.
 # Clones of a machine share a name, so a process id counts only from the same address too.
-HOLDER = (
-    f"token, CASE WHEN address IS NOT DISTINCT FROM inet_client_addr() THEN system END, pid, {AGE}"
-)
 HERE = "system = %(system)s AND address IS NOT DISTINCT FROM inet_client_addr()"
+HOLDER = f"token, {HERE}, pid, {AGE}"
 THE_SESSION = "app_name = %(app)s AND id = %(id)s AND uid = %(uid)s"
 OURS = "number = %(number)s AND fence = %(fence)s AND token = %(token)s"
 
@@ -56,26 +48,12 @@ RUNS = """, started AS (
     INSERT INTO retinue.runs SELECT number, unnest(%(runs)b::text[]) FROM session
     ON CONFLICT DO NOTHING
 )"""
-USAGE = """, used AS (
-    INSERT INTO retinue.usage
-    SELECT entry.* FROM session, json_populate_recordset(NULL::retinue.usage, %(usage)s) AS entry
-)"""
-REWRITE = """, rewritten AS (
-    UPDATE retinue.batches SET lines = new.lines
-    FROM session, unnest(%(ends)b::bigint[], %(rewritten)b::bytea[]) AS new (records, lines)
-    WHERE batches.session = number AND batches.records = new.records
-)"""
 ITEMS = """, inboxed AS (
     INSERT INTO retinue.inbox SELECT number, item.*
     FROM session, json_to_recordset(%(items)s) AS item (
         id text, data text, digest text, agent text, not_before float8, position bigint,
         time float8, outcome text
     )
-)"""
-CLOSE = """, closed AS (
-    UPDATE retinue.inbox SET data = '', outcome = given.outcome
-    FROM session, unnest(%(closed)b::text[], %(outcomes)b::text[]) AS given (id, outcome)
-    WHERE inbox.session = number AND inbox.id = given.id
 )"""
 
 # The lock on the session's row numbers its items in the order of their commits.
@@ -87,7 +65,7 @@ WITH session AS (
         WHEN status = 'new' AND sent = 0 THEN %(agent)s ELSE '' END
     WHERE {THE_SESSION} AND unclosed < %(limit)s
     AND NOT EXISTS (SELECT FROM retinue.inbox WHERE session = number AND inbox.id = %(item)s)
-    RETURNING number, sent, updated
+    RETURNING number, sent, updated, {DURABLE}
 )
 INSERT INTO retinue.inbox
 SELECT number, %(item)s, %(data)s, %(digest)s, %(agent)s, %(not_before)s, sent, updated FROM session
@@ -130,6 +108,7 @@ class PostgresLease(KeptLease):
     fence = records = 0
     serial = 0  # Of the last commit that the server stored or refused.
     missed = False  # Whether that commit's writer had not seen every item.
+    leaving = False  # A commit that ends the lease was sent, so an empty row means no loss.
     in_doubt = False  # A commit failed, so `records` and `serial` may be behind.
 
     @cached_property
@@ -146,7 +125,8 @@ async def create(
     claim: str | None,
     items: Sequence[Item],
 ) -> bool:
-    values = _contents(header, rows, publish, {})
+    values = _key(header) | {"lines": _text(header, rows, publish)}
+    values |= _shared_arrays(header, publish, {})
     values |= {"user": header.user_id, "status": header.status, "count": len(rows)}
     values |= {"run": header.run_id, "time": header.last_update_time}
     values |= {"runs": list(runs), "claim": claim, "due": header.due, "for": header.due_for}
@@ -158,7 +138,7 @@ async def create(
         INSERT INTO retinue.sessions ({HEADER}, records, records_2, claim, sent, unclosed) VALUES (
             %(app)s, %(user)s, %(id)s, %(uid)s, %(status)s, %(run)s, %(time)s,
             %(due)s, %(for)s, %(count)s, %(count)s, %(claim)s, %(sent)s, %(unclosed)s
-        ) ON CONFLICT DO NOTHING RETURNING number, records
+        ) ON CONFLICT DO NOTHING RETURNING number, records, {DURABLE}
     ){clauses} SELECT {PUBLISH if publish else 1} FROM session"""
     return bool(await _ask(db, query, values))
 
@@ -236,29 +216,18 @@ async def shared(db: Connection, app_name: str, user_id: str) -> dict[str, bytes
     return {key.decode(): value for key, value in found}
 
 
-async def acquire(db: Connection, header: Header, kept: PostgresLease) -> Lease | None:
+async def acquire(committer: Committer, header: Header, kept: PostgresLease) -> Lease | None:
     """The lease, if the session is free. `kept` is then filled in."""
-    statement = (
-        "UPDATE retinue.sessions SET token = %(token)s, renewed = now(), system = %(system)s,"
-        " address = inet_client_addr(), pid = %(pid)s,"
-        " fence = fence + (token IS DISTINCT FROM %(token)s)::int,"
-        " cancelled = cancelled AND token IS NOT DISTINCT FROM %(token)s"
-        f" WHERE {THE_SESSION}"
-        f" AND (token IS NULL OR token IN (%(token)s, %(dead)s) OR {AGE} >= {EXPIRE})"
-        f" RETURNING {HEADER}, number, fence, records, serial, sent, unclosed"
-    )
-    values = _key(header) | {"token": kept.token, "system": this_system(), "pid": os.getpid()}
-    taken = await _ask(db, statement, values | {"dead": kept.token})
-    if not taken:
-        holder = await _ask(
-            db, f"SELECT {HOLDER} FROM retinue.sessions WHERE {THE_SESSION}", values
-        )
-        if holder and _has_ended(holder[0]):
-            taken = await _ask(db, statement, values | {"dead": holder[0][0]})
+    job = _key(header) | {"token": kept.token, "pid": os.getpid()}
+    taken = await committer.write(header.uid, job)
+    if not taken and (dead := await committer.pool.run(partial(_dead_holder, header))):
+        taken = await committer.write(header.uid, job | {"dead": dead})
     if not taken:
         return None
-    kept.number, kept.fence, kept.records, kept.serial, sent, unclosed = taken[0][-6:]
-    return Lease(to_header(taken[0]), kept.fence, None, kept.records, sent, unclosed)
+    kept.number, kept.fence, kept.records, kept.serial, sent, unclosed = taken[-6:]
+    fields = dict(zip(Header.__struct_fields__, taken, strict=False))
+    current = msgspec.convert(fields, Header, strict=False)  # JSON has no infinity but as text.
+    return Lease(current, kept.fence, None, kept.records, sent, unclosed)
 
 
 async def keep(db: Connection, leases: Sequence[PostgresLease]) -> None:
@@ -268,74 +237,46 @@ async def keep(db: Connection, leases: Sequence[PostgresLease]) -> None:
     arrays = [kept.number for kept in leases], by_token
     found = await db.execute(KEEP, [f"{{{','.join(map(str, each))}}}" for each in arrays])
     for (token,) in await found.fetchall():
-        by_token[token].cancel()
+        if not by_token[token].leaving:
+            by_token[token].cancel()
 
 
-async def append(db: Connection, lease: Lease, kept: PostgresLease, batch: Batch) -> bool:
+async def append(committer: Committer, lease: Lease, kept: PostgresLease, batch: Batch) -> bool:
     """Whether `batch` was stored, which it is unless a shared key differs from what it expects.
 
     Either verdict uses up a serial number, so a repeat does nothing, however late it arrives.
     """
-    values = _ours(kept) | _contents(lease.header, batch.rows, batch.publish, batch.expect)
-    values |= {"before": kept.records, "after": kept.records + len(batch.rows)}
-    values |= {"status": batch.status, "run": batch.run_id, "time": batch.time}
-    values |= {"serial": kept.serial + 1, "closing": len(batch.close)}
-    values |= {"seen": batch.seen, "due": batch.due, "for": batch.due_for}
-    query, due = "WITH", f"{OURS} AND records = %(before)s AND serial = %(serial)s - 1"
-    if batch.publish or batch.expect:
-        query += f"""
-            locked AS MATERIALIZED (SELECT FROM retinue.sessions WHERE {due} FOR UPDATE),
-            verdict AS MATERIALIZED (SELECT {PUBLISH} FROM locked),
-            refusal AS (
-                UPDATE retinue.sessions SET serial = %(serial)s, refused = true
-                WHERE number = %(number)s AND NOT (TABLE verdict)
-            ),"""
-        due = "number = %(number)s AND (TABLE verdict)"
-    query += f""" session AS (
-        UPDATE retinue.sessions SET records = %(after)s, records_2 = %(after)s, run_id = %(run)s,
-        status = %(status)s, updated = %(time)s, renewed = now(),
-        serial = %(serial)s, refused = false, unclosed = unclosed - %(closing)s,
-        cancelled = cancelled AND run_id = %(run)s,
-        due = least(%(due)s::float8, CASE WHEN sent <> %(seen)s THEN %(time)s END),
-        due_for = CASE WHEN sent = %(seen)s THEN %(for)s ELSE '' END
-        WHERE {due} RETURNING number, records, sent
-    ){ADD if batch.rows else ""}"""
+    header, pool = lease.header, committer.pool
+    text = _text(header, batch.rows, batch.publish)
+    # Once the lease has ended, only its rows can tell a repeat that the commit was stored.
+    kept.leaving = batch.last and bool(batch.rows)
+    job: dict[str, Any] = _ours(kept)
+    job |= {"app": header.app_name, "serial": kept.serial + 1, "last": kept.leaving}
+    job |= {"before": kept.records, "after": kept.records + len(batch.rows)}
+    job |= {"status": batch.status, "run": batch.run_id, "time": batch.time}
+    job |= {"seen": batch.seen, "due": batch.due, "due_for": batch.due_for}
     if batch.runs:
-        query += RUNS
-        values["runs"] = list(batch.runs)
+        job["runs"] = list(batch.runs)
     if batch.usage:
-        query += USAGE
-        whose = {"app_name": values["app"], "time": batch.time, "user_id": lease.header.user_id}
-        entries = [msgspec.structs.asdict(usage) | whose for usage in batch.usage]
-        values["usage"] = msgspec.json.encode(entries).decode()
-    if batch.rewrite:
-        query += REWRITE
-        values |= await _rewritten(db, kept, batch.rewrite)
+        whose = {"app_name": header.app_name, "time": batch.time, "user_id": header.user_id}
+        job["usage"] = [msgspec.structs.asdict(usage) | whose for usage in batch.usage]
     if batch.close:
-        query += CLOSE
-        values |= {"closed": list(batch.close), "outcomes": list(batch.close.values())}
-    found = await _ask(db, f"{query} SELECT sent FROM session", values)
-    if not (stored := bool(found)):
-        query = f"SELECT sent, records, serial, refused FROM retinue.sessions WHERE {OURS}"
-        if not (found := await _ask(db, query, values)):
-            raise lost(lease)
-        ((_, records, serial, refused),) = found
-        stored = not refused
-        if (records, serial) != (values["after" if stored else "before"], values["serial"]):
-            raise StoreError(
-                f"Session {lease.header.id!r} has {records} records, and this writer stored "
-                f"{kept.records}, so it stored nothing more. The database probably went back to a "
-                "backup or a lagging standby. Read the session to see where it stands."
-            )
-    kept.records, kept.serial = values["after" if stored else "before"], values["serial"]
-    kept.missed = found[0][0] != batch.seen
+        job |= {"closed": list(batch.close), "outcomes": list(batch.close.values())}
+    arrays = _shared_arrays(header, batch.publish, batch.expect)
+    if batch.rewrite:
+        arrays |= await pool.run(lambda db: _rewritten(db, kept, batch.rewrite))
+    stored, sent = True, await committer.write(header.uid, job, text, **arrays)
+    if sent is None:
+        stored, sent = await pool.run(lambda db: _verdict(db, lease, job | {"lines": text}))
+    kept.records, kept.serial = job["after" if stored else "before"], job["serial"]
+    kept.missed, kept.leaving = sent != batch.seen, kept.leaving and stored
     return stored
 
 
 async def release(db: Connection, kept: PostgresLease) -> None:
     await db.execute(
         "UPDATE retinue.sessions SET token = NULL, renewed = NULL, system = NULL, address = NULL,"
-        f" pid = NULL WHERE {OURS}",
+        f" pid = NULL WHERE {OURS} RETURNING {DURABLE}",
         _ours(kept),
     )
 
@@ -344,7 +285,7 @@ async def delete(db: Connection, kept: PostgresLease, sent: int | None) -> bool:
     """Erase the session, unless `sent` is given and it has had more items. Its inbox cascades."""
     statement = (
         f"WITH session AS (DELETE FROM retinue.sessions WHERE {OURS}"
-        " AND sent = coalesce(%(sent)s, sent) RETURNING number), erased AS"
+        f" AND sent = coalesce(%(sent)s, sent) RETURNING number, {DURABLE}), erased AS"
         " (DELETE FROM retinue.batches USING session WHERE batches.session = number),"
         " forgotten AS (DELETE FROM retinue.runs USING session WHERE runs.session = number)"
         " SELECT 1 FROM session"
@@ -359,14 +300,17 @@ async def is_held(db: Connection, kept: PostgresLease) -> bool:
 async def delete_user(db: Connection, app_name: str, user_id: str) -> None:
     theirs = "WHERE app_name = %(app)s AND user_id = %(user)s"
     values = {"app": app_name, "user": user_id}
-    await db.execute(f"DELETE FROM retinue.shared {theirs}", values)
-    await db.execute(f"UPDATE retinue.usage SET user_id = '' {theirs}", values)
+    await db.execute(
+        f"WITH erased AS (DELETE FROM retinue.shared {theirs}),"
+        f" nameless AS (UPDATE retinue.usage SET user_id = '' {theirs}) SELECT {DURABLE}",
+        values,
+    )
 
 
 async def flag_cancel(db: Connection, header: Header) -> None:
     await db.execute(
         f"UPDATE retinue.sessions SET cancelled = true WHERE {THE_SESSION}"
-        " AND run_id = %(run)s AND token IS NOT NULL",
+        f" AND run_id = %(run)s AND token IS NOT NULL RETURNING {DURABLE}",
         _key(header) | {"run": header.run_id},
     )
 
@@ -390,11 +334,12 @@ async def item(db: Connection, header: Header, item_id: str) -> Item | None:
 
 
 async def due(db: Connection, app_name: str, agents: Collection[str], limit: int) -> list[Header]:
-    values = {"app": app_name, "agents": list({*agents, ""}), "system": this_system()}
+    values = {"app": app_name, "agents": list({*agents, ""}), "system": db.system}
     holders = await _ask(
         db,
         "SELECT DISTINCT pid FROM retinue.sessions WHERE app_name = %(app)s"
-        f" AND due_for = ANY(%(agents)s::text[]) AND due = {AT_ONCE} AND {HERE}",
+        f" AND due_for = ANY(%(agents)s::text[]) AND due = {AT_ONCE}"
+        f" AND token IS NOT NULL AND {HERE}",
         values,
     )
     dead = [pid for (pid,) in holders if has_exited(pid)]
@@ -415,44 +360,73 @@ async def _items(db: Connection, header: Header, where: str, value: object) -> l
     return [Item(*row) for row in await _ask(db, query, _key(header) | {"value": value})]
 
 
-def _contents(
-    header: Header,
-    rows: Sequence[bytes],
-    publish: Mapping[str, bytes | None],
-    expect: Mapping[str, bytes | None],
-) -> dict[str, Any]:
-    """The parameters of ADD and PUBLISH."""
+async def _dead_holder(header: Header, db: Connection) -> int | None:
+    query = f"SELECT {HOLDER} FROM retinue.sessions WHERE {THE_SESSION}"
+    holder = await _ask(db, query, _key(header) | {"system": db.system})
+    return holder[0][0] if holder and _has_ended(holder[0]) else None
+
+
+async def _verdict(db: Connection, lease: Lease, job: dict[str, Any]) -> tuple[bool, int]:
+    """Whether a commit that had no answer is stored, and how many items the session has had."""
+    if job["last"]:
+        query = (
+            "SELECT sent FROM retinue.sessions JOIN retinue.batches ON session = number"
+            " WHERE number = %(number)s AND batches.records = %(after)s AND lines = %(lines)b"
+        )
+        for (sent,) in await _ask(db, query, job):
+            return True, sent
+    query = f"SELECT sent, records, serial, refused FROM retinue.sessions WHERE {OURS}"
+    if not (found := await _ask(db, query, job)):
+        raise lost(lease)
+    ((sent, records, serial, refused),) = found
+    if (records, serial) != (job["before" if refused else "after"], job["serial"]):
+        raise StoreError(
+            f"Session {lease.header.id!r} has {records} records, and this writer stored "
+            f"{job['before']}, so it stored nothing more. The database probably went back to a "
+            "backup or a lagging standby. Read the session to see where it stands."
+        )
+    return not refused, sent
+
+
+def _text(header: Header, rows: Sequence[bytes], publish: Mapping[str, bytes | None]) -> bytes:
+    """The lines of a commit. Raises if the commit is too large."""
     if (size := sum(map(len, [*rows, *filter(None, publish.values())]))) > MAX_COMMIT:
         raise StoreError(
             f"Session {header.id!r} would store {size:,} bytes at once, and the limit is "
             f"{MAX_COMMIT:,}. Nothing was stored. Keep large data in files, and their names here."
         )
-    values = _key(header) | {"lines": b"\n".join(rows)}
-    if keys := list({**publish, **expect}):
-        owners = [owner(header, key) for key in keys]
-        digests = [blake2b(key.encode(), digest_size=16).digest() for key in keys]
-        # An owner's keys share 16 locks, since the server's table of locks is small.
-        locks = {
-            crc32(f"{header.app_name} {who}".encode()) << 16 | digest[0] % 16
-            for who, digest in zip(owners, digests, strict=True)
-        }
-        values |= {
-            "locks": sorted(locks),  # Writers that lock in one order never deadlock.
-            "owners": owners,
-            "digests": digests,
-            "keys": [key.encode() for key in keys],
-            "checks": [key in expect for key in keys],
-            "olds": [expect.get(key) for key in keys],
-            "writes": [key in publish for key in keys],
-            "news": [publish.get(key) for key in keys],
-        }
-    return values
+    return b"\n".join(rows)
+
+
+def _shared_arrays(
+    header: Header, publish: Mapping[str, bytes | None], expect: Mapping[str, bytes | None]
+) -> dict[str, Any]:
+    """The arguments of `retinue.publish`, if there is a key."""
+    if not (keys := list({**publish, **expect})):
+        return {}
+    owners = [owner(header, key) for key in keys]
+    digests = [blake2b(key.encode(), digest_size=16).digest() for key in keys]
+    # An owner's keys share 16 locks, since the server's table of locks is small.
+    locks = {
+        crc32(f"{header.app_name} {who}".encode()) << 16 | digest[0] % 16
+        for who, digest in zip(owners, digests, strict=True)
+    }
+    return {
+        "locks": sorted(locks),  # Writers that lock in one order never deadlock.
+        "owners": owners,
+        "digests": digests,
+        "keys": [key.encode() for key in keys],
+        "checks": [key in expect for key in keys],
+        "olds": [expect.get(key) for key in keys],
+        "writes": [key in publish for key in keys],
+        "news": [publish.get(key) for key in keys],
+    }
 
 
 async def _rewritten(
     db: Connection, kept: PostgresLease, rewrite: Mapping[int, bytes]
 ) -> dict[str, Any]:
-    """The parameters of REWRITE. Only the holder changes these rows, so they may be read first."""
+    """The commits to replace. Only the holder changes these rows, so they may be read first."""
     found = await _ask(
         db,
         "SELECT records, lines FROM retinue.batches WHERE session = %(number)s AND records IN ("
@@ -468,6 +442,7 @@ async def _rewritten(
 
 async def _headers(db: Connection, where: str, **values: Any) -> list[Header]:
     query = f"SELECT {HEADER}, {HOLDER} FROM retinue.sessions WHERE {where}"
+    values["system"] = db.system
     found = await _ask(db, query, values)
     # A holder that is gone by now may have finished its run since the rows were read.
     if ended := {row[-4] for row in found if row[4] == "running" and _has_ended(row)}:
@@ -486,8 +461,8 @@ async def _ask(db: Connection, query: str, values: Mapping[str, Any]) -> list[Ro
 
 def _has_ended(row: Row) -> bool:
     """Whether the holder was on this machine, and is certainly gone."""
-    token, system, pid, _ = row[-4:]
-    return token is not None and not is_alive(token, system, pid, time.time())
+    token, here, pid, _ = row[-4:]
+    return bool(token is not None and here and not is_alive(token, this_system(), pid, time.time()))
 
 
 def _key(header: Header) -> dict[str, Any]:
