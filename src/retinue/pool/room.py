@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from retinue._util.checks import check_count
+from retinue.agents.mentions import fold, mentions
 from retinue.kernel import RetinueError, SessionPaused, UsageError, choices, get_logger
 from retinue.pool.agent import PooledAgent
-from retinue.pool.mentions import fold, mentions
 from retinue.pool.pool import AgentPool
 from retinue.runner import RunResult
 
