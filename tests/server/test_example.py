@@ -18,7 +18,10 @@ def desk(body):
     )
 
 
-def test_a_reviewer_edits_one_customers_refund_and_the_other_sees_nothing(provider):
+def test_a_reviewer_edits_one_customers_refund_and_the_other_sees_nothing(
+    provider, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     provider.script = desk
     with Served(runpy.run_path(str(EXAMPLE))["app"]) as server:
 

@@ -10,9 +10,11 @@ import pytest
 
 from retinue import (
     AgentTool,
+    Blocked,
     ChainAgent,
     FunctionAgent,
     FunctionTool,
+    Guard,
     LlmAgent,
     Media,
     Message,
@@ -22,6 +24,8 @@ from retinue import (
     ParallelAgent,
     SessionService,
     ToolCall,
+    UsageError,
+    Workspace,
 )
 from retinue.kernel import ModelRetry, ReasoningDelta, events
 from retinue.server import User, create_app
@@ -184,7 +188,8 @@ class Client:
             path = f"/api/sessions/{id}"
             for rest in "", f"/runs/{run}", f"/runs/{run}/media/0":
                 await self.get(path + rest)
-            for event in data(await self.get(f"{path}/events"))[::4]:
+            live = session["status"] == "running"  # Its stream would end only with the run.
+            for event in [] if live else data(await self.get(f"{path}/events"))[::4]:
                 await self.get(f"{path}/events", after=event["seq"])
             query = {"id": id, "run": run, "a": id, "b": id, "run_a": run, "run_b": run}
             for name in "session", "tree", "test", "compare":
@@ -240,6 +245,46 @@ async def test_an_end_user_gets_no_private_byte_from_any_route(name):
     # A user who inspects finds each marker, which shows that each was planted.
     assert user.found() == (PLACES if name == "dev" else set())
     assert maria.found() == {"approval"}
+
+
+@pytest.mark.parametrize("name", ["ann", "dev"])
+@pytest.mark.parametrize("side", ["input", "output"])
+@pytest.mark.parametrize("blocks", [False, True])
+async def test_guarded_text_is_in_no_byte_and_its_reply_is_on_every_protocol(name, side, blocks):
+    secret, seen = mark("guarded"), []
+
+    async def check(text, ctx):
+        seen.append(text)
+        if name == "ann":  # Who inspects can see a model's step while the verdict is out.
+            await user.read_everything()
+        if blocks:
+            raise Blocked("Not here.")
+        return "Not here."
+
+    echo = FunctionModel(lambda request: request.messages[-1].text if side == "input" else secret)
+    agent, text = LlmAgent("bank", model=echo), secret if side == "input" else "Hi"
+    async with serving(agent, name, filters=[Guard(**{side: check})]) as (user,):
+        result = (await user.send(text, "plain")).json()
+        *_, ended, streamed = data(await user.send(text, "stream", stream=True))
+        task = (await user.a2a(text, contextId="a2a", messageId="m")).json()["result"]["task"]
+        again = (await user.a2a(text, contextId="a2a", messageId="m")).json()["result"]["task"]
+        *_, artifact, last = data(await user.a2a(text, "SendStreamingMessage"))
+        told = data(await user.agui(text, "agui"))
+        await user.read_everything()
+    assert seen == [secret] * 5
+    assert secret not in user.received
+    for each in result, ended, streamed:
+        assert (each["status"], each["text"]) == ("blocked" if blocks else "ok", "Not here.")
+    state = "TASK_STATE_REJECTED" if blocks else "TASK_STATE_COMPLETED"
+    assert task["status"]["state"] == last["result"]["statusUpdate"]["status"]["state"] == state
+    assert (task["artifacts"][0]["parts"], again["id"]) == ([{"text": "Not here."}], task["id"])
+    assert "artifactUpdate" in artifact["result"]
+    assert "".join(e["delta"] for e in told if e["type"] == "TEXT_MESSAGE_CONTENT") == "Not here."
+    assert told[-1]["outcome"] == {"type": "success"}
+    assert told[-1].get("metadata") == ({"status": "blocked"} if blocks else None)
+    if side == "input":  # The client holds what it sent, and would send that again.
+        (snapshot,) = [e["messages"] for e in told if e["type"] == "MESSAGES_SNAPSHOT"]
+        assert [message["role"] for message in snapshot] == ["user", "assistant"]
 
 
 async def test_an_end_user_gets_the_conversation_and_what_the_app_names():
@@ -424,6 +469,27 @@ async def test_a_doubt_is_for_a_reviewer_to_settle():
         assert waiting["pending"][0]["tool"] == mark("doubt")
         assert mark("doubt") not in ann.received
         assert (await maria.decide(doubt["id"], type="retry")).json()["pending"] == []
+
+
+def test_users_share_a_workspace_only_if_it_says_so():
+    def desk(workspace):
+        return LlmAgent("desk", tools=[AgentTool(LlmAgent("clerk", tools=workspace.tools()))])
+
+    with pytest.raises(UsageError, match=r"'clerk'.*shared=True"):
+        create_app(desk(Workspace("files")), authenticate=authenticate)
+    create_app(desk(Workspace("files")), token="one-user")
+    create_app(desk(Workspace("files", shared=True)), authenticate=authenticate)
+    create_app(desk(Workspace(lambda ctx: f"files/{ctx.user_id}")), authenticate=authenticate)
+
+
+async def test_a_users_text_forges_no_line_in_the_log(caplog):
+    def broken(ctx):
+        raise ValueError(ctx.message)
+
+    async with serving(FunctionAgent(broken, name="bank"), "ann") as (ann,):
+        await ann.send("a\nERROR forged\u2028ERROR forged")
+    (message,) = caplog.messages
+    assert "forged" in message and len(message.splitlines()) == 1
 
 
 async def test_a_users_text_forges_no_line_in_a_stream():

@@ -28,6 +28,7 @@ from retinue.kernel import (
     ModelChoice,
     UsageError,
     collect,
+    system,
 )
 from retinue.runner import Runner
 from retinue.runner.job import Dispatcher
@@ -45,6 +46,7 @@ from retinue.server.service import RunService
 from retinue.server.studio.routes import page_routes, view_routes
 from retinue.sessions import SessionService, Store
 from retinue.sessions.service import check_name
+from retinue.tools.workspace import fixed_workspaces
 
 DRAIN_SECONDS = 20.0  # Under the 30 s after which most supervisors kill.
 Root = BaseAgent | Dispatcher
@@ -115,6 +117,8 @@ def create_app(
         secured=check is not None,
         many_users=authenticate is not None,
     )
+    if authenticate is not None:
+        _check_workspaces(service.dispatchers.values())
     # A card and the Studio's page are public, since they are what asks a client for its token.
     card = partial(_call_protocol, "a2a", "card", service)
     public = [Route(CARD_PATH, card), Route("/a2a/{agent:path}" + CARD_PATH, card)]
@@ -205,6 +209,17 @@ def _names(setting: str, given: Iterable[str]) -> frozenset[str]:
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f"{setting} is {given!r:.80}. Give a list of names, as text.")
     return frozenset(names)
+
+
+def _check_workspaces(dispatchers: Iterable[Dispatcher]) -> None:
+    for dispatcher in dispatchers:
+        for agent in system([dispatcher.agent]).values():
+            if fixed_workspaces([agent]):
+                raise UsageError(
+                    f"The workspace of {agent.name!r} is one folder, so users could read each "
+                    "other's files. Give it a function that picks a folder for each user, or say "
+                    "Workspace(path, shared=True)."
+                )
 
 
 def _dispatchers(

@@ -138,13 +138,12 @@ async def _demo(service: "RunService", message: str) -> None:
     session_id, root = new_id(), next(iter(service.dispatchers))
     output.tell(f"Demo, in session {session_id}, to {root}: {preview(message)}")
     try:
-        result = await (
-            await service.start(UserView(ONLY_USER), session_id, message, agent=root)
-        ).result()
+        handle = await service.start(UserView(ONLY_USER), session_id, message, agent=root)
+        result = await handle.result()
     except RetinueError as error:
         output.tell(f"The demo was not run: {error}")
         return
-    if result.status == "ok":
+    if result.status in ("ok", "blocked"):
         output.tell(f"{result.agent}: {result.text}")
     for item in result.pending if result.status == "paused" else ():
         output.tell(f"{item.agent} waits for you in the Studio: {preview(item.prompt)}")

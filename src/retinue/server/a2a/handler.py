@@ -184,7 +184,7 @@ class TaskHandler(RequestHandler):
         """A repeated message gets the task that it began, unless that failed or was cancelled."""
         service, (text, media) = self._service, read_content(message)
         runs = await self._runs(session_id) if message.context_id else []
-        lost = {run.log.id for run in runs if run.over and run.status != "ok"}
+        lost = {run.log.id for run in runs if run.over and run.status not in ("ok", "blocked")}
         about: list[object] = [
             self._view.id,
             self._agent,

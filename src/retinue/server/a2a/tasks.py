@@ -26,6 +26,7 @@ from retinue.sessions import Header
 REPLY = "reply"
 ENDS = {
     "ok": TaskState.TASK_STATE_COMPLETED,
+    "blocked": TaskState.TASK_STATE_REJECTED,
     "failed": TaskState.TASK_STATE_FAILED,
     "cancelled": TaskState.TASK_STATE_CANCELED,
 }
@@ -102,6 +103,8 @@ class TaskView:
             if stop and stop.failure:
                 message.metadata.update({"error_code": stop.failure.code})
             return message
+        if self.status == "blocked":
+            return self._message("blocked", self.reply())
         if self.waits:
             message = self._message(f"status.{len(self.log.resumes)}", self._question(pending[0]))
         elif self.status == "cancelled" and pending:
@@ -116,7 +119,7 @@ class TaskView:
         return message
 
     def _history(self) -> list[Message]:
-        history = [self._message("message", self.log.start.message, Role.ROLE_USER)]
+        history = [self._message("message", self.log.message, Role.ROLE_USER)]
         if given := re.fullmatch(r"[0-9a-f]{24}\.(.+)", self.log.id):
             history[0].message_id = given[1]
         for id, decision in self._view.decisions(self.log, self._owner).items():

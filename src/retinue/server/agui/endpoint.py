@@ -118,7 +118,7 @@ class Exchange:
         text, media = _content(last) if isinstance(last, ui.UserMessage) else (None, [])
         if asked.resume and (run := journal.run):
             decisions = as_decisions(asked.resume, run, partial(self._view.decides, owner=owner))
-            if text in (None, run.start.message):
+            if text in (None, run.message):
                 self._resumes, self._repeats = True, not decisions
                 if decisions:
                     return await service.resume(self._view, self._thread, decisions)
@@ -151,21 +151,27 @@ class Exchange:
     def _end(self, encoder: AgUiEncoder, result: RunResult) -> Iterator[ui.BaseEvent]:
         yield from encoder.close()
         facts = {"warnings": result.warnings, "error_code": result.error_code}
+        if result.status == "blocked":
+            facts["status"] = result.status
         if result.status == "cancelled":  # The outcome has no place for effects in doubt.
             facts["pending"] = to_jsonable(result.pending)
         metadata = {name: fact for name, fact in facts.items() if fact} or None
-        if result.status not in ("ok", "paused", "cancelled"):
+        if result.status not in ("ok", "blocked", "paused", "cancelled"):
             message = result.error or "The run was cut short. Send the request again to follow it."
             yield ui.RunErrorEvent(message=message, code=result.status, metadata=metadata)
             return
         start = max(n for n, m in enumerate(result.messages) if m.role == "user" and not m.agent)
         snapshot = self._repeats or result.status == "paused"
+        last = self._asked.messages[-1] if self._asked.messages else None
+        admitted = {m.text for m in result.messages if m.role == "user"}
+        if isinstance(last, ui.UserMessage) and _content(last)[0] not in admitted:
+            last.content, snapshot = result.messages[start].text, True  # A guard changed it.
         yield from encoder.finish(result.messages[start:], snapshot=snapshot)
         yield ui.StateSnapshotEvent(snapshot=_own(result.state))
         end = ui.RunFinishedEvent(
             thread_id=self._thread, run_id=self._asked.run_id, metadata=metadata
         )
-        if result.status == "ok":
+        if result.status in ("ok", "blocked"):
             end.outcome, end.result = ui.RunFinishedSuccessOutcome(), to_jsonable(result.output)
         elif result.status == "paused":
             waiting = [as_interrupt(p, encoder.call_of(p)) for p in result.pending]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from retinue.kernel import SessionError, StoreError, digest
 from retinue.server.service import RunService
 from retinue.sessions import Header
+from retinue.sessions.service import UNFINISHED
 
 TITLE = 120  # Characters.
 KEPT = 20_000  # First runs in the cache.
@@ -23,11 +24,12 @@ class FirstRun(NamedTuple):
 
 
 class Listing:
-    """The page polls the list, so first runs, which never change, are cached."""
+    """The page polls the list, so first runs, which are fixed once over, are cached."""
 
     def __init__(self, service: RunService) -> None:
         self._service = service
-        self._first_runs: dict[str, FirstRun] = {}  # By uid.
+        # By uid. With a header, an entry holds only while the session has that header.
+        self._first_runs: dict[str, tuple[FirstRun, Header | None]] = {}
 
     async def latest(self, user: str, limit: int) -> dict[str, Any]:
         service = self._service
@@ -49,11 +51,17 @@ class Listing:
         return {"sessions": sessions, "more": len(headers) > limit, "waiting": waiting}
 
     async def _first_run(self, header: Header) -> FirstRun:
-        if header.status != "new" and header.uid not in self._first_runs:
-            if len(self._first_runs) >= KEPT:
-                self._first_runs.clear()
-            with suppress(StoreError, SessionError):  # A damaged session must not hide the others.
-                start = (await self._service.sessions.read(header)).start_of(0)
-                origin = digest([start.run_id, start.time])
-                self._first_runs[header.uid] = FirstRun(start.message[:TITLE], start.agent, origin)
-        return self._first_runs.get(header.uid, FirstRun())
+        first, read_at = self._first_runs.get(header.uid, (FirstRun(), header))
+        if header.status == "new" or (first.origin and read_at in (None, header)):
+            return first
+        if len(self._first_runs) >= KEPT:
+            self._first_runs.clear()
+        with suppress(StoreError, SessionError):  # A damaged session must not hide the others.
+            log = await self._service.sessions.read(header)
+            start = log.start_of(0)
+            message = log.run(0).message if start.held else start.message
+            first = FirstRun(message[:TITLE], start.agent, digest([start.run_id, start.time]))
+            # Until the first run is over, a guard may replace its message.
+            is_open = len(log) == 1 and header.status in (*UNFINISHED, "crashed")
+            self._first_runs[header.uid] = first, header if is_open else None
+        return first

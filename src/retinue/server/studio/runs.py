@@ -53,7 +53,7 @@ def summary(run: StoredRun, view: UserView, owner: str) -> dict[str, Any]:
     return {
         "id": log.id,
         "agent": log.start.agent,
-        "message": log.start.message,
+        "message": log.message,
         "status": run.status,
         "ms": max([round(log.seconds * 1000), *(done.ended for done in log.done.values())]),
         "usage": log.usage if view.inspects else Usage(),

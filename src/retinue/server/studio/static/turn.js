@@ -84,6 +84,7 @@ export class Turn {
     if (status === "ok" && !text) {
       this.flowAt("").put(null, h("p.muted", "There is no reply. Inspect shows what the run did."));
     }
+    if (status === "blocked") write(this.flowAt("").put(this.agent, h(".prose")), text);
     this.update({ status, error });
   }
 
@@ -295,12 +296,12 @@ export class Turn {
         problem(trouble, !this.superseded && button("", null, "Resume", this.actions.resume)),
       h(
         ".actions",
-        status === "cancelled" && badge(status),
+        ["cancelled", "blocked"].includes(status) && badge(status),
         this.totals,
         h(
           "div",
           act("timeline", "Inspect", "inspect"),
-          (status === "ok" || status === "cancelled") && act("fork", "Fork", "fork"),
+          ["ok", "cancelled", "blocked"].includes(status) && act("fork", "Fork", "fork"),
           act("compare", "Compare", "compare"),
           status === "ok" && act("test", "Save as test", "save"),
         ),
