@@ -49,6 +49,14 @@ async def reaches(runner, status, session_id="s", runs=None):
             await asyncio.sleep(0.005)
 
 
+async def pending_of(runner):
+    """The first item that a live run comes to store as pending."""
+    async with asyncio.timeout(PATIENCE):
+        while not (pending := (await session_of(runner)).pending):
+            await asyncio.sleep(0.005)
+    return pending[0]
+
+
 async def due(runner):
     found = await runner.session_service.store.due(runner.app_name, [runner.agent.name], 100)
     return [header.id for header in found]

@@ -42,12 +42,12 @@ async def test_a_message_outlives_its_sender_with_all_that_it_carries(make, serv
     options = {"state": {"price": Decimal("2.50")}, "media": [Media.from_bytes(b"%PDF-", "a.pdf")]}
     job = await sender.enqueue("Hi", user_id="ann", run_id="m1", **options)
     await sender.close()
-    client = InboxClient(sender.session_service)
+    client, waiting = InboxClient(sender.session_service), asyncio.create_task(job.result())
     header = await sender.session_service.require(sender.app_name, "ann", job.session_id)
     assert header.status == "new"
     async with serving(make(show)):
         assert (await soon(client.wait(header))).text == "ann m1 Decimal('2.50') a.pdf"
-    assert (await job.result()).text == "ann m1 Decimal('2.50') a.pdf"
+    assert (await waiting).text == "ann m1 Decimal('2.50') a.pdf"
 
 
 async def test_messages_run_once_and_in_order_under_several_schedulers(make, serving):

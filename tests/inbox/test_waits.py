@@ -19,6 +19,7 @@ from retinue import (
     Limits,
     ReplayMismatch,
     RunCancelled,
+    RunExists,
     SessionBusy,
     SessionError,
     StateError,
@@ -27,7 +28,7 @@ from retinue import (
 from retinue.runner.queued import resume_item
 from retinue.sessions import items
 from retinue.testing import call
-from tests.inbox.parts import DAY, Gate, due, reaches, session_of, soon
+from tests.inbox.parts import DAY, Gate, due, pending_of, reaches, session_of, soon
 from tests.support.parts import llm, results, run, runner_of
 
 
@@ -293,6 +294,37 @@ async def test_two_people_decide_at_once_and_each_call_starts_without_the_other(
     assert ([result.text for result in done], results(agent)) == (["paid"] * 2, ["a", "b"])
 
 
+@pytest.mark.parametrize("how", ["submit", "stream"])
+async def test_every_kind_of_resume_reaches_a_live_run(make, how):
+    gate = Gate()
+
+    async def slow(ctx):
+        await ctx.step("slow", gate.hold)
+        return ""
+
+    asker = FunctionAgent(lambda ctx: ctx.ask("Well?"), name="asker")
+
+    async def both(ctx):
+        return (await ctx.parallel([asker, slow]))[0].text
+
+    await make(both).submit("Go", session_id="s")
+    await gate.reached()
+    other = make(both)
+    decisions = {(await pending_of(other)).id: Answer("yes")}
+    if how == "submit":
+        job = await other.submit_resume("s", decisions, request_id="r")
+        with pytest.raises(RunExists):
+            await other.submit_resume("s", decisions, request_id="r")
+        gate.open()
+        assert (await job.result()).text == "yes"
+        return
+    async with other.resume_stream("s", decisions) as stream:
+        async for event in stream:
+            if (event.kind, event.agent) == ("agent_end", "asker") and event.status == "ok":
+                gate.open()
+    assert (stream.result.text, event.kind, event.agent) == ("yes", "agent_end", "desk")
+
+
 async def test_a_bad_decision_for_a_live_run_is_refused_and_harms_nothing(make):
     gate = Gate()
 
@@ -305,7 +337,7 @@ async def test_a_bad_decision_for_a_live_run_is_refused_and_harms_nothing(make):
 
     job, other = await make(both).submit("Go", session_id="s"), make(both)
     await gate.reached()
-    (question,) = (await session_of(other)).pending
+    question = await pending_of(other)
     with pytest.raises(SessionError, match="not a pending id"):
         await other.resume("s", {"nonsense": Answer("no")})
     with pytest.raises(UsageError, match="takes one of"):

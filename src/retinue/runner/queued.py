@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from itertools import count
 from math import inf
 from typing import Any
 
@@ -18,13 +19,14 @@ from retinue.kernel import (
     RunLog,
     UsageError,
     clock,
+    events,
     fix_surrogates,
 )
 from retinue.runner import lifecycle
 from retinue.runner.result import RunResult, result_of
 from retinue.runner.scheduler import POLL, Scheduler, found_held
-from retinue.runner.task import RunTask
-from retinue.sessions import Header, SessionService, Store, items
+from retinue.runner.task import Listener, RunTask
+from retinue.sessions import Feed, Header, SessionService, Store, items
 from retinue.sessions.items import ItemOutcome, MessageItem, ResumeItem, StopItem
 from retinue.sessions.service import new_id
 
@@ -169,7 +171,8 @@ class InboxClient:
     @asynccontextmanager
     async def watching(self, header: Header, deps: Any) -> AsyncIterator[SessionWatch]:
         self.service.locks.refuse_if_mine(header)
-        watch = SessionWatch(self.service.store, header, self.scheduler, deps)
+        scheduler = None if self.scheduler and self.scheduler.is_draining else self.scheduler
+        watch = SessionWatch(self.service.store, header, scheduler, deps)
         try:
             async with items.woken(self.service.store, header.app_name, header.id, watch.changed):
                 await watch.look()
@@ -257,6 +260,41 @@ def resume_item(
             )
     stored = {fix_surrogates(id): lifecycle.storable(id, each) for id, each in decisions.items()}
     return ResumeItem(run_id, stored, limits.changes() if limits else {}, by)
+
+
+async def hand_over(
+    client: InboxClient,
+    content_for: Callable[[str], ResumeItem],
+    request_id: str | None,
+    deps: Any,
+    header: Header,
+    begun: Callable[[str, str], None],
+    listener: Listener,
+) -> RunResult | None:
+    """Send decisions to the run that holds the session, if a run does, and see it to its stop."""
+    service = client.service
+    service.locks.refuse_if_mine(header)
+    if (header := await items.current(service.store, header)).status != "running":
+        return None
+    journal, _ = await service.read_run(header, header.run_id)
+    assert journal.run is not None
+    content = content_for(header.run_id)
+    lifecycle.refuse_repeat(journal, request_id or "")
+    lifecycle.refuse_used(journal.run, content.decisions)
+    async with AsyncExitStack() as stack:
+        if listener:
+            feed = Feed(service.store, header.app_name, header.user_id, header.id)
+            await stack.enter_async_context(feed.opened())
+        job = await client.send(header, content, request_id, deps=deps)
+        await job.taken()
+        begun(header.id, job.run_id)
+        if listener:
+            numbers = count()
+            async for event in feed.events(after=feed.last, run_id=job.run_id, until=job.result()):
+                if not isinstance(event, events.RunStarted | events.RunEnded):
+                    event.seq = next(numbers)
+                    listener(event)
+    return await job.result()
 
 
 def _is_not_done(header: Header) -> bool:

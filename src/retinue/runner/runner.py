@@ -39,7 +39,7 @@ from retinue.kernel import (
 from retinue.runner import lifecycle, tracing
 from retinue.runner.advance import DueStep
 from retinue.runner.job import Job, LocalJob, QueueOptions, ResumeOptions, RunOptions
-from retinue.runner.queued import InboxClient, QueuedJob, resume_item
+from retinue.runner.queued import InboxClient, hand_over, resume_item
 from retinue.runner.result import RunResult, result_of
 from retinue.runner.scheduler import Scheduler
 from retinue.runner.settings import DepsFactory, check_deps_factory, settings_for
@@ -48,7 +48,6 @@ from retinue.runner.task import RunTask
 from retinue.runner.tracing import Tracing
 from retinue.sessions import Header, SessionService, Store, items
 from retinue.sessions.items import MessageItem, SignalItem
-from retinue.sessions.locks import busy
 from retinue.sessions.service import check_name, new_id, state_writes
 from retinue.sessions.writer import SessionWriter
 
@@ -123,21 +122,9 @@ class Runner(Generic[Output]):
         `by` names who decided, and is stored with each decision. If other branches are still
         running, in any process, that run takes the decisions, and this waits until it stops.
         """
-        service = self.session_service
-        give_up = monotonic() + service.wait
-        while True:
-            task = self._resumption(session_id, decisions, **options)
-            task.patience = min(LOOK, service.wait) if decisions else service.wait
-            task.start()
-            try:
-                return await task.wait()
-            except SessionBusy as error:
-                if error.result is not None or not decisions:
-                    raise
-            if job := await self._hand_over(session_id, decisions, options):
-                return await job.result()
-            if monotonic() >= give_up:
-                raise busy(session_id, service.wait)
+        task = self._resumption(session_id, decisions, **options)
+        task.start()
+        return await task.wait()
 
     def resume_sync(
         self, session_id: str, decisions: Decisions = None, **options: Unpack[ResumeOptions]
@@ -325,22 +312,6 @@ class Runner(Generic[Output]):
             task.task.add_done_callback(lambda _: self._jobs.discard(job))
         return job
 
-    async def _hand_over(
-        self, session_id: str, decisions: Mapping[str, Decision], options: ResumeOptions
-    ) -> QueuedJob | None:
-        """Send `decisions` to the run that holds the session, if a run does."""
-        service, request_id = self.session_service, options.get("request_id")
-        header = await service.require(self.app_name, options.get("user_id", "user"), session_id)
-        service.locks.refuse_if_mine(header)
-        if header.status != "running":
-            return None
-        journal, _ = await service.read_run(header, header.run_id)
-        assert journal.run is not None
-        lifecycle.refuse_repeat(journal, request_id or "")
-        lifecycle.refuse_used(journal.run, decisions)
-        content = resume_item(header.run_id, decisions, options.get("limits"), options.get("by"))
-        return await self.inbox.send(header, content, request_id, deps=options.get("deps"))
-
     async def _time_of(self, at: datetime | timedelta | float | None) -> float:
         if at is None:
             return 0.0
@@ -415,7 +386,12 @@ class Runner(Generic[Output]):
             by=None if by is None else check_name("name for by=", by),
             agents=self.settings.agents,
         )
-        return self._task(find, resume, deps)
+        task = self._task(find, resume, deps)
+        if decisions:
+            content = partial(resume_item, decisions=decisions, limits=limits, by=by)
+            task.hand_over = partial(hand_over, self.inbox, content, request_id, deps)
+            task.patience = min(LOOK, task.patience)
+        return task
 
     def _task(
         self,

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from retinue.kernel import (
@@ -17,6 +18,7 @@ from retinue.kernel import (
     RunCancelled,
     RunSettings,
     RunStop,
+    SessionBusy,
     StateConflict,
     StoreError,
     Suspend,
@@ -30,10 +32,12 @@ from retinue.runner.result import RunResult, result_of
 from retinue.runner.settings import DepsFactory
 from retinue.sessions import Header, SessionService
 from retinue.sessions.items import wake
+from retinue.sessions.locks import busy
 from retinue.sessions.notifications import Publisher
 from retinue.sessions.writer import SessionWriter
 
 Listener = Callable[[Event], None] | None
+HandOver = Callable[[Header, Callable[[str, str], None], Listener], Awaitable[RunResult | None]]
 
 
 class RunTask:
@@ -59,6 +63,7 @@ class RunTask:
         self._deps = deps
         self._deps_factory = deps_factory if deps is None else None
         self.admit: Callable[[SessionWriter], Awaitable[None]] | None = None
+        self.hand_over: HandOver | None = None  # Tried whenever the session is found held.
         self.patience = service.wait  # The seconds for which it waits for the session's lease.
         self.stop: RunStop | None = None  # How the run stopped, once that is stored.
         self._is_flagged = False
@@ -150,12 +155,33 @@ class RunTask:
     async def _main(self, listener: Listener) -> RunResult:
         if not hasattr(self, "task"):  # An eager task factory runs this inside `start`.
             await asyncio.sleep(0)
-        service, writer = self._service, None
         try:
             if self._stopped:
                 raise self._stopped
             self._cancellable = True
             header = await self._find()
+            give_up = monotonic() + self._service.wait
+            while True:
+                try:
+                    return await self._hold(header, listener)
+                except SessionBusy as error:
+                    if self.hand_over is None or error.result is not None:
+                        raise
+                if result := await self.hand_over(header, self._note_begun, listener):
+                    return result
+                if monotonic() >= give_up:
+                    raise busy(header.id, self._service.wait)
+        except asyncio.CancelledError:
+            if self._stopped is None:
+                raise
+            raise self._stopped from None
+        finally:
+            self._cancellable = False
+            self._wake_caller()  # One turn of the loop before the task's callback would.
+
+    async def _hold(self, header: Header, listener: Listener) -> RunResult:
+        service, writer = self._service, None
+        try:
             async with service.locks.writer(header, self.patience, self._on_cancel) as writer:
                 if self.admit:
                     await self.admit(writer)
@@ -168,20 +194,19 @@ class RunTask:
                 if self._begun is None:
                     return await self._drive(settings, writer, listener)
                 publisher = Publisher(writer)
-                self._begun.set_result((writer.session_id, publisher.run_id))
+                self._note_begun(writer.session_id, publisher.run_id)
                 try:
                     return await self._drive(settings, writer, publisher.hear)
                 finally:
                     await publisher.close()
-        except asyncio.CancelledError:
-            if self._stopped is None:
-                raise
-            raise self._stopped from None
         finally:
-            self._cancellable = False
             if self.admit and writer:
+                self._cancellable = False
                 await wake(service.store, header.app_name, header.id)
-            self._wake_caller()  # One turn of the loop before the task's callback would.
+
+    def _note_begun(self, session_id: str, run_id: str) -> None:
+        if self._begun is not None:
+            self._begun.set_result((session_id, run_id))
 
     async def _drive(
         self, settings: RunSettings, writer: SessionWriter, listener: Listener
