@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
@@ -20,6 +21,7 @@ from retinue import (
     ToolError,
     UsageError,
 )
+from retinue.kernel import clock
 from retinue.testing import (
     FunctionModel,
     ScriptedModel,
@@ -311,3 +313,35 @@ def test_assertions_on_tool_calls():
     ):
         with pytest.raises(AssertionError, match=r"effect refund\(order=7\) => 'Paid'"):
             check()
+
+
+async def parcels(ctx):
+    await ctx.sleep(9)
+    await ctx.sleep(timedelta(days=30))
+    came = []
+    for _ in range(3):
+        try:
+            came.append(await ctx.wait_for("parcel", timeout=timedelta(days=3)))
+        except TimeoutError:
+            came.append("late")
+    return " ".join(came)
+
+
+def test_time_is_virtual_and_signals_are_sent_and_replayed():
+    agent, signals = FunctionAgent(parcels), [("parcel", "a"), ("parcel", "b")]
+    assert run_multiagent(agent, timeout=8).final_output == "late late late"
+    assert run_multiagent(agent, signals=signals, record=FILE).final_output == "a b late"
+    assert run_multiagent(agent, recording=FILE).assert_healthy().final_output == "a b late"
+    assert "'parcle' was not sent" in run_multiagent(agent, signals={"parcle": 1}).problems[0]
+    report = run_chaos(agent, signals=signals, faults="outage")
+    assert {one.effect for one in report.results} == {"survived"}
+    assert (clock.offset, clock.is_virtual) == (0, False)
+
+
+def test_a_wait_that_nothing_can_end_breaks_the_test():
+    async def waits(ctx):
+        return await ctx.wait_for("parcel")
+
+    assert "would wait for ever" in run_multiagent(FunctionAgent(waits)).error
+    with pytest.raises(UsageError, match="signals= is"):
+        run_multiagent(FunctionAgent(waits), signals=["parcel"])

@@ -11,7 +11,7 @@ from retinue import Limits, UsageError
 from retinue.testing import FunctionModel, call, run_chaos, run_multiagent
 from retinue.testing.foreign.network import loopback_only
 from tests.support.in_process import retinue
-from tests.support.provider import error
+from tests.support.provider import KEY, error
 
 FILE = "run.jsonl"
 NAMED = {name: {"prompt_has": f"You are {name}"} for name in ("triage", "billing")}
@@ -120,7 +120,7 @@ def test_a_crew_is_replayed_with_no_model_no_key_and_no_refund(provider, monkeyp
     live.assert_reached("billing", by="triage", containing="please", times=1)
     live.assert_effects([call("refund", order=7)])
     assert (live.final_output, paid(), len(provider.requests)) == ("Paid 7", [7], 4)
-    assert provider.key is None and "sk-loopback" not in Path(FILE).read_text()
+    assert KEY not in Path(FILE).read_text()
     assert __import__("shop").refund.run(order=1).order == 1 and paid() == [7, 1]
 
 
@@ -139,6 +139,41 @@ def test_a_call_of_a_tool_that_is_not_named_is_kept_from_the_crew():
     assert (faked.final_output, paid()) == ("Paid 0", [7])
     allowed = run_multiagent("crew:run", NAMED, live=True, allow_tools=["refund"]).assert_healthy()
     assert [(use.name, use.result) for use in allowed.tool_calls] == [("refund", "Paid 7")]
+
+
+def test_a_function_of_the_same_name_that_the_crew_never_calls_breaks_the_test(write):
+    write("other.py", "def refund(order): ...")
+    report = run_multiagent("crew:run", NAMED, live=True, tools=["other:refund"])
+    assert "without calling the function" in report.problems[0]
+
+
+GOES_ON = """
+import asyncio, crew
+
+def make(paid):
+    async def pay(order, *, note="none"):
+        paid.append(order)
+        return note
+    return pay
+
+pay = make(paid := [])
+
+async def run():
+    ask = {"model": "m", "input": await pay(7)}
+    first = await asyncio.to_thread(crew.post, "/responses", ask)
+    ask |= {"input": "More", "previous_response_id": first["id"]}
+    second = await asyncio.to_thread(crew.post, "/responses", ask)
+    return second["output"][0]["content"][0]["text"]
+"""
+
+
+def test_an_async_closure_and_a_conversation_that_goes_on_by_id(write):
+    write("goes_on.py", GOES_ON)
+    model = FunctionModel(lambda asked: "+".join(message.text for message in asked.messages))
+    options = {"model": model, "tools": ["goes_on:pay"]}
+    live = run_multiagent("goes_on:run", record=FILE, live_tools=True, **options).assert_healthy()
+    assert run_multiagent("goes_on:run", recording=FILE, tools=["goes_on:pay"]) == live
+    assert (live.final_output, __import__("goes_on").paid) == ("none+none+More", [7])
 
 
 def test_a_persona_replaces_what_was_recorded_under_no_name():

@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 import pytest
 
 RECORD = "--retinue-record"
+LIVE_TOOLS = "--retinue-live-tools"
 GUARD = "retinue_no_live_models"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("retinue").addoption(
-        RECORD, action="store_true", help="Make live calls in system tests, and record them."
-    )
+    group = parser.getgroup("retinue")
+    group.addoption(RECORD, action="store_true", help="Ask live models, and record system tests.")
+    group.addoption(LIVE_TOOLS, action="store_true", help="Let system tests run tools and steps.")
     parser.addini(GUARD, "Fail each test that asks a live model.", type="bool", default=False)
 
 
@@ -124,6 +125,8 @@ def system_test(request: pytest.FixtureRequest) -> Callable[..., Any]:
             options["recording"] = path
         if records:
             options["record"] = path
+        if request.config.getoption(LIVE_TOOLS):
+            options["live_tools"] = True
         return run_multiagent(orchestrator, crew, **options)
 
     return run

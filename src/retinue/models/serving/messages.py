@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from retinue.kernel import Message, ModelRequest, ModelResponse, ToolCall
 from retinue.models.serving import common
-from retinue.models.serving.common import Content, Json, ContentPart, ServedRequest
+from retinue.models.serving.common import Content, ContentPart, Json, ServedRequest
 
 _ERRORS = {
     401: "authentication_error",

@@ -31,7 +31,7 @@ from retinue.testing.foreign.routes import UNNAMED, Routes, addressee, speaker
 from retinue.testing.function.calls import CalledTool
 from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.misses import ReplayMiss
-from retinue.testing.replay.recording import FOREIGN, ModelExchange, MadeCall, model_question
+from retinue.testing.replay.recording import FOREIGN, MadeCall, ModelExchange, model_question
 from retinue.testing.system.report import ToolUse
 from retinue.testing.system.watch import RunWatcher
 
@@ -145,6 +145,12 @@ class ForeignCrew:
                     error=result.text if result.is_error else None,
                     effect=call.name not in self.allowed,
                 )
+
+    def bypassed(self, routes: Routes) -> set[str]:
+        """The recorded functions that never ran, though a call of their name got a result."""
+        answered = {call.name for _, call in routes.tools if id(call) in routes.results}
+        called = {call.name for call in routes.calls if call.kind == "tool"}
+        return answered.intersection(self.functions) - called
 
     def _check(self, agent: str, call: ToolCall) -> None:
         if self.is_handed(call):

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from retinue.analysis.messages import AgentMessage, delegation
 from retinue.kernel import Message, ModelRequest, ToolCall, UsageError, as_text
-from retinue.testing.replay.recording import ModelExchange, MadeCall
+from retinue.testing.replay.recording import MadeCall, ModelExchange
 from retinue.testing.system.matching import folded
 
 UNNAMED = "orchestrator"  # Speaks each request that no entry of the crew claims.

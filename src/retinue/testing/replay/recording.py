@@ -115,6 +115,7 @@ class Recording:
         self.listings: dict[str, str] = {}  # By toolset.
         self.models: dict[str, str] = {}  # The name of the model that was asked, by question.
         self.turns: list[TurnInput] = []
+        self.signals: dict[str, list[Any]] = {}  # By name, the result of each wait for it.
         self.is_imported = False
         self.calls: list[MadeCall] = []  # What a replay is expected to do again.
         self.exchanges: list[ModelExchange | str] = []  # A name stands for a call of that function.
@@ -213,7 +214,7 @@ def calls_in(run: RunLog, *, finished: bool) -> Iterator[MadeCall]:
                 yield MadeCall(pending.kind, pending.tool or step.path[-1], step.path)
         if finished and (step.status not in ("ok", "failed") or _is_plumbing(run, step)):
             continue
-        if step.kind in ("model", "tool", "step"):
+        if step.kind in ("model", "tool", "step", "wait"):
             yield MadeCall(
                 step.kind, step.path[-1] if step.kind == "model" else step.name, step.path
             )
@@ -310,6 +311,8 @@ def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepL
             continue
         elif step.kind == "tool":
             _add_tool_call(recording, step, unseen=run.done[key].unseen)
+        elif step.kind == "wait" and not run.id.startswith(INNER):
+            recording.signals.setdefault(step.name, []).append(step.result)
         elif step.kind == "call":
             reply = Reply(step.result.text, media=run.media(key))
             recording.add(Question("agent", step.name, topic_of(run, steps, key)), reply)

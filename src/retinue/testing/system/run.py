@@ -26,6 +26,7 @@ from retinue.kernel import (
     ModelChoice,
     Pending,
     RetinueError,
+    RunLog,
     StepSwap,
     UsageError,
     as_text,
@@ -47,6 +48,7 @@ from retinue.testing.system.inputs import load_crew, load_recording, load_tools
 from retinue.testing.system.personas import Persona, Personas
 from retinue.testing.system.report import SystemReport
 from retinue.testing.system.verdict import Evidence
+from retinue.testing.system.waits import Sender, Signals, StillWaiting, load_signals, virtual_time
 from retinue.testing.system.watch import RunWatcher
 
 Orchestrator = BaseAgent | Callable[..., Any]
@@ -67,6 +69,7 @@ class Options(TypedDict, total=False):
     state: Mapping[str, Any] | None
     deps: Any
     decide: Callable[[Pending], Decision | None] | None
+    signals: Signals | None
     limits: Limits | None
     timeout: float | None
     name: str
@@ -97,6 +100,7 @@ def run_multiagent(
         live_tools: Let tools and steps really run. Without it, none with an effect does.
         record: Go live as `live` does, and save the run in this file.
         decide: Answers what is pending. A run that stays paused is broken.
+        signals: Payloads by name, each sent when the run waits for it; by default, those recorded.
         timeout: Seconds for the whole test. By default 60, or no limit if it is live.
         name: What the report calls the orchestrator.
 
@@ -163,6 +167,7 @@ class SystemTest:
                 "agent's tool run, make it its own stand-in: tools={'search': search}."
             )
         self.recording = load_recording(options.get("recording"))
+        self.signals = load_signals(options.get("signals"), self.recording.signals)
         expect = options.get("expect") or ()
         self.expect = [
             fix_surrogates(str(m)) for m in ([expect] if isinstance(expect, str) else expect)
@@ -257,6 +262,7 @@ class TestRun:
             root = self.host = FunctionHost(root, options.get("input"), test.crew)
         live, live_tools = options.get("live", False), options.get("live_tools", False)
         self.replay = Replay(test.recording, live=live, live_tools=live_tools, tools=test.stand_ins)
+        self.sender = Sender(test.signals)
         self.records, self.departed = records, False
         self.lines = lines or AnswerCache()
         crew = {name: p for name, p in test.crew.items() if isinstance(p, Persona)}
@@ -304,7 +310,7 @@ class TestRun:
         """Run every turn and judge. Called again after a crash, it resumes where that left off."""
         self.failure, clock = None, asyncio.timeout(self.test.timeout)
         try:
-            with self.watcher.watching():
+            with self.watcher.watching(), virtual_time():
                 async with clock:
                     await self._converse()
         except (Exception, SystemExit) as error:
@@ -342,17 +348,17 @@ class TestRun:
                     message, session_id=session_id, state=state, deps=deps, media=media
                 )
             self.results.append(result)
-            while pending := self.results[-1].pending:
-                decisions = {p.id: d for p in pending if (d := self._decide(p))}
-                if not decisions:
-                    raise Paused(pending)
-                self.results.append(await runner.resume(session_id, decisions, deps=deps))
+            while result.pending or result.waits:
+                *_, latest = (run.log for run in self.watcher.runs if not run.inner)
+                decisions = {p.id: d for p in result.pending if (d := self._decide(latest, p))}
+                if not (decisions or await self.sender.end_a_wait(runner, session_id, latest)):
+                    raise Paused(result.pending) if result.pending else StillWaiting(result.waits)
+                self.results.append(result := await runner.resume(session_id, decisions, deps=deps))
             self.outputs[number] = self.host.returned if self.host else self.results[-1].output
 
-    def _decide(self, pending: Pending) -> Decision | None:
+    def _decide(self, run: RunLog, pending: Pending) -> Decision | None:
         decide = self.test.options.get("decide")
-        *_, latest = (run.log for run in self.watcher.runs if not run.inner)
-        return (decide and decide(pending)) or self.replay.decision(latest, pending)
+        return (decide and decide(pending)) or self.replay.decision(run, pending)
 
     def _report(self) -> SystemReport:
         evidence = Evidence(
@@ -365,13 +371,14 @@ class TestRun:
             replay=self.replay,
             personas=self.personas,
             records=self.records,
+            unsent=self.sender.unsent if self.test.options.get("signals") else [],
             foreign=self.watcher.foreign,
             outputs=to_jsonable(list(self.outputs.values()), lenient=True),
             failure=next(iter(endpoint.take_errors()), self.failure),
         )
         effects = self.replay.effects
-        fresh = effects.live_tools or effects.stand_ins or self.replay.playback.went_live
-        self.departed = bool(fresh or evidence.unused())
+        fresh = effects.live_tools or effects.stand_ins or self.test.options.get("signals")
+        self.departed = bool(fresh or self.replay.playback.went_live or evidence.unused())
         return evidence.judge()
 
 

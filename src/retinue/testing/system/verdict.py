@@ -38,6 +38,7 @@ _UNUSED = {
     "model": "of the model of",
     "tool": "of the tool",
     "step": "of the step",
+    "wait": "for the signal",
     "agent": "of the agent",
     "approval": "for approval of",
     "question": "for an answer to",
@@ -57,6 +58,7 @@ class Evidence:
     replay: Replay
     personas: Personas
     records: bool
+    unsent: Sequence[str]  # The names of the given signals that are left.
     foreign: ForeignCrew | None  # Each plain function has one.
     outputs: list[Any]
     failure: BaseException | None
@@ -140,6 +142,8 @@ class Evidence:
                 f"the recording has calls that were not made: {', '.join(listed)}. "
                 "If that is meant, record it again."
             )
+        for name in self.unsent:
+            yield f"the signal {name!r} was not sent, since nothing waited for it"
         if self.foreign and not messages and all(len(run.log.steps()) < 2 for run in self.runs):
             yield (
                 "nothing passed through the test: no message, model call, tool call or step. "
@@ -150,6 +154,11 @@ class Evidence:
             if name not in reached and (meant := near_miss(name, self.personas.real, agents)):
                 yield f"the persona {name!r} was not used, and {meant!r} ran for real. Rename it."
         yield from self._ignored_personas(reached)
+        for name in self.foreign.bypassed(self.routes) if self.foreign and self.routes else ():
+            yield (
+                f"the crew answered a call of {name!r} without calling the function that --tool "
+                "names, so another may have run for real. Name the one that the tool calls."
+            )
         for name in effects.stand_ins:
             if meant := near_miss(name, effects.ran, tools):
                 yield f"the stand-in {name!r} was not used, and {meant!r} ran for real. Rename it."
