@@ -9,6 +9,7 @@ from retinue import (
     AgentError,
     AgentTool,
     Allow,
+    Answer,
     BaseFilter,
     Blocked,
     ChainAgent,
@@ -128,6 +129,40 @@ async def test_a_reply_that_is_replaced_or_blocked_is_nowhere(system, check, ser
     assert ("****" if check is mask else "No cards.") in result.text == events[-1].text
     assert (await runner.result("s")).text == result.text
     await assert_gone(service, tmp_path, result, events)
+
+
+REMARKS = {
+    "beside a call": lambda: llm("a", [SAYS, call("look")], "Done", tools=[look]),
+    "earlier stage": lambda: ChainAgent(
+        name="c", sub_agents=[llm("a", SAYS, output_key="draft"), llm("b", "Done")]
+    ),
+}
+
+
+@pytest.mark.parametrize("check", [mask, block])
+@pytest.mark.parametrize("system", REMARKS)
+async def test_a_remark_is_checked_though_the_reply_passes(system, check, service, tmp_path):
+    runner = Runner(REMARKS[system](), session_service=service, filters=[Guard(output=check)])
+    result, events = await followed(runner, "Go")
+
+    expected = ("Done", MASKED + "Done") if check is mask else ("No cards.", "")
+    assert (result.text, deltas(result)) == expected
+    assert check is block or result.messages[1].text == MASKED
+    await assert_gone(service, tmp_path, result, events)
+
+
+async def test_a_remark_that_was_dropped_before_a_pause_still_resumes(service):
+    drop = Guard(output=lambda text, ctx: "" if CARD in text else None)
+    first = llm("a", [SAYS, call("look")], "Done", tools=[look], filters=[drop])
+
+    async def confirm(ctx):
+        return await ctx.ask("Sure?")
+
+    chain = ChainAgent(name="c", sub_agents=[first, FunctionAgent(confirm)])
+    runner = Runner(chain, session_service=service)
+    paused = await runner.run("Go", session_id="s")
+    result = await runner.resume("s", {paused.pending[0].id: Answer("Yes")})
+    assert [m.text for m in result.messages] == ["Go", "", "Found", "Done", "Yes"]
 
 
 @pytest.mark.parametrize("check", [mask, block])

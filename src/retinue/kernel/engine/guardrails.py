@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any
 
 from retinue.kernel.engine.frame import Frame, frame_of
-from retinue.kernel.engine.retracting import retract_message
+from retinue.kernel.engine.retracting import retract_message, retract_remark
 from retinue.kernel.engine.threads import invoke
 from retinue.kernel.hooks import Hook, may_replace
 from retinue.kernel.interfaces import AgentRequest, BaseFilter, InvocationContext
@@ -20,14 +22,15 @@ Check = Callable[[str, InvocationContext], str | Awaitable[str | None] | None]
 
 CHECK_INPUT = Operation("step", "guard input")
 CHECK_OUTPUT = Operation("step", "guard output")
+CHECK_REMARKS = Operation("step", "guard remarks")
 
 
 class Guard(BaseFilter):
-    """Checks the message that an agent gets, and the reply that it gives.
+    """Checks the message that an agent gets, and all that it says: its reply, and any remarks.
 
     Each check is `fn(text, ctx)`, sync or async. It returns None to pass the text or a text to
     replace it, or raises `Blocked(reply)` to end the run. An agent that it calls is neither guarded
-    nor streamed. On a runner, a guard checks the user's message and the run's reply.
+    nor streamed. On a runner, a guard checks the user's message and what the user is told.
     """
 
     _needs_an_agent = True
@@ -53,39 +56,63 @@ class Guard(BaseFilter):
             if new is not None and new != message:
                 retract_message(frame, message, new)
                 request = request.replace(message=new)
+        start = len(frame.messages)
         reply = await call_next(request)
-        if self.output and reply.text:
-            new = await _verdict(frame, CHECK_OUTPUT, self.output, fix_surrogates(reply.text))
-            if new is not None and new != reply.text:
-                return reply.replace(text=new)
-        return reply
+        if self.output is None:
+            return reply
+        text, new = fix_surrogates(reply.text), None
+        if text:
+            new = await _verdict(frame, CHECK_OUTPUT, self.output, text)
+        await _check_remarks(frame, self.output, start, text)
+        return reply if new in (None, reply.text) else reply.replace(text=new)
 
 
 async def _verdict(caller: Frame, operation: Operation, check: Check, text: str) -> str | None:
     """A check is a verb with a conversation of its own, so a resume does not make it again."""
-
-    async def work(frame: Frame) -> str | None:
-        run = frame.run
-        frame.message, run.holds[frame.key] = frame.messages[0], []
-        if frame.key not in run.log.checks:
-            run.record(Checking(frame.key))
-        try:
-            new = await invoke(ctx := frame.context(), check, text, ctx)
-        except Blocked as blocked:
-            if operation is CHECK_INPUT:
-                retract_message(caller, text, None)
-            raise run.abort(blocked) from None
-        finally:
-            del run.holds[frame.key]
-        if not isinstance(new, str | None):
-            raise UsageError(
-                f"A guard returned a {type(new).__name__}. Return None to pass the text or a text "
-                "to replace it, or raise Blocked(reply)."
-            )
-        return new and fix_surrogates(new)
-
-    verdict: str | None = (await caller.verb(operation, work, [Message("user", text)])).result
+    work = partial(_apply, check=check, text=text)
+    verdict: str | None = (await caller.verb(operation, work, [])).result
     return verdict
+
+
+async def _check_remarks(caller: Frame, check: Check, start: int, reply: str) -> None:
+    """Check what was said from message number `start` on, beside the `reply`.
+
+    One verb checks them all, since a replay finds fewer once one has been replaced by nothing.
+    """
+    said = caller.messages[start:]
+    remarks = {
+        m.text: n for n, m in enumerate(said) if m.role == "assistant" and m.text not in reply
+    }
+
+    async def work(frame: Frame) -> list[list[Any]]:
+        return [[n, await _apply(frame, check, text)] for text, n in remarks.items()]
+
+    if remarks or caller.run.expected.get(child_key(caller.key, caller.children)) == CHECK_REMARKS:
+        for number, new in (await caller.verb(CHECK_REMARKS, work, [])).result:
+            if new not in (None, said[number].text):
+                retract_remark(caller, start, said[number].text, new)
+
+
+async def _apply(frame: Frame, check: Check, text: str) -> str | None:
+    run = frame.run
+    frame.message, run.holds[frame.key] = Message("user", text), []
+    frame.messages[:] = [frame.message]
+    if frame.key not in run.log.checks:
+        run.record(Checking(frame.key))
+    try:
+        new = await invoke(ctx := frame.context(), check, text, ctx)
+    except Blocked as blocked:
+        if frame.operation is CHECK_INPUT and frame.parent:
+            retract_message(frame.parent, text, None)
+        raise run.abort(blocked) from None
+    finally:
+        del run.holds[frame.key]
+    if not isinstance(new, str | None):
+        raise UsageError(
+            f"A guard returned a {type(new).__name__}. Return None to pass the text or a text "
+            "to replace it, or raise Blocked(reply)."
+        )
+    return new and fix_surrogates(new)
 
 
 def _took_over(frame: Frame) -> bool:

@@ -13,6 +13,7 @@ from retinue.kernel.journal.results import stored_reply
 from retinue.kernel.journal.retraction import Retraction, drafts_of, survives
 from retinue.kernel.journal.run_log import WITHHELD
 from retinue.kernel.state import State
+from retinue.kernel.types.events import TextDelta
 from retinue.kernel.types.frozen import refreeze
 from retinue.kernel.types.jsonable import as_text, fix_surrogates, to_jsonable
 from retinue.kernel.types.messages import Reply
@@ -72,6 +73,26 @@ def retract_replies(frame: Frame, start: int, olds: Sequence[Reply], new: str | 
     _retract_writes(frame, retraction)
 
 
+def retract_remark(frame: Frame, start: int, old: str, new: str) -> None:
+    """Put `new` in place of `old`, which was said under `frame` on the way to its reply."""
+    run = frame.run
+    retraction = Retraction(texts={old: new}, output_keys=run.settings.output_keys)
+    amend(run, retraction, frame.key, checks_under=frame.key)
+    frame.messages[start:] = map(retraction.apply, frame.messages[start:])
+    _retract_writes(frame, retraction)
+    held = run.holds[frame.key]
+    deltas: dict[str, list[TextDelta]] = {}
+    for event in held:
+        if isinstance(event, TextDelta):
+            deltas.setdefault(event.key, []).append(event)
+    firsts = {key: own[0] for key, own in deltas.items() if old in "".join(d.text for d in own)}
+    held[:] = [
+        structs.replace(event, text=new) if event.key in firsts else event
+        for event in held
+        if event.key not in firsts or (new and event is firsts[event.key])
+    ]
+
+
 def amend(run: RunContext, retraction: Retraction, under: str, checks_under: str | None) -> None:
     """Amend the records below `under`. Judges below `checks_under` may have quoted any part."""
     log = run.log
@@ -86,7 +107,7 @@ def amend(run: RunContext, retraction: Retraction, under: str, checks_under: str
         if type(record) is Done and not record.failure:
             if record.operation.kind in ("call", "branch"):
                 record = record.replace(result=stored_reply(record))
-            elif key in log.checks and record.result in retraction.texts:
+            elif key in log.checks and record.result in [*retraction.texts]:
                 kept = record.replace(result=retraction.texts[record.result])
                 run.record(Amended(index, kept, retraction.erased))
                 continue
