@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -37,7 +38,9 @@ from retinue.testing import (
 )
 from tests.sessions.test_transcripts import calls, result, said
 from tests.support.in_process import retinue
+from tests.test_docs import ROOT, try_the_first_tool
 
+EXAMPLES = [*sorted(ROOT.glob("examples/*.py")), ROOT / "examples/support_desk/desk.py"]
 RAN = []
 
 
@@ -289,6 +292,17 @@ async def test_a_providers_failure_is_no_change_and_a_missing_model_is_an_error(
     monkeypatch.delenv("RETINUE_MODEL", raising=False)
     with pytest.raises(UsageError, match="No model is chosen"):
         await backtest_async(LlmAgent("desk"), prod)
+
+
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
+async def test_every_pattern_is_sent_the_very_requests_that_it_was(file, provider):
+    provider.script, agent = try_the_first_tool, runpy.run_path(file)["agent"]
+    prod = await record(agent, ["Order 1043", "And 1044"])
+    sent = sorted(map(str, provider.requests))
+    provider.received.clear()
+    report = await backtest_async(agent, prod)
+    assert (report.changes, report.unstable, report.unfollowed) == ([], [], [])
+    assert sorted(map(str, provider.requests)) == sent
 
 
 CHAT = [

@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import dis
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from datetime import date
-from decimal import Decimal
+from datetime import date, time, timedelta
 from enum import Enum
 from functools import cache, cached_property, partial
-from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from numbers import Number
+from pathlib import Path, PurePath
+from string import Template
+from types import (
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
+from uuid import UUID
 
 from msgspec import Struct, structs
 
 from retinue.kernel import BaseTool, digest
 
 RETINUE = str(Path(__file__).parents[2])
-LIBRARIES = (RETINUE, "<frozen", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
-LITERALS = (str, bytes, int, float, type(None), Decimal, date, Enum, os.PathLike)
+LIBRARIES = (RETINUE, "<frozen", sysconfig.get_path("stdlib"))
+LITERALS = (str, bytes, Number, type(None), date, time, timedelta, UUID, range, Enum, PurePath)
 STORES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL"}
 MUTATORS = {"append", "extend", "add", "update", "setdefault", "pop", "popleft", "clear", "remove"}
 
@@ -61,6 +71,10 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from (value.__func__, value.__self__)
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, SimpleNamespace | Template):
+        yield vars(value)
+    elif isinstance(value, re.Pattern):
+        yield from (value.pattern, value.flags)
     elif isinstance(value, property):
         yield value.fget
     elif isinstance(value, type):
@@ -73,18 +87,19 @@ def _parts(value: Any) -> Iterator[Any]:
     elif _is_users(type(value)) or type(value).__module__.startswith("retinue."):
         yield from _of_instance(value)
     else:
-        yield getattr(value, "__wrapped__", None) or getattr(value, "model_name", None)
+        names = "__wrapped__", "__qualname__", "model_name"  # The last is a pydantic-ai model's.
+        yield from (getattr(value, name, None) for name in names)
 
 
 def _of_function(fn: FunctionType) -> Iterator[Any]:
     code, changed = fn.__code__, {n for names in _changes(fn.__code__) for n in names}
-    yield fn.__qualname__
+    yield from (fn.__qualname__, code)
     for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable has no value yet.
             yield None if name in changed else cell.cell_contents
-    if code.co_filename.startswith(LIBRARIES):
+    if _is_library(code.co_filename):
         return
-    yield from (code, fn.__defaults__, fn.__kwdefaults__)
+    yield from (fn.__defaults__, fn.__kwdefaults__)
     names = sorted({name for inner in _codes(code) for name in inner.co_names} - changed)
     for found in (fn.__globals__[name] for name in names if name in fn.__globals__):
         if isinstance(found, ModuleType) and _is_users(found):
@@ -100,7 +115,9 @@ def _of_instance(value: Any) -> Iterator[Any]:
     changed = {name for names in changes for name in names}
     cached = {name for name, member in members if isinstance(member, cached_property)}
     yield from (kind, value.spec if isinstance(value, BaseTool) else None)
-    for name, part in sorted(getattr(value, "__dict__", {}).items()):
+    slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
+    own = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+    for name, part in sorted(own.items()):
         # A public text or object that a method sets is a setting, and no count of what has run.
         is_tally = name.startswith("_") or isinstance(part, int | list | dict | set)
         if not (name in cached or (name in changed and is_tally)):
@@ -111,7 +128,11 @@ def _is_users(thing: type | ModuleType) -> bool:
     module = thing if isinstance(thing, ModuleType) else sys.modules.get(thing.__module__)
     if module is None or module.__name__ == "__main__":
         return True
-    return not (vars(module).get("__file__") or RETINUE).startswith(LIBRARIES)
+    return not _is_library(vars(module).get("__file__") or RETINUE)
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(LIBRARIES) or "site-packages" in file or "dist-packages" in file
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -212,6 +212,8 @@ class Follower(BaseFilter):
         step = self._finished(ctx, self.paired.get(ctx.key), f"calls {request.name!r}")
         if step.failure:
             ctx.abort(step.failure.error())
+        for message in step.messages[:-1]:  # What it said beside its result, as a handoff does.
+            ctx.say(message)
         return repeat_tool(ctx, ToolAnswer(step.result, step.writes, step.messages[-1].media))
 
     def _swap_step(self, ctx: InvocationContext, request: StepRequest) -> StepRequest:

@@ -31,9 +31,9 @@ class WorkProgress(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         if self.done:
-            return f"{self.done:,} of {self.total:,} {self.unit}: {_spent(self.usage)}"
+            return f"{self.done:,} of {_count(self.total, self.unit)}: {_spent(self.usage)}"
         return (
-            f"{self.total:,} {self.unit} will use about {_spent(self.usage)}, "
+            f"{_count(self.total, self.unit)} will use about {_spent(self.usage)}, "
             "and more for each step that differs."
         )
 
@@ -109,7 +109,7 @@ class BacktestReport(msgspec.Struct, kw_only=True, tag="backtest", tag_field="ki
         return list(dict.fromkeys(change.session_id for change in self.changes))
 
     def __str__(self) -> str:
-        among = f"of {self.conversations:,} conversations"
+        among = f"of {_count(self.conversations, 'conversations')}"
         lines = [f"`{e.tool}`: {e.how} in {len(e.sessions):,} {among}" for e in self.effects]
         lines.append(
             f"Changed: {len(self.changed):,} {among}, at {len(self.changes):,} of {self.steps:,} "
@@ -306,4 +306,9 @@ def _text(lines: list[str], report: BacktestReport | EvalReport) -> str:
 
 def _spent(usage: Usage) -> str:
     cost = f", ${usage.cost:,.4f}" if usage.cost else ""
-    return f"{usage.requests:,} calls, {usage.input_tokens + usage.output_tokens:,} tokens{cost}"
+    tokens = usage.input_tokens + usage.output_tokens
+    return f"{_count(usage.requests, 'calls')}, {tokens:,} tokens{cost}"
+
+
+def _count(number: int, plural: str) -> str:
+    return f"{number:,} {plural[:-1] if number == 1 else plural}"
