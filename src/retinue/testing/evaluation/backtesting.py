@@ -118,7 +118,7 @@ async def backtest_async(
     check_model(judge)
     check_count("limit", limit, optional=True)
     check_count("trials", trials, least=0)
-    new_runner = partial(Runner, agent, filters=collect(filters), limits=UNLIMITED)
+    new_runner = partial(Runner, agent, model=model, filters=collect(filters), limits=UNLIMITED)
     if db is not None and _is_same(db, source):
         raise UsageError("db is the source, which a backtest only reads. Name another database.")
     async with (

@@ -148,7 +148,9 @@ async def evaluate_async(
         for index in range(trials)
     ]
     async with working(db, limits, progress) as work:
-        runner = Runner(agent, session_service=work.service, limits=limits, filters=filters)
+        runner = Runner(
+            agent, session_service=work.service, model=model, limits=limits, filters=filters
+        )
         test = Evaluation(work, runner, scorers, tools, live_tools, model, user_model, deps)
         await work.each(rows, test.try_once, concurrency, "trials")
         report = EvalReport(
