@@ -1,5 +1,6 @@
 """Backtests, on recorded sessions and on imported conversations."""
 
+import asyncio
 import hashlib
 import json
 import runpy
@@ -15,6 +16,7 @@ from retinue import (
     BaseFilter,
     Blocked,
     ChainAgent,
+    CycleAgent,
     FunctionAgent,
     FunctionTool,
     Guard,
@@ -204,6 +206,16 @@ async def test_todays_filters_shape_the_request_and_the_answer(prod):
     assert sorted(c.now.text for c in report.changes) == ["Ask a person."] * 2 + ["I cannot."] * 2
 
 
+async def test_a_step_escalates_as_it_did():
+    async def stop(ctx):
+        await ctx.step("stop", setattr, ctx.actions, "escalate", True)
+        return "Enough"
+
+    agent = CycleAgent("loop", sub_agents=[desk(), FunctionAgent(stop)], max_iterations=3)
+    report = await backtest_async(agent, await record(agent, ["Hi"]))
+    assert (report.steps, report.unfollowed) == (1, [])
+
+
 async def test_sleeps_and_signals_end_as_they_did():
     async def later(ctx):
         await ctx.sleep(3600)
@@ -287,8 +299,9 @@ async def test_it_keeps_to_limits_and_pays_for_no_answer_twice(prod, tmp_path):
 
 
 async def test_a_providers_failure_is_no_change_and_a_missing_model_is_an_error(prod, monkeypatch):
-    report = await backtest_async(desk(fn=lambda _: ModelError("down")), prod)
-    assert (report.steps, report.changes, len(report.errors)) == (0, [], 9)
+    for error in ModelError("down"), ConnectionError():
+        report = await backtest_async(desk(fn=lambda _, error=error: error), prod)
+        assert (report.steps, report.changes, len(report.errors)) == (0, [], 9)
     monkeypatch.delenv("RETINUE_MODEL", raising=False)
     with pytest.raises(UsageError, match="No model is chosen"):
         await backtest_async(LlmAgent("desk"), prod)
@@ -331,7 +344,10 @@ def lines(tmp_path):
 def test_imported_conversations_are_backtested_with_any_agent(lines):
     report = backtest(desk(), lines)
     assert (report.steps, report.changes, report.unfollowed) == (5, [], [])
-    (change,) = backtest(desk("Never 8"), lines).changes
+    db = SessionService()
+    for _ in range(2):
+        (change,) = backtest(desk("Never 8"), lines, db=db).changes
+    assert asyncio.run(db.get_session(session_id=change.session_id)).runs[-1] == "turn-3"
     assert (change.session_id, change.step, change.agent) == ("a", "turn-3/0.0", "desk")
     # Nothing says which model made them, so the same request does not make it the old system.
     assert len(backtest(desk(fn=lambda _: "No."), lines).changes) == 3
@@ -359,6 +375,19 @@ def test_the_source_is_only_read_even_in_format_1(tmp_path):
         backtest(desk(), source, db=str(source))
     with pytest.raises(UsageError, match="nowhere"):
         backtest(desk(), tmp_path / "nowhere.db")
+
+
+@pytest.mark.parametrize("session", ["team-paused", "graph-crashed", "summary-finished"])
+async def test_what_format_1_stored_is_followed(session, tmp_path):
+    folder = ROOT / "tests/samples/format-1"
+    agent = runpy.run_path(folder / "agents.py")["PATTERNS"][session.partition("-")[0]]
+    service = SessionService(shutil.copy(folder / "sessions.sqlite", tmp_path))
+    (header,) = [each for each in await service.list_sessions() if each.id == session]
+    export = await service.export_session(session_id=session, user_id=header.user_id)
+    await service.close()
+    (path := tmp_path / "export.jsonl").write_text(export, "utf-8")
+    report = await backtest_async(agent, path)
+    assert (report.steps > 1, report.changes, report.unfollowed) == (True, [], [])
 
 
 def test_the_commands(lines, tmp_path):

@@ -139,7 +139,9 @@ def test_failures_are_counted_apart_and_never_pass():
     plain, talk = Case(id="c", input="Hi"), Case(id="c", user="Talk.", expect=["order"])
     for errors, case, options in [
         ({"provider": 1}, REFUND, {"model": down}),
+        ({"provider": 1}, REFUND, {"model": FunctionModel(lambda _: ConnectionError())}),
         ({"user": 1}, talk, {"user_model": down}),
+        ({"user": 1}, talk, {"user_model": FunctionModel(lambda _: ConnectionError())}),
         ({"judge": 1}, plain, {"scorers": [ModelJudge("Polite", down)]}),
         ({"judge": 1}, plain, {"scorers": [ModelJudge("Polite", ScriptedModel(["Perhaps"]))]}),
         ({"scorer": 1}, plain, {"scorers": [lambda trial: 1 / 0]}),
@@ -313,6 +315,13 @@ def test_compare_pairs_cases_and_leaves_out_what_was_not_scored():
     for trial in new.trials[-6:]:
         trial.error = "provider"
     assert (new.compare(old).verdict, new.compare(old).cases) == ("inconclusive", 32)
+
+
+def test_many_cases_that_differ_are_compared_too():
+    old = report_of([[True]] * 90 + [[False]] * 60)
+    assert report_of([[False]] * 90 + [[True]] * 60).compare(old).verdict == "worse"
+    old = report_of([[True]] * 80 + [[False]] * 70)
+    assert report_of([[False]] * 80 + [[True]] * 70).compare(old).verdict == "inconclusive"
 
 
 def test_the_command(tmp_path):

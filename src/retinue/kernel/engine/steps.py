@@ -118,6 +118,8 @@ async def _as_callers(caller: Frame, frame: Frame, work: Work) -> Any:
     finally:
         if caller.actions and caller.actions != actions:
             frame.actions = structs.replace(caller.actions)
+        elif frame.actions:  # A function that was swapped in has only the step's own context.
+            caller.actions = structs.replace(frame.actions)
         try:
             edited = State(caller).flush()
             frame.edited = tuple(key for key in caller.reads if key in edited or key not in read)

@@ -14,6 +14,7 @@ from retinue._util.checks import check_count
 from retinue._util.portal import wait_for
 from retinue.kernel import (
     IMPORTED,
+    AgentError,
     BaseAgent,
     BaseFilter,
     InvocationContext,
@@ -25,6 +26,7 @@ from retinue.kernel import (
     ModelRequest,
     ModelResponse,
     RunInContext,
+    SessionError,
     StepLog,
     ToolCall,
     Usage,
@@ -133,6 +135,8 @@ async def backtest_async(
         work.progress(WorkProgress(0, len(headers), "conversations", test.planned))
         await work.each(headers, test.compare, concurrency, "conversations")
         test.conclude(agent)
+        if isinstance(source, str | os.PathLike) and not service.store.durable:
+            await test.keep_conversations(app_name)
         await save_report(work.service, report)
         return report
 
@@ -174,7 +178,7 @@ class Backtest:
             try:
                 await self._compare(header, context, step, filtered)
                 self.report.steps += 1
-            except (ModelError, LimitExceeded) as error:
+            except (AgentError, LimitExceeded, ModelError) as error:
                 place = f"{context.run.id}/{step.key}"
                 self.report.errors.append(StepGap(header.id, header.user_id, place, error.message))
             except UsageError as error:
@@ -226,7 +230,7 @@ class Backtest:
             if old == (model, request):
                 old_kept = await kept_in(answers[1:])
             elif old:
-                with suppress(ModelError):  # The old model may be retired.
+                with suppress(AgentError):  # The old model may be retired.
                     old_answers = [await ask(step.path[-1], *old, trial=n - 1) for n in again]
                     old_kept = await kept_in(old_answers)
             is_noise = old_kept is not None and old_kept * 2 <= self.trials
@@ -255,6 +259,15 @@ class Backtest:
             raise
         finally:
             ctx.model = own
+
+    async def keep_conversations(self, app_name: str) -> None:
+        """Store those of a file that the report names, so that the Studio can open them."""
+        report = self.report
+        rows: list[Any] = [*report.changes, *report.unstable, *report.unfollowed, *report.errors]
+        for id, user in {row.session_id: row.user_id for row in rows}.items():
+            text = await self.source.export_session(app_name=app_name, user_id=user, session_id=id)
+            with suppress(SessionError):  # An earlier backtest stored it.
+                await self.work.service.import_session(text)
 
     def conclude(self, agent: BaseAgent) -> None:
         def place(row: StepChange | StepGap) -> tuple[str, int, list[int]]:

@@ -12,10 +12,12 @@ from typing import Any, TypedDict, Unpack
 from retinue._util.checks import check_count
 from retinue._util.portal import wait_for
 from retinue.kernel import (
+    AgentError,
     Allow,
     Answer,
     BaseAgent,
     BaseFilter,
+    ContextOverflow,
     Decision,
     Hooks,
     InvocationContext,
@@ -196,7 +198,7 @@ class Evaluation:
         runs: list[RunLog] = []
         try:
             await self._converse(trial, runs)
-        except (ModelError, LimitExceeded) as error:  # The agent's own are in its result.
+        except (AgentError, LimitExceeded, ModelError) as error:  # The agent's are in its result.
             trial.error = "limit" if isinstance(error, LimitExceeded) else "user"
             trial.reason = error.message
         steps = [step for run in runs for step in run.steps().values()]
@@ -379,8 +381,9 @@ def _no_stand_in(names: Iterable[str]) -> UsageError:
 
 
 def _is_outage(step: StepLog) -> bool:
-    failed = step.kind == "model" and step.failure and step.failure.code == ModelError.code
-    return bool(failed) and not step.usage.requests
+    """Whether a model was asked and gave no answer, through no fault of the request's size."""
+    failure = step.failure if step.model and not step.usage.requests else None
+    return failure is not None and failure.code != ContextOverflow.code
 
 
 def _is_own_failure(run: RunLog) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
-from retinue.agents import RemoteA2aAgent
 from retinue.kernel import (
     IMPORTED,
     SHARED,
@@ -159,9 +158,7 @@ class Follower(BaseFilter):
     ) -> Reply:
         if self.run.status == "blocked" or not self.run.called:
             return self.run.reply  # A guard took the turn, or its message only joined the history.
-        step = self._pair(ctx, "call", request.agent.name)
-        if isinstance(request.agent, RemoteA2aAgent):
-            return Reply(self._finished(ctx, step, f"calls {request.agent.name!r}").result.text)
+        self._pair(ctx, "call", request.agent.name)
         return await call_next(request)
 
     async def model(
@@ -193,7 +190,9 @@ class Follower(BaseFilter):
 
     async def tool(self, ctx: InvocationContext, request: ToolRequest, call_next: NextTool) -> Any:
         step = self._pair(ctx, "tool", ctx.run_log.invoked[ctx.key].call.name)
-        if step and step.key in self.parents:  # The tool or its filters used verbs.
+        # Format 1 has no record of a delegation that is unfinished, only of the steps below it.
+        uses_verbs = step.key in self.parents if step else request.tool.reentrant
+        if uses_verbs:
             return await call_next(request)
         return self._repeat(ctx, request)
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from math import comb, sqrt
-from statistics import fmean
+from math import comb, hypot, sqrt
+from statistics import NormalDist, fmean
 
 Tally = tuple[int, int]
 
-ALPHA = 0.05
+ALPHA = 0.035  # Below 5%, so that false verdicts stay under that in a finite series too.
 Z = 1.959964
 T_FEW = (12.706, 4.303, 3.182, 2.776, 2.571)  # Student's t at 97.5%, for 1 to 5 degrees of freedom.
-MAX_EXACT = 100  # With more cases that differ, the t interval is as good as the exact test.
+MAX_EXACT = 100  # With more cases that differ, the normal curve is as good as the exact test.
 
 
 def pass_k(cases: Sequence[Tally], k: int) -> float:
@@ -53,7 +53,7 @@ def _may_be_chance(differences: Sequence[float]) -> bool:
     """The sign-flip test: between equal systems, each difference was as likely to be negative."""
     steps = [step for each in differences if (step := round(each * 60))]
     if len(steps) > MAX_EXACT:
-        return False
+        return 2 * NormalDist().cdf(-abs(sum(steps)) / hypot(*steps)) > ALPHA
     ways = Counter({0: 1})
     for step in steps:
         before, ways = ways, Counter()

@@ -125,7 +125,7 @@ class BacktestReport(msgspec.Struct, kw_only=True, tag="backtest", tag_field="ki
         return _text(lines, self)
 
 
-class Case(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+class Case(msgspec.Struct, forbid_unknown_fields=True):
     """A task: one `input`, a simulated `user` with these instructions, or both in that order.
 
     Each text in `expect` must be in a reply. `effects`, if given, are all that may be made, in
