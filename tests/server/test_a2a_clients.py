@@ -90,10 +90,11 @@ async def test_approvals_and_questions_pause_the_caller(remote, shop):
     for answer, order in ("Sure, if it is cheap", 7), ("allow", 8), (True, 8):
         paused = await decide(runner, paused, Answer(answer))
         assert f'Allow refund?\nArguments: {{"order": {order}}}' in paused.pending[0].prompt
+        assert paused.pending[0].for_reviewer
     result = await decide(runner, paused, Answer("deny"))
     assert (result.text, shop.refunded) == ("Result: A person denied this call.", [7])
     paused = await runner.run("ask")
-    assert paused.pending[0].prompt == "Which city?"
+    assert (paused.pending[0].prompt, paused.pending[0].for_reviewer) == ("Which city?", False)
     assert (await decide(runner, paused, Answer("Oslo"))).text == "Result: Oslo"
 
 

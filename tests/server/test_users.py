@@ -377,6 +377,17 @@ async def test_an_end_user_answers_questions_and_decides_nothing_else():
     assert bank.paid == [("ann", 9000)]
 
 
+async def test_a_question_for_a_reviewer_is_not_the_end_users_to_answer():
+    async def desk(ctx):
+        return await ctx.ask("Pay 9,000?", for_reviewer=True)
+
+    async with serving(FunctionAgent(desk, name="bank"), "ann", "maria") as (ann, maria):
+        id = await pause(ann)
+        assert "9,000" not in (await ann.get("/api/sessions/s")).text
+        refused(await ann.decide(id, type="answer", value="Yes"), 403, "Forbidden")
+        assert (await maria.decide(id, type="answer", value="No")).json()["text"] == "No"
+
+
 async def test_an_agui_client_answers_its_question_and_leaves_the_approval_open():
     async with serving(Bank().agent, "ann") as (ann,):
         approval, question = data(await ann.agui("large ask"))[-1]["outcome"]["interrupts"]

@@ -134,8 +134,11 @@ class InvocationContext(ABC, Generic[Deps]):
         """
 
     @abstractmethod
-    async def ask(self, question: str) -> Any:
-        """Pause the run until a person gives an `Answer`. If they `Deny`, raise `Denied`."""
+    async def ask(self, question: str, *, for_reviewer: bool = False) -> Any:
+        """Pause the run until a person gives an `Answer`. If they `Deny`, raise `Denied`.
+
+        On a server, the session's user answers, or with `for_reviewer` one who may approve.
+        """
 
     @abstractmethod
     async def sleep(self, duration: Delay) -> None:

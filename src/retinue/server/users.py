@@ -88,7 +88,7 @@ class UserView:
 
     def decides(self, item: Pending, owner: str) -> bool:
         approves = self.user.approves
-        if item.kind == "question":
+        if _is_for_owner(item):
             return owner == self.id
         if not callable(approves):
             return approves == "all" or (approves == "own" and owner == self.id)
@@ -108,7 +108,7 @@ class UserView:
 
     def check_decides(self, item: Pending, decision: Decision, owner: str) -> None:
         if not self.decides(item, owner):
-            whose = "the session's owner" if item.kind == "question" else "a reviewer"
+            whose = "the session's owner" if _is_for_owner(item) else "a reviewer"
             raise Forbidden(f"{item.id} is for {whose} to decide, so nothing was resumed.")
         edit = decision.arguments if isinstance(decision, Allow) else None
         if edit is not None and not self.decides(item.replace(arguments=edit), owner):
@@ -135,7 +135,7 @@ class UserView:
 
     def pending(self, item: Pending, owner: str) -> Pending:
         """Only who decides an approval or a doubt learns what it is about."""
-        is_question = item.kind == "question"
+        is_question = _is_for_owner(item)
         if self.inspects or (not is_question and self.decides(item, owner)):
             return item
         return Pending(
@@ -146,6 +146,7 @@ class UserView:
             prompt=item.prompt if is_question else AWAITED,
             created_at=item.created_at,
             expires_at=item.expires_at,
+            for_reviewer=item.for_reviewer,
         )
 
     def decisions(self, run: RunLog, owner: str) -> dict[str, Decision]:
@@ -329,3 +330,7 @@ def _without(value: Any, failures: list[Message]) -> Any:
         case dict():
             return {key: _without(item, failures) for key, item in value.items()}
     return value
+
+
+def _is_for_owner(item: Pending) -> bool:
+    return item.kind == "question" and not item.for_reviewer

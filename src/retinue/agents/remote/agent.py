@@ -78,7 +78,7 @@ class RemoteA2aAgent(BaseAgent):
         result = await self._send(ctx, remote, remote.text, SendResult(context=remote.context))
         while result.question:
             try:
-                answer = await ctx.ask(result.question)
+                answer = await ctx.ask(result.question, for_reviewer=result.for_reviewer)
             except Denied:
                 await ctx.step(f"cancel {self.name}", self._cancel, result.task, idempotent=True)
                 raise

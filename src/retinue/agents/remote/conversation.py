@@ -28,6 +28,7 @@ class SendResult(Value, frozen=True, tag=TAG):
     context: str = ""
     sent: bool = True  # Format 1 stored a message that was turned away as a result.
     question: str = ""
+    for_reviewer: bool = False  # Whether the question stands for an approval or a doubt.
     task: str = ""
     artifacts: dict[str, str] = {}
     asked: tuple[str, str] | None = None

@@ -41,6 +41,7 @@ class RemoteTask:
         self._showing: str | None = None
         self._remarks: dict[str, str] = {}
         self._asked = last.asked
+        self._for_reviewer = False
 
     @property
     def over(self) -> bool:
@@ -86,6 +87,7 @@ class RemoteTask:
             return SendResult(
                 context=self.context,
                 question=self.said or QUESTIONS[self.state],
+                for_reviewer=self._for_reviewer,
                 task=self.task,
                 artifacts=artifacts,
                 asked=self._asked,
@@ -105,6 +107,7 @@ class RemoteTask:
         if status.state == TaskState.TASK_STATE_COMPLETED:
             self._files[""] = _files(status.message.parts)
         self._asked = _stamp(status) if status.state in QUESTIONS else None
+        self._for_reviewer = status.state in QUESTIONS and _awaits_reviewer(status)
         key = status.message.message_id or self.said
         if status.state == TaskState.TASK_STATE_WORKING and self.said and key not in self._remarks:
             self._remarks[key] = self.said
@@ -128,6 +131,13 @@ class RemoteTask:
         if new:
             self._emit(new if self._showing in (None, id) else f"\n\n{new}")
             self._showing = id
+
+
+def _awaits_reviewer(status: TaskStatus) -> bool:
+    """Whether the remote, if it is Retinue's server, lists more than plain questions."""
+    listed = MessageToDict(status.message.metadata).get("pending")
+    items = [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
+    return any(item.get("kind") != "question" or item.get("for_reviewer") for item in items)
 
 
 def _stamp(status: TaskStatus) -> tuple[str, str]:

@@ -71,8 +71,8 @@ class FrameContext(InvocationContext):
     ) -> Any:
         return await steps.step(self._frame, name, fn, args, returns, idempotent, reconcile)
 
-    async def ask(self, question: str) -> Any:
-        return await decisions.ask(self._frame, question)
+    async def ask(self, question: str, *, for_reviewer: bool = False) -> Any:
+        return await decisions.ask(self._frame, question, for_reviewer)
 
     async def sleep(self, duration: Delay) -> None:
         await waits.sleep(self._frame, duration)

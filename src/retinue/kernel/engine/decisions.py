@@ -14,13 +14,13 @@ from retinue.kernel.types.pending import Answer, Decision, Deny, Pending
 EXPIRED = "The request to approve this call expired before anyone decided, so it was not run."
 
 
-async def ask(caller: Frame, question: str) -> Any:
+async def ask(caller: Frame, question: str, for_reviewer: bool) -> Any:
     if not isinstance(question, str):
         raise UsageError(f"A question is text, not {type(question).__name__}.")
     question = fix_surrogates(question)
 
     async def work(frame: Frame) -> Any:
-        decision = await decide(frame, "question", question)
+        decision = await decide(frame, "question", question, for_reviewer=for_reviewer)
         assert isinstance(decision, Answer | Deny)
         return answer_in(frame, decision)
 
@@ -41,6 +41,7 @@ async def decide(
     arguments: dict[str, Any] | None = None,
     warning: str = "",
     timeout: float | None = None,
+    for_reviewer: bool = False,
 ) -> Decision:
     """What a person decided on this frame's question. Until they have, the run pauses here."""
     run, path = frame.run, frame.node.path
@@ -51,7 +52,16 @@ async def decide(
         return run.log.decisions[pending_id]
     if pending_id not in run.log.asked:
         pending = Pending(
-            pending_id, kind, path[-1], path, prompt, tool, arguments, None, now(), warning
+            id=pending_id,
+            kind=kind,
+            agent=path[-1],
+            path=path,
+            prompt=prompt,
+            tool=tool,
+            arguments=arguments,
+            created_at=now(),
+            warning=warning,
+            for_reviewer=for_reviewer,
         )
         if timeout is not None:
             await run.read_inbox()  # For the store's clock.

@@ -28,6 +28,7 @@ class Pending(Value, frozen=True):
     created_at: float = 0.0
     warning: str = ""
     expires_at: float | None = None
+    for_reviewer: bool = False  # Whether a question needs the right to approve.
 
 
 class Wait(Value, frozen=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 from urllib.parse import quote, unquote
 
 from a2a.types import (
@@ -114,7 +115,12 @@ class TaskView:
         else:
             return None
         # The arguments go as text, since protobuf would round their large numbers.
-        listed = [{"id": p.id, "kind": p.kind, "text": self._question(p)} for p in pending]
+        listed: list[dict[str, Any]] = [
+            {"id": p.id, "kind": p.kind, "text": self._question(p)} for p in pending
+        ]
+        for entry, item in zip(listed, pending, strict=True):
+            if item.for_reviewer:
+                entry["for_reviewer"] = True
         message.metadata.update({"pending": listed})
         return message
 
