@@ -20,6 +20,7 @@ from retinue.kernel import (
     Value,
     choices,
     chosen_model,
+    collect,
     resolve_model,
 )
 from retinue.models.vendors import VENDORS
@@ -44,9 +45,15 @@ REQUIRED = ("description", "prompt", "agent_template_id")
 
 
 class Catalog:
-    """A set of templates, checked once."""
+    """A set of templates, checked once. Templates name `pool_tools` as they do built-in ones."""
 
-    def __init__(self, templates: Iterable[AgentTemplate], workspace: Folder) -> None:
+    def __init__(
+        self,
+        templates: Iterable[AgentTemplate],
+        workspace: Folder,
+        pool_tools: Iterable[BaseTool] = (),
+    ) -> None:
+        self._pool_tools = {tool.name: tool for tool in pool_tools}
         self.templates: dict[str, AgentTemplate] = {}
         for template in templates:
             if template.id in self.templates:
@@ -82,11 +89,14 @@ class Catalog:
         task_tool = TaskTool(self, subagents or Subagents())
         if TASK_RUN in template.tools and task_tool.subagents.depth and task_tool.allowed:
             tools += (task_tool,)
+        options["filters"] = [*options.get("filters", ()), *collect(template.filters)]
         agent = kind(
             template.id,
             description=template.when_to_use,
             instruction=template.system_prompt,
             permission=template.permission,
+            history=template.history,
+            output_schema=template.output_schema,
             **options,
         )
         agent.identity = self.agents.get(template.id, agent).identity
@@ -97,7 +107,9 @@ class Catalog:
         for tool in template.tools:
             if not isinstance(tool, str):
                 tools.append(tool)
-            elif tool not in (built_in := (*Workspace.NAMES, TASK_RUN)):
+            elif tool in self._pool_tools:
+                tools.append(self._pool_tools[tool])
+            elif tool not in (built_in := (*Workspace.NAMES, TASK_RUN, *self._pool_tools)):
                 raise UsageError(
                     f"The template {template.id!r} lists {tool!r}, which is no built-in tool. "
                     f"{choices(tool, built_in)} For your own, list the function."

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from retinue._util.checks import check_count
-from retinue.kernel import BaseTool, ModelChoice, UsageError, Value, check_model
+from retinue.agents.llm.history import History, check_history
+from retinue.kernel import BaseFilter, BaseTool, ModelChoice, UsageError, Value, check_model
 from retinue.tools.permission import Permission, check_permission
 from retinue.tools.toolset import Toolset
 
@@ -52,7 +53,8 @@ class AgentTemplate(Value, frozen=True, kw_only=True):
     Args:
         system_prompt: Its instruction. `{key}` takes a value from its metadata or state.
         when_to_use: What a parent's model reads when it picks a template.
-        tools: Functions, tools, and the names of built-in ones: "task_run" and the workspace's.
+        tools: Functions, tools, and the names of built-in ones, such as "task_run" and "fs_read".
+        history: As for an `LlmAgent`, as are `filters` and `output_schema`.
     """
 
     id: str
@@ -62,8 +64,12 @@ class AgentTemplate(Value, frozen=True, kw_only=True):
     model: ModelChoice | None = None
     permission: Permission | None = None
     subagents: Subagents | None = None
+    history: History | None = None
+    filters: Sequence[BaseFilter] | None = ()
+    output_schema: Any = None
 
     def __post_init__(self) -> None:
+        check_history(self.history)
         if isinstance(self.tools, str):
             raise UsageError(f"The tools of the template {self.id!r} must be a list.")
         check_model(self.model)

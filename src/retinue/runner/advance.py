@@ -39,8 +39,11 @@ class DueStep:
         self._agents = agents
         self._item_id: str | None = None
 
-    async def admit(self, writer: SessionWriter) -> None:
-        """Choose the work. If there is none, store when there will be, and raise `NothingRun`."""
+    async def admit(self, writer: SessionWriter) -> str | None:
+        """Choose the work, and give its item's id if it has one.
+
+        If there is no work, store when there will be, and raise `NothingRun`.
+        """
         inbox, run = writer.inbox, writer.journal.run
         await inbox.read()
         for item_id, stop in inbox.of(StopItem):
@@ -56,6 +59,7 @@ class DueStep:
         if time is None or time > inbox.now() or agent not in ("", self._agent):
             await writer.commit_inbox()
             raise NothingRun
+        return self._item_id
 
     async def prepare(self, writer: SessionWriter) -> None:
         """Record the start of the work, and close its item in the same commit."""

@@ -113,17 +113,22 @@ class Scheduler:
 
         The task raises `SessionBusy` if the session is held, and `NothingRun` if no run goes on.
         """
-        runners = self._runners.get(header.app_name, {})
-        runner = (
-            runners.get(header.due_for) if header.due_for else next(iter(runners.values()), None)
-        )
-        if runner is None or self.is_draining:
+        if self.is_draining or (runner := self.runner_for(header)) is None:
             return None
         task = runner._due_task(header, self._deps if deps is None else deps)
         task.start_in_background()
         self._tasks[task] = header.uid
         task.task.add_done_callback(lambda _: self._tasks.pop(task))
         return task
+
+    def runner_for(self, header: Header) -> Served | None:
+        """The runner that does the session's work, if this scheduler serves it."""
+        runners = self._runners.get(header.app_name, {})
+        return runners.get(header.due_for) if header.due_for else next(iter(runners.values()), None)
+
+    def passes_over(self, header: Header) -> bool:
+        """Whether `run` leaves the session to those who call `start`."""
+        return False
 
     @property
     def running(self) -> int:
@@ -178,7 +183,8 @@ class Scheduler:
         limit = free + starting + len(self._not_before)
         passed_over = {*self._tasks.values(), *self._not_before}
         due = await self._store.due(app_name, list(self._runners[app_name]), limit)
-        for header in [header for header in due if header.uid not in passed_over][:free]:
+        due = [each for each in due if not (each.uid in passed_over or self.passes_over(each))]
+        for header in due[:free]:
             if task := self.start(header):
                 self._follow(header, task, look)
 

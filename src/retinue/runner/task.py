@@ -62,7 +62,8 @@ class RunTask:
         self._prepare = prepare
         self._deps = deps
         self._deps_factory = deps_factory if deps is None else None
-        self.admit: Callable[[SessionWriter], Awaitable[None]] | None = None
+        self.admit: Callable[[SessionWriter], Awaitable[str | None]] | None = None
+        self.item_id: str | None = None  # The item of the inbox that `admit` chose.
         self.hand_over: HandOver | None = None  # Tried whenever the session is found held.
         self.patience = service.wait  # The seconds for which it waits for the session's lease.
         self.stop: RunStop | None = None  # How the run stopped, once that is stored.
@@ -184,7 +185,7 @@ class RunTask:
         try:
             async with service.locks.writer(header, self.patience, self._on_cancel) as writer:
                 if self.admit:
-                    await self.admit(writer)
+                    self.item_id = await self.admit(writer)
                 if self._deps_factory:  # If it fails, no message or decision has been used up.
                     made = self._deps_factory(writer.user_id, writer.session_id)
                     self._deps = await made if inspect.isawaitable(made) else made

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
@@ -114,6 +115,7 @@ class RunSettings(Struct, frozen=True, kw_only=True):
     price: Callable[[Model, Usage, Mapping[str, Any]], float | None]
     innermost: Hooks = Hooks()  # Model and tool hooks that go inside those of agents and tools.
     step_swaps: tuple[StepSwap, ...] = ()
+    observer: Callable[[Event], None] | None = None  # It hears every run, however that began.
 
 
 class RunContext:
@@ -129,6 +131,8 @@ class RunContext:
         take_decisions: TakeDecisions,
     ) -> None:
         assert writer.journal.run is not None
+        if settings.observer:
+            listener = partial(_tell_both, settings.observer, listener)
         self.settings = settings
         self.writer = writer
         self.inbox = writer.inbox
@@ -262,6 +266,14 @@ class RunContext:
             fn(*args)
         elif not self.loop.is_closed():
             self.loop.call_soon_threadsafe(fn, *args)
+
+
+def _tell_both(
+    observer: Callable[[Event], None], listener: Callable[[Event], None] | None, event: Event
+) -> None:
+    observer(event)
+    if listener:
+        listener(event)
 
 
 def _identity(record: WarningRecord | Unrouted) -> object:
