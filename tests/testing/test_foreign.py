@@ -9,7 +9,7 @@ import pytest
 
 from retinue import Limits, UsageError
 from retinue.testing import FunctionModel, call, run_chaos, run_multiagent
-from retinue.testing.foreign.network import loopback_only
+from retinue.testing.foreign.network import is_loopback, reaching_only, serves_no_models
 from tests.support.in_process import retinue
 from tests.support.provider import KEY, error
 
@@ -269,7 +269,7 @@ def network(monkeypatch):
 
 @pytest.mark.parametrize("host", ["api.example.invalid", "192.0.2.1", "localhost.invalid"])
 def test_the_guard_refuses_before_anything_is_looked_up_or_sent(host, network):
-    with loopback_only(refused := []), socket.socket() as sock:
+    with reaching_only(is_loopback, refused := []), socket.socket() as sock:
         for reach in (
             lambda: socket.create_connection((host, 443)),
             lambda: socket.gethostbyname(host),
@@ -282,6 +282,12 @@ def test_the_guard_refuses_before_anything_is_looked_up_or_sent(host, network):
         assert len(refused) == 5 and not network.called
         with pytest.raises(AssertionError, match="let it through"):
             sock.connect(("127.0.0.1", 9))
+
+
+def test_live_tools_may_reach_any_host_but_a_model_vendors():
+    hosts = ["API.openai.com", "eu.api.openai.com", "api.anthropic.com", "x.openai.azure.com"]
+    assert not any(map(serves_no_models, hosts))
+    assert all(map(serves_no_models, ["shop.invalid", "localhost", "192.0.2.1", "2001:db8::1"]))
 
 
 def test_a_hard_coded_url_breaks_a_command_that_is_not_live(write, monkeypatch):

@@ -29,7 +29,7 @@ from retinue.models import AnthropicModel, ChatCompletionsModel, OpenAIResponses
 from retinue.models.connections import shared_session
 from retinue.models.serving import chat, messages, responses
 from retinue.models.serving.common import ServedRequest, without
-from retinue.testing.foreign.network import loopback_only
+from retinue.testing.foreign.network import is_loopback, reaching_only, serves_no_models
 from retinue.testing.system import watch
 
 if TYPE_CHECKING:
@@ -95,8 +95,10 @@ def isolated(*, live: bool, live_tools: bool, has_model: bool) -> Iterator[Isola
     direct = ",".join(filter(None, [*map(os.environ.get, NO_PROXY), "127.0.0.1"]))
     with ExitStack() as stack:
         if not (live or live_tools):
-            stack.enter_context(loopback_only(isolation.errors))
+            stack.enter_context(reaching_only(is_loopback, isolation.errors))
             direct = "*"  # A proxy on loopback would carry a request further.
+        elif not live:  # Live tools need the network, but a crew's models must still not be asked.
+            isolation.diversion.enter_context(reaching_only(serves_no_models, isolation.errors))
         stack.enter_context(_environment(dict.fromkeys(NO_PROXY, direct)))
         stack.enter_context(isolation.diversion).enter_context(_environment(variables))
         _current.append(isolation)

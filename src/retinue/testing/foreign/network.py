@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager
 from ipaddress import ip_address
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import SplitResult
 
 from retinue.kernel import RetinueError
+from retinue.models.vendors import VENDORS, is_azure_host
 
 
 class NetworkRefused(RetinueError):
@@ -17,12 +19,12 @@ class NetworkRefused(RetinueError):
 
 
 @contextmanager
-def loopback_only(refused: list[RetinueError]) -> Iterator[None]:
-    """Meanwhile, Python's sockets reach only this machine. Each refusal is added to `refused`."""
+def reaching_only(may_reach: Callable[[str], bool], refused: list[RetinueError]) -> Iterator[None]:
+    """Meanwhile, Python's sockets reach only the hosts that they may. `refused` gets the rest."""
 
     def check(host: Any) -> None:
         name = host.decode(errors="replace") if isinstance(host, bytes) else str(host or "")
-        if not is_loopback(name):
+        if not may_reach(name):
             refused.append(
                 error := NetworkRefused(
                     f"A connection to {name!r:.80} was refused, since this test is not live. "
@@ -57,6 +59,14 @@ def loopback_only(refused: list[RetinueError]) -> Iterator[None]:
             guarded = sends(getattr(socket.socket, name))
             stack.enter_context(patch.object(socket.socket, name, guarded))
         yield
+
+
+def serves_no_models(host: str) -> bool:
+    """Whether `host` is not one at which a known vendor serves models."""
+    url = SplitResult("https", host, "", "", "")
+    return is_loopback(host) or not (
+        is_azure_host(url) or any(v.hosts(url) for v in VENDORS.values())
+    )
 
 
 def is_loopback(host: str) -> bool:
