@@ -17,6 +17,7 @@ from retinue import (
 from retinue.sessions.forks import NO_EFFECT
 from retinue.testing import FunctionModel, call
 from retinue.tools.toolset import LISTING_STEPS
+from tests.sessions.test_transcripts import calls, result, said
 
 
 @pytest.fixture
@@ -58,8 +59,8 @@ async def test_it_asks_before_it_repeats_an_effect_under_a_key_of_its_own(desk, 
 async def test_what_came_before_the_step_is_kept_and_not_made_again(desk):
     runner, made = desk()
     await runner.run("5", session_id="s")
-    result = await runner.resume(await runner.fork("s", at="0.2"))
-    assert (result.text, len(made), result.usage.requests) == ("paid", 1, 2)
+    ended = await runner.resume(await runner.fork("s", at="0.2"))
+    assert (ended.text, len(made), ended.usage.requests) == ("paid", 1, 2)
 
 
 async def test_it_has_no_approvals(desk):
@@ -99,8 +100,8 @@ async def test_a_branch_that_was_under_way_has_no_approval_and_asks_too():
     await runner.resume("s", {item.id: Answer(n) for n, item in enumerate(asked)})
     fork = await runner.fork("s", at="0.0.0")
     asked = (await runner.resume(fork)).pending
-    result = await runner.resume(fork, {item.id: Answer(n) for n, item in enumerate(asked)})
-    assert ([item.kind for item in result.pending], made) == (["in_doubt"] * 2, [0, 1])
+    ended = await runner.resume(fork, {item.id: Answer(n) for n, item in enumerate(asked)})
+    assert ([item.kind for item in ended.pending], made) == (["in_doubt"] * 2, [0, 1])
 
 
 async def test_what_a_guard_replaced_stays_replaced(desk, tmp_path):
@@ -110,9 +111,25 @@ async def test_what_a_guard_replaced_stays_replaced(desk, tmp_path):
     await runner.run("My card is 4111111111111115", session_id="s")
     fork = await runner.fork("s", at="0.2")
     (pending,) = (await runner.resume(fork)).pending
-    result = await runner.resume(fork, {pending.id: Retry()})
-    assert (pending.arguments, result.text, len(set(made))) == ({"amount": 6}, "It is settled.", 2)
+    ended = await runner.resume(fork, {pending.id: Retry()})
+    assert (pending.arguments, ended.text, len(set(made))) == ({"amount": 6}, "It is settled.", 2)
     assert "4111" not in await runner.session_service.export_session(session_id=fork)
+
+
+@pytest.mark.parametrize(("at", "asks"), [("0.0", True), ("0.1", True), ("0.2", False)])
+async def test_any_agent_resumes_a_fork_of_an_imported_conversation(desk, at, asks):
+    runner, made = desk()
+    chat = [said("user", "5"), calls(("a", "pay", '{"amount": 5}')), result("a", "paid")]
+    await runner.session_service.import_messages([*chat, said("assistant", "Ok")], session_id="s")
+    fork = await runner.fork("s", at=at)
+    resumed = await runner.resume(fork)
+    assert ([item.kind for item in resumed.pending], made) == (["in_doubt"] * asks, [])
+    resumed = await runner.resume(fork, {item.id: Retry() for item in resumed.pending})
+    assert (resumed.text, len(made)) == ("paid", asks)
+    log = await runner.session_service.read(
+        await runner.session_service.require("app", "user", fork)
+    )
+    assert list(log.events())[-1][1].text == "paid"
 
 
 async def test_an_unknown_step_is_refused(desk):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from retinue.kernel import (
+    IMPORTED,
     Amended,
     Asked,
     Attempt,
     Awaited,
+    Called,
     Decided,
     Exited,
     Failure,
@@ -66,12 +68,14 @@ def _until_step(runs: list[RunLog], key: str, salt: str) -> list[Record]:
         if isinstance(record, Asked | Attempt | Awaited | Decided | Exited | Steered):
             if kept.is_closed(getattr(about, "key", "")):
                 records.append(record)
+        elif isinstance(record, Called) and record.operation.name == IMPORTED:
+            continue  # Whichever agent resumes the fork takes this one's place.
         elif not isinstance(record, Amended | Resumed | RunStop):
             records.append(record)
     made = [
         attempt
         for each in runs
-        for attempt in each.effects.made()
+        for attempt in _made(each)
         if not (each is run and kept.is_closed(attempt.key)) and attempt.tool not in NO_EFFECT
     ]
     # The notes follow the start, so that a fork of this fork has them too.
@@ -82,3 +86,13 @@ def _until_step(runs: list[RunLog], key: str, salt: str) -> list[Record]:
     # With an error, the stop is one that somebody meant, so no scheduler resumes the run.
     failure = Failure.of(RunCancelled("The run was forked. It can be resumed.", code="interrupted"))
     return [*records, RunStop("interrupted", 0, [], failure.message, failure, now())]
+
+
+def _made(run: RunLog) -> list[Attempt]:
+    if run.start.agent != IMPORTED:
+        return run.effects.made()
+    # An import does not say which of its tool calls had effects.
+    return [
+        Attempt(key, invoked.operation, (IMPORTED,), invoked.call.name, invoked.call.arguments)
+        for key, invoked in run.invoked.items()
+    ]
