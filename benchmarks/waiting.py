@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from retinue import FunctionAgent, Runner
 from tests.postgres.server import MISSING, Postgres
 
-FEW, MANY = 100, int(os.environ.get("SESSIONS", "100000"))
+FEW, MANY = 100, 100_000
 WAKES, IDLE = 300, 10.0
 MAX_CPU, MAX_GROWTH, MAX_DELAY = 0.02, 1.05, 1.0
 
@@ -38,9 +38,14 @@ def runner_at(place):
 
 
 async def fill(runner, start, stop):
+    """Store copies of a run that waits a day, since one write each is much quicker than a run."""
+    store = runner.session_service.store
+    header = await store.header("app", (await runner.run("86400")).session_id)
+    rows = await store.rows(header)
+
     async def some(first):
         for number in range(start + first, stop, 64):
-            await runner.run(str(86_400 + number), session_id=f"s{number}")
+            await store.create(header.replace(id=f"s{number}", uid=f"u{number}"), rows, {})
 
     await asyncio.gather(*map(some, range(64)))
 
