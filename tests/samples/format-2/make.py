@@ -29,8 +29,8 @@ STOPS = "finished", "paused", "doubt"
 SESSIONS = [f"{pattern}-{stop}" for pattern in [*agents.PATTERNS, "pool"] for stop in STOPS]
 SESSIONS += ["chain-crashed", "graph-crashed", "ledger-crashed"]
 SESSIONS += ["remote-finished", "remote-paused"]
-# A killed process leaves its lease behind, and that names the machine.
-ANONYMOUS = "SET system = 'elsewhere', pid = 4242 WHERE token IS NOT NULL"
+# A session's latest lease names the machine.
+ANONYMOUS = "SET system = 'elsewhere', pid = 4242 WHERE system IS NOT NULL"
 
 
 async def play(place, session_id, stop):
