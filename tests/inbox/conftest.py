@@ -1,11 +1,9 @@
-"""One suite for every store and every scheduler.
-
-To add a scheduler, put a function in `SCHEDULERS` that keeps some runners served during a block.
-"""
+"""One suite for every store and every scheduler."""
 
 import asyncio
 import os
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
@@ -14,6 +12,7 @@ from retinue.runner import Scheduler
 from retinue.sessions import MemoryStore
 from retinue.testing import VirtualClock
 from tests.postgres.server import MISSING, Postgres
+from tests.temporal import servers
 
 
 @asynccontextmanager
@@ -27,12 +26,38 @@ async def embedded(*runners, max_runs=100):
         await running
 
 
-SCHEDULERS = {"embedded": embedded}
+@asynccontextmanager
+async def on_temporal(address, *runners, max_runs=100):
+    from temporalio.client import Client
+
+    from retinue.temporal import Worker
+
+    client, queue = await Client.connect(address), os.urandom(8).hex()
+    worker = Worker(runners, temporal=client, task_queue=queue, slots=max_runs, drain=0)
+    running = asyncio.create_task(worker.run())
+    try:
+        yield
+    finally:
+        worker.stop()
+        await running
 
 
-@pytest.fixture(params=SCHEDULERS)
-def serving(request):
-    return SCHEDULERS[request.param]
+@pytest.fixture(params=["embedded", "temporal"])
+def serving(request, place):
+    """Keeps some runners served during a block."""
+    if request.param == "embedded":
+        return embedded
+    if isinstance(place, MemoryStore):
+        pytest.skip("Temporal's workers take no store in memory.")
+    return partial(on_temporal, request.getfixturevalue("temporal"))
+
+
+@pytest.fixture(scope="package")
+def temporal():
+    if servers.MISSING:
+        pytest.skip(servers.MISSING)
+    with servers.Temporal() as server:
+        yield server.address
 
 
 @pytest.fixture(scope="package")

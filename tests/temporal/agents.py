@@ -67,6 +67,13 @@ async def _typed(ctx):
     return repr([ctx.state["price"], await ctx.ask("When?")])
 
 
+async def _parcel(ctx):
+    try:
+        return await ctx.wait_for("delivered", timeout=float(ctx.message))
+    except TimeoutError:
+        return "late"
+
+
 def refund(folder: str) -> str:
     """Pay the customer."""
     return mark(folder, "paid")
@@ -120,6 +127,7 @@ risky = FunctionAgent(_risky, name="risky")
 broken = FunctionAgent(_broken, name="broken")
 deadly = FunctionAgent(_deadly, name="deadly")
 typed = FunctionAgent(_typed, name="typed")
+parcel = FunctionAgent(_parcel, name="parcel")
 echo = FunctionAgent(_echo, name="echo")
 desk = LlmAgent(
     name="desk",

@@ -8,11 +8,11 @@ import urllib.request
 
 import pytest
 
-from retinue import AgentError, Allow, Answer, StoreError
+from retinue import Answer, RunCancelled
 from tests.support.processes import eventually
 from tests.temporal import agents
 from tests.temporal.conftest import at_gate, names, working
-from tests.temporal.servers import AGENTS
+from tests.temporal.servers import AGENTS, Cluster, Temporal
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ async def test_a_worker_woken_after_its_timeout_writes_and_starts_nothing(cluste
 
         (tmp_path / str(first.pid)).touch()  # On waking, its next step is the last effect.
         first.process.send_signal(signal.SIGCONT)
-        await eventually(lambda: re.search("interrupted|put off", first.log))
+        await eventually(lambda: re.search("cancelled|put off", first.log))
         assert first.stop() == 0
 
         assert await client.session_service.export_session(session_id=job.session_id) == before
@@ -131,84 +131,55 @@ async def test_a_cancelled_effect_stays_in_doubt_until_it_is_settled(cluster, tm
     assert (settled.status, settled.pending, names(tmp_path)) == ("cancelled", [], ["gate"])
 
 
-async def test_drains_interrupt_a_run_and_never_count_against_it(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("retinue.temporal.attempt.MAX_LOST", 3)
+async def test_drains_interrupt_a_run_and_never_count_against_it(cluster, tmp_path):
     async with cluster.client(agents.steps) as client:
         job = await client.enqueue(str(tmp_path))
-        for times in 1, 2, 3:
+        for times in range(1, 8):
             async with working(cluster, agents.steps):
                 await at_gate(tmp_path, times)
             assert (await client.result(job.session_id)).status == "interrupted"
         (tmp_path / "open").touch()
         async with working(cluster, agents.steps):
             assert (await job.result()).text == "done"
-    assert names(tmp_path) == ["first", *["gate"] * 4, "last"]
+    assert names(tmp_path) == ["first", *["gate"] * 8, "last"]
 
 
-async def test_a_run_that_kills_its_workers_is_given_up(cluster, monkeypatch):
-    from retinue.temporal import DispatchError
-
-    monkeypatch.setattr("retinue.temporal.attempt.MAX_LOST", 1)
-    worker = cluster.worker("deadly")
+async def test_a_run_that_kills_its_workers_is_given_up(cluster):
     async with cluster.client(agents.deadly) as client, cluster.client(agents.echo) as echo:
         job = await client.enqueue("Hello")
-        assert worker.process.wait(120) == -signal.SIGKILL
+        for _ in range(6):  # Each on its own queue, so that no dead activity has to time out.
+            cluster.flags[-1] += "x"
+            assert cluster.worker("deadly").process.wait(120) == -signal.SIGKILL
         harmless = type(agents.echo)(lambda ctx: "It ran", name="deadly")
         async with working(cluster, harmless, agents.echo):
-            with pytest.raises(DispatchError, match="given up"):
+            with pytest.raises(RunCancelled, match="crashed again and again"):
                 await job.result()
             assert (await echo.run("Next", session_id=job.session_id)).status == "ok"
 
 
-@pytest.mark.parametrize("lost", ["the mark that it began", "the deletion"])
-async def test_a_request_is_carried_out_once_though_its_ticket_falls_behind(
-    cluster, tmp_path, monkeypatch, lost
-):
-    from retinue.sessions.postgres import PostgresStore
-
-    method = "delete" if lost == "the deletion" else "append"
-    real, failed = getattr(PostgresStore, method), set()
-
-    async def fail_once(store, lease, *more):
-        if lease.header.app_name == "retinue:requests" and lease.header.id not in failed:
-            failed.add(lease.header.id)
-            await asyncio.sleep(0.5)  # The run gets ahead.
-            raise StoreError("the-error-text")
-        await real(store, lease, *more)
-
-    monkeypatch.setattr(PostgresStore, method, fail_once)
-    async with (
-        working(cluster, agents.desk, agents.broken),
-        cluster.client(agents.desk) as client,
-        cluster.client(agents.broken) as broken,
-    ):
-        paused = await client.run(str(tmp_path))
-        result = await client.resume(paused.session_id, {paused.pending[0].id: Allow()})
-        with pytest.raises(AgentError, match="KeyError"):
-            await broken.run(str(tmp_path))
-
-    assert (result.status, len(failed), names(tmp_path)) == ("ok", 3, ["paid", "tried"])
-
-
-@pytest.mark.parametrize("awaited", [True, False])
-async def test_the_run_of_an_ended_workflow_can_be_resumed(cluster, tmp_path, caplog, awaited):
+async def test_a_run_outlasts_its_workflow(cluster, tmp_path):
     from temporalio.client import Client
 
-    from retinue.temporal import DispatchError
-
-    caplog.set_level("INFO", "retinue.worker")
     async with working(cluster, agents.steps), cluster.client(agents.steps) as client:
         job = await client.submit(str(tmp_path))
         await at_gate(tmp_path)
         header = await client.session_service.store.header("app", job.session_id)
         temporal = await Client.connect(cluster.address)
-        await temporal.get_workflow_handle(f"retinue-{header.uid}").terminate()
-        if awaited:
-            with pytest.raises(DispatchError, match="Temporal no longer has"):
-                await job.result()
-        await eventually(lambda: "was interrupted" in caplog.text)
-
+        await temporal.get_workflow_handle(f"{cluster.task_queue}-{header.uid}").terminate()
+        await asyncio.sleep(3.5)  # A heartbeat tells the worker.
         (tmp_path / "open").touch()
-        assert (await client.resume(job.session_id)).text == "done"
-        assert (await client.wait(job.session_id)).text == "done"
-    assert names(tmp_path) == ["first", "gate", "gate", "last"]
+        assert (await job.result()).text == "done"
+    assert names(tmp_path) == ["first", "gate", "last"]
+
+
+async def test_a_worker_that_starts_before_temporal_and_the_database_waits(tmp_path, servers):
+    with Temporal() as temporal:
+        temporal.kill()
+        with Cluster(tmp_path, str(tmp_path / "later" / "s.db"), temporal.address) as cluster:
+            worker = cluster.start("worker", f"{AGENTS}:echo")
+            worker.expect("Temporal at")
+            temporal.start()
+            worker.expect("s.db")
+            (tmp_path / "later").mkdir()
+            async with cluster.client(agents.echo) as client:
+                assert (await client.run("Hello")).status == "ok"

@@ -1,7 +1,7 @@
 """A client and a worker that stay alive: all is as with a runner."""
 
 import asyncio
-from datetime import date, timedelta
+from datetime import date
 from decimal import Decimal
 from uuid import uuid4
 
@@ -18,12 +18,12 @@ from retinue import (
     RunCancelled,
     RunExists,
     Runner,
+    SessionBusy,
     SessionError,
     SessionPaused,
     StateError,
     UsageError,
 )
-from tests.postgres.server import sql
 from tests.temporal import agents
 from tests.temporal.conftest import at_gate, names
 from tests.temporal.servers import Cluster
@@ -34,7 +34,7 @@ def cluster(servers, tmp_path_factory):
     postgres, temporal = servers
     folder, db = tmp_path_factory.mktemp("cluster"), postgres.database()
     with Cluster(folder, db, temporal.address, uuid4().hex) as cluster:
-        cluster.worker("steps", "broken", "echo", "desk", "typed", flags=("--slots", 1))
+        cluster.worker("steps", "broken", "echo", "desk", "typed", "parcel", flags=("--slots", 1))
         yield cluster
 
 
@@ -94,9 +94,7 @@ async def test_any_text_and_media_reach_the_worker(cluster):
     assert result.messages[0].media == (image,)
 
 
-async def test_a_sessions_runs_keep_their_order_in_a_bounded_history(cluster, tmp_path):
-    from temporalio.client import Client
-
+async def test_a_sessions_runs_keep_their_order(cluster, tmp_path):
     sent = [str(n) for n in range(30)]
     async with cluster.client(agents.steps) as slow, cluster.client(agents.echo) as client:
         session_id = (await slow.submit(str(tmp_path))).session_id
@@ -104,12 +102,6 @@ async def test_a_sessions_runs_keep_their_order_in_a_bounded_history(cluster, tm
             await client.enqueue(message, session_id=session_id)
         (tmp_path / "open").touch()
         assert (await client.wait(session_id)).output["said"][1:] == sent
-        header = await client.session_service.store.header("app", session_id)
-
-    temporal = await Client.connect(cluster.address)
-    history = await temporal.get_workflow_handle(f"retinue-{header.uid}").fetch_history()
-    assert history.events[0].workflow_execution_started_event_attributes.continued_execution_run_id
-    assert len(history.events) < 60
 
 
 async def test_a_paused_run_holds_no_slot(cluster, tmp_path):
@@ -144,15 +136,11 @@ async def test_an_agents_failure_is_reported_once_as_a_runner_raises_it(cluster,
             await client.run(str(tmp_path))
         with pytest.raises(AgentError) as later:
             await client.wait(remote.value.result.session_id)
-        service = client.session_service
-        assert await service.prune_sessions(older_than=timedelta(0), app_name="retinue:errors")
-        with pytest.raises(AgentError) as much_later:
-            await client.wait(remote.value.result.session_id)
     assert names(tmp_path) == ["tried"]
     with pytest.raises(AgentError) as local:
         await Runner(agents.broken).run(str(tmp_path))
 
-    for error in remote.value, later.value, much_later.value:
+    for error in remote.value, later.value:
         assert (str(error), error.type_name) == (str(local.value), "KeyError")
         assert (error.path, error.result.status) == (("broken",), "failed")
     assert 'raise KeyError("the-error-text")' in cluster.commands[0].log
@@ -191,9 +179,6 @@ async def test_a_refusal_is_raised_by_submit_and_changes_nothing(cluster, tmp_pa
             await client.submit_resume(session_id, allow, user_id="other")
         with pytest.raises(SessionError, match="not a pending id"):
             await client.submit_resume(session_id, {"wrong": Allow()})
-        late = await client.enqueue("Another", session_id=session_id)
-        with pytest.raises(SessionPaused):
-            await client.wait(session_id, late.run_id)
         assert (await client.wait(session_id)).status == "paused"
 
         both = [client.resume(session_id, allow) for _ in range(2)]
@@ -214,7 +199,7 @@ async def test_bad_input_is_refused_before_anything_is_sent(cluster):
             (lambda: client.run("a", state={"k": object()}), StateError, "'k'"),
             (lambda: client.resume("none"), SessionError, "There is no session"),
             (lambda: client.resume("s", [Allow()]), UsageError, "go by pending id"),
-            (lambda: client.resume("s", {"a": True}), UsageError, r"takes Allow\(\)"),
+            (lambda: client.resume("s", {"a": True}), UsageError, "is no decision"),
             (lambda: client.resume("s", {"a": Answer(object())}), StateError, "cannot be stored"),
             (lambda: client.resume("s", limits=5), UsageError, "limits is 5"),
         ]:
@@ -259,19 +244,28 @@ async def test_a_caller_that_leaves_interrupts_the_run(cluster, tmp_path, how):
     assert names(tmp_path) == ["first", "gate", "gate", "last"]
 
 
-async def test_a_worker_that_lacks_the_agent_says_so(cluster):
+async def test_a_client_is_told_if_the_workers_lack_its_agent(cluster, monkeypatch):
     from retinue.temporal import DispatchError
 
-    async with cluster.client(agents.risky) as client:
-        with pytest.raises(DispatchError, match=r"no agent 'risky'.*Choose from: steps, broken"):
-            await client.run("Hello")
-    async with cluster.client(agents.echo, app_name="shop") as client:
-        with pytest.raises(DispatchError, match=r"in app 'shop'\. It serves the app 'app'"):
-            await client.run("Hello")
-    assert "no agent 'risky'" in cluster.commands[0].log
+    monkeypatch.setattr("retinue.temporal.runner.CHECK", 0.2)
+    for agent, app_name in (agents.risky, "app"), (agents.echo, "shop"):
+        async with cluster.client(agent, app_name=app_name) as client:
+            with pytest.raises(DispatchError, match=f"agent '{agent.name}' in app '{app_name}'"):
+                await client.run("Hello")
 
 
-async def test_temporal_sees_only_ids_and_no_request_stays_in_the_database(cluster, tmp_path):
+async def test_a_run_waits_for_a_signal_and_a_time_with_no_slot(cluster):
+    async with cluster.client(agents.parcel) as client:
+        first, second = await client.run("600"), await client.run("0.5")
+        assert (first.status, first.waits[0].name) == ("waiting", "delivered")
+        with pytest.raises(SessionBusy, match="waits for"):
+            await client.run("1", session_id=first.session_id)
+        assert (await client.wait(second.session_id, second.run_id)).text == "late"
+        await client.signal(first.session_id, "delivered", "by bike")
+        assert (await client.wait(first.session_id, first.run_id)).text == "by bike"
+
+
+async def test_temporal_sees_only_ids(cluster, tmp_path):
     from temporalio.client import Client
 
     who, folder = {"session_id": "the-session", "user_id": "the-user"}, str(tmp_path)
@@ -287,9 +281,11 @@ async def test_temporal_sees_only_ids_and_no_request_stays_in_the_database(clust
 
     temporal, seen = await Client.connect(cluster.address), b""
     async with asyncio.timeout(120):  # Its listings lag.
-        while seen.count(b"retinue.run") < 4:
+        while seen.count(b"retinue.advance") < 3:
             seen = b""
-            async for run in temporal.list_workflows(f"WorkflowId = 'retinue-{header.uid}'"):
+            async for run in temporal.list_workflows(
+                f"WorkflowId = '{cluster.task_queue}-{header.uid}'"
+            ):
                 handle = temporal.get_workflow_handle(run.id, run_id=run.run_id)
                 seen += run.raw_info.SerializeToString()
                 seen += b"".join(
@@ -297,4 +293,3 @@ async def test_temporal_sees_only_ids_and_no_request_stays_in_the_database(clust
                 )
     for text in "the-", folder, "refund", "KeyError", "desk":
         assert text.encode() not in seen
-    assert not sql(cluster.db, "SELECT 1 FROM retinue.sessions WHERE app_name = 'retinue:requests'")

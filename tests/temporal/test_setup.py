@@ -5,17 +5,23 @@ import shutil
 import ssl
 import subprocess
 import sys
-import time
 from contextlib import suppress
 
 import pytest
 
-from retinue import FunctionAgent, Runner, SessionBusy, SessionError, SessionService, UsageError
-from retinue.sessions import Header
+from retinue import (
+    Allow,
+    FunctionAgent,
+    Runner,
+    SessionBusy,
+    SessionError,
+    SessionService,
+    UsageError,
+)
 from tests.postgres.server import PASSWORD
 from tests.support.processes import eventually, free_port
 from tests.temporal import agents
-from tests.temporal.conftest import at_gate, working
+from tests.temporal.conftest import working
 from tests.temporal.servers import AGENTS, environment
 from tests.test_docs import BLOCK, ROOT
 
@@ -26,8 +32,7 @@ KEY = "the-secret-key-1234"
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("retinue.temporal.job.FIRST_CHECK", 0.1)
-    monkeypatch.setattr("retinue.temporal.job.UNBLOCK_TIMEOUT", 60)
+    monkeypatch.setattr("retinue.temporal.runner.CHECK", 0.2)
 
 
 def test_what_cannot_work_is_refused_at_once(tmp_path):
@@ -38,7 +43,7 @@ def test_what_cannot_work_is_refused_at_once(tmp_path):
         (runner, {}, "a list of runners"),
         ([agents.echo], {}, "a list of runners"),
         ([runner, runner], {}, "the same name"),
-        ([runner, elsewhere], {}, "share one store"),
+        ([runner, elsewhere], {}, "one store"),
         ([Runner(agents.echo)], {}, "in memory"),
         ([runner], {"slots": 0}, "slots is 0"),
         ([runner], {"drain": float("nan")}, "drain is nan"),
@@ -69,110 +74,49 @@ async def test_with_no_worker_a_client_warns_and_then_gives_up(cluster, impatien
     await service.close()
 
 
-@pytest.mark.parametrize("how", ["give up", "stop", "cancel", "unseen"])
-@pytest.mark.parametrize("place", ["first", "behind a run"])
-async def test_a_request_to_a_mistyped_queue_does_not_block_its_session(
-    cluster, tmp_path, impatient, monkeypatch, how, place
-):
-    from retinue.temporal.job import Cluster
-
-    service = SessionService(cluster.db, wait=0.3)
-    wrong = cluster.client(agents.echo, task_queue="mistyped", session_service=service)
-    async with (
-        working(cluster, agents.echo, agents.steps),
-        cluster.client(agents.echo) as client,
-        cluster.client(agents.steps) as steps,
-        asyncio.timeout(120),
-    ):
-        ahead = place != "first" and await steps.submit(str(tmp_path), session_id="s")
-        stuck = await wrong.enqueue("Stuck", session_id="s")
-        for message in "One", "Two":
-            await client.enqueue(message, session_id="s")
-        if ahead:
-            (tmp_path / "open").touch()
-            await ahead.result()
-        if how == "cancel":
-            assert await client.cancel("s")
-        elif how == "unseen":  # As when Temporal is away at the time.
-            with monkeypatch.context() as patch:
-                patch.setattr(Cluster, "unblock", lambda *_: asyncio.sleep(0))
-                await stuck.stop()
-        else:
-            if how == "give up":
-                hasty = cluster.client(agents.echo, session_service=service)
-                with pytest.raises(temporal.DispatchError, match="queue 'mistyped'"):
-                    await hasty.run("Withdrawn", session_id="s")
-            await stuck.stop()
-        said = (await client.run("Last", session_id="s")).output["said"]
-    await service.close()
-
-    assert said[bool(ahead) :] == (["Last"] if how == "cancel" else ["One", "Two", "Last"])
+async def test_a_message_to_a_mistyped_queue_or_an_absent_temporal_is_served(cluster):
+    nowhere = f"127.0.0.1:{free_port()}"
+    for text, wrong in ("One", {"task_queue": "mistyped"}), ("Two", {"temporal": nowhere}):
+        async with cluster.client(agents.echo, **wrong) as client:
+            await client.enqueue(text, session_id="s")
+    async with working(cluster, agents.echo), cluster.client(agents.echo) as client:
+        assert (await client.wait("s")).output["said"] == ["One", "Two"]
 
 
-async def test_a_request_that_is_given_up_leaves_no_workflow(cluster, impatient):
-    from temporalio.client import Client, WorkflowExecutionStatus
-
-    service = SessionService(cluster.db, wait=0.3)
-    with pytest.raises(temporal.DispatchError, match="withdrawn"):
-        await cluster.client(agents.echo, session_service=service).run("Hello")
-    (header,) = await service.list_sessions()
-    await service.close()
-
-    handle = (await Client.connect(cluster.address)).get_workflow_handle(f"retinue-{header.uid}")
-    assert (await handle.describe()).status == WorkflowExecutionStatus.TERMINATED
-
-
-async def test_waiting_in_another_namespace_does_not_stop_a_run(
-    cluster, tmp_path, impatient, monkeypatch
-):
-    from temporalio.client import Client
-
-    from retinue.temporal.job import RemoteJob
-
-    other, checks, check = (
-        await Client.connect(cluster.address, namespace="other"),
-        [],
-        RemoteJob._check,
-    )
-
-    async def counted(job, **options):
-        checks.append(await check(job, **options))
-
-    async with (
-        working(cluster, agents.steps),
-        cluster.client(agents.steps) as client,
-        cluster.client(agents.steps, temporal=other) as astray,
-    ):
-        job = await client.submit(str(tmp_path))
-        await at_gate(tmp_path)
-        monkeypatch.setattr(RemoteJob, "_check", counted)
-        waiting = asyncio.create_task(astray.wait(job.session_id))
-        await eventually(lambda: checks or waiting.done())
-        (tmp_path / "open").touch()
-        assert (await waiting).text == "done"
-
-
-async def test_a_worker_on_another_database_is_noticed(cluster, servers, impatient, caplog):
+async def test_a_worker_on_another_database_is_noticed(cluster, servers, impatient):
     async with (
         working(cluster, agents.echo),
         cluster.client(agents.echo, session_service=servers[0].database()) as client,
     ):
-        with pytest.raises(temporal.DispatchError, match="workers use this database"):
+        with pytest.raises(temporal.DispatchError, match="use this database"):
             await client.run("Hello")
-    assert "uses another database" in caplog.text
 
 
-async def test_a_session_has_a_limit_and_a_deleted_one_is_not_made_again(cluster, monkeypatch):
-    monkeypatch.setattr("retinue.temporal.tickets.MAX_WAITING", 1)
+async def test_a_deleted_session_is_not_made_again(cluster):
     async with cluster.client(agents.echo) as client:
         job = await client.enqueue("One", session_id="s")
-        with pytest.raises(SessionBusy, match="1 requests waiting"):
-            await client.enqueue("Two", session_id="s")
         await client.session_service.delete_session(session_id="s")
         async with working(cluster, agents.echo):
             with pytest.raises(SessionError, match="deleted meanwhile"):
                 await job.result()
         assert await client.session_service.list_sessions() == []
+
+
+async def test_a_decision_that_is_withdrawn_is_never_taken(cluster, tmp_path):
+    async with cluster.client(agents.desk) as client:
+        async with working(cluster, agents.desk):
+            paused = await client.run(str(tmp_path), session_id="s")
+        store = client.session_service.store
+        header = await store.header("app", "s")
+        resuming = asyncio.create_task(client.resume("s", {paused.pending[0].id: Allow()}))
+        while not await store.items(header):
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1)
+        resuming.cancel()
+        await asyncio.wait([resuming])
+        async with working(cluster, agents.desk):
+            assert (await client.wait("s")).pending == paused.pending
+    assert not agents.marks(tmp_path)
 
 
 async def test_a_run_cannot_wait_for_its_own_session(cluster):
@@ -192,22 +136,6 @@ async def test_a_run_cannot_wait_for_its_own_session(cluster):
     ):
         assert (await client.run("First", session_id="s")).text == "Refused"
         assert (await echo.wait("s")).output["said"] == ["First", "Later"]
-
-
-async def test_a_worker_erases_old_requests_and_errors(cluster, tmp_path):
-    cluster.db = tmp_path / "sessions.db"  # On one machine, SQLite serves too.
-    async with cluster.client(agents.echo) as client:
-        store, apps = client.session_service.store, ["retinue:errors", "retinue:requests"]
-        for app in apps:
-            for days in 0, 2, 31:
-                names = {"app_name": app, "user_id": "u", "id": str(days), "uid": f"{app}{days}"}
-                header = Header(**names, last_update_time=time.time() - days * 86_400)
-                await store.create(header, [b"{}"], {})
-        async with working(cluster, agents.echo), asyncio.timeout(120):
-            assert (await client.run("Hello")).status == "ok"
-            kept = None
-            while kept != [["0"], ["0", "2"]]:
-                kept = [[header.id for header in await store.headers(app)] for app in apps]
 
 
 async def test_the_manuals_example_works(cluster):
@@ -274,7 +202,7 @@ async def test_the_namespace_tls_and_key_come_from_the_environment(
         direct = await Client.connect(cluster.address, namespace="other")
         async with working(cluster, agents.echo, temporal=direct):
             assert (await client.run("Hello")).status == "ok"
-        assert (await client._cluster.connection.client()).api_key == KEY
+        assert (await client._connection.client()).api_key == KEY
 
 
 @pytest.mark.parametrize(
@@ -298,17 +226,26 @@ async def test_a_wrong_setting_is_named_and_no_key_is_shown(
     async with cluster.client(agents.echo) as client:
         with pytest.raises((temporal.DispatchError, UsageError), match=text) as raised:
             await client.run("Hello")
-        assert await client.session_service.store.headers("retinue:requests") == []
+        assert await client.session_service.store.due("app", ["echo"], 1) == []
     assert KEY not in str(raised.value) and raised.value.__cause__ is None
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", [["worker"], ["serve", "--port", "0"]], ids=lambda c: c[0])
 @pytest.mark.parametrize("wrong", ["address", "password"])
-def test_a_command_with_a_wrong_setting_gives_one_line(cluster, command, wrong):
+def test_serve_with_a_wrong_setting_gives_one_line(cluster, wrong):
     db = cluster.db.replace(PASSWORD, KEY) if wrong == "password" else cluster.db
     address = f"127.0.0.1:{free_port()}" if wrong == "address" else cluster.address
-    command = [sys.executable, "-m", "retinue", *command, f"{AGENTS}:echo", "--db", db]
+    command = [
+        sys.executable,
+        "-m",
+        "retinue",
+        "serve",
+        "--port",
+        "0",
+        f"{AGENTS}:echo",
+        "--db",
+        db,
+    ]
     done = subprocess.run(
         [*command, "--temporal", address], capture_output=True, text=True, env=environment()
     )

@@ -53,12 +53,9 @@ async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> N
     """Begin a run. With no `reply` it ends at once, so its message only joins the conversation."""
     journal, last = writer.journal, writer.journal.run
     if start.run_id in journal.run_ids:
-        raise RunExists(
-            f"Session {writer.session_id!r} has had run {start.run_id!r} already, so nothing was "
-            "run. Read it with runner.result, or resume it."
-        )
+        raise run_exists(writer.session_id, start.run_id)
     if last and not last.over:
-        _refuse_if_unfinished(last, writer.session_id)
+        refuse_if_unfinished(last, writer.session_id)
     await writer.read_shared()
     ending = writer.end_run(_unpublished(journal)) if last and not last.over else None
     writer.append(start.replace(time=now(), seq=count_events(last) if last else 0))
@@ -72,6 +69,13 @@ async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> N
     await writer.commit()
     if ending and ending.conflicts:
         writer.append(WarningRecord("", start.agent, warn_of_conflicts(writer, ending.conflicts)))
+
+
+def run_exists(session_id: str, run_id: str) -> RunExists:
+    return RunExists(
+        f"Session {session_id!r} has had run {run_id!r} already, so nothing was run. Read it with "
+        "runner.result, or resume it."
+    )
 
 
 def _unpublished(journal: Journal) -> SharedChanges:
@@ -88,7 +92,7 @@ def warn_of_conflicts(writer: SessionWriter, keys: list[str]) -> str:
     return text
 
 
-def _refuse_if_unfinished(run: RunLog, session_id: str) -> None:
+def refuse_if_unfinished(run: RunLog, session_id: str) -> None:
     if run.awaits_person:
         pending = run.pending()
         listed = ", ".join(f"{item.id} ({item.kind}: {item.prompt})" for item in pending)

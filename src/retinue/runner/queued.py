@@ -17,6 +17,7 @@ from retinue.kernel import (
     RetinueError,
     RunCancelled,
     RunLog,
+    SessionError,
     UsageError,
     clock,
     events,
@@ -132,6 +133,16 @@ class InboxClient:
             await store.flag_cancel(header.replace(run_id=run_id))
         return QueuedJob(self, header, content.prefix + id, run_id, deps)
 
+    async def job_of(self, header: Header, run_id: str) -> QueuedJob:
+        """The job of a run that has begun, or of a message that was sent, by whoever."""
+        job = QueuedJob(self, header, MessageItem.prefix + run_id, run_id, None)
+        was_sent = await self.service.store.item(header, MessageItem.prefix + run_id)
+        if (await self.service.read(header)).find(run_id) is not None:
+            job._outcome = ItemOutcome(run_id)
+        elif not was_sent:
+            raise SessionError(f"Session {header.id!r} has no run {run_id!r:.80}. Check the ids.")
+        return job
+
     async def wait(self, header: Header, deps: Any = None) -> RunResult:
         """The latest run's result, once that has ended or needs a person, and nothing is due."""
         later = await self._scheduled_message(header)
@@ -193,21 +204,24 @@ class QueuedJob:
         self.session_id = header.id
         self.run_id = run_id
         self._client = client
-        self._header = header
+        self.header = header
         self._item_id = item_id
         self._deps = deps
         self._outcome: ItemOutcome | None = None
 
     async def taken(self) -> None:
         """Wait until a run has the item, or raise why it was refused or withdrawn."""
-        async with self._client.watching(self._header, self._deps) as watch:
+        async with self._client.watching(self.header, self._deps) as watch:
             while not await self._is_taken():
                 await watch.look_again()
 
-    async def result(self) -> RunResult:
-        """Wait for what `run` would return or raise. Giving up the wait does not stop the run."""
-        async with self._client.watching(self._header, self._deps) as watch:
-            while not (await self._is_taken() and await self._has_stopped(watch)):
+    async def result(self, *, through_waits: bool = False) -> RunResult:
+        """Wait for what `run` would return or raise. Giving up the wait does not stop the run.
+
+        With `through_waits`, a run that waits for a signal or a time has not stopped.
+        """
+        async with self._client.watching(self.header, self._deps) as watch:
+            while not (await self._is_taken() and await self._has_stopped(watch, through_waits)):
                 await watch.look_again()
         return await self._client.result(watch, self.run_id)
 
@@ -216,15 +230,20 @@ class QueuedJob:
         with suppress(RetinueError):
             await self._is_taken()
         client, store = self._client, self._client.service.store
-        stopping = await client.send(self._header, StopItem(self.run_id, resumable=True))
-        header = await items.current(store, self._header)
+        stopping = await client.send(self.header, StopItem(self.run_id, resumable=True))
+        header = await items.current(store, self.header)
         is_live = (header.status, header.run_id) == ("running", self.run_id)
         if is_live and not client.service.locks.is_mine(header):
             await stopping.taken()
 
+    async def withdraw(self) -> None:
+        """As `stop`, but an item that was refused stops nothing: its run is someone else's."""
+        await self._is_taken()
+        await self.stop()
+
     async def _is_taken(self) -> bool:
         if self._outcome is None:
-            item = await self._client.service.store.item(self._header, self._item_id)
+            item = await self._client.service.store.item(self.header, self._item_id)
             self._outcome = items.outcome_of(item) if item else None
         if self._outcome is None:
             return False
@@ -233,7 +252,7 @@ class QueuedJob:
         self.run_id = self._outcome.run_id
         return True
 
-    async def _has_stopped(self, watch: SessionWatch) -> bool:
+    async def _has_stopped(self, watch: SessionWatch, through_waits: bool) -> bool:
         """Whether the run stays as it is for now."""
         header, is_latest = watch.header, watch.header.run_id == self.run_id
         if (watch.is_live and is_latest) or not watch.has_news():
@@ -241,6 +260,8 @@ class QueuedJob:
         if (run := (await self._client.service.read(header)).run()).id != self.run_id:
             return True
         if run.stop is None and not (is_latest and header.status == "crashed"):
+            return False
+        if through_waits and run.status == "waiting":
             return False
         return not (run.goes_on or (run.is_suspended and watch.is_due))
 

@@ -154,13 +154,7 @@ class Runner(Generic[Output]):
         """
         given = QueueOptions.__annotations__
         refuse_options({k: v for k, v in options.items() if k not in given}, QueueOptions)
-        steer, run_id = options.get("steer", False), options.get("run_id")
-        if not isinstance(steer, bool):
-            raise UsageError(f"steer is {steer!r:.80}. Give True or False.")
-        state = {write.key: write.value for write in state_writes(options.get("state"))}
-        media = as_media(options.get("media", ()))
-        content = MessageItem(self.agent.name, _text(message), state, media, steer)
-        id = new_id() if run_id is None else check_name("run_id", run_id)
+        content, id = message_item(self.agent.name, message, options)
         at = await self._time_of(options.get("at"))
         header = await self._finder(options.get("session_id"), options.get("user_id", "user"))()
         return await self.inbox.send(header, content, id, at=at)
@@ -403,6 +397,16 @@ class Runner(Generic[Output]):
             hooks = hooks_of([Tracing(), *self._filters])
             self.settings, self._is_traced = structs.replace(self.settings, hooks=hooks), True
         return RunTask(self.settings, self.session_service, find, prepare, deps, self.deps_factory)
+
+
+def message_item(agent: str, message: str, options: Mapping[str, Any]) -> tuple[MessageItem, str]:
+    """The arguments of `enqueue` as they are stored, and the id of their run."""
+    steer, run_id = options.get("steer", False), options.get("run_id")
+    if not isinstance(steer, bool):
+        raise UsageError(f"steer is {steer!r:.80}. Give True or False.")
+    state = {write.key: write.value for write in state_writes(options.get("state"))}
+    content = MessageItem(agent, _text(message), state, as_media(options.get("media", ())), steer)
+    return content, new_id() if run_id is None else check_name("run_id", run_id)
 
 
 def refuse_options(unknown: Mapping[str, Any], options: type) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from time import monotonic
 from typing import Any, Protocol
@@ -26,6 +26,7 @@ from retinue.runner.job import LocalJob
 from retinue.runner.task import RunTask
 from retinue.sessions import Header, SessionService
 from retinue.sessions.items import APP, woken
+from retinue.sessions.requests import adopt_requests
 
 POLL = 0.25  # Seconds between looks at the store, and so the most that a timer is late.
 RETRY = 1.0  # After this long, a session that someone else holds or serves is worth another look.
@@ -62,13 +63,14 @@ class Scheduler:
         stores = {}
         for runner in runners:
             self._runners.setdefault(runner.app_name, {})[runner.agent.name] = runner
-            stores[runner.session_service.store.location] = runner.session_service.store
+            stores[runner.session_service.store.location] = runner.session_service
         if len(stores) != 1:
             raise UsageError(
                 f"A scheduler serves one store, and its runners have {len(stores)}. Give it one or "
                 "more runners with the same session_service."
             )
-        (self._store,) = stores.values()
+        (self._service,) = stores.values()
+        self._store = self._service.store
         self._tasks: dict[RunTask, str] = {}  # Each with its session's uid.
         self._not_before: dict[str, float] = {}  # By uid, for sessions that could not be advanced.
         self._polling: asyncio.Task[None] | None = None
@@ -130,6 +132,11 @@ class Scheduler:
         """Whether `run` leaves the session to those who call `start`."""
         return False
 
+    async def due(self, limit: int) -> list[Header]:
+        """Up to `limit` sessions of each app that are due, and that nobody holds."""
+        apps = self._runners.items()
+        return [h for app, agents in apps for h in await self._store.due(app, list(agents), limit)]
+
     @property
     def running(self) -> int:
         """How many runs it has under way."""
@@ -153,13 +160,16 @@ class Scheduler:
         await asyncio.gather(*[LocalJob(task).stop(**CLOSING) for task in self._tasks.copy()])
 
     async def _poll(self) -> None:
-        look, is_away = asyncio.Event(), False
+        look, is_away, is_new = asyncio.Event(), False, True
         async with AsyncExitStack() as stack:
             for app_name in self._runners:
                 await stack.enter_async_context(woken(self._store, app_name, APP, look))
             while True:
                 look.clear()
                 try:
+                    if is_new:
+                        await adopt_requests(self._service)
+                        is_new = False
                     for app_name in self._runners:
                         await self._start_due(app_name, look)
                 except StoreError as error:
@@ -201,6 +211,22 @@ class Scheduler:
                 logger.error(message, header.id, error, exc_info=cause)
 
         task.task.add_done_callback(ended)
+
+
+async def until_reached(work: Callable[[], Awaitable[object]], stopped: asyncio.Event) -> bool:
+    """Do `work`, again and again while it raises `StoreError`. False if `stopped` came first."""
+    told = ""
+    while not stopped.is_set():
+        try:
+            await work()
+        except StoreError as error:
+            if told != (told := str(error)):
+                logger.error("No work can be taken for now, and the worker waits: %s", error)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopped.wait(), RETRY)
+        else:
+            return True
+    return False
 
 
 def found_held(task: RunTask) -> bool:

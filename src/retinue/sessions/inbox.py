@@ -24,7 +24,7 @@ from retinue.sessions.store import AT_ONCE, Lease, Store
 
 Kind = TypeVar("Kind", MessageItem, SignalItem, ResumeItem, StopItem)
 
-WITHDRAWN = Failure.of(RunCancelled("The message was withdrawn before its run began."))
+WITHDRAWN = Failure.of(RunCancelled("The request was withdrawn before a run took it."))
 
 
 class OpenItem(NamedTuple):
@@ -93,6 +93,10 @@ class SessionInbox:
             )  # A clock that is set back reorders nothing.
             self.open[item.id] = OpenItem(content_of(item), max(self._latest, item.not_before))
             self.seen = item.number
+            if isinstance(stop := self.open[item.id].content, StopItem):
+                for resume_id, resume in self.of(ResumeItem):
+                    if resume.run_id == stop.run_id:
+                        self.close(resume_id, ItemOutcome(failure=WITHDRAWN))
         self.seen = max(self.seen, self._lease.sent)
         for stop_id, stop in self.of(StopItem):
             if (message_id := MessageItem.prefix + stop.run_id) in self.open:

@@ -7,13 +7,12 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
 
-from temporalio.api.enums.v1 import PendingActivityState, TaskQueueType
+from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 
@@ -26,21 +25,10 @@ RPC_TIMEOUT = timedelta(seconds=30)  # For a server that restarts.
 CONNECT_SECONDS = 15
 POLL_SECONDS = 75  # A live worker asks for work at least once a minute.
 SETTINGS = "TEMPORAL_NAMESPACE, TEMPORAL_API_KEY and TEMPORAL_TLS*"
-OPEN = WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW
 
 
 class DispatchError(StoreError):
     """Temporal could not be used, or no worker could carry the run out."""
-
-
-@dataclass(frozen=True)
-class WorkflowState:
-    """A session's workflow, the task queue that must move next, and whether a worker is at it."""
-
-    workflow_id: str
-    run_id: str
-    task_queue: str
-    served: bool
 
 
 class TemporalConnection:
@@ -67,66 +55,36 @@ class TemporalConnection:
             self._client = await asyncio.shield(task)
         return self._client
 
-    async def send(self, session_uid: str, ticket_id: str, task_queue: str = "") -> None:
-        """Put a ticket last in its session's workflow. This needs no worker."""
-        client, task_queue = await self.client(), task_queue or self.task_queue
+    async def wake(self, uid: str) -> None:
+        """Have a worker advance the session with that uid. This needs no worker yet."""
+        client = await self.client()
         with self.translate_errors():
             await client.start_workflow(
                 WORKFLOW,
-                [],
-                id=_workflow_id(session_uid),
-                task_queue=task_queue,
+                uid,
+                id=f"{self.task_queue}-{uid}",
+                task_queue=self.task_queue,
+                task_timeout=timedelta(seconds=5),
                 start_signal=SIGNAL,
-                start_signal_args=[ticket_id, task_queue],
                 rpc_timeout=RPC_TIMEOUT,
             )
 
-    async def workflow(self, session_uid: str) -> WorkflowState | None:
-        """None if Temporal has nothing left to do for the session."""
-        handle = (await self.client()).get_workflow_handle(_workflow_id(session_uid))
+    async def has_workflow(self, uid: str) -> bool:
+        handle = (await self.client()).get_workflow_handle(f"{self.task_queue}-{uid}")
         with self.translate_errors():
             try:
-                found = await handle.describe(rpc_timeout=RPC_TIMEOUT)
+                return (await handle.describe(rpc_timeout=RPC_TIMEOUT)).close_time is None
             except RPCError as error:
                 if error.status != RPCStatusCode.NOT_FOUND:
                     raise
-                return None
-        if found.status not in OPEN:
-            return None
-        task_queue, served = found.task_queue, False
-        for pending in found.raw_description.pending_activities:
-            task_queue = pending.activity_options.task_queue.name or task_queue
-            served = pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
-        return WorkflowState(found.id, found.run_id, task_queue, served)
+                return False
 
-    async def sent(self, workflow: WorkflowState) -> dict[str, str]:
-        """The task queue of each ticket that the workflow has had, in their order."""
-        client = await self.client()
-        handle = client.get_workflow_handle(workflow.workflow_id, run_id=workflow.run_id)
-        decode, pairs = client.data_converter.decode, []
-        with self.translate_errors():
-            async for event in handle.fetch_history_events(rpc_timeout=RPC_TIMEOUT):
-                if given := event.workflow_execution_started_event_attributes.input.payloads:
-                    pairs += (await decode(given))[0]
-                signal = event.workflow_execution_signaled_event_attributes
-                if signal.signal_name == SIGNAL:
-                    pairs.append(await decode(signal.input.payloads))
-        return dict(pairs)
-
-    async def end(self, workflow: WorkflowState) -> None:
-        """Of several that try this at once, all but one raise."""
-        handle = (await self.client()).get_workflow_handle(
-            workflow.workflow_id, run_id=workflow.run_id
-        )
-        with self.translate_errors():
-            await handle.terminate(reason="Its request was withdrawn.", rpc_timeout=RPC_TIMEOUT)
-
-    async def has_worker(self, task_queue: str = "") -> bool:
+    async def has_worker(self) -> bool:
         client = await self.client()
         # A worker with no free slot asks for no runs, but still for workflow tasks.
         request = DescribeTaskQueueRequest(
             namespace=client.namespace,
-            task_queue=TaskQueue(name=task_queue or self.task_queue),
+            task_queue=TaskQueue(name=self.task_queue),
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
         )
         with self.translate_errors():
@@ -178,10 +136,6 @@ class TemporalConnection:
         quoted = re.findall(r'(?:message|error): "([^"]+)"', str(error))
         text = quoted[-1] if quoted else str(error) or "it did not answer"
         return redact(text, self._secrets).rstrip(".")
-
-
-def _workflow_id(session_uid: str) -> str:
-    return f"retinue-{session_uid}"
 
 
 def _address(temporal: object) -> str:

@@ -1,38 +1,40 @@
-"""A process that takes runs from Temporal."""
+"""A process that advances the sessions that Temporal gives it."""
 
 from __future__ import annotations
 
 import asyncio
 import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
+from time import monotonic
 from typing import Any
 
 import temporalio.worker
 from temporalio import activity
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError
 
 from retinue._util.checks import check_count
-from retinue.kernel import RetinueError, RunCancelled, StoreError, UsageError, get_logger
-from retinue.runner import Runner
+from retinue.kernel import RetinueError, UsageError, clock, get_logger
+from retinue.runner import Runner, Scheduler
+from retinue.runner.scheduler import POLL, until_reached
 from retinue.runner.settings import DepsFactory, check_deps_factory
-from retinue.sessions import SessionService
-from retinue.temporal.attempt import TicketAttempt
+from retinue.sessions import Header, SessionService
+from retinue.sessions.requests import adopt_requests
 from retinue.temporal.connection import TemporalConnection
-from retinue.temporal.tickets import Tickets
 from retinue.temporal.workflow import ACTIVITY, SessionWorkflow
 
-HEARTBEAT_SECONDS = 2.0
-PRUNE_SECONDS = 3600
+HEARTBEAT = 1.5
+WAKE_AGAIN = 2.0  # Seconds between the wakes of a session that stays due.
 
 logger = get_logger("retinue.worker")
 
 
 class Worker:
-    """Carries out the runs that `TemporalRunner`s send, with `runners`, which share one store.
+    """Carries out the runs that Temporal dispatches, with `runners`, which share one store.
 
     It has up to `slots` runs under way. `deps`, or what `deps_factory` makes, reaches each of them
     as `ctx.deps`. Once stopped, it starts no effect, and work under way has `drain` seconds.
@@ -57,99 +59,117 @@ class Worker:
             given = [copy.copy(runner) for runner in given]
             for runner in given:
                 runner.deps_factory = deps_factory
-        self._runners = {(runner.app_name, runner.agent.name): runner for runner in given}
-        if len(self._runners) < len(given):
+        if len({(runner.app_name, runner.agent.name) for runner in given}) < len(given):
             raise UsageError("Two of a worker's agents have the same name. Rename or drop one.")
-        if len({runner.session_service.store.location for runner in given}) > 1:
-            raise UsageError("A worker's runners must share one store. Give them one service.")
         check_count("slots", slots)
         if not (isinstance(drain, int | float) and 0 <= drain < math.inf):
             raise UsageError(f"drain is {drain!r}. Give seconds from 0 up.")
-        self._tickets = Tickets(shareable(given[0].session_service))
+        self._scheduler = Scheduler(given, max_runs=slots, deps=deps)
+        self._service = shareable(given[0].session_service)
         self._connection = TemporalConnection(temporal, task_queue)
-        self._slots, self._drain, self._deps = slots, drain, deps
+        self._names = ", ".join(runner.agent.name for runner in given)
+        self._slots, self._drain = slots, drain
+        self._room = asyncio.Semaphore(slots)  # A run may outlast its activity, and so its slot.
+        self._advancing: set[asyncio.Task[float | ApplicationError | None]] = set()
         self._stopped = asyncio.Event()
 
     async def run(self) -> None:
-        """Take runs until `stop` is called or this is cancelled, and then drain."""
-        await self._tickets.get("none")  # A wrong database or namespace is reported now.
-        await self._connection.has_worker()
+        """Take runs until `stop` is called or this is cancelled, and then drain.
+
+        While the database or Temporal is away, it waits for them.
+        """
+        connection = self._connection
+        if not await until_reached(self._connect, self._stopped):
+            return
         worker = temporalio.worker.Worker(
-            await self._connection.client(),
-            task_queue=self._connection.task_queue,
+            await connection.client(),
+            task_queue=connection.task_queue,
             workflows=[SessionWorkflow],
             activities=[self._activity],
             max_concurrent_activities=self._slots,
-            graceful_shutdown_timeout=timedelta(seconds=self._drain),
-            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+            graceful_shutdown_timeout=timedelta(seconds=self._drain + 1),
+            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT),
             # By default a dead worker's sessions wait ten seconds for each decision.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         )
-        running = asyncio.create_task(worker.run())
-        running.add_done_callback(lambda _: self.stop())
-        pruning = asyncio.create_task(self._prune())
-        logger.info(
-            "Taking runs of %s from task queue %r at %s, up to %d at once.",
-            ", ".join(name for _, name in self._runners),
-            self._connection.task_queue,
-            self._connection.address,
-            self._slots,
-        )
+        tasks = [asyncio.create_task(worker.run()), asyncio.create_task(self._sweep())]
+        for task in tasks:
+            task.add_done_callback(lambda _: self.stop())
+        where = f"task queue {connection.task_queue!r} at {connection.address}"
+        logger.info("Taking runs of %s from %s, up to %d at once.", self._names, where, self._slots)
         try:
             await self._stopped.wait()
         finally:
             self.stop()
-            pruning.cancel()
+            tasks[1].cancel()
             logger.info("Draining: work under way has %g s to end.", self._drain)
-            await worker.shutdown()
-            await asyncio.wait([pruning])
-            with self._connection.translate_errors():
-                await running
+            await asyncio.gather(self._scheduler.stop(self._drain), worker.shutdown())
+            await asyncio.wait([*tasks, *self._advancing])
+            with connection.translate_errors(), suppress(asyncio.CancelledError):
+                for task in tasks:
+                    task.result()
 
     def stop(self) -> None:
         """Take no more runs. Call it on the loop of `run`, which returns once it has drained."""
+        self._scheduler.drain()
         self._stopped.set()
 
-    @activity.defn(name=ACTIVITY)
-    async def _activity(self, ticket_id: str) -> None:
-        # Heartbeats carry a count from attempt to attempt: of those that ended through no fault of
-        # the run's, as in a drain or while the database was away.
-        info = activity.info()
-        excused = info.heartbeat_details[0] if info.heartbeat_details else 0
-        lost = info.attempt - 1 - excused
-        attempt = TicketAttempt(
-            self._runners, self._tickets, self._deps, self._stopped, info.attempt == 1, lost
-        )
-        beating = asyncio.create_task(_beat(lambda: activity.heartbeat(excused)))
-        delay = None
-        try:
-            return await attempt.serve(ticket_id)
-        except (asyncio.CancelledError, RunCancelled):  # The second is that of a drain.
-            why = activity.cancellation_details()
-            if why and why.cancel_requested:
-                raise
-            logger.info(
-                "Request %s was interrupted: %s.", ticket_id, _cause(why, self._stopped.is_set())
-            )
-            reason, delay = "Interrupted", timedelta(milliseconds=100)
-            excused += why is None or why.worker_shutdown
-        except Exception as error:
-            unexpected = not isinstance(error, RetinueError)
-            logger.warning("Request %s is put off: %s", ticket_id, error, exc_info=unexpected)
-            reason = type(error).__name__
-            excused += not attempt.reached
-        finally:
-            beating.cancel()
-        activity.heartbeat(excused)
-        # Raised out here, so that the error has no cause whose text Temporal would keep.
-        benign = ApplicationErrorCategory.BENIGN
-        raise ApplicationError(reason, next_retry_delay=delay, category=benign)
+    async def _connect(self) -> None:
+        client = await self._connection.client()
+        await self._connection.has_worker()  # Only a call finds out whether the namespace exists.
+        await adopt_requests(self._service)
+        # No worker can run the workflows of format 1, whose requests are in the inboxes.
+        query = "WorkflowType = 'retinue.session' AND ExecutionStatus = 'Running' AND TaskQueue = "
+        with suppress(RPCError):
+            async for found in client.list_workflows(f"{query}'{self._connection.task_queue}'"):
+                await client.get_workflow_handle(found.id).terminate()
 
-    async def _prune(self) -> None:
+    async def _sweep(self) -> None:
+        """Wake the sessions that stay due, since a wake or all of Temporal's data may be lost."""
+        wake_at: dict[Header, float] = {}
+
+        async def look() -> None:
+            nonlocal wake_at
+            due = await self._scheduler.due(max(self._slots - len(self._advancing), 0))
+            overdue = [header for header in due if wake_at.get(header, math.inf) <= monotonic()]
+            await asyncio.gather(*[self._connection.wake(header.uid) for header in overdue])
+            wake_at = {header: wake_at.get(header, 0) for header in due}
+            wake_at |= dict.fromkeys(overdue, monotonic() + WAKE_AGAIN)
+
+        while await until_reached(look, self._stopped):  # noqa: ASYNC110
+            await asyncio.sleep(clock.pause(POLL))
+
+    @activity.defn(name=ACTIVITY)
+    async def _activity(self, uid: str) -> float | None:
+        """The lease alone decides who runs, so the run goes on if Temporal cancels this."""
+        self._advancing.add(task := asyncio.create_task(self._advance(uid)))
+        task.add_done_callback(self._advancing.discard)
+        while not (await asyncio.wait([task], timeout=HEARTBEAT))[0]:
+            activity.heartbeat()
+        if isinstance(outcome := task.result(), ApplicationError):
+            raise outcome
+        return outcome
+
+    async def _advance(self, uid: str) -> float | ApplicationError | None:
+        """The seconds until the session is next due, or an error with no text for Temporal."""
+        try:
+            async with self._room:
+                header = await self._find(uid)
+                due = await self._scheduler.advance(header.app_name, header.id) if header else None
+            return None if due is None else max(due - await self._service.store.now(), 0.01)
+        except Exception as error:
+            cause = None if isinstance(error, RetinueError) else error
+            logger.warning("The session with uid %s is put off: %s", uid, error, exc_info=cause)
+            return ApplicationError("Put off", category=ApplicationErrorCategory.BENIGN)
+
+    async def _find(self, uid: str) -> Header | None:
+        """Temporal is told no names. It dispatches oldest first, so the first page mostly does."""
+        limit = 32
         while True:
-            with suppress(StoreError):
-                await self._tickets.prune()
-            await asyncio.sleep(PRUNE_SECONDS)
+            due = {header.uid: header for header in await self._scheduler.due(limit)}
+            if uid in due or len(due) < limit:
+                return due.get(uid)
+            limit *= 8
 
 
 def shareable(service: SessionService) -> SessionService:
@@ -159,17 +179,3 @@ def shareable(service: SessionService) -> SessionService:
             "postgresql:// URL, or on one machine the same SQLite file."
         )
     return service
-
-
-def _cause(why: activity.ActivityCancellationDetails | None, draining: bool) -> str:
-    if draining:
-        return "this worker is draining"
-    if why is None:
-        return "its caller withdrew it, or another worker has it"
-    return "Temporal had no heartbeat in time, or its workflow was ended"
-
-
-async def _beat(heartbeat: Callable[[], None]) -> None:
-    while True:
-        await asyncio.sleep(HEARTBEAT_SECONDS)  # A short run needs none.
-        heartbeat()
