@@ -158,7 +158,7 @@ def test_a_run_that_kills_its_server_is_given_up(tmp_path):
         with Command(api_agents.__file__, cwd=tmp_path) as server:
             assert server.process.wait(60) == 7
     with Command(api_agents.__file__, cwd=tmp_path) as server:
-        server.expect("crashed on each of 5 resumes")
+        server.expect("crashed on each")
         assert send(server, "hi").json()["status"] == "ok"
 
 
@@ -184,10 +184,10 @@ async def test_runs_are_resumed_once_a_store_that_was_away_at_the_start_is_back(
     await (await asyncio.to_thread(asyncio.run, abandon(away / "s.db", gate))).close()
     gate.touch()
     with Served(create_app(agent, session_service=tmp_path / "back" / "s.db")) as server:
-        until(lambda: "cut short" in caplog.text)
+        until(lambda: "until the store is back" in caplog.text)
         away.rename(tmp_path / "back")
         until(lambda: status(server) == "ok")
-    assert caplog.text.count("cut short") == 1
+    assert caplog.text.count("until the store is back") == 1
 
 
 @posix

@@ -279,13 +279,12 @@ async def test_temporal_sees_only_ids(cluster, tmp_path):
             await broken.run(folder, **who)
         header = await desk.session_service.store.header("app", "the-session")
 
+    query = f"WorkflowId = '{cluster.task_queue}-{header.uid}'"
     temporal, seen = await Client.connect(cluster.address), b""
     async with asyncio.timeout(120):  # Its listings lag.
         while seen.count(b"retinue.advance") < 3:
             seen = b""
-            async for run in temporal.list_workflows(
-                f"WorkflowId = '{cluster.task_queue}-{header.uid}'"
-            ):
+            async for run in temporal.list_workflows(query):
                 handle = temporal.get_workflow_handle(run.id, run_id=run.run_id)
                 seen += run.raw_info.SerializeToString()
                 seen += b"".join(

@@ -142,7 +142,7 @@ def create_app(
 class App:
     """What `create_app` returns. Serve it, or mount it in another app.
 
-    It resumes the runs that were cut short when it starts, and drains when it stops. A mounted
+    From its start it does the work that is due in its store, and it drains when it stops. A mounted
     app is told of neither, so enter it with `async with` in the outer app's lifespan. Failing
     that, it starts at its first request, and its runs are cut short when the process ends.
     """
@@ -167,7 +167,7 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope = {**scope, "app": self}
         if scope["type"] == "http":
-            self._service.open()
+            self._service.jobs.open()
             await self._http(scope, receive, send)
         elif scope["type"] == "lifespan":
             await Router(lifespan=self._lifespan)(scope, receive, send)
@@ -175,11 +175,12 @@ class App:
             await send({"type": "websocket.close"})
 
     async def __aenter__(self) -> Self:
-        self._service.reopen()
+        self._service.jobs.draining = False  # Tests enter one app many times.
+        self._service.jobs.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._service.drain(DRAIN_SECONDS)
+        await self._service.jobs.drain(DRAIN_SECONDS)
         await self._service.jobs.interrupt()
         for dispatcher in self._service.dispatchers.values():
             await dispatcher.close()

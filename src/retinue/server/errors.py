@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from retinue.kernel import (
+    InboxFull,
     Pending,
     RetinueError,
     RunCancelled,
@@ -117,6 +118,8 @@ def status_of(error: Exception) -> int:
         return error.status_code
     if isinstance(error, UsageError | StateError):
         return 400
+    if isinstance(error, InboxFull):
+        return 429
     if isinstance(error, SessionError | RunCancelled | StateConflict):
         return 409
     return 503 if isinstance(error, StoreError) else 500

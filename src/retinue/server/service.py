@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+import copy
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from time import monotonic
+from typing import Any, Literal, NamedTuple, cast
 
+from retinue._util.backoff import backoff
 from retinue.kernel import (
     HIDDEN,
     Decision,
@@ -17,16 +20,19 @@ from retinue.kernel import (
     RetinueError,
     RunExists,
     RunLog,
+    RunStart,
     RunStatus,
     SessionBusy,
     SessionError,
     SessionLog,
     SessionPaused,
+    StoreError,
     choices,
     digest,
 )
-from retinue.runner import Runner, RunResult
+from retinue.runner import Runner, RunResult, lifecycle
 from retinue.runner.job import Dispatcher
+from retinue.runner.queued import InboxClient, resume_item
 from retinue.server.errors import (
     BadRequest,
     Forbidden,
@@ -34,17 +40,16 @@ from retinue.server.errors import (
     NotFound,
     ShuttingDown,
     TooLarge,
-    logger,
 )
 from retinue.server.jobs import Jobs, RunHandle, Submit
-from retinue.server.recovery import CUT_SHORT, Recovery, should_resume
 from retinue.server.users import EventView, UserView
-from retinue.sessions import Header, Session, SessionService
+from retinue.sessions import Header, Session, SessionService, items
 from retinue.sessions.feed import Feed
+from retinue.sessions.items import MessageItem, StopItem
 from retinue.sessions.service import check_name, state_writes
+from retinue.sessions.store import AT_ONCE, Item
 
 MAX_MESSAGE = 4 << 20
-POLL = 0.25
 
 
 class StoredRun(NamedTuple):
@@ -52,7 +57,7 @@ class StoredRun(NamedTuple):
 
     log: RunLog
     number: int
-    status: RunStatus
+    status: RunStatus | Literal["queued"]
     latest: bool
 
 
@@ -82,10 +87,17 @@ class RunService:
         self.app_name = app_name
         self.secured = secured
         self.many_users = many_users
-        self.jobs = Jobs(max_runs)
+        runners = [root for root in dispatchers.values() if isinstance(root, Runner)]
+        self.jobs = Jobs(max_runs, runners, deps)
         self._deps = {} if deps is None else {"deps": deps}
-        self._gates: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
-        self._recovery: Recovery | None = None
+        self._inbox = InboxClient(session_service)
+        self._senders: dict[str, Any] = {
+            **dispatchers,
+            **{r.agent.name: _sender(r) for r in runners},
+        }
+        # Any root can read any run or send any signal: a run's own adds only the output's type.
+        first = next(iter(dispatchers.values())).agent
+        self._reader = Runner(first, app_name=app_name, session_service=session_service)
 
     def root(self, name: str | None = None) -> Dispatcher:
         """The dispatcher of the root `name`, which may be left out if there is only one."""
@@ -164,6 +176,17 @@ class RunService:
             raise SessionError(f"Session {header.id!r} has no run to resume. Send a message.")
         return log.run()
 
+    async def unbegun(self, header: Header, run_id: str) -> StoredRun | None:
+        """A message that has no run of its own, since it is queued or was withdrawn."""
+        store, item = self.sessions.store, await self._message(header, run_id)
+        outcome = item and items.outcome_of(item)
+        if item is None or (outcome and not outcome.failure):
+            return None
+        text = "" if outcome else cast(MessageItem, items.content_of(item)).text
+        is_withdrawn = outcome or await store.item(header, StopItem.prefix + run_id)
+        log = RunLog(RunStart(run_id, text, item.time, agent=item.agent))
+        return StoredRun(log, -1, "cancelled" if is_withdrawn else "queued", True)
+
     @asynccontextmanager
     async def follow(self, view: UserView, session_id: str) -> AsyncIterator[Feed]:
         """Enter this before `start` or `resume`, to miss none of the run's transient events."""
@@ -194,39 +217,59 @@ class RunService:
         media: Sequence[Media] = (),
         run_id: str | None = None,
         key: str | None = None,
+        queue: bool = False,
+        steer: bool = False,
+        at: datetime | float | None = None,
     ) -> RunHandle:
         """Begin a run, and make the session if need be. `agent` defaults to the session's last.
 
+        With `queue`, `steer` or `at`, the message goes to the inbox, as with `Runner.enqueue`.
         With an idempotency `key`, a repeat gets the first request's run. With a `run_id` of the
         caller's, a repeat raises `RunExists`.
         """
-        user = view.id
+        user, is_queued = view.id, queue or steer or at is not None
         _check_input(view, message, state or {}, media)
         if key is not None:
-            # The id holds both digests, so the journal alone can tell a retry from a misuse.
+            # The id holds both digests, so the store alone can tell a retry from a misuse.
             body = [message, agent, sorted(state_writes(state)), [m.data for m in media]]
             run_id = f"{digest([session_id, key], 10)}-{digest(body)}"
-        async with self._gate(user, session_id):
-            header = await self._find(user, session_id)
-            if header and (run_id is not None or (agent is None and len(self.dispatchers) > 1)):
-                session = await self._session(user, session_id)
-                if key is not None and run_id and _is_retry(run_id, session.runs):
-                    return self.watch(view, session_id, run_id)
-                if run_id in session.runs:
-                    raise RunExists(f"Session {session_id!r} has had run {run_id!r} already.")
-                if agent is None and session.agent in self.dispatchers:
-                    agent = session.agent
-            submit = partial(self.root(agent).submit, message, session_id=session_id, user_id=user)
-            submit = partial(submit, run_id=run_id, state=state, media=media, **self._deps)
-            _check_free(header)
-            try:
-                return _shown(await self._add(user, session_id, submit), view, user)
-            except SessionPaused as error:
-                raise _paused(session_id, [view.pending(p, user) for p in error.pending]) from None
-            except RunExists:  # Another server took the same request a moment ago.
-                if key is None or run_id is None:
-                    raise
-                return self.watch(view, session_id, run_id)
+        options = {"session_id": session_id, "user_id": user, "run_id": run_id}
+
+        async def attempt() -> RunHandle:
+            header, name = await self._find(user, session_id), agent
+            if header and run_id is not None:
+                used = await self._run_ids(header)
+                if key is not None:
+                    _check_key(run_id, used)
+                if run_id in used:
+                    raise lifecycle.run_exists(session_id, run_id)
+            if header and name is None and len(self.dispatchers) > 1:
+                name = (await self._session(user, session_id)).agent or header.due_for
+                name = name if name in self.dispatchers else None
+            sender = self._senders[self.root(name).agent.name]
+            if not is_queued:
+                _check_free(header, even_waiting=True)
+                submit = partial(sender.submit, message, state=state, media=media, **options)
+                return await self._add(view, user, session_id, partial(submit, **self._deps))
+            if not hasattr(sender, "enqueue"):
+                raise BadRequest("This agent's dispatcher has no queue. Send a plain message.")
+            self.jobs.check_open()
+            job = await sender.enqueue(
+                message, state=state, media=media, at=at, steer=steer, **options
+            )
+            return self.watch(view, session_id, job.run_id)
+
+        try:
+            return await self._until_leased(attempt)
+        except SessionPaused as error:
+            raise _paused(session_id, [view.pending(p, user) for p in error.pending]) from None
+        except RunExists:
+            if key is None or run_id is None:
+                raise
+            return self.watch(view, session_id, run_id)
+        except SessionError:
+            await self.own_header(user, session_id)  # Another user may have taken the id meanwhile.
+            raise
 
     async def resume(
         self,
@@ -235,7 +278,7 @@ class RunService:
         decisions: Mapping[str, Decision] | None = None,
         request_id: str | None = None,
     ) -> RunHandle:
-        """Go on with the latest run, as its owner.
+        """Go on with the latest run, as its owner. If other branches run, it takes the decisions.
 
         A request that repeats a `request_id`, or only decisions that were made, is a retry. It
         gets the run as it goes on, and decides nothing.
@@ -243,28 +286,59 @@ class RunService:
         user = (await self.header(view, session_id)).user_id
         if user != view.id and not decisions:
             raise Forbidden("A reviewer resumes a run by deciding. Name what you decide.")
-        async with self._gate(user, session_id):
+
+        def is_repeat(run: RunLog) -> bool:
+            made = [_same(run.decisions.get(id), one) for id, one in (decisions or {}).items()]
+            requests = [each.request_id for each in run.resumes]
+            requests += [each.request_id for each in run.decided.values()]
+            return bool(made and all(made)) or request_id in requests
+
+        async def attempt() -> RunHandle:
             header = await self.own_header(user, session_id)
             run = await self.latest_run(header)
             for item in (*run.pending(), *(asked.pending for asked in run.asked.values())):
                 if decisions and item.id in decisions:
                     view.check_decides(item, decisions[item.id], user)
-            made = [_same(run.decisions.get(id), one) for id, one in (decisions or {}).items()]
-            if (made and all(made)) or any(r.request_id == request_id for r in run.resumes):
+            if is_repeat(run):
                 return self.watch(view, session_id, run.id)
-            _check_free(header)
             waiting = [item.id for item in run.pending()]
             for id in decisions or ():
                 if id not in (*waiting, *run.decisions, *run.asked):
                     raise NotFound(f"{id!r:.80} is not a pending id. {choices('', waiting)}")
-            submit = partial(
-                self.root(run.start.agent or None).submit_resume, session_id, decisions
-            )
-            submit = partial(submit, user_id=user, request_id=request_id, by=view.id, **self._deps)
-            try:
-                return _shown(await self._add(user, session_id, submit), view, user)
-            except RunExists:  # Another server took the same request a moment ago.
+            if decisions and header.status == "running":
+                self.jobs.check_open()
+                lifecycle.refuse_used(run, decisions)
+                content = resume_item(run.id, decisions, by=view.id)
+                await self.jobs.wait((await self._inbox.send(header, content, request_id)).taken())
                 return self.watch(view, session_id, run.id)
+            _check_free(header)
+            sender = self._senders[self.root(run.start.agent or None).agent.name]
+            submit = partial(sender.submit_resume, session_id, decisions, user_id=user)
+            submit = partial(submit, request_id=request_id, by=view.id, **self._deps)
+            return await self._add(view, user, session_id, submit)
+
+        try:
+            return await self._until_leased(attempt)
+        except SessionError:  # The same request may have been taken a moment ago.
+            run = await self.latest_run(await self.own_header(user, session_id))
+            if not is_repeat(run):
+                raise
+            return self.watch(view, session_id, run.id)
+
+    async def signal(
+        self, view: UserView, session_id: str, name: str, payload: Any, id: str | None
+    ) -> None:
+        view.check_signals()
+        header = await self.sessions.store.header(
+            self.app_name, check_name("session id", session_id)
+        )
+        if header is None or not (header.user_id == view.id or view.user.approves == "all"):
+            raise _no_session(session_id)
+        await self._reader.signal(session_id, name, payload, id=id, user_id=header.user_id)
+
+    async def withdraw(self, view: UserView, session_id: str, run_id: str) -> None:
+        """Take back a queued message. If its run has begun meanwhile, that is cancelled."""
+        await self._inbox.send(await self.own_header(view.id, session_id), StopItem(run_id), run_id)
 
     async def cancel(self, view: UserView, session_id: str) -> tuple[bool, list[Pending]]:
         """End the session's run. Gives whether there was one, and the effects left in doubt."""
@@ -277,44 +351,32 @@ class RunService:
         return ended, result.pending if result.status == "cancelled" else []
 
     async def delete(self, view: UserView, session_id: str) -> None:
-        async with self._gate(view.id, session_id):
-            _check_free(await self.own_header(view.id, session_id))
-            await self.sessions.delete_session(
-                app_name=self.app_name, user_id=view.id, session_id=session_id
-            )
+        _check_free(await self.own_header(view.id, session_id))
+        await self.sessions.delete_session(
+            app_name=self.app_name, user_id=view.id, session_id=session_id
+        )
 
     def watch(self, view: UserView, session_id: str, run_id: str) -> RunHandle:
-        """A handle for a run that began earlier, in whatever process."""
+        """A handle for a queued message, or for a run that began earlier, in whatever process."""
 
         async def result() -> RunResult:
-            owner = (await self.header(view, session_id)).user_id
-            return view.result(await self._await_run(owner, session_id, run_id), owner)
+            header = await self.header(view, session_id)
+            try:
+                found = await self.jobs.wait((await self._inbox.job_of(header, run_id)).result())
+            except (StoreError, ShuttingDown):
+                raise
+            except RetinueError:  # The stored result says what became of the run.
+                found = await self._result(header.user_id, session_id, run_id)
+            return view.result(found, header.user_id)
 
         return RunHandle(session_id, run_id, result)
 
-    async def catch_up(self, header: Header) -> None:
-        """If start-up is about to resume this session, do it now, for a client that follows it."""
-        if header.status in CUT_SHORT and self._recovery and self._recovery.covers(header.id):
-            with suppress(RetinueError):
-                await self._resume_cut_short(header)
-
-    def open(self) -> None:
-        """Begin, once, to resume the runs that were cut short, in the background."""
-        if self._recovery is None:
-            self._recovery = Recovery(self.sessions.store, self.app_name, self._resume_cut_short)
-
-    async def drain(self, seconds: float, skip_grace: Callable[[], bool] = bool) -> None:
-        """End the recovery, and drain the jobs."""
-        self.jobs.draining = True
-        if self._recovery is not None:
-            await self._recovery.stop()
-        await self.jobs.drain(seconds, skip_grace)
-
-    def reopen(self) -> None:
-        """As `open`, and after a drain too: tests enter one app many times."""
-        if self.jobs.draining:
-            self.jobs.draining, self._recovery = False, None
-        self.open()
+    def takeover(self, view: UserView, header: Header) -> Awaitable[RunResult] | None:
+        """The end of the session's run, if that was cut short and is about to be resumed."""
+        is_due = header.due == AT_ONCE and header.due_for in self.dispatchers
+        if is_due and header.status != "running":
+            return self.watch(view, header.id, header.run_id).result()
+        return None
 
     async def _session(self, user: str, session_id: str) -> Session:
         session = await self.sessions.get_session(
@@ -325,16 +387,30 @@ class RunService:
         return session
 
     async def _result(self, user: str, session_id: str, run_id: str | None) -> RunResult:
-        # Any root can read any run: the run's own root adds only the output's type.
-        reader = next(iter(self.dispatchers.values()))
+        """A steering message gives the run that read it."""
+        read = partial(self._reader.result, session_id, user_id=user)
+        with suppress(SessionError):
+            return await read(run_id)
+        header = await self.own_header(user, session_id)
+        if run_id and (run := await self.unbegun(header, run_id)):
+            return RunResult(cast(RunStatus, run.status), "", None, "", [], session_id, run_id)
+        item = await self._message(header, run_id or "")
+        outcome = item and items.outcome_of(item)
         try:
-            return await reader.result(session_id, run_id, user_id=user)
+            return await read(outcome.run_id if outcome else run_id)
         except SessionError as error:
             raise NotFound(error.message) from None
 
-    def _gate(self, user: str, session_id: str) -> asyncio.Lock:
-        """A lock held from reading a session until its run begins, so one of two requests wins."""
-        return self._gates.setdefault((user, session_id), asyncio.Lock())
+    async def _message(self, header: Header, run_id: str) -> Item | None:
+        if not run_id.isprintable():
+            return None
+        return await self.sessions.store.item(header, MessageItem.prefix + run_id)
+
+    async def _run_ids(self, header: Header) -> list[str]:
+        """The ids of the session's runs, and of the messages that it has been sent."""
+        sent = [item.id for item in await self.sessions.store.items(header, closed=True)]
+        prefix, session = MessageItem.prefix, await self._session(header.user_id, header.id)
+        return [*session.runs, *(id.removeprefix(prefix) for id in sent if id.startswith(prefix))]
 
     async def _find(self, user: str, session_id: str) -> Header | None:
         """None if the id is free. Another user's session is `NotFound`."""
@@ -344,47 +420,33 @@ class RunService:
             raise _no_session(session_id)
         return header
 
-    async def _add(self, user: str, session_id: str, submit: Submit) -> RunHandle:
-        try:
-            return await self.jobs.add(submit, partial(self._result, user, session_id))
-        except SessionError:
-            await self.own_header(user, session_id)  # Another user may have taken the id meanwhile.
-            raise
+    async def _add(self, view: UserView, owner: str, session_id: str, submit: Submit) -> RunHandle:
+        handle = await self.jobs.add(submit, partial(self._result, owner, session_id))
 
-    async def _await_run(self, user: str, session_id: str, run_id: str) -> RunResult:
-        while (header := await self.own_header(user, session_id)).run_id == run_id:
-            if header.status in CUT_SHORT:
-                if handle := await self._resume_cut_short(header):
-                    return await handle.result()
-                root = self.dispatchers.get((await self._session(user, session_id)).agent)
-                if wait := getattr(root, "wait", None):
-                    with suppress(RetinueError):  # Another worker takes the run over.
-                        await wait(session_id, run_id, user_id=user)
-                header = await self.own_header(
-                    user, session_id
-                )  # Another server may have resumed it.
-            if header.status != "running":
-                break
-            if self.jobs.draining and not self.jobs.local:
-                raise ShuttingDown("The server is shutting down. Ask again when it is back.")
-            await asyncio.sleep(POLL)
-        return await self._result(user, session_id, run_id)
+        async def result() -> RunResult:
+            return view.result(await handle.result(), owner)
 
-    async def _resume_cut_short(self, header: Header) -> RunHandle | None:
-        """Resume the run if it is still cut short, and is this server's to resume."""
-        user, session_id = header.user_id, header.id
-        async with self._gate(user, session_id):
-            header = await self.own_header(user, session_id)
-            if header.status not in CUT_SHORT:
-                return None
-            run = await self.latest_run(header)
-            root = self.dispatchers.get(run.start.agent)  # Workers resume their own runs.
-            if not (isinstance(root, Runner) and should_resume(run, session_id)):
-                return None
-            submit = partial(root.submit_resume, session_id, user_id=user, **self._deps)
-            handle = await self._add(user, session_id, submit)
-        logger.info("Resumed the %s run in session %r.", header.status, session_id)
-        return handle
+        return RunHandle(handle.session_id, handle.run_id, result)
+
+    async def _until_leased(self, attempt: Callable[[], Awaitable[RunHandle]]) -> RunHandle:
+        """The lease decides between requests. A loser looks again, and finds the winner's run."""
+        deadline, pauses = monotonic() + self.sessions.wait, backoff(0.002, 0.1)
+        while True:
+            try:
+                return await attempt()
+            except SessionBusy as error:
+                if "run_id" in error.details or monotonic() > deadline:
+                    raise
+            await asyncio.sleep(next(pauses))
+
+
+def _sender(runner: Runner) -> Runner:
+    """A copy of `runner` that does not wait for a session which another holds."""
+    sender = copy.copy(runner)
+    sender.session_service = copy.copy(runner.session_service)
+    sender.session_service.wait = 0
+    sender.inbox = InboxClient(runner.session_service)
+    return sender
 
 
 def _check_input(
@@ -403,13 +465,6 @@ def _check_input(
         view.check_sets(name)
 
 
-def _shown(handle: RunHandle, view: UserView, owner: str) -> RunHandle:
-    async def result() -> RunResult:
-        return view.result(await handle.result(), owner)
-
-    return RunHandle(handle.session_id, handle.run_id, result)
-
-
 def _paused(session_id: str, pending: list[Pending]) -> SessionPaused:
     """The runner's own error quotes each prompt, and so the arguments of each call."""
     return SessionPaused(
@@ -423,22 +478,22 @@ def _no_session(session_id: str) -> NotFound:
     return NotFound(f"You have no session {session_id!r}. Check the id, or use another.")
 
 
-def _check_free(header: Header | None) -> None:
-    if header and header.status == "running":
+def _check_free(header: Header | None, *, even_waiting: bool = False) -> None:
+    if header and (header.status == "running" or (even_waiting and header.status == "waiting")):
         raise SessionBusy(
-            f"Session {header.id!r} is busy with run {header.run_id!r}. "
-            "Try again when that has ended, or cancel it."
+            f"Session {header.id!r} is busy with run {header.run_id!r}. Try again when that has "
+            'ended, cancel it, or send a message with "queue": true.',
+            run_id=header.run_id,
         )
 
 
-def _is_retry(run_id: str, runs: Sequence[str]) -> bool:
+def _check_key(run_id: str, runs: Sequence[str]) -> None:
     key = run_id.partition("-")[0]
     if run_id not in runs and any(other.startswith(f"{key}-") for other in runs):
         raise KeyReused(
             "This idempotency key came with another request in this session, so nothing was run. "
             "Use a new key for each message."
         )
-    return run_id in runs
 
 
 def _same(made: Decision | None, asked: Decision) -> bool:

@@ -130,6 +130,12 @@ class UserView:
         if not self.inspects:
             raise Forbidden("This shows what agents do in private. It needs a user who inspects.")
 
+    def check_signals(self) -> None:
+        if not self.inspects:
+            raise Forbidden(
+                "A run trusts a signal, so end users cannot send one. It needs a user who inspects."
+            )
+
     def state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in state.items() if self.inspects or k in self.client_state}
 

@@ -300,7 +300,7 @@ class TemporalRunner:
             raise lifecycle.run_exists(header.id, item_id.partition(":")[2])
 
     async def _refuse_message(self, header: Header) -> None:
-        """Raise as `Runner.run` does if the session's run waits for a person, a signal or a time."""
+        """Raise as `Runner.run` does if the run waits for a person, a signal or a time."""
         if header.status in ("paused", "waiting"):
             run = (await self.session_service.read(header)).run()
             if run.is_suspended:

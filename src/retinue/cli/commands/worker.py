@@ -46,9 +46,7 @@ def worker(
     files.load_env()
     service = SessionService(db)
     if service.store.in_process:
-        raise UsageError(
-            "Nobody can send to a worker's sessions in memory. Give --db a file or URL."
-        )
+        raise UsageError("Nobody else can reach sessions in memory. Give --db a file or a URL.")
     runners = [
         Runner(agent, app_name=app, session_service=service, model=model, limits=limits)
         for agent in discover(agents).values()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
-from time import monotonic
+from functools import partial
 from typing import Any, NoReturn
 
 from a2a import types
@@ -16,18 +16,26 @@ from a2a.utils import errors
 from a2a.utils.proto_utils import validate_proto_required_fields
 from a2a.utils.task import apply_history_length, validate_history_length
 
-from retinue.kernel import RunExists, RunStarted, SessionBusy, SessionPaused, UsageError, digest
+from retinue.kernel import (
+    InboxFull,
+    RunExists,
+    RunStarted,
+    SessionBusy,
+    SessionPaused,
+    UsageError,
+    digest,
+)
 from retinue.server.a2a.listing import list_page
 from retinue.server.a2a.parts import read_content, read_decisions
 from retinue.server.a2a.tasks import ReplyStream, TaskView, read_tasks, run_id_for, split_id
 from retinue.server.errors import Forbidden, NotFound, Overloaded, ShuttingDown, describe, status_of
 from retinue.server.jobs import RunHandle
-from retinue.server.service import POLL, RunService
+from retinue.server.service import RunService
 from retinue.server.users import UserView
 from retinue.sessions.feed import Feed
 from retinue.sessions.service import new_id
 
-QUEUE_SECONDS = 60.0  # How long a message waits for the task before it in its context.
+POLL = 0.25  # Seconds between looks at a task that awaits input, a signal or a time.
 
 
 class TaskHandler(RequestHandler):
@@ -88,7 +96,11 @@ class TaskHandler(RequestHandler):
         with self._translated():
             run = await self._task(params.id)
             if not run.over:
-                await self._service.cancel(self._view, run.session_id)
+                if run.status == "queued":
+                    await self._service.withdraw(self._view, run.session_id, run.log.id)
+                    run = await self._task(params.id)
+                if not run.over:
+                    await self._service.cancel(self._view, run.session_id)
                 if (run := await self._task(params.id)).status == "cancelled":
                     return run.task()
             raise errors.TaskNotCancelableError("The task has ended already.")
@@ -125,9 +137,9 @@ class TaskHandler(RequestHandler):
                         yield update
 
     async def _next_stop(self, run: TaskView) -> None:
-        """Wait until the run stops. One that waits must first be answered, by whoever."""
+        """Wait until the run stops. One that has stopped must first go on, by whoever."""
         service, seen, now = self._service, None, run
-        while now.waits and now.log.resumes == run.log.resumes:
+        while (now.waits or now.status == "waiting") and now.log.resumes == run.log.resumes:
             if service.jobs.draining:
                 return
             await asyncio.sleep(POLL)
@@ -168,23 +180,11 @@ class TaskHandler(RequestHandler):
     async def _send(self, params: types.SendMessageRequest, session_id: str) -> RunHandle:
         if params.message.task_id:
             return await self._answer(params.message)
-        deadline = monotonic() + QUEUE_SECONDS
-        while True:
-            try:
-                return await self._start(params.message, session_id)
-            except SessionBusy:
-                if monotonic() > deadline:
-                    raise
-            header = await self._service.header(self._view, session_id)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(deadline - monotonic()):
-                    await self._service.watch(self._view, session_id, header.run_id).result()
+        return await self._start(params.message, session_id)
 
     async def _start(self, message: types.Message, session_id: str) -> RunHandle:
         """A repeated message gets the task that it began, unless that failed or was cancelled."""
         service, (text, media) = self._service, read_content(message)
-        runs = await self._runs(session_id) if message.context_id else []
-        lost = {run.log.id for run in runs if run.over and run.status not in ("ok", "blocked")}
         about: list[object] = [
             self._view.id,
             self._agent,
@@ -192,12 +192,20 @@ class TaskHandler(RequestHandler):
             text,
             [m.data for m in media],
         ]
-        while (run_id := run_id_for(message.message_id, *about)) in lost:
+        while True:
+            run_id = run_id_for(message.message_id, *about)
+            runs = await self._runs(session_id, run_id) if message.context_id else []
+            if not any(run.over and run.status not in ("ok", "blocked") for run in runs):
+                break
             about.append("again")
+        start = partial(service.start, self._view, session_id, text, agent=self._agent)
+        start = partial(start, media=media, run_id=run_id)
         try:
-            return await service.start(
-                self._view, session_id, text, agent=self._agent, media=media, run_id=run_id
-            )
+            header = await service.sessions.store.header(service.app_name, session_id)
+            with suppress(SessionBusy):
+                if not header or header.due is None or header.status == "paused":
+                    return await start()
+            return await start(queue=True)
         except RunExists:
             return service.watch(self._view, session_id, run_id)
         except SessionPaused:
@@ -256,7 +264,7 @@ class TaskHandler(RequestHandler):
         except errors.A2AError:
             raise
         except Exception as error:
-            if isinstance(error, Forbidden | Overloaded | ShuttingDown):
+            if isinstance(error, Forbidden | InboxFull | Overloaded | ShuttingDown):
                 self._refusal = error
             status, message = status_of(error), describe(error).message
             if status == 409:

@@ -60,9 +60,11 @@ class TaskView:
         self.status = run.status
         changed = log.stop or (log.resumes[-1] if log.resumes else log.start)
         self.stamp = round(changed.time * 1000)  # When the state last changed, in milliseconds.
-        self.state = TaskState.TASK_STATE_WORKING  # The next server resumes a run cut short.
+        self.state = TaskState.TASK_STATE_WORKING  # Also if it waits, or was cut short.
         if run.status in ENDS or not run.latest:
             self.state = ENDS.get(run.status, TaskState.TASK_STATE_FAILED)
+        elif run.status == "queued":
+            self.state = TaskState.TASK_STATE_SUBMITTED
         elif run.status != "running" and log.pending():
             self.state = TaskState.TASK_STATE_INPUT_REQUIRED
         self.over = self.state in TERMINAL_TASK_STATES
@@ -91,7 +93,8 @@ class TaskView:
     def working(self) -> Task:
         """The task as a stream first shows it, however far it has got since it was submitted."""
         task = self.task()
-        task.status.state = TaskState.TASK_STATE_WORKING
+        if self.status != "queued":
+            task.status.state = TaskState.TASK_STATE_WORKING
         task.status.ClearField("message")
         task.ClearField("artifacts")
         return task
@@ -106,6 +109,10 @@ class TaskView:
             return message
         if self.status == "blocked":
             return self._message("blocked", self.reply())
+        if self.status == "waiting" and not self.waits:
+            awaited = " and ".join(map(str, self.log.waits()[:5])) if self._view.inspects else ""
+            text = f"The task waits for {awaited or 'an event or a time'}, and then goes on."
+            return self._message(f"waiting.{len(self.log.resumes)}", text)
         if self.waits:
             message = self._message(f"status.{len(self.log.resumes)}", self._question(pending[0]))
         elif self.status == "cancelled" and pending:
@@ -159,10 +166,12 @@ async def read_tasks(
 ) -> list[TaskView]:
     """The session's tasks, oldest first, or only that of `run_id`."""
     try:
+        # In this order, a message whose run begins meanwhile is found by one of the two.
+        unbegun = await service.unbegun(header, run_id) if run_id else None
         _, runs = await service.runs(header, run_id)
     except SessionError:  # The session was deleted meanwhile.
         return []
-    return [TaskView(view, header, run) for run in runs]
+    return [TaskView(view, header, run) for run in runs or filter(None, [unbegun])]
 
 
 class ReplyStream:

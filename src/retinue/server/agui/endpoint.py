@@ -151,12 +151,13 @@ class Exchange:
     def _end(self, encoder: AgUiEncoder, result: RunResult) -> Iterator[ui.BaseEvent]:
         yield from encoder.close()
         facts = {"warnings": result.warnings, "error_code": result.error_code}
-        if result.status == "blocked":
+        if result.status in ("blocked", "waiting"):
             facts["status"] = result.status
+        facts["waits"] = to_jsonable(result.waits)
         if result.status == "cancelled":  # The outcome has no place for effects in doubt.
             facts["pending"] = to_jsonable(result.pending)
         metadata = {name: fact for name, fact in facts.items() if fact} or None
-        if result.status not in ("ok", "blocked", "paused", "cancelled"):
+        if result.status not in ("ok", "blocked", "waiting", "paused", "cancelled"):
             message = result.error or "The run was cut short. Send the request again to follow it."
             yield ui.RunErrorEvent(message=message, code=result.status, metadata=metadata)
             return
@@ -171,7 +172,7 @@ class Exchange:
         end = ui.RunFinishedEvent(
             thread_id=self._thread, run_id=self._asked.run_id, metadata=metadata
         )
-        if result.status in ("ok", "blocked"):
+        if result.status in ("ok", "blocked", "waiting"):
             end.outcome, end.result = ui.RunFinishedSuccessOutcome(), to_jsonable(result.output)
         elif result.status == "paused":
             waiting = [as_interrupt(p, encoder.call_of(p)) for p in result.pending]

@@ -91,7 +91,16 @@ async def start_run(call: ApiCall, body: types.RunRequest) -> Response:
         raise BadRequest("An Idempotency-Key has 1 to 256 characters. A UUID will do.")
     media = [Media.from_bytes(item.data, item.name, item.mime_type) for item in body.media]
     begin = partial(call.service.start, call.view, call.session_id, body.message, agent=body.agent)
-    return await _answer(call, body, partial(begin, state=body.state, media=media, key=key), 0)
+    begin = partial(begin, state=body.state, media=media, key=key)
+    begin = partial(begin, queue=body.queue, steer=body.steer, at=body.at)
+    return await _answer(call, body, begin, None if body.steer else 0)
+
+
+@route("POST", f"{SESSION}/signals", {202: types.Signalled})
+async def send_signal(call: ApiCall, body: types.SignalRequest) -> Response:
+    """Store a signal for the session's run, or a later one. It is not for end users."""
+    await call.service.signal(call.view, call.session_id, body.name, body.payload, body.id)
+    return Json(types.Signalled(call.session_id, body.name), 202)
 
 
 @route("POST", f"{SESSION}/resume", RUN, Event | types.Result, "Last-Event-ID")
@@ -143,9 +152,12 @@ async def follow_session(call: ApiCall, query: types.Cursor) -> Response:
 
     async def frames() -> AsyncGenerator[bytes]:
         async with call.service.follow(call.view, call.session_id) as feed:
-            await call.service.catch_up(header)
             yield b""
-            async with aclosing(feed.events(after=query.after if seen is None else seen)) as events:
+            after, until = (
+                query.after if seen is None else seen,
+                call.service.takeover(call.view, header),
+            )
+            async with aclosing(feed.events(after=after, until=until)) as events:
                 async for event in events:
                     yield _frame(event)
 
@@ -159,7 +171,8 @@ async def _answer(call: ApiCall, modes: types.Modes, begin: Begin, after: int | 
     seen = call.last_event_id()
     accept = call.request.headers.get("accept", "").lower()
     if modes.stream or (modes.wait and accept.startswith("text/event-stream")):
-        return EventStream(_run_frames(call, begin, after if seen is None else seen))
+        steers = isinstance(modes, types.RunRequest) and modes.steer
+        return EventStream(_run_frames(call, begin, after if seen is None else seen, steers))
     job = await begin()
     if modes.wait:
         return Json(types.as_result(await job.result()))
@@ -167,14 +180,15 @@ async def _answer(call: ApiCall, modes: types.Modes, begin: Begin, after: int | 
     return Json(types.Accepted(job.session_id, job.run_id), 202, location)
 
 
-async def _run_frames(call: ApiCall, begin: Begin, after: int | None) -> AsyncGenerator[bytes]:
+async def _run_frames(
+    call: ApiCall, begin: Begin, after: int | None, steers: bool
+) -> AsyncGenerator[bytes]:
     async with call.service.follow(call.view, call.session_id) as feed:
         job = await begin()
         yield b""
         after = feed.last if after is None else after
-        async with aclosing(
-            feed.events(after=after, run_id=job.run_id, until=job.result())
-        ) as events:
+        run_id = None if steers else job.run_id  # Nobody knows yet which run will read it.
+        async with aclosing(feed.events(after=after, run_id=run_id, until=job.result())) as events:
             async for event in events:
                 yield _frame(event)
     yield frame(types.as_result(await job.result()), event="result")
@@ -205,6 +219,7 @@ def _detail(session: Session) -> types.SessionDetail:
         state=session.state,
         messages=[message.replace(opaque=None) for message in session.messages],
         pending=session.pending,
+        waits=session.waits,
         runs=session.runs,
     )
 

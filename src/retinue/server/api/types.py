@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from retinue.kernel import Decision, Message, Pending, RunStatus, Usage, to_jsonable
+from retinue.kernel import Decision, Message, Pending, RunStatus, Usage, Wait, to_jsonable
 from retinue.runner import RunResult
 
 Id = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -27,16 +28,33 @@ class Attachment(Body):
 
 class Modes(Body, kw_only=True):
     stream: Annotated[bool, Meta(description="Answer with server-sent events.")] = False
-    wait: Annotated[bool, Meta(description="With false, answer 202 once it has begun.")] = True
+    wait: Annotated[
+        bool, Meta(description="With false, answer 202 once it has begun or is queued.")
+    ] = True
 
 
 class RunRequest(Modes, kw_only=True):
-    """`agent` names the root, and is needed only for a new session among several roots."""
+    """`agent` names the root, and is needed only for a new session among several roots.
+
+    With `queue`, the message is answered after those before it. `steer` queues it so that a run
+    under way may read it, and `at` until a time: in RFC 3339, or in seconds since the epoch.
+    """
 
     message: str
     agent: str | None = None
     state: dict[str, Any] | None = None
     media: Annotated[list[Attachment], Meta(max_length=100)] = []
+    queue: bool = False
+    steer: bool = False
+    at: Annotated[datetime, Meta(tz=True)] | float | None = None
+
+
+class SignalRequest(Body, kw_only=True):
+    """For the session's next `ctx.wait_for(name)`. A repeat of an `id` is dropped."""
+
+    name: Id
+    payload: Any = None
+    id: Id | None = None
 
 
 class ResumeRequest(Modes, kw_only=True):
@@ -93,6 +111,7 @@ class SessionDetail(SessionInfo):
     state: dict[str, Any]
     messages: list[Message]
     pending: list[Pending]
+    waits: list[Wait]
     runs: list[str]
 
 
@@ -129,12 +148,13 @@ class Result(Struct, tag_field="kind", tag="result"):
 
     session_id: str
     run_id: str
-    status: RunStatus
+    status: Literal["queued"] | RunStatus
     text: str
     output: Any
     agent: str
     state: dict[str, Any]
     pending: list[Pending]
+    waits: list[Wait]
     usage: Totals
     error: str | None
     error_code: str | None
@@ -143,10 +163,17 @@ class Result(Struct, tag_field="kind", tag="result"):
 
 
 class Accepted(Struct):
-    """A run that has begun. The Location header says where to read it."""
+    """A run that has begun, or is queued. The Location header says where to read it."""
 
     session_id: str
     run_id: str
+
+
+class Signalled(Struct):
+    """A signal that is stored."""
+
+    session_id: str
+    name: str
 
 
 class Cancelled(Struct, omit_defaults=True):
