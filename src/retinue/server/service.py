@@ -47,7 +47,7 @@ from retinue.sessions import Header, Session, SessionService, items
 from retinue.sessions.feed import Feed
 from retinue.sessions.items import MessageItem, StopItem
 from retinue.sessions.service import check_name, state_writes
-from retinue.sessions.store import AT_ONCE, Item
+from retinue.sessions.store import Item
 
 MAX_MESSAGE = 4 << 20
 
@@ -371,11 +371,12 @@ class RunService:
 
         return RunHandle(session_id, run_id, result)
 
-    def takeover(self, view: UserView, header: Header) -> Awaitable[RunResult] | None:
-        """The end of the session's run, if that was cut short and is about to be resumed."""
-        is_due = header.due == AT_ONCE and header.due_for in self.dispatchers
-        if is_due and header.status != "running":
-            return self.watch(view, header.id, header.run_id).result()
+    async def takeover(self, view: UserView, header: Header) -> RunHandle | None:
+        """The session's run, if that was cut short and is about to be resumed."""
+        if header.status in ("crashed", "interrupted") and header.due is not None:
+            run = await self.latest_run(header)
+            if run.goes_on and run.start.agent in self.dispatchers:
+                return self.watch(view, header.id, run.id)
         return None
 
     async def _session(self, user: str, session_id: str) -> Session:

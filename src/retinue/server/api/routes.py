@@ -149,14 +149,12 @@ async def follow_session(call: ApiCall, query: types.Cursor) -> Response:
     """Replay a session's events, then follow it for as long as a run is live."""
     seen = call.last_event_id()
     header = await call.service.header(call.view, call.session_id)
+    taken = await call.service.takeover(call.view, header)
 
     async def frames() -> AsyncGenerator[bytes]:
         async with call.service.follow(call.view, call.session_id) as feed:
             yield b""
-            after, until = (
-                query.after if seen is None else seen,
-                call.service.takeover(call.view, header),
-            )
+            after, until = query.after if seen is None else seen, taken.result() if taken else None
             async with aclosing(feed.events(after=after, until=until)) as events:
                 async for event in events:
                     yield _frame(event)
