@@ -468,8 +468,11 @@ async def test_a_wait_that_changes_with_no_patch_is_a_mismatch(make):
     await changed.signal("s", "delivered", "kept")
     with pytest.raises(ReplayMismatch):
         await changed.wait("s")
+    await changed.enqueue("Any news?", session_id="s")  # It must not close the run.
+    assert await changed.advance("s") is None
     assert await due(changed) == []
     assert (await make(parcel).resume("s")).text == "came kept"
+    assert await due(changed) == ["s"]
 
 
 def refunds(**options):

@@ -156,7 +156,7 @@ class SessionInbox:
             return DueWork(self.open[id].due, agent, id)
         if run and run.goes_on:
             return DueWork(AT_ONCE, agent)
-        if run and (run.awaits_person or run.is_owed):
+        if run and (run.awaits_person or run.is_owed or run.awaits_old_code):
             return DueWork(min(self._wake_times(run), default=None), agent)
         queue = [DueWork(self.open[id].due, item.agent, id) for id, item in self.of(MessageItem)]
         return min(queue, key=lambda work: work.time or 0, default=DueWork(None, agent))

@@ -45,6 +45,7 @@ from retinue.kernel.journal.records import (
 from retinue.kernel.journal.results import last_message, media_in, stored_reply, stored_result
 from retinue.kernel.journal.state import BranchState
 from retinue.kernel.journal.steps import StepLog, steps_of
+from retinue.kernel.types.errors import ReplayMismatch
 from retinue.kernel.types.events import Status
 from retinue.kernel.types.frozen import same
 from retinue.kernel.types.jsonable import as_text, copy_json
@@ -296,6 +297,14 @@ class RunLog:
         if self.is_suspended:
             return bool(self.waits())
         return bool(self.start.queued or self.waits()) and self.goes_on
+
+    @property
+    def awaits_old_code(self) -> bool:
+        """Whether changed code has failed it, though a wait or a decision was still open."""
+        failure = self.stop and self.stop.failure
+        if not failure or failure.code != ReplayMismatch.code:
+            return False
+        return bool(self.pending()) or not all(map(self.is_closed, self.awaited))
 
     @property
     def limits(self) -> dict[str, Any]:
