@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -119,9 +120,21 @@ class Clerk(Model):
         )
 
 
-shop = LlmAgent(
-    name="shop", model=Clerk(), tools=[reserve, FunctionTool(charge, requires_approval=True)]
+async def _shop(ctx):
+    """An order waits for its clerk, then for two scans, then for a time. Others are echoed."""
+    if not ctx.message[0].isdigit():
+        return f"re: {ctx.message}"
+    sold = await ctx.call(clerk, ctx.message)
+    scans = [await ctx.wait_for("scan") for _ in range(2)]
+    with suppress(TimeoutError):
+        scans.append(await ctx.wait_for("scan", timeout=1))
+    return f"{sold.text} {scans}"
+
+
+clerk = LlmAgent(
+    name="clerk", model=Clerk(), tools=[reserve, FunctionTool(charge, requires_approval=True)]
 )
+shop = FunctionAgent(_shop, name="shop", sub_agents=[clerk])
 steps = FunctionAgent(_steps, name="steps")
 risky = FunctionAgent(_risky, name="risky")
 broken = FunctionAgent(_broken, name="broken")

@@ -78,6 +78,12 @@ class Temporal:
         self.kill()
         self.start()
 
+    def wipe(self) -> None:
+        self.kill()
+        for file in self.folder.glob("temporal.db*"):
+            file.unlink()
+        self.start()
+
 
 class Cluster:
     """The workers and servers of one database and task queue. Leaving the block kills them."""

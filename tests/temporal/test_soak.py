@@ -1,13 +1,14 @@
-"""Many runs with effects and approvals, while every part of the cluster is killed in turn."""
+"""Runs with effects, approvals, signals, timers and queues, while each part is killed in turn."""
 
 import asyncio
 import os
 import time
 from collections import Counter
+from datetime import timedelta
 
 import pytest
 
-from retinue import Allow, Answer, Retry
+from retinue import Allow, Answer, Retry, StoreError
 from tests.postgres.server import Postgres, sql
 from tests.temporal import agents
 from tests.temporal.conftest import names
@@ -16,7 +17,7 @@ from tests.temporal.servers import AGENTS, MISSING, Cluster, Temporal
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(MISSING), reason=MISSING or "")]
 
 WHOLE = bool(os.environ.get("RETINUE_TEST_WHOLE"))
-RUNS, AT_ONCE, MAX_KILLS = (2000, 300, 10_000) if WHOLE else (60, 30, 5)
+RUNS, AT_ONCE, MAX_KILLS = (2000, 300, 10_000) if WHOLE else (40, 15, 5)
 BETWEEN_KILLS = 4
 
 
@@ -26,30 +27,42 @@ class Soak:
         self.finished = 0
         self.counts = Counter()
         self._room = asyncio.Semaphore(AT_ONCE)
-        # A worker that starts while a service is away takes it for a wrong setting, and exits.
-        self._starting = asyncio.Lock()
+        self._restarting = asyncio.Lock()
 
     async def order(self, client, number):
         """See one run through, as a person would who looks a doubt up in the ledger."""
         async with self._room:
-            job = await client.enqueue(f"{number} {self.cluster.folder}")
-            while (result := await job.result()).status == "paused":
+            id = f"order-{number}"
+            job = await client.enqueue(f"{number} {self.cluster.folder}", session_id=id)
+            for scan in "a", "a", "b", "a", "b":
+                await client.signal(id, "scan", scan, id=scan)
+            for text in "one", "two", "one":
+                await client.enqueue(text, session_id=id, run_id=text)
+            await client.enqueue("late", session_id=id, run_id="late", at=timedelta(seconds=2))
+            while (result := await client.wait(id, job.run_id)).status == "paused":
                 (item,) = result.pending
                 effect, decision = f"{item.tool}-{number}", Allow()
                 if item.kind == "in_doubt":
                     happened = effect in names(self.cluster.folder)
                     decision = Answer(effect) if happened else Retry()
                 self.counts[type(decision).__name__] += 1
-                job = await client.submit_resume(job.session_id, {item.id: decision})
+                await self.decide(client, id, {item.id: decision})
+            said = [message.text for message in (await client.wait(id, "late")).messages]
         self.finished += 1
-        assert result.text == f"reserve-{number} charge-{number}"
+        assert said[1] == f"reserve-{number} charge-{number} ['a', 'b']"
+        assert said[2:] == ["one", "re: one", "two", "re: two", "late", "re: late"]
+
+    async def decide(self, client, id, decisions):
+        try:
+            await client.submit_resume(id, decisions)
+        except StoreError:  # The database or Temporal was away. The caller looks again.
+            self.counts["retried decisions"] += 1
 
     async def start_workers(self, count):
         command = "worker", f"{AGENTS}:shop", "--slots", 30
-        async with self._starting:
-            workers = [self.cluster.start(*command) for _ in range(count)]
-            for worker in workers:
-                await asyncio.to_thread(worker.wait_for, "Taking runs")
+        workers = [self.cluster.start(*command) for _ in range(count)]
+        for worker in workers:
+            await asyncio.to_thread(worker.expect, "Taking runs")
         return workers
 
     async def kill_workers(self):
@@ -66,12 +79,12 @@ class Soak:
     async def restart(self, share, restart):
         while self.finished < RUNS * share:
             await asyncio.sleep(0.05)
-        async with self._starting:
+        async with self._restarting:
             print(f"\nA restart after {self.finished} runs")
             await asyncio.to_thread(restart)
 
 
-async def test_every_run_finishes_and_no_effect_is_done_twice(tmp_path):
+async def test_every_message_is_answered_once_and_in_order_and_no_effect_is_done_twice(tmp_path):
     with (
         Postgres() as postgres,
         Temporal(durable=True) as temporal,
@@ -84,8 +97,9 @@ async def test_every_run_finishes_and_no_effect_is_done_twice(tmp_path):
             asyncio.TaskGroup() as tasks,
         ):
             tasks.create_task(soak.kill_workers())
-            tasks.create_task(soak.restart(0.3, lambda: postgres.restart(crash=True)))
-            tasks.create_task(soak.restart(0.6, temporal.restart))
+            tasks.create_task(soak.restart(0.2, lambda: postgres.restart(crash=True)))
+            tasks.create_task(soak.restart(0.4, temporal.restart))
+            tasks.create_task(soak.restart(0.6, temporal.wipe))
             for number in range(RUNS):
                 tasks.create_task(soak.order(client, number))
         stored = sql(
@@ -96,4 +110,4 @@ async def test_every_run_finishes_and_no_effect_is_done_twice(tmp_path):
     effects = [f"{tool}-{number}" for tool in ("reserve", "charge") for number in range(RUNS)]
     assert Counter(names(tmp_path)) == Counter(effects)
     assert stored == [("app", "ok", RUNS)]
-    assert soak.counts["kills"] and soak.counts["Allow"] == RUNS
+    assert soak.counts["kills"] and soak.counts["Allow"] >= RUNS

@@ -73,6 +73,7 @@ app = _group(
     run.run,
     run.chat,
     run.resume,
+    run.signal,
     analysis.check,
     analysis.graph,
     testing.chaos,

@@ -172,11 +172,7 @@ class Runner(Generic[Output]):
 
         A repeat of an `id` is dropped for the session's life, and is an error if it differs.
         """
-        try:
-            content = SignalItem(check_name("signal's name", name), freeze(payload))
-        except StateError as error:
-            raise StateError(f"The payload of {name!r} cannot be stored: {error}.") from None
-        id = new_id() if id is None else check_name("signal's id", id)
+        content, id = signal_item(name, payload, id)
         header = await self.session_service.require(self.app_name, user_id, session_id)
         await items.send(self.session_service.store, header, content, id)
 
@@ -407,6 +403,14 @@ def message_item(agent: str, message: str, options: Mapping[str, Any]) -> tuple[
     state = {write.key: write.value for write in state_writes(options.get("state"))}
     content = MessageItem(agent, _text(message), state, as_media(options.get("media", ())), steer)
     return content, new_id() if run_id is None else check_name("run_id", run_id)
+
+
+def signal_item(name: str, payload: Any, id: str | None) -> tuple[SignalItem, str]:
+    try:
+        content = SignalItem(check_name("signal's name", name), freeze(payload))
+    except StateError as error:
+        raise StateError(f"The payload of {name!r} cannot be stored: {error}.") from None
+    return content, new_id() if id is None else check_name("signal's id", id)
 
 
 def refuse_options(unknown: Mapping[str, Any], options: type) -> None:

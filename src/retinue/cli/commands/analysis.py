@@ -1,7 +1,8 @@
 """`retinue check` and `retinue graph`: look at a system without running it."""
 
+import asyncio
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
@@ -13,6 +14,9 @@ from retinue.cli.render import output
 from retinue.cli.render.text import command, count, safe
 from retinue.kernel import BaseAgent, UsageError, choices
 
+if TYPE_CHECKING:
+    from retinue.testing.replay.unfinished import ReplayVerdict
+
 FORMATS = ("tree", "mermaid", "dot")
 
 
@@ -22,6 +26,10 @@ def check(
         options.Many, Option(metavar="KEY", help="A state key that the caller gives.")
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on a warning too.")] = False,
+    db: Annotated[
+        str | None, Option("--db", metavar="DB", help="Also replay its unfinished runs.")
+    ] = None,
+    app: options.App = "app",
     as_json: options.Json = False,
 ) -> None:
     """Find mistakes in a system, with no model call."""
@@ -47,9 +55,42 @@ def check(
         "permissions. To have them checked, name its tools with only=."
         for name in unlisted
     ]
+    if db is not None:
+        runs = asyncio.run(_replayed(root, options.existing(db), app))
+        unfit = [run for run in runs if run.verdict in ("mismatch", "broken")]
+        foreign = [run for run in runs if run.verdict == "foreign"]
+        facts["replayed"] = len(runs) - len(foreign)
+        facts["runs"] = [run._asdict() for run in (*unfit, *foreign)]
+        lines += _replay_lines(len(runs) - len(foreign), unfit, foreign)
+        errors, warnings = errors + len(unfit), warnings + len(foreign)
     output.write_either(as_json, facts, safe("\n".join(lines)))
     if errors or (strict and warnings):
         raise Exit(FAILED)
+
+
+async def _replayed(root: BaseAgent, db: str, app: str) -> "list[ReplayVerdict]":
+    from retinue.testing.evaluation.sources import unchanged
+    from retinue.testing.replay.unfinished import replay_unfinished
+
+    async with unchanged(db) as service:
+        return [run async for run in replay_unfinished(root, service, app)]
+
+
+def _replay_lines(
+    replayed: int, unfit: "list[ReplayVerdict]", foreign: "list[ReplayVerdict]"
+) -> list[str]:
+    what = {"mismatch": "would mismatch", "broken": "could not be replayed"}
+    lines = [
+        f"Session {r.session_id}, run {r.run_id}, {what[r.verdict]}: {r.reason}" for r in unfit
+    ]
+    lines.append(f"Replayed {count(replayed, 'unfinished run')}: {replayed - len(unfit)} fit.")
+    if foreign:
+        names = ", ".join(sorted({repr(run.agent) for run in foreign}))
+        lines.append(
+            f"Not replayed: {count(len(foreign), 'run')} of {names}. If you renamed that agent, "
+            "nothing will resume them."
+        )
+    return lines
 
 
 def graph(

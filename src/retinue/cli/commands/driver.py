@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Self
 from urllib.parse import unquote
 
@@ -59,6 +59,12 @@ class Launch:
         if any(name.startswith("-") for name in names):
             return command("resume", *flags, "--", *names)
         return command("resume", *names, *flags)
+
+    def signal_command(self, session_id: str, name: str) -> str:
+        flags = replace(self, model=None, limit=None)._flags()
+        if session_id.startswith("-") or name.startswith("-"):
+            return command("signal", *flags, "--", session_id, name)
+        return command("signal", session_id, name, *flags)
 
     def chat_command(self, session_id: str) -> str:
         return command("chat", self.agent, "--session", session_id, *self._flags())
@@ -149,7 +155,7 @@ class Driver:
             result = self._loop.run(self._watch(stream, view))
             while result.status == "paused" and (decisions := self._ask(result)):
                 result = self._loop.run(self._watch(self._resumption(decisions), view))
-            resumable = result.status == "paused" and self._launch.durable
+            resumable = result.status in ("paused", "waiting") and self._launch.durable
             view.finish(result, self._resume_command() if resumable else None)
         except RetinueError as error:
             if self._launch.durable and (advice := self._advice(error)):
@@ -159,14 +165,17 @@ class Driver:
         if result.status == "paused":
             output.tell(self._paused(result))
             raise typer.Exit(PAUSED)
+        if result.status == "waiting":
+            output.tell(self._waiting(result))
+            raise typer.Exit(PAUSED)
         if result.status == "cancelled":  # Decisions on its doubts were taken, and nothing ran.
             output.tell(f"Recorded. The run stays cancelled.{self.describe(result.pending)}")
 
     def _view(self) -> View:
         if self._as_json:
             return JsonView()
-        capable = os.environ.get("TERM") != "dumb" and "utf" in output.stdout.encoding.lower()
-        if not (self._terminal and capable):
+        is_dumb = not self._terminal or os.environ.get("TERM") == "dumb"
+        if is_dumb or "utf" not in output.stdout.encoding.lower():
             return View()
         from retinue.cli.render.live import LiveView
 
@@ -204,6 +213,15 @@ class Driver:
         head = "The run paused, and without --db it cannot be resumed."
         fix = "Run it again with --db FILE to decide later, or in a terminal to decide in place."
         return "\n\n".join([head, *map(pauses.describe, result.pending), fix])
+
+    def _waiting(self, result: RunResult) -> str:
+        lines = [f"{wait.agent} waits for {wait}." for wait in result.waits]
+        if not self._launch.durable:
+            return "\n".join([*lines, "Without --db the run cannot go on. Run it with --db FILE."])
+        for name in dict.fromkeys(wait.name for wait in result.waits if wait.name):
+            lines.append(f"To send it: {self._launch.signal_command(self.session_id, name)}")
+        lines.append(f"A worker or a server then goes on, or else: {self._resume_command()}")
+        return "\n".join(lines)
 
     def _advice(self, error: RetinueError) -> str | None:
         if isinstance(error, SessionPaused):

@@ -43,7 +43,7 @@ class ToolInput(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ToolOutput(msgspec.Struct):
-    status: Literal["ok", "paused", "failed", "refused"]
+    status: Literal["ok", "paused", "waiting", "failed", "refused"]
     session_id: str
     text: str
     output: Annotated[Any, msgspec.Meta(description="The reply as data, if the run finished.")] = (
@@ -104,6 +104,9 @@ class AgentServer:
             return _result("failed", str(error), session_id)
         if result.status == "paused":
             return self._paused(session_id, result.pending)
+        if result.status == "waiting":
+            text = f"The run is not finished: it waits for {' and '.join(map(str, result.waits))}."
+            return _result("waiting", text, session_id)
         answer = _result(result.status, result.text, session_id, output=to_jsonable(result.output))
         # Warnings go in the result, since standard error does not reach the client's model.
         warnings = [f"warning: {text}" for text in result.warnings]

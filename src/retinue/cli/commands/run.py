@@ -1,4 +1,4 @@
-"""`retinue run`, `chat` and `resume`: turns of one agent on one session."""
+"""`retinue run`, `chat`, `resume` and `signal`: turns of one agent on one session."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -27,6 +27,8 @@ from retinue.kernel import (
     Retry,
     UsageError,
 )
+from retinue.runner.runner import signal_item
+from retinue.sessions import SessionService, items
 
 Session = Annotated[str | None, Option(metavar="ID", help="Continue or begin this session.")]
 
@@ -128,7 +130,7 @@ def resume(
     cancel: Annotated[bool, Option("--cancel", help="End the run; void what is pending.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Go on with a paused, failed or interrupted run."""
+    """Go on with a paused, waiting, failed or interrupted run."""
     flags = {"allow": allow, "deny": deny, "retry": retry, "answer": answer}
     decisions: dict[str, Decision] = {}
     for id, decision in _decisions({**flags, "answer-json": answer_json}):
@@ -150,6 +152,33 @@ def resume(
         raise Exit(BLOCKED)
 
 
+async def signal(
+    session: options.SessionId,
+    name: Annotated[str, Argument(metavar="NAME", help="The name that the run waits for.")],
+    db: options.Db,
+    payload: Annotated[
+        str | None, Argument(metavar="PAYLOAD", help="As JSON. By default null.")
+    ] = None,
+    id: Annotated[
+        str | None, Option("--id", metavar="ID", help="A repeat of this id is dropped.")
+    ] = None,
+    user: options.User = "user",
+    app: options.App = "app",
+    as_json: options.Json = False,
+) -> None:
+    """Send a signal to a session. A worker, a server or `resume` then goes on with its run."""
+    hint = """Put a text in double quotes, as in '"text"'."""
+    value = None if payload is None else _from_json("PAYLOAD", payload, hint)
+    content, id = signal_item(name, value, id)
+    service = SessionService(options.existing(db))
+    try:
+        await items.send(service.store, await service.require(app, user, session), content, id)
+    finally:
+        await service.close()
+    facts = {"session_id": session, "name": name, "id": id}
+    output.write_either(as_json, facts, safe(f"Sent the signal {name!r} to session {session}."))
+
+
 def _decisions(flags: Mapping[str, Many]) -> Iterator[tuple[str, Decision]]:
     for flag, values in flags.items():
         for given in values or ():
@@ -161,13 +190,15 @@ def _decisions(flags: Mapping[str, Many]) -> Iterator[tuple[str, Decision]]:
             elif not equals:
                 raise UsageError(f"--{flag} {given} has no value. Write --{flag} ID=VALUE.")
             else:
-                yield id, Answer(value if flag == "answer" else _from_json(value))
+                hint = "For text, use --answer."
+                yield (
+                    id,
+                    Answer(value if flag == "answer" else _from_json(f"--{flag}", value, hint)),
+                )
 
 
-def _from_json(text: str) -> object:
+def _from_json(place: str, text: str, hint: str) -> object:
     try:
         return msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f"--answer-json got {text!r:.80}, which is not JSON ({error}). For text, use --answer."
-        ) from None
+        raise UsageError(f"{place} got {text!r:.80}, which is not JSON ({error}). {hint}") from None

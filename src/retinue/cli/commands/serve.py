@@ -145,6 +145,8 @@ async def _demo(service: "RunService", message: str) -> None:
         return
     if result.status in ("ok", "blocked"):
         output.tell(f"{result.agent}: {result.text}")
+    for wait in result.waits:
+        output.tell(f"{wait.agent} waits for {wait}.")
     for item in result.pending if result.status == "paused" else ():
         output.tell(f"{item.agent} waits for you in the Studio: {preview(item.prompt)}")
 

@@ -17,7 +17,7 @@ from retinue.sessions.usage import UsageTotal, summed
 
 
 def summary(session: Header | Session) -> dict[str, object]:
-    shown = ("id", "app_name", "user_id", "status", "last_update_time", "pending")
+    shown = ("id", "app_name", "user_id", "status", "last_update_time", "pending", "waits")
     return {key: value for key, value in msgspec.structs.asdict(session).items() if key in shown}
 
 
@@ -113,6 +113,8 @@ def transcript(session: Session, runs: list[dict[str, Any]]) -> Iterator[str]:
     for item in session.pending:
         until = f", until {_time(item.expires_at)}" if item.expires_at else ""
         yield f"\nPending {item.id}, since {_time(item.created_at)}{until}: {pauses.describe(item)}"
+    for wait in session.waits:
+        yield f"\nSince {_time(wait.created_at)}, {wait.agent} waits for {wait}."
 
 
 def _decision_line(facts: dict[str, Any]) -> str:

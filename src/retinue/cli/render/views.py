@@ -62,6 +62,7 @@ class JsonView(View):
                 "agent": result.agent,
                 "state": to_jsonable(result.state),
                 "pending": result.pending,
+                "waits": result.waits,
                 "warnings": result.warnings,
                 "usage": msgspec.structs.asdict(result.usage),
                 "usage_by_agent": _whole(result.usage_by_agent),

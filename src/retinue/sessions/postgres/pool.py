@@ -42,8 +42,9 @@ NOT_NOW = re.compile(f"the database system is|{FULL.pattern}")
 class Connector:
     """What a store knows of its server, which outlasts the connections."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, upgrade: bool = True) -> None:
         self.address = address
+        self.upgrade = upgrade
         self.reached = False  # Whether the server has ever taken a connection that could write.
 
     async def connect(self) -> Connection:
@@ -60,6 +61,12 @@ class Connector:
             with answering(db, 20.0):
                 await _survey(db)
                 current = await schema.is_current(db, location)
+            if not (current or self.upgrade):
+                raise StoreError(
+                    f"{location} has no sessions in today's format, and reading it would upgrade "
+                    "it, which stops earlier versions of Retinue. Use a copy: restore a dump, and "
+                    "open it once with `retinue sessions list`."
+                )
             if not current:
                 await schema.upgrade(db, location)
         except BaseException:

@@ -44,10 +44,11 @@ class PostgresStore(Store):
     """The sessions in the database at `url`, whose tables are made at first use.
 
     The URL is libpq's, with one more parameter: `pool_size`, the most connections to open.
+    Without `upgrade`, tables that are missing or of an earlier format are an error.
     """
 
-    def __init__(self, url: str) -> None:
-        self._server = Connector(parse(url))
+    def __init__(self, url: str, *, upgrade: bool = True) -> None:
+        self._server = Connector(parse(url), upgrade)
         self.location = self._server.address.location
 
     async def create(

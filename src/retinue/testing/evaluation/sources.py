@@ -33,10 +33,7 @@ async def opened(
         elif REMOTE.search(os.fspath(source)):
             stack.push_async_callback((service := SessionService(source)).close)
         elif _is_sqlite(source):
-            # Opening the file itself would upgrade one of an earlier format.
-            copy = Path(stack.enter_context(TemporaryDirectory()), "copy.db")
-            await asyncio.to_thread(_copy, source, copy)
-            stack.push_async_callback((service := SessionService(copy)).close)
+            service = await stack.enter_async_context(unchanged(source))
         else:
             service, text = SessionService(), read_text(source, "source")
             lines = conversations_in(text)
@@ -51,6 +48,22 @@ async def opened(
             raise UsageError(f"The source has no conversation in app {app_name!r}. Check both.")
         latest = sorted(headers, key=lambda header: -header.last_update_time)[:limit]
         yield service, sorted(latest, key=lambda header: header.id)
+
+
+@asynccontextmanager
+async def unchanged(db: File) -> AsyncIterator[SessionService]:
+    """A database to read. Opening it as usual would upgrade one of an earlier format."""
+    async with AsyncExitStack() as stack:
+        place: Store | File = db
+        if not REMOTE.search(os.fspath(db)):
+            place = Path(stack.enter_context(TemporaryDirectory()), "copy.db")
+            await asyncio.to_thread(_copy, db, place)
+        elif os.fspath(db).lower().startswith("postgres"):
+            from retinue.sessions.postgres import PostgresStore
+
+            place = PostgresStore(os.fspath(db), upgrade=False)
+        stack.push_async_callback((service := SessionService(place)).close)
+        yield service
 
 
 def _is_sqlite(path: File) -> bool:
