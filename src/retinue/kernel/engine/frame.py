@@ -198,8 +198,9 @@ class Frame(Struct, eq=False, kw_only=True):
         began, self.first_write = run.elapsed_ms(), len(self.state.changes)
         try:
             # A verb that was started beside this one, in another task, must find the parent busy.
-            if run.should_yield() or parent.verb_task is not parent.task:
-                await asyncio.sleep(0)
+            run.frames_left -= 1
+            if run.frames_left < 0 or parent.verb_task is not parent.task:
+                await run.checkpoint()
             result = await work(self)
             self._check_finished()
             done = self._done(result, None, began)

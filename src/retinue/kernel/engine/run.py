@@ -158,9 +158,9 @@ class RunContext:
         self.blocked: dict[str, Wait | str] = {}  # Where it has stopped, for a wait or pending id.
         self.sleeping: dict[Any, float] = {}  # The frames that sleep in place, and until when.
         self.taking: dict[str, list[str]] = {}  # By key, the items that its `Done` will close.
+        self.frames_left = 0 if listener else CHECKPOINT_EVERY  # Until the next checkpoint.
         self._unrecorded = writer.journal.shared.unrecorded
         self._thread = threading.get_ident()
-        self._frames_left = 0 if listener else CHECKPOINT_EVERY
         self._noted: set[object] = set()
         if self.log.resumes:
             self._prepare_replay()
@@ -240,13 +240,10 @@ class RunContext:
         except StoreError as error:
             raise self.abort(error) from None
 
-    def should_yield(self) -> bool:
-        """Whether a stream's reader and other tasks are due a turn, even if no work ever waits."""
-        self._frames_left -= 1
-        if self._frames_left >= 0:
-            return False
-        self._frames_left = 0 if self.events.listener else CHECKPOINT_EVERY
-        return True
+    async def checkpoint(self) -> None:
+        """Give a stream's reader and other tasks a turn, even if no work ever waits."""
+        self.frames_left = 0 if self.events.listener else CHECKPOINT_EVERY
+        await asyncio.sleep(0)
 
     def abort(self, error: RetinueError) -> Abort:
         """Let no more work start anywhere in the tree. The first reason given stands."""
