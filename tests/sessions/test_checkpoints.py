@@ -1,8 +1,4 @@
-"""The write-ahead log stays short, and no checkpoint can meet SQLite's WAL-reset bug.
-
-The bug needs a writer that starts the log over within a few instructions of a checkpoint's start,
-so these tests check that no writer could, at the moment when each checkpoint begins.
-"""
+"""The write-ahead log stays short, and no writer can start it over during a checkpoint."""
 
 import asyncio
 import os
