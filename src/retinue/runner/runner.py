@@ -350,7 +350,10 @@ class Runner(Generic[Output]):
         start = RunStart(run_id, text, 0, None, writes, attached, self.agent.name, salt)
         if self._guards_input:
             start = start.replace(held=True)
-        return self._task(find, partial(lifecycle.begin, start=start), deps)
+        task = self._task(find, partial(lifecycle.begin, start=start), deps)
+        if isinstance(session_id, str) and isinstance(user_id, str):  # `find` refuses the rest.
+            task.names = self.app_name, user_id, session_id
+        return task
 
     def _resumption(
         self,

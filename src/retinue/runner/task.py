@@ -32,7 +32,7 @@ from retinue.runner.result import RunResult, result_of
 from retinue.runner.settings import DepsFactory
 from retinue.sessions import Header, SessionService
 from retinue.sessions.items import wake
-from retinue.sessions.locks import busy
+from retinue.sessions.locks import Find, busy
 from retinue.sessions.notifications import Publisher
 from retinue.sessions.writer import SessionWriter
 
@@ -51,7 +51,7 @@ class RunTask:
         self,
         settings: RunSettings,
         service: SessionService,
-        find: Callable[[], Awaitable[Header]],
+        find: Find,
         prepare: Callable[[SessionWriter], Awaitable[None]],
         deps: Any,
         deps_factory: DepsFactory | None = None,
@@ -65,6 +65,7 @@ class RunTask:
         self.admit: Callable[[SessionWriter], Awaitable[str | None]] | None = None
         self.item_id: str | None = None  # The item of the inbox that `admit` chose.
         self.hand_over: HandOver | None = None  # Tried whenever the session is found held.
+        self.names: tuple[str, str, str] | None = None  # The app, user and id that `find` seeks.
         self.patience = service.wait  # The seconds for which it waits for the session's lease.
         self.stop: RunStop | None = None  # How the run stopped, once that is stored.
         self._is_flagged = False
@@ -160,11 +161,12 @@ class RunTask:
             if self._stopped:
                 raise self._stopped
             self._cancellable = True
-            header = await self._find()
+            known = self._service.locks.recall(*self.names) if self.names else None
+            header, find = (known, self._find) if known else (await self._find(), None)
             give_up = monotonic() + self._service.wait
             while True:
                 try:
-                    return await self._hold(header, listener)
+                    return await self._hold(header, find, listener)
                 except SessionBusy as error:
                     if self.hand_over is None or error.result is not None:
                         raise
@@ -180,10 +182,10 @@ class RunTask:
             self._cancellable = False
             self._wake_caller()  # One turn of the loop before the task's callback would.
 
-    async def _hold(self, header: Header, listener: Listener) -> RunResult:
+    async def _hold(self, header: Header, find: Find | None, listener: Listener) -> RunResult:
         service, writer = self._service, None
         try:
-            async with service.locks.writer(header, self.patience, self._on_cancel) as writer:
+            async with service.locks.writer(header, self.patience, self._on_cancel, find) as writer:
                 if self.admit:
                     self.item_id = await self.admit(writer)
                 if self._deps_factory:  # If it fails, no message or decision has been used up.

@@ -72,6 +72,9 @@ class LeaseKeeper(Generic[Kept]):
     def pop(self, lease: Lease) -> Kept | None:
         return self._kept.pop((lease.header.uid, lease.fence), None)
 
+    def __contains__(self, lease: Lease) -> bool:
+        return (lease.header.uid, lease.fence) in self._kept
+
     def __len__(self) -> int:
         return len(self._kept)
 

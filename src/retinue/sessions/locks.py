@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -22,6 +22,7 @@ from retinue.sessions.writer import SessionWriter
 CACHED = 256  # Sessions kept folded, so that a run reads only the rows that it has not seen.
 
 OnCancel = Callable[[], None]
+Find = Callable[[], Awaitable[Header]]
 
 _queues = SharedSemaphore()  # The writers of one process take a session first come, first served.
 _enclosing: ContextVar[tuple[SessionWriter, ...]] = ContextVar("writers", default=())
@@ -31,7 +32,12 @@ class SessionLocks:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._cache: dict[str, tuple[Journal, int]] = {}  # By uid, each with its last fence.
+        self._headers: dict[tuple[str, str, str], Header] = {}
         self._lock = threading.Lock()
+
+    def recall(self, app_name: str, user_id: str, session_id: str) -> Header | None:
+        """The header of a session that was written lately. It may since have been deleted."""
+        return self._headers.get((app_name, user_id, session_id))
 
     def is_mine(self, header: Header) -> bool:
         """Whether the calling code runs inside a run that holds this session."""
@@ -50,10 +56,14 @@ class SessionLocks:
 
     @asynccontextmanager
     async def writer(
-        self, header: Header, wait: float, on_cancel: OnCancel = lambda: None
+        self,
+        header: Header,
+        wait: float,
+        on_cancel: OnCancel = lambda: None,
+        find: Find | None = None,
     ) -> AsyncIterator[SessionWriter]:
         """The session's one writer, read up to date."""
-        async with self.lease(header, wait, on_cancel) as lease:
+        async with self.lease(header, wait, on_cancel, find) as lease:
             writer = SessionWriter(self.store, lease, await self._read(lease))
             token = _enclosing.set((*_enclosing.get(), writer))
             try:
@@ -70,9 +80,16 @@ class SessionLocks:
 
     @asynccontextmanager
     async def lease(
-        self, header: Header, wait: float, on_cancel: OnCancel = lambda: None
+        self,
+        header: Header,
+        wait: float,
+        on_cancel: OnCancel = lambda: None,
+        find: Find | None = None,
     ) -> AsyncIterator[Lease]:
-        """The session's lease, for up to `wait` seconds of waiting. The session is not read."""
+        """The session's lease, for up to `wait` seconds of waiting. The session is not read.
+
+        A header from `recall` comes with `find`, which looks the session up if that one fails.
+        """
         self.refuse_if_mine(header)
         store, deadline, lease = self.store, monotonic() + wait, None
 
@@ -88,6 +105,11 @@ class SessionLocks:
             raise busy(header.id, wait) from None
         try:
             await self._to_the_end(acquire)
+            if lease is None and find and (found := await find()).uid != header.uid:
+                self.forget(header)
+                async with self.lease(found, wait, on_cancel) as other:
+                    yield other
+                return
             for pause in backoff(0.002, 0.05) if lease is None else ():
                 await self._check_worth_waiting(header, deadline, wait)
                 await asyncio.sleep(pause)
@@ -106,15 +128,14 @@ class SessionLocks:
     def forget(self, header: Header) -> None:
         with self._lock:
             self._cache.pop(header.uid, None)
+            self._headers.pop((header.app_name, header.user_id, header.id), None)
 
     async def _check_worth_waiting(self, header: Header, deadline: float, wait: float) -> None:
         if monotonic() >= deadline:
             raise busy(header.id, wait)
         await current(self.store, header)
 
-    def _to_the_end(
-        self, work: Callable[[], Coroutine[Any, Any, None]]
-    ) -> Coroutine[Any, Any, None]:
+    def _to_the_end(self, work: Callable[[], Awaitable[None]]) -> Awaitable[None]:
         """A lease that is half taken or half released would block the session until it expired."""
         return work() if self.store.in_process else uninterrupted(work)
 
@@ -131,11 +152,14 @@ class SessionLocks:
         return journal
 
     def _keep(self, journal: Journal, lease: Lease) -> None:
-        journal.shared.stored = {}
+        journal.shared.stored, header = {}, lease.header
         with self._lock:
-            self._cache[lease.header.uid] = journal, lease.fence
+            self._cache[header.uid] = journal, lease.fence
+            self._headers[header.app_name, header.user_id, header.id] = header
             if len(self._cache) > CACHED:
                 del self._cache[next(iter(self._cache))]
+            if len(self._headers) > CACHED:
+                del self._headers[next(iter(self._headers))]
 
 
 def agrees(journal: Journal, header: Header) -> bool:
@@ -151,11 +175,11 @@ def busy(session_id: str, wait: float) -> SessionBusy:
     )
 
 
-async def uninterrupted(work: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+async def uninterrupted(work: Callable[[], Awaitable[Any]]) -> None:
     """Await `work()` to its end. A cancellation that comes meanwhile is raised afterwards."""
     cancelled: asyncio.CancelledError | None = None
     for _ in range(2):  # A loop that shuts down cancels every task once, this one included.
-        task = asyncio.create_task(work())
+        task = asyncio.ensure_future(work())
         while not task.done():
             try:
                 await asyncio.wait([task])

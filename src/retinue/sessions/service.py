@@ -342,6 +342,7 @@ class SessionService:
 
     async def _erase(self, header: Header, wait: float, *, unchanged: bool = False) -> bool:
         """Delete the session, unless it is gone, or must be `unchanged` and has been used since."""
+        self.locks.forget(header)  # So that a run which queues behind this is told of the deletion.
         try:
             async with self.locks.lease(header, wait) as lease:
                 if unchanged and (lease.header != header or await self._has_message(lease)):

@@ -199,7 +199,7 @@ class Store(ABC):
         """
 
     @abstractmethod
-    async def release(self, lease: Lease) -> None:
+    def release(self, lease: Lease) -> Awaitable[None]:
         """Free the session. This never raises, and does nothing if the lease was lost."""
 
     @abstractmethod

@@ -50,7 +50,7 @@ class Committer:
         """The job's answer. `arrays` are the further arguments of the procedure."""
         loop = asyncio.get_running_loop()
         write = QueuedWrite(session, job, text, loop.create_future())
-        if arrays or len(text) > MAX_SHARED:
+        if arrays or len(text) > MAX_SHARED or len(self._held) == 1:
             return (await self.pool.run(partial(_call, [write], arrays)))[0]
         self._queue.append(write)
         held, pause = len(self._held), self._sent_at + PACE - monotonic()
@@ -92,11 +92,15 @@ class Committer:
 async def _call(
     writes: Sequence[QueuedWrite], arrays: Mapping[str, Any], db: Connection
 ) -> list[Any]:
-    jobs = msgspec.json.encode([write.job for write in writes]).decode()
+    jobs, start = [], 1
+    for write in writes:
+        jobs.append({**write.job, "start": start, "size": len(write.text)})
+        start += len(write.text)
+    texts = b"".join(write.text for write in writes)  # psycopg is slow to adapt a list.
     named = "".join(f", {name} => %b" for name in arrays)
     found = await db.execute(
-        f"CALL retinue.write(NULL, %s, %s, %b{named})",
-        [jobs, db.system, [write.text for write in writes], *arrays.values()],
+        f"CALL retinue.write(NULL, %s, %s, %s, %b{named})",
+        [msgspec.json.encode(jobs).decode(), len(jobs) > 1, db.system, texts, *arrays.values()],
         binary=True,
     )
     ((answers,),) = await found.fetchall()

@@ -175,7 +175,7 @@ UPDATE retinue.format SET version = 2
 # Only a procedure can choose its own isolation, and the server keeps its plans behind a pooler too.
 WRITE = f"""
 CREATE PROCEDURE retinue.write(
-    INOUT answers text, jobs json, machine text, texts bytea[],
+    INOUT answers text, jobs json, several boolean, machine text, texts bytea,
     ends bigint[] = NULL, rewritten bytea[] = NULL,
     locks bigint[] = NULL, owners text[] = NULL, digests bytea[] = NULL, keys bytea[] = NULL,
     checks boolean[] = NULL, olds bytea[] = NULL, writes boolean[] = NULL, news bytea[] = NULL
@@ -191,17 +191,17 @@ BEGIN
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     END IF;
     setting := {DURABLE};
-    setting := set_config('extra_float_digits', '3', true);
-    IF cardinality(texts) > 1 THEN  -- A row that is locked must not hold up the other jobs.
+    IF several THEN  -- A row that is locked must not hold up the other jobs.
         setting := set_config('lock_timeout', '100ms', true);
     END IF;
     FOR job IN SELECT * FROM json_to_recordset(jobs) AS (
         app text, id text, uid text, token bigint, dead bigint, pid bigint,
         number bigint, fence bigint, serial bigint, before bigint, after bigint,
         status text, run text, time float8, seen bigint, due float8, due_for text, last boolean,
-        runs text[], usage json, closed text[], outcomes text[]
+        start integer, size integer, runs text[], usage json, closed text[], outcomes text[]
     ) LOOP
         IF job.number IS NULL THEN
+            setting := set_config('extra_float_digits', '3', true);
             UPDATE retinue.sessions SET token = job.token, renewed = now(), system = machine,
                 address = inet_client_addr(), pid = job.pid,
                 fence = fence + (token IS DISTINCT FROM job.token)::int,
@@ -240,7 +240,7 @@ BEGIN
         CONTINUE WHEN answer IS NULL;
         IF job.after > job.before THEN
             INSERT INTO retinue.batches
-            VALUES (job.number, job.after, texts[cardinality(answered)]);
+            VALUES (job.number, job.after, substr(texts, job.start, job.size));
         END IF;
         IF job.runs IS NOT NULL THEN
             INSERT INTO retinue.runs SELECT job.number, unnest(job.runs) ON CONFLICT DO NOTHING;

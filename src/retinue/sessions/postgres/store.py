@@ -50,6 +50,7 @@ class PostgresStore(Store):
     def __init__(self, url: str, *, upgrade: bool = True) -> None:
         self._server = Connector(parse(url), upgrade)
         self.location = self._server.address.location
+        self._held: set[tuple[str, int]] = set()  # Spares a release that has nothing to do.
 
     async def create(
         self,
@@ -110,6 +111,8 @@ class PostgresStore(Store):
         finally:
             if lease is None:  # If the caller was cancelled, a lease that it never saw expires.
                 kept.end()
+            else:
+                self._held.add((header.uid, lease.fence))
         return lease
 
     async def append(self, lease: Lease, batch: Batch) -> bool:
@@ -123,6 +126,7 @@ class PostgresStore(Store):
                 stored = await tables.append(link.committer, lease, kept, batch)
                 kept.in_doubt = False
                 if kept.leaving:
+                    self._held.discard((lease.header.uid, lease.fence))
                     link.leases.pop(lease)
                     kept.end()
             if not stored:
@@ -140,8 +144,10 @@ class PostgresStore(Store):
                 finally:
                     kept.end()
 
-        with suppress(Exception):  # No longer renewed, the lease expires.
-            await asyncio.wait_for(self._submit(release), EXPIRE)
+        if (key := (lease.header.uid, lease.fence)) in self._held:
+            with suppress(Exception):  # No longer renewed, the lease expires.
+                await asyncio.wait_for(self._submit(release), EXPIRE)
+            self._held.discard(key)
 
     async def delete(self, lease: Lease, *, unless_sent_to: bool = False) -> bool:
         async def delete(link: ServerLink) -> bool:

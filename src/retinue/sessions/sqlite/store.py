@@ -110,8 +110,10 @@ class SqliteStore(Store):
         stored = self._worker.submit(work, write=True, sync=batch.sync, committed=forget)
         return purge() if batch.rewrite else stored
 
-    async def release(self, lease: Lease) -> None:
-        if kept := self._worker.leases.pop(lease):
+    def release(self, lease: Lease) -> Awaitable[None]:
+        async def release() -> None:
+            if not (kept := self._worker.leases.pop(lease)):
+                return
             try:
                 with suppress(StoreError):  # No longer renewed, the lease expires.
                     await self._worker.submit(
@@ -119,6 +121,13 @@ class SqliteStore(Store):
                     )
             finally:
                 kept.end()
+
+        if lease in self._worker.leases:
+            return release()
+        # Most leases end with their last commit, and a future spares the caller a task.
+        done = asyncio.get_running_loop().create_future()
+        done.set_result(None)
+        return done
 
     async def delete(self, lease: Lease, *, unless_sent_to: bool = False) -> bool:
         kept = self._worker.leases.require(lease)

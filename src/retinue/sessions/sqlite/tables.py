@@ -45,6 +45,7 @@ HEADER = "app_name, user_id, id, uid, status, run_id, updated, due, due_for"
 HEADER += ", token, system, pid, renewed"
 THE_SESSION = "app_name = ? AND id = ? AND uid = ?"
 THE_KEY = "app_name = ? AND user_id = ? AND key = ?"
+RELEASED = "token = NULL, system = NULL, pid = NULL, renewed = NULL"
 MISMATCH = "a commit does not match its checksum"
 
 Fenced = tuple[int, int, str, float | None, str]
@@ -208,31 +209,26 @@ def append(db: Connection, lease: Lease, kept: KeptLease, batch: Batch) -> bool:
         _rewrite(db, lease.header, number, batch.rewrite)
     records += len(batch.rows)
     _add(db, lease.header, number * SPAN + records, batch.rows)
-    db.execute(
-        "UPDATE sessions SET records = ?1, run_id = ?2, updated = ?3,"
-        " cancelled = cancelled AND run_id = ?2 WHERE number = ?4",
-        (records, batch.run_id, batch.time, number),
-    )
+    changes = "records = ?1, run_id = ?2, updated = ?3, cancelled = cancelled AND run_id = ?2"
+    values = [records, batch.run_id, batch.time, number]
     # Even an equal value would rewrite a page of an index.
     if indexed != (new := [batch.status, *due_after(batch, sent)]):
-        query = "UPDATE sessions SET status = ?, due = ?, due_for = ? WHERE number = ?"
-        db.execute(query, [*new, number])
+        changes, values = f"{changes}, status = ?5, due = ?6, due_for = ?7", values + new
+    if batch.last:
+        changes += f", {RELEASED}"
+    db.execute(f"UPDATE sessions SET {changes} WHERE number = ?4", values)
     if batch.close:
         _close(db, lease.header, number, batch.close)
     _publish(db, lease.header, batch.publish)
     add_runs(db, number, batch.runs)
     for usage in batch.usage:
         add_usage(db, lease.header.app_name, batch.time, usage)
-    if batch.last:
-        release(db, kept)
     return sent != batch.seen
 
 
 def release(db: Connection, kept: KeptLease) -> None:
     db.execute(
-        "UPDATE sessions SET token = NULL, system = NULL, pid = NULL, renewed = NULL"
-        " WHERE number = ? AND token = ?",
-        (kept.number, kept.token),
+        f"UPDATE sessions SET {RELEASED} WHERE number = ? AND token = ?", (kept.number, kept.token)
     )
 
 
