@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
@@ -12,12 +13,24 @@ from typing import Any
 import msgspec
 
 from retinue.sessions.postgres.pool import ConnectionPool
-from retinue.sessions.postgres.schema import Connection
+from retinue.sessions.postgres.schema import APPEND, DURABLE, Connection
 
 PACE = 0.005  # The least time between the commits of a store that holds many sessions.
 MANY = 8
 MAX_JOBS = 100
 MAX_SHARED = 100_000  # A job with more bytes goes alone, so that no other waits for its transfer.
+
+# The usual append, as one statement. For a job that comes alone the procedure costs twice as much.
+STATEMENT = re.sub(r"job\.(\w+)", r"%(\1)s", APPEND)
+STATEMENT = f"""
+WITH session AS ({STATEMENT} RETURNING number, records, sent, {DURABLE}),
+added AS (INSERT INTO retinue.batches SELECT number, records, %(text)b FROM session)
+"""
+USAGE = """, used AS (
+    INSERT INTO retinue.usage
+    SELECT entry.* FROM session, json_populate_recordset(NULL::retinue.usage, %(usage)s) AS entry
+)"""
+USUAL = {"app", *re.findall(r"%\((\w+)\)s", STATEMENT + USAGE)}
 
 
 @dataclass(slots=True)
@@ -92,6 +105,12 @@ class Committer:
 async def _call(
     writes: Sequence[QueuedWrite], arrays: Mapping[str, Any], db: Connection
 ) -> list[Any]:
+    job, text = writes[0].job, writes[0].text
+    if len(writes) == 1 and text and job.keys() <= USUAL and not (arrays or db.pooled):
+        usage = msgspec.json.encode(job.get("usage")).decode()
+        query = f"{STATEMENT}{USAGE if 'usage' in job else ''} SELECT sent FROM session"
+        found = await db.execute(query, {**job, "text": text, "usage": usage}, binary=True)
+        return list(await found.fetchone() or [None])
     jobs, start = [], 1
     for write in writes:
         jobs.append({**write.job, "start": start, "size": len(write.text)})

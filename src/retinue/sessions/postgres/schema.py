@@ -170,6 +170,19 @@ END $body$;
 UPDATE retinue.format SET version = 2
 """
 
+# What a commit does to its session's row.
+APPEND = """
+UPDATE retinue.sessions SET records = job.after, records_2 = job.after, run_id = job.run,
+    status = job.status, updated = job.time, renewed = now(),
+    serial = job.serial, refused = false, cancelled = cancelled AND run_id = job.run,
+    token = CASE WHEN NOT job.last THEN token END,
+    unclosed = unclosed - job.closing,
+    due = least(job.due::float8, CASE WHEN sent <> job.seen THEN job.time END),
+    due_for = CASE WHEN sent = job.seen THEN job.due_for ELSE '' END
+WHERE number = job.number AND fence = job.fence AND token = job.token
+AND records = job.before AND serial = job.serial - 1
+"""
+
 # Takes leases and appends to sessions, any number of them in one commit. Each job gets an answer,
 # which is null if it changed nothing. The arguments after `texts` belong to a job that comes alone.
 # Only a procedure can choose its own isolation, and the server keeps its plans behind a pooler too.
@@ -198,7 +211,8 @@ BEGIN
         app text, id text, uid text, token bigint, dead bigint, pid bigint,
         number bigint, fence bigint, serial bigint, before bigint, after bigint,
         status text, run text, time float8, seen bigint, due float8, due_for text, last boolean,
-        start integer, size integer, runs text[], usage json, closed text[], outcomes text[]
+        start integer, size integer, closing integer,
+        runs text[], usage json, closed text[], outcomes text[]
     ) LOOP
         IF job.number IS NULL THEN
             setting := set_config('extra_float_digits', '3', true);
@@ -226,15 +240,7 @@ BEGIN
                 END IF;
             END IF;
         END IF;
-        UPDATE retinue.sessions SET records = job.after, records_2 = job.after, run_id = job.run,
-            status = job.status, updated = job.time, renewed = now(),
-            serial = job.serial, refused = false, cancelled = cancelled AND run_id = job.run,
-            token = CASE WHEN NOT job.last THEN token END,
-            unclosed = unclosed - coalesce(cardinality(job.closed), 0),
-            due = least(job.due, CASE WHEN sent <> job.seen THEN job.time END),
-            due_for = CASE WHEN sent = job.seen THEN job.due_for ELSE '' END
-        WHERE number = job.number AND fence = job.fence AND token = job.token
-        AND records = job.before AND serial = job.serial - 1
+        {APPEND}
         RETURNING to_json(sent) INTO answer;
         answered := array_append(answered, answer);
         CONTINUE WHEN answer IS NULL;

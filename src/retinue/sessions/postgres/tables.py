@@ -254,7 +254,12 @@ async def append(committer: Committer, lease: Lease, kept: PostgresLease, batch:
     job |= {"app": header.app_name, "serial": kept.serial + 1, "last": kept.leaving}
     job |= {"before": kept.records, "after": kept.records + len(batch.rows)}
     job |= {"status": batch.status, "run": batch.run_id, "time": batch.time}
-    job |= {"seen": batch.seen, "due": batch.due, "due_for": batch.due_for}
+    job |= {
+        "closing": len(batch.close),
+        "seen": batch.seen,
+        "due": batch.due,
+        "due_for": batch.due_for,
+    }
     if batch.runs:
         job["runs"] = list(batch.runs)
     if batch.usage:
