@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import Any, Literal, NoReturn
 
-from retinue.kernel.engine import calls, decisions, guard, steps, waits
+from retinue.kernel.engine import calls, decisions, effects, steps, waits
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.model import ModelCall
 from retinue.kernel.engine.parallel import parallel
@@ -194,4 +194,4 @@ class FrameContext(InvocationContext):
 
     @property
     def idempotency_key(self) -> str:
-        return guard.idempotency_key(self._frame)
+        return effects.idempotency_key(self._frame)

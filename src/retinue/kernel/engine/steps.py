@@ -10,8 +10,8 @@ import msgspec
 from msgspec import structs
 
 from retinue.kernel.engine.decisions import answer_in, asked_at, decide
+from retinue.kernel.engine.effects import Work, run_once
 from retinue.kernel.engine.frame import Frame
-from retinue.kernel.engine.guard import Work, guard
 from retinue.kernel.engine.threads import invoke
 from retinue.kernel.engine.tool import judge
 from retinue.kernel.hooks import StepRequest
@@ -114,7 +114,7 @@ async def _as_callers(caller: Frame, frame: Frame, work: Work) -> Any:
     read = set(caller.reads)
     actions = caller.actions and structs.replace(caller.actions)
     try:
-        return await guard(frame, work)
+        return await run_once(frame, work)
     finally:
         if caller.actions and caller.actions != actions:
             frame.actions = structs.replace(caller.actions)

@@ -1,4 +1,4 @@
-"""The verb `call_tool`: filters, validation, approval, the guarded run, and the model's answer."""
+"""The verb `call_tool`: filters, validation, approval, the run, and the model's answer."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from msgspec import Struct
 
 from retinue.kernel.engine.decisions import answer_in, asked_at, decide
+from retinue.kernel.engine.effects import Work, run_once
 from retinue.kernel.engine.frame import Frame, frame_of
-from retinue.kernel.engine.guard import Work, guard
 from retinue.kernel.engine.threads import abandonable
 from retinue.kernel.hooks import AFTER_THE_CALL, through
 from retinue.kernel.interfaces import BaseTool, InvocationContext, Rule, ToolRequest
@@ -245,7 +245,7 @@ async def _approve_and_run(frame: Frame, tool: BaseTool, given: dict[str, Any]) 
         reconcile=tool.reconcile,
         timeout=tool.timeout,
     )
-    return await guard(frame, work)
+    return await run_once(frame, work)
 
 
 def judge(ctx: InvocationContext, tool: BaseTool) -> bool:

@@ -1,4 +1,4 @@
-"""The guard that keeps an effect from happening twice. Tools and steps both run through it."""
+"""Keeping an effect from happening twice. Tools and steps both run through here."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Work(Struct, kw_only=True):
     timeout: float | None = None
 
 
-async def guard(frame: Frame, work: Work) -> Any:
+async def run_once(frame: Frame, work: Work) -> Any:
     """Do `work` unless it is in doubt, or give the result that was decided for it."""
     run, effects = frame.run, frame.run.log.effects
     attempt = _next_attempt(frame, work) if work.has_effect else None
