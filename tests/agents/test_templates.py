@@ -92,7 +92,9 @@ async def test_a_pools_system_prompt_is_a_template():
     async with AgentPool([template], model=model) as pool:
         with pytest.raises(AgentError, match="'order' is not in the state"):
             await (await pool.create("bare", template_id="clerk")).send("Go")
-        await (await pool.create("told", template_id="clerk", metadata=STATE)).send("Go")
+        await (await pool.create("told", template_id="clerk", metadata=STATE, user_id="u")).send(
+            "Go"
+        )
     assert [request.instruction for request in model.requests] == ["Refund 80"]
 
 

@@ -118,8 +118,6 @@ async def test_destroy_keeps_the_data_and_delete_erases_it(pool):
     assert ((await sending).text, pool.list()) == ("Re: One", [])
     with pytest.raises(UsageError, match="no longer in its pool"):
         await agent.send("Two")
-    with pytest.raises(SessionError, match="stored already"):
-        await pool.create("a", template_id="plain")
     assert await said(await pool.resume("a")) == ["One"]
     await pool.destroy("a")
     await pool.delete("a")
@@ -134,7 +132,8 @@ async def test_mistakes_are_named(pool):
         (pool.create("b", template_id="plian"), "Did you mean 'plain'"),
         (pool.fork("agnet"), "Did you mean 'agent'"),
         (pool.fork("agent", "nowhere"), "no finished run 'nowhere'"),
-        (pool.destroy("b"), "no agent 'b'"),
+        (pool.create("foreign", template_id="plain"), "stored already"),
+        (pool.create("room:a", template_id="plain"), "those of rooms"),
         (pool.delete("b"), "no session 'b'"),
         (pool.resume("b"), "no session 'b'"),
         (pool.delete("foreign"), "not made by a pool"),
@@ -205,9 +204,9 @@ async def test_close_stops_late_work_and_resume_settles_its_doubt(payments, stra
     assert (await pool.status("a")).state == "WORKING"
     await pool.close(timeout=0.01)
     stopped = await asyncio.gather(*sends, return_exceptions=True)
-    assert [type(error) for error in stopped] == [RunCancelled, UsageError]
+    assert [type(error) for error in stopped] == [RunCancelled, RunCancelled]
 
-    async with payments.pool("Unsure") as pool:
+    async with payments.pool("Unsure", "Next", "Last") as pool:
         agent = await pool.resume("a", strategy=strategy, auto_run=auto_run)
         status = await pool.status("a")
         if strategy == "manual":
@@ -215,9 +214,10 @@ async def test_close_stops_late_work_and_resume_settles_its_doubt(payments, stra
             with pytest.raises(SessionPaused, match=status.pending[0].id):
                 await agent.send("Pay")
         else:
-            assert (status.state, len(pool.model.requests)) == ("READY", auto_run)
-            await (agent.resume() if auto_run else agent.send("And?"))
+            assert (status.state, len(pool.model.requests)) == ("READY", 2 * auto_run)
+            assert (await agent.send("And?")).text == "Last"
             assert "interrupted" in pool.model.requests[0].messages[2].text
+            assert await said(agent) == ["Pay", "Queued", "And?"]
     assert payments.paid == [1]
 
 

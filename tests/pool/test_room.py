@@ -98,7 +98,7 @@ async def test_a_member_knows_what_was_said_in_its_name(pool):
 
 
 async def test_a_member_that_pauses_or_fails_stops_nobody_and_misses_nothing(pool):
-    payer = ScriptedModel([call("pay"), "Paid", "Caught up"])
+    payer = ScriptedModel([call("pay"), "Paid", "Caught up", "Heard"])
     room = await seat(
         pool, Payer=payer, Broken=saying(OSError("down")), Gone=saying(""), Fine=saying("Hi")
     )
@@ -112,10 +112,13 @@ async def test_a_member_that_pauses_or_fails_stops_nobody_and_misses_nothing(poo
 
     assert [result.status for result in first.values()] == ["paused", "failed", "failed", "ok"]
     assert "down" in first["Broken"].error and "left the pool" in first["Gone"].error
-    assert heard(payer)[-1][1].split("\n\n") == [
-        "[from:Moderator] @Payer Two",
-        "[you said] @Fine Wait",
-        "[from:Moderator] @Payer Three",
+    assert heard(payer)[-6:] == [
+        ("assistant", "Paid"),
+        ("user", "[from:Moderator] @Payer Two"),
+        ("assistant", "Caught up"),
+        ("user", "You have the floor."),
+        ("assistant", "@Fine Wait"),
+        ("user", "[from:Moderator] @Payer Three"),
     ]
 
 

@@ -2,7 +2,8 @@
 
 from retinue.pool.agent import AgentStatus, PooledAgent, TaskResult
 from retinue.pool.pool import AgentPool
-from retinue.pool.room import Member, Replies, Room
+from retinue.pool.room import Replies, Room
+from retinue.pool.room_log import Member
 from retinue.pool.tasks import task_run
 from retinue.pool.template import AgentTemplate, Subagents
 from retinue.tools import Permission

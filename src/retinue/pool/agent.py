@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
-from contextvars import ContextVar
+from contextlib import suppress
+from contextvars import Context, copy_context
 from dataclasses import dataclass, fields
+from time import monotonic
 from typing import Any, Literal, get_args
+
+from msgspec import structs
 
 from retinue.kernel import (
     Decision,
@@ -16,25 +19,32 @@ from retinue.kernel import (
     Limits,
     ModelChoice,
     Pending,
+    RetinueError,
     SessionError,
-    SessionLog,
     SessionPaused,
     UsageError,
     Value,
     check_model,
     choices,
     fix_surrogates,
+    freeze,
     get_logger,
 )
-from retinue.pool.root import IN_ROOM, SAID, TASK, Root
-from retinue.runner import Runner, RunResult, RunStream
-from retinue.sessions import Session, SessionService
+from retinue.pool.root import TASK, Root
+from retinue.pool.scheduler import LoadedAgent, PoolScheduler
+from retinue.runner import RunResult
+from retinue.runner.advance import NothingRun
+from retinue.runner.queued import InboxClient, QueuedJob, resume_item
+from retinue.runner.runner import as_limits, as_message
+from retinue.sessions import Header, Session, items
+from retinue.sessions.items import APP, MessageItem, ResumeItem
+from retinue.sessions.locks import busy
+from retinue.sessions.service import check_name, new_id
 
 BEGINNING = "beginning"  # The snapshot of an agent that has finished no run.
 EVENT_KINDS = [event.kind for event in get_args(Event)]
 
 logger = get_logger("retinue")
-_in_a_run: ContextVar[bool] = ContextVar("in_a_run", default=False)
 
 
 class AgentStatus(Value, frozen=True):
@@ -54,31 +64,35 @@ class TaskResult(RunResult):
 
 
 class PooledAgent:
-    """Made by `AgentPool.create`. Overlapping calls are done one at a time, in order."""
+    """Made by `AgentPool.create`. What it is sent is stored, and answered in order."""
 
     def __init__(
-        self, id: str, root: Root, runner: Runner, deps: Any, handler_tasks: set[asyncio.Task[None]]
+        self, loaded: LoadedAgent, scheduler: PoolScheduler, handler_tasks: set[asyncio.Task[None]]
     ) -> None:
-        self.id = id
-        self.template_id = root.name
+        runner = loaded.runner
+        assert isinstance(runner.agent, Root)
+        self.id = loaded.header.id
+        self.user_id = loaded.header.user_id
+        self.template_id = runner.agent.name
         self.runner = runner
-        self._deps = deps
-        self._root = root
-        self._handlers: dict[object, tuple[str, Callable[[Any], Any]]] = {}
+        self._loaded = loaded
+        self._root = runner.agent
+        self._scheduler = scheduler
+        self._service = runner.session_service
+        self._handlers: dict[object, tuple[str, Callable[[Any], Any], Context]] = {}
         self._handler_tasks = handler_tasks
-        self._turn = asyncio.Lock()
-        self._streams: set[RunStream] = set()
-        self._queued = 0  # Runs under way or in the queue.
-        self._last_run_ok = False  # Whether the agent's last run is known to have finished.
+        self._storing = asyncio.Lock()  # Calls that overlap reach the inbox in their own order.
         self._unloaded = False
-        self._stopped = False
+        runner.settings = structs.replace(runner.settings, observer=self._notify)
+        runner.inbox = InboxClient(self._service, runner.settings.agents, scheduler)
 
     def __repr__(self) -> str:
         return f"<PooledAgent {self.id!r} of {self.template_id!r}>"
 
     async def send(self, message: str) -> RunResult:
-        """Answer `message`, as `Runner.run` does."""
-        return await self._run(self._stream(message), self._refuse_if_paused)
+        """Answer `message`, as `Runner.run` does, after those that came before it."""
+        content = MessageItem(self.template_id, as_message(message))
+        return await self._ask(content, new_id())
 
     async def decide(
         self, pending_id: str, decision: Decision, *, by: str | None = None
@@ -94,10 +108,10 @@ class PooledAgent:
         by: str | None = None,
     ) -> RunResult:
         """Go on with a paused, failed or crashed run, as `Runner.resume` does."""
-        stream = self.runner.resume_stream(
-            self.id, decisions, deps=self._deps, limits=limits, by=by
-        )
-        return await self._run(stream)
+        if not isinstance(decisions, Mapping | None):
+            raise UsageError("Decisions go by pending id: {result.pending[0].id: Allow()}.")
+        name = None if by is None else check_name("name for by=", by)
+        return await self._ask(resume_item("", decisions or {}, as_limits(limits), name), new_id())
 
     async def delegate_task(
         self,
@@ -122,11 +136,13 @@ class PooledAgent:
         live = None if isinstance(model, str | Mapping) else model
         check_model(live)
 
-        async def choose_model() -> None:
-            await self._refuse_if_paused()
-            self._root.task_models = {} if live is None else {task.message: live}
-
-        result = await self._run(self._stream(task.message, {TASK: task}), choose_model)
+        run_id = new_id()
+        if live is not None:
+            self._root.task_models[run_id] = live
+        content = MessageItem(self.template_id, task.message, {TASK: freeze(task)})
+        result = await self._ask(content, run_id)
+        if result.status == "ok":
+            self._root.task_models.pop(run_id, None)
         shown = {field.name: getattr(result, field.name) for field in fields(result)}
         done = TaskResult(**shown, template=task.template_id)
         vars(done).update(vars(result))  # The state, messages and events are not fields.
@@ -142,7 +158,7 @@ class PooledAgent:
         if not callable(fn):
             raise UsageError(f"A handler is a function of the event, and {fn!r} is not.")
         token = object()
-        self._handlers[token] = kind, fn
+        self._handlers[token] = kind, fn, copy_context()
 
         def unsubscribe() -> None:
             self._handlers.pop(token, None)
@@ -151,29 +167,94 @@ class PooledAgent:
 
     async def snapshot(self) -> str:
         """Name the end of its latest finished run, for `AgentPool.fork`. Files are not covered."""
-        log = await read_log(self.runner.session_service, self.runner.app_name, self.id)
+        log = await self._service.read(await self._header())
         latest_first = map(log.run, reversed(range(len(log))))
         return next((run.id for run in latest_first if run.over), BEGINNING)
 
     async def status(self) -> AgentStatus:
-        session = await self.session()
-        if self._queued or session.status == "running":
+        session, header = await self.session(), await self._header()
+        if session.status == "running" or await self._scheduler.has_work(self._loaded, header):
             return AgentStatus(self.id, self.template_id, "WORKING", session.pending)
         state: Literal["PAUSED", "READY"] = "PAUSED" if session.pending else "READY"
         return AgentStatus(self.id, self.template_id, state, session.pending)
 
     async def session(self) -> Session:
         """The agent's conversation and state, as they are stored now."""
-        service = self.runner.session_service
-        session = await service.get_session(app_name=self.runner.app_name, session_id=self.id)
+        await self._header()
+        session = await self._service.get_session(
+            app_name=self.runner.app_name, user_id=self.user_id, session_id=self.id
+        )
         if session is None:
-            raise SessionError(f"The agent {self.id!r} has been deleted from its store.")
+            raise self._erased()
         return session
+
+    async def _header(self) -> Header:
+        try:
+            return await items.current(self._service.store, self._loaded.header)
+        except SessionError:
+            raise self._erased() from None
+
+    async def _ask(self, content: MessageItem | ResumeItem, id: str) -> RunResult:
+        """Store `content`, and wait for its run. A caller who gives up takes the request back."""
+        if self._unloaded:
+            raise self._gone()
+        self._service.locks.refuse_if_mine(self._loaded.header)
+        self._scheduler.serve()
+        item_id, job = content.prefix + id, None
+        self._loaded.awaited[item_id] = None
+        try:
+            async with self._storing:
+                header = await self._header()
+                if isinstance(content, ResumeItem):
+                    content = content.replace(run_id=header.run_id)
+                elif header.status not in ("new", "ok", "blocked", "cancelled", "running"):
+                    await self._refuse_if_paused()
+                job = QueuedJob(self.runner.inbox, header, item_id, _run_id(content, id), None)
+                await items.send(self._service.store, header, content, id)
+            self._loaded.is_held = False
+            return await self._result(job, header, item_id)
+        except BaseException as error:
+            has_run = isinstance(error, RetinueError) and error.result is not None
+            if job and not (has_run or self._scheduler.is_draining):
+                with suppress(RetinueError):
+                    await self._take_back(job, item_id, error)
+            raise
+        finally:
+            del self._loaded.awaited[item_id]
+            self._scheduler.note_change()
+            await items.wake(self._service.store, self.runner.app_name, APP)
+
+    async def _result(self, job: QueuedJob, header: Header, item_id: str) -> RunResult:
+        patience = self._scheduler.patience()
+        give_up = None if patience is None else monotonic() + patience
+        async with self.runner.inbox.watching(header, None) as watch:
+            while not self._loaded.task_for(item_id):
+                self._scheduler.serve()
+                if await job.is_taken():
+                    break
+                if watch.header.status == "paused" and not (watch.is_live or watch.is_due):
+                    await self._refuse_if_paused()
+                if give_up is not None and monotonic() > give_up:
+                    raise busy(self.id, self._service.wait)
+                await watch.look_again()
+        # A run in this process has its events, and its error has the traceback.
+        if task := self._loaded.task_for(item_id):
+            await asyncio.wait([task.task])
+            await asyncio.sleep(0)  # The handlers of the last events get to start.
+            with suppress(NothingRun):  # The item was refused, and the job says why.
+                return task.task.result()
+        return await job.result()
+
+    async def _take_back(self, job: QueuedJob, item_id: str, error: BaseException) -> None:
+        task = self._loaded.task_for(item_id)
+        if task and not task.task.done():
+            await task.interrupt()
+        is_given_up = task is None and isinstance(error, asyncio.CancelledError)
+        if item_id.startswith(MessageItem.prefix) and (is_given_up or not await job.is_taken()):
+            await job.stop()
 
     async def _refuse_if_paused(self) -> None:
         """A runner would close an interrupted run and its doubts. Here they must be decided."""
-        if self._last_run_ok:
-            return
         if pending := (await self.session()).pending:
             raise SessionPaused(
                 f"The agent {self.id!r} awaits a decision, so it takes no new message. Use "
@@ -181,79 +262,28 @@ class PooledAgent:
                 pending=pending,
             )
 
-    async def _hear(self, message: str, speaker: str) -> RunResult:
-        """As `send`, for what was said in a room."""
-        return await self._run(self._stream(message, {IN_ROOM: speaker}), self._refuse_if_paused)
-
-    async def _remember(self, cue: str, text: str) -> None:
-        """Add `text` to the conversation as its own answer to `cue`, with no model call."""
-        await self._run(self._stream(cue, {SAID: text}))
-
-    async def _unload(self, timeout: float | None) -> None:
-        """Take no more work, and give what it has `timeout` seconds. What is stopped can resume."""
-        self._unloaded = True
-        if _in_a_run.get():
-            return  # The caller's run may be this agent's own, and would wait for itself.
-        try:
-            async with asyncio.timeout(timeout), self._turn:
-                pass
-        except TimeoutError:
-            pass
-        except asyncio.CancelledError:
-            self._unloaded = False
-            raise
-        self._stopped = True
-        for stream in list(self._streams):
-            await stream.stop()
-
-    def _stream(self, message: str, state: Mapping[str, Any] | None = None) -> RunStream:
-        return self.runner.stream(message, session_id=self.id, state=state, deps=self._deps)
-
-    async def _run(
-        self, stream: RunStream, prepare: Callable[[], Awaitable[None]] | None = None
-    ) -> RunResult:
-        if self._unloaded:
-            raise self._gone()
-        self._queued += 1
-        try:
-            # Agents that call each other could wait for ever in this queue. The session's own
-            # lock refuses that at once, or after a while.
-            async with nullcontext() if _in_a_run.get() else self._turn:
-                if self._stopped:
-                    raise self._gone()
-                if prepare is not None:
-                    await prepare()
-                return await self._follow(stream)
-        finally:
-            self._queued -= 1
-
-    async def _follow(self, stream: RunStream) -> RunResult:
-        outside, self._last_run_ok = _in_a_run.get(), False
-        _in_a_run.set(True)  # The run's task copies this, and the handlers do not.
-        async with stream:
-            _in_a_run.set(outside)
-            self._streams.add(stream)
-            try:
-                async for event in stream:
-                    self._notify(event)
-            finally:
-                self._streams.discard(stream)
-        self._last_run_ok = stream.result.status == "ok"
-        await asyncio.sleep(0)  # The handlers of the last events get to start.
-        return stream.result
-
     def _notify(self, event: Event) -> None:
-        for kind, fn in list(self._handlers.values()):
-            if kind == event.kind:
-                try:
-                    result = fn(event)
-                except Exception:
-                    logger.exception("A handler of %s failed.", kind)
-                    continue
-                if inspect.isawaitable(result):
-                    task = asyncio.create_task(_await_handler(kind, result))
-                    self._handler_tasks.add(task)
-                    task.add_done_callback(self._handler_tasks.discard)
+        for kind, fn, context in self._handlers.values():
+            if kind == event.kind:  # In the run's own context, a handler could not use this agent.
+                asyncio.get_running_loop().call_soon(self._handle, fn, event, context=context)
+
+    def _handle(self, fn: Callable[[Any], Any], event: Event) -> None:
+        try:
+            result = fn(event)
+        except Exception:
+            logger.exception("A handler of %s failed.", event.kind)
+            return
+        if inspect.isawaitable(result):
+            task = asyncio.create_task(_await_handler(event.kind, result))
+            self._handler_tasks.add(task)
+            task.add_done_callback(self._handler_tasks.discard)
+
+    def _erased(self) -> SessionError:
+        return SessionError(
+            f"The session of the agent {self.id!r} was pruned or deleted, with its conversation "
+            f"and state, so it cannot go on. To start afresh, call pool.destroy({self.id!r}) and "
+            "create it again."
+        )
 
     def _gone(self) -> UsageError:
         return UsageError(
@@ -262,8 +292,8 @@ class PooledAgent:
         )
 
 
-async def read_log(service: SessionService, app_name: str, id: str) -> SessionLog:
-    return await service.read(await service.require(app_name, "user", id))
+def _run_id(content: MessageItem | ResumeItem, item_id: str) -> str:
+    return content.run_id if isinstance(content, ResumeItem) else item_id
 
 
 async def _await_handler(kind: str, work: Awaitable[Any]) -> None:

@@ -6,30 +6,40 @@ import asyncio
 import builtins
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any, Literal, Self
+from weakref import WeakValueDictionary
 
 from retinue._util.checks import check_count
 from retinue.kernel import (
-    HIDDEN,
+    SHARED,
     BaseFilter,
     Limits,
     ModelChoice,
+    RetinueError,
     SessionError,
     UsageError,
     check_model,
     choices,
     collect,
 )
-from retinue.pool.agent import BEGINNING, AgentStatus, PooledAgent, read_log
+from retinue.pool import stored
+from retinue.pool.agent import BEGINNING, AgentStatus, PooledAgent
+from retinue.pool.budget import ExchangeData, SharedBudget
+from retinue.pool.messaging import SendMessageTool
+from retinue.pool.relay import ROOM, RoomRelay
 from retinue.pool.root import Root
+from retinue.pool.scheduler import LoadedAgent, PoolScheduler
 from retinue.pool.tasks import Catalog, Folder, TaskTool
 from retinue.pool.template import AgentTemplate, Subagents
 from retinue.runner import Runner, lifecycle
+from retinue.runner.runner import as_limits
 from retinue.runner.settings import DepsFactory, check_deps_factory
-from retinue.sessions import SessionService, Store
+from retinue.sessions import Header, SessionService, Store, items
+from retinue.sessions.service import check_name, state_writes
 
-ORIGIN = HIDDEN + "pool"  # The state key of an agent's template id and its model's name.
+ENDED = ("new", "ok", "blocked", "cancelled")
 
 
 class AgentPool:
@@ -63,13 +73,16 @@ class AgentPool:
         self.filters = collect(filters)
         self.app_name = app_name
         self._handler_tasks: set[asyncio.Task[None]] = set()
-        self._catalog = Catalog(templates, workspace)
+        self._budget = SharedBudget(as_limits(limits) or Limits(), self._catch_up)
+        send_message = SendMessageTool(lambda: self._scheduler, self._budget)
+        self._catalog = Catalog(templates, workspace, [send_message])
         self._catalog.check(self.filters)
         self._borrowed = isinstance(session_service, SessionService | Store)
         if not isinstance(session_service, SessionService):
             session_service = SessionService(session_service)
         self.session_service = session_service
         self._agents: dict[str, PooledAgent] = {}
+        self._relays: WeakValueDictionary[str, RoomRelay] = WeakValueDictionary()
         self._changing: dict[str, asyncio.Event] = {}  # Ids that are being loaded or unloaded.
         self._closed = False
 
@@ -80,13 +93,26 @@ class AgentPool:
         template_id: str,
         model: ModelChoice | None = None,
         metadata: Mapping[str, Any] | None = None,
+        user_id: str | None = None,
     ) -> PooledAgent:
-        """A new agent, with `metadata` as its initial state. Only a model string is stored."""
+        """A new agent, with `metadata` as its initial state. Only a model string is stored.
+
+        If an agent with this id was destroyed, its conversation is kept under another id.
+        """
+        shared = [write.key for write in state_writes(metadata) if write.key.startswith(SHARED)]
+        if shared and user_id is None:
+            raise UsageError(
+                f"The metadata has {shared[0]!r}, which is not the agent's own: every agent of "
+                "the same user or app would get that value. Drop the prefix, or give user_id=."
+            )
+        if _id(id).startswith(ROOM):
+            raise UsageError(f"Ids that start with {ROOM!r} are those of rooms. Choose another.")
         with self._reserve(id):
-            agent = self._build(id, template_id, model)
+            runner = self._runner(template_id, model)
             origin = {"template": template_id, "model": model if isinstance(model, str) else None}
-            await self._store(id, {**(metadata or {}), ORIGIN: origin})
-            return self._agents.setdefault(id, agent)
+            state = {**(metadata or {}), stored.ORIGIN: origin}
+            owner = check_name("user_id", "user" if user_id is None else user_id)
+            return self._load(runner, await self._store(id, owner, state))
 
     def get(self, id: str) -> PooledAgent | None:
         return self._agents.get(_id(id))
@@ -107,12 +133,16 @@ class AgentPool:
             _text(snapshot, "A snapshot", "Give it as in pool.fork(id, await agent.snapshot()).")
         new_id = f"{id[:200]}-fork-{os.urandom(4).hex()}"
         with self._reserve(new_id):
-            agent = self._build(new_id, parent.template_id, parent.runner.settings.model)
+            runner = self._runner(parent.template_id, parent.runner.settings.model)
             if snapshot == BEGINNING:
-                await self._store(new_id, await self._first_state(id))
+                log = await self.session_service.read(await parent._header())
+                await self._store(new_id, parent.user_id, log.first_state())
             else:
-                await parent.runner.fork(id, snapshot, new_session_id=new_id)
-            return self._agents.setdefault(new_id, agent)
+                await parent._header()
+                await parent.runner.fork(
+                    id, snapshot, user_id=parent.user_id, new_session_id=new_id
+                )
+            return self._load(runner, await self._header(new_id))
 
     async def resume(
         self,
@@ -125,54 +155,114 @@ class AgentPool:
         """Load a stored agent, or take the loaded one, whose model then stays as it is.
 
         "manual" leaves what is in doubt pending, and "crash" closes it as interrupted. Approvals
-        and questions stay either way. `auto_run` goes on with an unfinished run, and waits for it.
+        and questions stay either way. `auto_run` goes on with an unfinished run and with the
+        messages behind it, and waits for them.
         """
-        if strategy not in (strategies := ("manual", "crash")):
-            raise UsageError(f"There is no strategy {strategy!r}. {choices(strategy, strategies)}")
-        while _id(id) in self._changing:
-            await self._changing[id].wait()
-        if (agent := self.get(id)) is None:
-            with self._reserve(id):
-                origin = await self._origin(id)
-                agent = self._build(
-                    id, origin["template"], origin["model"] if model is None else model
-                )
-                self._agents[id] = agent
-        service = self.session_service
-        header = await service.require(self.app_name, "user", id)
-        if header.status not in ("new", "ok", "blocked", "cancelled", "running"):
-            if strategy == "crash":
-                async with service.locks.writer(header, service.wait) as writer:
-                    await lifecycle.deny_doubts(writer)
-            if auto_run:
-                await agent.resume()
+        agent = await self._resume(id, model, strategy)
+        if auto_run:
+            await self._run_on(agent)
         return agent
 
+    async def resume_all(
+        self,
+        *,
+        model: ModelChoice | None = None,
+        auto_run: bool = False,
+        strategy: Literal["manual", "crash"] = "manual",
+    ) -> builtins.list[PooledAgent]:
+        """`resume` every stored agent of these templates, but for those that were destroyed.
+
+        Runs that were cut short, queued messages and relays go on in the background. `auto_run`
+        also tries failed runs again, and waits for all of it.
+        """
+        service, ids = self.session_service, []
+        headers = await service.list_sessions(app_name=self.app_name)
+        for header in headers:
+            with suppress(SessionError):  # It was deleted meanwhile.
+                origin = (
+                    None if header.id.startswith(ROOM) else await stored.origin_of(service, header)
+                )
+                is_ours = origin and origin["template"] in self._catalog.templates
+                if is_ours and not await stored.is_destroyed(service, header):
+                    ids.append(header.id)
+        if (count := len({*ids, *self._agents})) > self.max_agents:
+            raise UsageError(
+                f"There are {count} agents, and the pool holds {self.max_agents}, so none was "
+                "loaded. Raise max_agents, or load some with pool.resume."
+            )
+        agents = [await self._resume(id, model, strategy) for id in ids]
+        for header in headers:
+            if header.id.startswith(ROOM):
+                await self._relay(header.id.removeprefix(ROOM)).advance()
+        for agent in agents:
+            agent._loaded.is_held = False
+        if auto_run:
+            for outcome in await asyncio.gather(*map(self._run_on, agents), return_exceptions=True):
+                if isinstance(outcome, BaseException) and not getattr(outcome, "result", None):
+                    raise outcome
+            await self.wait()
+        return agents
+
+    async def wait(self) -> None:
+        """Wait until every message and relay has ended, or needs a person, a signal or a time."""
+        self._scheduler.serve()
+        for agent in self._scheduler.loaded.values():
+            agent.is_held = False
+        await self._until_idle(None, anywhere=True)
+
     async def destroy(self, id: str) -> None:
-        """Unload the agent once it has done what it was asked. Its data stays."""
-        agent = self._loaded(id)
+        """Unload the agent once it has done what it was asked, and free its id. Its data stays.
+
+        An id that is not loaded is left alone.
+        """
+        if (agent := self.get(id)) is None:
+            return
         with self._change(id):
-            await agent._unload(None)
+            agent._unloaded = True
+            try:
+                await self._until_idle(agent._loaded)
+            except asyncio.CancelledError:
+                agent._unloaded = False
+                raise
             if self.get(id) is agent:
-                del self._agents[id]
+                self._unload(agent)
+                with suppress(SessionError):  # It was pruned.
+                    await stored.mark_destroyed(self.session_service, agent._loaded.header)
 
     async def delete(self, id: str) -> None:
         """Stop the agent, loaded or not, and erase its data. Its forks stay."""
         with self._change(_id(id)):
             if agent := self.get(id):
-                await agent._unload(0)
-                self._agents.pop(id, None)
+                header, task = agent._loaded.header, agent._loaded.task
+                self._unload(agent)
+                if task and not self._scheduler.is_caller(agent._loaded):
+                    await task.interrupt()
             else:
-                await self._origin(id)
-            await self.session_service.delete_session(app_name=self.app_name, session_id=id)
+                await self._origin(header := await self._header(id))
+            await self.session_service.delete_session(
+                app_name=self.app_name, user_id=header.user_id, session_id=id
+            )
 
     async def close(self, *, timeout: float | None = 30.0) -> None:
-        """Give work under way `timeout` seconds, and unload. What is stopped can be resumed."""
+        """Give work under way `timeout` seconds, and unload. What is left stays stored."""
         self._closed = True
-        loop = asyncio.get_running_loop()
+        loop, scheduler = asyncio.get_running_loop(), self._scheduler
         began = loop.time()
-        await asyncio.gather(*(agent._unload(timeout) for agent in self._agents.values()))
-        self._agents.clear()
+        for agent in self._agents.values():
+            agent._unloaded = True
+        try:
+            with suppress(TimeoutError, RetinueError):
+                async with asyncio.timeout(timeout):
+                    await self._until_idle(None)
+        finally:
+            await scheduler.close()
+        others = [agent for agent in scheduler.loaded.values() if not scheduler.is_caller(agent)]
+        while any(agent.awaited for agent in others):  # Their callers still use the store.
+            await scheduler.pause(scheduler.change)
+        if carrying := [r.task for r in self._relays.values() if r.task and not r.task.done()]:
+            await asyncio.wait(carrying)
+        for agent in [*self._agents.values()]:
+            self._unload(agent)
         if handlers := self._handler_tasks - {asyncio.current_task()}:
             left = None if timeout is None else max(0, timeout - (loop.time() - began))
             for late in (await asyncio.wait(handlers, timeout=left))[1]:
@@ -188,51 +278,146 @@ class AgentPool:
         interrupted = kind is not None and not issubclass(kind, Exception)
         await self.close(timeout=0 if interrupted else 30.0)
 
-    async def _first_state(self, id: str) -> dict[str, Any]:
-        return (await read_log(self.session_service, self.app_name, id)).first_state()
+    @cached_property
+    def _scheduler(self) -> PoolScheduler:
+        return PoolScheduler([self._runner(id, None) for id in self._catalog.templates], self.deps)
 
-    async def _origin(self, id: str) -> Any:
-        origin = (await self._first_state(id)).get(ORIGIN)
-        if origin is None:
-            raise SessionError(f"The session {id!r} was not made by a pool. Open it with a Runner.")
+    def _relay(self, room_id: str) -> RoomRelay:
+        relay = self._relays.get(room_id)
+        if relay is None or relay.is_deleted:
+            relay = self._relays[room_id] = RoomRelay(room_id, self._scheduler, self._budget)
+        return relay
+
+    async def _catch_up(self, room_id: str, run_id: str) -> None:
+        with suppress(SessionError):  # A member still answers if its room was deleted.
+            await self._relay(room_id).catch_up(run_id)
+
+    async def _resume(self, id: str, model: ModelChoice | None, strategy: str) -> PooledAgent:
+        if strategy not in (strategies := ("manual", "crash")):
+            raise UsageError(f"There is no strategy {strategy!r}. {choices(strategy, strategies)}")
+        while _id(id) in self._changing:
+            await self._changing[id].wait()
+        if agent := self.get(id):
+            await self._settle_doubts(await agent._header(), strategy)
+            return agent
+        service = self.session_service
+        with self._reserve(id):
+            origin = await self._origin(header := await self._header(id))
+            runner = self._runner(origin["template"], origin["model"] if model is None else model)
+            await stored.unmark_destroyed(service, header)
+            await self._settle_doubts(header, strategy)
+            log = await service.read(header)
+            run = log.run() if len(log) else None
+            agent = self._load(runner, header)
+            exchange = ExchangeData.of(run) if run else None
+            # Other agents wait for a run that a room or a teammate began.
+            agent._loaded.is_held = bool(run and run.was_cut_short and not exchange)
+        if run and exchange and exchange.room:
+            await self._catch_up(exchange.room, run.id)
+        return agent
+
+    async def _settle_doubts(self, header: Header, strategy: str) -> None:
+        service = self.session_service
+        if strategy == "crash" and header.status not in (*ENDED, "running"):
+            async with service.locks.writer(header, service.wait) as writer:
+                await lifecycle.deny_doubts(writer)
+
+    async def _run_on(self, agent: PooledAgent) -> None:
+        header = await agent._header()
+        if header.status not in (*ENDED, "running") and not agent._loaded.task:
+            await agent.resume()
+        agent._loaded.is_held = False
+        await self._until_idle(agent._loaded)
+
+    async def _until_idle(self, only: LoadedAgent | None, *, anywhere: bool = False) -> None:
+        """Wait until this process, or with `anywhere` any, has no work for one agent or for all."""
+        scheduler, store, before = self._scheduler, self.session_service.store, None
+        await items.wake(store, self.app_name, items.APP)
+        while not scheduler.is_closed:
+            change = scheduler.change
+            for relay in [] if only else [*self._relays.values()]:
+                if relay.open and not relay.is_deleted:
+                    await relay.advance()
+            headers, is_busy = [], False
+            for agent in [only] if only else [*scheduler.loaded.values()]:
+                if not (is_busy or scheduler.is_caller(agent)):
+                    headers.append(header := await store.header(self.app_name, agent.header.id))
+                    is_busy = await scheduler.has_work(agent, header)
+                    is_busy |= bool(anywhere and header and header.status == "running")
+            if is_busy:
+                await scheduler.pause(change)
+            elif only or headers == before:  # One that was looked at may have been sent to since.
+                return
+            before = None if is_busy else headers
+
+    async def _header(self, id: str) -> Header:
+        """The header of a session, whichever user it belongs to."""
+        service = self.session_service
+        found = await service.store.header(self.app_name, check_name("session_id", id))
+        return found or await service.require(self.app_name, "user", id)
+
+    async def _origin(self, header: Header) -> Any:
+        if (origin := await stored.origin_of(self.session_service, header)) is None:
+            raise SessionError(
+                f"The session {header.id!r} was not made by a pool. Open it with a Runner."
+            )
         return origin
 
-    async def _store(self, id: str, state: Mapping[str, Any]) -> None:
+    async def _store(self, id: str, user_id: str, state: Mapping[str, Any]) -> Header:
+        service = self.session_service
+        earlier = await service.store.header(self.app_name, check_name("session_id", id))
+        if earlier and await stored.is_destroyed(service, earlier):
+            await stored.set_aside(service, earlier)
         try:
-            await self.session_service.create_session(
-                app_name=self.app_name, session_id=id, state=state
+            await service.create_session(
+                app_name=self.app_name, user_id=user_id, session_id=id, state=state
             )
         except SessionError:
             raise SessionError(
                 f"An agent {id!r} is stored already. Load it with pool.resume({id!r}), erase it "
                 f"with pool.delete({id!r}), or choose another id."
             ) from None
+        return await self._header(id)
 
-    def _build(self, id: str, template_id: str, model: ModelChoice | None) -> PooledAgent:
+    def _runner(self, template_id: str, model: ModelChoice | None) -> Runner:
         template = self._catalog.find(template_id)
         root = self._catalog.build(Root, template, template.subagents)
         root.tasks = TaskTool(self._catalog, template.subagents or Subagents())
-        runner = Runner(
+        root.task_models = {}
+        return Runner(
             root,
             app_name=self.app_name,
             session_service=self.session_service,
             model=next((m for m in (model, template.model, self.model) if m is not None), None),
             limits=self.limits,
-            filters=self.filters,
+            filters=[*self.filters, self._budget],
             deps_factory=self.deps_factory,
         )
-        return PooledAgent(id, root, runner, self.deps, self._handler_tasks)
+
+    def _load(self, runner: Runner, header: Header) -> PooledAgent:
+        scheduler = self._scheduler
+        scheduler.serve()
+        loaded = scheduler.loaded[header.id] = LoadedAgent(runner, header)
+        agent = self._agents[header.id] = PooledAgent(loaded, scheduler, self._handler_tasks)
+        return agent
+
+    def _unload(self, agent: PooledAgent) -> None:
+        agent._unloaded = True
+        del self._agents[agent.id], self._scheduler.loaded[agent.id]
 
     def _loaded(self, id: str) -> PooledAgent:
         if _id(id) not in self._agents:
             raise UsageError(f"There is no agent {id!r} in the pool. {choices(id, self._agents)}")
         return self._agents[id]
 
+    def _refuse_if_closed(self) -> None:
+        if self._closed:
+            raise UsageError("The pool is closed. Make a new one on the same store.")
+
     @contextmanager
     def _reserve(self, id: str) -> Iterator[None]:
         """Count `id` from before the first await, so that concurrent calls keep to the limit."""
-        if self._closed:
-            raise UsageError("The pool is closed. Make a new one on the same store.")
+        self._refuse_if_closed()
         if _id(id) in self._agents or id in self._changing:
             raise UsageError(f"The pool has an agent {id!r} already. Use pool.get, or another id.")
         if len(self._agents.keys() | self._changing.keys()) >= self.max_agents:

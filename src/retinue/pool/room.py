@@ -5,31 +5,24 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from time import monotonic
 
 from retinue._util.checks import check_count
+from retinue._util.portal import Portal
 from retinue.agents.mentions import fold, mentions
-from retinue.kernel import RetinueError, SessionPaused, UsageError, choices, get_logger
-from retinue.pool.agent import PooledAgent
+from retinue.kernel import SessionError, UsageError, choices, get_logger
+from retinue.pool import stored
 from retinue.pool.pool import AgentPool
+from retinue.pool.relay import ROOM
+from retinue.pool.room_log import Delivery, Joined, Left, Member, RoomEntry, Said, TranscriptLine
 from retinue.runner import RunResult
+from retinue.runner.runner import as_message
+from retinue.sessions.service import MAX_ID, check_name, new_id
 
 MAX_NAME = 128
-CUE = "You have the floor."  # In a member's own conversation, what it says answers this message.
+
 logger = get_logger("retinue")
-
-
-class Member(NamedTuple):
-    name: str
-    agent_id: str
-
-
-class TranscriptLine(NamedTuple):
-    """Something said in a room. `to` is empty for a reply that was not passed on."""
-
-    sender: str
-    text: str
-    to: tuple[str, ...] = ()
+_portal = Portal("retinue-rooms")  # For the methods that are not async, and need the store.
 
 
 class Replies(dict[str, RunResult]):
@@ -40,32 +33,51 @@ class Replies(dict[str, RunResult]):
 
 
 class Room:
-    """Members of one pool. `transcript` holds what was said, and lasts as long as this object."""
+    """Members of one pool, and what they said. It is stored, and `id` finds it again.
 
-    def __init__(self, pool: AgentPool) -> None:
+    A new room belongs to `user_id`. The methods that are not async wait for the store.
+    """
+
+    def __init__(self, pool: AgentPool, id: str | None = None, *, user_id: str = "user") -> None:
         self.pool = pool
-        self.transcript: list[TranscriptLine] = []
-        self._members: dict[str, Member] = {}  # By folded name.
-        self._missed: dict[str, list[str]] = {}  # What could not reach a member yet, by name.
+        self.id = new_id() if id is None else check_name("room's id", id)
+        if len(ROOM + self.id) > MAX_ID:
+            raise UsageError(f"A room's id has at most {MAX_ID - len(ROOM)} characters.")
+        self._user_id = check_name("user_id", user_id)
+        self._relay = pool._relay(self.id)
+        if id is not None:
+            self._read()
+
+    @property
+    def transcript(self) -> list[TranscriptLine]:
+        """All that was said, in any process. A round's replies come when the round has ended."""
+        self._read()
+        return self._relay.log.transcript.copy()
 
     def join(self, name: str, agent_id: str) -> None:
+        """Seat an agent. To repeat this for the same name and agent does nothing."""
         _check_name(name)
+        members = self.get_members()
+        if Member(name, agent_id) in members:
+            return
         if self.pool.get(agent_id) is None:
             raise UsageError(
                 f"There is no agent {agent_id!r} in the pool. {choices(agent_id, self.pool.list())}"
             )
-        for member in self._members.values():
+        for member in members:
             if fold(name) == fold(member.name) or agent_id == member.agent_id:
                 raise UsageError(
                     f"The agent {member.agent_id!r} is in the room already, as {member.name!r}. "
                     "Each member needs a name and an agent of its own."
                 )
-        self._members[fold(name)] = Member(name, agent_id)
+        self._write(Joined(name, agent_id))
 
     def leave(self, name: str) -> None:
-        self._missed.pop(self._members.pop(fold(self._member(name).name)).name, None)
+        self._read()
+        self._write(Left(self._member(name).name))
 
     def get_members(self) -> list[Member]:
+        self._read()
         return list(self._members.values())
 
     async def say(
@@ -75,81 +87,122 @@ class Room:
 
         The sender need not be a member. `to` names the recipients instead. They run at once, and
         one that pauses or fails is a result with that `status`. With `relay`, a reply that mentions
-        members is passed on to them, for at most that many more runs.
+        members is passed on to them, for at most that many more runs. All share the pool's limits.
         """
+        id, replies = new_id(), Replies()
+        replies.unknown = await self._post(id, sender, text, to, relay)
+        return await self._replies(id, replies)
+
+    @property
+    def _members(self) -> dict[str, Member]:
+        return self._relay.log.members
+
+    def _read(self) -> None:
+        if not self.pool._scheduler.is_closed:  # Or the store would be opened again.
+            self._relay.take(*_portal.call(self._relay.fetch))
+            with suppress(RuntimeError):  # No loop runs yet.
+                asyncio.get_running_loop()
+                self._relay.carry_on()
+
+    def _write(self, entry: RoomEntry) -> None:
+        self.pool._refuse_if_closed()
+        _portal.call(lambda: self._relay.append(self._user_id, new_id(), entry))
+        self._read()
+
+    async def _post(
+        self, id: str, sender: str, text: str, to: Iterable[str] | None, relay: int
+    ) -> list[str]:
+        """Store what is said, and send it. Returns the mentions that match nobody."""
         _check_name(sender)
         check_count("relay", relay, least=0)
-        speaker, replies = self._members.get(fold(sender)), Replies()
-        sender = speaker.name if speaker else sender
-        lines = [TranscriptLine(sender, text, self._recipients(sender, text, to, replies))]
-        self.transcript += lines
-        async with asyncio.TaskGroup() as group:
-            noted = group.create_task(self._note(speaker, text))
-            while lines:
-                results = await self._deliver(lines)
-                replies.update(results)
-                said = [self._reply(name, result) for name, result in results.items()]
-                lines, relay = _within([line for line in said if line.text], relay)
-                self.transcript += lines
-                lines = [line for line in lines if line.to]
-                await noted  # A reply must not reach the sender before its own words do.
+        text = as_message(text)
+        self.pool._refuse_if_closed()
+        self.pool._scheduler.serve()
+        async with self._relay.posting:
+            await self._relay.read()
+            speaker = self._members.get(fold(sender))
+            sender = speaker.name if speaker else sender
+            recipients, unknown = self._recipients(sender, text, to)
+            await self._load_members()
+            await self._relay.append(self._user_id, id, Said(sender, recipients, relay), text)
+        await self._relay.advance()
+        return unknown
+
+    async def _load_members(self) -> None:
+        """In a new process, the members are stored and not loaded yet."""
+        pool, service = self.pool, self.pool.session_service
+        for member in [*self._members.values()]:
+            if pool.get(member.agent_id) is None:
+                header = await service.store.header(pool.app_name, member.agent_id)
+                if header and not await stored.is_destroyed(service, header):
+                    with suppress(SessionError):  # The member's reply gives the reason.
+                        await pool.resume(member.agent_id)
+
+    async def _replies(self, id: str, replies: Replies) -> Replies:
+        """Wait until each member who was reached has stopped, and nothing more is passed on."""
+        relay, scheduler = self._relay, self.pool._scheduler
+        deliveries, patience = relay.log.discussions[id].deliveries, scheduler.patience()
+        give_up = None if patience is None else monotonic() + patience
+        while True:
+            change = scheduler.change
+            scheduler.serve()
+            await relay.advance()
+            awaited = [each for each in deliveries if self._is_awaited(each)]
+            if give_up is not None and monotonic() > give_up:
+                awaited = [each for each in awaited if each.id in relay.begun]
+            if not awaited:
+                break
+            await scheduler.pause(change)
+        latest = {each.member.name: each for each in deliveries if not each.is_note}
+        results = await asyncio.gather(*map(self._result, latest.values()))
+        replies.update(zip(latest, results, strict=True))
         return replies
 
+    def _is_awaited(self, delivery: Delivery) -> bool:
+        scheduler = self.pool._scheduler
+        agent = scheduler.loaded.get(delivery.member.agent_id)
+        return delivery.answer is None and not (agent and scheduler.is_caller(agent))
+
+    async def _result(self, delivery: Delivery) -> RunResult:
+        """The result of the member's run, or else one that says why there is none yet."""
+        answer, pending = delivery.answer, []
+        if agent := self.pool.get(delivery.member.agent_id):
+            with suppress(SessionError):
+                return await agent.runner.result(agent.id, delivery.id, user_id=agent.user_id)
+            with suppress(SessionError):
+                pending = (await agent.session()).pending
+        error = answer.error if answer else ""
+        return RunResult(
+            status="failed" if error else "paused" if pending else "waiting",
+            text="",
+            output=None,
+            agent="",
+            pending=pending,
+            session_id=delivery.member.agent_id,
+            run_id=delivery.id,
+            error=error or None,
+            error_code=SessionError.code if error else None,
+        )
+
     def _recipients(
-        self, sender: str, text: str, to: Iterable[str] | None, replies: Replies
-    ) -> tuple[str, ...]:
+        self, sender: str, text: str, to: Iterable[str] | None
+    ) -> tuple[tuple[str, ...], list[str]]:
         if to is not None:
             names = [to] if isinstance(to, str) else to
-            return tuple(dict.fromkeys(self._member(name).name for name in names))
+            return tuple(dict.fromkeys(self._member(name).name for name in names)), []
         everyone = [member.name for member in self._members.values()]
-        known, replies.unknown = mentions(text, everyone)
+        known, unknown = mentions(text, everyone)
         named = tuple(name for name in known if name != sender)
-        if replies.unknown and not named:
+        if unknown and not named:
             raise UsageError(
-                f"Nobody in the room is called {replies.unknown[0]!r}, so nothing was said. "
-                f"{choices(replies.unknown[0], everyone)} If that is no mention, put it in "
+                f"Nobody in the room is called {unknown[0]!r}, so nothing was said. "
+                f"{choices(unknown[0], everyone)} If that is no mention, put it in "
                 "backticks, or name the recipients with to=.",
-                unknown_agent=replies.unknown[0],
+                unknown_agent=unknown[0],
             )
-        if replies.unknown:
-            logger.warning("%r mentioned %s, who are not in the room.", sender, replies.unknown[:9])
-        return named or tuple(name for name in everyone if name != sender)
-
-    def _reply(self, name: str, result: RunResult) -> TranscriptLine:
-        known, _ = mentions(result.text, (member.name for member in self._members.values()))
-        return TranscriptLine(name, result.text, tuple(other for other in known if other != name))
-
-    async def _deliver(self, lines: list[TranscriptLine]) -> dict[str, RunResult]:
-        """One run for each recipient, on all that is addressed to it."""
-        heard: dict[str, list[TranscriptLine]] = {}
-        for line in lines:
-            for name in line.to:
-                heard.setdefault(name, []).append(line)
-        async with asyncio.TaskGroup() as group:
-            runs = {name: group.create_task(self._send(name, heard[name])) for name in heard}
-        return {name: run.result() for name, run in runs.items()}
-
-    async def _send(self, name: str, lines: list[TranscriptLine]) -> RunResult:
-        texts = self._missed.pop(name, []) + [said_by(line.sender) + line.text for line in lines]
-        try:
-            return await self._agent(self._member(name))._hear("\n\n".join(texts), lines[0].sender)
-        except RetinueError as error:
-            if isinstance(error.result, RunResult):
-                return error.result
-            self._missed[name] = texts + self._missed.get(name, [])
-            return _refused(error)
-
-    async def _note(self, speaker: Member | None, text: str) -> None:
-        """Tell a member what was said in its name: now if it is free, else when it next hears."""
-        if speaker is None:
-            return
-        with suppress(RetinueError):
-            agent, store = self._agent(speaker), self.pool.session_service.store
-            header = await store.header(self.pool.app_name, agent.id)
-            free = header and header.status in ("new", "ok", "blocked", "cancelled")
-            if free and not self._missed.get(speaker.name):
-                return await agent._remember(CUE, text)
-        self._missed.setdefault(speaker.name, []).append(f"[you said] {text}")
+        if unknown:
+            logger.warning("%r mentioned %s, who are not in the room.", sender, unknown[:9])
+        return named or tuple(name for name in everyone if name != sender), unknown
 
     def _member(self, name: str) -> Member:
         if fold(str(name)) not in self._members:
@@ -157,37 +210,6 @@ class Room:
             text = f"Nobody in the room is called {name!r}. {choices(name, names)}"
             raise UsageError(text, unknown_agent=name)
         return self._members[fold(name)]
-
-    def _agent(self, member: Member) -> PooledAgent:
-        if (agent := self.pool.get(member.agent_id)) is None:
-            raise UsageError(
-                f"The agent {member.agent_id!r} has left the pool. Load it with pool.resume, "
-                f"or call room.leave({member.name!r})."
-            )
-        return agent
-
-
-def _within(lines: list[TranscriptLine], turns: int) -> tuple[list[TranscriptLine], int]:
-    """`lines`, addressed to no more than `turns` members in all, and the turns then left."""
-    chosen = list(dict.fromkeys(name for line in lines for name in line.to))[:turns]
-    kept = [line._replace(to=tuple(name for name in line.to if name in chosen)) for line in lines]
-    return kept, turns - len(chosen)
-
-
-def _refused(error: RetinueError) -> RunResult:
-    """The result for a member that did not take the message."""
-    pending = error.pending if isinstance(error, SessionPaused) else []
-    return RunResult(
-        status="paused" if pending else "failed",
-        text="",
-        output=None,
-        agent="",
-        pending=pending,
-        session_id="",
-        run_id="",
-        error=str(error),
-        error_code=error.code,
-    )
 
 
 def _check_name(name: object) -> None:
@@ -197,8 +219,3 @@ def _check_name(name: object) -> None:
             f"{name!r:.80} cannot be a name in a room. Use up to {MAX_NAME} characters on one "
             "line, with no @, brackets or backticks."
         )
-
-
-def said_by(speaker: str) -> str:
-    """What stands before each line that a member hears."""
-    return f"[from:{speaker}] "

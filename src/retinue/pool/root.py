@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -22,7 +22,7 @@ class Root(LlmAgent):
     """A pooled agent's `LlmAgent`, which also carries out `delegate_task` and a room's notes."""
 
     tasks: TaskTool | None = None
-    task_models: Mapping[str, ModelChoice] = {}  # By message. A model object cannot be journalled.
+    task_models: dict[str, ModelChoice]  # By run. A model object cannot be journalled.
 
     def uses(self) -> Sequence[BaseAgent]:
         return [*super().uses(), *(self.tasks.agents if self.tasks else ())]
@@ -34,7 +34,7 @@ class Root(LlmAgent):
             # A permission may deny the task, but the caller's own code needs no approval.
             judge(ctx, self.tasks)
             task = msgspec.convert(ctx.state[TASK], Task)
-            return await self.tasks.delegate(ctx, task, self.task_models.get(task.message))
+            return await self.tasks.delegate(ctx, task, self.task_models.get(ctx.run_id))
         agent = copy.copy(self)
         agent.allow_silence = ctx.state.pop(IN_ROOM, None) is not None
         return await LlmAgent.run(agent, ctx)

@@ -212,7 +212,7 @@ class QueuedJob:
     async def taken(self) -> None:
         """Wait until a run has the item, or raise why it was refused or withdrawn."""
         async with self._client.watching(self.header, self._deps) as watch:
-            while not await self._is_taken():
+            while not await self.is_taken():
                 await watch.look_again()
 
     async def result(self, *, through_waits: bool = False) -> RunResult:
@@ -221,14 +221,14 @@ class QueuedJob:
         With `through_waits`, a run that waits for a signal or a time has not stopped.
         """
         async with self._client.watching(self.header, self._deps) as watch:
-            while not (await self._is_taken() and await self._has_stopped(watch, through_waits)):
+            while not (await self.is_taken() and await self._has_stopped(watch, through_waits)):
                 await watch.look_again()
         return await self._client.result(watch, self.run_id)
 
     async def stop(self) -> None:
         """Interrupt the run, which can be resumed. A message that has not begun is withdrawn."""
         with suppress(RetinueError):
-            await self._is_taken()
+            await self.is_taken()
         client, store = self._client, self._client.service.store
         stopping = await client.send(self.header, StopItem(self.run_id, resumable=True))
         header = await items.current(store, self.header)
@@ -238,10 +238,10 @@ class QueuedJob:
 
     async def withdraw(self) -> None:
         """As `stop`, but an item that was refused stops nothing: its run is someone else's."""
-        await self._is_taken()
+        await self.is_taken()
         await self.stop()
 
-    async def _is_taken(self) -> bool:
+    async def is_taken(self) -> bool:
         if self._outcome is None:
             item = await self._client.service.store.item(self.header, self._item_id)
             self._outcome = items.outcome_of(item) if item else None

@@ -342,7 +342,7 @@ class Runner(Generic[Output]):
     ) -> RunTask:
         if unknown:
             refuse_options(unknown, RunOptions)
-        text, find = _text(message), self._finder(session_id, user_id)
+        text, find = as_message(message), self._finder(session_id, user_id)
         run_id, salt = (
             (new_id(), "") if run_id is None else (check_name("run_id", run_id), new_id())
         )
@@ -404,7 +404,9 @@ def message_item(agent: str, message: str, options: Mapping[str, Any]) -> tuple[
     if not isinstance(steer, bool):
         raise UsageError(f"steer is {steer!r:.80}. Give True or False.")
     state = {write.key: write.value for write in state_writes(options.get("state"))}
-    content = MessageItem(agent, _text(message), state, as_media(options.get("media", ())), steer)
+    content = MessageItem(
+        agent, as_message(message), state, as_media(options.get("media", ())), steer
+    )
     return content, new_id() if run_id is None else check_name("run_id", run_id)
 
 
@@ -429,7 +431,7 @@ def as_limits(limits: object) -> Limits | None:
     return limits
 
 
-def _text(message: object) -> str:
+def as_message(message: object) -> str:
     if not isinstance(message, str):
         raise UsageError(f"A message is text, not {type(message).__name__}. Pass data as state.")
     return fix_surrogates(message)

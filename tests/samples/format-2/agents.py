@@ -249,7 +249,7 @@ async def opened(store, session_id, *, new=False):
     if pattern == "pool":
         async with AgentPool(TEMPLATES, session_service=store) as pool:
             if new:
-                await pool.create(session_id, template_id="lead", metadata=STATE)
+                await pool.create(session_id, template_id="lead", metadata=STATE, user_id="user")
             agent = await pool.resume(session_id)
             yield agent.send, agent.resume
     elif pattern == "remote":

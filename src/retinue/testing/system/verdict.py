@@ -21,7 +21,7 @@ from retinue.kernel import (
     system,
     to_jsonable,
 )
-from retinue.pool.room import said_by
+from retinue.pool.messaging import said_by
 from retinue.pool.root import IN_ROOM, SAID, Root
 from retinue.runner import RunResult
 from retinue.testing.foreign.crew import ForeignCrew

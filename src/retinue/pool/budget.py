@@ -1,0 +1,131 @@
+"""One budget for the runs of an exchange: a `say` and its relay, or messages between agents."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from retinue.kernel import (
+    BaseFilter,
+    InvocationContext,
+    Limits,
+    ModelRequest,
+    ModelResponse,
+    RunLog,
+    ToolRequest,
+    Value,
+)
+
+MAX_EXCHANGES = 1000  # An older one that goes on has what its room or its messages remember.
+MAX_CHAIN = 32  # Speakers kept, to show a loop.
+
+
+class Spent(Value, frozen=True):
+    """What a run has used, under the names of the limits that an exchange shares."""
+
+    model_calls: int = 0
+    tool_calls: int = 0
+    tokens: int = 0
+    cost: float = 0.0
+
+    @classmethod
+    def by(cls, run: RunLog) -> Spent:
+        usage = run.usage
+        tokens = usage.input_tokens + usage.output_tokens
+        return cls(usage.requests, len(run.invoked), tokens, usage.cost or 0.0)
+
+
+class ExchangeData(Value, frozen=True):
+    """The `data` of a message from a room or from another agent.
+
+    `chain` has the speakers that led to it, of which `hops` used `send_message`. `limits` are those
+    that resumes changed, and `spent` is what earlier runs had used, by their ids.
+    """
+
+    exchange: str
+    room: str = ""
+    chain: tuple[str, ...] = ()
+    hops: int = 0
+    limits: dict[str, Any] = {}
+    spent: dict[str, Spent] = {}
+
+    @classmethod
+    def of(cls, run: RunLog) -> ExchangeData | None:
+        data = run.start.data
+        return msgspec.convert(data, cls) if isinstance(data, dict) and "exchange" in data else None
+
+
+class SharedBudget(BaseFilter):
+    """Stops a run when its exchange has used up `limits`.
+
+    `catch_up(room_id, run_id)` has a room `note` what its members used before this process began.
+    """
+
+    observes_only = True
+
+    def __init__(self, limits: Limits, catch_up: Callable[[str, str], Awaitable[None]]) -> None:
+        self._limits = limits
+        self._catch_up = catch_up
+        self._spent: dict[str, dict[str, Spent]] = {}  # By exchange, and by run.
+
+    def note(self, exchange_id: str, spent: Mapping[str, Spent]) -> dict[str, Spent]:
+        """Count at least `spent` for those runs. Returns all that the exchange has used."""
+        known = self._spent[exchange_id] = self._spent.pop(exchange_id, {})
+        for run_id, new in spent.items():
+            both = map(msgspec.structs.astuple, (new, known.get(run_id, new)))
+            known[run_id] = Spent(*map(max, *both))
+        if len(self._spent) > MAX_EXCHANGES:
+            del self._spent[next(iter(self._spent))]
+        return known
+
+    def limits_of(self, exchange: ExchangeData, run: RunLog) -> Limits:
+        return Limits(**self._limits.changes() | exchange.limits | run.limits)
+
+    async def model(
+        self,
+        ctx: InvocationContext,
+        request: ModelRequest,
+        call_next: Callable[[ModelRequest], Awaitable[ModelResponse]],
+    ) -> ModelResponse:
+        if (exchange := await self._exchange(ctx)) is None:
+            return await call_next(request)
+        own = self._check(ctx, exchange, ("model_calls", "tokens", "cost"))
+        # A call counts from its start, or members who run at once could all make the last one.
+        self.note(exchange.exchange, {ctx.run_id: own.replace(model_calls=own.model_calls + 1)})
+        try:
+            return await call_next(request)
+        finally:
+            self.note(exchange.exchange, {ctx.run_id: Spent.by(ctx.run_log)})
+
+    async def tool(
+        self,
+        ctx: InvocationContext,
+        request: ToolRequest,
+        call_next: Callable[[ToolRequest], Awaitable[Any]],
+    ) -> Any:
+        if exchange := await self._exchange(ctx):
+            self._check(ctx, exchange, ("tool_calls",))
+        return await call_next(request)
+
+    async def _exchange(self, ctx: InvocationContext) -> ExchangeData | None:
+        """A run that nobody else's message began is an exchange once it has sent one."""
+        exchange = ExchangeData.of(ctx.run_log)
+        if exchange and exchange.room:
+            await self._catch_up(exchange.room, ctx.run_id)
+        if exchange is None and ctx.run_id in self._spent:
+            return ExchangeData(ctx.run_id)
+        return exchange
+
+    def _check(
+        self, ctx: InvocationContext, exchange: ExchangeData, names: tuple[str, ...]
+    ) -> Spent:
+        known = self.note(exchange.exchange, {**exchange.spent, ctx.run_id: Spent.by(ctx.run_log)})
+        limits = self.limits_of(exchange, ctx.run_log)
+        for name in names:
+            total = sum(getattr(spent, name) for spent in known.values())
+            total -= name == "tool_calls"  # The journal has the call at hand already.
+            if (most := getattr(limits, name)) is not None and total >= most:
+                ctx.abort(limits.exceeded(name, exchange.chain, ctx.path))
+        return known[ctx.run_id]

@@ -1,0 +1,128 @@
+"""The scheduler of a pool, in which each session has a runner of its own."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from retinue.kernel import SHUTDOWN, RunCancelled, clock
+from retinue.runner import Runner
+from retinue.runner.scheduler import POLL, Scheduler
+from retinue.runner.task import RunTask
+from retinue.sessions import Header
+
+MAX_DUE = 10_000  # Agents that are due and not loaded are listed too, and must not hide the rest.
+
+
+@dataclass
+class LoadedAgent:
+    """`awaited` has the items for which callers wait, each with its task once one has taken it.
+
+    An agent that `is_held` was loaded in the middle of a run, and stays so until it is asked.
+    """
+
+    runner: Runner
+    header: Header
+    is_held: bool = False
+    task: RunTask | None = None
+    awaited: dict[str, RunTask | None] = field(default_factory=dict)
+
+    def task_for(self, item_id: str) -> RunTask | None:
+        if self.task and self.task.item_id == item_id:
+            return self.task
+        return self.awaited[item_id]
+
+
+class PoolScheduler(Scheduler):
+    """Does the work of the `loaded` agents. `templates` has a runner for each kind of agent."""
+
+    def __init__(self, templates: Sequence[Runner], deps: Any) -> None:
+        super().__init__(templates, max_runs=MAX_DUE, deps=deps)
+        self.service = templates[0].session_service
+        self.app_name = templates[0].app_name
+        self.loaded: dict[str, LoadedAgent] = {}
+        self.is_closed = False
+        self.change = asyncio.Event()  # Set and replaced whenever a piece of work ends.
+        self._serving: asyncio.Task[None] | None = None
+
+    def serve(self) -> None:
+        """Do in the background what nobody waits for. The end of its loop does not end a pool."""
+        if self.is_closed:
+            raise RunCancelled(
+                "The pool was closed. What it was sent is stored, and goes on in the next pool "
+                "that loads the agent.",
+                code=SHUTDOWN,
+            )
+        if self._serving is None or self._serving.done():
+            self.is_draining, self.change = False, asyncio.Event()
+            self._serving = asyncio.create_task(self.run())
+
+    def runner_for(self, header: Header) -> Runner | None:
+        agent = self._agent_of(header)
+        return agent.runner if agent else None
+
+    def passes_over(self, header: Header) -> bool:
+        # A caller who waits starts the run, which so has the caller's context variables.
+        agent = self._agent_of(header)
+        return agent is not None and (agent.is_held or bool(agent.awaited))
+
+    def start(self, header: Header, deps: Any = None) -> RunTask | None:
+        if (agent := self._agent_of(header)) is None:
+            return super().start(header, deps)
+        if agent.task is None and (task := super().start(header, deps)):
+            agent.task = task
+            task.task.add_done_callback(lambda _: self._ended(agent, task))
+        return agent.task
+
+    def note_change(self) -> None:
+        change, self.change = self.change, asyncio.Event()
+        change.set()
+
+    async def pause(self, change: asyncio.Event) -> None:
+        """Wait for `change`, but not for long: work in other processes does not set it."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(clock.pause(POLL)):
+                await change.wait()
+
+    async def has_work(self, agent: LoadedAgent, header: Header | None) -> bool:
+        """Whether this process is doing, or is about to do, something in the agent's session."""
+        if agent.awaited or agent.task:
+            return True
+        if header is None or header.uid != agent.header.uid or header.status == "running":
+            return False
+        if header.due is None or header.due_for not in ("", agent.runner.agent.name):
+            return False
+        if agent.is_held or self.is_draining:
+            return False
+        return header.due <= await self.service.store.now()
+
+    def is_caller(self, agent: LoadedAgent) -> bool:
+        """Whether the calling code runs inside the agent's run, which it must not wait for."""
+        return self.service.locks.is_mine(agent.header)
+
+    def patience(self) -> float | None:
+        """How long the caller may wait for an agent's turn. Two agents may wait for each other."""
+        return self.service.wait if any(map(self.is_caller, self.loaded.values())) else None
+
+    async def close(self) -> None:
+        """Interrupt what is under way. It is due again."""
+        self.is_closed = True
+        self.drain()
+        if not any(map(self.is_caller, self.loaded.values())):
+            await self.stop()
+        if self._serving and not self._serving.done():
+            await asyncio.wait([self._serving])
+        self.note_change()
+
+    def _agent_of(self, header: Header) -> LoadedAgent | None:
+        agent = self.loaded.get(header.id)
+        return agent if agent and agent.header.uid == header.uid else None
+
+    def _ended(self, agent: LoadedAgent, task: RunTask) -> None:
+        agent.task = None
+        if task.item_id in agent.awaited:
+            agent.awaited[task.item_id] = task
+        self.note_change()
