@@ -1,12 +1,17 @@
 """Runs that wait: `run`, `signal`, `worker`, and `check` against a database."""
 
+import asyncio
 import re
 import shutil
 import sys
+from collections import Counter
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
+from retinue.testing.evaluation.sources import unchanged
+from retinue.testing.replay.unfinished import replay_unfinished
 from tests.support.in_process import again, retinue
 from tests.support.processes import Background, until
 
@@ -124,3 +129,21 @@ def test_check_warns_of_the_runs_of_another_root(system):
     assert checked.code == 0 and "1 run of 'desk'" in checked.out
     assert retinue("check", system, "--db", "s.db", "--strict").code == 1
     assert retinue("check", system, "--db", "none.db").code == 2
+
+
+def test_every_patterns_runs_of_format_1_fit_and_the_file_keeps_its_format(tmp_path):
+    db = Path(shutil.copy(SAMPLE / "sessions.sqlite", tmp_path))
+    sample = import_module("tests.samples.format-1.agents")
+    before, verdicts = db.read_bytes(), Counter()
+
+    async def replay():
+        async with unchanged(db) as service:
+            for root in sample.PATTERNS.values():
+                verdicts.update(
+                    [run.verdict async for run in replay_unfinished(root, service, "app")]
+                )
+
+    done = sample.done.copy()
+    asyncio.run(replay())
+    assert verdicts.keys() == {"fits", "foreign"} and verdicts["fits"] > 20
+    assert (db.read_bytes(), sample.done) == (before, done)

@@ -18,7 +18,8 @@ from retinue import (
     SessionService,
     UsageError,
 )
-from tests.postgres.server import PASSWORD
+from tests.postgres.server import PASSWORD, sql
+from tests.support.in_process import retinue
 from tests.support.processes import eventually, free_port
 from tests.temporal import agents
 from tests.temporal.conftest import working
@@ -254,3 +255,11 @@ def test_serve_with_a_wrong_setting_gives_one_line(cluster, wrong):
     assert done.returncode == 1 and line.startswith("Error: ")
     assert (f"{address} cannot be used (Connection refused)" if db == cluster.db else wrong) in line
     assert KEY not in line and PASSWORD not in line
+
+
+def test_check_does_not_upgrade_a_database(cluster):
+    checked = retinue("check", f"{AGENTS}:echo", "--db", cluster.db)
+    assert checked.code == 1 and "would upgrade it" in checked.err
+    assert not sql(cluster.db, "SELECT 1 FROM pg_namespace WHERE nspname = 'retinue'")
+    retinue("run", f"{AGENTS}:parcel", "600", "--db", cluster.db)
+    assert "1 fit" in retinue("check", f"{AGENTS}:parcel", "--db", cluster.db).out

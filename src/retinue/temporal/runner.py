@@ -222,6 +222,10 @@ class TemporalRunner:
             with suppress(RetinueError):
                 await uninterrupted(job.withdraw)
             raise
+        if isinstance(content, ResumeItem) and header.status == "cancelled":  # It settles doubts.
+            return RemoteJob(
+                job, partial(self.result, header.id, job.run_id, user_id=header.user_id)
+            )
         return RemoteJob(job, partial(self._attend, header, job.result))
 
     async def _attend(
