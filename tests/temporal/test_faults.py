@@ -183,3 +183,6 @@ async def test_a_worker_that_starts_before_temporal_and_the_database_waits(tmp_p
             (tmp_path / "later").mkdir()
             async with cluster.client(agents.echo) as client:
                 assert (await client.run("Hello")).status == "ok"
+                temporal.kill()
+                job = await client.enqueue("With no Temporal")
+                assert (await job.result()).status == "ok"

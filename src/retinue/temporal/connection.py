@@ -6,7 +6,7 @@ import asyncio
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from temporalio.api.enums.v1 import TaskQueueType
@@ -55,19 +55,19 @@ class TemporalConnection:
             self._client = await asyncio.shield(task)
         return self._client
 
-    async def wake(self, uid: str) -> None:
-        """Have a worker advance the session with that uid. This needs no worker yet."""
-        client = await self.client()
-        with self.translate_errors():
-            await client.start_workflow(
-                WORKFLOW,
-                uid,
-                id=f"{self.task_queue}-{uid}",
-                task_queue=self.task_queue,
-                task_timeout=timedelta(seconds=5),
-                start_signal=SIGNAL,
-                rpc_timeout=RPC_TIMEOUT,
-            )
+    async def try_to_wake(self, uid: str, seconds: float) -> None:
+        """Have a worker advance the session with that uid. A wake that fails loses nothing."""
+        with suppress(DispatchError, RuntimeError, RPCError, TimeoutError):
+            async with asyncio.timeout(seconds):
+                await (await self.client()).start_workflow(
+                    WORKFLOW,
+                    uid,
+                    id=f"{self.task_queue}-{uid}",
+                    task_queue=self.task_queue,
+                    task_timeout=timedelta(seconds=5),
+                    start_signal=SIGNAL,
+                    rpc_timeout=timedelta(seconds=seconds),
+                )
 
     async def has_workflow(self, uid: str) -> bool:
         handle = (await self.client()).get_workflow_handle(f"{self.task_queue}-{uid}")

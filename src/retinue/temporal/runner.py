@@ -121,7 +121,7 @@ class TemporalRunner:
         await self._adopt()
         job = await self._runner.enqueue(message, **_checked(options, QueueOptions))
         assert isinstance(job, QueuedJob)
-        await self._wake(job.header)
+        await self._connection.try_to_wake(job.header.uid, CHECK)
         return RemoteJob(job, partial(self._attend, job.header, job.result))
 
     async def signal(
@@ -134,7 +134,8 @@ class TemporalRunner:
         user_id: str = "user",
     ) -> None:
         await self._runner.signal(session_id, name, payload, id=id, user_id=user_id)
-        await self._wake(await self._header(session_id, {"user_id": user_id}))
+        header = await self._header(session_id, {"user_id": user_id})
+        await self._connection.try_to_wake(header.uid, CHECK)
 
     async def wait(
         self, session_id: str, run_id: str | None = None, *, user_id: str = "user"
@@ -205,18 +206,13 @@ class TemporalRunner:
             await adopt_requests(self.session_service)
             self._has_adopted = True
 
-    async def _wake(self, header: Header) -> None:
-        with suppress(DispatchError, TimeoutError):  # The workers wake whatever stays due.
-            async with asyncio.timeout(CHECK):
-                await self._connection.wake(header.uid)
-
     async def _submit(self, header: Header, content: MessageItem | ResumeItem, id: str) -> Job:
         """Send a request, and withdraw it unless a worker takes it."""
         self.session_service.locks.refuse_if_mine(header)
         await self._await_worker()
         job = await self._inbox.send(header, content, id)
         try:
-            await self._wake(header)
+            await self._connection.try_to_wake(header.uid, CHECK)
             await self._attend(header, job.taken, content)
         except BaseException:
             with suppress(RetinueError):
@@ -278,7 +274,7 @@ class TemporalRunner:
                 f"session {header.id!r}. Check that they use this database, and have the agent "
                 f"{self.agent.name!r} in app {self.app_name!r}."
             )
-        await self._wake(header)
+        await self._connection.try_to_wake(header.uid, CHECK)
         return header
 
     async def _await_worker(self, is_patient: bool = True) -> None:

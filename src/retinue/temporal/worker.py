@@ -28,7 +28,7 @@ from retinue.temporal.connection import TemporalConnection
 from retinue.temporal.workflow import ACTIVITY, SessionWorkflow
 
 HEARTBEAT = 1.5
-WAKE_AGAIN = 2.0  # Seconds between the wakes of a session that stays due.
+DISPATCH = 2.0  # Seconds that Temporal has to dispatch a session for which a worker has room.
 
 logger = get_logger("retinue.worker")
 
@@ -125,25 +125,40 @@ class Worker:
                 await client.get_workflow_handle(found.id).terminate()
 
     async def _sweep(self) -> None:
-        """Wake the sessions that stay due, since a wake or all of Temporal's data may be lost."""
-        wake_at: dict[Header, float] = {}
+        """Wake the sessions that stay due, since a wake or all of Temporal's data may be lost.
+
+        Those that Temporal is then slow to dispatch are advanced without it, and so are crashed
+        ones: it may hand task after task to the open requests of a worker that has gone silent.
+        """
+        woken: dict[Header, float | None] = {}  # None for one that has been seen only once.
 
         async def look() -> None:
-            nonlocal wake_at
+            nonlocal woken
             due = await self._scheduler.due(max(self._slots - len(self._advancing), 0))
-            overdue = [header for header in due if wake_at.get(header, math.inf) <= monotonic()]
-            await asyncio.gather(*[self._connection.wake(header.uid) for header in overdue])
-            wake_at = {header: wake_at.get(header, 0) for header in due}
-            wake_at |= dict.fromkeys(overdue, monotonic() + WAKE_AGAIN)
+            now, wakes = monotonic(), []
+            for header in due:
+                since = woken.get(header)
+                if now - since > DISPATCH if since else header.status == "crashed":
+                    self._begin(header.uid)
+                    woken[header] = now
+                elif header in woken and not since:
+                    wakes.append(self._connection.try_to_wake(header.uid, DISPATCH))
+                    woken[header] = now
+            woken = {header: woken.get(header) for header in due}
+            await asyncio.gather(*wakes)
 
         while await until_reached(look, self._stopped):  # noqa: ASYNC110
             await asyncio.sleep(clock.pause(POLL))
 
+    def _begin(self, uid: str) -> asyncio.Task[float | ApplicationError | None]:
+        self._advancing.add(task := asyncio.create_task(self._advance(uid)))
+        task.add_done_callback(self._advancing.discard)
+        return task
+
     @activity.defn(name=ACTIVITY)
     async def _activity(self, uid: str) -> float | None:
         """The lease alone decides who runs, so the run goes on if Temporal cancels this."""
-        self._advancing.add(task := asyncio.create_task(self._advance(uid)))
-        task.add_done_callback(self._advancing.discard)
+        task = self._begin(uid)
         while not (await asyncio.wait([task], timeout=HEARTBEAT))[0]:
             activity.heartbeat()
         if isinstance(outcome := task.result(), ApplicationError):
