@@ -47,6 +47,7 @@ INTERNAL = {
     "FunctionTool": "signature",
     "HostedModel": "describe",
     "InvocationContext": "__init__ run_log",
+    "LangChainTool": "",
     "Limits": "changes exceeded",
     "LlmAgent": "toolsets with_tools",
     "McpServer": "listing opened tool_names tools_in",
@@ -54,15 +55,23 @@ INTERNAL = {
     "PooledAgent": "__init__",
     "Replies": "__init__",
     "Reply": "said",
-    "Runner": "setup",
+    "Runner": "inbox settings",
     "RunResult": "__init__",
     "RunStream": "__init__",
-    "SessionService": "holds read read_run require start",
+    "Scheduler": "due passes_over runner_for start",
+    "SessionService": "locks read read_run require start",
     "State": "repeat __init__ flush refresh setdefault",
+    "TranscriptLine": "",
     "Workspace": "NAMES",
 }
 # Private classes in public signatures, and what a user knows in their place.
-KNOWN_AS = {"LocalJob": "Job", "Recording": "File", "RemoteJob": "Job", "Toolset": "McpServer"}
+KNOWN_AS = {
+    "LocalJob": "Job",
+    "Recording": "File",
+    "RemoteJob": "Job",
+    "Served": "Runner",
+    "Toolset": "McpServer",
+}
 PROTOCOLS = {"__aenter__": "`async with`", "__aiter__": "`async for`", "__add__": "`+`"}
 DECORATORS = {
     "abstractmethod",
