@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Hashable
 from contextvars import ContextVar
 from functools import partial
 from time import monotonic
 from typing import Any
+
+from msgspec import Struct
 
 from retinue._util.backoff import backoff
 from retinue._util.semaphore import SharedSemaphore
@@ -54,92 +55,26 @@ class SessionLocks:
                 "would wait for ever. Run another agent with ctx.call, or on a session of its own."
             )
 
-    @asynccontextmanager
-    async def writer(
+    def writer(
         self,
         header: Header,
         wait: float,
         on_cancel: OnCancel = lambda: None,
         find: Find | None = None,
-    ) -> AsyncIterator[SessionWriter]:
-        """The session's one writer, read up to date."""
-        async with self.lease(header, wait, on_cancel, find) as lease:
-            writer = SessionWriter(self.store, lease, await self._read(lease))
-            token = _enclosing.set((*_enclosing.get(), writer))
-            try:
-                if lease.unclosed:
-                    await writer.inbox.read()
-                yield writer
-            finally:
-                _enclosing.reset(token)
-                writer.closed = True
-                if writer.writing:
-                    await uninterrupted(partial(asyncio.wait, [writer.writing]))
-                elif writer.is_intact and lease.fence > 1:  # Many sessions have only the one run.
-                    self._keep(writer.journal, lease)
+    ) -> HeldWriter:
+        """For `async with`: the session's one writer, read up to date."""
+        return HeldWriter(HeldLease(self, header, wait, on_cancel, find))
 
-    @asynccontextmanager
-    async def lease(
-        self,
-        header: Header,
-        wait: float,
-        on_cancel: OnCancel = lambda: None,
-        find: Find | None = None,
-    ) -> AsyncIterator[Lease]:
-        """The session's lease, for up to `wait` seconds of waiting. The session is not read.
-
-        A header from `recall` comes with `find`, which looks the session up if that one fails.
-        """
-        self.refuse_if_mine(header)
-        store, deadline, lease = self.store, monotonic() + wait, None
-
-        async def acquire() -> None:
-            nonlocal lease
-            lease = await store.acquire(header, on_cancel)
-
-        # A forked child must not queue behind its copy of the parent's writers.
-        queue = os.getpid(), store.location, header.uid
-        try:
-            await _queues.acquire(queue, wait)
-        except TimeoutError:
-            raise busy(header.id, wait) from None
-        try:
-            await self._to_the_end(acquire)
-            if lease is None and find and (found := await find()).uid != header.uid:
-                self.forget(header)
-                async with self.lease(found, wait, on_cancel) as other:
-                    yield other
-                return
-            for pause in backoff(0.002, 0.05) if lease is None else ():
-                await self._check_worth_waiting(header, deadline, wait)
-                await asyncio.sleep(pause)
-                await self._to_the_end(acquire)
-                if lease is not None:
-                    break
-            assert lease is not None
-            yield lease
-        finally:
-            try:
-                if lease is not None:
-                    await self._to_the_end(partial(store.release, lease))
-            finally:
-                _queues.release(queue)
+    def lease(self, header: Header, wait: float) -> HeldLease:
+        """For `async with`: the session's lease, within `wait` seconds. The session is not read."""
+        return HeldLease(self, header, wait, lambda: None, None)
 
     def forget(self, header: Header) -> None:
         with self._lock:
             self._cache.pop(header.uid, None)
             self._headers.pop((header.app_name, header.user_id, header.id), None)
 
-    async def _check_worth_waiting(self, header: Header, deadline: float, wait: float) -> None:
-        if monotonic() >= deadline:
-            raise busy(header.id, wait)
-        await current(self.store, header)
-
-    def _to_the_end(self, work: Callable[[], Awaitable[None]]) -> Awaitable[None]:
-        """A lease that is half taken or half released would block the session until it expired."""
-        return work() if self.store.in_process else uninterrupted(work)
-
-    async def _read(self, lease: Lease) -> Journal:
+    async def read(self, lease: Lease) -> Journal:
         header = lease.header
         with self._lock:
             journal, fence = self._cache.pop(header.uid, (None, 0))
@@ -151,7 +86,7 @@ class SessionLocks:
             await journal.read(await self.store.rows(header, journal.rows) or ())
         return journal
 
-    def _keep(self, journal: Journal, lease: Lease) -> None:
+    def keep(self, journal: Journal, lease: Lease) -> None:
         journal.shared.stored, header = {}, lease.header
         with self._lock:
             self._cache[header.uid] = journal, lease.fence
@@ -160,6 +95,101 @@ class SessionLocks:
                 del self._cache[next(iter(self._cache))]
             if len(self._headers) > CACHED:
                 del self._headers[next(iter(self._headers))]
+
+
+class HeldLease(Struct):
+    """A session's lease, from the wait for it until it is given back.
+
+    A header from `recall` comes with `find`, which looks the session up if that one fails.
+    """
+
+    locks: SessionLocks
+    header: Header
+    wait: float
+    on_cancel: OnCancel
+    find: Find | None
+    lease: Lease | None = None
+    queue: Hashable = None
+
+    async def __aenter__(self) -> Lease:
+        locks, header, deadline = self.locks, self.header, monotonic() + self.wait
+        locks.refuse_if_mine(header)
+        # A forked child must not queue behind its copy of the parent's writers.
+        self.queue = os.getpid(), locks.store.location, header.uid
+        try:
+            await _queues.acquire(self.queue, self.wait)
+        except TimeoutError:
+            raise busy(header.id, self.wait) from None
+        try:
+            await self._to_the_end(self._acquire)
+            if self.lease is None and self.find:
+                self.header, self.find = await self.find(), None
+            if self.lease is None and self.header.uid == header.uid:
+                await self._try_until(deadline)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        if self.lease is not None:
+            return self.lease
+        # The recalled session was deleted, and another has its id.
+        locks.forget(header)
+        await self.__aexit__()
+        return await self.__aenter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            if self.lease is not None:
+                await self._to_the_end(partial(self.locks.store.release, self.lease))
+        finally:
+            _queues.release(self.queue)
+
+    async def _acquire(self) -> None:
+        self.lease = await self.locks.store.acquire(self.header, self.on_cancel)
+
+    async def _try_until(self, deadline: float) -> None:
+        pauses = backoff(0.002, 0.05)
+        while self.lease is None:
+            if monotonic() >= deadline:
+                raise busy(self.header.id, self.wait)
+            await current(self.locks.store, self.header)
+            await asyncio.sleep(next(pauses))
+            await self._to_the_end(self._acquire)
+
+    def _to_the_end(self, work: Callable[[], Awaitable[None]]) -> Awaitable[None]:
+        """A lease that is half taken or half released would block the session until it expired."""
+        return work() if self.locks.store.in_process else uninterrupted(work)
+
+
+class HeldWriter:
+    """A session's writer, for as long as its lease is held."""
+
+    def __init__(self, held: HeldLease) -> None:
+        self._held = held
+        self._writer: SessionWriter | None = None
+
+    async def __aenter__(self) -> SessionWriter:
+        locks, lease = self._held.locks, await self._held.__aenter__()
+        try:
+            writer = self._writer = SessionWriter(locks.store, lease, await locks.read(lease))
+            self._token = _enclosing.set((*_enclosing.get(), writer))
+            if lease.unclosed:
+                await writer.inbox.read()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return writer
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            if writer := self._writer:
+                _enclosing.reset(self._token)
+                writer.closed = True
+                if writer.writing:
+                    await uninterrupted(partial(asyncio.wait, [writer.writing]))
+                elif writer.is_intact and writer.lease.fence > 1:  # Many sessions have one run.
+                    self._held.locks.keep(writer.journal, writer.lease)
+        finally:
+            await self._held.__aexit__()
 
 
 def agrees(journal: Journal, header: Header) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from heapq import merge
 from itertools import islice, takewhile
 from typing import Any
@@ -30,7 +30,7 @@ from retinue.sessions.store import (
     lost,
     owner,
 )
-from retinue.sessions.usage import UsageTotal
+from retinue.sessions.usage import UsageTotal, usage_in
 
 
 class StoredSession(Struct, gc=False):
@@ -41,6 +41,7 @@ class StoredSession(Struct, gc=False):
     pending: bool
     items: dict[str, Item]
     open: dict[str, Item]
+    uncounted: list[tuple[float, int, int]] = []  # The time and rows of commits, for `_count`.
     fence: int = 0
     on_cancel: Callable[[], None] | None = None  # Set while the session is held.
 
@@ -137,6 +138,7 @@ class MemoryStore(Store):
 
     async def usage(self, app_name: str, since: float) -> list[UsageTotal]:
         with self._lock:
+            self._count(self._apps.get(app_name, {}).values())
             return [
                 usage
                 for (app, _), entries in self._usage.items()
@@ -168,7 +170,9 @@ class MemoryStore(Store):
                 check_rewrite(lease, batch, len(entry.rows))
                 for number, row in batch.rewrite.items():
                     entry.rows[number] = row
+            first = len(entry.rows)
             entry.rows += batch.rows
+            entry.uncounted.append((batch.time, first, len(entry.rows)))
             entry.runs += batch.runs
             entry.pending = batch.pending
             if batch.usage:
@@ -203,12 +207,14 @@ class MemoryStore(Store):
             entry = self._held(lease)
             if unless_sent_to and len(entry.items) != lease.sent:
                 return False
+            self._count([entry])
             self._erase(entry.header)
             return True
 
     async def delete_user(self, app_name: str, user_id: str) -> None:
         with self._lock:
             self._shared.pop((app_name, user_id), None)
+            self._count(self._apps.get(app_name, {}).values())
             for (app, _), entries in self._usage.items():
                 if app == app_name:
                     entries[:] = [
@@ -249,6 +255,15 @@ class MemoryStore(Store):
             ordered = merge(*[self._due.get((app_name, agent), ()) for agent in {*agents, ""}])
             found = (self._entries[uid] for _, uid in takewhile(lambda e: e[0] <= now, ordered))
             return list(islice((e.shown() for e in found if e.on_cancel is None), limit))
+
+    def _count(self, entries: Iterable[StoredSession]) -> None:
+        """Work out usage from the records. Most programs never ask, so a commit does not."""
+        for entry in entries:
+            header = entry.header
+            for time, first, end in entry.uncounted:
+                for usage in usage_in(header.user_id, entry.rows[first:end]):
+                    self._usage.setdefault((header.app_name, header.uid), []).append((time, usage))
+            entry.uncounted.clear()
 
     def _set_header(self, entry: StoredSession, header: Header) -> None:
         if header.due != entry.header.due or header.due_for != entry.header.due_for:

@@ -92,8 +92,8 @@ class Batch(Value, frozen=True):
     number from 0, and the store keeps no copy of what they held.
 
     `runs` has a key for each run that these rows start, for `Store.copies`. `usage` is what their
-    model requests used, for `Store.usage`. `pending` says that the run has stopped and awaits a
-    decision, which matters only to a store that erases sessions by itself.
+    model requests used, for `Store.usage`, if the rows are encoded. `pending` says that the run has
+    stopped and awaits a decision, which matters only to a store that erases sessions by itself.
 
     `close` gives open items their outcomes, by id. `due` and `due_for` go to the header, if the
     writer has `seen` as many items as were sent. If not, the session is due by `time`, for "".

@@ -67,7 +67,7 @@ class SessionWriter:
         self._sync |= sync
         target = self.journal.rows
         while self._stored < target and self.error is None:
-            if self.store.in_process and self.writing is None and self._ending is None:
+            if self._writes_at_once:
                 await self._write_in_process()
                 continue
             # The write goes on by itself, so that cancelling a caller leaves it not half known.
@@ -146,8 +146,16 @@ class SessionWriter:
 
     def _commit_if_due(self) -> None:
         self._is_scheduled = False
-        if self._sent < self._owed and not (self.closed or self.error):
+        if self._sent >= self._owed or self.closed or self.error:
+            return
+        if self._writes_at_once and not self.durable:
+            next(self._write_in_process().__await__(), None)  # It never waits, so it needs no task.
+        else:
             self._start_write()
+
+    @property
+    def _writes_at_once(self) -> bool:
+        return self.store.in_process and self.writing is None and self._ending is None
 
     def _batch(self) -> Batch:
         run, codec, records = self.journal.run, self.journal.codec, self._unsent
@@ -168,7 +176,7 @@ class SessionWriter:
             sync=self._sync,
             last=self.last,
             runs=[run_key(record) for record in records if type(record) is RunStart],
-            usage=usage_in(self.user_id, records),
+            usage=() if self.store.in_process else usage_in(self.user_id, records),
             pending=bool(run and run.stop and run.status != "ok" and run.pending()),
             close=inbox.closed,
             seen=inbox.seen,

@@ -63,7 +63,9 @@ class RunLog:
     """The records of one run, over all its resumes. Readers use `steps`, and replay the indexes."""
 
     def __init__(self, start: RunStart) -> None:
+        self.id = start.run_id
         self.start = start
+        self.status: Status = "running"  # How the run stopped. It stays so if its process died.
         self.records: list[Record] = [start]
         self.stop: RunStop | None = None
         self.resumes: list[Resumed] = []
@@ -126,7 +128,7 @@ class RunLog:
                 self.invoked[record.key] = record
             case RunStop():
                 self._cancelled_live = record.status == "cancelled" and self.stop is None
-                self.stop, self.seconds = record, record.seconds
+                self.stop, self.status, self.seconds = record, record.status, record.seconds
                 if record.status == "ok":
                     self.admitted = True
                 else:
@@ -175,7 +177,7 @@ class RunLog:
                 self._amend(record)
             case Resumed():
                 self.owes_erasure &= self.stop is None
-                self.stop, self._stopped_at = None, set()
+                self.stop, self.status, self._stopped_at = None, "running", set()
                 self.resumes.append(record)
 
     def _amend(self, amendment: Amended) -> None:
@@ -242,18 +244,9 @@ class RunLog:
         return media_in(found)
 
     @property
-    def id(self) -> str:
-        return self.start.run_id
-
-    @property
     def message(self) -> str:
         """The user's message as it may be shown."""
         return self.start.message if self.admitted else WITHHELD
-
-    @property
-    def status(self) -> Status:
-        """How the run stopped. It stays "running" if its process died."""
-        return self.stop.status if self.stop else "running"
 
     @property
     def over(self) -> bool:
