@@ -153,7 +153,7 @@ async def test_cancel_and_the_session_report_an_effect_that_was_under_way(db):
         assert (await http.post("/api/sessions/s/cancel")).json()["pending"] == [doubt]
         assert (await http.get("/api/sessions/s")).json()["pending"] == [doubt]
         assert (await http.get("/api/pending")).json()["sessions"][0]["pending"] == [doubt]
-        assert (await http.get("/api/studio/session?id=s")).json()["pending"] == [doubt]
+        assert (await http.get("/api/studio/inbox")).json()["rows"][0]["pending"] == doubt
 
         decisions = {doubt["id"]: {"type": "answer", "value": "It went through."}}
         for _ in range(2):

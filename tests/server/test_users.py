@@ -180,6 +180,8 @@ class Client:
         for path in "/api/agents", "/api/pending", "/api/openapi.json":
             await self.get(path)
         await self.get("/api/studio/sessions", limit=99)
+        for name in "inbox", "report":
+            await self.get(f"/api/studio/{name}")
         for agent in "bank", "panel":
             await self.rpc("ListTasks", agent, includeArtifacts=True)
             await self.get("/api/studio/system", agent=agent)
@@ -192,7 +194,9 @@ class Client:
             for event in [] if live else data(await self.get(f"{path}/events"))[::4]:
                 await self.get(f"{path}/events", after=event["seq"])
             query = {"id": id, "run": run, "a": id, "b": id, "run_a": run, "run_b": run}
-            for name in "session", "tree", "test", "compare":
+            if not live:
+                await self.get("/api/studio/chat", id=id, first=0)
+            for name in "tree", "test", "compare":
                 await self.get(f"/api/studio/{name}", **query)
             for key in "", "0.1.0":
                 await self.get("/api/studio/step", **query, key=key)

@@ -62,10 +62,10 @@ def test_a_user_sees_nothing_of_another():
         run_id = run(server, "s", headers=owner)["run_id"]
         own = run(server, "t", headers=other)["run_id"]
         query = {"id": "s", "run": run_id, "key": "0.0", "a": "t", "run_a": own}
-        query |= {"b": "s", "run_b": run_id}
-        for name in "session", "tree", "step", "test", "compare":
+        query |= {"b": "s", "run_b": run_id, "first": 0, "pending": "p", "agent": "greeter"}
+        for name in "chat", "card", "system", "tree", "step", "test", "compare":
             assert view(server, name, other, **query).status_code == 404
-        for name in "session", "tree", "step", "test":
+        for name in "chat", "card", "system", "tree", "step", "test":
             assert view(server, name, owner, **query).status_code == 200
         assert [s["id"] for s in view(server, "sessions", other, limit=9).json()["sessions"]] == [
             "t"
@@ -75,7 +75,7 @@ def test_a_user_sees_nothing_of_another():
 def test_end_users_get_no_studio_unless_it_is_asked_for():
     with Served(create_app(greeter, authenticate=lambda request: "customer")) as server:
         run(server, "s")
-        assert view(server, "session", id="s").status_code == 404
+        assert view(server, "chat", id="s", first=0).status_code == 404
         assert server.http.get("/").status_code == 404
 
 
@@ -86,11 +86,11 @@ def test_bad_queries_are_refused_with_a_reason():
             (400, "sessions", {"limit": "-1"}),
             (400, "sessions", {"limit": "9" * 5000}),
             (400, "tree", {"id": "s"}),
-            (400, "session", {"id": "\0"}),
+            (400, "chat", {"id": "\0", "first": 0}),
             (404, "tree", {"id": "s", "run": "other"}),
             (404, "step", {"id": "s", "run": run_id, "key": "x.y"}),
             (404, "system", {"agent": "nobody"}),
-            (409, "compare", {"a": "s", "b": "s", "run_a": run_id, "run_b": "other"}),
+            (404, "compare", {"a": "s", "b": "s", "run_a": run_id, "run_b": "other"}),
         ]:
             response = view(server, name, **query)
             assert (response.status_code, bool(response.json()["error"]["message"])) == (

@@ -50,7 +50,7 @@ def reporting(as_json: bool = False, debug: bool = False) -> Iterator[None]:
 
 def report(error: BaseException, as_json: bool = False, debug: bool = False) -> int:
     """Show `error`, then its notes, and return its exit code."""
-    message, notes = _explain(error), getattr(error, "__notes__", [])
+    message, notes = explain(error), getattr(error, "__notes__", [])
     if debug:
         output.tell("".join(traceback.format_exception(error)))
     if as_json:
@@ -85,7 +85,7 @@ def origin(error: BaseException) -> str:
     return ""
 
 
-def _explain(error: BaseException) -> str:
+def explain(error: BaseException) -> str:
     more = "Pass --debug for the traceback."
     if isinstance(error, SystemExit):
         return f"The agent's code called sys.exit{origin(error)}. Raise an error there instead."

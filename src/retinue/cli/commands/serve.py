@@ -4,22 +4,24 @@ import asyncio
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from retinue.cli import options
-from retinue.cli.errors import INTERRUPTED, reporting
+from retinue.cli.errors import INTERRUPTED, explain, report
 from retinue.cli.loading import files
 from retinue.cli.loading.agents import discover, split
 from retinue.cli.options import Many
 from retinue.cli.render import output
 from retinue.cli.render.text import preview
-from retinue.kernel import BaseAgent, RetinueError, UsageError
+from retinue.kernel import BaseAgent, RetinueError, UsageError, mask
 from retinue.sessions import SessionService
 from retinue.sessions.service import new_id
 
@@ -71,13 +73,10 @@ def serve(flags: ServeFlags, debug: options.Debug = False) -> None:
 
 
 def _serve(flags: ServeFlags) -> None:
-    from retinue.server.guard import is_loopback
     from retinue.server.process import DrainingServer, listen, url_of
 
     with listen(flags.host, flags.port, secured=_has_token()) as listener:
-        # Off loopback the server has a token, and is reached by names that it cannot know.
-        unknown = [] if is_loopback(listener.getsockname()[0]) else ["*"]
-        app, url = _app(flags, flags.allow_host or unknown), url_of(listener)
+        app, url = _app(flags, _hosts(flags, listener)), url_of(listener)
 
         async def ready(service: "RunService") -> None:
             needs = ", with the token in RETINUE_TOKEN" if service.secured else ""
@@ -184,11 +183,34 @@ def _child(flags: ServeFlags, debug: bool) -> None:
     if os.environ.get("WATCHFILES_CHANGES") != "[]":
         flags = replace(flags, demo=None)
     try:
-        with reporting(debug=debug):
-            _serve(flags)
-    except Exit as end:
-        if end.exit_code != INTERRUPTED:
-            output.tell("Waiting for an edit.")
+        _serve(flags)
+    except (Exit, KeyboardInterrupt):
+        return
+    except (Exception, SystemExit) as error:
+        report(error, debug=debug)
+        output.tell("Waiting for an edit.")
+        with suppress(UsageError, KeyboardInterrupt):  # The port may be what failed.
+            _serve_failure(flags, "\n".join([explain(error), *getattr(error, "__notes__", [])]))
+
+
+def _serve_failure(flags: ServeFlags, reason: str) -> None:
+    """Hold the port until the next edit, so that the Studio can show what is wrong."""
+    import uvicorn
+
+    from retinue.server.process import listen
+    from retinue.server.studio.broken import broken_app
+
+    with listen(flags.host, flags.port, secured=_has_token()) as listener:
+        app = broken_app(mask(reason), os.environ.get("RETINUE_TOKEN"), _hosts(flags, listener))
+        config = uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False)
+        uvicorn.Server(config).run([listener])
+
+
+def _hosts(flags: ServeFlags, listener: socket.socket) -> list[str]:
+    from retinue.server.guard import is_loopback
+
+    # Off loopback the server has a token, and is reached by names that it cannot know.
+    return flags.allow_host or ([] if is_loopback(listener.getsockname()[0]) else ["*"])
 
 
 def _stop_with_parent() -> None:

@@ -31,11 +31,11 @@ class Listing:
         # By uid. With a header, an entry holds only while the session has that header.
         self._first_runs: dict[str, tuple[FirstRun, Header | None]] = {}
 
-    async def latest(self, user: str, limit: int) -> dict[str, Any]:
+    async def latest(self, user: str, limit: int, query: str) -> dict[str, Any]:
         service = self._service
         headers = await service.sessions.list_sessions(app_name=service.app_name, user_id=user)
         newest = heapq.nlargest(limit, headers, key=lambda h: (h.last_update_time, h.uid))
-        first_runs = {header.uid: await self._first_run(header) for header in newest}
+        first_runs = {header.uid: await self.first_run(header) for header in newest}
         eldest = {first_runs[uid].origin: uid for uid in sorted(first_runs, reverse=True)}
         sessions = [
             {
@@ -50,7 +50,7 @@ class Listing:
         waiting = sum(header.status == "paused" for header in headers)
         return {"sessions": sessions, "more": len(headers) > limit, "waiting": waiting}
 
-    async def _first_run(self, header: Header) -> FirstRun:
+    async def first_run(self, header: Header) -> FirstRun:
         first, read_at = self._first_runs.get(header.uid, (FirstRun(), header))
         if header.status == "new" or (first.origin and read_at in (None, header)):
             return first

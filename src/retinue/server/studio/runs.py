@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 import msgspec
@@ -9,13 +10,21 @@ from msgspec import Struct
 
 from retinue.kernel import (
     HIDDEN,
+    Allow,
+    Answer,
     BranchState,
+    Decision,
+    Deny,
+    Exited,
     Message,
+    Pending,
+    RunLog,
     SessionLog,
     StepLog,
     ToolCall,
     Usage,
     Write,
+    ancestors,
     as_text,
     difference,
     digest,
@@ -25,7 +34,8 @@ from retinue.server.service import StoredRun
 from retinue.server.users import UserView
 
 PREVIEW = 120  # Characters of a result that a row holds. Its step has all of it.
-UNDISCLOSED = {"type": "undisclosed"}
+UNJUDGED = "A guard has not passed this yet, so it is withheld."
+SOURCES = {"reconcile": "the tool's own check", "expiry": "its deadline"}
 KINDS = {"call": "agent", "ask": "question"}
 
 
@@ -42,13 +52,15 @@ class TreeRow(Struct, omit_defaults=True):
     depth: int
     text: str = ""
     mark: str = ""
+    agent: str = ""
     parallel: bool = False
+    has_children: bool = False
     began: int | None = None
     ended: int | None = None
     usage: Usage = Usage()
 
 
-def summary(run: StoredRun, view: UserView, owner: str) -> dict[str, Any]:
+def summary(run: StoredRun, view: UserView) -> dict[str, Any]:
     log = run.log
     return {
         "id": log.id,
@@ -59,22 +71,74 @@ def summary(run: StoredRun, view: UserView, owner: str) -> dict[str, Any]:
         "usage": log.usage if view.inspects else Usage(),
         "reply": view.text(log),
         "error": view.error(log.stop.error, run.status, log.id) if log.stop else "",
-        "decisions": {**dict.fromkeys(log.decisions, UNDISCLOSED), **view.decisions(log, owner)},
     }
+
+
+def card(run: RunLog, shown: Pending, view: UserView, owner: str) -> dict[str, Any]:
+    """How an item stands for the user, and who decided it, if they may know that."""
+    if record := run.decided.get(shown.id):
+        # The user was shown the whole of a doubt only if it is theirs to decide.
+        is_theirs = shown.kind == "in_doubt" and shown.tool and view.decides(shown, owner)
+        if not (is_theirs or shown.id in view.decisions(run, owner)):
+            return {"pending": shown, "state": "closed", "outcome": "Decided"}
+        return {
+            "pending": shown,
+            "state": "closed",
+            "outcome": _verdict(shown, record.decision),
+            "decision": record.decision,
+            "by": SOURCES.get(record.source, record.by),
+            "time": record.time,
+        }
+    if item := next((item for item in run.pending() if item.id == shown.id), None):
+        return {"pending": shown, "state": "open", "decides": view.decides(item, owner)}
+    return {"pending": shown, "state": "closed", "outcome": "Never decided"}
+
+
+def _verdict(item: Pending, decision: Decision) -> str:
+    in_doubt = item.kind == "in_doubt"
+    match decision:
+        case Allow():
+            return "Approved" if decision.arguments is None else "Approved with edits"
+        case Answer():
+            return f"{'It took effect' if in_doubt else 'Answered'}: {as_text(decision.value)}"
+        case Deny():
+            word = "Given up, and it may have taken effect" if in_doubt else "Denied"
+            return f"{word}: {decision.note}" if decision.note else word
+    return "Run again"
+
+
+def is_unjudged(run: RunLog, key: str | None = None) -> bool:
+    """Whether a guard has yet to pass what the step at `key` holds, or what any step does."""
+    keys = run.called if key is None else [key, *ancestors(key)]
+    return not run.admitted or any(
+        k in run.called and run.called[k].guarded and (k not in run.done or run.done[k].failure)
+        for k in keys
+    )
 
 
 def tree_rows(run: StoredRun) -> list[TreeRow]:
     """The call tree, in declared order. A branch is no row: its agent is marked instead."""
+    log = run.log
     rows: list[tuple[TreeRow, TreeRow | None]] = []
     nearest: dict[str, TreeRow | None] = {"": None}  # The row at or above each step.
-    for step in run.log.steps().values():
+    reached = {"": 0}  # By step, the latest time that is known within it.
+    since = log.resumes[-1].time if log.resumes else log.start.time
+    now = round(1000 * (log.seconds + time.time() - since))
+    for step in log.steps().values():
         parent = nearest[step.key] = nearest[step.parent]
+        reached[step.key] = reached[step.parent] if step.began is None else step.began
+        if step.kind != "branch" and step.ended is not None:
+            reached[step.parent] = step.ended
         if step.kind not in ("branch", "timeout"):
-            row = nearest[step.key] = _row(step, run.status, parent.depth + 1 if parent else 0)
+            depth = parent.depth + 1 if parent else 0
+            row = nearest[step.key] = _row(step, run.status, depth, is_unjudged(log, step.key))
+            if row.status == "running":  # A step's times are stored only when it ends.
+                row.began, row.ended = reached[step.key], max(now, reached[step.key])
             rows.append((row, parent))
     for row, parent in reversed(rows):
         if parent:  # An agent that is under way, or that crashed, has no times of its own.
             parent.usage += row.usage
+            parent.has_children = True
             parent.began = min(_known(parent.began, row.began), default=None)
             parent.ended = max(_known(parent.ended, row.ended), default=None)
     return [row for row, _ in rows]
@@ -85,8 +149,11 @@ def step_detail(log: SessionLog, run: StoredRun, key: str) -> dict[str, Any] | N
     row = next((row for row in tree_rows(run) if row.key == key), None)
     if row is None:
         return None
-    (context,) = log.in_context(run.number, run.number + 1)
     step, state = run.log.steps()[key], BranchState({})
+    if is_unjudged(run.log, key):
+        return {"row": row, "path": step.path, "error": row.text, "withheld": UNJUDGED}
+    (context,) = log.in_context(run.number, run.number + 1)
+    exits = (r for r in run.log.records if isinstance(r, Exited) and r.key == key)
     if key in run.log.done:
         run.log.apply(run.log.done[key], state, None)
     facts: dict[str, Any] = {
@@ -98,7 +165,15 @@ def step_detail(log: SessionLog, run: StoredRun, key: str) -> dict[str, Any] | N
             for request in context.requests.get(key, ())
         ],
         "writes": [_plain(write) for write in state.changes if not write.key.startswith(HIDDEN)],
-        "asked": [{"pending": pending, "decision": made} for pending, made in step.asked],
+        "asked": [
+            {"prompt": item.prompt, "outcome": _verdict(item, made) if made else "Not decided"}
+            for item, made in step.asked
+        ],
+        "earlier": [
+            {"error": f"{r.failure.type_name}: {r.failure.message}", "ms": r.ended - r.began}
+            for r in exits
+            if r.failure and r.failure is not step.failure
+        ],
     }
     if step.call:  # The arguments that the tool ran with if they are stored, else the model's.
         given = step.call.arguments if step.call.raw is None else step.call.raw
@@ -118,6 +193,8 @@ def step_detail(log: SessionLog, run: StoredRun, key: str) -> dict[str, Any] | N
 
 async def state_detail(log: SessionLog, run: StoredRun) -> dict[str, Any]:
     """The state after a run, and what the run changed."""
+    if is_unjudged(run.log):
+        return {"withheld": UNJUDGED}
     journal = await log.journal(run.number)
     before, after = (
         visible(journal.shared.values | values)
@@ -134,8 +211,9 @@ def _plain(write: Write) -> tuple[str, Any, str]:
     return write
 
 
-def _row(step: StepLog, run_status: str, depth: int) -> TreeRow:
-    kind, outcome = KINDS.get(step.kind, step.kind), _outcome(step)
+def _row(step: StepLog, run_status: str, depth: int, is_withheld: bool) -> TreeRow:
+    kind = KINDS.get(step.kind, step.kind)
+    outcome = "" if is_withheld and not step.failure else _outcome(step)
     is_error = step.kind == "tool" and step.status == "ok" and step.result.is_error
     status = "failed" if is_error else step.status or run_status
     return TreeRow(
@@ -146,6 +224,7 @@ def _row(step: StepLog, run_status: str, depth: int) -> TreeRow:
         depth=depth,
         text=outcome[:PREVIEW],
         mark=digest([str(step.operation), status, outcome]),
+        agent=step.path[-1] if step.path else "",
         parallel=step.parallel,
         began=step.began,
         ended=step.ended,

@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from retinue.analysis.messages import messages_in
-from retinue.kernel import RunLog, SessionLog, UsageError, reply_of, to_jsonable
+from retinue.kernel import RunLog, SessionLog, UsageError, digest, reply_of, to_jsonable
 from retinue.sessions import Header, export
 
 # Whatever comes from a run or a file name enters only as a `repr`, and so cannot become code.
@@ -95,7 +95,9 @@ def as_test(
     # A model that named an unknown agent and then corrected itself would be judged broken.
     healthy = not any(message.unknown for message in messages)
     words = re.findall(r"[a-z0-9]+", runs[-1].start.message[:200].lower())
-    name = f"test_{'_'.join(words[:6])[:60] or 'conversation'}"
+    # A message in another script leaves few such words or none, so the run's id tells it apart.
+    suffix = [] if words and runs[-1].start.message.isascii() else [digest(runs[-1].id)[:6]]
+    name = "_".join(["test", "_".join(words[:6])[:60] or "conversation", *suffix])
     here, searched = Path.cwd().resolve(), {Path(folder).resolve() for folder in sys.path}
     # The folders that the agent's file may import from. The last is searched first.
     above = [n for n, p in enumerate(path.parents) if p in searched and p.is_relative_to(here)]

@@ -19,10 +19,10 @@ const lost = () => {
 };
 
 /** A whole number too long for a double keeps its digits: it may be an id that someone approves. */
-function parse(text) {
+export function parse(text) {
   const exact = (_, value, context) =>
     Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value;
-  return JSON.parse(text, JSON.rawJSON && /[:,[]-?\d{16}/.test(text) ? exact : undefined);
+  return JSON.parse(text, JSON.rawJSON && /\d{16}/.test(text) ? exact : undefined);
 }
 
 export const get = async (url, signal) =>
@@ -31,11 +31,11 @@ export const get = async (url, signal) =>
 export const studio = (what, query, signal) =>
   get(`api/studio/${what}?${new URLSearchParams(query)}`, signal);
 
-export const post = (url, body = {}) =>
+export const post = (url, body = {}, headers = {}) =>
   request(url, {
     method: "POST",
     body: JSON.stringify(body),
-    headers: { "Content-Type": "application/json" },
+    headers: { "Content-Type": "application/json", ...headers },
   });
 
 export async function request(url, options) {
@@ -77,6 +77,22 @@ export async function* events(response, signal) {
 }
 
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** A function that runs `load`, and again if called meanwhile, at a pace the server can bear. */
+export function paced(load) {
+  let [stale, loading] = [false, false];
+  return async () => {
+    stale = true;
+    if (loading) return;
+    for (loading = true; stale;) {
+      stale = false;
+      const began = performance.now();
+      await load();
+      await sleep(Math.max(250, 4 * (performance.now() - began)));
+    }
+    loading = false;
+  };
+}
 
 let asking = null;
 

@@ -1,9 +1,10 @@
 // The frame of the page. The address after # picks the view, and the sidebar polls for news.
 
-import { get, sleep, studio } from "./api.js";
+import { sleep, studio } from "./api.js";
 import { Compare } from "./compare.js";
 import { fill, h, iconButton } from "./dom.js";
 import { Inbox } from "./inbox.js";
+import { Reports } from "./reports.js";
 import { Session } from "./session.js";
 import { Sidebar } from "./sidebar.js";
 
@@ -16,9 +17,9 @@ let view = null;
 
 // What the views share. `listing` is the server's latest answer about the sessions.
 const app = {
-  agents: [],
-  listing: { sessions: [], more: false, waiting: 0 },
+  listing: { agents: [], sessions: [], more: false, waiting: 0 },
   limit: 50,
+  search: {},
   poll,
   link: (name, query) => `#${name}?${new URLSearchParams(query)}`,
   menu: () => iconButton("menu", "Sessions", () => sidebar.open(), ".menu"),
@@ -29,7 +30,8 @@ function route() {
   const [name, search] = location.hash.slice(1).split("?");
   const query = Object.fromEntries(new URLSearchParams(search));
   view?.close();
-  view = new ({ inbox: Inbox, compare: Compare }[name] ?? Session)(app, query);
+  for (const box of document.querySelectorAll("dialog:not(.insistent)")) box.close();
+  view = new ({ inbox: Inbox, compare: Compare, reports: Reports }[name] ?? Session)(app, query);
   fill(main, view.element);
   sidebar.close();
   sidebar.draw();
@@ -42,21 +44,21 @@ let polls = 0;
 async function poll() {
   const mine = ++polls;
   try {
-    // After a restart the server may have other agents.
-    if (!app.agents.length || offline.textContent) app.agents = (await get("api/agents")).agents;
-    const listing = await studio("sessions", { limit: app.limit });
+    const asking = view;
+    const id = view?.exists ? view.id : "";
+    const listing = await studio("sessions", { ...app.search, limit: app.limit, id });
     if (mine !== polls) return;
     app.listing = listing;
     offline.textContent = "";
     sidebar.draw();
-    view?.polled?.();
+    if (view === asking) view?.polled?.();
   } catch (error) {
     offline.textContent = `${error.message} Trying again…`;
   }
 }
 
 document.body.append(sidebar.element, main, offline);
-for (await poll(); !app.agents.length; await poll()) await sleep(POLL);
+for (await poll(); !app.listing.agents.length; await poll()) await sleep(POLL);
 
 const [latest] = app.listing.sessions;
 const fresh =

@@ -41,6 +41,20 @@ export function arrange(element, children) {
   }
 }
 
+const drawNode = (node) =>
+  typeof node === "string" ? node : h(node[0], node[1], node.slice(2).map(drawNode));
+
+/** Show the server's tree of Markdown. Called again as the text grows, it keeps equal blocks. */
+export function prose(element, blocks) {
+  const [before, now] = [element.blocks ?? [], blocks.map((block) => JSON.stringify(block))];
+  let same = 0;
+  while (same < before.length && before[same] === now[same]) same++;
+  for (let n = before.length; n > same; n--) element.lastChild.remove();
+  for (const block of blocks.slice(same)) element.append(drawNode(block));
+  element.blocks = now;
+  return element;
+}
+
 const ICONS = {
   plus: "M8 3v10M3 8h10",
   inbox: "M2 9l1.8-5.5h8.4L14 9v3.5H2zM2 9h3.5l1 1.5h3l1-1.5H14",
@@ -63,11 +77,17 @@ const ICONS = {
   warning: "M8 2.5l6 11H2zM8 7v2.5M8 11.5v.1",
   theme: "M13.5 9.5a5.7 5.7 0 01-7-7 5.7 5.7 0 107 7z",
   trash: "M3 4.5h10M6.5 4.5v-2h3v2M4.5 4.5l.5 9h6l.5-9",
+  clock: "M8 14A6 6 0 108 2a6 6 0 000 12zM8 5v3l2 1.5",
+  download: "M8 2.5v8M4.5 7L8 10.5 11.5 7M3 13.5h10",
   enlarge: "M9.5 2.5h4v4M6.5 13.5h-4v-4M13.5 2.5L9 7M2.5 13.5L7 9",
 };
 
 export const icon = (name) =>
-  svg("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": "true" }, svg("path", { d: ICONS[name] }));
+  svg(
+    "svg.icon",
+    { viewBox: "0 0 16 16", "aria-hidden": "true" },
+    svg("path", { d: ICONS[name] ?? ICONS.clock }),
+  );
 
 export const button = (spec, name, label, onclick) =>
   h(`button${spec}`, { type: "button", onclick }, name && icon(name), label);
@@ -89,7 +109,7 @@ export function hue(agent) {
 
 export const agentName = (agent) => h(`span.name.${hue(agent)}`, agent);
 
-const STATUSES = { ok: "done", paused: "waiting" };
+const STATUSES = { ok: "done", paused: "needs a decision" };
 
 export const badge = (status) =>
   h("span.badge", { "data-status": status }, STATUSES[status] ?? status);

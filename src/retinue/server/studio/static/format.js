@@ -37,6 +37,9 @@ export function ago(time) {
   return new Date(time * 1000).toLocaleDateString(undefined, { month: "short", day: "numeric" });
 }
 
+export const moment = (time) =>
+  new Date(time * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+
 export const cut = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 
 /** Characters that reorder text are spelled out, so that a value is what it looks like. */

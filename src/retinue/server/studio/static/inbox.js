@@ -1,6 +1,6 @@
 // All that waits for a person, across sessions.
 
-import { get, post, sessionUrl } from "./api.js";
+import { post, sessionUrl, studio } from "./api.js";
 import { agentName, empty, fill, h, problem } from "./dom.js";
 import { PendingCard } from "./pending.js";
 
@@ -26,29 +26,24 @@ export class Inbox {
     if (stamp === this.stamp && !this.app.listing.reviews) return;
     this.stamp = stamp;
     try {
-      const { sessions } = await get("api/pending?limit=1000");
-      if (stamp === this.stamp) this.draw(sessions);
+      const { rows } = await studio("inbox");
+      if (stamp === this.stamp) this.draw(rows);
     } catch (error) {
       this.stamp = null;
       fill(this.notice, problem(error.message));
     }
   }
 
-  draw(sessions) {
-    const waiting = new Set();
-    for (const session of sessions) {
-      for (const pending of session.pending) {
-        const key = `${session.id} ${pending.id}`;
-        waiting.add(key);
-        if (!this.items.has(key)) this.items.set(key, this.item(session, pending));
-        const { card } = this.items.get(key);
-        if (card.element.dataset.state !== "closed")
-          card.update(session.status === "running" ? "busy" : "open");
-      }
+  draw(rows) {
+    const waiting = new Map(rows.map((row) => [`${row.session} ${row.pending.id}`, row]));
+    for (const [key, row] of waiting) {
+      if (!this.items.has(key)) this.items.set(key, this.item(row));
+      const { card } = this.items.get(key);
+      if (JSON.stringify(card.row) !== JSON.stringify(row)) card.update(row);
     }
     // What was decided here stays, so that the next item's button does not slide under the pointer.
     for (const [key, { element, card }] of this.items) {
-      if (waiting.has(key) || card.decidedHere) continue;
+      if (waiting.has(key) || card.sent) continue;
       element.remove();
       this.items.delete(key);
     }
@@ -56,15 +51,16 @@ export class Inbox {
     fill(this.notice, !this.items.size && empty("inbox", "Nothing waits for you", hint));
   }
 
-  item(session, pending) {
+  item({ session, title, pending }) {
     const card = new PendingCard(pending, async (id, decision) => {
-      await post(sessionUrl(session.id, "/resume"), { decisions: { [id]: decision }, wait: false });
-      card.decidedHere = true;
-      this.app.poll();
+      try {
+        await post(sessionUrl(session, "/resume"), { decisions: { [id]: decision }, wait: false });
+      } finally {
+        card.update(await studio("card", { id: session, pending: id }));
+        this.app.poll();
+      }
     });
-    const title =
-      this.app.listing.sessions.find(({ id }) => id === session.id)?.title || session.id;
-    const link = h("a.gist", { href: this.app.link("chat", { id: session.id }) }, title);
+    const link = h("a.gist", { href: this.app.link("chat", { id: session }) }, title || session);
     const element = h(
       "article",
       h(".row", agentName(pending.agent), h("span.muted", "in"), link),

@@ -5,6 +5,7 @@ import { Chat } from "./chat.js";
 import { Composer } from "./composer.js";
 import { badge, button, dialog, empty, fill, h, iconButton, problem, reporting } from "./dom.js";
 import { saveAsTest } from "./save.js";
+import { fork } from "./step.js";
 import { System } from "./system.js";
 import { Timeline } from "./timeline.js";
 
@@ -20,30 +21,37 @@ export class Session {
     this.app = app;
     this.id = id ?? newId();
     this.exists = Boolean(id);
-    this.last = 0; // The number of the latest stored event that was shown.
+    this.uid = ""; // Tells the session that is shown from a later one with the same id.
     this.reading = null; // Aborts the stream that is being read.
+    const resume = (body) => this.start("/resume", body);
     this.chat = new Chat({
-      decide: (id, decision) => this.start("/resume", { decisions: { [id]: decision } }),
-      resume: reporting("The run was not resumed", () => this.start("/resume", {})),
+      inspects: app.listing.inspects,
+      decide: (id, decision) => resume({ decisions: { [id]: decision } }),
+      resume: reporting("The run was not resumed", () => resume({})),
+      signal: (name, payload) => this.start("/signals", { name, payload, wait: undefined }),
       inspect: (turn) => this.inspect(turn, true),
-      fork: reporting("The session was not forked", (turn) => this.fork(turn)),
+      fork: reporting("The session was not forked", (turn) => fork(this.id, turn.id)),
       compare: (turn) => (location.hash = app.link("compare", { a: this.id, run_a: turn.id })),
       save: reporting("This run cannot be saved as a test", (turn) => saveAsTest(this.id, turn.id)),
+      download: reporting("The file was not downloaded", (...file) => this.download(...file)),
     });
-    this.composer = new Composer(app.agents, {
-      send: (message, agent) => this.start("/runs", { message, agent }),
+    this.composer = new Composer(id ?? "", {
+      send: async ({ text, agent, steer, key }) => {
+        await this.start("/runs", { message: text, agent, steer }, { "Idempotency-Key": key });
+        return this.id;
+      },
       cancel: reporting("The run was not stopped", () => this.cancel()),
-      choose: (agent) => this.chat.turns.length || this.welcome(agent),
+      choose: () => this.chat.turns.length || this.welcome(),
     });
     this.system = new System();
     this.timeline = new Timeline(this.id);
-    this.title = h("h1", this.exists ? "" : "New chat");
+    this.title = h("h1", { dir: "auto" }, this.exists ? "" : "New chat");
     this.status = h("span");
     this.erase = iconButton("trash", "Delete this session", () => this.confirmDelete());
     this.erase.hidden = true;
     this.tabs = ["Chat", "Inspect"].map((name, n) => button("", null, name, () => this.show(n)));
     this.element = h(
-      ".session-view",
+      app.listing.inspects ? ".session-view" : ".session-view.alone",
       h(
         "header.bar",
         app.menu(),
@@ -60,8 +68,8 @@ export class Session {
   }
 
   open() {
+    this.takeAgents();
     if (this.exists) this.follow();
-    else this.welcome(this.composer.agent);
     this.composer.focus();
   }
 
@@ -71,13 +79,22 @@ export class Session {
     this.timeline.close();
   }
 
-  /** Another client or process may have changed the session. */
+  /** The server may have started again, with edited agents. */
+  takeAgents() {
+    this.boot = this.app.listing.boot;
+    this.composer.setAgents(this.app.listing.agents);
+    if (this.chat.turns.length) this.system.reload();
+    else if (!this.exists || this.uid) this.welcome();
+  }
+
+  /** Another client or process may have changed the session, or deleted it. */
   polled() {
-    const listed = this.app.listing.sessions.find((session) => session.id === this.id);
-    const stamp = listed && `${listed.status} ${listed.updated}`;
+    if (this.boot !== this.app.listing.boot) this.takeAgents();
+    this.composer.online();
+    const stamp = JSON.stringify(this.app.listing.open);
     if (this.reading || !stamp || stamp === this.stamp) return;
     this.stamp = stamp;
-    this.follow();
+    if (this.exists) this.follow();
   }
 
   /** In a narrow window, only one of the two sides is shown. */
@@ -86,116 +103,98 @@ export class Session {
     this.tabs.forEach((tab, n) => (tab.ariaPressed = n === side));
   }
 
-  welcome(name) {
-    const about = this.app.agents.find((agent) => agent.name === name)?.description;
+  welcome() {
+    const name = this.composer.agent;
+    const about = this.app.listing.agents.find((agent) => agent.name === name)?.description;
     const hint =
       "Send a message, and watch who takes it, what they call and what each of them sees.";
     this.chat.showInstead(empty("agent", `Chat with ${name}`, about && [about, h("br")], hint));
-    this.system.show(name);
+    if (this.app.listing.inspects) this.system.show({ agent: name });
   }
 
-  /** Start or resume a run. Its own stream is read, so that not even its first word is missed. */
-  async start(action, body) {
-    const response = await post(sessionUrl(this.id, action), { ...body, stream: true });
-    if (this.closed) return response.body.cancel();
+  /** Start, resume or signal a run. Its rows are followed first, to miss not even its first word. */
+  async start(action, body, headers) {
+    const rows = this.live ? null : await this.connect(true);
+    if (rows) this.follow(rows);
+    try {
+      await post(sessionUrl(this.id, action), { wait: false, ...body }, headers);
+    } catch (error) {
+      if (!this.exists) this.reading?.abort();
+      throw error;
+    }
+    if (this.closed) return;
     if (!this.exists) history.replaceState(null, "", this.app.link("chat", { id: this.id }));
     this.exists = true;
     this.chat.pin();
-    this.follow(response);
     this.app.poll();
   }
 
-  /** Read events until no run is live. If the connection breaks, go on from the last of them. */
+  /** The rows from the latest turn on. Only that turn can still change. */
+  async connect(expects, signal) {
+    const first = Math.max(this.chat.turns.length - 1, 0);
+    const query = { id: this.id, uid: this.uid, first, expects: expects ? "1" : "" };
+    return request(`api/studio/chat?${new URLSearchParams(query)}`, { signal }).catch((error) => {
+      if (error.status === 404) this.fail(error);
+      throw error;
+    });
+  }
+
+  /** Read rows until no run is live. If the connection breaks, ask again. */
   async follow(response) {
+    if (this.closed) return response?.body.cancel();
     this.reading?.abort();
-    const { signal } = (this.reading = new AbortController());
+    const reading = (this.reading = new AbortController());
+    const { signal } = reading;
     while (!signal.aborted) {
       try {
-        const headers = { "Last-Event-ID": this.last };
-        response ??= await request(sessionUrl(this.id, "/events"), { headers, signal });
+        response ??= await this.connect(false, signal);
         fill(this.chat.notice);
-        const whole = await this.read(response, signal);
-        if (whole && (await this.refresh(signal)) !== "running") break;
-        if (whole) await sleep(200);
+        for await (const batch of events(response, signal)) if (!signal.aborted) this.take(batch);
+        break;
       } catch (error) {
-        if (signal.aborted) return;
-        if (error.status >= 400 && error.status < 500 && error.status !== 429) {
-          this.fail(error);
-          break;
-        }
+        if (signal.aborted || error.status === 404) break;
         if (!(error instanceof ApiError)) throw error;
         if (error.status) fill(this.chat.notice, problem(`${error.message} Trying again…`));
         await sleep(1000);
       }
       response = null;
     }
-    if (!signal.aborted) this.reading = null;
+    if (this.reading !== reading) return;
+    this.reading = null;
+    this.live = false;
+    if (!signal.aborted) this.app.poll();
   }
 
-  /** Returns false if the stream skips stored events, as that of a single run may. */
-  async read(response, signal) {
-    for await (const event of events(response, signal)) {
-      // Within a run, a gap in the numbers is an event that this user may not see.
-      if (signal.aborted || (event.kind === "run_start" && event.seq > this.last + 1)) return false;
-      if (event.seq && event.seq <= this.last) continue;
-      this.last = event.seq || this.last;
-      this.add(event);
-    }
-    return !signal.aborted;
-  }
-
-  add(event) {
-    this.chat.add(event);
+  take({ rows = [], session, error }) {
+    if (error) throw new ApiError(error.message, 500);
+    const before = this.chat.turns.at(-1);
+    for (const row of rows) this.chat.set(row);
     const turn = this.chat.turns.at(-1);
-    if (event.kind === "run_end") this.setStatus(event.status);
-    if (event.kind === "run_start") {
-      this.title.textContent = this.chat.turns[0].message;
-      this.composer.agent = event.agent;
-      this.setStatus("running");
+    if (turn !== before) {
+      this.composer.agent = turn.agent;
       this.inspect(turn);
-      clearTimeout(this.timer);
-      this.timer = setTimeout(() => this.glance(), 300);
-    } else if (event.seq && turn === this.inspected) {
-      this.system.light();
+    } else if (turn && turn === this.inspected) {
+      this.system.reload();
       this.timeline.reload();
     }
-  }
-
-  /** Earlier turns need not wait for the end of a live run to get their totals and decisions. */
-  async glance() {
-    const session =
-      this.reading && !this.closed && (await studio("session", { id: this.id }).catch(() => null));
-    if (!session || !this.reading) return;
-    this.chat.update(session, true);
-    this.system.reload();
-  }
-
-  /** Take from the journal what events do not tell: decisions, totals, and a crash. */
-  async refresh(signal) {
-    const session = await studio("session", { id: this.id }, signal);
-    if (!session.runs.length) {
-      this.title.textContent = this.id;
-      this.welcome(this.composer.agent);
-    }
-    this.chat.update(session);
-    this.setStatus(session.status);
-    this.system.reload();
-    this.timeline.reload();
-    this.app.poll();
-    return session.status;
-  }
-
-  setStatus(status) {
+    if (!session) return;
+    const { uid, title, status, queued } = session;
+    if (this.live && status !== "running") this.chat.announce(status);
+    Object.assign(this, { uid, live: status === "running" });
+    this.title.textContent = title || this.id;
+    if (status === "new") this.welcome();
     fill(this.status, !["ok", "new"].includes(status) && badge(status));
+    this.chat.setQueued(queued);
     this.composer.setStatus(status);
-    this.erase.hidden = status === "running";
+    this.erase.hidden = this.live;
   }
 
   inspect(turn, reveal) {
+    if (!this.app.listing.inspects) return;
     this.inspected?.element.classList.remove("inspected");
     this.inspected = turn;
     turn.element.classList.add("inspected");
-    this.system.show(turn.agent, turn.trail);
+    this.system.show({ agent: turn.agent, id: this.id, run: turn.id });
     this.timeline.show(turn.id, turn.number);
     if (!reveal) return;
     this.show(1);
@@ -205,6 +204,8 @@ export class Session {
   fail(error) {
     this.title.textContent = "No session";
     this.element.classList.add("missing");
+    this.erase.hidden = true;
+    fill(this.status);
     const again = h("a", { href: "#new" }, "Start a new chat.");
     this.chat.showInstead(
       empty("warning", "This session cannot be shown", error.message, h("br"), again),
@@ -216,9 +217,12 @@ export class Session {
     if (!this.reading && !this.closed) this.follow();
   }
 
-  async fork(turn) {
-    const { id } = await (await post(sessionUrl(this.id, "/fork"), { at: turn.id })).json();
-    location.hash = this.app.link("chat", { id });
+  /** Fetched, since a plain link would carry no token. */
+  async download(turn, number, name) {
+    const path = `/runs/${encodeURIComponent(turn.id)}/media/${number}`;
+    const href = URL.createObjectURL(await (await request(sessionUrl(this.id, path), {})).blob());
+    h("a", { href, download: name }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
   }
 
   confirmDelete() {

@@ -4,23 +4,26 @@ import { arrange, button, fill, h, icon, iconButton } from "./dom.js";
 import { ago, facts } from "./format.js";
 
 const THEME = "retinue-theme";
-const NOTED = { running: "running", paused: "waiting", failed: "failed", crashed: "crashed" };
+const NOTED = ["running", "paused", "waiting", "blocked", "failed", "crashed"];
 
 export class Sidebar {
   constructor(app) {
     this.app = app;
     this.links = new Map();
     this.waiting = h("span.count");
-    this.list = h(".sessions");
-    this.more = button(".bare.more", null, "Show older sessions", () => {
+    this.list = h(".sessions", { onkeydown: (event) => this.key(event) });
+    this.more = button(".bare.more", null, "Show older sessions", async () => {
+      const shown = this.links.size;
       app.limit += 100;
-      app.poll();
+      await app.poll();
+      this.list.children[shown]?.focus();
     });
     this.listed = h(".scroll", { hidden: true }, this.list, this.more); // Until it is known.
     this.fixed = [
       h("a.link", { href: "#new" }, icon("plus"), "New chat"),
       h("a.link", { href: "#inbox" }, icon("inbox"), "Inbox", this.waiting),
       h("a.link", { href: "#compare" }, icon("compare"), "Compare"),
+      h("a.link", { href: "#reports" }, icon("test"), "Reports"),
     ];
     this.element = h(
       "nav",
@@ -40,6 +43,7 @@ export class Sidebar {
       h("h2.label", "Sessions"),
       this.listed,
     );
+    addEventListener("pointerdown", ({ target }) => this.element.contains(target) || this.close());
     if (localStorage.getItem(THEME))
       document.documentElement.dataset.theme = localStorage.getItem(THEME);
   }
@@ -54,8 +58,18 @@ export class Sidebar {
     this.element.classList.remove("open");
   }
 
+  /** The list is one stop for Tab, and the arrow keys move within it. */
+  key(event) {
+    const way = { ArrowDown: "nextElementSibling", ArrowUp: "previousElementSibling" }[event.key];
+    if (!way) return;
+    event.preventDefault();
+    event.target[way]?.focus();
+  }
+
   draw() {
-    const { sessions, more, waiting } = this.app.listing;
+    const { sessions, more, waiting, inspects, reports } = this.app.listing;
+    this.fixed[2].hidden = !inspects;
+    this.fixed[3].hidden = !reports;
     this.waiting.textContent = waiting || "";
     this.listed.hidden = false;
     this.more.hidden = !more;
@@ -64,10 +78,14 @@ export class Sidebar {
     const links = [...this.links.values()];
     arrange(this.list, links);
     for (const link of [...this.fixed, ...links]) {
-      const here =
-        link.hash === (link.hash === "#compare" ? location.hash.split("?")[0] : location.hash);
+      const here = [location.hash, location.hash.split("?")[0]].includes(link.hash);
       link.ariaCurrent = here ? "page" : null;
     }
+    const stop =
+      links.find((link) => link === document.activeElement) ??
+      links.find((link) => link.ariaCurrent) ??
+      links[0];
+    for (const link of links) link.tabIndex = link === stop ? 0 : -1;
   }
 
   link(session) {
@@ -78,9 +96,9 @@ export class Sidebar {
     if (link.drawn === drawn) return link;
     link.drawn = drawn;
     const dot =
-      NOTED[status] &&
-      h("span.dot", { "data-status": status, role: "img", "aria-label": NOTED[status] });
-    return fill(link, h("span.title", title || id), dot, h("span.about", about));
+      NOTED.includes(status) &&
+      h("span.dot", { "data-status": status, role: "img", "aria-label": status });
+    return fill(link, h("span.title", { dir: "auto" }, title || id), dot, h("span.about", about));
   }
 }
 

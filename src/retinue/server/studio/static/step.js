@@ -1,11 +1,16 @@
 // One step, opened: exactly what it was given, what it gave back and what it changed.
 
-import { studio } from "./api.js";
-import { agentName, badge, dialog, fill, h, icon, problem } from "./dom.js";
+import { post, sessionUrl, studio } from "./api.js";
+import { agentName, badge, button, dialog, fill, h, icon, problem, reporting } from "./dom.js";
 import { about, cost, count, duration, json, number, signature } from "./format.js";
-import { outcome } from "./pending.js";
 
 const LATEST = 20; // Messages of a request that are shown at first.
+
+/** Copy a session as at the end of a run, or as before the step "RUN/KEY", and open the copy. */
+export async function fork(session, at) {
+  const { id } = await (await post(sessionUrl(session, "/fork"), { at })).json();
+  location.hash = `#chat?${new URLSearchParams({ id })}`;
+}
 
 /** With an empty `key`, the state of the whole run. */
 export async function openStep(id, run, key) {
@@ -15,7 +20,10 @@ export async function openStep(id, run, key) {
     const step = await studio("step", { id, run, key });
     if (key)
       fill(box.querySelector("h2"), icon(step.row.kind), step.row.name, badge(step.row.status));
-    fill(body, key ? drawStep(step) : drawState(step));
+    const copy = reporting("The session was not forked", () => fork(id, `${run}/${key}`));
+    if (key) box.querySelector("h2").after(button("", "fork", "Fork before this step", copy));
+    if (step.withheld) fill(body, step.error && problem(step.error), h("p.muted", step.withheld));
+    else fill(body, key ? drawStep(step) : drawState(step));
   } catch (error) {
     fill(body, problem(error.message));
   }
@@ -53,12 +61,9 @@ function drawStep(step) {
     requests.map((request, n) =>
       part(requests.length > 1 ? `Request ${n + 1}` : "Request", drawRequest(request)),
     ),
-    asked.map(({ pending, decision }) =>
-      part(
-        "Asked of a person",
-        value(pending.prompt),
-        h("p.plain", decision ? outcome(decision) : "Not decided"),
-      ),
+    step.earlier.map(({ error, ms }) => part(`An earlier try, of ${duration(ms)}`, problem(error))),
+    asked.map(({ prompt, outcome }) =>
+      part("Asked of a person", value(prompt), h("p.plain", outcome)),
     ),
     step.response && part(row.kind === "tool" ? "Result" : "Response", message(step.response)),
     step.reply && part("Reply", value(step.reply)),

@@ -1,218 +1,139 @@
-// The drawing of a system, with a run's trail lit up.
+// The drawing of a system. The server places its boxes and arrows, and says which are lit.
 
-import { studio } from "./api.js";
-import { dialog, fill, h, hue, iconButton, perFrame, svg } from "./dom.js";
-import { count, cut, facts } from "./format.js";
-import { layout } from "./layout.js";
-import { Trail } from "./trail.js";
+import { paced, studio } from "./api.js";
+import { button, dialog, fill, h, hue, iconButton, svg } from "./dom.js";
 
-const FIXED = ["step", "branch", "edge", "calls"]; // The others are chosen by a model or a router.
-const SMALLEST = 0.7; // A drawing shrinks this far to fit, and then scrolls.
-
-const ruler = document.createElement("canvas").getContext("2d");
+const SMALLEST = 0.7; // Beside the chat, a drawing shrinks this far to fit, and then scrolls.
+const LEGEND = {
+  fixed: "runs",
+  handoff: "may hand off to",
+  delegation: "may delegate to",
+  peer: "peers, which hand off to each other",
+};
 
 export class System {
   constructor() {
-    this.canvas = h(".canvas.scroll");
-    this.light = perFrame(() => this.draw());
+    this.canvas = h(".canvas.scroll", { tabindex: 0 });
+    this.legend = h("ul.legend", { "aria-label": "Kinds of arrow" });
+    this.reload = paced(() => this.load());
     const head = h(
       "header",
       h("h2.label", "System"),
       iconButton("enlarge", "Enlarge the drawing", () => this.enlarge()),
     );
-    this.element = h("section.system", head, this.canvas);
-    new ResizeObserver(() => this.fit()).observe(this.canvas);
+    this.element = h("section.system", { "aria-label": "System" }, head, this.canvas, this.legend);
+    new ResizeObserver(() => requestAnimationFrame(() => this.fit())).observe(this.canvas);
   }
 
-  show(agent, trail = new Trail()) {
-    this.trail = trail;
-    if (agent === this.agent) return this.light();
-    this.agent = agent;
+  /** `query` names the `agent`, and perhaps a session's `id` and the `run` to light up. */
+  show(query) {
+    this.query = query;
     this.reload();
   }
 
-  /** The server may have started again, with edited agents. */
-  async reload() {
-    const { agent } = this;
-    const diagram = await studio("system", { agent }).catch((error) => error);
-    const source = diagram.message ?? JSON.stringify(diagram);
-    if (agent !== this.agent || source === this.source) return this.light();
-    this.source = source;
-    this.drawing = null;
-    if (diagram instanceof Error) fill(this.canvas, h("p.hint", diagram.message));
-    else this.build(diagram);
-  }
-
-  build({ nodes, edges }) {
-    ruler.font = `600 12px ${getComputedStyle(document.body).fontFamily}`;
-    const byId = new Map(nodes.map((node) => [node.id, node]));
-    for (const node of nodes) {
-      const tools = node.tools.length;
-      node.caption = facts(cut(node.kind, 20), tools && count(tools, "tool"));
-      const text = Math.max(
-        ruler.measureText(cut(node.name, 22)).width,
-        0.8 * ruler.measureText(node.caption).width,
-      );
-      node.width = node.kind === "end" ? 44 : text + 22;
-    }
-    const steps = new Map(); // How many steps each agent has so far. They come in order.
-    for (const edge of edges) {
-      const { source, target, kind } = edge;
-      if (kind === "step") steps.set(source, (edge.number = (steps.get(source) ?? 0) + 1));
-      Object.assign(edge, { from: byId.get(source), to: byId.get(target) });
-    }
-    Object.assign(this, {
-      nodes,
-      edges,
-      size: layout(nodes, edges),
-      extras: svg("g"),
-      wires: svg("g"),
-    });
-    const { width, height } = this.size;
-    const head = (id) =>
+  async load() {
+    const { query } = this;
+    const found = query && (await studio("system", query).catch(({ message: hint }) => ({ hint })));
+    if (!found || query !== this.query || JSON.stringify(found) === this.source) return;
+    this.source = JSON.stringify(found);
+    const { nodes, edges = [], width, height, tree, hint } = found;
+    const styles = new Set(edges.map(({ style }) => style));
+    fill(this.legend, [...styles].map(drawKey));
+    this.size = { width, height };
+    this.drawing =
+      nodes &&
       svg(
-        "marker",
+        "svg.drawing",
         {
-          id,
-          viewBox: "0 0 6 6",
-          refX: 5.5,
-          refY: 3,
-          markerWidth: 7,
-          markerHeight: 7,
-          markerUnits: "userSpaceOnUse",
-          orient: "auto",
+          viewBox: `0 0 ${width} ${height}`,
+          role: "group",
+          "aria-label": `The agents of ${query.agent}`,
         },
-        svg("path", { d: "M0 0L6 3L0 6z" }),
+        svg("defs", ["head", "lit-head"].map(drawHead)),
+        edges.toSorted((a, b) => a.lit - b.lit).map(drawEdge),
+        nodes.map(drawNode),
       );
-    this.drawing = svg(
-      "svg.drawing",
-      {
-        viewBox: `0 0 ${width} ${height}`,
-        role: "group",
-        "aria-label": `The agents of ${this.agent}`,
-      },
-      svg("defs", head("head"), head("lit-head")),
-      fill(
-        this.wires,
-        edges.map((edge) => (edge.element = drawEdge(edge))),
-      ),
-      this.extras,
-      nodes.map((node) => (node.element = drawNode(node))),
-    );
-    fill(this.canvas, this.drawing);
+    const { scrollLeft, scrollTop } = this.canvas;
+    fill(this.canvas, this.drawing ?? [tree && h("pre.outline", tree), h("p.hint", hint)]);
     this.fit();
-    this.draw();
+    this.canvas.scrollTo(scrollLeft, scrollTop);
+    if (!this.drawing || this.canvas.closest("dialog")) return;
+    const focus = this.drawing.querySelector('[data-state="active"]');
+    const unplaced = !scrollLeft && !scrollTop && this.drawing.querySelector(".node");
+    (focus || unplaced || null)?.scrollIntoView({ block: "nearest", inline: "nearest" });
   }
 
   fit() {
     if (!this.drawing) return;
     const { width, height } = this.size;
-    const most = this.canvas.closest("dialog") ? 1.4 : 1.1;
-    const scale = Math.min(Math.max((this.canvas.offsetWidth - 16) / width, SMALLEST), most);
-    // Set later, since to resize what is observed from within the observer is an error.
-    requestAnimationFrame(() => {
-      this.drawing?.setAttribute("width", Math.floor(width * scale));
-      this.drawing?.setAttribute("height", Math.floor(height * scale));
-      const { scrollWidth, clientWidth, scrollHeight, clientHeight } = this.canvas;
-      this.scrolls = scrollWidth > clientWidth || scrollHeight > clientHeight;
-    });
+    const across = (this.canvas.offsetWidth - 16) / width;
+    const scale = this.canvas.closest("dialog")
+      ? this.zoom * Math.min(across, (this.canvas.offsetHeight - 16) / height, 1.4)
+      : Math.min(Math.max(across, SMALLEST), 1.1);
+    this.drawing.setAttribute("width", Math.max(Math.floor(width * scale), 1));
+    this.drawing.setAttribute("height", Math.max(Math.floor(height * scale), 1));
   }
 
   enlarge() {
-    dialog(".wide", "System", this.canvas).addEventListener("close", () =>
-      this.element.append(this.canvas),
+    const zoom = (label, next) =>
+      button("", null, label, () => {
+        this.zoom = Math.min(Math.max(next(this.zoom), 1), 12);
+        this.fit();
+      });
+    this.zoom = 1;
+    const bar = h(
+      ".row",
+      zoom("Zoom in", (now) => now * 1.4),
+      zoom("Zoom out", (now) => now / 1.4),
+      zoom("Fit", () => 1),
+      this.legend,
     );
-  }
-
-  draw() {
-    if (!this.drawing) return;
-    const { trail } = this;
-    const working = new Set(trail.working());
-    const entered = new Set();
-    for (const edge of this.edges) {
-      const lit = this.taken(edge);
-      if (lit) entered.add(edge.to);
-      if (lit && !edge.element.classList.contains("lit")) this.wires.append(edge.element); // On top.
-      edge.element.classList.toggle("lit", lit);
-    }
-    for (const node of this.nodes) {
-      const ended = node.kind === "end" ? entered.has(node) && "ok" : trail.seen.get(node.name);
-      const state = working.has(node.name)
-        ? "active"
-        : ended || (trail.seen.size ? "unused" : "idle");
-      if (node.element.dataset.state === state) continue;
-      node.element.dataset.state = state;
-      if (state === "active" && this.scrolls)
-        node.element.scrollIntoView({ block: "nearest", inline: "nearest" });
-    }
-    // A way that the drawing lacks, as when a later turn starts where the last one ended.
-    const named = (name) => this.nodes.find((node) => node.name === name && node.kind !== "end");
-    const others = [...trail.calls].flatMap(([from, names]) =>
-      [...names].map((to) => ({ from: named(from), to: named(to) })),
+    dialog(".wide", "System", bar, this.canvas).addEventListener("close", () =>
+      this.element.append(this.canvas, this.legend),
     );
-    const missing = others.filter(({ from, to }) => from && to && !entered.has(to));
-    fill(
-      this.extras,
-      missing.map((edge) => svg("g.edge.lit.chosen", svg("path", { d: arch(edge) }))),
-    );
-  }
-
-  taken({ from, to, kind }) {
-    const { calls, follows, firsts, lasts, seen } = this.trail;
-    const has = (map, one, other) => Boolean(map.get(one.name)?.has(other.name));
-    if (to.kind === "end")
-      return has(
-        lasts,
-        this.nodes.find(({ id }) => `${id}_end` === to.id),
-        from,
-      );
-    if (kind === "edge") return seen.has(from.name) && seen.has(to.name);
-    return kind === "route"
-      ? has(follows, from, to) || has(firsts, from, to)
-      : has(calls, from, to);
   }
 }
 
-function drawNode({ name, kind, caption, details, x, y, width, height }) {
-  if (kind === "end") {
-    return svg(
-      "g.node.end",
-      svg("rect", { x, y: y - 12, width: 44, height: 24, rx: 12 }),
-      svg("text.kind", { x: x + 22, y: y + 3.5 }, "end"),
-    );
-  }
+const drawKey = (style) =>
+  h(
+    "li",
+    svg(`svg.edge.by-${style}`, { width: 22, height: 8 }, svg("path", { d: "M0 4H22" })),
+    LEGEND[style],
+  );
+
+const drawHead = (id) =>
+  svg(
+    "marker",
+    {
+      id,
+      viewBox: "0 0 6 6",
+      refX: 5.5,
+      refY: 3,
+      markerWidth: 7,
+      markerHeight: 7,
+      markerUnits: "userSpaceOnUse",
+      orient: "auto",
+    },
+    svg("path", { d: "M0 0L6 3L0 6z" }),
+  );
+
+function drawNode({ name, caption, details, state, at: [x, y], width, height }) {
   return svg(
     `g.node.${hue(name)}`,
-    { "data-name": name, role: "img" },
-    svg("title", [`${name} (${kind})`, ...details].join("\n")),
-    svg("rect", { x, y: y - height / 2, width, height, rx: 9 }),
-    svg("text.title", { x: x + 11, y: y - 2 }, cut(name, 22)),
-    svg("text.kind", { x: x + 11, y: y + 12 }, caption),
+    { role: "img", "aria-label": `${name}: ${state}`, "data-state": state },
+    svg("title", [name, ...details].join("\n")),
+    svg("rect", { x: x - width / 2, y: y - height / 2, width, height, rx: 8 }),
+    svg("text.title", { x, y: caption ? y - 1 : y + 4 }, name),
+    svg("text.kind", { x, y: y + 11 }, caption),
   );
 }
 
-function drawEdge(edge) {
-  const { from, to, kind, label, points } = edge;
-  const d = points?.map(([x, y], n) => {
-    if (n % 2 === 0) return `${n ? "L" : "M"}${x} ${y}`;
-    const [x0, y0] = points[n - 1];
-    const tip = n === points.length - 1 ? Math.sign(x - x0) * 6 : 0; // Straight, under the arrow's head.
-    return `C${(x0 + x) / 2} ${y0} ${(x0 + x) / 2 - tip} ${y} ${x - tip} ${y}L${x} ${y}`;
-  });
-  const step = kind === "step" && points?.at(-1);
+function drawEdge({ names: [from, to], style, label, lit, path, at }) {
   return svg(
-    `g.edge${FIXED.includes(kind) ? "" : ".chosen"}`,
-    { "data-from": from.name, "data-to": to.name },
-    svg("title", `${from.name} → ${to.name}: ${label || kind}`),
-    svg("path", { d: d?.join("") ?? arch(edge) }),
-    step && svg("text", { x: step[0] - 7, y: step[1] - 6 }, edge.number),
+    `g.edge.by-${style}${lit ? ".lit" : ""}`,
+    { role: "img", "aria-label": `${from} to ${to}${lit ? ", taken" : ""}` },
+    svg("title", `${from} → ${to}`),
+    svg("path", { d: path }),
+    at && svg("text", { x: at[0], y: at[1] + 3 }, label),
   );
-}
-
-/** An edge over the top of what lies between, or from a node to itself. */
-function arch({ from, to }) {
-  const [x0, x1] = [from.x + from.width / 2 - 10, to.x + to.width / 2 + (from === to ? 10 : -10)];
-  const [y0, y1] = [from.y - from.height / 2, to.y - to.height / 2];
-  const top = Math.min(y0, y1) - (from === to ? 15 : 26);
-  return `M${x0} ${y0}C${x0} ${top} ${x1} ${top} ${x1} ${y1}`;
 }

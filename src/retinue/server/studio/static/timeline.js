@@ -1,6 +1,6 @@
 // A run's call tree, with time, tokens and cost. Only the rows in sight exist as elements.
 
-import { sleep, studio } from "./api.js";
+import { paced, studio } from "./api.js";
 import { arrange, button, fill, h, hue, icon, perFrame, problem, svg } from "./dom.js";
 import { about, cost, duration, number, tokens } from "./format.js";
 import { openStep } from "./step.js";
@@ -21,6 +21,7 @@ export class Timeline {
       svg("svg.room", { width: 1, "aria-hidden": "true" }),
     );
     this.redraw = perFrame(() => this.draw());
+    this.reload = paced(() => this.load());
     this.title = h("h2.label", "Timeline");
     this.state = button(".bare", null, "State", () => openStep(session, this.run, ""));
     this.notice = h(
@@ -69,33 +70,22 @@ export class Timeline {
     this.run = null;
   }
 
-  /** Fetch the tree, and again if asked meanwhile, at a pace that a long run's server can bear. */
-  async reload() {
-    this.stale = true;
-    if (this.loading) return;
-    this.loading = true;
-    while (this.stale && this.run) {
-      this.stale = false;
-      const [run, began] = [this.run, performance.now()];
-      try {
-        const { rows } = await studio("tree", { id: this.session, run });
-        if (run === this.run) this.take(rows);
-      } catch (error) {
-        if (error.status) fill(this.notice, problem(error.message));
-      }
-      await sleep(Math.max(200, 3 * (performance.now() - began)));
+  async load() {
+    const { run } = this;
+    if (!run) return;
+    try {
+      const { rows } = await studio("tree", { id: this.session, run });
+      if (run === this.run) this.take(rows);
+      clearTimeout(this.timer); // The bar of a running step grows, though nothing is stored.
+      if (rows[0]?.status === "running") this.timer = setTimeout(this.reload, 1000);
+    } catch (error) {
+      if (error.status) fill(this.notice, problem(error.message));
     }
-    this.loading = false;
   }
 
   take(all) {
     this.all = all;
     this.span = all.reduce((most, row) => Math.max(most, row.ended ?? 0), 1);
-    const agents = [];
-    for (const [n, row] of all.entries()) {
-      row.parent = all[n + 1]?.depth > row.depth;
-      row.agent = agents[row.depth] = row.kind === "agent" ? row.name : agents[row.depth - 1];
-    }
     this.element.classList.remove("blank");
     this.element.classList.toggle(
       "priced",
@@ -141,8 +131,7 @@ export class Timeline {
   }
 
   drawRow(row) {
-    const { key, kind, name, status, depth, began, usage } = row;
-    const ended = status === "running" ? this.span : row.ended;
+    const { key, kind, name, status, depth, began, ended, usage } = row;
     const share = (ms) => `${(97 * ms) / this.span}%`;
     const bar =
       began != null &&
@@ -161,21 +150,21 @@ export class Timeline {
         "data-status": status,
         "aria-level": depth + 1,
         "aria-selected": String(key === this.current),
-        "aria-expanded": row.parent && String(!this.folded.has(key)),
+        "aria-expanded": row.has_children && String(!this.folded.has(key)),
       },
       h(
         "span.what",
         svg("svg", { width: 12 * Math.min(depth, 12), height: 1 }),
-        row.parent
+        row.has_children
           ? h("span.twist", icon("chevron"))
           : icon(status === "failed" ? "warning" : kind),
-        h("span.title", name),
+        h("span.title", { title: name }, name),
         status !== "ok" &&
           h("span.dot", { "data-status": status, role: "img", "aria-label": status }),
-        h("span.gist", row.parent ? "" : row.text),
+        h("span.gist", row.has_children ? "" : row.text),
       ),
       svg("svg.span", bar),
-      h("span", began != null && status !== "running" && duration(ended - began)),
+      h("span", began != null && duration(ended - began)),
       h("span", tokens(usage) > 0 && about(usage) + number(tokens(usage))),
       h("span", cost(usage)),
     );
@@ -207,9 +196,9 @@ export class Timeline {
     if (event.key in moves) this.select(at + moves[event.key]);
     else if (event.key === "Enter" || event.key === " ") openStep(this.session, this.run, row.key);
     else if (event.key === "ArrowRight")
-      this.folded.has(row.key) ? this.fold(row) : this.select(at + row.parent);
+      this.folded.has(row.key) ? this.fold(row) : this.select(at + Boolean(row.has_children));
     else if (event.key !== "ArrowLeft") return;
-    else if (row.parent && !this.folded.has(row.key)) this.fold(row);
+    else if (row.has_children && !this.folded.has(row.key)) this.fold(row);
     else this.select(this.rows.findLastIndex(({ depth }, n) => n < at && depth < row.depth));
     event.preventDefault();
   }
