@@ -4,6 +4,7 @@ Other packages use only the names that this file exports. To read the kernel, st
 (the verbs), then `engine/frame` (how a verb is recorded and replayed) and `journal/records`.
 """
 
+from retinue.kernel.engine.background import out_of_reach
 from retinue.kernel.engine.budget import estimate_usage
 from retinue.kernel.engine.calls import take_conversation
 from retinue.kernel.engine.frame import call_stack, next_key, recorded_next
@@ -11,7 +12,7 @@ from retinue.kernel.engine.guardrails import Guard
 from retinue.kernel.engine.model import ask_model, chosen_model, model_asked, resolve_model
 from retinue.kernel.engine.node import AgentNode
 from retinue.kernel.engine.parallel import check_options
-from retinue.kernel.engine.run import RunSettings
+from retinue.kernel.engine.run import CallSite, RunSettings
 from retinue.kernel.engine.threads import invoke
 from retinue.kernel.engine.tool import RefusedTool, judge
 from retinue.kernel.engine.tree import CallTree, reply_of
@@ -215,6 +216,7 @@ __all__ = [
     "BaseTool",
     "Blocked",
     "BranchState",
+    "CallSite",
     "CallTree",
     "Called",
     "Codec",
@@ -356,6 +358,7 @@ __all__ = [
     "model_asked",
     "next_key",
     "now",
+    "out_of_reach",
     "path_checks",
     "published",
     "read_result",

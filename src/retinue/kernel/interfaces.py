@@ -305,6 +305,7 @@ class BaseAgent(ABC, Generic[Output]):
     model: ModelChoice | None = None
     next_turn = "head"
     output_schema: Any = None
+    stands_in = False  # Whether it only carries on another agent's work, which hooks have seen.
     tools: Sequence[BaseTool] = ()
 
     def __init__(
@@ -395,6 +396,7 @@ class BaseTool(ABC):
     read_only = False
     idempotent = False
     reentrant = False
+    background = False
     return_direct = False
     quiet = False
     transfers = False
@@ -442,6 +444,14 @@ class BaseTool(ABC):
     def only_reads(self, arguments: dict[str, Any]) -> bool:
         """Whether this call, not validated yet, may run at once with its like."""
         return self.read_only
+
+    def in_background(self, arguments: dict[str, Any]) -> bool:
+        """Whether this call of a `background` tool, not validated yet, becomes a task."""
+        return True
+
+    def made_agent(self, name: str) -> BaseAgent | None:
+        """The agent `name` as this tool would make it for a call. None if it runs declared ones."""
+        return None
 
     async def needs_approval(self, ctx: InvocationContext, arguments: Any) -> bool:
         return False

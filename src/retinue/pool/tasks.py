@@ -41,6 +41,7 @@ FIELDS = {
     "context": "Anything else that it needs to know.",
     "model": "Another model's name. Leave this out unless you were told to use one.",
 }
+BACKGROUND = "True to go on at once, and get its answer in a later message."
 REQUIRED = ("description", "prompt", "agent_template_id")
 
 
@@ -138,6 +139,7 @@ class TaskTool(BaseTool):
         super().__init__(TASK_RUN)
         self.catalog = catalog
         self.subagents = subagents
+        self.background = subagents.background
         self.rules = [permission.for_children()] if permission else []
         listed = catalog.templates if subagents.templates is None else subagents.templates
         self.allowed = {template_id: catalog.find(template_id) for template_id in listed}
@@ -153,6 +155,8 @@ class TaskTool(BaseTool):
             name: {"type": "string", "description": text} for name, text in FIELDS.items()
         }
         fields["agent_template_id"]["enum"] = list(self.allowed)
+        if self.background:
+            fields["background"] = {"type": "boolean", "description": BACKGROUND}
         return ToolSpec(
             self.name,
             f"Have a new agent do one task, and get its answer. The kinds of agent:\n{kinds}",
@@ -164,9 +168,24 @@ class TaskTool(BaseTool):
         agent = self.catalog.agents.get(str(named))
         return agent is None or agent.read_only
 
+    def in_background(self, arguments: dict[str, Any]) -> bool:
+        return arguments.get("background") is True
+
+    def made_agent(self, name: str) -> BaseAgent | None:
+        if (template := self.allowed.get(name)) is None:
+            return None
+        # A model's bare name means something only beside the parent's model, in a run.
+        is_bare = isinstance(template.model, str) and ":" not in template.model
+        return self._child(template, None if is_bare else template.model)
+
     def validate(self, arguments: dict[str, Any]) -> Task:
+        background = arguments.get("background")
+        if not isinstance(background, bool | None):
+            raise BadCall("Give `background` as true or false, or leave it out.")
+        if background and not self.background:
+            raise BadCall("You may not run a task in the background. Leave `background` out.")
         try:
-            task = self.task(arguments)
+            task = self.task(arguments | {"background": None})
         except UsageError as error:
             raise BadCall(error.message, **error.details) from None
         return task
@@ -219,14 +238,12 @@ class TaskTool(BaseTool):
         template = self.catalog.find(task.template_id)
         choices_of_model = (model, task.model, template.model)
         choice = next((choice for choice in choices_of_model if choice is not None), None)
-        child = self.catalog.build(
-            LlmAgent,
-            template,
-            self.subagents._for_child(template.subagents),
-            model=await _beside_parent(ctx, choice) if isinstance(choice, str) else choice,
-            filters=self.rules,
-        )
-        return await ctx.call(child, task.message)
+        chosen = await _beside_parent(ctx, choice) if isinstance(choice, str) else choice
+        return await ctx.call(self._child(template, chosen), task.message)
+
+    def _child(self, template: AgentTemplate, model: ModelChoice | None) -> LlmAgent:
+        subagents = self.subagents._for_child(template.subagents)
+        return self.catalog.build(LlmAgent, template, subagents, model=model, filters=self.rules)
 
 
 async def _beside_parent(ctx: InvocationContext, spec: str) -> ModelChoice:

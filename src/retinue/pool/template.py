@@ -19,6 +19,7 @@ class Subagents(Value, frozen=True, kw_only=True):
         depth: 1 allows children and no grandchildren. No descendant's own setting raises it.
         templates: The ids that it may use. None is all of them.
         models: Models at other providers that a model may name for a task, as "vendor:name".
+        background: Whether its model may ask for a task to run in the background.
         inherit_config: Whether its children delegate under these settings, or under their own.
         permission: Binds its children. What they need approval for is then up to this, and not to
             the permissions above; what those deny stays denied.
@@ -27,6 +28,7 @@ class Subagents(Value, frozen=True, kw_only=True):
     depth: int = 1
     templates: Sequence[str] | None = None
     models: Sequence[str] = ()
+    background: bool = False
     inherit_config: bool = True
     permission: Permission | None = None
 
@@ -36,6 +38,8 @@ class Subagents(Value, frozen=True, kw_only=True):
             raise UsageError(f"Subagents takes a list of ids: templates=[{self.templates!r}].")
         if isinstance(self.models, str) or not all(type(name) is str for name in self.models):
             raise UsageError("Subagents takes a list of strings: models=['openai:NAME'].")
+        if not isinstance(self.background, bool):
+            raise UsageError(f"background is {self.background!r:.80}. Give True or False.")
         check_permission(self.permission)
 
     def _for_child(self, own: Subagents | None) -> Subagents:

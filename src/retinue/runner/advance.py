@@ -21,6 +21,7 @@ from retinue.runner import lifecycle
 from retinue.sessions.items import ItemOutcome, MessageItem, ResumeItem, StopItem
 from retinue.sessions.service import new_id
 from retinue.sessions.store import AT_ONCE
+from retinue.sessions.tasks import ticket_of
 from retinue.sessions.writer import SessionWriter
 
 logger = get_logger("retinue.worker")
@@ -70,7 +71,9 @@ class DueStep:
         try:
             if isinstance(item, MessageItem):
                 inbox.close(self._item_id, ItemOutcome(id))
-                start = _start_of(item, id).replace(held=self._guards_input and item.reply)
+                start = _start_of(item, id)
+                is_guarded = self._guards_input and item.reply and not ticket_of(start)
+                start = start.replace(held=is_guarded)
                 await lifecycle.begin(writer, start, reply=item.reply)
             else:
                 assert isinstance(item, ResumeItem)
@@ -146,6 +149,7 @@ def _start_of(item: MessageItem, run_id: str) -> RunStart:
         salt=new_id(),
         queued=True,
         data=item.data,
+        task_id=item.task_id,
     )
 
 

@@ -43,6 +43,7 @@ from retinue.kernel import (
     shared_changes,
     to_jsonable,
 )
+from retinue.runner.background import pass_on_end
 from retinue.sessions.writer import SessionWriter
 
 INTERRUPTED = "The run was interrupted. It can be resumed."
@@ -199,9 +200,10 @@ async def cancel(writer: SessionWriter, run_id: str) -> bool:
     if run is None or run.id != run_id:
         return True  # The session's holder cancelled that run, and the next has come and gone.
     if not run.over:
+        await pass_on_end(writer, error := RunCancelled(CANCELLED))
         await writer.read_shared()
         changes = _unpublished(writer.journal)
-        failure = Failure.of(RunCancelled(CANCELLED))
+        failure = Failure.of(error)
         writer.append(RunStop("cancelled", run.seconds, [], failure.message, failure, now()))
         ending = writer.end_run(changes)
         await writer.commit(sync=True)

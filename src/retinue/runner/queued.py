@@ -27,7 +27,7 @@ from retinue.runner import lifecycle
 from retinue.runner.result import RunResult, result_of
 from retinue.runner.scheduler import POLL, Scheduler, found_held
 from retinue.runner.task import Listener, RunTask
-from retinue.sessions import Feed, Header, SessionService, Store, items
+from retinue.sessions import Feed, Header, SessionService, Store, items, tasks
 from retinue.sessions.items import ItemOutcome, MessageItem, ResumeItem, StopItem
 from retinue.sessions.service import new_id
 
@@ -148,10 +148,36 @@ class InboxClient:
         later = await self._scheduled_message(header)
         if later:
             await QueuedJob(self, header, later, "", deps).taken()
+        while True:
+            if busy := await self._busy_tasks(header):
+                following = [self._follow_task(task, header, deps) for task in busy]
+                await asyncio.gather(self._settle(header, deps), *following)
+            watch = await self._settle(header, deps)
+            # A task sends its result before it ends, so the parent is read after its tasks.
+            is_quiet = not await self._busy_tasks(header)
+            if is_quiet and await items.current(self.service.store, header) == watch.header:
+                return await self.result(watch, watch.header.run_id or None)
+
+    async def _settle(self, header: Header, deps: Any) -> SessionWatch:
         async with self.watching(header, deps) as watch:
             while watch.is_live or watch.is_due or _is_not_done(watch.header):
                 await watch.look_again()
-        return await self.result(watch, watch.header.run_id or None)
+        return watch
+
+    async def _busy_tasks(self, header: Header) -> list[Header]:
+        """The session's tasks that go on with no person's help."""
+        found = await tasks.tasks_of(self.service.store, header)
+        now = await self.service.store.now() if found else 0.0
+        return [
+            task
+            for task in found
+            if task.status in ("running", "waiting") or (task.due is not None and task.due <= now)
+        ]
+
+    async def _follow_task(self, task: Header, parent: Header, deps: Any) -> None:
+        with suppress(SessionError):  # The task was deleted meanwhile.
+            await self._settle(task, deps)
+        await self._settle(parent, deps)
 
     async def _scheduled_message(self, header: Header) -> str | None:
         """The next message for later that was sent since the last run ended, if none is due."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cached_property, partial
 from time import monotonic
@@ -24,6 +25,7 @@ from retinue.kernel import (
     Output,
     RunStart,
     SessionBusy,
+    SessionError,
     StateError,
     UsageError,
     agents_in,
@@ -37,7 +39,8 @@ from retinue.kernel import (
     hooks_of,
 )
 from retinue.runner import lifecycle, tracing
-from retinue.runner.advance import DueStep
+from retinue.runner.advance import DueStep, NothingRun
+from retinue.runner.background import may_start_tasks
 from retinue.runner.job import Job, LocalJob, QueueOptions, ResumeOptions, RunOptions
 from retinue.runner.queued import InboxClient, hand_over, resume_item
 from retinue.runner.result import RunResult, result_of
@@ -46,7 +49,7 @@ from retinue.runner.settings import DepsFactory, check_deps_factory, settings_fo
 from retinue.runner.stream import RunStream
 from retinue.runner.task import RunTask
 from retinue.runner.tracing import Tracing
-from retinue.sessions import Header, SessionService, Store, items
+from retinue.sessions import Header, SessionService, Store, items, tasks
 from retinue.sessions.items import MessageItem, SignalItem
 from retinue.sessions.service import check_name, new_id, state_writes
 from retinue.sessions.writer import SessionWriter
@@ -54,6 +57,7 @@ from retinue.sessions.writer import SessionWriter
 Decisions = Mapping[str, Decision] | None
 
 LOOK = 0.05  # How often a resume that waits for its session looks whether a live run holds it.
+TASK_GRACE = 5.0  # For this long, closing waits for an effect that a task has under way.
 EARLIEST = 10**9  # A smaller number for `at` was probably meant as a delay.
 
 
@@ -92,6 +96,8 @@ class Runner(Generic[Output]):
         self.session_service = session_service
         self._jobs: set[LocalJob] = set()
         self._schedulers: set[Scheduler] = set()
+        self._may_start_tasks = may_start_tasks(self.settings.agents.values())
+        self._task_scheduler: Scheduler | None = None
 
     async def run(self, message: str, **options: Unpack[RunOptions]) -> RunResult[Output]:
         """Answer `message`, on a new session unless `session_id` names one.
@@ -182,7 +188,8 @@ class Runner(Generic[Output]):
         """Wait until the run, and each message that is due, has ended or needs a person.
 
         It does the work, with `deps`, if nobody else does. It returns or raises as `run` would for
-        the last run. Giving up the wait does not stop a run.
+        the last run. It also waits for the session's background tasks, and for the answers to
+        their results. Giving up the wait does not stop a run.
         """
         header = await self.session_service.require(self.app_name, user_id, session_id)
         return await self.inbox.wait(header, deps)
@@ -229,11 +236,31 @@ class Runner(Generic[Output]):
         """End the session's run, in whatever process, and void what is pending.
 
         It returns once the run has stopped, and says whether there was one to end. An effect that
-        was under way stays `pending`, as in doubt, in the session and in the run's result.
+        was under way stays `pending`, as in doubt, in the session and in the run's result. The
+        session's background tasks end too, even if its own run has.
         """
         service = self.session_service
         header = await service.require(self.app_name, user_id, session_id)
-        if header.status in ("new", "ok", "cancelled", "blocked"):
+        had_tasks = any(map(tasks.is_open, await tasks.tasks_of(service.store, header)))
+        had_run = await self._cancel(header)
+        for task in await tasks.stop_tasks(service.store, header):
+            with suppress(SessionError):  # It has been told, and ends when it next runs.
+                await self._cancel(await items.current(service.store, task))
+        return had_run or had_tasks
+
+    async def _cancel(self, header: Header) -> bool:
+        service, user_id, session_id = self.session_service, header.user_id, header.id
+        if header.status == "new" and tasks.parent_of(session_id) and tasks.is_open(header):
+            # Only a run can be cancelled, so one is begun that runs nothing.
+            step = DueStep(header.due_for or self.agent.name, self.settings.agents, False)
+            with suppress(SessionBusy, NothingRun):
+                async with service.locks.writer(header, 0) as writer:
+                    if writer.journal.run is None:
+                        await step.admit(writer)
+                        await step.prepare(writer)
+                        return await lifecycle.cancel(writer, next(iter(writer.journal.run_ids)))
+            header = header.replace(run_id=await tasks.run_id_of(service.store, header))
+        elif header.status in ("new", "ok", "cancelled", "blocked"):
             return False
         give_up = monotonic() + service.wait
         while True:  # A resume may take the session first, and then it must be told as well.
@@ -245,7 +272,7 @@ class Runner(Generic[Output]):
                     return await lifecycle.cancel(writer, header.run_id)
             except SessionBusy:
                 current = await service.require(self.app_name, user_id, session_id)
-                if current.run_id != header.run_id:
+                if current.run_id not in ("", header.run_id):
                     return True
                 if monotonic() > give_up:
                     raise SessionBusy(
@@ -279,6 +306,9 @@ class Runner(Generic[Output]):
 
         Those that came from the inbox are due again. Submitted ones stay stopped.
         """
+        if scheduler := self._task_scheduler:
+            self._task_scheduler = None
+            await scheduler.stop(TASK_GRACE)
         if self._schedulers:
             vars(self).pop("inbox", None)
             schedulers, self._schedulers = self._schedulers, set()
@@ -395,7 +425,15 @@ class Runner(Generic[Output]):
         if not self._is_traced and tracing.is_configured():  # A program may set that up late.
             hooks = hooks_of([Tracing(), *self._filters])
             self.settings, self._is_traced = structs.replace(self.settings, hooks=hooks), True
-        return RunTask(self.settings, self.session_service, find, prepare, deps, self.deps_factory)
+        task = RunTask(self.settings, self.session_service, find, prepare, deps, self.deps_factory)
+        if self._may_start_tasks:
+            task.may_start_tasks, task.do_task = True, self._do_task
+        return task
+
+    def _do_task(self, task: Header, deps: Any) -> None:
+        """Begin a task at once, in case no worker is running."""
+        self._task_scheduler = self._task_scheduler or Scheduler([self])
+        self._task_scheduler.start(task, deps)
 
 
 def message_item(agent: str, message: str, options: Mapping[str, Any]) -> tuple[MessageItem, str]:

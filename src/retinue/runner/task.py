@@ -26,6 +26,7 @@ from retinue.kernel import (
     shared_changes,
 )
 from retinue.runner.advance import stop_asked_for, take_decisions
+from retinue.runner.background import pass_on_end, with_tasks
 from retinue.runner.lifecycle import CANCELLED, INTERRUPTED, warn_of_conflicts
 from retinue.runner.override import overridden
 from retinue.runner.result import RunResult, result_of
@@ -34,6 +35,7 @@ from retinue.sessions import Header, SessionService
 from retinue.sessions.items import wake
 from retinue.sessions.locks import Find, busy
 from retinue.sessions.notifications import Publisher
+from retinue.sessions.tasks import comes_of_task, parent_of
 from retinue.sessions.writer import SessionWriter
 
 Listener = Callable[[Event], None] | None
@@ -68,6 +70,8 @@ class RunTask:
         self.names: tuple[str, str, str] | None = None  # The app, user and id that `find` seeks.
         self.patience = service.wait  # The seconds for which it waits for the session's lease.
         self.stop: RunStop | None = None  # How the run stopped, once that is stored.
+        self.may_start_tasks = False
+        self.do_task: Callable[[Header, Any], object] | None = None  # Given a task and the deps.
         self._is_flagged = False
         self._tree: CallTree | None = None
         self._stopped: RetinueError | None = None
@@ -189,7 +193,7 @@ class RunTask:
                 if self.admit:
                     self.item_id = await self.admit(writer)
                 if self._deps_factory:  # If it fails, no message or decision has been used up.
-                    made = self._deps_factory(writer.user_id, writer.session_id)
+                    made = self._deps_factory(writer.user_id, parent_of(header.id) or header.id)
                     self._deps = await made if inspect.isawaitable(made) else made
                 self._cancellable = False
                 settings = overridden(self._settings, writer)
@@ -218,6 +222,11 @@ class RunTask:
         assert run is not None
         if run.over:
             return result_of(journal, run.status, settings.agents)
+        has_tasks = self.may_start_tasks or (run.start.queued and comes_of_task(run.start))
+        if has_tasks:
+            # An interceptor may be gone by the time that a task begins, and must see all of it.
+            begin = self._begin_task if settings is self._settings else None
+            settings = with_tasks(settings, self._service, writer, begin)
         decide = partial(take_decisions, writer, settings.agents)
         tree = self._tree = CallTree(settings, writer, self._deps, listener, decide)
         if writer.inbox.may_have_items and (asked := await stop_asked_for(writer)):
@@ -228,6 +237,11 @@ class RunTask:
             error = await stop_asked_for(writer) or error
         if error is None:
             error = await _publish(tree, writer)
+        if has_tasks:
+            try:
+                await pass_on_end(writer, error)
+            except StoreError as failure:  # The run is due again, and then passes it on.
+                error = RunCancelled(failure.message, code=SHUTDOWN)
         status = tree.stop(error)
         outcome = tree.outcome() if status == "ok" else journal.outcome()
         ending = None
@@ -252,6 +266,10 @@ class RunTask:
             error.result, result.error, result.error_code = result, str(error), error.code
             raise error
         return result
+
+    def _begin_task(self, task: Header) -> None:
+        if self.do_task and self._begun is None:  # Else a scheduler may be minding its own slots.
+            self.do_task(task, self._deps)
 
     async def _run(self, tree: CallTree, root: str, seconds_used: float) -> BaseException | None:
         """Run the tree within its limit of time, and return what stopped it."""

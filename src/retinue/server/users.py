@@ -194,7 +194,8 @@ class UserView:
         shown, watched = list[Message](), set[str]()
         for message in messages:
             role, text, agent, media = message.role, message.text, message.agent, message.media
-            if role == "user" and not agent:  # One with an agent is a note for that agent alone.
+            # A user message with an agent is a note for that agent. A task's is a tool's result.
+            if role == "user" and not (agent or message.task_id):
                 shown.append(Message(role, text, media=media))
             elif role == "assistant":
                 calls, transfer = self.calls(message.tool_calls), message.transfer
@@ -292,7 +293,8 @@ class EventView:
         view, speaks = self._view, event.key in self._speakers
         match event:
             case events.RunStarted():
-                return events.RunStarted(event.run_id, event.message, event.resumed)
+                message = "" if event.task_id else event.message
+                return events.RunStarted(event.run_id, message, event.resumed, event.task_id)
             case events.RunEnded(run_id=run_id, status=status):
                 error = view.error(event.error, status, run_id)
                 text = "" if self._quotes_failure else event.text

@@ -25,7 +25,7 @@ from retinue.kernel import (
 from retinue.sessions.store import Header, Item, Store
 
 MAX_OPEN = 1000
-RESERVED = 100  # Beyond those, for resumes and stops: they are what empties a full inbox.
+RESERVED = 100  # Beyond those, for tasks' results, and the resumes and stops that empty an inbox.
 MAX_ITEM = 64 << 20
 APP = ""  # No session has this id, so its news is for whoever serves the whole app.
 WAKE = b"{}"
@@ -39,7 +39,7 @@ class MessageItem(ItemContent, frozen=True, tag="message"):
     """A message for the root `agent`. Its id becomes that of its run.
 
     One that wants no `reply` only joins the conversation, as a run that calls no agent. `data` is
-    plain JSON, which the run's `RunStart` keeps.
+    plain JSON, which the run's `RunStart` keeps, as it does the `task_id` of a task's result.
     """
 
     prefix = "message:"
@@ -50,6 +50,7 @@ class MessageItem(ItemContent, frozen=True, tag="message"):
     steer: bool = False
     reply: bool = True
     data: Any = None
+    task_id: str = ""
 
 
 class SignalItem(ItemContent, frozen=True, tag="signal"):
@@ -108,7 +109,8 @@ async def send(
     digest = blake2b(msgspec.json.encode(parts, order="sorted"), digest_size=16).hexdigest()
     agent = content.agent if isinstance(content, MessageItem) else ""
     item = Item(content.prefix + id, data.decode(), digest, agent, not_before)
-    limit = MAX_OPEN + RESERVED * isinstance(content, ResumeItem | StopItem)
+    is_result = isinstance(content, MessageItem) and bool(content.task_id)
+    limit = MAX_OPEN + RESERVED * (is_result or isinstance(content, ResumeItem | StopItem))
     if (stored := await store.send(header, item, limit)) is None:
         await current(store, header)
         raise InboxFull(

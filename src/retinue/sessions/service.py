@@ -35,7 +35,7 @@ from retinue.kernel import (
     first_values,
     shared_values,
 )
-from retinue.sessions import export
+from retinue.sessions import export, tasks
 from retinue.sessions.feed import Feed
 from retinue.sessions.forks import forked
 from retinue.sessions.items import MessageItem
@@ -107,6 +107,14 @@ class SessionService:
         _check_page(app_name, user_id, after, limit)
         return await self.store.headers(app_name, user_id=user_id, after=after, limit=limit)
 
+    async def list_tasks(
+        self, *, app_name: str = "app", user_id: str = "user", session_id: str
+    ) -> list[Header]:
+        """The sessions of this one's background tasks, oldest first. A "new" one is queued."""
+        found = await tasks.tasks_of(self.store, await self.require(app_name, user_id, session_id))
+        withdrawn = [task for task in found if task.status == "new" and not tasks.is_open(task)]
+        return [task.replace(status="cancelled") if task in withdrawn else task for task in found]
+
     async def list_pending(
         self,
         *,
@@ -142,7 +150,7 @@ class SessionService:
     async def delete_session(
         self, *, app_name: str = "app", user_id: str = "user", session_id: str
     ) -> bool:
-        """Erase the session once no run holds it. Returns whether there was one."""
+        """Erase the session and its tasks once no run holds it. Returns whether there was one."""
         header = await self._find(app_name, user_id, session_id)
         erased = header is not None and await self._erase(header, self.wait)
         await self.store.purge()  # Even with no session: an earlier call may have failed here.
@@ -157,7 +165,9 @@ class SessionService:
         check_name("user_id", user_id)
         erased = []
         while page := await self.store.headers(app_name, user_id=user_id, limit=PAGE):
-            erased += [header.id for header in page if await self._erase(header, self.wait)]
+            for header in page:  # A task goes with its parent, which comes before it.
+                if await self._erase(header, self.wait) or tasks.parent_of(header.id) in erased:
+                    erased.append(header.id)
         await self.store.delete_user(app_name, user_id)
         await self.store.purge()
         return erased
@@ -243,7 +253,8 @@ class SessionService:
     ) -> list[str]:
         """Erase the sessions unused for that long, but none that is held or crashed.
 
-        One that waits, awaits a decision or has a message to answer is spared too. Returns the ids.
+        One that waits, awaits a decision, or has a message to answer or an open task is spared too.
+        Returns the ids.
         """
         if not isinstance(older_than, timedelta) or older_than < timedelta(0):
             raise UsageError(f"older_than is {older_than!r}. Give an age: timedelta(days=30).")
@@ -347,6 +358,8 @@ class SessionService:
             async with self.locks.lease(header, wait) as lease:
                 if unchanged and (lease.header != header or await self._has_message(lease)):
                     return False
+                if not await self._erase_tasks(header, wait, spare_open=unchanged):
+                    return False
                 if not await self.store.delete(lease, unless_sent_to=unchanged):
                     return False
                 self.locks.forget(header)
@@ -354,6 +367,16 @@ class SessionService:
             raise
         except SessionError:
             return False
+        return True
+
+    async def _erase_tasks(self, parent: Header, wait: float, *, spare_open: bool) -> bool:
+        found = await tasks.tasks_of(self.store, parent)
+        if any(map(tasks.is_open, found)):
+            if spare_open:
+                return False
+            await tasks.stop_tasks(self.store, parent)
+        for task in found:
+            await self._erase(task, wait)
         return True
 
     async def _has_message(self, lease: Lease) -> bool:

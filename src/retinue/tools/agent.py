@@ -19,6 +19,7 @@ from retinue.kernel import (
     as_text,
     to_jsonable,
 )
+from retinue.tools.function import check_background
 from retinue.tools.schema import Schema, titled
 
 
@@ -27,7 +28,8 @@ class AgentTool(BaseTool):
 
     The agent shares the caller's state and sees none of its conversation. Its failure is a tool
     error, and its files are attached to the result. `name` and `description` replace the agent's
-    own. With `skip_summarization`, its reply is the caller's reply.
+    own. With `skip_summarization`, its reply is the caller's reply. With `background`, it works as
+    a task on a copy of the state, and its reply comes in a later message.
     """
 
     reentrant = delegates = True
@@ -39,6 +41,7 @@ class AgentTool(BaseTool):
         name: str | None = None,
         description: str | None = None,
         skip_summarization: bool = False,
+        background: bool = False,
         filters: Iterable[BaseFilter] | None = (),
         filters_name: Iterable[str] | None = (),
     ) -> None:
@@ -50,6 +53,7 @@ class AgentTool(BaseTool):
         self.description = description
         self.read_only = agent.read_only
         self.return_direct = skip_summarization
+        self.background = check_background(self.name, background, skip_summarization)
         schema = getattr(agent, "input_schema", None)
         self._schema = schema and Schema(schema, f"The input_schema of {agent.name!r}")
 

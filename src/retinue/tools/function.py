@@ -62,6 +62,7 @@ class FunctionTool(BaseTool):
         reconcile: Settles a call that is in doubt, before a person is asked. It takes the call's
             idempotency key, and returns `Answer(result)`, `Retry()`, or None to ask after all.
         return_direct: The tool's result is the agent's reply.
+        background: The model gets a task's id at once, and the result in a later message.
         reentrant: The tool is agent code: it may use verbs, and replay may enter it again.
         timeout: Seconds, past which a call is an error, or in doubt if it has an effect.
         max_result: The most characters of a result that a model reads. None is all.
@@ -79,6 +80,7 @@ class FunctionTool(BaseTool):
         approval_timeout: float | timedelta | None = None,
         reconcile: Reconcile | None = None,
         return_direct: bool = False,
+        background: bool = False,
         reentrant: bool = False,
         timeout: float | None = None,
         max_result: int | None = BaseTool.max_result,
@@ -95,6 +97,7 @@ class FunctionTool(BaseTool):
             approval_timeout = approval_timeout or inner.approval_timeout
             reconcile = reconcile or inner.reconcile
             return_direct = return_direct or inner.return_direct
+            background = background or inner.background
             reentrant = reentrant or inner.reentrant
             timeout = timeout or inner.timeout
             max_result = inner.max_result if max_result == BaseTool.max_result else max_result
@@ -126,6 +129,7 @@ class FunctionTool(BaseTool):
         self.approval_timeout = approval_timeout
         self.reconcile = reconcile
         self.return_direct = return_direct
+        self.background = check_background(self.name, background, return_direct)
         self.reentrant = reentrant
         self.timeout = timeout
         self.max_result = max_result
@@ -206,6 +210,17 @@ class Arguments(dict[str, Any]):
         return not self == other
 
 
+def check_background(name: str, background: object, is_direct: bool) -> bool:
+    if not isinstance(background, bool):
+        raise UsageError(f"background is {background!r:.80}. Give True or False.")
+    if background and is_direct:
+        raise UsageError(
+            f"The result of {name} comes later, so it cannot be its agent's reply. "
+            "Leave out background, or else return_direct and skip_summarization."
+        )
+    return background
+
+
 def _not_a_tool(thing: object) -> str:
     if isinstance(thing, list | tuple):
         return "A list is not a tool. Unpack it among the others: tools=[*some, another]."
@@ -226,6 +241,7 @@ class ToolOptions(TypedDict, total=False):
     approval_timeout: float | timedelta | None
     reconcile: Reconcile | None
     return_direct: bool
+    background: bool
     reentrant: bool
     timeout: float | None
     max_result: int | None

@@ -139,6 +139,8 @@ def agent_hooks(frame: Frame) -> tuple[Hook, ...]:
     to those below it that it may transfer to, since they answer in its place.
     """
     node, log = frame.node, frame.run.log
+    if node.agent.stands_in:
+        return ()
     outer = [h for h in frame.run.settings.hooks.agent if node.depth == 1 or not _is_guard(h)]
     elders = [h for elder in node.lineage[:-1] for h in elder.hooks.agent if _is_guard(h)]
     hooks = (*outer, *elders, *node.agent.hooks.agent)

@@ -15,6 +15,7 @@ from retinue.kernel.engine.node import AgentNode
 from retinue.kernel.hooks import Hooks, StepSwap
 from retinue.kernel.interfaces import (
     BaseAgent,
+    BaseTool,
     ForeignModel,
     InvocationContext,
     Model,
@@ -39,7 +40,7 @@ from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.types.errors import Abort, RetinueError, StoreError
 from retinue.kernel.types.events import Event, ModelRetry, ReasoningDelta, TextDelta
 from retinue.kernel.types.limits import Limits
-from retinue.kernel.types.messages import Message, Usage
+from retinue.kernel.types.messages import Message, ToolCall, Usage
 from retinue.kernel.types.pending import Wait
 from retinue.kernel.types.secrets import get_logger
 
@@ -101,6 +102,18 @@ class Writer(Protocol):
         """Whether what `commit_soon` was asked to store is not stored yet."""
 
 
+class CallSite(Struct, frozen=True, kw_only=True):
+    """A background tool's call, and all that a task needs to make it as if in that place."""
+
+    tool: BaseTool
+    call: ToolCall
+    route: list[tuple[str, str]]  # Each "agent" or "tool" from the root down, with its name.
+    rules: list[Rule]
+    depth: int
+    limits: Limits
+    state: dict[str, Any]
+
+
 class RunSettings(Struct, frozen=True, kw_only=True):
     """What a runner gives to each of its runs. `root` is the node from which it calls its agent."""
 
@@ -115,6 +128,8 @@ class RunSettings(Struct, frozen=True, kw_only=True):
     price: Callable[[Model, Usage, Mapping[str, Any]], float | None]
     innermost: Hooks = Hooks()  # Model and tool hooks that go inside those of agents and tools.
     step_swaps: tuple[StepSwap, ...] = ()
+    start_task: Callable[[InvocationContext, CallSite], Awaitable[str]] | None = None
+    is_task: bool = False  # Nobody waits for a task, so a background tool in one runs in place.
     observer: Callable[[Event], None] | None = None  # It hears every run, however that began.
 
 

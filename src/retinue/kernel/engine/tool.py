@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from msgspec import Struct
 
+from retinue.kernel.engine.background import start_task
 from retinue.kernel.engine.decisions import answer_in, asked_at, decide
 from retinue.kernel.engine.effects import Work, run_once
 from retinue.kernel.engine.frame import Frame, frame_of
@@ -136,6 +137,8 @@ class ToolRun(Struct):
         if call.withheld:
             raise BadCall(f"There is no tool {call.name!r} now, so it was not run.")
         settings, own = frame.run.settings, frame.node.agent.hooks.tool + tool.hooks.tool
+        if tool.background and not settings.is_task and tool.in_background(call.arguments):
+            return await self._hand_to_task(frame)
         hooks = settings.hooks.tool + own + settings.innermost.tool
         if not hooks:
             return await self._try(frame, tool, call.arguments)
@@ -151,6 +154,18 @@ class ToolRun(Struct):
 
         request = ToolRequest(tool, copy_json(call.arguments), call.id)
         return await through(hooks, frame.context(), request, innermost)
+
+    async def _hand_to_task(self, frame: Frame) -> Any:
+        """Refuse at once what could never run. Hooks and approvals are left to the task."""
+        if self.call.raw is not None:
+            raise BadCall(BAD_JSON)
+        try:
+            self.tool.validate(copy_json(self.call.arguments))
+        except Exception as error:
+            self.raised = error
+            raise
+        judge(frame.context(), self.tool)
+        return await start_task(frame, self.tool, self.call)
 
     async def _try(self, frame: Frame, tool: BaseTool, given: dict[str, Any]) -> Any:
         self.ran, self.raised, self.tries = tool, None, self.tries + 1

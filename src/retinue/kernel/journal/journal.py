@@ -86,8 +86,7 @@ class Journal:
             elif isinstance(record, SharedRead | SharedListed | Stamped):
                 self.shared.add(record)
             elif type(record) is Amended and not record.index:
-                start = self.run.start
-                self.messages[-1] = Message("user", start.message, media=start.media)
+                self.messages[-1] = _message_of(self.run.start)
         elif type(record) is Seed:
             self._write(record.writes)
             self.shared.known = dict.fromkeys(record.shared, MISSING)
@@ -100,7 +99,7 @@ class Journal:
             self._end_state(state.values)
             self.run.hand_over(run)
             self._note_refusal(self.run, first)
-        self.messages.append(Message("user", start.message, media=start.media))
+        self.messages.append(_message_of(start))
         self.run, self.run_row = run, self.rows
         self.run_ids[start.run_id] = None
         self.requests.by_call.clear()
@@ -151,3 +150,7 @@ class Journal:
                 messages[-1] = Message("user", self.run.message)
             self.run.apply_all(state, messages)
         return state, messages
+
+
+def _message_of(start: RunStart) -> Message:
+    return Message("user", start.message, media=start.media, task_id=start.task_id)

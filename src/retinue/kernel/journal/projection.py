@@ -99,7 +99,9 @@ class EventProjector:
             case RunStart() | Resumed():
                 self._is_live, self._announced = True, set()
                 start, resumed = run.start, isinstance(record, Resumed)
-                yield events.RunStarted(start.run_id, run.message, resumed, agent=start.agent)
+                yield events.RunStarted(
+                    start.run_id, run.message, resumed, start.task_id, agent=start.agent
+                )
                 yield from (self._start(c) for c in run.called.values() if not run.is_closed(c.key))
             case Reentered(key=branch):
                 for key, began in run.called.items():

@@ -77,7 +77,7 @@ class RunStart(BaseRecord, frozen=True, tag="run"):
     idempotency keys apart from those of another session's run by that id. `seq` counts the
     session's events before this run, so that a reader may start here. A `held` message is shown to
     nobody until it is `Admitted`. A `queued` one came through the inbox, perhaps with plain `data`
-    of its sender's.
+    of its sender's. With a `task_id`, the message is that background task's result.
     """
 
     run_id: str
@@ -92,6 +92,7 @@ class RunStart(BaseRecord, frozen=True, tag="run"):
     held: bool = False
     queued: bool = False
     data: Any = None
+    task_id: str = ""
 
 
 class Resumed(BaseRecord, frozen=True, tag="resume"):

@@ -33,12 +33,16 @@ class BaseEvent(Struct, kw_only=True, tag_field="kind", gc=False):
 
 
 class RunStarted(BaseEvent, tag="run_start"):
-    """A run began, or was `resumed`. Only those who follow a session get this."""
+    """A run began, or was `resumed`. Only those who follow a session get this.
+
+    With a `task_id`, the message is that background task's result.
+    """
 
     kind: ClassVar[Literal["run_start"]] = "run_start"
     run_id: str
     message: str
     resumed: bool = False
+    task_id: str = ""
 
 
 class RunEnded(BaseEvent, tag="run_end"):

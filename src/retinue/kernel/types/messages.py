@@ -34,7 +34,8 @@ class Message(Value, frozen=True, gc=False):
     An assistant message that `is_error` stands in for a branch that failed, and gives the reason.
     `transfer` names the agent to whom the conversation passed. `opaque` maps a provider to data,
     such as signed reasoning, that may be sent back to that provider alone. Any message may carry
-    `media`. A user message that `steers` came while a run was under way.
+    `media`. A user message that `steers` came while a run was under way. One with a `task_id` is
+    the result of that background task, and no person's.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -48,6 +49,7 @@ class Message(Value, frozen=True, gc=False):
     opaque: dict[str, Any] | None = None
     media: tuple[Media, ...] = ()
     steers: bool = False
+    task_id: str = ""
 
 
 class ToolSpec(Value, frozen=True):
