@@ -11,6 +11,7 @@ from retinue.agents import (
     ParallelAgent,
     RemoteA2aAgent,
     RemoteError,
+    RoomAgent,
     StateGraph,
     Summary,
     TeamAgent,
@@ -84,6 +85,7 @@ from retinue.tools import (
     ask_user,
     exit_loop,
     handoff,
+    todo_write,
     tool,
 )
 
@@ -141,6 +143,7 @@ __all__ = [
     "ReplyCutOff",
     "RetinueError",
     "Retry",
+    "RoomAgent",
     "RunCancelled",
     "RunExists",
     "RunResult",
@@ -177,5 +180,6 @@ __all__ = [
     "handoff",
     "handoff_graph",
     "register_filter",
+    "todo_write",
     "tool",
 ]

@@ -10,6 +10,7 @@ from retinue.agents.llm import LlmAgent, Summary, Window
 from retinue.agents.parallel import ParallelAgent
 from retinue.agents.remote import RemoteA2aAgent
 from retinue.agents.remote.address import RemoteError
+from retinue.agents.room import RoomAgent
 from retinue.agents.team import TeamAgent
 from retinue.agents.transfer import TransferAgent
 from retinue.kernel import BaseAgent, InvocationContext
@@ -26,6 +27,7 @@ __all__ = [
     "ParallelAgent",
     "RemoteA2aAgent",
     "RemoteError",
+    "RoomAgent",
     "StateGraph",
     "Summary",
     "TeamAgent",

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
 from itertools import count
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 from retinue._util.checks import check_count
 from retinue.agents.function import resolved
@@ -21,7 +20,6 @@ from retinue.kernel import (
     Reply,
     UsageError,
     Warned,
-    system,
 )
 from retinue.tools.function import FunctionTool
 
@@ -59,13 +57,10 @@ class CycleAgent(Workflow):
     async def run(self, ctx: InvocationContext) -> Reply:
         if self.until is None:
             return await self._repeat(ctx, None)
-        state = _FreshState(ctx, self.until, self._output_keys)
-        try:
+        with FreshState(ctx, self.until, self._output_keys) as state:
             return await self._repeat(ctx, state)
-        finally:
-            state.note_writes()
 
-    async def _repeat(self, ctx: InvocationContext, state: _FreshState | None) -> Reply:
+    async def _repeat(self, ctx: InvocationContext, state: FreshState | None) -> Reply:
         result = Reply()
         for iteration in count(1):
             for position, agent in enumerate(self.sub_agents, 1):
@@ -84,13 +79,9 @@ class CycleAgent(Workflow):
             ctx.emit(Warned(f"The cycle stopped at max_iterations={iteration}, and {unmet}."))
         return result
 
-    @cached_property
-    def _output_keys(self) -> set[str]:
-        return {agent.output_key for agent in system([self]).values() if agent.output_key}
 
-
-class _FreshState(Mapping[str, Any]):
-    """The state without what earlier activations of one cycle left in it.
+class FreshState(Mapping[str, Any]):
+    """The state without what earlier activations of one cycle or room left in it.
 
     A key is the cycle's own if it is the `output_key` of one of its agents, or if an earlier
     activation wrote it. The journal tells that of earlier runs' finished work. For the rest, each
@@ -115,7 +106,10 @@ class _FreshState(Mapping[str, Any]):
             return False
         return bool(holds) and (all_ran or not self._withheld)
 
-    def note_writes(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         for key in sorted(self._state.written()):
             if not (key.startswith(HIDDEN) or self._is_own(key)):
                 self._state[self._note + key] = True

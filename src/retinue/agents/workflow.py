@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Unpack
 
-from retinue.kernel import AgentOptions, BaseAgent, UsageError, choices
+from retinue.kernel import AgentOptions, BaseAgent, UsageError, choices, system
 
 
 class Workflow(BaseAgent):
@@ -20,6 +20,10 @@ class Workflow(BaseAgent):
     @cached_property
     def read_only(self) -> bool:
         return all(agent.read_only for agent in self.sub_agents)
+
+    @cached_property
+    def _output_keys(self) -> set[str]:
+        return {agent.output_key for agent in system([self]).values() if agent.output_key}
 
     def _child(self, reply_from: str | None) -> str | None:
         names = [agent.name for agent in self.sub_agents]

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from itertools import combinations
 from typing import Literal
 
-from retinue.agents import CycleAgent, LlmAgent, RemoteA2aAgent, TransferAgent
+from retinue.agents import CycleAgent, LlmAgent, RemoteA2aAgent, RoomAgent, TransferAgent
 from retinue.agents.graph.shape import START
 from retinue.analysis.keys import (
     ANY,
@@ -172,13 +172,15 @@ def _endless_cycles(parts: list[Part]) -> Iterator[Finding]:
         return exits or part.code.mentions("escalate", "escalated", "exit_loop")
 
     for part in parts:
-        cycle = part.agent
-        if part.kind != "cycle" or not isinstance(cycle, CycleAgent):
+        loop = part.agent
+        if part.kind not in ("cycle", "room") or not isinstance(loop, CycleAgent | RoomAgent):
             continue
+        cap = "max_turns" if isinstance(loop, RoomAgent) else "max_iterations"
         inside = reach([part], heard)
-        if cycle.max_iterations or cycle.until or any(map(escalates, inside)):
+        may_end = loop.until or callable(getattr(loop, "speaker", None))
+        if getattr(loop, cap) or may_end or any(map(escalates, inside)):
             continue
-        message = "The cycle has no max_iterations and no until, and nothing in it is seen to "
+        message = f"The {part.kind} has no {cap} and no until, and nothing in it is seen to "
         message += "escalate, so it runs until the run's limits stop it."
         if lost := next(filter(escalates, part.below), None):
             message += f" {lost.name!r} can, but a delegation or an inner cycle keeps that in."
@@ -187,7 +189,7 @@ def _endless_cycles(parts: list[Part]) -> Iterator[Finding]:
             "endless-cycle",
             part.path,
             message,
-            "Set max_iterations, and give one of its own agents tools=[exit_loop] or set until.",
+            f"Set {cap}, and give one of its own agents tools=[exit_loop] or set until.",
         )
 
 
@@ -272,7 +274,8 @@ def _undescribed(parts: list[Part]) -> Iterator[Finding]:
             agent = child.agent
             # A remote agent takes the description on its card.
             remote = agent.agent if isinstance(agent, TransferAgent) else agent
-            if how != "transfer" or custom or isinstance(remote, RemoteA2aAgent):
+            is_picked = how == "speaker" and getattr(part.agent, "speaker", "") == "model"
+            if not (how == "transfer" or is_picked) or custom or isinstance(remote, RemoteA2aAgent):
                 continue
             if not agent.description.strip():
                 yield Finding(

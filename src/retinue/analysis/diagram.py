@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from retinue.agents import CycleAgent
+from retinue.agents import CycleAgent, RoomAgent
 from retinue.agents.graph.shape import END, START
 from retinue.analysis.messages import inert
 from retinue.analysis.outline import Link, Part, outline, reach
@@ -113,6 +113,10 @@ def _details(part: Part) -> Iterator[str]:
     agent = part.agent
     if isinstance(agent, CycleAgent) and agent.max_iterations:
         yield f"at most {agent.max_iterations} times"
+    if isinstance(agent, RoomAgent):
+        yield f"speaker: {'a function' if callable(agent.speaker) else agent.speaker}"
+        if agent.max_turns:
+            yield f"at most {agent.max_turns} turns"
     if part.nodes:
         yield f"starts at {_targets(part, START)}"
     if tools := _tools(part):

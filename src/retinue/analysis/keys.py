@@ -69,6 +69,8 @@ def _order(part: Part) -> Iterator[tuple[Part, list[Part]]]:
             yield child, []
         elif how == "step":
             yield child, children[:number] if once else children
+        elif how == "speaker":  # Any member may speak first, or after any other.
+            yield child, children
         elif how == "node" and part.kind == "graph":
             yield child, [part.nodes[name] for name in _nodes_before(part, label)]
         else:

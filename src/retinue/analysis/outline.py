@@ -14,6 +14,7 @@ from retinue.agents import (
     LlmAgent,
     ParallelAgent,
     RemoteA2aAgent,
+    RoomAgent,
     TeamAgent,
     TransferAgent,
 )
@@ -36,21 +37,22 @@ KINDS: dict[type[BaseAgent], str] = {
     ChainAgent: "chain",
     ParallelAgent: "parallel",
     CycleAgent: "cycle",
+    RoomAgent: "room",
     GraphAgent: "graph",
     TransferAgent: "transfer",
     RemoteA2aAgent: "remote",
     FunctionAgent: "function",
     FunctionNode: "function",
 }
-CHILDREN = {"chain": "step", "cycle": "step", "parallel": "branch"}
+CHILDREN = {"chain": "step", "cycle": "step", "parallel": "branch", "room": "speaker"}
 DELEGATIONS = ("tool", "member", "task")
 
 
 class Link(NamedTuple):
     """One way in which an agent runs `part`.
 
-    `how` is "step", "branch", "node", "transfer", "tool", "member", "task", "calls" for what an
-    agent declares and runs in its own way, or "code" for an agent that its code refers to.
+    `how` is "step", "branch", "speaker", "node", "transfer", "tool", "member", "task", "calls" for
+    what an agent declares and runs in its own way, or "code" for an agent that its code refers to.
     `label` is a step's number or a node's name.
     """
 
@@ -115,6 +117,8 @@ class Part:
             found.append(agent.fn)
         elif isinstance(agent, LlmAgent) and callable(agent.instruction):
             found.append(agent.instruction)
+        elif isinstance(agent, RoomAgent) and callable(agent.speaker):
+            found.append(agent.speaker)
         return found
 
     @cached_property

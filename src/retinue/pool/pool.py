@@ -38,6 +38,7 @@ from retinue.runner.runner import as_limits
 from retinue.runner.settings import DepsFactory, check_deps_factory
 from retinue.sessions import Header, SessionService, Store, items
 from retinue.sessions.service import check_name, state_writes
+from retinue.tools.workspace import workspaces_of
 
 ENDED = ("new", "ok", "blocked", "cancelled")
 
@@ -404,6 +405,8 @@ class AgentPool:
     def _unload(self, agent: PooledAgent) -> None:
         agent._unloaded = True
         del self._agents[agent.id], self._scheduler.loaded[agent.id]
+        for workspace in workspaces_of(self._catalog.agents.values()):
+            workspace.kill_commands([agent.id])
 
     def _loaded(self, id: str) -> PooledAgent:
         if _id(id) not in self._agents:

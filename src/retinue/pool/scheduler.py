@@ -13,6 +13,7 @@ from retinue.runner import Runner
 from retinue.runner.scheduler import POLL, Scheduler
 from retinue.runner.task import RunTask
 from retinue.sessions import Header
+from retinue.sessions.tasks import parent_of, tasks_of
 
 MAX_DUE = 10_000  # Agents that are due and not loaded are listed too, and must not hide the rest.
 
@@ -61,7 +62,7 @@ class PoolScheduler(Scheduler):
             self._serving = asyncio.create_task(self.run())
 
     def runner_for(self, header: Header) -> Runner | None:
-        agent = self._agent_of(header)
+        agent = self._agent_of(header) or self.loaded.get(parent_of(header.id) or "")
         return agent.runner if agent else None
 
     def passes_over(self, header: Header) -> bool:
@@ -71,7 +72,9 @@ class PoolScheduler(Scheduler):
 
     def start(self, header: Header, deps: Any = None) -> RunTask | None:
         if (agent := self._agent_of(header)) is None:
-            return super().start(header, deps)
+            if background := super().start(header, deps):
+                background.task.add_done_callback(lambda _: self.note_change())
+            return background
         if agent.task is None and (task := super().start(header, deps)):
             agent.task = task
             task.task.add_done_callback(lambda _: self._ended(agent, task))
@@ -91,6 +94,12 @@ class PoolScheduler(Scheduler):
         """Whether this process is doing, or is about to do, something in the agent's session."""
         if agent.awaited or agent.task:
             return True
+        store = self.service.store
+        if header and not self.is_draining and (tasks := await tasks_of(store, header)):
+            now = await store.now()
+            if any(task.due is not None and task.due <= now for task in tasks):
+                return True
+            header = await store.header(self.app_name, header.id)  # A task may just have reported.
         if header is None or header.uid != agent.header.uid or header.status == "running":
             return False
         if header.due is None or header.due_for not in ("", agent.runner.agent.name):

@@ -28,12 +28,14 @@ from retinue.models.wrappers import Wrapper
 from retinue.pool.template import AgentTemplate, Subagents
 from retinue.runner.settings import check_rules
 from retinue.tools.chosen import as_tools
+from retinue.tools.todo import todo_write
 from retinue.tools.workspace import Workspace
 
 Folder = Workspace | str | os.PathLike[str] | None
 A = TypeVar("A", bound=LlmAgent)
 
 TASK_RUN = "task_run"
+BUILT_IN = (*Workspace.NAMES, *Workspace.EXTRAS, todo_write.name, TASK_RUN)
 FIELDS = {
     "description": "The task in three to five words.",
     "prompt": "The whole task. The agent sees nothing of this conversation.",
@@ -110,7 +112,9 @@ class Catalog:
                 tools.append(tool)
             elif tool in self._pool_tools:
                 tools.append(self._pool_tools[tool])
-            elif tool not in (built_in := (*Workspace.NAMES, TASK_RUN, *self._pool_tools)):
+            elif tool == todo_write.name:
+                tools.append(todo_write)
+            elif tool not in (built_in := (*BUILT_IN, *self._pool_tools)):
                 raise UsageError(
                     f"The template {template.id!r} lists {tool!r}, which is no built-in tool. "
                     f"{choices(tool, built_in)} For your own, list the function."

@@ -35,7 +35,7 @@ from retinue.kernel import (
     mask,
     out_of_reach,
 )
-from retinue.runner.budget import SharedBudget
+from retinue.runner.budget import TaskBudget
 from retinue.sessions import Header, SessionService, items, tasks
 from retinue.sessions.items import MessageItem, StopItem
 from retinue.sessions.service import MAX_ID
@@ -72,7 +72,7 @@ def with_tasks(
         settings = _for_task(settings, ticket)
         header = header.replace(id=tasks.parent_of(header.id) or "", uid=ticket.parent_uid)
     limits = Limits(**settings.limits.changes() | run.limits)
-    budget = SharedBudget(service, header, run, limits)
+    budget = TaskBudget(service, header, run, limits)
     if not ticket:
         starter = TaskStarter(settings, service, writer, budget, on_start)
         settings = structs.replace(settings, start_task=starter.start)
@@ -89,7 +89,7 @@ class TaskStarter:
         settings: RunSettings,
         service: SessionService,
         writer: SessionWriter,
-        budget: SharedBudget,
+        budget: TaskBudget,
         on_start: Callable[[Header], None] | None,
     ) -> None:
         self._settings = settings

@@ -46,7 +46,7 @@ class Tally(dict[str, Spent]):
 _tallies: WeakValueDictionary[tuple[str, str], Tally] = WeakValueDictionary()
 
 
-class SharedBudget(BaseFilter):
+class TaskBudget(BaseFilter):
     """Holds `run`, of the session `parent` or of one of its tasks, to the `limits` of them all.
 
     The runs that answer a task's result count too, since they may start more tasks.

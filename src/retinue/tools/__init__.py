@@ -6,6 +6,7 @@ from retinue.tools.control import ask_user, exit_loop, handoff
 from retinue.tools.function import FunctionTool, tool
 from retinue.tools.mcp import McpServer
 from retinue.tools.permission import Permission
+from retinue.tools.todo import todo_write
 from retinue.tools.workspace import Workspace
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "ask_user",
     "exit_loop",
     "handoff",
+    "todo_write",
     "tool",
 ]

@@ -11,7 +11,15 @@ from retinue.tools.workspace import Workspace
 
 Named = Iterable[str | BaseTool | Callable[..., Any]]
 MODES = ("auto", "approval", "readonly")
-BUILT_IN = (*Workspace.NAMES, "task_run", "ask_user", "exit_loop", "transfer_to_agent")
+BUILT_IN = (
+    *Workspace.NAMES,
+    *Workspace.EXTRAS,
+    "task_run",
+    "todo_write",
+    "ask_user",
+    "exit_loop",
+    "transfer_to_agent",
+)
 
 
 class Permission(Rule):

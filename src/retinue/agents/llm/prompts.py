@@ -53,3 +53,7 @@ FILES_LEFT_OUT = " [Its files are left out, for lack of room.]"
 HOW_TO_READ = ' For more, call {tool} with id "{id}" and offset {offset}.'
 READ_TOOL = """\
 Read more of an earlier tool result that was shortened or cut. This does not run that tool again."""
+
+PICK_SPEAKER = """You choose who speaks next in a group chat. The members:
+{agents}"""
+WHO_SPEAKS = "Who should speak next? Answer with one name and nothing else: {names}."

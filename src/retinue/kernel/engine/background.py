@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from retinue.kernel.engine.effects import Work, run_once
 from retinue.kernel.engine.frame import Frame
-from retinue.kernel.engine.guard import Work, guard
 from retinue.kernel.engine.run import CallSite
 from retinue.kernel.interfaces import BaseTool
 from retinue.kernel.journal.shared import SHARED
@@ -23,7 +23,7 @@ async def start_task(frame: Frame, tool: BaseTool, call: ToolCall) -> dict[str, 
         return await start(frame.context(), _site_of(frame, tool, call))
 
     work = Work(name=tool.name, run=run, owner=frame, idempotent=True, arguments=call.arguments)
-    return {"status": "started", "task_id": await guard(frame, work), "note": STARTED}
+    return {"status": "started", "task_id": await run_once(frame, work), "note": STARTED}
 
 
 def out_of_reach(tool: str) -> UsageError:

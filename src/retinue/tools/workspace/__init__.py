@@ -2,3 +2,4 @@
 
 from retinue.tools.workspace.workspace import Workspace as Workspace
 from retinue.tools.workspace.workspace import fixed_workspaces as fixed_workspaces
+from retinue.tools.workspace.workspace import workspaces_of as workspaces_of

@@ -5,6 +5,10 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
@@ -143,30 +147,76 @@ def write(root: RootFolder, state: State, path: str, content: str) -> str:
     return f"Wrote {len(data)} bytes to {root.name(real)}."
 
 
-def edit(
-    root: RootFolder, state: State, path: str, old: str, new: str, *, replace_all: bool
-) -> str:
-    real, old, new = root.resolve(path), _unified(old), _unified(new)
+@dataclass
+class FileEdit:
+    """Replace the exact old_string, which must occur just once unless replace_all is set."""
+
+    path: str
+    old_string: str
+    new_string: str
+    replace_all: bool = False
+
+
+def edit(root: RootFolder, state: State, edits: Sequence[FileEdit]) -> str:
+    """Make `edits` in order. If one does not fit, nothing is written."""
+    places = [root.resolve(each.path) for each in edits]
+    before: dict[Path, bytes] = {}
+    after: dict[Path, bytes] = {}
+    counts: Counter[Path] = Counter()
+    with ExitStack() as stack:
+        for lock in sorted(set(map(_lock, places)), key=id):  # One order, so that none deadlocks.
+            stack.enter_context(lock)
+        for number, (real, each) in enumerate(zip(places, edits, strict=True), 1):
+            with _numbered(number, len(edits)), explained("edit", each.path):
+                if real not in before:
+                    with root.open(real) as file:
+                        before[real] = after[real] = file.read(MAX_WHOLE + 1)
+                after[real], count = _edited(after[real], each)
+            counts[real] += count
+        report: list[str] = []
+        for real, data in after.items():
+            name, count = root.name(real), counts[real]
+            try:
+                with explained("edit", edits[places.index(real)].path):
+                    written = root.replace(real, data)
+            except ToolError as error:
+                if not report:
+                    raise
+                raise ToolError(
+                    "\n".join([*report, error.message, "No more was edited."])
+                ) from None
+            # An edit does not show the session what someone else has changed elsewhere in the file.
+            if not (seen := SeenVersion(state, real)).unread(_hash(before[real])):
+                seen.note(_version_of(data, written))
+            report.append(f"Replaced {count} {'match' if count == 1 else 'matches'} in {name}.")
+    return "\n".join(report)
+
+
+@contextmanager
+def _numbered(number: int, total: int) -> Iterator[None]:
+    try:
+        yield
+    except ToolError as error:
+        if total == 1:
+            raise
+        raise ToolError(f"Edit {number} of {total} failed, so none was made. {error}") from None
+
+
+def _edited(data: bytes, edit: FileEdit) -> tuple[bytes, int]:
+    """`data` after `edit`, and how many matches that replaced."""
+    path, old, new = edit.path, _unified(edit.old_string), _unified(edit.new_string)
     if not old:
         raise ToolError("old_string is empty. Give the text to replace, or use fs_write.")
     if old == new:
         raise ToolError("old_string and new_string are the same, so there is nothing to change.")
-    with explained("edit", path), _lock(real):
-        with root.open(real) as file:
-            before = file.read(MAX_WHOLE + 1)
-        mark, encoding = split_mark(before)
-        text = _decode(before, path)
-        count = _count(_unified(text), old, path, replace_all)
-        if len(text) + count * (len(new) - len(old)) > MAX_WHOLE:
-            raise ToolError(f"This edit would grow {path} past {MAX_WHOLE // 10**6} MB.")
-        if not new.isascii() and UNDECODED.search(text):
-            raise ToolError(f"This edit would mix two encodings. {_undecoded(path)}")
-        data = mark + _replace(text, old, new, path).encode(encoding, KEEP)
-        written = root.replace(real, data)
-        # An edit does not show the session what someone else has changed elsewhere in the file.
-        if not (seen := SeenVersion(state, real)).unread(_hash(before)):
-            seen.note(_version_of(data, written))
-    return f"Replaced {count} {'match' if count == 1 else 'matches'} in {root.name(real)}."
+    mark, encoding = split_mark(data)
+    text = _decode(data, path)
+    count = _count(_unified(text), old, path, edit.replace_all)
+    if len(text) + count * (len(new) - len(old)) > MAX_WHOLE:
+        raise ToolError(f"This edit would grow {path} past {MAX_WHOLE // 10**6} MB.")
+    if not new.isascii() and UNDECODED.search(text):
+        raise ToolError(f"This edit would mix two encodings. {_undecoded(path)}")
+    return mark + _replace(text, old, new, path).encode(encoding, KEEP), count
 
 
 def _decode(data: bytes, path: str) -> str:

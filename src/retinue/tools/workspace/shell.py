@@ -56,13 +56,26 @@ class Output:
 
 
 def run(sandbox: Sandbox, script: str, deadline: Deadline, *, cap: int) -> str:
+    check(script)
+    status = execute(sandbox, script, deadline, output := Output(cap))
+    if status is None:
+        raise OutcomeUnknown(noted(output.text(), ending(status, deadline, output)))
+    if status:
+        return noted(output.text(), ending(status, deadline, output))
+    return output.text() or noted("", "Exit status 0, with no output.")
+
+
+def check(script: str) -> None:
     if sys.platform == "win32":
         raise ToolError("bash_run needs Linux or macOS. On Windows, run under WSL.")
     if "\0" in script:
         raise ToolError("A command cannot hold a NUL character.")
+
+
+def execute(sandbox: Sandbox, script: str, deadline: Deadline, output: Output) -> int | None:
+    """The command's exit status, or None if it had to be stopped."""
     with explained("start", "the shell"):
         sandbox.root.mkdir(parents=True, exist_ok=True)
-    output = Output(cap)
     with sandbox.command(script) as command, _start(sandbox, *command) as process:
         assert process.stdout
         try:
@@ -79,14 +92,15 @@ def run(sandbox: Sandbox, script: str, deadline: Deadline, *, cap: int) -> str:
                 os.killpg(process.pid, signal.SIGKILL)
         drain = Deadline(DRAIN)
         output.read(process.stdout.fileno(), lambda: drain.passed)
-    if status is None:
-        why = f"it did not end within {deadline.seconds:g} s"
-        if output.size > FLOOD:
-            why = f"it wrote over {FLOOD // 10**6} MB"
-        raise OutcomeUnknown(noted(output.text(), f"The command was stopped: {why}."))
-    if status:  # Signals are numbered as a shell does, which is how bubblewrap reports them.
-        return noted(output.text(), f"Exit status {status if status > 0 else 128 - status}.")
-    return output.text() or noted("", "Exit status 0, with no output.")
+    return status
+
+
+def ending(status: int | None, deadline: Deadline, output: Output) -> str:
+    if status is not None:  # Signals are numbered as a shell does, which is as bubblewrap does.
+        return f"Exit status {status if status >= 0 else 128 - status}."
+    if output.size > FLOOD:
+        return f"The command was stopped: it wrote over {FLOOD // 10**6} MB."
+    return f"The command was stopped: it did not end within {deadline.seconds:g} s."
 
 
 def _start(sandbox: Sandbox, arguments: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:

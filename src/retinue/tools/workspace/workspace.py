@@ -1,25 +1,79 @@
-"""The six tools, as a model sees them. Their docstrings are written for it."""
+"""The tools, as a model sees them. Their docstrings are written for it."""
 
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, cast
 
 from retinue._util.checks import check_count, check_seconds
-from retinue.kernel import BaseAgent, BaseTool, InvocationContext, ToolError, UsageError, choices
+from retinue.kernel import (
+    BaseAgent,
+    BaseTool,
+    InvocationContext,
+    ToolError,
+    ToolSpec,
+    UsageError,
+    choices,
+)
+from retinue.sessions.tasks import parent_of
 from retinue.tools.function import FunctionTool
 from retinue.tools.workspace import files, finding, grep, shell
 from retinue.tools.workspace.deadline import within
+from retinue.tools.workspace.files import FileEdit
 from retinue.tools.workspace.protected import WRITING_GIT, is_git, protected_in
 from retinue.tools.workspace.root import RootFolder
 from retinue.tools.workspace.sandbox import Sandbox
+from retinue.tools.workspace.shells import BackgroundCommands
 
 FolderPath = str | os.PathLike[str]
+
+MAX_EDITS = 100
+OTHER_NAMES = {"find": "old_string", "replace": "new_string"}
+
+
+class MultiEditTool(FunctionTool):
+    """Also takes its edits in the forms that models know from other tools of this kind."""
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        edits, rest = arguments.get("edits"), dict(arguments)
+        if isinstance(edits, list) and all(isinstance(each, dict) for each in edits):
+            common = {"path": rest.pop("path")} if "path" in rest else {}
+            rest["edits"] = [common | {OTHER_NAMES.get(k, k): e[k] for k in e} for e in edits]
+        return super().validate(rest)
+
+
+class BashTool(FunctionTool):
+    """Shows `background` only where it is of use, so others' recordings and approvals fit."""
+
+    offers_background = False
+
+    @property
+    def spec(self) -> ToolSpec:  # type: ignore[override]
+        description, parameters = self.signature.document()
+        fields = dict(parameters["properties"])
+        if not self.offers_background:
+            del fields["background"]
+        return ToolSpec(self.name, description, parameters | {"properties": fields})
+
+    def describe(self, validated: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in validated.items() if value or name != "background"}
+
+
+class ParentsContext:
+    """A task's context with the id of its parent's session, whose folder the task works in."""
+
+    def __init__(self, ctx: InvocationContext, session_id: str) -> None:
+        self._ctx = ctx
+        self.session_id = session_id
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
 
 
 class Workspace:
@@ -47,6 +101,8 @@ class Workspace:
         "fs_grep",
         "bash_run",
     )
+    # Given only by name, since a permission that denies the usual writers may not know of these.
+    EXTRAS: ClassVar[tuple[str, ...]] = ("fs_multi_edit", "bash_logs", "bash_kill")
 
     def __init__(
         self,
@@ -76,6 +132,10 @@ class Workspace:
         self._command_timeout = command_timeout
         self._search_timeout = search_timeout
         self._cap = max_output
+        self._commands = BackgroundCommands()
+        self._shell = BashTool(
+            self._bash, name="bash_run", requires_approval=sandbox and self._exposed
+        )
         tools = [
             FunctionTool(self._read, name="fs_read", read_only=True),
             FunctionTool(
@@ -84,10 +144,13 @@ class Workspace:
             FunctionTool(self._edit, name="fs_edit", requires_approval=self._is_under_git),
             FunctionTool(self._glob, name="fs_glob", read_only=True),
             FunctionTool(self._grep, name="fs_grep", read_only=True),
-            FunctionTool(self._bash, name="bash_run", requires_approval=sandbox and self._exposed),
+            self._shell,
+            MultiEditTool(self._edit_all, name="fs_multi_edit", requires_approval=self._edits_git),
+            FunctionTool(self._logs, name="bash_logs", read_only=True),
+            FunctionTool(self._kill, name="bash_kill", idempotent=True),
         ]
         self._tools = {tool.name: tool for tool in tools}
-        self._tools["bash_run"].approval_warning = self._approval_warning
+        self._shell.approval_warning = self._approval_warning
 
     def __repr__(self) -> str:
         return f"Workspace({self._choose or str(self.root)!r})"
@@ -102,11 +165,16 @@ class Workspace:
         return self._root.path
 
     def tools(self, *names: str) -> list[BaseTool]:
-        """The tools of these names, or all six."""
+        """The tools of these names, or else the six in `NAMES`."""
         for name in names:
-            if name not in self.NAMES:
-                raise UsageError(f"A workspace has no tool {name!r}. {choices(name, self.NAMES)}")
+            if name not in self._tools:
+                raise UsageError(f"A workspace has no tool {name!r}. {choices(name, self._tools)}")
+        self._shell.offers_background |= "bash_logs" in names or "bash_kill" in names
         return [self._tools[name] for name in dict.fromkeys(names or self.NAMES)]
+
+    def kill_commands(self, session_ids: Collection[str] | None = None) -> None:
+        """End the background commands of these sessions, or of all, and wait until they have."""
+        self._commands.kill(session_ids)
 
     def sandbox_problem(self) -> str | None:
         """Why commands are not sandboxed, or None if they are. The first call runs a probe."""
@@ -115,6 +183,8 @@ class Workspace:
     def _root_for(self, ctx: InvocationContext) -> RootFolder:
         if self._choose is None:
             return self._root
+        if parent_id := parent_of(ctx.session_id):
+            ctx = cast(InvocationContext, ParentsContext(ctx, parent_id))
         root = _root_at(path := self._choose(ctx))
         for id in ctx.user_id, ctx.session_id:  # A client may choose these, and so the path.
             is_path = re.search(r"[/\\]|^\.\.?$", id)
@@ -127,6 +197,9 @@ class Workspace:
         return any(
             map(is_git, (*Path(path).parts, *root.resolve(path).relative_to(root.path).parts))
         )
+
+    def _edits_git(self, edits: list[FileEdit], ctx: InvocationContext) -> bool:
+        return any(self._is_under_git(each.path, ctx) for each in edits)
 
     async def _exposed(self, command: str, ctx: InvocationContext) -> bool:
         if await asyncio.to_thread(self.sandbox_problem) is not None:
@@ -184,9 +257,13 @@ class Workspace:
             path: Relative to the workspace.
             old_string: The exact text. It must occur just once, unless replace_all is set.
         """
-        return files.edit(
-            self._root_for(ctx), ctx.state, path, old_string, new_string, replace_all=replace_all
-        )
+        return self._edit_all([FileEdit(path, old_string, new_string, replace_all)], ctx)
+
+    def _edit_all(self, edits: list[FileEdit], ctx: InvocationContext) -> str:
+        """Make several replacements in order, in one file or many. If one fails, none is made."""
+        if not 0 < len(edits) <= MAX_EDITS:
+            raise ToolError(f"Give from 1 to {MAX_EDITS} edits.")
+        return files.edit(self._root_for(ctx), ctx.state, edits)
 
     async def _glob(self, pattern: str, *, skip: int = 0, ctx: InvocationContext) -> str:
         """List the files and folders whose paths match a pattern.
@@ -227,29 +304,57 @@ class Workspace:
         return await within(self._search_timeout, ctx, work)
 
     async def _bash(
-        self, command: str, *, timeout: float | None = None, ctx: InvocationContext
-    ) -> str:
+        self,
+        command: str,
+        *,
+        timeout: float | None = None,
+        background: bool = False,
+        ctx: InvocationContext,
+    ) -> str | dict[str, str]:
         """Run a shell command in the workspace, and give its output.
 
         Each call is a new shell, with no input and maybe no network. Background jobs end with it.
 
         Args:
             timeout: Seconds, to stop it sooner than the workspace would.
+            background: Leave it running, and give a shell_id for bash_logs and bash_kill at once.
         """
         if timeout is not None and not timeout > 0:
             raise ToolError("timeout is in seconds, and must be above 0.")
         seconds = min(timeout or self._command_timeout, self._command_timeout)
         sandbox = self._sandbox_at(self._root_for(ctx).path) if self._choose else self._sandbox
-        work = partial(shell.run, sandbox, command, cap=self._cap)
-        return await within(seconds, ctx, work)
+        if not background:
+            return await within(seconds, ctx, partial(shell.run, sandbox, command, cap=self._cap))
+        if self._shell.offers_background:  # Else nothing could end it.
+            seconds = timeout or math.inf
+        id = f"shell-{ctx.idempotency_key[:8]}"
+        self._commands.start(_owner(ctx), id, sandbox, command, seconds, self._cap)
+        return {"status": "running", "shell_id": id}
+
+    async def _logs(self, shell_id: str, ctx: InvocationContext) -> str:
+        """What a background command has written so far, and whether it has ended."""
+        return self._commands.find(_owner(ctx), shell_id).logs()
+
+    def _kill(self, shell_id: str, ctx: InvocationContext) -> str:
+        """End a background command and all that it started, and give its output."""
+        (command := self._commands.find(_owner(ctx), shell_id)).kill()
+        return command.logs()
+
+
+def _owner(ctx: InvocationContext) -> tuple[str, str]:
+    """A session shares its background commands with its tasks."""
+    return ctx.user_id, parent_of(ctx.session_id) or ctx.session_id
+
+
+def workspaces_of(agents: Iterable[BaseAgent]) -> list[Workspace]:
+    functions = (getattr(tool, "fn", None) for agent in agents for tool in agent.tools or ())
+    owners = (getattr(fn, "__self__", None) for fn in functions)
+    return list(dict.fromkeys(owner for owner in owners if isinstance(owner, Workspace)))
 
 
 def fixed_workspaces(agents: Iterable[BaseAgent]) -> list[Workspace]:
     """The workspaces of `agents` that give every user the same folder, and do not say `shared`."""
-    functions = (getattr(tool, "fn", None) for agent in agents for tool in agent.tools or ())
-    owners = (getattr(fn, "__self__", None) for fn in functions)
-    found = dict.fromkeys(owner for owner in owners if isinstance(owner, Workspace))
-    return [workspace for workspace in found if not (workspace._choose or workspace.shared)]
+    return [each for each in workspaces_of(agents) if not (each._choose or each.shared)]
 
 
 def _root_at(path: object) -> RootFolder:
