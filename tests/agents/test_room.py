@@ -60,7 +60,9 @@ async def test_a_function_picks_or_ends():
 
 async def test_until_does_not_see_the_last_chats_verdict():
     judge = member("judge", "no", "yes", "yes", output_key="verdict")
-    room = RoomAgent("r", sub_agents=[member("a"), judge], until=lambda s: s["verdict"] == "yes")
+    room = RoomAgent(
+        "r", sub_agents=[member("a"), judge], until=lambda s: s.get("verdict") == "yes"
+    )
     runner = Runner(room)
     assert len((await runner.run("One", session_id="s")).messages) == 1 + 4
     assert len((await runner.run("Two", session_id="s")).messages) == 5 + 1 + 2

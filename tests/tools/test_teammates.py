@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from retinue import AgentTool, LlmAgent, Permission, Runner, Workspace, todo_write
+from retinue import AgentTool, Allow, LlmAgent, Permission, Runner, Workspace, todo_write
 from retinue.pool import AgentPool, AgentTemplate, Subagents
 from retinue.testing import ScriptedModel, call
 from tests.support.processes import eventually
@@ -101,7 +101,8 @@ async def test_a_task_works_in_its_parents_folder(tmp_path):
 async def test_a_pools_tasks_report_by_themselves_and_its_commands_end_with_it(tmp_path):
     serve = call("bash_run", command="echo $$ > pid; exec sleep 60", background=True)
     names = ["bash_run", "bash_logs", "bash_kill", "fs_multi_edit", "todo_write"]
-    mate = AgentTemplate(id="mate", tools=names, model=ScriptedModel([serve, "Serving"]))
+    script, asks = ScriptedModel([serve, "Serving"]), Permission("approval")
+    mate = AgentTemplate(id="mate", tools=names, model=script, permission=asks)
     task = call("task_run", description="a", prompt="b", agent_template_id="mate", background=True)
     model = ScriptedModel([task, "Started", "Thanks"])
     lead = AgentTemplate(
@@ -109,7 +110,11 @@ async def test_a_pools_tasks_report_by_themselves_and_its_commands_end_with_it(t
     )
     async with AgentPool([lead, mate], workspace=Workspace(tmp_path, sandbox=False)) as pool:
         agent = await pool.create("lead", template_id="lead")
-        assert (await agent.complete("Go")).text == "Started"
+        assert (await agent.send("Go")).text == "Started"
+        await pool.wait()
+        status = await agent.status()
+        assert status.state == "READY"
+        await agent.decide(status.pending[0].id, Allow())
         await pool.wait()
         assert "Serving" in model.requests[2].messages[-1].text
         assert [each.id for each in await pool.resume_all()] == ["lead"]

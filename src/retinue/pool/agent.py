@@ -40,6 +40,7 @@ from retinue.sessions import Header, Session, items
 from retinue.sessions.items import APP, MessageItem, ResumeItem
 from retinue.sessions.locks import busy
 from retinue.sessions.service import check_name, new_id
+from retinue.sessions.tasks import tasks_of
 
 BEGINNING = "beginning"  # The snapshot of an agent that has finished no run.
 EVENT_KINDS = [event.kind for event in get_args(Event)]
@@ -111,7 +112,12 @@ class PooledAgent:
         if not isinstance(decisions, Mapping | None):
             raise UsageError("Decisions go by pending id: {result.pending[0].id: Allow()}.")
         name = None if by is None else check_name("name for by=", by)
-        return await self._ask(resume_item("", decisions or {}, as_limits(limits), name), new_id())
+        content = resume_item("", decisions or {}, as_limits(limits), name)
+        for task, pending in await self._paused_tasks() if decisions else ():
+            if any(item.id in content.decisions for item in pending):
+                job = await self.runner.inbox.send(task, content.replace(run_id=task.run_id))
+                return await job.result()
+        return await self._ask(content, new_id())
 
     async def delegate_task(
         self,
@@ -173,10 +179,11 @@ class PooledAgent:
 
     async def status(self) -> AgentStatus:
         session, header = await self.session(), await self._header()
+        pending = [*session.pending, *(p for _, found in await self._paused_tasks() for p in found)]
         if session.status == "running" or await self._scheduler.has_work(self._loaded, header):
-            return AgentStatus(self.id, self.template_id, "WORKING", session.pending)
+            return AgentStatus(self.id, self.template_id, "WORKING", pending)
         state: Literal["PAUSED", "READY"] = "PAUSED" if session.pending else "READY"
-        return AgentStatus(self.id, self.template_id, state, session.pending)
+        return AgentStatus(self.id, self.template_id, state, pending)
 
     async def session(self) -> Session:
         """The agent's conversation and state, as they are stored now."""
@@ -187,6 +194,11 @@ class PooledAgent:
         if session is None:
             raise self._erased()
         return session
+
+    async def _paused_tasks(self) -> list[tuple[Header, list[Pending]]]:
+        found = await tasks_of(self._service.store, self._loaded.header)
+        paused = [task for task in found if task.status == "paused"]
+        return [(task, (await self._service.read(task)).run().pending()) for task in paused]
 
     async def _header(self) -> Header:
         try:

@@ -17,24 +17,10 @@ from retinue.kernel import (
     ToolRequest,
     Value,
 )
+from retinue.runner.budget import Spent
 
 MAX_EXCHANGES = 1000  # An older one that goes on has what its room or its messages remember.
 MAX_CHAIN = 32  # Speakers kept, to show a loop.
-
-
-class Spent(Value, frozen=True):
-    """What a run has used, under the names of the limits that an exchange shares."""
-
-    model_calls: int = 0
-    tool_calls: int = 0
-    tokens: int = 0
-    cost: float = 0.0
-
-    @classmethod
-    def by(cls, run: RunLog) -> Spent:
-        usage = run.usage
-        tokens = usage.input_tokens + usage.output_tokens
-        return cls(usage.requests, len(run.invoked), tokens, usage.cost or 0.0)
 
 
 class ExchangeData(Value, frozen=True):
@@ -74,8 +60,7 @@ class SharedBudget(BaseFilter):
         """Count at least `spent` for those runs. Returns all that the exchange has used."""
         known = self._spent[exchange_id] = self._spent.pop(exchange_id, {})
         for run_id, new in spent.items():
-            both = map(msgspec.structs.astuple, (new, known.get(run_id, new)))
-            known[run_id] = Spent(*map(max, *both))
+            known[run_id] = new.at_least(known.get(run_id, new))
         if len(self._spent) > MAX_EXCHANGES:
             del self._spent[next(iter(self._spent))]
         return known

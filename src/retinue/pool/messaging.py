@@ -17,10 +17,11 @@ from retinue.kernel import (
     choices,
     fix_surrogates,
 )
-from retinue.pool.budget import MAX_CHAIN, ExchangeData, SharedBudget, Spent
+from retinue.pool.budget import MAX_CHAIN, ExchangeData, SharedBudget
 from retinue.pool.root import IN_ROOM
 from retinue.pool.scheduler import PoolScheduler
 from retinue.pool.stored import is_destroyed, origin_of
+from retinue.runner.budget import Spent
 from retinue.sessions import Header, items
 from retinue.sessions.items import MessageItem
 from retinue.sessions.service import MAX_ID

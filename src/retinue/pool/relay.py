@@ -20,12 +20,13 @@ from retinue.kernel import (
     StoreError,
     get_logger,
 )
-from retinue.pool.budget import SharedBudget, Spent
+from retinue.pool.budget import SharedBudget
 from retinue.pool.room_log import LOST, Answered, Delivery, RoomEntry, RoomLog
 from retinue.pool.root import IN_ROOM, SAID
 from retinue.pool.scheduler import PoolScheduler
 from retinue.pool.stored import is_destroyed, origin_of
 from retinue.runner.advance import DueStep, NothingRun
+from retinue.runner.budget import Spent
 from retinue.sessions import Header, items
 from retinue.sessions.items import MessageItem
 

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from retinue.agents.mentions import fold
 from retinue.kernel import Value
-from retinue.pool.budget import MAX_CHAIN, ExchangeData, Spent
+from retinue.pool.budget import MAX_CHAIN, ExchangeData
 from retinue.pool.messaging import said_by
+from retinue.runner.budget import Spent
 
 LOST = "lost"  # The status of a message that no run will ever answer.
 FINAL = ("ok", "blocked", "cancelled", LOST)

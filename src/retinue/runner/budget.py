@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
+
+from msgspec.structs import astuple
 
 from retinue.kernel import (
     BaseFilter,
@@ -17,17 +19,18 @@ from retinue.kernel import (
     SessionError,
     StoreError,
     ToolRequest,
+    Value,
 )
 from retinue.sessions import Header, SessionService, tasks
 
 
-class Spent(NamedTuple):
+class Spent(Value, frozen=True):
     """What one run has used, under the names of the limits."""
 
-    model_calls: float = 0
-    tool_calls: float = 0
-    tokens: float = 0
-    cost: float = 0
+    model_calls: int = 0
+    tool_calls: int = 0
+    tokens: int = 0
+    cost: float = 0.0
 
     @classmethod
     def by(cls, run: RunLog) -> Spent:
@@ -35,12 +38,15 @@ class Spent(NamedTuple):
         calls = max(len(run.invoked) - is_task, 0)  # The parent has counted a task's own call.
         return cls(usage.requests, calls, usage.input_tokens + usage.output_tokens, usage.cost or 0)
 
+    def at_least(self, other: Spent) -> Spent:
+        return Spent(*map(max, astuple(self), astuple(other)))
+
 
 class Tally(dict[str, Spent]):
     """By run id. A process's runs share one, so they also count each other's calls under way."""
 
     def note(self, run_id: str, spent: Spent) -> None:
-        self[run_id] = Spent(*map(max, spent, self.get(run_id, Spent())))
+        self[run_id] = spent.at_least(self.get(run_id, spent))
 
 
 _tallies: WeakValueDictionary[tuple[str, str], Tally] = WeakValueDictionary()
@@ -105,7 +111,7 @@ class TaskBudget(BaseFilter):
                 ctx.abort(self._limits.exceeded(name, (), ctx.path))
 
     def _note_own(self) -> None:
-        self._tally.note(self._run.id, Spent.by(self._run)._replace(model_calls=self._model_calls))
+        self._tally.note(self._run.id, Spent.by(self._run).replace(model_calls=self._model_calls))
 
     async def _count_others(self) -> None:
         store, parent = self._service.store, self._parent
