@@ -55,8 +55,8 @@ class Clerk(Model):
         if word == "refund":
             calls = [ToolCall("refund", {"order": int(order)}) for order in rest]
             return await self._say(ctx, "One moment.", calls)
-        if word == "ask":
-            return ModelResponse(tool_calls=[ToolCall("ask")])
+        if word in ("ask", "paint"):  # The second is a tool that a client may bring.
+            return ModelResponse(tool_calls=[ToolCall(word)])
         if word == "consult":
             return ModelResponse(tool_calls=[ToolCall("expert", {"request": "Well?"})])
         if word == "fail":

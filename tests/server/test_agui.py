@@ -215,5 +215,6 @@ def test_the_npm_client(server, shop, tmp_path):
         (["input_required"], ["assistant: ", "tool: Oslo", "assistant: Result: Oslo"]),
         ([], ["reasoning: Hmm.", "assistant: Turn 1: stumble"]),
         (["failed"], []),
+        (["shop"], ["painted", "Result: painted", "thanks", "Turn 2: thanks"]),
     ]
     assert (len(branches[1]), shop.refunded) == (4, [7])

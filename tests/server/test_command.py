@@ -26,7 +26,7 @@ def served(server):
     return [agent["name"] for agent in server.http.get("/api/agents").json()["agents"]]
 
 
-def test_a_folder_gives_its_roots_and_a_broken_file_is_reported(tmp_path):
+def test_a_folder_gives_its_roots_first_and_a_broken_file_is_reported(tmp_path):
     own_tools = "from tools import NAME\nagent = FunctionAgent(lambda ctx: NAME, name=NAME)"
     write(
         tmp_path / "team",
@@ -55,7 +55,9 @@ def test_a_folder_gives_its_roots_and_a_broken_file_is_reported(tmp_path):
         Provider() as provider,
         Command("team", "--db", "team.db", cwd=tmp_path, env=provider.env) as server,
     ):
-        assert served(server) == ["desk", "east", "kit", "pack", "b", "c", "west"]
+        roots = ["desk", "east", "kit", "pack", "b", "c", "west"]
+        assert served(server) == [*roots, "billing", "shipping", "a"]
+        assert send(server, "hi", "other", agent="billing").json()["text"] == "Paid"
         assert send(server, "hi", agent="desk").json()["text"] == "Sent"
         assert not provider.requests
         warnings = [line for line in server.log.splitlines() if line.startswith("Warning")]

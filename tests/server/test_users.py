@@ -175,15 +175,20 @@ class Client:
         body = {"threadId": thread, "runId": uuid.uuid4().hex, "messages": messages}
         return await self.post(f"/agui/{agent}", **body, **more)
 
+    async def chat(self, text, agent="bank", **more):
+        messages = [{"role": "user", "content": text}]
+        return await self.post("/v1/chat/completions", model=agent, messages=messages, **more)
+
     async def read_everything(self):
         """Ask each route that reads, about each of the user's sessions."""
-        for path in "/api/agents", "/api/pending", "/api/openapi.json":
+        for path in "/api/agents", "/api/pending", "/api/openapi.json", "/v1/models":
             await self.get(path)
         await self.get("/api/studio/sessions", limit=99)
         for name in "inbox", "report":
             await self.get(f"/api/studio/{name}")
         for agent in "bank", "panel":
             await self.rpc("ListTasks", agent, includeArtifacts=True)
+            await self.get(f"/a2a/{agent}/tasks", includeArtifacts="true")
             await self.get("/api/studio/system", agent=agent)
         for session in (await self.get("/api/sessions")).json()["sessions"]:
             id, run = session["id"], session["run_id"]
@@ -234,7 +239,9 @@ async def test_an_end_user_gets_no_private_byte_from_any_route(name):
             await user.send(text, f"plain{n}", agent)
             await user.send(text, f"stream{n}", agent, stream=True)
             await user.a2a(text, "SendStreamingMessage", agent, contextId=f"a2a{n}")
-            await user.agui(text, f"agui{n}", agent)
+            await user.agui(text, f"agui{n}", agent, state={})
+            for stream in False, True:
+                assert (await user.chat(text, agent, stream=stream)).status_code in (200, 500)
         await user.send("look", "plain2")
         await user.agui("look", "agui2")
         await user.a2a("look", contextId="a2a2")
@@ -273,9 +280,10 @@ async def test_guarded_text_is_in_no_byte_and_its_reply_is_on_every_protocol(nam
         task = (await user.a2a(text, contextId="a2a", messageId="m")).json()["result"]["task"]
         again = (await user.a2a(text, contextId="a2a", messageId="m")).json()["result"]["task"]
         *_, artifact, last = data(await user.a2a(text, "SendStreamingMessage"))
-        told = data(await user.agui(text, "agui"))
+        told = data(await user.agui(text, "agui", state={}))
+        assert "Not here." in (await user.chat(text, stream=True)).text
         await user.read_everything()
-    assert seen == [secret] * 5
+    assert seen == [secret] * 6
     assert secret not in user.received
     for each in result, ended, streamed:
         assert (each["status"], each["text"]) == ("blocked" if blocks else "ok", "Not here.")

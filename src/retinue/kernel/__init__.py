@@ -7,6 +7,7 @@ Other packages use only the names that this file exports. To read the kernel, st
 from retinue.kernel.engine.background import out_of_reach
 from retinue.kernel.engine.budget import estimate_usage
 from retinue.kernel.engine.calls import take_conversation
+from retinue.kernel.engine.decisions import ask_caller
 from retinue.kernel.engine.frame import call_stack, next_key, recorded_next
 from retinue.kernel.engine.guardrails import Guard
 from retinue.kernel.engine.model import ask_model, chosen_model, model_asked, resolve_model
@@ -154,6 +155,7 @@ from retinue.kernel.types.media import (
 )
 from retinue.kernel.types.messages import (
     Actions,
+    Caller,
     Message,
     ModelRequest,
     ModelResponse,
@@ -219,6 +221,7 @@ __all__ = [
     "CallSite",
     "CallTree",
     "Called",
+    "Caller",
     "Codec",
     "ContextOverflow",
     "CycleEnd",
@@ -321,6 +324,7 @@ __all__ = [
     "as_agent_error",
     "as_media",
     "as_text",
+    "ask_caller",
     "ask_model",
     "call_stack",
     "check_model",

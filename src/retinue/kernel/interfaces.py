@@ -34,6 +34,7 @@ from retinue.kernel.types.jsonable import digest, fix_surrogates
 from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import (
     Actions,
+    Caller,
     Message,
     ModelRequest,
     ModelResponse,
@@ -273,6 +274,11 @@ class InvocationContext(ABC, Generic[Deps]):
     @property
     @abstractmethod
     def run_id(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def caller(self) -> Caller:
+        """What a front end sent with the run's message, such as its id and metadata."""
 
     @property
     @abstractmethod

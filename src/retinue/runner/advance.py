@@ -150,6 +150,7 @@ def _start_of(item: MessageItem, run_id: str) -> RunStart:
         queued=True,
         data=item.data,
         task_id=item.task_id,
+        caller=item.caller,
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any, Protocol, TypedDict, Unpack
 
-from retinue.kernel import BaseAgent, Decision, Limits, Media
+from retinue.kernel import BaseAgent, Caller, Decision, Limits, Media
 from retinue.runner.result import RunResult
 from retinue.runner.task import RunTask
 
@@ -20,6 +20,7 @@ class RunOptions(TypedDict, total=False):
     state: Mapping[str, Any] | None
     deps: Any
     media: Iterable[Media | str | os.PathLike[str]]
+    caller: Caller | None
 
 
 class QueueOptions(TypedDict, total=False):
@@ -30,6 +31,7 @@ class QueueOptions(TypedDict, total=False):
     media: Iterable[Media | str | os.PathLike[str]]
     at: datetime | timedelta | float | None
     steer: bool
+    caller: Caller | None
 
 
 class ResumeOptions(TypedDict, total=False):

@@ -15,6 +15,7 @@ from retinue.kernel import (
     BadEdit,
     BaseAgent,
     BaseTool,
+    Caller,
     Decided,
     Decision,
     Deny,
@@ -35,6 +36,7 @@ from retinue.kernel import (
     StateError,
     UsageError,
     WarningRecord,
+    Write,
     copy_json,
     count_events,
     fix_surrogates,
@@ -59,6 +61,7 @@ async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> N
         refuse_if_unfinished(last, writer.session_id)
     await writer.read_shared()
     ending = writer.end_run(_unpublished(journal)) if last and not last.over else None
+    start = _with_caller(start, start.caller) if start.caller else start
     writer.append(start.replace(time=now(), seq=count_events(last) if last else 0))
     for write in start.writes:
         if write.key.startswith(SHARED):
@@ -76,6 +79,20 @@ def run_exists(session_id: str, run_id: str) -> RunExists:
     return RunExists(
         f"Session {session_id!r} has had run {run_id!r} already, so nothing was run. Read it with "
         "runner.result, or resume it."
+    )
+
+
+def _with_caller(start: RunStart, caller: Caller) -> RunStart:
+    """A guard checks only the message, so under one the caller's other text becomes part of it."""
+    cleared = [Write(key, None, "delete") for key in caller.cleared if not key.startswith(SHARED)]
+    start = start.replace(writes=[*cleared, *start.writes])
+    if not (start.held and (caller.context or caller.history)):
+        return start
+    earlier = [f"[{message.role}]: {message.text}" for message in caller.history if message.text]
+    return start.replace(
+        message="\n\n".join(filter(None, [caller.context, *earlier, start.message])),
+        media=(*(file for message in caller.history for file in message.media), *start.media),
+        caller=caller.replace(context="", history=()),
     )
 
 
@@ -204,7 +221,8 @@ async def cancel(writer: SessionWriter, run_id: str) -> bool:
         await writer.read_shared()
         changes = _unpublished(writer.journal)
         failure = Failure.of(error)
-        writer.append(RunStop("cancelled", run.seconds, [], failure.message, failure, now()))
+        stop = RunStop("cancelled", run.seconds, [], failure.message, failure, now())
+        writer.append(stop.replace(cut_short=run.cut_short))
         ending = writer.end_run(changes)
         await writer.commit(sync=True)
         if ending.conflicts:

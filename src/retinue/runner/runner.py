@@ -11,12 +11,13 @@ from functools import cached_property, partial
 from time import monotonic
 from typing import Any, Generic, Self, Unpack
 
-from msgspec import structs
+from msgspec import ValidationError, convert, structs
 
 from retinue._util.portal import wait_for
 from retinue.kernel import (
     BaseAgent,
     BaseFilter,
+    Caller,
     Decision,
     Guard,
     Limits,
@@ -37,6 +38,7 @@ from retinue.kernel import (
     fix_surrogates,
     freeze,
     hooks_of,
+    to_jsonable,
 )
 from retinue.runner import lifecycle, tracing
 from retinue.runner.advance import DueStep, NothingRun
@@ -368,6 +370,7 @@ class Runner(Generic[Output]):
         state: Mapping[str, Any] | None = None,
         deps: Any = None,
         media: Iterable[Media | str | os.PathLike[str]] = (),
+        caller: Caller | None = None,
         **unknown: Any,
     ) -> RunTask:
         if unknown:
@@ -378,6 +381,8 @@ class Runner(Generic[Output]):
         )
         writes, attached = state_writes(state), as_media(media) if media != () else ()
         start = RunStart(run_id, text, 0, None, writes, attached, self.agent.name, salt)
+        if caller is not None:
+            start = start.replace(caller=_caller(caller))
         if self._guards_input:
             start = start.replace(held=True)
         task = self._task(find, partial(lifecycle.begin, start=start), deps)
@@ -445,6 +450,8 @@ def message_item(agent: str, message: str, options: Mapping[str, Any]) -> tuple[
     content = MessageItem(
         agent, as_message(message), state, as_media(options.get("media", ())), steer
     )
+    if (caller := options.get("caller")) is not None:
+        content = content.replace(caller=_caller(caller))
     return content, new_id() if run_id is None else check_name("run_id", run_id)
 
 
@@ -454,6 +461,16 @@ def signal_item(name: str, payload: Any, id: str | None) -> tuple[SignalItem, st
     except StateError as error:
         raise StateError(f"The payload of {name!r} cannot be stored: {error}.") from None
     return content, new_id() if id is None else check_name("signal's id", id)
+
+
+def _caller(given: object) -> Caller:
+    """A copy that a journal can store."""
+    if not isinstance(given, Caller):
+        raise UsageError(f"caller is {given!r:.80}. Give a Caller, such as Caller(metadata=...).")
+    try:
+        return convert(to_jsonable(given), Caller)
+    except ValidationError as error:
+        raise UsageError(f"The caller is not valid: {error}.") from None
 
 
 def refuse_options(unknown: Mapping[str, Any], options: type) -> None:

@@ -33,6 +33,7 @@ from retinue.kernel import (
 from retinue.runner import Runner
 from retinue.runner.job import Dispatcher
 from retinue.server.api.routes import api_routes
+from retinue.server.completions import completion_routes
 from retinue.server.guard import (
     MAX_BODY,
     Authenticate,
@@ -42,6 +43,7 @@ from retinue.server.guard import (
     host_names,
     origin_names,
 )
+from retinue.server.paths import routing_path
 from retinue.server.service import RunService
 from retinue.server.studio.routes import page_routes, view_routes
 from retinue.sessions import SessionService, Store
@@ -125,7 +127,8 @@ def create_app(
     a2a, agui = (partial(_call_protocol, name, "respond", service) for name in ("a2a", "agui"))
     private = [
         *api_routes(service),
-        Route("/a2a/{agent:path}", a2a, methods=["POST"]),
+        *completion_routes(service),
+        Route("/a2a/{agent:path}", a2a, methods=["GET", "POST", "DELETE"]),
         Route("/agui", agui, methods=["POST"]),
         Route("/agui/{agent:path}", agui, methods=["POST"]),
     ]
@@ -168,6 +171,7 @@ class App:
         scope = {**scope, "app": self}
         if scope["type"] == "http":
             self._service.jobs.open()
+            scope["path"] = routing_path(scope)
             await self._http(scope, receive, send)
         elif scope["type"] == "lifespan":
             await Router(lifespan=self._lifespan)(scope, receive, send)

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, cast
 from retinue._util.backoff import backoff
 from retinue.kernel import (
     HIDDEN,
+    Caller,
     Decision,
     Media,
     Pending,
@@ -29,6 +30,8 @@ from retinue.kernel import (
     StoreError,
     choices,
     digest,
+    system,
+    to_jsonable,
 )
 from retinue.runner import Runner, RunResult, lifecycle
 from retinue.runner.job import Dispatcher
@@ -50,6 +53,8 @@ from retinue.sessions.service import check_name, state_writes
 from retinue.sessions.store import Item
 
 MAX_MESSAGE = 4 << 20
+MAX_ATTACHMENTS = 100
+MAX_CALLER_TOOLS = 128
 
 
 class StoredRun(NamedTuple):
@@ -83,6 +88,10 @@ class RunService:
         many_users: bool,
     ) -> None:
         self.dispatchers = dispatchers
+        agents = [root.agent for root in dispatchers.values()]
+        used = {b.identity for a in agents for b in system(a.uses()).values() if b is not a}
+        roots = [agent.name for agent in agents if agent.identity not in used]
+        self.default = roots[0] if len(roots) == 1 else None  # The only one that no other uses.
         self.sessions = session_service
         self.app_name = app_name
         self.secured = secured
@@ -100,9 +109,8 @@ class RunService:
         self._reader = Runner(first, app_name=app_name, session_service=session_service)
 
     def root(self, name: str | None = None) -> Dispatcher:
-        """The dispatcher of the root `name`, which may be left out if there is only one."""
-        if name is None and len(self.dispatchers) == 1:
-            return next(iter(self.dispatchers.values()))
+        """The dispatcher of the root `name`, which may be left out if there is a `default`."""
+        name = self.default if name is None else name
         if name is None:
             listed = choices("", self.dispatchers)
             raise BadRequest(f"This server has several agents, so name one as 'agent'. {listed}")
@@ -220,6 +228,7 @@ class RunService:
         queue: bool = False,
         steer: bool = False,
         at: datetime | float | None = None,
+        caller: Caller | None = None,
     ) -> RunHandle:
         """Begin a run, and make the session if need be. `agent` defaults to the session's last.
 
@@ -229,11 +238,15 @@ class RunService:
         """
         user, is_queued = view.id, queue or steer or at is not None
         _check_input(view, message, state or {}, media)
+        if caller:
+            _check_caller(view, caller)
         if key is not None:
             # The id holds both digests, so the store alone can tell a retry from a misuse.
             body = [message, agent, sorted(state_writes(state)), [m.data for m in media]]
+            body += [to_jsonable(caller)] if caller else []
             run_id = f"{digest([session_id, key], 10)}-{digest(body)}"
-        options = {"session_id": session_id, "user_id": user, "run_id": run_id}
+        options: dict[str, Any] = {"session_id": session_id, "user_id": user, "run_id": run_id}
+        options |= {"caller": caller} if caller else {}
 
         async def attempt() -> RunHandle:
             header, name = await self._find(user, session_id), agent
@@ -457,6 +470,7 @@ def _check_input(
         raise BadRequest("The message is empty. Say something, or attach media.")
     if len(message) > MAX_MESSAGE:
         raise TooLarge(f"The message is over {MAX_MESSAGE:,} characters. Send a part of it.")
+    _check_attachments(media)
     # A runner would open a path, and a file with only a name is probably meant as one.
     if not all(isinstance(item, Media) and item.data for item in media):
         raise BadRequest("Media must be sent as content. The server reads no path or URL.")
@@ -464,6 +478,20 @@ def _check_input(
         if name.startswith(HIDDEN):
             raise BadRequest(f"The state key {name!r:.80} is Retinue's own. Use another.")
         view.check_sets(name)
+
+
+def _check_attachments(media: Sequence[Media]) -> None:
+    if len(media) > MAX_ATTACHMENTS:
+        raise BadRequest(f"A message may have {MAX_ATTACHMENTS} attachments. Send fewer at once.")
+
+
+def _check_caller(view: UserView, caller: Caller) -> None:
+    if len(caller.tools) > MAX_CALLER_TOOLS:
+        raise BadRequest(f"A request may bring {MAX_CALLER_TOOLS} tools. Offer fewer.")
+    for message in caller.history:
+        _check_attachments(message.media)
+    for key in caller.cleared:
+        view.check_sets(key)
 
 
 def _paused(session_id: str, pending: list[Pending]) -> SessionPaused:

@@ -12,6 +12,7 @@ import msgspec
 
 from retinue.kernel import (
     TYPED,
+    Caller,
     Decision,
     Failure,
     InboxFull,
@@ -51,6 +52,7 @@ class MessageItem(ItemContent, frozen=True, tag="message"):
     reply: bool = True
     data: Any = None
     task_id: str = ""
+    caller: Caller | None = None
 
 
 class SignalItem(ItemContent, frozen=True, tag="signal"):

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from retinue.agents.function import resolved
 from retinue.agents.llm import prompts, template
+from retinue.agents.llm.caller import CONTEXT, caller_tools, lent_to
 from retinue.agents.llm.fitting import ReadResultTool, fitter_for
 from retinue.agents.llm.history import History, apply_history, check_history
 from retinue.agents.llm.loop import Check, ToolLoop
@@ -19,6 +20,7 @@ from retinue.kernel import (
     BadCall,
     BaseAgent,
     BaseTool,
+    Caller,
     ContextOverflow,
     InvocationContext,
     Message,
@@ -160,23 +162,24 @@ class LlmAgent(BaseAgent[Output]):
         if ctx.parent is not None:
             to_parent = not self.disallow_transfer_to_parent
             targets = transfer_targets(ctx, to_parent, not self.disallow_transfer_to_peers)
+        caller = lent_to(ctx) if ctx.run_log.start.caller else None
         if self.toolsets:
-            return await self._run_with_toolsets(ctx, targets)
-        loop = self._loop_for(targets)
+            return await self._run_with_toolsets(ctx, targets, caller)
+        loop = self._make_loop(targets, caller=caller) if caller else self._loop_for(targets)
         return await loop.run(ctx, _Requests(self, loop, ctx).generate, self.allow_silence, None)
 
     async def _run_with_toolsets(
-        self, ctx: InvocationContext, targets: Sequence[BaseAgent]
+        self, ctx: InvocationContext, targets: Sequence[BaseAgent], caller: Caller | None
     ) -> Reply | str:
         """Such tools may differ from request to request, so no loop is cached."""
 
         async def renew() -> ToolLoop:
-            requests.loop = self._make_loop(targets, *await toolsets.current(ctx))
+            requests.loop = self._make_loop(targets, *await toolsets.current(ctx), caller=caller)
             return requests.loop
 
         with ExitStack() as stack:
             toolsets = OpenToolsets(self.toolsets, stack)
-            loop = self._make_loop(targets, *await toolsets.current(ctx))
+            loop = self._make_loop(targets, *await toolsets.current(ctx), caller=caller)
             requests = _Requests(self, loop, ctx)
             return await loop.run(ctx, requests.generate, self.allow_silence, renew)
 
@@ -230,8 +233,14 @@ class LlmAgent(BaseAgent[Output]):
         targets: Sequence[BaseAgent],
         listed: Sequence[BaseTool] = (),
         notes: Sequence[str] = (),
+        *,
+        caller: Caller | None = None,
     ) -> ToolLoop:
         tools = [*self.tools, *listed]
+        if caller:
+            tools += caller_tools(
+                caller, {*BUILT_IN, ReadResultTool.NAME, *(t.name for t in tools)}
+            )
         guidance, schema, on_output = [*self._guidance(), *notes], self._schema, ""
         if (tools or targets) and (tokens := getattr(self.history, "tokens", None)):
             tools.append(ReadResultTool(tokens))
@@ -245,11 +254,12 @@ class LlmAgent(BaseAgent[Output]):
             on_output = prompts.OUTPUT_BY_TOOL.format(tool=tools[-1].name)
         elif schema:
             on_output = prompts.OUTPUT_AS_TEXT.format(schema=as_text(schema.json))
+        context = CONTEXT.format(context=caller.context) if caller and caller.context else ""
         return ToolLoop(
             toolbox=Toolbox(self.name, tools, [agent.name for agent in targets]),
             all_at_once=self.parallel_tool_calls,
             schema=schema,
-            guidance="\n\n".join(filter(None, [*guidance, on_output])),
+            guidance="\n\n".join(filter(None, [*guidance, on_output, context])),
             output_guidance=on_output,
         )
 

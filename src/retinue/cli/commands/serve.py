@@ -60,7 +60,7 @@ class ServeFlags:
 
 
 def serve(flags: ServeFlags, debug: options.Debug = False) -> None:
-    """Serve agents over HTTP, A2A and AG-UI, with the Studio."""
+    """Serve agents over HTTP, A2A, AG-UI and OpenAI's protocol, with the Studio."""
     if flags.temporal is not None and (flags.model or flags.limit):
         raise UsageError("With --temporal, workers run the agents. Give them --model and --limit.")
     files.load_env()
@@ -80,7 +80,10 @@ def _serve(flags: ServeFlags) -> None:
 
         async def ready(service: "RunService") -> None:
             needs = ", with the token in RETINUE_TOKEN" if service.secured else ""
-            output.tell(f"Serving {', '.join(service.dispatchers)} at {url}{needs}")
+            names = [service.default] if service.default else [*service.dispatchers]
+            output.tell(f"Serving {', '.join(names)} at {url}{needs}")
+            if others := [name for name in service.dispatchers if name not in names]:
+                output.tell(f"Also offered by name: {', '.join(others)}")
             if flags.demo:
                 await _demo(service, flags.demo)
 

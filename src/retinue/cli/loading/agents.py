@@ -55,7 +55,7 @@ def load_agent(spec: str) -> BaseAgent:
 
 
 def discover(specs: Sequence[str]) -> Agents:
-    """The agents that `specs` name, and those in the rest that no other found agent uses."""
+    """The agents that `specs` name, the roots in the rest, and then the agents that those use."""
     found: Agents = {}
     for spec in specs:
         source, name = split(spec)
@@ -77,6 +77,8 @@ def discover(specs: Sequence[str]) -> Agents:
                     f"{first} and {place} are both named {agent.name!r}. Clients choose an "
                     "agent by name, so rename one, or list the files to serve."
                 )
+    for place, agent in found.items():
+        places.setdefault(agent.name, place)  # Two systems may each have a helper of one name.
     return {place: found[place] for place in places.values()}
 
 

@@ -25,10 +25,11 @@ from retinue.kernel.state import State
 from retinue.kernel.types.clock import Delay
 from retinue.kernel.types.errors import RetinueError, UsageError
 from retinue.kernel.types.events import Event, TextDelta
-from retinue.kernel.types.jsonable import fix_surrogates
+from retinue.kernel.types.jsonable import copy_json, fix_surrogates
 from retinue.kernel.types.media import Media
 from retinue.kernel.types.messages import (
     Actions,
+    Caller,
     Message,
     ModelRequest,
     ModelResponse,
@@ -125,6 +126,11 @@ class FrameContext(InvocationContext):
     @property
     def media(self) -> tuple[Media, ...]:
         return self._frame.message.media
+
+    @property
+    def caller(self) -> Caller:
+        caller = self._frame.run.log.start.caller
+        return caller.replace(metadata=copy_json(caller.metadata)) if caller else Caller()
 
     @property
     def messages(self) -> list[Message]:

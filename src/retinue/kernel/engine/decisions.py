@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from retinue.kernel.engine.frame import Frame
+from retinue.kernel.engine.frame import Frame, frame_of
+from retinue.kernel.interfaces import InvocationContext
 from retinue.kernel.journal.records import Asked, Operation, now
 from retinue.kernel.types.errors import Denied, ToolError, UsageError
 from retinue.kernel.types.frozen import thaw
@@ -14,13 +15,26 @@ from retinue.kernel.types.pending import Answer, Decision, Deny, Pending
 EXPIRED = "The request to approve this call expired before anyone decided, so it was not run."
 
 
-async def ask(caller: Frame, question: str, for_reviewer: bool) -> Any:
+async def ask_caller(ctx: InvocationContext, tool: str, arguments: dict[str, Any]) -> Any:
+    """Pause until the caller has run its own `tool`, and give the result."""
+    return await ask(frame_of(ctx), f"What did {tool} return?", False, tool, arguments)
+
+
+async def ask(
+    caller: Frame,
+    question: str,
+    for_reviewer: bool,
+    tool: str | None = None,
+    arguments: dict[str, Any] | None = None,
+) -> Any:
     if not isinstance(question, str):
         raise UsageError(f"A question is text, not {type(question).__name__}.")
     question = fix_surrogates(question)
 
     async def work(frame: Frame) -> Any:
-        decision = await decide(frame, "question", question, for_reviewer=for_reviewer)
+        decision = await decide(
+            frame, "question", question, tool, arguments, for_reviewer=for_reviewer
+        )
         assert isinstance(decision, Answer | Deny)
         return answer_in(frame, decision)
 

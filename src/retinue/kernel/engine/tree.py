@@ -13,7 +13,7 @@ from retinue.kernel.engine.retracting import amend
 from retinue.kernel.engine.run import RunContext, RunSettings, TakeDecisions, Writer
 from retinue.kernel.interfaces import BaseAgent
 from retinue.kernel.journal.publishing import SharedChanges, shared_changes
-from retinue.kernel.journal.records import Operation, RunStop, Withdrawn, now
+from retinue.kernel.journal.records import Operation, RunStop, Withdrawn, ancestors, now
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.state import BranchState
 from retinue.kernel.types.errors import (
@@ -25,12 +25,13 @@ from retinue.kernel.types.errors import (
     RunCancelled,
     Suspend,
 )
-from retinue.kernel.types.events import Event, Status
+from retinue.kernel.types.events import Event, ModelRetry, ModelStart, Status, TextDelta
 from retinue.kernel.types.failure import Failure, as_agent_error
 from retinue.kernel.types.jsonable import fix_surrogates
 from retinue.kernel.types.messages import Message, Reply
 from retinue.kernel.types.secrets import mask
 
+CUT_SHORT = "[This reply was cut short.]"
 ROOT = Operation("call")
 ENDED = RunCancelled("The run has ended.")
 
@@ -115,12 +116,31 @@ class CallTree:
             failure=Failure.of(error) if error is not None and failed else None,
             time=now(),
             reply=fix_surrogates(error.reply) if isinstance(error, Blocked) else "",
+            cut_short=self._cut_short() if isinstance(error, RunCancelled) else {},
         )
         run.record(record)
         run.abort(ENDED)
         run.ended = True
         run.events.close()
         return status
+
+    def _cut_short(self) -> dict[str, Message]:
+        """By key, the text that was streamed to the user and that no result holds."""
+        log, pieces = self._run.log, dict[str, list[TextDelta]]()
+        speakers = set(log.called)
+        for event in self.events.read() if log.admitted else ():
+            if isinstance(event, ModelStart | ModelRetry):
+                pieces.pop(event.key, None)
+                if isinstance(event, ModelStart) and not event.private:
+                    speakers.add(event.key)
+            elif isinstance(event, TextDelta) and event.text and event.key in speakers:
+                pieces.setdefault(event.key, []).append(event)
+        said = {}
+        for key, deltas in pieces.items():
+            if not log.is_closed(key) and log.invoked.keys().isdisjoint(ancestors(key)):
+                text = fix_surrogates("".join(delta.text for delta in deltas))
+                said[key] = Message("assistant", f"{text}\n\n{CUT_SHORT}", deltas[0].agent)
+        return said
 
     def _not_accepted(self, error: BaseException | None) -> tuple[str, ...]:
         """The decisions that replay refused, or that changed code kept it from reaching."""

@@ -48,6 +48,7 @@ class Journal:
         self.values: dict[str, Any] = {}
         self.shared = SharedKeys()
         self.messages: list[Message] = []
+        self.starts: dict[int, RunStart] = {}  # By the index of each run's message.
         self.run: RunLog | None = None
         self.run_row = 0  # The number of the row that starts `run`.
         self.run_ids: dict[str, None] = {}  # In order.
@@ -99,6 +100,10 @@ class Journal:
             self._end_state(state.values)
             self.run.hand_over(run)
             self._note_refusal(self.run, first)
+        if start.caller:
+            self._rewind(start.caller.keep)
+            self.messages += start.caller.history
+        self.starts[len(self.messages)] = start
         self.messages.append(_message_of(start))
         self.run, self.run_row = run, self.rows
         self.run_ids[start.run_id] = None
@@ -110,6 +115,13 @@ class Journal:
             self.shared.values, self.shared.listed = known.values, tuple(sorted(known.values))
         if start.writes:
             self._write(start.writes)
+
+    def _rewind(self, keep: int | None) -> None:
+        if keep is not None:
+            del self.messages[keep:]
+            self.starts = {at: start for at, start in self.starts.items() if at < keep}
+            self._notes = {at: note for at, note in self._notes.items() if at < keep}
+            self._refused_from = None
 
     def _end_state(self, values: dict[str, Any]) -> None:
         """Keep what outlasts the latest run."""

@@ -13,7 +13,7 @@ from retinue.kernel.types.clock import clock
 from retinue.kernel.types.events import Status, StepStatus
 from retinue.kernel.types.failure import Failure
 from retinue.kernel.types.media import Media
-from retinue.kernel.types.messages import Actions, Message, ToolCall, ToolSpec, Usage
+from retinue.kernel.types.messages import Actions, Caller, Message, ToolCall, ToolSpec, Usage
 from retinue.kernel.types.pending import Decision, Pending, Wait
 from retinue.kernel.types.value import Value
 
@@ -93,6 +93,7 @@ class RunStart(BaseRecord, frozen=True, tag="run"):
     queued: bool = False
     data: Any = None
     task_id: str = ""
+    caller: Caller | None = None
 
 
 class Resumed(BaseRecord, frozen=True, tag="resume"):
@@ -114,7 +115,7 @@ class RunStop(BaseRecord, frozen=True, tag="stop"):
 
     If it is "ok", `changes` are the root's. If not, format 1 has there the writes that unfinished
     agents made. `error` is the text of `failure`, as its caller read it. A "blocked" run has a
-    `reply`.
+    `reply`. One that was stopped has in `cut_short`, by key, the unfinished text that it had shown.
     """
 
     status: Status
@@ -124,6 +125,7 @@ class RunStop(BaseRecord, frozen=True, tag="stop"):
     failure: Failure | None = None
     time: float = 0.0
     reply: str = ""
+    cut_short: dict[str, Message] = {}
 
 
 class Called(BaseRecord, frozen=True, tag="call"):

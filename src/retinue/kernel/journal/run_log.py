@@ -249,6 +249,10 @@ class RunLog:
         return self.start.message if self.admitted else WITHHELD
 
     @property
+    def cut_short(self) -> dict[str, Message]:
+        return self.stop.cut_short if self.stop else {}
+
+    @property
     def over(self) -> bool:
         """Whether the run has ended for good, so that no resume continues it."""
         return self.status in ("ok", "cancelled", "blocked")
@@ -411,7 +415,7 @@ class RunLog:
             self._apply("", self.stop.changes, state, messages, {})
             return
         children: dict[str, int] = {}  # How many each position has had.
-        for key in {*self.called, *self.done, *self.wrote, *self.forks}:
+        for key in {*self.called, *self.done, *self.wrote, *self.forks, *self.cut_short}:
             while key:
                 key, _, number = key.rpartition(".")
                 children[key] = max(children.get(key, 0), int(number) + 1)
@@ -464,12 +468,12 @@ class RunLog:
     ) -> None:
         if done := self.done.get(key):
             self.apply(done, state, None if done.private else messages)
-        elif key in unfinished:
+        elif key in unfinished or key in self.cut_short:
             called, start = self.called.get(key), len(messages or ())
             private = called and called.private
-            self._apply(
-                key, range(unfinished[key]), state, None if private else messages, unfinished
-            )
+            said = [self.cut_short[key]] if key in self.cut_short else []
+            changes: list[Change] = [*range(unfinished.get(key, 0)), *said]
+            self._apply(key, changes, state, None if private else messages, unfinished)
             if messages and called and called.guarded:  # No guard has passed what it said so far.
                 messages[start:] = [
                     each.replace(text="") if each.role == "assistant" else each

@@ -60,6 +60,23 @@ class ToolSpec(Value, frozen=True):
     parameters: dict[str, Any]
 
 
+class Caller(Value, frozen=True, kw_only=True):
+    """What a front end sent with a message. All of it has the user's authority, and no more.
+
+    An `LlmAgent` in the conversation reads `context` and is offered `tools`, a call of which pauses
+    the run with a question. Before the message, the conversation is cut to its first `keep`
+    messages and gains `history`, and the state loses the keys in `cleared`.
+    """
+
+    message_id: str = ""
+    metadata: dict[str, Any] = {}
+    context: str = ""
+    tools: tuple[ToolSpec, ...] = ()
+    keep: int | None = None
+    history: tuple[Message, ...] = ()
+    cleared: tuple[str, ...] = ()
+
+
 class Usage(Value, frozen=True, gc=False):
     """What model calls used. Cached tokens are part of the input, reasoning of the output.
 

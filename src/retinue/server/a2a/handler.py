@@ -15,8 +15,11 @@ from a2a.server.request_handlers import RequestHandler
 from a2a.utils import errors
 from a2a.utils.proto_utils import validate_proto_required_fields
 from a2a.utils.task import apply_history_length, validate_history_length
+from google.protobuf.json_format import MessageToDict
 
+from retinue.agents.remote.progress import whole
 from retinue.kernel import (
+    Caller,
     InboxFull,
     RunExists,
     RunStarted,
@@ -157,7 +160,7 @@ class TaskHandler(RequestHandler):
                 elif update := draft.update_for(event, past=past):
                     yield update
         run = await self._task(run.task_id)
-        if update := draft.finish(run.reply()):
+        for update in draft.finish(run):
             yield update
         yield _status_update(run.task())
 
@@ -180,11 +183,14 @@ class TaskHandler(RequestHandler):
     async def _send(self, params: types.SendMessageRequest, session_id: str) -> RunHandle:
         if params.message.task_id:
             return await self._answer(params.message)
-        return await self._start(params.message, session_id)
+        return await self._start(params, session_id)
 
-    async def _start(self, message: types.Message, session_id: str) -> RunHandle:
+    async def _start(self, params: types.SendMessageRequest, session_id: str) -> RunHandle:
         """A repeated message gets the task that it began, unless that failed or was cancelled."""
-        service, (text, media) = self._service, read_content(message)
+        service, message = self._service, params.message
+        text, media = read_content(message)
+        metadata = whole(MessageToDict(params.metadata) | MessageToDict(message.metadata))
+        caller = Caller(message_id=message.message_id, metadata=metadata)
         about: list[object] = [
             self._view.id,
             self._agent,
@@ -199,7 +205,7 @@ class TaskHandler(RequestHandler):
                 break
             about.append("again")
         start = partial(service.start, self._view, session_id, text, agent=self._agent)
-        start = partial(start, media=media, run_id=run_id)
+        start = partial(start, media=media, run_id=run_id, caller=caller)
         try:
             header = await service.sessions.store.header(service.app_name, session_id)
             with suppress(SessionBusy):

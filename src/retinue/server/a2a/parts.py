@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,27 +11,8 @@ from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
 from google.protobuf.json_format import MessageToDict
 
 from retinue.agents.remote.progress import whole
-from retinue.kernel import Allow, Answer, Decision, Deny, Media, Pending, Retry, UsageError, as_text
-
-HOW = {
-    "approval": 'Answer "allow" or "deny".',
-    "in_doubt": 'Answer "retry" to run it again, or "deny" to go on without it.',
-}
-# Only the whole answer counts, so "yes, but only half" is no yes. A step in doubt asks whether it
-# took effect, so neither "yes" nor "no" may decide it.
-GO: dict[str, tuple[str, Decision]] = {
-    "approval": ("allow|approve|yes", Allow()),
-    "in_doubt": ("retry", Retry()),
-}
-STOP = {"approval": "deny|reject|no", "in_doubt": "deny"}
-
-
-def question(item: Pending, *, decides: bool) -> str:
-    """The text that asks about `item`. It says how to answer only to one who `decides` it."""
-    if item.kind == "question":
-        return item.prompt
-    arguments = [f"Arguments: {as_text(item.arguments)}"] if item.arguments else []
-    return "\n".join([item.prompt, *arguments, *([HOW[item.kind]] if decides else [])])
+from retinue.kernel import Answer, Decision, Media, Pending, UsageError, as_text
+from retinue.server.plain_answers import decision_in
 
 
 def read_content(message: Message) -> tuple[str, list[Media]]:
@@ -73,11 +53,7 @@ def read_decisions(message: Message, pending: Sequence[Pending]) -> dict[str, De
             ) from None
         return {id: decision for each in found for id, decision in each.items()}
     first = pending[0]
-    if first.kind == "question":
-        return {first.id: Answer(data[0] if data and len(message.parts) == 1 else text)}
-    words, go = GO[first.kind]
-    if re.fullmatch(rf"({words})[.!]?", text.strip().lower()):
-        return {first.id: go}
-    if no := re.fullmatch(rf"(?is)(?:{STOP[first.kind]})(?:[.,:;!](.*))?", text.strip()):
-        return {first.id: Deny((no[1] or "").strip())}
-    return {}
+    if first.kind == "question" and data and len(message.parts) == 1:
+        return {first.id: Answer(data[0])}
+    decision = decision_in(text, first)
+    return {} if decision is None else {first.id: decision}

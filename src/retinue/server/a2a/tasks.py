@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -17,9 +18,20 @@ from a2a.types import (
     TaskStatus,
 )
 from a2a.utils.constants import TERMINAL_TASK_STATES
+from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
-from retinue.kernel import Pending, SessionError, ancestors, as_text, digest, events, to_jsonable
-from retinue.server.a2a.parts import question
+from retinue.kernel import (
+    Media,
+    Pending,
+    SessionError,
+    ancestors,
+    as_text,
+    digest,
+    events,
+    media_in,
+    to_jsonable,
+)
+from retinue.server.plain_answers import question
 from retinue.server.service import RunService, StoredRun
 from retinue.server.users import UserView
 from retinue.sessions import Header
@@ -53,6 +65,7 @@ class TaskView:
     def __init__(self, view: UserView, header: Header, run: StoredRun) -> None:
         self._view = view
         self._owner = header.user_id
+        self.files: Sequence[Media] = ()
         self.log = log = run.log
         self.session_id = session_id = header.id
         # The id names the session and the run, so any server finds the task with no index.
@@ -73,6 +86,18 @@ class TaskView:
     def reply(self) -> str:
         return self._view.text(self.log)
 
+    def artifacts(self) -> list[Artifact]:
+        """The reply, if there is one, and then each file."""
+        reply, found = self.log.reply, []
+        if not reply.said and (part := _data_part(reply.output)):
+            found.append(Artifact(artifact_id=REPLY, name=REPLY, parts=[part]))
+        elif text := self.reply():
+            found.append(_artifact(text))
+        for number, file in enumerate(self.files):
+            part = Part(raw=file.content, filename=file.name, media_type=file.mime_type)
+            found.append(Artifact(artifact_id=f"file-{number}", name=file.name, parts=[part]))
+        return found
+
     def pending(self) -> list[Pending]:
         """What the user may decide comes first, since a text decides the first item."""
         return sorted(self.log.pending(), key=lambda p: not self._view.decides(p, self._owner))
@@ -85,7 +110,7 @@ class TaskView:
             id=self.task_id,
             context_id=self.session_id,
             status=status,
-            artifacts=[_artifact(reply)] if (reply := self.reply()) else [],
+            artifacts=self.artifacts(),
             history=self._history(),
             metadata={"warnings": warnings} if warnings else None,
         )
@@ -161,6 +186,20 @@ def _artifact(text: str) -> Artifact:
     return Artifact(artifact_id=REPLY, name=REPLY, parts=[Part(text=text)])
 
 
+def _data_part(output: Any) -> Part | None:
+    """An object or a list as data, unless protobuf would change it, as by rounding a number."""
+    if not isinstance(output, dict | list | tuple):
+        return None
+    data = to_jsonable(output)
+    try:
+        part = ParseDict(
+            {"data": data, "mediaType": "application/json"}, Part(), max_recursion_depth=60
+        )
+    except (ParseError, OverflowError):
+        return None
+    return part if MessageToDict(part.data) == data else None
+
+
 async def read_tasks(
     service: RunService, view: UserView, header: Header, run_id: str | None = None
 ) -> list[TaskView]:
@@ -171,7 +210,11 @@ async def read_tasks(
         _, runs = await service.runs(header, run_id)
     except SessionError:  # The session was deleted meanwhile.
         return []
-    return [TaskView(view, header, run) for run in runs or filter(None, [unbegun])]
+    tasks = [TaskView(view, header, run) for run in runs or filter(None, [unbegun])]
+    for task in tasks:
+        if task.status == "ok" and media_in(task.log.done.values()):
+            task.files = (await service.result(view, header.id, task.log.id)).media
+    return tasks
 
 
 class ReplyStream:
@@ -200,21 +243,25 @@ class ReplyStream:
         if not (append := event.key == self._key):
             self._key, self._shown = event.key, []
         self._shown.append(event.text)
-        return self._update(event.text, append=append, last=False)
+        return self._update(_artifact(event.text), append=append, last=False)
 
-    def finish(self, reply: str) -> TaskArtifactUpdateEvent | None:
-        """The update that leaves a client with exactly `reply`, whatever it missed."""
-        shown = "".join(self._shown)
-        if shown and reply.startswith(shown):
-            return self._update(reply.removeprefix(shown), append=True, last=True)
-        return self._update(reply, append=False, last=True) if shown or reply else None
+    def finish(self, run: TaskView) -> Iterator[TaskArtifactUpdateEvent]:
+        """The updates that leave a client with exactly the run's artifacts, whatever it missed."""
+        shown, artifacts = "".join(self._shown), run.artifacts()
+        if shown and not (artifacts and artifacts[0].artifact_id == REPLY):
+            artifacts.insert(0, _artifact(""))
+        for artifact in artifacts:
+            if shown and (text := artifact.parts[0].text).startswith(shown):
+                yield self._update(_artifact(text.removeprefix(shown)), append=True, last=True)
+            else:
+                yield self._update(artifact, append=False, last=True)
 
-    def _update(self, text: str, *, append: bool, last: bool) -> TaskArtifactUpdateEvent:
+    def _update(self, artifact: Artifact, *, append: bool, last: bool) -> TaskArtifactUpdateEvent:
         task, context = self._ids
         return TaskArtifactUpdateEvent(
             task_id=task,
             context_id=context,
-            artifact=_artifact(text),
+            artifact=artifact,
             append=append,
             last_chunk=last,
         )

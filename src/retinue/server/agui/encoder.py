@@ -29,6 +29,7 @@ class AgUiEncoder:
         self._tries: Counter[str] = Counter()
         self._spoken: set[str] = set()  # The keys at or below which something was said.
         self._calls: set[str] = set()  # The ids of the tool calls that were shown.
+        self._answered = {m.tool_call_id for m in known if m.role == "tool"}
         self._call_ids: dict[str, str] = {}  # By the key of the tool's step, and by pending id.
 
     def encode(self, event: events.Event) -> UiEvents:
@@ -47,13 +48,16 @@ class AgUiEncoder:
         elif isinstance(event, events.ModelEnd):
             yield from self._text_end(event, event.text)
             for call in event.tool_calls:
-                yield from self._call(event.key, call)
+                yield from self.call(event.key, event.agent, call)
         elif isinstance(event, events.ToolCalled):
             self._call_ids[event.key] = event.call_id
-            yield from self._call(event.key, ToolCall(event.tool, event.arguments, event.call_id))
+            call = ToolCall(event.tool, event.arguments, event.call_id)
+            yield from self.call(event.key, event.agent, call)
         elif isinstance(event, events.Waiting) and event.key in self._call_ids:
             self._call_ids[event.pending.id] = self._call_ids[event.key]
         elif isinstance(event, events.ToolExecuted) and event.call_id in self._calls:
+            if event.call_id in self._answered:
+                return
             id, text = self._id("result", event.call_id), event.text
             self._sent[id] = ui.ToolMessage(id=id, tool_call_id=event.call_id, content=text)
             yield ui.ToolCallResultEvent(message_id=id, tool_call_id=event.call_id, content=text)
@@ -153,17 +157,21 @@ class AgUiEncoder:
             message.content = "".join(pieces)
             yield ui.TextMessageEndEvent(message_id=message.id)
 
-    def _call(self, key: str, call: ToolCall) -> UiEvents:
+    def call(self, key: str, agent: str, call: ToolCall) -> UiEvents:
         """Show a call once, though its model announces it and each resume starts it again."""
         if call.id in self._calls:
             return
         id, arguments = call.id, as_text(call.arguments)
         self._calls.add(id)
         parent = self._id(key, self._tries[key] or 1)
-        message = self._sent.setdefault(parent, ui.AssistantMessage(id=parent))
+        is_new = parent not in self._sent
+        message = self._sent.setdefault(parent, ui.AssistantMessage(id=parent, name=agent))
         assert message.role == "assistant"
         function = ui.FunctionCall(name=call.name, arguments=arguments)
         message.tool_calls = [*(message.tool_calls or ()), ui.ToolCall(id=id, function=function)]
+        if is_new:  # A call's own events have no place for the name of who makes it.
+            yield ui.TextMessageStartEvent(message_id=parent, role="assistant", name=agent)
+            yield ui.TextMessageEndEvent(message_id=parent)
         yield ui.ToolCallStartEvent(
             tool_call_id=id, tool_call_name=call.name, parent_message_id=parent
         )

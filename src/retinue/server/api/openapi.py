@@ -18,6 +18,7 @@ from starlette.routing import Route
 from retinue.server.api.types import Id
 from retinue.server.errors import BadRequest, Error, ErrorEvent, Json
 from retinue.server.guard import read_body, view_of
+from retinue.server.paths import path_param
 from retinue.server.service import RunService
 from retinue.server.users import UserView
 
@@ -44,7 +45,7 @@ class ApiCall:
 
     @property
     def session_id(self) -> str:
-        return str(self.request.path_params["session_id"])
+        return path_param(self.request, "session_id")
 
     def last_event_id(self) -> int | None:
         given = self.request.headers.get("last-event-id", "")

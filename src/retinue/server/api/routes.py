@@ -17,6 +17,7 @@ from retinue.server.api import types
 from retinue.server.api.openapi import ApiCall, ApiRoute, as_routes
 from retinue.server.errors import BadRequest, Json, NotFound
 from retinue.server.jobs import RunHandle
+from retinue.server.paths import path_param
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame
 from retinue.sessions import Session
@@ -113,14 +114,14 @@ async def resume_run(call: ApiCall, body: types.ResumeRequest) -> Response:
 @route("GET", SESSION + "/runs/{run_id}", {200: types.Result})
 async def get_run(call: ApiCall) -> types.Result:
     """Read a run as it stands, without waiting."""
-    run_id = call.request.path_params["run_id"]
+    run_id = path_param(call.request, "run_id")
     return types.as_result(await call.service.result(call.view, call.session_id, run_id))
 
 
 @route("GET", f"{SESSION}/runs/{{run_id}}/media/{{number}}", {200: bytes})
 async def download_media(call: ApiCall) -> Response:
     """Download one of the files that a run lists in its `media`, by its number from 0."""
-    run_id, number = (call.request.path_params[name] for name in ("run_id", "number"))
+    run_id, number = (path_param(call.request, name) for name in ("run_id", "number"))
     result = await call.service.result(call.view, call.session_id, run_id)
     media = {str(at): each for at, each in enumerate(result.media)}.get(number)
     if media is None:

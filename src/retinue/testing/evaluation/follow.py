@@ -74,6 +74,7 @@ async def follow(
                     state=state,
                     deps=deps,
                     media=start.media,
+                    caller=start.caller,
                 )
                 while (decisions := follower.decisions(result)) or follower.ended_waits():
                     result = await runner.resume(id, decisions, user_id=user, deps=deps)

@@ -13,6 +13,7 @@ from retinue.kernel import (
     SHARED,
     Actions,
     Answer,
+    Caller,
     Denied,
     Deny,
     Failure,
@@ -104,6 +105,7 @@ class TurnInput(NamedTuple):
     message: str
     state: dict[str, Any]
     media: tuple[Media, ...] = ()
+    caller: Caller | None = None
 
 
 class Recording:
@@ -255,7 +257,7 @@ def recording_of(log: SessionLog) -> Recording:
         if start.run_id.startswith(INNER):
             continue
         given = {write.key: state[write.key] for write in start.writes if write.key in state}
-        turn = TurnInput(start.message, given, start.media)
+        turn = TurnInput(start.message, given, start.media, start.caller)
         if start.agent == IMPORTED:
             recording.is_imported = True
             unanswered.append(turn)

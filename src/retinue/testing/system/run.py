@@ -338,14 +338,19 @@ class TestRun:
         runner, session_id = self._runner, self.watcher.session_id
         session = await runner.session_service.get_session(session_id=session_id)
         begun, deps = len(session.runs) if session else 0, self.test.options.get("deps")
-        for number, (message, state, media) in enumerate(self.test.turns, 1):
+        for number, (message, state, media, caller) in enumerate(self.test.turns, 1):
             if number < begun:
                 continue
             if number == begun:
                 result = await runner.resume(session_id, deps=deps)
             else:
                 result = await runner.run(
-                    message, session_id=session_id, state=state, deps=deps, media=media
+                    message,
+                    session_id=session_id,
+                    state=state,
+                    deps=deps,
+                    media=media,
+                    caller=caller,
                 )
             self.results.append(result)
             while result.pending or result.waits:

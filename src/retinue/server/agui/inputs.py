@@ -1,0 +1,97 @@
+"""What a request says, in Retinue's terms: its messages, tools, context and state."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+from ag_ui import core as ui
+
+from retinue.kernel import (
+    SHARED,
+    Answer,
+    Caller,
+    Decision,
+    Deny,
+    Media,
+    Message,
+    ToolSpec,
+    to_jsonable,
+)
+from retinue.models.serving.common import tool_spec
+from retinue.models.turns import parse_call
+from retinue.server.errors import BadRequest
+
+
+def caller_of(asked: ui.RunAgentInput) -> Caller:
+    rules = [
+        m.content for m in asked.messages if isinstance(m, ui.SystemMessage | ui.DeveloperMessage)
+    ]
+    facts = [f"{item.description}: {item.value}" for item in asked.context or ()]
+    return Caller(
+        message_id=asked.messages[-1].id,
+        metadata=asked.forwarded_props if isinstance(asked.forwarded_props, dict) else {},
+        context="\n\n".join([*rules, *facts]),
+        tools=tuple(map(_spec, asked.tools or ())),
+    )
+
+
+def conversation(messages: Sequence[ui.Message]) -> list[Message]:
+    found = []
+    for message in messages:
+        if isinstance(message, ui.UserMessage):
+            text, media = content(message)
+            found.append(Message("user", text, media=media))
+        elif isinstance(message, ui.AssistantMessage):
+            calls = (
+                parse_call(call.function.name, call.function.arguments).replace(id=call.id)
+                for call in message.tool_calls or ()
+            )
+            found.append(Message("assistant", message.content or "", tool_calls=tuple(calls)))
+        elif isinstance(message, ui.ToolMessage):
+            text, media = content(message)
+            result = Message("tool", message.error or text, call_id=message.tool_call_id)
+            found.append(result.replace(is_error=bool(message.error), media=media))
+    return found
+
+
+def tool_results(messages: Sequence[ui.Message]) -> dict[str, Decision]:
+    """What the client's tools gave, by call id."""
+    return {
+        m.tool_call_id: Deny(m.error) if m.error else Answer(content(m)[0])
+        for m in messages
+        if isinstance(m, ui.ToolMessage)
+    }
+
+
+def content(message: ui.UserMessage | ui.ToolMessage) -> tuple[str, tuple[Media, ...]]:
+    if isinstance(message.content, str):
+        return message.content, ()
+    texts, media = [], []
+    for part in message.content:
+        if isinstance(part, ui.TextPart):
+            texts.append(part.text)
+        elif isinstance(part.source, ui.DataSource):
+            try:
+                data = base64.b64decode(part.source.value, validate=True)
+            except ValueError:
+                raise BadRequest("A part's data is not base64. Encode the file's bytes.") from None
+            media.append(Media.from_bytes(data, mime_type=part.source.mime_type))
+        else:
+            raise BadRequest("This agent fetches no URL or file id. Send the bytes as data.")
+    return "\n".join(texts), tuple(media)
+
+
+def own_state(state: Any) -> dict[str, Any]:
+    """A client sends its state back, and its stale copy must not undo other sessions' writes."""
+    if not isinstance(state, dict | None):
+        raise BadRequest("The state must be an object, whose keys become the session's.")
+    others = (*SHARED, "temp:")
+    return {k: to_jsonable(v) for k, v in (state or {}).items() if not k.startswith(others)}
+
+
+def _spec(tool: ui.Tool) -> ToolSpec:
+    if not (tool.name and isinstance(tool.parameters, dict | None)):
+        raise BadRequest("A tool needs a name, and as its parameters the JSON Schema of an object.")
+    return tool_spec("function", tool.name, tool.description, tool.parameters)

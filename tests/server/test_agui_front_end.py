@@ -1,0 +1,134 @@
+"""What an AG-UI client brings: tools, context, its own history and its state."""
+
+import pytest
+
+from retinue import AgentTool, ChainAgent, FunctionAgent, LlmAgent, ModelResponse, ToolCall
+from retinue.server import create_app
+from retinue.testing import FunctionModel, ScriptedModel, call
+from tests.server.harness import Served
+from tests.server.test_agui import body, of, run, texts
+
+PAINT = {"name": "paint", "description": "Paints the page", "parameters": {"type": "object"}}
+
+
+def said(*turns):
+    """Messages whose text is also their id. A question starts with q."""
+    return [{"id": t, "role": "user" if t[0] == "q" else "assistant", "content": t} for t in turns]
+
+
+def read(request):
+    return [message.text for message in request.messages]
+
+
+@pytest.mark.parametrize("authenticate", [None, lambda request: "ann"])
+def test_a_call_of_a_front_end_tool_pauses_until_its_result_comes(authenticate):
+    calls = [ToolCall("paint", {"colour": colour}) for colour in ("red", "blue")]
+    model = ScriptedModel([ModelResponse(tool_calls=calls), "Done."])
+    with Served(create_app(LlmAgent("shop", model=model), authenticate=authenticate)) as server:
+        told = run(
+            server, "Paint", tools=[PAINT], context=[{"description": "Page", "value": "Home"}]
+        )
+        starts = of(told, "TOOL_CALL_START")
+        red, blue = ids = [event["toolCallId"] for event in starts]
+        assert told[-1]["outcome"] == {"type": "success", "pendingToolCallIds": ids}
+        assert of(told, "TOOL_CALL_ARGS")[0]["delta"].replace(" ", "") == '{"colour":"red"}'
+        messages = of(told, "MESSAGES_SNAPSHOT")[0]["messages"]
+        assert {message["name"] for message in messages[1:]} == {"shop"}
+        messages.append({"id": "1", "role": "tool", "toolCallId": red, "content": "painted"})
+        messages.append(
+            {"id": "2", "role": "tool", "toolCallId": blue, "content": "", "error": "No blue."}
+        )
+        for _ in "once", "again":
+            told = run(server, None, messages=messages, tools=[PAINT])
+            assert (texts(told), of(told, "TOOL_CALL_RESULT")) == (["Done."], [])
+    first, second = model.requests
+    assert ([tool.name for tool in first.tools], first.instruction[-10:]) == (
+        ["paint"],
+        "Page: Home",
+    )
+    painted, failed = second.messages[-2:]
+    assert (painted.text, failed.is_error, "No blue." in failed.text) == ("painted", True, True)
+
+
+def test_a_user_may_type_on_past_a_front_end_tool():
+    model = ScriptedModel([call("paint"), "Fine."])
+    with Served(create_app(LlmAgent("shop", model=model))) as server:
+        (snapshot,) = of(run(server, "Paint", tools=[PAINT]), "MESSAGES_SNAPSHOT")
+        assert texts(run(server, None, messages=snapshot["messages"] + said("q2"))) == ["Fine."]
+
+
+def test_a_front_end_tool_replaces_no_tool_and_reaches_no_delegate():
+    def paint():
+        """Paint."""
+        return "by the server"
+
+    inner = ScriptedModel(["Aside"])
+    model = ScriptedModel([call("paint"), call("expert", request="Well?"), "Done."])
+    agent = LlmAgent("shop", model=model, tools=[paint, AgentTool(LlmAgent("expert", model=inner))])
+    with Served(create_app(agent)) as server:
+        told = run(server, "Paint", tools=[PAINT, PAINT | {"name": "scroll"}])
+        assert server.http.post("/agui", json=body("Hi", tools=[PAINT] * 129)).status_code == 400
+    assert of(told, "TOOL_CALL_RESULT")[0]["content"] == "by the server"
+    assert not inner.requests[0].tools
+
+
+def test_the_model_reads_the_history_that_the_client_shows(tmp_path):
+    requests = []
+    model = FunctionModel(lambda request: requests.append(read(request)) or f"a{len(requests)}")
+    shown = [
+        ["q0", "a0", "q1"],  # Initial messages.
+        ["q0", "a0", "q1", "a1", "q2", "q3"],  # Two queued ones.
+        ["q0", "a0", "q1", "a1", "q2", "q3"],  # The reply is regenerated.
+        ["q0", "a0", "q1", "a1", "q4"],  # A message is edited.
+        ["q0", "a0", "q1", "an edit", "q4", "a4", "q5"],
+        ["q0", "a0", "q1", "a1", "q2", "q3", "a2", "q6"],  # An earlier branch.
+    ]
+    with Served(
+        create_app(LlmAgent("shop", model=model), session_service=tmp_path / "s")
+    ) as server:
+        for turns in shown:
+            run(server, None, messages=said(*turns))
+        for _ in "once", "regenerated":
+            run(server, None, messages=said("q"), threadId="other")
+    joined = ["|".join(turns).replace("q2|q3", "q2\n\nq3").split("|") for turns in shown]
+    assert requests == [*joined, ["q"], ["q"]]
+
+
+def test_what_a_client_never_saw_stays_in_the_history():
+    def look():
+        """Look."""
+        return "found"
+
+    model = ScriptedModel([call("look"), "a1", "Noted", "a2"])
+    app = create_app(LlmAgent("shop", model=model, tools=[look]), authenticate=lambda r: "ann")
+    with Served(app) as server:
+        run(server, None, messages=said("q1"))
+        server.http.post("/api/sessions/t/runs", json={"message": "From elsewhere"})
+        run(server, None, messages=said("q1", "a1", "q2"))
+    assert read(model.requests[-1]) == ["q1", "", "found", "a1", "From elsewhere", "Noted", "q2"]
+
+
+def test_state_streams_as_far_as_the_user_may_see_and_a_client_can_delete_a_key():
+    def write(ctx):
+        if ctx.message == "q1":
+            ctx.state.update({"a/b": 1, "secret": 2})
+        return "a1"
+
+    keys = FunctionAgent(lambda ctx: " ".join(sorted(ctx.state)), name="keys")
+    agent = ChainAgent("shop", sub_agents=[FunctionAgent(write), keys])
+    with Served(create_app(agent, authenticate=lambda r: "ann", client_state=["a/b"])) as server:
+        told = run(server, None, messages=said("q1"), state={})
+        (event,) = of(told, "STATE_DELTA")
+        assert event["delta"] == [{"op": "add", "path": "/a~1b", "value": 1}]
+        assert told.index(event) < told.index(of(told, "STEP_FINISHED")[-1])
+        # A page that has just loaded has an empty state too, and means nothing by it.
+        assert texts(run(server, None, messages=said("q2"), state={}))[-1] == "a/b secret"
+        assert texts(run(server, None, messages=said("q2", "a1", "q3"), state={}))[-1] == "secret"
+
+
+def test_attachments_have_the_limit_of_the_api():
+    source = {"type": "data", "value": "iVBORw0KGgowMDAw", "mimeType": "image/png"}
+    with Served(create_app(FunctionAgent(lambda ctx: len(ctx.media), name="shop"))) as server:
+        images = [{"type": "image", "source": source}] * 101
+        assert texts(run(server, images[1:])) == ["100"]
+        assert server.http.post("/agui", json=body(images)).status_code == 400
