@@ -86,6 +86,7 @@ from retinue.tools import (
     ask_user,
     exit_loop,
     handoff,
+    search_memory,
     todo_write,
     tool,
 )
@@ -182,6 +183,7 @@ __all__ = [
     "handoff",
     "handoff_graph",
     "register_filter",
+    "search_memory",
     "todo_write",
     "tool",
 ]

@@ -42,6 +42,15 @@ def test_list(runs):
     assert (waiting["id"], waiting["pending"][0]["tool"]) == ("refund", "refund")
 
 
+def test_list_searches(runs):
+    def ids(*flags):
+        return [session["id"] for session in json_lines(sessions("list", "--json", *flags))]
+
+    assert ids("--query", "REFUND") == ids("--query", "refund", "--pending") == ["refund"]
+    assert ids("--status", "ok", "--since", "1h") == ["talk"]
+    assert ids("--query", "absent", "--pending") == ids("--until", "1h") == []
+
+
 def test_show_keeps_text_in_its_place(runs):
     shown = sessions("show", "refund")
     assert "\nuser: Refund\\u001b[2J\n    payer: Done.\npayer calls refund(order=7, " in shown

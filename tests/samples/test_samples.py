@@ -57,6 +57,8 @@ class Sample:
         assert {header.status for header in headers} == {"ok", "paused", "crashed"}
         inbox = [session.id for session in await service.list_pending()]
         assert inbox == sorted(name for name, facts in self.sessions.items() if facts["pending"])
+        found = await service.list_sessions(query=self.agents.MESSAGE)
+        assert {h.id for h in found} >= {h.id for h in headers if h.status != "crashed"} != set()
         fresh = await service.create_session()
         assert fresh.state == {"user:name": "Inês", "app:currency": "EUR"}
         for name in self.sessions:

@@ -230,6 +230,25 @@ async def pause(client, message="large", session="s"):
     return (await client.send(message, session)).json()["pending"][0]["id"]
 
 
+async def test_a_search_matches_only_what_the_user_may_see():
+    async def found(client, **query):
+        return [
+            each["id"] for each in (await client.get("/api/sessions", **query)).json()["sessions"]
+        ]
+
+    async with serving([Bank().agent, panel()], "ann", "bob") as (ann, bob):
+        for text in "look", "fail", "large":
+            await ann.send(text, text, "bank")
+        await ann.send("go", "go", "panel")
+        assert await found(ann, query="look DONE", since=0, user="ann") == ["look"]
+        assert await found(ann, query="moment", status="paused") == ["large"]
+        assert await found(ann, query="look", until=1) == await found(bob, query="look") == []
+        assert await found(ann, query="mark") == []
+        assert (await bob.get("/api/sessions", query="look", user="ann")).status_code == 403
+        for bad in {"query": "x" * 501}, {"status": "odd"}, {"since": "nan"}:
+            assert (await ann.get("/api/sessions", **bad)).status_code == 400
+
+
 @pytest.mark.parametrize("name", ["ann", "dev"])
 async def test_an_end_user_gets_no_private_byte_from_any_route(name):
     options = {"client_state": ["cart"], "client_tools": ["track"]}

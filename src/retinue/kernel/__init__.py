@@ -38,7 +38,7 @@ from retinue.kernel.interfaces import (
     register_filter,
     system,
 )
-from retinue.kernel.journal.codec import Codec, encode_all, encode_alone, erase_temp
+from retinue.kernel.journal.codec import Codec, encode_all, encode_alone, erase_temp, reading
 from retinue.kernel.journal.history import GO_ON, IMPORTED, detached, render
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.live_events import LiveEvents
@@ -366,6 +366,7 @@ __all__ = [
     "path_checks",
     "published",
     "read_result",
+    "reading",
     "received_media",
     "recorded_next",
     "register_filter",

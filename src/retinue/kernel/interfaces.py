@@ -275,6 +275,13 @@ class InvocationContext(ABC, Generic[Deps]):
     @abstractmethod
     def run_id(self) -> str: ...
 
+    @abstractmethod
+    async def search_memory(self, query: str) -> list[dict[str, Any]]:
+        """Excerpts of this user's other sessions in the app, best match first.
+
+        The result is not recorded, so call this in a tool or a `step`.
+        """
+
     @property
     @abstractmethod
     def caller(self) -> Caller:

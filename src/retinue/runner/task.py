@@ -249,7 +249,7 @@ class RunTask:
             ending = writer.end_run(shared_changes(run, outcome[0]) if error else {})
         else:
             writer.erase_amended()
-        writer.last = True
+        writer.last, writer.conversation = True, outcome[1]
         try:
             await writer.commit()
             self.stop = run.stop

@@ -4,7 +4,7 @@ from retinue.sessions.feed import Feed
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.service import SessionService
 from retinue.sessions.session import Session
-from retinue.sessions.store import Batch, Header, Item, Lease, SharedChanged, Store
+from retinue.sessions.store import Batch, Header, Item, Lease, Selection, SharedChanged, Store
 from retinue.sessions.usage import UsageTotal
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Item",
     "Lease",
     "MemoryStore",
+    "Selection",
     "Session",
     "SessionService",
     "SharedChanged",

@@ -17,11 +17,13 @@ from retinue._util.checks import check_count
 from retinue.kernel import clock
 from retinue.sessions.store import (
     ERASABLE,
+    EVERY,
     FINAL,
     Batch,
     Header,
     Item,
     Lease,
+    Selection,
     Store,
     after_send,
     changed,
@@ -41,6 +43,7 @@ class StoredSession(Struct, gc=False):
     pending: bool
     items: dict[str, Item]
     open: dict[str, Item]
+    terms: set[str]
     uncounted: list[tuple[float, int, int]] = []  # The time and rows of commits, for `_count`.
     fence: int = 0
     on_cancel: Callable[[], None] | None = None  # Set while the session is held.
@@ -80,6 +83,7 @@ class MemoryStore(Store):
         runs: Sequence[str] = (),
         claim: str | None = None,
         items: Sequence[Item] = (),
+        terms: Collection[str] = (),
     ) -> bool:
         with self._lock:
             sessions = self._apps.setdefault(header.app_name, {})
@@ -87,7 +91,9 @@ class MemoryStore(Store):
             if claimed or header.id in sessions:
                 return False
             pending = header.status not in FINAL
-            entry = StoredSession(header, list(rows), list(runs), claim, pending, {}, {})
+            entry = StoredSession(
+                header, list(rows), list(runs), claim, pending, {}, {}, set(terms)
+            )
             for item in items:
                 _keep(entry, item)
             self._index(header)
@@ -121,6 +127,7 @@ class MemoryStore(Store):
         statuses: Collection[str] | None = None,
         after: str = "",
         limit: int | None = None,
+        selection: Selection = EVERY,
     ) -> list[Header]:
         with self._lock:
             found = [
@@ -129,7 +136,11 @@ class MemoryStore(Store):
                 if entry.header.id > after
                 and user_id in (None, entry.header.user_id)
                 and (statuses is None or entry.header.status in statuses)
+                and selection.since <= entry.header.last_update_time < selection.until
+                and entry.terms.issuperset(selection.terms)
             ]
+        if selection.newest_first:
+            return sorted(found, key=lambda header: header.last_update_time)[::-1][:limit]
         return sorted(found, key=lambda header: header.id)[:limit]
 
     async def copies(self, run: str) -> list[Header]:
@@ -175,6 +186,9 @@ class MemoryStore(Store):
             entry.uncounted.append((batch.time, first, len(entry.rows)))
             entry.runs += batch.runs
             entry.pending = batch.pending
+            if batch.reindex:
+                entry.terms.clear()
+            entry.terms.update(batch.terms)
             if batch.usage:
                 entries = self._usage.setdefault((lease.header.app_name, lease.header.uid), [])
                 entries += [(batch.time, usage) for usage in batch.usage]

@@ -9,7 +9,8 @@ import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime, timedelta
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 import msgspec
 
@@ -30,6 +31,7 @@ from retinue.kernel import (
     UsageError,
     Write,
     checked,
+    choices,
     clock,
     encode_all,
     first_values,
@@ -42,7 +44,8 @@ from retinue.sessions.items import MessageItem
 from retinue.sessions.locks import SessionLocks, agrees
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.session import Session, session_of
-from retinue.sessions.store import ERASABLE, FINAL, Header, Item, Lease, Store, run_key
+from retinue.sessions.store import ERASABLE, FINAL, Header, Item, Lease, Selection, Store, run_key
+from retinue.sessions.terms import query_terms, terms_in
 from retinue.sessions.transcripts import records_of
 from retinue.sessions.usage import GROUPS, UsageTotal, summed
 
@@ -52,6 +55,9 @@ REMOTE = re.compile(
     r"^([A-Za-z][\w+.-]+):/|\w\w://|(?i:\bpassword\s*=)"
 )  # No file has such a path.
 UNFINISHED = ("running", "paused", "failed", "interrupted")
+STATUSES = ("new", *get_args(RunStatus))
+
+Moment = datetime | timedelta | float
 
 
 class SessionService:
@@ -97,15 +103,45 @@ class SessionService:
         *,
         app_name: str = "app",
         user_id: str | None = None,
+        query: str = "",
+        status: str | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        newest_first: bool = False,
         after: str = "",
         limit: int | None = None,
     ) -> list[Header]:
         """The sessions of one user or all, by id. For the next page, pass the last id as `after`.
 
         Ids that Retinue makes sort by age.
+
+        Args:
+            query: Words that must all be among the user's messages and the replies.
+            since: The earliest `last_update_time`: a time, an age, or seconds since the epoch.
+            until: The time before which it must lie.
+            newest_first: Sort by `last_update_time`. For the next page, pass the last as `until`.
         """
         _check_page(app_name, user_id, after, limit)
-        return await self.store.headers(app_name, user_id=user_id, after=after, limit=limit)
+        if status not in (None, *STATUSES):
+            raise UsageError(f"No session is {status!r:.80}. {choices(str(status), STATUSES)}")
+        if newest_first and after:
+            raise UsageError("after pages a list by id. With newest_first, page with until.")
+        selection = Selection(
+            terms=query_terms("" if query is None else query),
+            since=_timestamp(since),
+            until=math.inf if until is None else _timestamp(until, "until"),
+            newest_first=newest_first,
+        )
+        if query and query.strip() and not selection.terms:
+            return []  # It is all punctuation, which no session is found by.
+        select = partial(
+            self.store.headers, app_name, user_id=user_id, after=after, selection=selection
+        )
+        if status in ("running", "crashed"):  # A store selects these two together.
+            return [one for one in await select(statuses=["running"]) if one.status == status][
+                :limit
+            ]
+        return await select(statuses=None if status is None else [status], limit=limit)
 
     async def list_tasks(
         self, *, app_name: str = "app", user_id: str = "user", session_id: str
@@ -271,7 +307,7 @@ class SessionService:
     async def usage(
         self,
         *,
-        since: datetime | timedelta | float | None = None,
+        since: Moment | None = None,
         by: Sequence[str] = GROUPS,
         app_name: str = "app",
         user_id: str | None = None,
@@ -442,8 +478,9 @@ class SessionService:
             await self._refuse_second_copy(run)
         rows = records if self.store.in_process else encode_all(records)
         runs = [run_key(record) for record in records if isinstance(record, RunStart)]
+        terms = () if tasks.parent_of(header.id) else terms_in(journal.outcome()[1])
         # The claim decides between imports that race.
-        if taken or not await self.store.create(header, rows, publish, runs, claim, inbox):
+        if taken or not await self.store.create(header, rows, publish, runs, claim, inbox, terms):
             if run and claim and not await self.store.header(header.app_name, header.id):
                 raise _second_copy(run, "another import")
             raise SessionError(
@@ -509,17 +546,17 @@ def _check_page(app_name: str, user_id: str | None, after: str, limit: int | Non
     check_count("limit", limit, least=0, optional=True)
 
 
-def _timestamp(since: object) -> float:
-    match since:
+def _timestamp(moment: object, name: str = "since") -> float:
+    match moment:
         case None:
             return -math.inf
         case datetime():
-            return since.timestamp()
-        case timedelta() if since >= timedelta(0):
-            return clock.time() - since.total_seconds()
-        case int() | float() if math.isfinite(since):
-            return float(since)
-    raise UsageError(f"since is {since!r:.80}. Give a datetime, or an age: timedelta(days=30).")
+            return moment.timestamp()
+        case timedelta() if moment >= timedelta(0):
+            return clock.time() - moment.total_seconds()
+        case int() | float() if math.isfinite(moment):
+            return float(moment)
+    raise UsageError(f"{name} is {moment!r:.80}. Give a datetime, or an age: timedelta(days=30).")
 
 
 def _progress(run: RunLog) -> tuple[int, int]:

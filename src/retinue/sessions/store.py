@@ -5,6 +5,7 @@ A store knows nothing of what the rows mean. `SessionService` does the rest, onc
 
 from __future__ import annotations
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
@@ -18,6 +19,7 @@ FINAL = ("new", "ok")  # The statuses of a session with nothing to resume or dec
 # The statuses of a session that may be pruned, unless a decision is awaited.
 ERASABLE = (*FINAL, "blocked", "cancelled", "failed", "interrupted")
 AT_ONCE = 0.0  # The `due` of a session whose run is under way, or was cut short.
+COARSE = 60  # The seconds to which `recency` rounds the time of a running session.
 
 _listeners: dict[tuple[str, str, str], list[Callable[[bytes], None]]] = {}
 _listening = threading.Lock()
@@ -62,6 +64,22 @@ class Item(Value, frozen=True, gc=False):
     outcome: str | None = None
 
 
+class Selection(Value, frozen=True, kw_only=True):
+    """The sessions that have all of `terms`, and were updated from `since` to before `until`.
+
+    With `newest_first` they come by `last_update_time`, though a running one may count as up to a
+    minute newer than it is.
+    """
+
+    terms: Collection[str] = ()
+    since: float = -math.inf
+    until: float = math.inf
+    newest_first: bool = False
+
+
+EVERY = Selection()
+
+
 class Lease(Value, frozen=True):
     """The right to write one session. `fence` grows each time that the session is acquired.
 
@@ -97,6 +115,9 @@ class Batch(Value, frozen=True):
 
     `close` gives open items their outcomes, by id. `due` and `due_for` go to the header, if the
     writer has `seen` as many items as were sent. If not, the session is due by `time`, for "".
+
+    `terms` are added to those by which a `Selection` finds the session. They are words with no
+    space or ASCII sign, compared whole. With `reindex`, the store first erases those that it had.
     """
 
     rows: Sequence[Any]
@@ -115,6 +136,8 @@ class Batch(Value, frozen=True):
     seen: int = 0
     due: float | None = None
     due_for: str = ""
+    terms: Collection[str] = ()
+    reindex: bool = False
 
 
 class SharedChanged(StoreError):
@@ -141,8 +164,9 @@ class Store(ABC):
         runs: Sequence[str] = (),
         claim: str | None = None,
         items: Sequence[Item] = (),
+        terms: Collection[str] = (),
     ) -> bool:
-        """Store a new session, all or nothing. `publish` and `runs` are as in a `Batch`.
+        """Store a new session, all or nothing. `publish`, `runs` and `terms` are as in a `Batch`.
 
         `items` are its inbox, numbered from 1, with their times and outcomes.
         Return False if its app has that id already, or any session of any app has that `claim`.
@@ -168,8 +192,12 @@ class Store(ABC):
         statuses: Collection[str] | None = None,
         after: str = "",
         limit: int | None = None,
+        selection: Selection = EVERY,
     ) -> list[Header]:
-        """The sessions whose id sorts above `after`, by id. "running" selects "crashed" too."""
+        """The sessions whose id sorts above `after`, by id. "running" selects "crashed" too.
+
+        `selection` narrows them before the `limit` applies, and may change their order.
+        """
 
     @abstractmethod
     async def copies(self, run: str) -> list[Header]:
@@ -204,7 +232,7 @@ class Store(ABC):
 
     @abstractmethod
     async def delete(self, lease: Lease, *, unless_sent_to: bool = False) -> bool:
-        """Erase the session and its inbox. If the lease was released or lost, raise.
+        """Erase the session, its inbox and its terms. If the lease was released or lost, raise.
 
         With `unless_sent_to`, spare it and return False if an item has come since it was acquired.
         """
@@ -285,6 +313,11 @@ def run_key(start: RunStart) -> str:
 def owner(header: Header, key: str) -> str:
     """The user whose shared key this is, or "" if it is the app's."""
     return header.user_id if key.startswith("user:") else ""
+
+
+def recency(status: str, time: float) -> float:
+    """What `newest_first` sorts by. A run's commits seldom change it, and so spare its index."""
+    return (time // COARSE + 1) * COARSE if status == "running" else time
 
 
 def after_send(header: Header, item: Item) -> Header:

@@ -11,8 +11,19 @@ from collections.abc import Iterable
 from contextlib import suppress
 from time import monotonic
 
-from retinue.kernel import FORMAT, Requested, Resumed, RunStart, SessionLog, StoreError, get_logger
+from retinue.kernel import (
+    FORMAT,
+    Journal,
+    Requested,
+    Resumed,
+    RunStart,
+    SessionLog,
+    StoreError,
+    get_logger,
+    reading,
+)
 from retinue.sessions.store import run_key
+from retinue.sessions.terms import terms_in
 from retinue.sessions.usage import UsageTotal, usage_of
 
 logger = get_logger(__name__)
@@ -30,16 +41,18 @@ class Backfill:
 
     def read(
         self, user_id: str, commits: Iterable[bytes]
-    ) -> tuple[list[str], list[tuple[float, UsageTotal]]]:
-        """A session's runs, and its usage, dated by the latest start or resume before it."""
+    ) -> tuple[list[str], list[tuple[float, UsageTotal]], set[str]]:
+        """A session's runs, its usage, dated by the start or resume before it, and its terms."""
         if monotonic() - self._reported >= 1:
             self._report("Upgrading")
         run, time, usage = "", 0.0, []
         requests: Counter[str] = Counter()
+        journal, terms = Journal(), set[str]()
         # A damaged session must not keep the others from opening. Its reader reports the damage.
-        with suppress(StoreError):
+        with suppress(StoreError), reading("", lambda: 0):
             rows = [row for lines in commits for row in lines.split(b"\n")]
             for record in SessionLog(rows).records():
+                journal.add(record)
                 match record:
                     case RunStart(time=time) as start:
                         run = run_key(start)
@@ -51,8 +64,9 @@ class Backfill:
                         if requests[run] > self._counted[run]:
                             self._counted[run] += 1
                             usage.append((time, usage_of(user_id, request)))
+            terms = terms_in(journal.outcome()[1])
         self._done += 1
-        return list(requests), usage
+        return list(requests), usage, terms
 
     def finish(self) -> None:
         self._report("Upgraded")

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from retinue.kernel import (
     Journal,
+    Message,
     Record,
     RunStart,
+    RunStop,
     Settled,
     SharedChanges,
     StoreError,
@@ -17,7 +20,10 @@ from retinue.kernel import (
 )
 from retinue.sessions.ending import Ending
 from retinue.sessions.inbox import SessionInbox
+from retinue.sessions.recall import recall
 from retinue.sessions.store import AT_ONCE, Batch, Lease, Store, run_key
+from retinue.sessions.tasks import parent_of
+from retinue.sessions.terms import terms_in
 from retinue.sessions.usage import usage_in
 
 
@@ -35,12 +41,15 @@ class SessionWriter:
         self.inbox = SessionInbox(store, lease, journal)
         self.watchers: list[Callable[[Journal, Record], None]] = []
         self.last = False  # Whether the next commit ends the lease.
+        self.conversation: list[Message] | None = None  # After the stop, if the caller knows it.
         self.closed = False
         self.error: StoreError | None = None
         self.writing: asyncio.Future[bool] | None = None
         self._read = self._stored = self._sent = self._owed = journal.rows  # Numbers of rows.
         self._unsent: list[Record] = []
         self._ending: Ending | None = None  # It goes with the next commit.
+        self._unindexed: int | None = None  # The first message whose terms the store may lack.
+        self._reindex = False
         self._sync = False
         self._is_scheduled = False
         self._waiting: list[asyncio.Future[None]] = []
@@ -56,11 +65,35 @@ class SessionWriter:
         return self.durable and self._stored < self._owed
 
     def append(self, record: Record) -> None:
+        if type(record) is RunStop or type(record) is RunStart:
+            self._note_unindexed(record)
         self.journal.add(record)
         self.journal.rows += 1
         self._unsent.append(record)
         for watch in self.watchers:
             watch(self.journal, record)
+
+    def _note_unindexed(self, record: RunStart | RunStop) -> None:
+        """A run is indexed when it stops, or if it crashed, when the next one closes it."""
+        run, self.conversation = self.journal.run, None
+        if run is None or (run.stop and type(record) is RunStart):
+            return
+        if parent_of(self.session_id):  # A background task is a tool call, and no conversation.
+            return
+        if run.amended and run.resumes:  # An earlier stop may have indexed what has been replaced.
+            self._unindexed, self._reindex = 0, True
+        elif self._unindexed is None:
+            self._unindexed = len(self.journal.messages) - 1
+
+    def _take_terms(self) -> set[str]:
+        journal, first, self._unindexed = self.journal, self._unindexed, None
+        assert journal.run is not None
+        if journal.run.stop is None:  # A filter may yet replace what a live run has said.
+            return terms_in(journal.messages[first:-1])
+        return terms_in((self.conversation or journal.outcome()[1])[first:])
+
+    async def recall(self, query: str) -> list[dict[str, Any]]:
+        return await recall(self.store, self.lease.header, query)
 
     async def commit(self, *, sync: bool = False) -> None:
         """Store all that was appended. With `sync` it survives a power cut as well."""
@@ -182,7 +215,10 @@ class SessionWriter:
             seen=inbox.seen,
             due=due,
             due_for=due_for,
+            terms=() if self._unindexed is None else self._take_terms(),
+            reindex=self._reindex,
         )
+        self._reindex = False
         self._sent += len(records)
         self._unsent, self._sync, inbox.closed = [], False, {}
         return batch

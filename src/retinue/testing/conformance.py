@@ -21,7 +21,7 @@ from typing import Any
 from retinue.agents import FunctionAgent
 from retinue.kernel import Answer, InvocationContext, StoreError
 from retinue.runner import Runner
-from retinue.sessions import Batch, Header, Item, Lease, SharedChanged, Store, UsageTotal
+from retinue.sessions import Batch, Header, Item, Lease, Selection, SharedChanged, Store, UsageTotal
 from retinue.sessions.usage import GROUPS, summed
 
 __all__ = ["CHECKS"]
@@ -69,6 +69,9 @@ class StorePair:
 
     async def ids(self, **options: Any) -> list[str]:
         return [header.id for header in await self.other.headers(self.app, **options)]
+
+    async def having(self, *terms: str, **options: Any) -> list[str]:
+        return await self.ids(selection=Selection(terms=terms), **options)
 
 
 def check(body: Callable[[StorePair], Awaitable[None]]) -> Check:
@@ -484,6 +487,48 @@ async def news_reaches_those_who_listen_to_its_session_in_order(t: StorePair) ->
         await t.store.announce(t.app, "S", b"4")
         expect(await heard(others, 1), [b"4"], "News reaches no other session's listeners")
     expect(near.qsize() + far.qsize(), 0, "A listener that has left hears nothing")
+
+
+@check
+async def a_session_is_found_by_its_terms_until_they_are_erased(t: StorePair) -> None:
+    first, second = t.header("a"), t.header("b", user_id="bob", status="ok")
+    await t.store.create(first, [], {}, terms={"red", "null", "東京"})
+    await t.store.create(second, [], {}, terms={"red", "redder", "007"})
+    await t.store.create(t.header("c", app_name=t.app + "2"), [], {}, terms={"red"})
+    expect(await t.having("red"), ["a", "b"], "A term finds the app's sessions, by id")
+    expect(await t.having("red", "null", "東京"), ["a"], "A session must have every term")
+    expect([await t.having(term) for term in ("re", "7")], [[], []], "Terms are compared whole")
+    expect(await t.having("redder", limit=1), ["b"], "The limit counts the matches")
+    for more in {"user_id": "bob"}, {"statuses": ["ok"]}, {"after": "a"}:
+        expect(await t.having("red", **more), ["b"], "Terms narrow the other filters")
+    lease = await t.acquire(first)
+    refused = batch(b"1", terms={"no"}, reindex=True, expect={"app:k": b"1"})
+    await expect_refusal(t.store.append(lease, refused), "The batch is refused", SharedChanged)
+    expect(await t.having("no"), [], "A refused batch adds no term")
+    await t.store.append(lease, batch(b"1", terms={"red", "blue"}))
+    expect(await t.having("blue", "東京"), ["a"], "A batch adds to the terms")
+    await t.store.append(lease, batch(b"2", terms={"green"}, reindex=True))
+    found = [await t.having(term) for term in ("red", "blue", "green")]
+    expect(found, [["b"], [], ["a"]], "With reindex, a batch replaces its session's terms")
+    await t.store.delete(lease)
+    await t.store.release(lease)
+    await t.create("a")
+    expect(await t.having("green"), [], "A session is deleted with its terms")
+
+
+@check
+async def sessions_are_selected_and_sorted_by_time(t: StorePair) -> None:
+    times = {"a": 1.5, "b": 0.5, "c": 2.0}
+    headers = [await t.create(id, last_update_time=time) for id, time in times.items()]
+    within, newest = Selection(since=1.5, until=2.0), Selection(newest_first=True)
+    expect(await t.ids(selection=within), ["a"], "A span has its start and not its end")
+    expect(await t.ids(selection=newest, limit=2), ["c", "a"], "The limit keeps the newest")
+    lease = await t.acquire(headers[1])
+    await t.store.append(lease, batch(b"1", status="ok"))
+    await t.store.release(lease)
+    await t.send(headers[0], "m")
+    found = await t.ids(selection=newest, user_id="ann")
+    expect(found, ["a", "b", "c"], "A commit or an item makes a session the newest")
 
 
 @check

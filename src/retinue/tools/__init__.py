@@ -2,7 +2,7 @@
 
 from retinue.kernel import BaseTool, InvocationContext
 from retinue.tools.agent import AgentTool
-from retinue.tools.control import ask_user, exit_loop, handoff
+from retinue.tools.control import ask_user, exit_loop, handoff, search_memory
 from retinue.tools.function import FunctionTool, tool
 from retinue.tools.mcp import McpServer
 from retinue.tools.permission import Permission
@@ -20,6 +20,7 @@ __all__ = [
     "ask_user",
     "exit_loop",
     "handoff",
+    "search_memory",
     "todo_write",
     "tool",
 ]

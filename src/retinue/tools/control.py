@@ -1,11 +1,11 @@
-"""The tools that steer a run: end a cycle, ask the user, hand off."""
+"""The ready tools: end a cycle, ask the user, search past sessions, hand off."""
 
 from __future__ import annotations
 
 from functools import cached_property
 from typing import Any
 
-from retinue.kernel import BaseAgent, BaseTool, InvocationContext, ToolSpec, UsageError
+from retinue.kernel import BaseAgent, BaseTool, InvocationContext, ToolError, ToolSpec, UsageError
 from retinue.tools.agent import required
 from retinue.tools.function import FunctionTool
 
@@ -21,9 +21,23 @@ async def _ask_user(question: str, tool_context: InvocationContext) -> Any:
     return await tool_context.ask(question)
 
 
+async def _search_memory(query: str, tool_context: InvocationContext) -> Any:
+    """Search your earlier conversations with this user.
+
+    Args:
+        query: A few words that were probably said. Only whole words match, so add other forms.
+    """
+    try:
+        found = await tool_context.search_memory(query)
+    except UsageError as error:
+        raise ToolError(str(error)) from None
+    return found or "No earlier conversation has any of these words."
+
+
 exit_loop = FunctionTool(_exit_loop, name="exit_loop", read_only=True)
 exit_loop.is_control_flow = True
 ask_user = FunctionTool(_ask_user, name="ask_user", read_only=True, reentrant=True)
+search_memory = FunctionTool(_search_memory, name="search_memory", read_only=True)
 
 
 class Handoff(BaseTool):

@@ -17,6 +17,7 @@ BUILT_IN = (
     "task_run",
     "todo_write",
     "ask_user",
+    "search_memory",
     "exit_loop",
     "transfer_to_agent",
 )

@@ -1,10 +1,11 @@
 """`retinue sessions`: look after the sessions in a database."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime, timedelta
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 import msgspec
 from typer import Argument, Option
@@ -17,7 +18,7 @@ from retinue.cli.render import output, reports
 from retinue.cli.render.sessions import listing, run_summaries, summary, transcript, usage_table
 from retinue.cli.render.text import count, safe
 from retinue.kernel import SessionError, UsageError, choices, to_jsonable
-from retinue.sessions import SessionService
+from retinue.sessions import Header, Session, SessionService
 from retinue.sessions.service import check_name
 from retinue.sessions.transcripts import conversations_in
 from retinue.sessions.usage import GROUPS
@@ -31,16 +32,31 @@ UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"
 async def list_(
     db: Db,
     pending: Annotated[bool, Option("--pending", help="Only those that await a decision.")] = False,
+    query: Annotated[str, Option(metavar="TEXT", help="Only those with all of these words.")] = "",
+    status: Annotated[str | None, Option(metavar="NAME", help="Only those of this status.")] = None,
+    since: Annotated[
+        str | None, Option(metavar="WHEN", help="Last used since this age (30d) or date.")
+    ] = None,
+    until: Annotated[str | None, Option(metavar="WHEN", help="Last used before this.")] = None,
     after: Annotated[str, Option(metavar="ID", help="Begin after this id.")] = "",
     limit: Annotated[int | None, Option(metavar="N", min=1, help="At most this many.")] = None,
     user: AnyUser = None,
     app: App = "app",
     as_json: Json = False,
 ) -> None:
-    """List sessions by id."""
+    """List or search sessions, by id."""
+    start, end = (None if text is None else _moment(text) for text in (since, until))
+    found: Sequence[Header | Session]
     async with _opened(db) as service:
-        select = service.list_pending if pending else service.list_sessions
-        found = await select(app_name=app, user_id=user, after=after, limit=limit)
+        page: dict[str, Any] = {"app_name": app, "user_id": user, "after": after}
+        search = partial(service.list_sessions, query=query, status=status, since=start, until=end)
+        if not pending:
+            found = await search(**page, limit=limit)
+        elif query or status or since or until:
+            ids = {header.id for header in await search(**page)}
+            found = [each for each in await service.list_pending(**page) if each.id in ids][:limit]
+        else:
+            found = await service.list_pending(**page, limit=limit)
     if as_json:
         for session in found:
             output.write_json(summary(session))

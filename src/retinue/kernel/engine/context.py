@@ -194,6 +194,9 @@ class FrameContext(InvocationContext):
     def run_id(self) -> str:
         return self._frame.run.log.id
 
+    async def search_memory(self, query: str) -> list[dict[str, Any]]:
+        return await self._frame.run.writer.recall(query)
+
     @property
     def run_log(self) -> RunLog:
         return self._frame.run.log

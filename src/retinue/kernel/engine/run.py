@@ -94,6 +94,9 @@ class Writer(Protocol):
     async def commit(self, *, sync: bool = False) -> None:
         """Store all that was appended. With `sync` it survives a power cut as well."""
 
+    async def recall(self, query: str) -> list[dict[str, Any]]:
+        """Excerpts of the user's other sessions that match `query`."""
+
     def commit_soon(self) -> None:
         """Begin a commit once the calling task waits, unless one has begun by then."""
 

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from retinue.kernel import MIME_TYPE, Event, Media
 from retinue.server.api import types
 from retinue.server.api.openapi import ApiCall, ApiRoute, as_routes
-from retinue.server.errors import BadRequest, Json, NotFound
+from retinue.server.errors import BadRequest, Forbidden, Json, NotFound
 from retinue.server.jobs import RunHandle
 from retinue.server.paths import path_param
 from retinue.server.service import RunService
@@ -44,11 +44,17 @@ async def list_agents(call: ApiCall) -> types.Agents:
 
 
 @route("GET", "/api/sessions", {200: types.Sessions})
-async def list_sessions(call: ApiCall, query: types.Page) -> types.Sessions:
-    """List your sessions, by id."""
+async def list_sessions(call: ApiCall, query: types.Search) -> types.Sessions:
+    """List or search your sessions, by id."""
+    if query.user not in (None, call.view.id):
+        raise Forbidden("You can list only your own sessions. Leave out 'user'.")
     found: list[Any] = await call.service.sessions.list_sessions(
         app_name=call.service.app_name,
         user_id=call.view.id,
+        query=query.query,
+        status=query.status,
+        since=query.since,
+        until=query.until,
         after=query.after,
         limit=query.limit + 1,
     )

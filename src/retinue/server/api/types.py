@@ -74,6 +74,14 @@ class Page(Struct):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
+class Search(Page):
+    query: Annotated[str, Meta(description="Words that the conversation must all have.")] = ""
+    status: Literal["new"] | RunStatus | None = None
+    user: Annotated[str | None, Meta(description="If given, it must be your own id.")] = None
+    since: Annotated[float | None, Meta(description="The earliest `last_update_time`.")] = None
+    until: Annotated[float | None, Meta(description="The time that it must lie before.")] = None
+
+
 class Cursor(Struct):
     after: Annotated[Seq, Meta(description="The last `seq` seen. Last-Event-ID overrides it.")] = 0
 

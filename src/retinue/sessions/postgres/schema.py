@@ -12,6 +12,7 @@ from psycopg import errors
 from retinue.kernel import FORMAT, StoreError
 from retinue.sessions.commits import CUT_SHORT, NOT_FINAL
 from retinue.sessions.leases import EXPIRE
+from retinue.sessions.postgres import search
 from retinue.sessions.store import AT_ONCE
 from retinue.sessions.upgrade import Backfill, newer_format
 
@@ -143,6 +144,8 @@ CREATE TABLE retinue.usage (
     estimated bigint NOT NULL
 );
 CREATE INDEX usage_by_time ON retinue.usage (app_name, time);
+{search.SCHEMA};
+CREATE INDEX sessions_by_recency ON retinue.sessions ({USER}, app_name, recency, number);
 CREATE FUNCTION retinue.publish(
     app text, locks bigint[], owners text[], digests bytea[], keys bytea[],
     checks boolean[], olds bytea[], writes boolean[], news bytea[]
@@ -212,7 +215,7 @@ BEGIN
         number bigint, fence bigint, serial bigint, before bigint, after bigint,
         status text, run text, time float8, seen bigint, due float8, due_for text, last boolean,
         start integer, size integer, closing integer,
-        runs text[], usage json, closed text[], outcomes text[]
+        runs text[], usage json, closed text[], outcomes text[], terms text[], reindex boolean
     ) LOOP
         IF job.number IS NULL THEN
             setting := set_config('extra_float_digits', '3', true);
@@ -255,6 +258,7 @@ BEGIN
             INSERT INTO retinue.usage
             SELECT * FROM json_populate_recordset(NULL::retinue.usage, job.usage);
         END IF;
+        {search.ADD_TERMS.strip()}
         IF job.closed IS NOT NULL THEN
             UPDATE retinue.inbox SET data = '', outcome = given.outcome
             FROM unnest(job.closed, job.outcomes) AS given (id, outcome)
@@ -303,13 +307,14 @@ async def upgrade(db: Connection, location: str) -> None:
         ((total,),) = await (await db.execute("SELECT count(*) FROM retinue.sessions")).fetchall()
         backfill, number = Backfill(location, total), 0
         while page := await (await db.execute(JOURNALS, [number], binary=True)).fetchall():
-            run_rows, usage_rows = [], []
+            run_rows, usage_rows, term_rows = [], [], []
             for number, app_name, user_id, commits in page:
                 # In a thread, since this loop renews the leases of other stores.
-                runs, usage = await asyncio.to_thread(backfill.read, user_id, commits)
+                runs, usage, terms = await asyncio.to_thread(backfill.read, user_id, commits)
                 run_rows += [(number, run) for run in runs]
                 usage_rows += [(app_name, time, *astuple(each)) for time, each in usage]
-            for table, rows in ("runs", run_rows), ("usage", usage_rows):
+                term_rows += [(number, list(terms))] if terms else []
+            for table, rows in ("runs", run_rows), ("usage", usage_rows), ("terms", term_rows):
                 async with cursor.copy(f"COPY retinue.{table} FROM STDIN") as copy:
                     for row in rows:
                         await copy.write_row(row)

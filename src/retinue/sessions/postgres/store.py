@@ -26,7 +26,18 @@ from retinue.sessions.postgres.relay import Relay, channel_of
 from retinue.sessions.postgres.schema import Connection
 from retinue.sessions.postgres.tables import PostgresLease
 from retinue.sessions.postgres.url import parse
-from retinue.sessions.store import Batch, Header, Item, Lease, Store, changed, check_rewrite, lost
+from retinue.sessions.store import (
+    EVERY,
+    Batch,
+    Header,
+    Item,
+    Lease,
+    Selection,
+    Store,
+    changed,
+    check_rewrite,
+    lost,
+)
 from retinue.sessions.usage import UsageTotal
 
 T = TypeVar("T")
@@ -60,12 +71,13 @@ class PostgresStore(Store):
         runs: Sequence[str] = (),
         claim: str | None = None,
         items: Sequence[Item] = (),
+        terms: Collection[str] = (),
     ) -> bool:
         tries = count()
 
         async def create(db: Connection) -> bool:
             again = next(tries) > 0
-            made = await tables.create(db, header, rows, publish, runs, claim, items)
+            made = await tables.create(db, header, rows, publish, runs, claim, items, terms)
             return made or (again and await tables.exists(db, header))
 
         return await self._run(create)
@@ -87,9 +99,10 @@ class PostgresStore(Store):
         statuses: Collection[str] | None = None,
         after: str = "",
         limit: int | None = None,
+        selection: Selection = EVERY,
     ) -> list[Header]:
         return await self._run(
-            lambda db: tables.headers(db, app_name, user_id, statuses, after, limit)
+            lambda db: tables.headers(db, app_name, user_id, statuses, after, limit, selection)
         )
 
     async def copies(self, run: str) -> list[Header]:

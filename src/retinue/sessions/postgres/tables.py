@@ -23,9 +23,20 @@ from psycopg.errors import UniqueViolation
 from retinue.kernel import StoreError, clock
 from retinue.sessions.commits import NOT_FINAL, rewritten, rows_of, to_header
 from retinue.sessions.leases import EXPIRE, RENEW, KeptLease, has_exited, is_alive, this_system
+from retinue.sessions.postgres import search
 from retinue.sessions.postgres.committer import Committer
 from retinue.sessions.postgres.schema import AGE, DURABLE, HEADER, USER, Connection
-from retinue.sessions.store import AT_ONCE, FINAL, Batch, Header, Item, Lease, lost, owner
+from retinue.sessions.store import (
+    AT_ONCE,
+    FINAL,
+    Batch,
+    Header,
+    Item,
+    Lease,
+    Selection,
+    lost,
+    owner,
+)
 from retinue.sessions.usage import AMOUNTS, UsageTotal
 
 Row = tuple[Any, ...]
@@ -124,6 +135,7 @@ async def create(
     runs: Sequence[str],
     claim: str | None,
     items: Sequence[Item],
+    terms: Collection[str],
 ) -> bool:
     values = _key(header) | {"lines": _text(header, rows, publish)}
     values |= _shared_arrays(header, publish, {})
@@ -134,6 +146,8 @@ async def create(
     inbox = [msgspec.structs.asdict(item) | {"position": item.number} for item in items]
     values["items"] = msgspec.json.encode(inbox).decode()
     clauses = (ADD if rows else "") + (RUNS if runs else "") + (ITEMS if items else "")
+    if terms:
+        clauses, values["terms"] = clauses + search.FIRST_TERMS, list(terms)
     query = f"""WITH session AS (
         INSERT INTO retinue.sessions ({HEADER}, records, records_2, claim, sent, unclosed) VALUES (
             %(app)s, %(user)s, %(id)s, %(uid)s, %(status)s, %(run)s, %(time)s,
@@ -159,6 +173,7 @@ async def headers(
     statuses: Collection[str] | None,
     after: str,
     limit: int | None,
+    selection: Selection,
 ) -> list[Header]:
     where = "app_name = %(app)s AND id > %(after)s"
     if user_id is not None:
@@ -167,15 +182,12 @@ async def headers(
         where += " AND status = ANY(%(statuses)s::text[])"
         if set(statuses).isdisjoint(FINAL):
             where += f" AND {NOT_FINAL}"
-    return await _headers(
-        db,
-        f"{where} ORDER BY id LIMIT %(limit)s",
-        app=app_name,
-        after=after,
-        user=user_id,
-        statuses=list(statuses or ()),
-        limit=None if limit is None else min(limit, 2**62),
-    )
+    values: dict[str, Any] = {"app": app_name, "after": after, "user": user_id}
+    values["statuses"] = list(statuses or ())
+    values["limit"] = None if limit is None else min(limit, 2**62)
+    order = "recency DESC, number DESC" if selection.newest_first else "id"
+    where = await search.narrowed(db, where, order, values, selection)
+    return await _headers(db, f"{where} ORDER BY {order} LIMIT %(limit)s", **values)
 
 
 async def copies(db: Connection, run: str) -> list[Header]:
@@ -265,6 +277,10 @@ async def append(committer: Committer, lease: Lease, kept: PostgresLease, batch:
     if batch.usage:
         whose = {"app_name": header.app_name, "time": batch.time, "user_id": header.user_id}
         job["usage"] = [msgspec.structs.asdict(usage) | whose for usage in batch.usage]
+    if batch.terms:
+        job["terms"] = list(batch.terms)
+    if batch.reindex:
+        job["reindex"] = True
     if batch.close:
         job |= {"closed": list(batch.close), "outcomes": list(batch.close.values())}
     arrays = _shared_arrays(header, batch.publish, batch.expect)
@@ -287,7 +303,7 @@ async def release(db: Connection, kept: PostgresLease) -> None:
 
 
 async def delete(db: Connection, kept: PostgresLease, sent: int | None) -> bool:
-    """Erase the session, unless `sent` is given and it has had more items. Its inbox cascades."""
+    """Erase the session, unless `sent` is given and it has had more items. The rest cascades."""
     statement = (
         f"WITH session AS (DELETE FROM retinue.sessions WHERE {OURS}"
         f" AND sent = coalesce(%(sent)s, sent) RETURNING number, {DURABLE}), erased AS"

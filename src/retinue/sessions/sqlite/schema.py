@@ -6,7 +6,7 @@ from sqlite3 import Connection
 
 from retinue.kernel import FORMAT
 from retinue.sessions.commits import CUT_SHORT, NOT_FINAL
-from retinue.sessions.sqlite import tables
+from retinue.sessions.sqlite import search, tables
 from retinue.sessions.store import AT_ONCE
 from retinue.sessions.upgrade import Backfill
 
@@ -104,6 +104,10 @@ CREATE TABLE inbox (
     PRIMARY KEY (session, id)
 ) WITHOUT ROWID;
 CREATE INDEX inbox_open ON inbox (session, position) WHERE NOT closed;
+ALTER TABLE sessions ADD recency REAL NOT NULL DEFAULT 0;
+UPDATE sessions SET recency = updated;
+CREATE INDEX sessions_by_recency ON sessions (app_name, user_id, recency);
+{search.SCHEMA}
 CREATE VIEW batches AS SELECT place, checksum, CAST(substr(data, 1, size) AS TEXT) AS lines
 FROM commits LEFT JOIN slots USING (slot);
 CREATE VIEW shared AS SELECT app_name, user_id, key, checksum,
@@ -136,8 +140,9 @@ def upgrade(db: Connection, path: str) -> Backfill:
         db.execute(f"DELETE {its_rows}")  # Now, so that the copies reuse the pages.
         for place, checksum, lines in found:
             tables.add_commit(db, place, checksum, lines)
-        runs, usage = backfill.read(user_id, [lines for _, _, lines in found])
+        runs, usage, terms = backfill.read(user_id, [lines for _, _, lines in found])
         tables.add_runs(db, number, runs)
+        search.add_terms(db, number, terms)
         for time, entry in usage:
             tables.add_usage(db, app_name, time, entry)
     shared = db.execute(

@@ -16,7 +16,7 @@ from retinue.kernel import StoreError
 from retinue.sessions.leases import KeptLease
 from retinue.sessions.sqlite import file, tables
 from retinue.sessions.sqlite.worker import SqliteThread
-from retinue.sessions.store import Batch, Header, Item, Lease, Store
+from retinue.sessions.store import EVERY, Batch, Header, Item, Lease, Selection, Store
 from retinue.sessions.usage import UsageTotal
 
 
@@ -38,9 +38,11 @@ class SqliteStore(Store):
         runs: Sequence[str] = (),
         claim: str | None = None,
         items: Sequence[Item] = (),
+        terms: Collection[str] = (),
     ) -> bool:
         return await self._worker.submit(
-            lambda db: tables.create(db, header, rows, publish, runs, claim, items), write=True
+            lambda db: tables.create(db, header, rows, publish, runs, claim, items, terms),
+            write=True,
         )
 
     async def header(self, app_name: str, session_id: str) -> Header | None:
@@ -60,9 +62,10 @@ class SqliteStore(Store):
         statuses: Collection[str] | None = None,
         after: str = "",
         limit: int | None = None,
+        selection: Selection = EVERY,
     ) -> list[Header]:
         return await self._worker.submit(
-            lambda db: tables.headers(db, app_name, user_id, statuses, after, limit)
+            lambda db: tables.headers(db, app_name, user_id, statuses, after, limit, selection)
         )
 
     async def copies(self, run: str) -> list[Header]:

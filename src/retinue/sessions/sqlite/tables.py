@@ -2,11 +2,6 @@
 
 A row of `commits` stands for the records of one commit, a line each. Its `place` is the session's
 number times 2**32, plus how many records the session then had, so a session is one range of keys.
-
-The bytes of records, items and shared values lie in `slots`. When SQLite moves rows between pages,
-it may leave copies in the pages' unused space, where no deletion reaches them. So a slot is never
-deleted or resized, and new ones go at the end, which moves no row. An erased slot is overwritten
-with zeros, and reused.
 """
 
 from __future__ import annotations
@@ -23,6 +18,8 @@ from msgspec.structs import astuple
 from retinue.kernel import StoreError, clock
 from retinue.sessions.commits import NOT_FINAL, damaged, rewritten, rows_of, to_header
 from retinue.sessions.leases import EXPIRE, KeptLease, has_exited, is_alive, this_system
+from retinue.sessions.sqlite import search
+from retinue.sessions.sqlite.slots import erase, fill_slot
 from retinue.sessions.store import (
     AT_ONCE,
     FINAL,
@@ -30,12 +27,14 @@ from retinue.sessions.store import (
     Header,
     Item,
     Lease,
+    Selection,
     after_send,
     changed,
     check_rewrite,
     due_after,
     lost,
     owner,
+    recency,
 )
 from retinue.sessions.usage import AMOUNTS, UsageTotal
 
@@ -48,7 +47,7 @@ THE_KEY = "app_name = ? AND user_id = ? AND key = ?"
 RELEASED = "token = NULL, system = NULL, pid = NULL, renewed = NULL"
 MISMATCH = "a commit does not match its checksum"
 
-Fenced = tuple[int, int, str, float | None, str]
+Fenced = tuple[int, int, str, float | None, str, float]
 
 
 def create(
@@ -59,19 +58,21 @@ def create(
     runs: Sequence[str],
     claim: str | None,
     items: Sequence[Item],
+    terms: Collection[str],
 ) -> bool:
     unclosed = sum(item.outcome is None for item in items)
     inserted = db.execute(
         "INSERT INTO sessions (app_name, user_id, id, uid, status, run_id, updated, due, due_for,"
-        " records, claim, sent, unclosed) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-        " ON CONFLICT DO NOTHING",
-        (*astuple(header), len(rows), claim, len(items), unclosed),
+        " records, claim, sent, unclosed, recency)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+        (*astuple(header), len(rows), claim, len(items), unclosed, _recency(header)),
     )
     if not (inserted.rowcount and inserted.lastrowid):
         return False
     _add(db, header, inserted.lastrowid * SPAN + len(rows), rows)
     _publish(db, header, publish)
     add_runs(db, inserted.lastrowid, runs)
+    search.add_terms(db, inserted.lastrowid, terms)
     for each in items:
         _add_item(db, header, inserted.lastrowid, each)
     return True
@@ -90,8 +91,15 @@ def headers(
     statuses: Collection[str] | None,
     after: str,
     limit: int | None,
+    selection: Selection,
 ) -> list[Header]:
-    source, where, values = "sessions", "app_name = ? AND id > ?", [app_name, after]
+    source, where, order = "sessions", "app_name = ?", "id"
+    values: list[object] = [app_name]
+    if selection.newest_first:
+        order = "recency DESC, number DESC"
+    if after:
+        where += " AND id > ?"
+        values.append(after)
     if user_id is not None:
         where += " AND user_id = ?"
         values.append(user_id)
@@ -100,7 +108,10 @@ def headers(
         values += statuses
         if statuses and set(statuses).isdisjoint(FINAL):
             source, where = "sessions INDEXED BY sessions_not_final", f"{where} AND {NOT_FINAL}"
-    query = f"SELECT {HEADER} FROM {source} WHERE {where} ORDER BY id LIMIT ?"
+    for condition, value in search.conditions(db, selection):
+        where += f" AND {condition}"
+        values.append(value)
+    query = f"SELECT {HEADER} FROM {source} WHERE {where} ORDER BY {order} LIMIT ?"
     most = -1 if limit is None else min(limit, SPAN)
     return [_shown(row) for row in db.execute(query, [*values, most]).fetchall()]
 
@@ -212,8 +223,10 @@ def append(db: Connection, lease: Lease, kept: KeptLease, batch: Batch) -> bool:
     changes = "records = ?1, run_id = ?2, updated = ?3, cancelled = cancelled AND run_id = ?2"
     values = [records, batch.run_id, batch.time, number]
     # Even an equal value would rewrite a page of an index.
-    if indexed != (new := [batch.status, *due_after(batch, sent)]):
-        changes, values = f"{changes}, status = ?5, due = ?6, due_for = ?7", values + new
+    new = [batch.status, *due_after(batch, sent), recency(batch.status, batch.time)]
+    if indexed != new:
+        changes += ", status = ?5, due = ?6, due_for = ?7, recency = ?8"
+        values += new
     if batch.last:
         changes += f", {RELEASED}"
     db.execute(f"UPDATE sessions SET {changes} WHERE number = ?4", values)
@@ -221,6 +234,9 @@ def append(db: Connection, lease: Lease, kept: KeptLease, batch: Batch) -> bool:
         _close(db, lease.header, number, batch.close)
     _publish(db, lease.header, batch.publish)
     add_runs(db, number, batch.runs)
+    if batch.reindex:
+        search.erase_terms(db, number)
+    search.add_terms(db, number, batch.terms)
     for usage in batch.usage:
         add_usage(db, lease.header.app_name, batch.time, usage)
     return sent != batch.seen
@@ -238,14 +254,15 @@ def delete(db: Connection, lease: Lease, kept: KeptLease, unless_sent_to: bool) 
     number = kept.number
     db.execute("DELETE FROM sessions WHERE number = ?", (number,))
     db.execute("DELETE FROM runs WHERE session = ?", (number,))
-    _erase(db, f"commits WHERE {places(number)}")
-    _erase(db, "inbox WHERE session = ?", number)
+    erase(db, f"commits WHERE {places(number)}")
+    erase(db, "inbox WHERE session = ?", number)
+    search.erase_terms(db, number)
     return True
 
 
 def delete_user(db: Connection, app_name: str, user_id: str) -> None:
     theirs = "WHERE app_name = ? AND user_id = ?"
-    _erase(db, f"shared_keys {theirs}", app_name, user_id)
+    erase(db, f"shared_keys {theirs}", app_name, user_id)
     db.execute(f"UPDATE usage SET user_id = '' {theirs}", (app_name, user_id))
 
 
@@ -266,8 +283,8 @@ def send(db: Connection, header: Header, new: Item, limit: int) -> Item | None:
     _add_item(db, header, row[0], new)
     db.execute(
         "UPDATE sessions SET sent = sent + 1, unclosed = unclosed + 1, updated = ?, due = ?,"
-        " due_for = ? WHERE number = ?",
-        (header.last_update_time, header.due, header.due_for, row[0]),
+        " due_for = ?, recency = ? WHERE number = ?",
+        (header.last_update_time, header.due, header.due_for, _recency(header), row[0]),
     )
     return new
 
@@ -302,12 +319,12 @@ def places(number: int) -> str:
 
 
 def add_commit(db: Connection, place: int, checksum: int, lines: bytes) -> None:
-    row = place, checksum, _fill_slot(db, lines), len(lines)
+    row = place, checksum, fill_slot(db, lines), len(lines)
     db.execute("INSERT INTO commits VALUES (?, ?, ?, ?)", row)
 
 
 def add_key(db: Connection, where: Sequence[str], checksum: int, value: bytes) -> None:
-    row = *where, checksum, _fill_slot(db, value), len(value)
+    row = *where, checksum, fill_slot(db, value), len(value)
     db.execute("INSERT INTO shared_keys VALUES (?, ?, ?, ?, ?, ?)", row)
 
 
@@ -328,7 +345,7 @@ def _add_item(db: Connection, header: Header, number: int, item: Item) -> None:
     checksum = _checksum(header.uid + item.id, item.number, data)
     db.execute(
         "INSERT INTO inbox VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (*row, item.outcome is not None, checksum, _fill_slot(db, data), len(data)),
+        (*row, item.outcome is not None, checksum, fill_slot(db, data), len(data)),
     )
 
 
@@ -351,37 +368,16 @@ def _items(db: Connection, header: Header, source: str, where: str, value: objec
 def _close(db: Connection, header: Header, number: int, outcomes: Mapping[str, str]) -> None:
     for item_id, outcome in outcomes.items():
         (closing,) = _items(db, header, "inbox", "id = ?", item_id)
-        _erase(db, "inbox WHERE session = ? AND id = ?", number, item_id)
+        erase(db, "inbox WHERE session = ? AND id = ?", number, item_id)
         _add_item(db, header, number, closing.replace(outcome=outcome))
     query = "UPDATE sessions SET unclosed = unclosed - ? WHERE number = ?"
     db.execute(query, (len(outcomes), number))
 
 
-def _fill_slot(db: Connection, data: bytes) -> int | None:
-    query = "SELECT size, slot FROM free_slots WHERE size BETWEEN ? AND ? LIMIT 1"
-    if free := db.execute(query, (len(data), 2 * len(data) + 16)).fetchone():
-        size, slot = free
-        db.execute("DELETE FROM free_slots WHERE size = ? AND slot = ?", free)
-        db.execute("UPDATE slots SET data = ? WHERE slot = ?", (data.ljust(size), slot))
-        return int(slot)
-    # Up to an eighth to spare, so that a value which keeps growing seldom needs a new slot.
-    step = 1 << max(len(data).bit_length() - 4, 4)
-    padded = data.ljust(len(data) - len(data) % step + step)
-    return db.execute("INSERT INTO slots (data) VALUES (?)", (padded,)).lastrowid
-
-
-def _erase(db: Connection, rows: str, *values: object) -> None:
-    """Delete `rows`, given as a table and a condition, and clear their slots."""
-    theirs = f"WHERE slot IN (SELECT slot FROM {rows})"
-    db.execute(f"UPDATE slots SET data = zeroblob(length(data)) {theirs}", values)
-    db.execute(f"REPLACE INTO free_slots SELECT length(data), slot FROM slots {theirs}", values)
-    db.execute(f"DELETE FROM {rows}", values)
-
-
 def _fenced(db: Connection, lease: Lease, kept: KeptLease) -> Fenced:
     """What a write needs of the session's row, if nobody has taken the session since `lease`."""
     row: Fenced | None = db.execute(
-        "SELECT records, sent, status, due, due_for FROM sessions"
+        "SELECT records, sent, status, due, due_for, recency FROM sessions"
         " WHERE number = ? AND token = ? AND fence = ?",
         (kept.number, kept.token, lease.fence),
     ).fetchone()
@@ -408,14 +404,14 @@ def _rewrite(db: Connection, header: Header, number: int, rewrite: Mapping[int, 
             if checksum != _checksum(header.uid, place, data):
                 raise damaged(header, MISMATCH)
             done = place - number * SPAN
-            _erase(db, "commits WHERE place = ?", place)
+            erase(db, "commits WHERE place = ?", place)
             _add(db, header, place, [rewritten(data, done, rewrite)])
 
 
 def _publish(db: Connection, header: Header, values: Mapping[str, bytes | None]) -> None:
     for key, value in values.items():
         where = header.app_name, owner(header, key), key
-        _erase(db, f"shared_keys WHERE {THE_KEY}", *where)
+        erase(db, f"shared_keys WHERE {THE_KEY}", *where)
         if value is not None:
             add_key(db, where, _checksum(key, 0, value), value)
 
@@ -423,6 +419,10 @@ def _publish(db: Connection, header: Header, values: Mapping[str, bytes | None])
 def _checksum(name: str, place: int, data: bytes) -> int:
     """A CRC of `data` and of where it belongs, so that a row in the wrong place is noticed."""
     return crc32(data, crc32(f"{name} {place}".encode()))
+
+
+def _recency(header: Header) -> float:
+    return recency(header.status, header.last_update_time)
 
 
 def _key(header: Header) -> tuple[str, str, str]:

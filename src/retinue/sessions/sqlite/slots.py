@@ -1,0 +1,31 @@
+"""Where the bytes of records, items, terms and shared values lie, so that they can be erased.
+
+When SQLite moves rows between pages, it may leave copies in the pages' unused space, where no
+deletion reaches them. So a slot is never deleted or resized, and new ones go at the end, which
+moves no row. An erased slot is overwritten with zeros, and reused.
+"""
+
+from __future__ import annotations
+
+from sqlite3 import Connection
+
+
+def fill_slot(db: Connection, data: bytes) -> int | None:
+    query = "SELECT size, slot FROM free_slots WHERE size BETWEEN ? AND ? LIMIT 1"
+    if free := db.execute(query, (len(data), 2 * len(data) + 16)).fetchone():
+        size, slot = free
+        db.execute("DELETE FROM free_slots WHERE size = ? AND slot = ?", free)
+        db.execute("UPDATE slots SET data = ? WHERE slot = ?", (data.ljust(size), slot))
+        return int(slot)
+    # Up to an eighth to spare, so that a value which keeps growing seldom needs a new slot.
+    step = 1 << max(len(data).bit_length() - 4, 4)
+    padded = data.ljust(len(data) - len(data) % step + step)
+    return db.execute("INSERT INTO slots (data) VALUES (?)", (padded,)).lastrowid
+
+
+def erase(db: Connection, rows: str, *values: object) -> None:
+    """Delete `rows`, given as a table and a condition, and clear their slots."""
+    theirs = f"WHERE slot IN (SELECT slot FROM {rows})"
+    db.execute(f"UPDATE slots SET data = zeroblob(length(data)) {theirs}", values)
+    db.execute(f"REPLACE INTO free_slots SELECT length(data), slot FROM slots {theirs}", values)
+    db.execute(f"DELETE FROM {rows}", values)
