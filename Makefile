@@ -12,14 +12,17 @@ test: .venv/.dev  ## Every test that needs no key and no large download.
 test-slow: .venv/.dev  ## Tests that install the package, or wait for real timeouts.
 	$(BIN)/pytest -m slow
 
-# The tests of the measured packages. They run in one process, which coverage.py starts, because
-# pytest's plugins would begin to measure only after ours has imported the package.
-COVERING := tests/kernel tests/agents tests/remote tests/sessions tests/postgres tests/systems \
-	tests/samples tests/test_runner.py tests/tools/test_function.py tests/tools/test_permission.py \
-	tests/mcp/test_tools.py tests/server/test_a2a_clients.py
+# The tests of the measured packages, in two halves. coverage.py starts each, because pytest's
+# plugins would begin to measure only after ours has imported the package.
+FIRST_HALF := tests/kernel tests/agents tests/remote tests/systems tests/samples tests/pool \
+	tests/test_runner.py tests/tools tests/mcp/test_tools.py tests/evaluation
+SECOND_HALF := tests/sessions tests/postgres tests/inbox tests/server
+COVER := $(BIN)/coverage run -m pytest --quiet -p no:cacheprovider
 
 coverage: .venv/.dev  ## Fail unless the kernel, the agents and the stores each have 95% of branches.
-	$(BIN)/coverage run -m pytest --quiet $(COVERING)
+	$(BIN)/coverage erase
+	$(COVER) $(FIRST_HALF) & first=$$!; $(COVER) $(SECOND_HALF); second=$$?; wait $$first && exit $$second
+	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 	$(BIN)/coverage json --quiet
 	$(BIN)/python tests/coverage_gate.py
