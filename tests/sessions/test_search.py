@@ -9,9 +9,11 @@ import pytest
 from retinue import (
     Answer,
     Blocked,
+    Caller,
     FunctionAgent,
     Guard,
     LlmAgent,
+    Message,
     Runner,
     SessionService,
     UsageError,
@@ -158,6 +160,16 @@ async def test_forks_and_imports_have_their_own_terms(service):
     await service.delete_session(session_id="s")
     assert await found(service, "early") == ["copy", "fork"]
     assert await found(service, "late") == ["copy"]
+
+
+async def test_the_index_follows_a_front_end_that_changes_the_history(service):
+    runner = Runner(FunctionAgent(desk), session_service=service)
+    await runner.run("kept", session_id="s")
+    await runner.run("dropped", session_id="s")
+    caller = Caller(keep=2, history=(Message("user", "added"),))
+    await runner.run("again", session_id="s", caller=caller)
+    assert await found(service, "kept added again") == ["s"]
+    assert await found(service, "dropped") == []
 
 
 async def test_a_crashed_run_is_indexed_by_the_run_that_closes_it(service):

@@ -80,7 +80,10 @@ class SessionWriter:
             return
         if parent_of(self.session_id):  # A background task is a tool call, and no conversation.
             return
-        if run.amended and run.resumes:  # An earlier stop may have indexed what has been replaced.
+        if type(record) is RunStart and _changes_history(record):
+            return  # The new run's stop indexes the whole conversation.
+        # An earlier stop may have indexed what a filter has since replaced.
+        if (run.amended and run.resumes) or _changes_history(run.start):
             self._unindexed, self._reindex = 0, True
         elif self._unindexed is None:
             self._unindexed = len(self.journal.messages) - 1
@@ -271,3 +274,7 @@ class SessionWriter:
         else:
             self.error = StoreError(f"Session {self.session_id!r} was not stored: {error!r}")
             self.error.__cause__ = error
+
+
+def _changes_history(start: RunStart) -> bool:
+    return bool(start.caller and (start.caller.keep is not None or start.caller.history))
