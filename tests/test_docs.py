@@ -179,6 +179,7 @@ def debate(body):
     ("name", "script", "printed"),
     [
         ("coordinator", try_the_first_tool, "coordinator > researcher used fs_read"),
+        ("repair", try_the_first_tool, "] prices_fixer finished: "),
         ("pipeline", None, "OK\n\nOK"),
         ("debate", debate, "Pro: @Con I disagree.\n\nCon: @Pro I disagree.\n\n" * 2),
     ],

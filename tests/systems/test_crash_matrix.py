@@ -26,6 +26,7 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork a
 
 SAMPLE = 3  # Crash points for each system, unless the matrix is run whole.
 SYSTEMS = {pattern: (1, pattern) for pattern in PATTERNS} | {
+    "room": (1, "room"),
     "nested in a parallel": (3, "parallel"),
     "nested in a team": (3, "team"),
     "nested in a graph": (3, "graph"),

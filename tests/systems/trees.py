@@ -19,6 +19,7 @@ from retinue import (
     FunctionAgent,
     LlmAgent,
     ParallelAgent,
+    RoomAgent,
     StateGraph,
     Summary,
     TeamAgent,
@@ -195,6 +196,10 @@ class Place:
         return CycleAgent(
             name, sub_agents=self.children(), max_iterations=2, until=until, **options
         )
+
+    def room(self, name: str, **options: Any) -> BaseAgent:
+        speaker = self.random.choice(["mention", "model"])
+        return RoomAgent(name, sub_agents=self.children(), speaker=speaker, max_turns=3, **options)
 
     def function(self, name: str, **options: Any) -> BaseAgent:
         if not self.depth and self.chance(0.15):

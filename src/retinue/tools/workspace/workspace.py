@@ -54,7 +54,7 @@ class BashTool(FunctionTool):
     offers_background = False
 
     @property
-    def spec(self) -> ToolSpec:  # type: ignore[override]
+    def spec(self) -> ToolSpec:
         description, parameters = self.signature.document()
         fields = dict(parameters["properties"])
         if not self.offers_background:

@@ -1,0 +1,57 @@
+"""A lead has two teammates repair a small repository in the background, and hears from each.
+
+RETINUE_MODEL=local python examples/pool/repair.py
+"""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+from retinue import AgentTool, Limits, LlmAgent, Runner, Workspace
+
+FILES = {
+    "prices.py": "def total(price, count):\n    return price + count\n",
+    "names.py": "def shout(name):\n    return name.lower()\n",
+}
+REPORT = (
+    "There are two bugs. In prices.py, total must multiply price by count. "
+    "In names.py, shout must return the name in upper case."
+)
+
+
+def team(workspace: Workspace) -> LlmAgent:
+    teammates = [
+        LlmAgent(
+            name=f"{module}_fixer",
+            description=f"Repairs {module}.py",
+            instruction=f"Read {module}.py with fs_read. Then repair it with fs_edit, and say so.",
+            tools=workspace.tools("fs_read", "fs_edit"),
+        )
+        for module in ("prices", "names")
+    ]
+    return LlmAgent(
+        name="lead",
+        instruction=(
+            "Give each bug to the teammate for its file, once. They work in the background. "
+            "When a result comes, tell the user in one sentence."
+        ),
+        tools=[AgentTool(teammate, background=True) for teammate in teammates],
+    )
+
+
+async def main(folder: Path) -> None:
+    for name, text in FILES.items():
+        await asyncio.to_thread((folder / name).write_text, text)
+    async with Runner(team(Workspace(folder)), limits=Limits(model_calls=20)) as runner:
+        started = await runner.run(REPORT)
+        print(f"lead, at once: {started.text}\n")
+        finished = await runner.wait(started.session_id)
+    for message in finished.messages[len(started.messages) :]:
+        print(f"{message.agent or 'inbox'}: {message.text}\n")
+    for name in FILES:
+        print(await asyncio.to_thread((folder / name).read_text))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(main(Path(folder)))
