@@ -69,6 +69,7 @@ def test_the_1_0_card_has_no_0_3_fields():
         "security",
     }
     assert (new.headers["vary"], old.headers["vary"]) == ("A2A-Version", "A2A-Version")
+    assert new.headers["last-modified"].endswith(" GMT")
     assert (again.status_code, new.headers["etag"] == old.headers["etag"]) == (304, False)
 
 

@@ -2,7 +2,18 @@
 
 import pytest
 
-from retinue import AgentTool, ChainAgent, FunctionAgent, LlmAgent, ModelResponse, ToolCall
+from retinue import (
+    AgentTool,
+    Caller,
+    ChainAgent,
+    FunctionAgent,
+    LlmAgent,
+    Message,
+    ModelResponse,
+    Runner,
+    ToolCall,
+    UsageError,
+)
 from retinue.server import create_app
 from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.server.harness import Served
@@ -123,7 +134,10 @@ def test_state_streams_as_far_as_the_user_may_see_and_a_client_can_delete_a_key(
         assert told.index(event) < told.index(of(told, "STEP_FINISHED")[-1])
         # A page that has just loaded has an empty state too, and means nothing by it.
         assert texts(run(server, None, messages=said("q2"), state={}))[-1] == "a/b secret"
-        assert texts(run(server, None, messages=said("q2", "a1", "q3"), state={}))[-1] == "secret"
+        cut_off = said("q2", "a1", "q3")  # Nor does one that left before the run had ended.
+        assert texts(run(server, None, messages=cut_off, state={}))[-1] == "a/b secret"
+        followed = cut_off + said("a1", "a/b secret", "q4")
+        assert texts(run(server, None, messages=followed, state={}))[-1] == "secret"
 
 
 def test_attachments_have_the_limit_of_the_api():
@@ -132,3 +146,14 @@ def test_attachments_have_the_limit_of_the_api():
         images = [{"type": "image", "source": source}] * 101
         assert texts(run(server, images[1:])) == ["100"]
         assert server.http.post("/agui", json=body(images)).status_code == 400
+
+
+async def test_a_queued_message_keeps_what_its_client_brought():
+    history = Message("user", "q0"), Message("assistant", "a0", "shop")
+    caller = Caller(context="Page: Home", history=history)
+    agent = LlmAgent("shop", model=FunctionModel(lambda request: "|".join(read(request))))
+    runner = Runner(agent)
+    job = await runner.enqueue("q1", session_id="s", caller=caller)
+    assert (await job.result()).text == "q0|a0|q1"
+    with pytest.raises(UsageError, match="cannot be stored"):
+        await runner.run("q2", caller=Caller(metadata={"open": open}))

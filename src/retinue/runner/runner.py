@@ -469,8 +469,8 @@ def _caller(given: object) -> Caller:
         raise UsageError(f"caller is {given!r:.80}. Give a Caller, such as Caller(metadata=...).")
     try:
         return convert(to_jsonable(given), Caller)
-    except ValidationError as error:
-        raise UsageError(f"The caller is not valid: {error}.") from None
+    except (ValidationError, StateError) as error:
+        raise UsageError(f"What came with the message cannot be stored: {error}.") from None
 
 
 def refuse_options(unknown: Mapping[str, Any], options: type) -> None:

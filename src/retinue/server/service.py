@@ -488,6 +488,8 @@ def _check_attachments(media: Sequence[Media]) -> None:
 def _check_caller(view: UserView, caller: Caller) -> None:
     if len(caller.tools) > MAX_CALLER_TOOLS:
         raise BadRequest(f"A request may bring {MAX_CALLER_TOOLS} tools. Offer fewer.")
+    if not all(tool.name for tool in caller.tools):
+        raise BadRequest("A tool in the request has no name. Give each one.")
     for message in caller.history:
         _check_attachments(message.media)
     for key in caller.cleared:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from email.utils import formatdate
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote, unquote
@@ -32,6 +33,7 @@ from retinue.server.sse import EventStream, frame
 
 CACHE = "max-age=300"
 VERSION = version("retinue")
+LOADED = formatdate(usegmt=True)  # A card changes only with the code that the process has loaded.
 
 
 async def card(service: RunService, request: Request) -> Response:
@@ -46,6 +48,7 @@ async def card(service: RunService, request: Request) -> Response:
     is_old = request.headers.get("a2a-version", "0.3").startswith("0.")
     fields = agent_card_to_dict(card) if is_old else MessageToDict(card)
     headers = {"ETag": f'W/"{digest(fields, 16)}"', "Cache-Control": CACHE, "Vary": "A2A-Version"}
+    headers["Last-Modified"] = LOADED
     if headers["ETag"].removeprefix("W/") in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)
     return Json(fields, headers=headers)

@@ -165,13 +165,14 @@ class Exchange:
         shown, caller = conversation(asked.messages), caller_of(asked)
         keep, history = align(view, journal, shown, caller.message_id)
         # In JSON form, so that a Decimal or date that the client echoes as text keeps its type.
-        stored = own_state(view.state(visible(journal.outcome()[0].values)))
+        state, messages = journal.outcome()
+        stored = own_state(view.state(visible(state.values)))
         sent = own_state(asked.state)
         changes = {k: v for k, v in sent.items() if k not in stored or stored[k] != v}
         caller = caller.replace(keep=keep, history=history)
-        # A missing key was deleted only if the client is known to have had it.
-        has_followed = shown[1:] and journal.run and journal.run.start.caller
-        if has_followed and asked.state is not None and journal.run and journal.run.status == "ok":
+        # A client has had every key only if it saw the last run to its end.
+        latest = view.messages(messages)[-1:] if journal.run and journal.run.status == "ok" else []
+        if asked.state is not None and any(m.text == n.text for m in latest for n in shown[:-1]):
             caller = caller.replace(cleared=tuple(key for key in stored if key not in sent))
         start = partial(service.start, view, self._thread, shown[-1].text, agent=self._agent)
         try:

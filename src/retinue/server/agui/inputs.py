@@ -92,6 +92,6 @@ def own_state(state: Any) -> dict[str, Any]:
 
 
 def _spec(tool: ui.Tool) -> ToolSpec:
-    if not (tool.name and isinstance(tool.parameters, dict | None)):
-        raise BadRequest("A tool needs a name, and as its parameters the JSON Schema of an object.")
+    if not isinstance(tool.parameters, dict | None):
+        raise BadRequest("A tool's parameters are not valid. Give the JSON Schema of an object.")
     return tool_spec("function", tool.name, tool.description, tool.parameters)
