@@ -171,6 +171,10 @@ def test_the_handoff_example_prints_its_conversation(provider, capsys):
     assert [line.split(":")[0] for line in lines[3:]] == ["sales", "support", "user", "support"]
 
 
+def delegate_once(body):
+    return "Noted." if "[Background task" in str(body["messages"]) else try_the_first_tool(body)
+
+
 def debate(body):
     return re.search(r"@\w+", body["messages"][0]["content"])[0] + " I disagree."
 
@@ -179,7 +183,7 @@ def debate(body):
     ("name", "script", "printed"),
     [
         ("coordinator", try_the_first_tool, "coordinator > researcher used fs_read"),
-        ("repair", try_the_first_tool, "] prices_fixer finished: "),
+        ("repair", delegate_once, "] prices_fixer finished: "),
         ("pipeline", None, "OK\n\nOK"),
         ("debate", debate, "Pro: @Con I disagree.\n\nCon: @Pro I disagree.\n\n" * 2),
     ],

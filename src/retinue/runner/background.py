@@ -51,7 +51,7 @@ FINISHED = "The task has finished."
 FAILED = "The task has failed."
 
 
-class Caller(NamedTuple):
+class CallPlace(NamedTuple):
     """The agent that called a task's tool, with the rules and the model that it had there."""
 
     agent: BaseAgent
@@ -181,7 +181,7 @@ def _for_task(settings: RunSettings, ticket: TaskTicket) -> RunSettings:
     )
 
 
-def _retrace(settings: RunSettings, route: Iterable[tuple[str, str]]) -> Caller | None:
+def _retrace(settings: RunSettings, route: Iterable[tuple[str, str]]) -> CallPlace | None:
     """Follow `route` through the system as it is declared. None if that has no such way."""
     agents: Mapping[str, BaseAgent] = settings.agents
     agent, rules, model = None, settings.rules, settings.model
@@ -196,7 +196,7 @@ def _retrace(settings: RunSettings, route: Iterable[tuple[str, str]]) -> Caller 
             return None
         rules = rules + _rules(agent.filters)
         model = model if agent.model is None else agent.model
-    return Caller(agent, rules, model) if agent else None
+    return CallPlace(agent, rules, model) if agent else None
 
 
 def _is_within_reach(settings: RunSettings, agent: BaseAgent, site: CallSite) -> bool:
