@@ -13,7 +13,7 @@ from typing import get_args
 import pytest
 
 from retinue.kernel import ContextOverflow, Message, ModelError, UsageError
-from retinue.models import ChatCompletionsModel
+from retinue.models import ChatCompletionsModel, batching
 from tests.models.harness import Recorder, answer, ask
 from tests.support.provider import DONE, Provider, Raw, delta, error, event
 
@@ -393,3 +393,36 @@ async def test_a_400_with_a_known_cause_names_the_way_out(reply, words):
 async def test_a_reply_that_never_ends_meets_the_timeout():
     failure = await failure_of(answer(Raw([HALF, 0.01] * 3000), timeout=0.1))
     assert "did not finish in 0.1 s. If the reply needs that long, raise" in str(failure)
+
+
+@pytest.mark.parametrize("streams", [1, batching.BUSY * 2])
+async def test_only_a_busy_loop_reads_in_batches_and_loses_nothing(streams, monkeypatch):
+    monkeypatch.setattr(batching, "WINDOW", 0.1)  # Even a slow machine then finds the loop busy.
+    words, batches = [f"{n} " for n in range(60)], []
+    resume = batching.ReadBatcher._resume
+    monkeypatch.setattr(batching.ReadBatcher, "_resume", lambda b: batches.append(resume(b)))
+    pieces = [piece for word in words for piece in (delta(content=word), 0.005)]
+    with Provider(lambda _: Raw([*pieces, delta("stop"), DONE])) as provider:
+        model, heard = provider.model(retries=0), [Recorder() for _ in range(streams)]
+        await asyncio.gather(*[ask(model, events=events) for events in heard])
+        assert [events.texts("text_delta") for events in heard] == [words] * streams
+        assert bool(batches) == (streams > 1)
+        provider.script = None
+        await asyncio.gather(*[ask(model) for _ in heard])
+        assert len({request.port for request in provider.received}) == streams
+
+
+async def test_a_stream_that_is_cancelled_in_a_batch_holds_up_no_other():
+    pieces = [piece for _ in range(40) for piece in (HALF, 0.003)]
+
+    class Cancelling(Recorder):
+        def emit(self, event):
+            self.append(event)
+            if len(self) == 20:
+                asyncio.current_task().cancel()
+
+    with Provider(lambda _: Raw([*pieces, delta("stop"), DONE])) as provider:
+        model = provider.model(retries=0)
+        asked = [ask(model, events=kind()) for kind in [Cancelling, Recorder] * batching.BUSY]
+        results = await asyncio.gather(*asked, return_exceptions=True)
+    assert [result.text for result in results[1::2]] == ["Half" * 40] * batching.BUSY

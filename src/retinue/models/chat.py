@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -51,7 +52,11 @@ class ChatCompletionsModel(HostedModel):
     _STALL_TIMEOUT = 300.0
 
     def _at(self, domain: str) -> bool:
-        return f".{self._access.url.hostname}".endswith(f".{domain}")
+        return self._dotted_host.endswith(f".{domain}")
+
+    @cached_property
+    def _dotted_host(self) -> str:
+        return f".{self._access.url.hostname}"
 
     def _is(self, vendor: str, domain: str) -> bool:
         return self.vendor == vendor or self._at(domain)

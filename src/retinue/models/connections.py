@@ -6,12 +6,21 @@ import asyncio
 import atexit
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from retinue.models.batching import ReadBatcher
 
 if TYPE_CHECKING:
     from aiohttp import ClientSession
 
-_pools: dict[asyncio.AbstractEventLoop, tuple[ClientSession, AsyncGenerator[ClientSession]]] = {}
+
+class _LoopPool(NamedTuple):
+    session: ClientSession
+    keeper: AsyncGenerator[ClientSession]
+    batcher: ReadBatcher
+
+
+_pools: dict[asyncio.AbstractEventLoop, _LoopPool] = {}
 
 
 async def shared_session() -> ClientSession:
@@ -22,8 +31,13 @@ async def shared_session() -> ClientSession:
                 _close(other)
         keeper = _keep(loop)
         # Nothing suspends before the keeper's yield, so two tasks cannot both get here.
-        _pools[loop] = (await anext(keeper), keeper)
-    return _pools[loop][0]
+        _pools[loop] = _LoopPool(await anext(keeper), keeper, ReadBatcher())
+    return _pools[loop].session
+
+
+def shared_batcher() -> ReadBatcher:
+    """The batcher for the connections of `shared_session`."""
+    return _pools[asyncio.get_running_loop()].batcher
 
 
 async def _keep(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[ClientSession]:
@@ -46,7 +60,7 @@ def _close(loop: asyncio.AbstractEventLoop) -> None:
         return
 
     async def close() -> None:
-        await pool[1].aclose()
+        await pool.keeper.aclose()
 
     with suppress(StopIteration, RuntimeError, TimeoutError):
         if loop.is_closed():

@@ -28,7 +28,8 @@ from retinue.kernel import (
     UsageError,
     keep_secrets,
 )
-from retinue.models.connections import shared_session
+from retinue.models.batching import MAX_BATCH_BYTES, ReadBatcher
+from retinue.models.connections import shared_batcher, shared_session
 from retinue.models.failure import NO_USAGE, AttemptFailed, add_tokens, reported
 from retinue.models.reader import Emit, StreamReader
 from retinue.models.sse import EventParser
@@ -46,6 +47,7 @@ MAX_WAIT = 120.0
 RETRIES = 3
 RETRIES_WHILE_BUSY = 9  # Their pauses add up to about a minute.
 DRAIN_SECONDS = 0.25
+STALL_SLACK = 1.002  # A stall's timer is set a little late, so that not every delta must move it.
 
 _HEADERS = {"content-type": "application/json", "user-agent": "retinue"}
 _ADVICE = {
@@ -171,7 +173,7 @@ class Transport:
         import aiohttp
 
         proxy = self._proxy
-        session = await shared_session()
+        session, batcher = await shared_session(), shared_batcher()
         deadline = asyncio.timeout(self.first_byte_timeout)
         first_deadline = deadline.when()
         request = session.post(
@@ -188,7 +190,7 @@ class Transport:
             async with deadline, request as response:
                 if response.status >= 300:
                     raise reported(await _error_body(response), response.status, response.headers)
-                await self._read(response, reader, deadline)
+                await self._read(response, reader, deadline, batcher)
         except (aiohttp.ClientError, OSError, UnicodeError) as error:
             if deadline.expired():
                 raise self._silence(started=deadline.when() != first_deadline) from None
@@ -196,11 +198,15 @@ class Transport:
         return reader.response()
 
     async def _read(
-        self, response: ClientResponse, reader: StreamReader, deadline: asyncio.Timeout
+        self,
+        response: ClientResponse,
+        reader: StreamReader,
+        deadline: asyncio.Timeout,
+        batcher: ReadBatcher,
     ) -> None:
         parser = EventParser()
         now = asyncio.get_running_loop().time
-        size, seen = 0, -1
+        size, seen, last_read, stalls_at = 0, -1, 0.0, 0.0
         while chunk := await response.content.readany():
             size += len(chunk)
             if size > MAX_STREAM_BYTES:
@@ -211,9 +217,16 @@ class Transport:
                 if reader.feed(events):
                     deadline.reschedule(None)
                     return await _drain(response)
+                gap, last_read = (now() - last_read) / len(events), now()
                 if reader.progress > seen:  # After the first event, an empty one buys no time.
                     seen = reader.progress
-                    deadline.reschedule(now() + self.stall_timeout)
+                    if stalls_at < last_read + self.stall_timeout:
+                        stalls_at = last_read + self.stall_timeout * STALL_SLACK
+                        deadline.reschedule(stalls_at)
+                transport = response.connection and response.connection.transport
+                # The first delta never waits, and nor does a stream that is catching up.
+                if transport and reader.progress and len(chunk) < MAX_BATCH_BYTES:
+                    batcher.note_read(transport, last_read, gap)
         reader.feed(parser.close())
 
     def _silence(self, *, started: bool) -> AttemptFailed:

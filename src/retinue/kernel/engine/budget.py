@@ -54,9 +54,9 @@ def unpriced(frame: Frame, fact: str) -> Abort:
 
 def estimate_usage(request: ModelRequest, response: ModelResponse) -> Usage:
     """The usage of a response whose provider reported no tokens, so that budgets still count."""
-    read, written = _size(request.instruction), _size(response.text)
+    texts = "".join([message.text for message in request.messages])
+    read, written = _size(request.instruction + texts), _size(response.text)
     for message in request.messages:
-        read += _size(message.text)
         if message.tool_calls or message.media:
             read += _json_size(message.tool_calls) + len(message.media) * BYTES_PER_MEDIA
     if request.tools:

@@ -26,9 +26,13 @@ class LiveEvents:
         self._events: list[Event] = []
 
     def add(self, event: Event) -> None:
-        self._transient.append((len(self._records), event))
-        if self.listener is not None:
+        if self.listener is None:
+            self._transient.append((len(self._records), event))
+            return
+        if self._projected < len(self._records):
             self.tell()
+        self._keep(event)
+        self.listener(event)
 
     def tell(self) -> None:
         """Give the listener the events that it has not had."""
