@@ -89,7 +89,7 @@ async def _complete(service: RunService, request: Request) -> Response:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadRequest(f"The body is not JSON in UTF-8 ({error}). Check its quotes.") from None
     service.root(served.model)
-    turn = ChatTurn(service, view_of(request), served, request.headers.get("idempotency-key"))
+    turn = ChatExchange(service, view_of(request), served, request.headers.get("idempotency-key"))
     await turn.find_pause()
     headers = {"X-Session-Id": turn.session_id}
     if served.stream:
@@ -102,7 +102,7 @@ async def _complete(service: RunService, request: Request) -> Response:
     return Json(chat.write(served, await turn.response(result), turn.id), headers=headers)
 
 
-class ChatTurn:
+class ChatExchange:
     """One request, and the run that answers it."""
 
     def __init__(
