@@ -24,7 +24,7 @@ from retinue.kernel.journal.state import (
 )
 from retinue.kernel.types.errors import StateError
 from retinue.kernel.types.frozen import FROZEN, check_limits, freeze, same
-from retinue.kernel.types.jsonable import check_size, fix_surrogates
+from retinue.kernel.types.jsonable import check_size, fix_surrogates, to_jsonable
 from retinue.kernel.types.lending import is_large, lend, overwrite, take_back
 
 _adding = threading.Lock()
@@ -149,10 +149,11 @@ class State(MutableMapping[str, Any]):
             self._keep(key, read)
         with _storing(key):
             key = fix_surrogates(key) if type(key) is str else freeze(key)
+            kept = self._as_kept(value)
             if is_update:
-                write, new = Write(key, freeze(value), "update"), ...
+                write, new = Write(key, freeze(kept), "update"), ...
             else:
-                write, new = self._change(key, value, read)
+                write, new = self._change(key, kept, read)
         self._owner.write(write, new)
         if read and read.copy:
             if read.copy[0] is value and not is_update:
@@ -265,7 +266,7 @@ class State(MutableMapping[str, Any]):
             return False
         lent, read.copy = read.copy, []  # If this raises, the next flush does not raise again.
         with _storing(key):
-            patch = diff(read.original, copy)
+            patch = diff(read.original, self._as_kept(copy))
             new = check_limits(apply(read.original, patch))
         if patch and key in state.reducers:
             raise StateError(
@@ -282,6 +283,10 @@ class State(MutableMapping[str, Any]):
             read.original = state.get(key)
         read.copy = lent
         return bool(patch)
+
+    def _as_kept(self, value: Any) -> Any:
+        """Format 1 kept no types, and replay of its runs must read what they read then."""
+        return to_jsonable(freeze(value)) if self._owner.writes_blindly else value
 
     def _replaces(self, key: str) -> bool:
         """Whether a write replaces `key`. Users could not mend a conflict on a hidden key."""
