@@ -73,7 +73,7 @@ from retinue.kernel import (
 )
 from retinue.models import AnthropicModel, ChatCompletionsModel, GeminiModel, OpenAIResponsesModel
 from retinue.models.wrappers import Fallback, Priced, Throttled
-from retinue.runner import Runner, RunResult, RunStream, Tracing
+from retinue.runner import Runner, RunResult, RunStream, Scheduler, Tracing
 from retinue.runner.job import Dispatcher, Job
 from retinue.sessions import Session, SessionService
 from retinue.tools import (
@@ -152,6 +152,7 @@ __all__ = [
     "RunResult",
     "RunStream",
     "Runner",
+    "Scheduler",
     "Session",
     "SessionBusy",
     "SessionError",
