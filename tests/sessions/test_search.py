@@ -57,7 +57,7 @@ async def test_messages_and_replies_are_found_with_the_other_filters(service):
     assert await found(service, "stacktrace") == await found(service, "parcel absent") == []
     assert await found(service, "parcel", user_id="ann", after="b") == ["c"]
     assert await found(service, "parcel", status="paused") == ["a"]
-    assert await found(service, "parcel", newest_first=True, limit=2) == ["c", "b"]
+    assert await found(service, "parcel", user_id="ann", newest_first=True) == ["c", "b"]
     middle = (await service.store.header("app", "b")).last_update_time
     assert await found(service, "parcel", until=middle) == ["a"]
     assert await found(service, since=middle) == ["b", "c"]
@@ -108,7 +108,8 @@ async def test_a_query_is_never_syntax(service):
         ({"query": ["x"]}, "Give some words"),
         ({"status": "pased"}, "paused"),
         ({"until": "today"}, "until is 'today'"),
-        ({"newest_first": True, "after": "a"}, "page with until"),
+        ({"newest_first": True, "user_id": "ann", "after": "a"}, "page with until"),
+        ({"newest_first": True}, "Give a user_id"),
     ],
 )
 async def test_a_bad_search_says_how_to_mend_it(options, fix):

@@ -119,13 +119,16 @@ class SessionService:
             query: Words that must all be among the user's messages and the replies.
             since: The earliest `last_update_time`: a time, an age, or seconds since the epoch.
             until: The time before which it must lie.
-            newest_first: Sort by `last_update_time`. For the next page, pass the last as `until`.
+            newest_first: Sort the sessions of `user_id` by that time. Page with `until`.
         """
         _check_page(app_name, user_id, after, limit)
         if status not in (None, *STATUSES):
             raise UsageError(f"No session is {status!r:.80}. {choices(str(status), STATUSES)}")
-        if newest_first and after:
-            raise UsageError("after pages a list by id. With newest_first, page with until.")
+        if newest_first and (after or user_id is None):
+            raise UsageError(
+                "newest_first sorts one user's sessions. Give a user_id, and page with until "
+                "instead of after."
+            )
         selection = Selection(
             terms=query_terms("" if query is None else query),
             since=_timestamp(since),
