@@ -32,8 +32,8 @@ def team(workspace: Workspace) -> LlmAgent:
     return LlmAgent(
         name="lead",
         instruction=(
-            "Give each bug to the teammate for its file, once. They work in the background. "
-            "When a result comes, tell the user in one sentence."
+            "You cannot edit files. For a new bug report, call prices_fixer and names_fixer, each "
+            "with its own bug. When a background task's result comes, sum it up in one sentence."
         ),
         tools=[AgentTool(teammate, background=True) for teammate in teammates],
     )

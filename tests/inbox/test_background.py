@@ -24,7 +24,7 @@ from retinue import (
     ask_user,
 )
 from retinue.pool import AgentTemplate, Subagents, task_run
-from retinue.testing import FunctionModel, ScriptedModel, call
+from retinue.testing import FunctionModel, ScriptedModel, call, run_multiagent
 from tests.support.processes import eventually
 
 
@@ -289,3 +289,13 @@ async def test_a_tool_that_no_other_process_could_find_is_an_error(refund):
         await Runner(FunctionAgent(improvise)).run("Go")
     with pytest.raises(UsageError, match="cannot be its agent's reply"):
         FunctionTool(refund, background=True, return_direct=True)
+
+
+def test_a_system_test_does_the_tasks_and_replays_them(desk, paid, tmp_path):
+    agent, file = LlmAgent("desk", tools=desk.tools), tmp_path / "refund.jsonl"
+    options = {"tools": {"refund": lambda order: "Sent"}, "decide": lambda item: Allow()}
+    first = run_multiagent(agent, input="Go", record=file, model=desk.model, **options)
+    first.assert_healthy().assert_effects([call("refund", order=7)])
+    again = run_multiagent(agent, recording=file, expect="refund finished: Sent")
+    again.assert_healthy().assert_effects(["refund"])
+    assert not paid and len(desk.model.requests) == 3

@@ -15,6 +15,7 @@ from retinue.kernel import (
     BaseAgent,
     BaseFilter,
     BaseTool,
+    Caller,
     CallSite,
     InvocationContext,
     Limits,
@@ -138,6 +139,8 @@ class TaskStarter:
         data = {tasks.TICKET: msgspec.to_builtins(ticket), tasks.BUDGET: self._budget.id}
         task = await self._service.require(parent.app_name, parent.user_id, id, create=True)
         content = MessageItem(ctx.run_log.start.agent, MESSAGE, site.state, data=data)
+        if ctx.run_log.start.caller:  # The rest of it is about the parent's conversation.
+            content = content.replace(caller=Caller(metadata=ctx.caller.metadata))
         await items.send(store, task, content, run_id)
         return await items.current(store, task)
 

@@ -16,6 +16,7 @@ from retinue.sessions.store import Header, Store
 
 MARK = "~task-"
 TASK_ID = re.compile(rf"(.+){MARK}(\d+)-[\d.]+")
+PARENT = re.compile(rf'[^\s"]{{1,256}}(?={MARK})')
 TICKET = "background_task"  # In the data of a task's run.
 BUDGET = "task_budget"  # In the data of a task's run, and of the run that answers its result.
 BY_PARENT = "parent"  # The id of the item with which a parent stops its task.
@@ -42,6 +43,11 @@ def parent_of(session_id: str) -> str | None:
     """The id of the session that started this one, if this one is a task."""
     found = TASK_ID.fullmatch(session_id)
     return found[1] if found else None
+
+
+def without_parents(text: str) -> str:
+    """`text` with each task's id cut down to what is the same in any session."""
+    return PARENT.sub("", text) if MARK in text else text
 
 
 def run_number_of(task_id: str) -> int:

@@ -89,6 +89,7 @@ class ToolRun(Struct):
     ran: BaseTool
     raised: Exception | None = None  # By the latest try, as opposed to by a filter.
     tries: int = 0
+    is_handed_on: bool = False
 
     async def answer(self, frame: Frame) -> StoredToolResult:
         """Answer in the conversation. The tool's own failure, or any `ToolError`, is an answer."""
@@ -100,6 +101,8 @@ class ToolRun(Struct):
         try:
             output, media, actions = self._accept(frame, await self._filtered(frame))
             result = StoredToolResult(output, actions=actions)
+            if self.is_handed_on:
+                result = result.replace(details={"task_id": output["task_id"]})
         except Exception as error:
             if not (isinstance(error, ToolError) or error is self.raised):
                 raise
@@ -165,6 +168,7 @@ class ToolRun(Struct):
             self.raised = error
             raise
         judge(frame.context(), self.tool)
+        self.is_handed_on = True
         return await start_task(frame, self.tool, self.call)
 
     async def _try(self, frame: Frame, tool: BaseTool, given: dict[str, Any]) -> Any:

@@ -73,6 +73,12 @@ class StepLog(Struct, kw_only=True):
     writes: list[Write] = []
 
     @property
+    def task_id(self) -> str | None:
+        """The background task to which this step handed its tool call."""
+        is_answered = isinstance(self.result, ToolResult) and not self.result.is_error
+        return self.result.details.get("task_id") if is_answered else None
+
+    @property
     def kind(self) -> OperationKind:
         return self.operation.kind
 

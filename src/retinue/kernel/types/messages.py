@@ -186,7 +186,7 @@ class ToolResult(Value, frozen=True, gc=False):
     """How a tool call ended. `text` is what the model reads, and `output` the whole result.
 
     A `malformed` call was not run. `actions` is what the tool asked of its agent, and `details`
-    are those of the error that it raised.
+    are those of the error that it raised, or the `task_id` of the task that it started.
     """
 
     text: str = ""

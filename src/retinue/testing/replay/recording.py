@@ -38,6 +38,7 @@ from retinue.kernel import (
     to_jsonable,
     visible,
 )
+from retinue.sessions.tasks import without_parents
 from retinue.tools.toolset import LISTING_STEP, LISTING_STEPS, REVISION_STEP, revision_key
 
 T = TypeVar("T")
@@ -181,6 +182,8 @@ def model_question(agent: str, request: ModelRequest, run_id: str = "") -> Quest
     messages = [
         message.replace(
             agent="" if is_foreign(run_id) else message.agent,
+            text=without_parents(message.text),
+            task_id="",
             call_id="",
             opaque=None,
             tool_calls=tuple(call.replace(id="") for call in message.tool_calls),
@@ -254,7 +257,7 @@ def recording_of(log: SessionLog) -> Recording:
         start, state = context.run.start, visible(context.state)
         steps = context.run.steps()
         _add_run(recording, context, steps)
-        if start.run_id.startswith(INNER):
+        if start.run_id.startswith(INNER) or start.task_id:
             continue
         given = {write.key: state[write.key] for write in start.writes if write.key in state}
         turn = TurnInput(start.message, given, start.media, start.caller)
@@ -309,7 +312,7 @@ def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepL
             _add_model_call(recording, context, step)
         elif step.kind == "step" and step.name not in LISTING_STEPS:
             _add_step(recording, run, step)
-        elif step.status != "ok":
+        elif step.status != "ok" or step.task_id:
             continue
         elif step.kind == "tool":
             _add_tool_call(recording, step, unseen=run.done[key].unseen)

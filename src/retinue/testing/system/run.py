@@ -38,6 +38,7 @@ from retinue.kernel import (
 from retinue.runner import Runner, RunResult
 from retinue.sessions import Store
 from retinue.sessions.service import new_id
+from retinue.sessions.tasks import is_open
 from retinue.testing.files import File
 from retinue.testing.foreign import endpoint, functions
 from retinue.testing.foreign.crew import ForeignCrew
@@ -337,7 +338,8 @@ class TestRun:
     async def _converse(self) -> None:
         runner, session_id = self._runner, self.watcher.session_id
         session = await runner.session_service.get_session(session_id=session_id)
-        begun, deps = len(session.runs) if session else 0, self.test.options.get("deps")
+        begun = len(session.runs) - sum(bool(m.task_id) for m in session.messages) if session else 0
+        deps = self.test.options.get("deps")
         for number, (message, state, media, caller) in enumerate(self.test.turns, 1):
             if number < begun:
                 continue
@@ -352,14 +354,45 @@ class TestRun:
                     media=media,
                     caller=caller,
                 )
-            self.results.append(result)
-            while result.pending or result.waits:
-                *_, latest = (run.log for run in self.watcher.runs if not run.inner)
-                decisions = {p.id: d for p in result.pending if (d := self._decide(latest, p))}
-                if not (decisions or await self.sender.end_a_wait(runner, session_id, latest)):
-                    raise Paused(result.pending) if result.pending else StillWaiting(result.waits)
-                self.results.append(result := await runner.resume(session_id, decisions, deps=deps))
+            await self._see_through(result, deps)
+            await self._finish_tasks(deps)
             self.outputs[number] = self.host.returned if self.host else self.results[-1].output
+
+    async def _see_through(self, result: RunResult, deps: Any) -> None:
+        """Decide and signal until the run, which may be a background task's, has ended."""
+        runner, session_id = self._runner, result.session_id
+        results = self.results if session_id == self.watcher.session_id else []
+        results.append(result)
+        while result.pending or result.waits:
+            *_, latest = (run.log for run in self.watcher.runs if run.session_id == session_id)
+            decisions = {p.id: d for p in result.pending if (d := self._decide(latest, p))}
+            if not (decisions or await self.sender.end_a_wait(runner, session_id, latest)):
+                raise Paused(result.pending) if result.pending else StillWaiting(result.waits)
+            results.append(result := await runner.resume(session_id, decisions, deps=deps))
+
+    async def _finish_tasks(self, deps: Any) -> None:
+        """Do the turn's background tasks one at a time, and have the result of each answered."""
+        runner, session_id = self._runner, self.watcher.session_id
+        service = runner.session_service
+        while tasks := await service.list_tasks(session_id=session_id):
+            before = await service.require(runner.app_name, "user", session_id)
+            if before.due is not None:
+                await runner.advance(session_id)
+                if (result := await runner.result(session_id)).run_id != before.run_id:
+                    self._raise_failure(session_id)
+                    await self._see_through(result, deps)
+                    continue
+            if (task := next(filter(is_open, tasks), None)) is None:
+                return
+            await runner.advance(task.id)
+            self._raise_failure(task.id)
+            await self._see_through(await runner.result(task.id), deps)
+
+    def _raise_failure(self, session_id: str) -> None:
+        """Raise what stopped the session's latest run, which a scheduler only stores."""
+        *_, latest = (run.log for run in self.watcher.runs if run.session_id == session_id)
+        if latest.stop and latest.stop.failure:
+            raise latest.stop.failure.error()
 
     def _decide(self, run: RunLog, pending: Pending) -> Decision | None:
         decide = self.test.options.get("decide")

@@ -188,7 +188,7 @@ class Evidence:
         for run in self.runs:
             for step in run.log.steps().values():
                 effect = made.get((run.session_id, run.log.id, step.key))
-                if step.call and step.name != CALL_MODEL:
+                if step.call and step.name != CALL_MODEL and not step.task_id:
                     result, arguments = step.result or ToolResult(), step.call.arguments
                     output, error = result.output, result.text if result.is_error else None
                 elif effect:

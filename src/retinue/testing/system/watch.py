@@ -29,6 +29,7 @@ from retinue.kernel import (
 )
 from retinue.runner.override import Override, intercepting
 from retinue.sessions import Header, export
+from retinue.sessions.tasks import parent_of
 from retinue.sessions.writer import SessionWriter
 from retinue.testing.function.host import FunctionHost
 from retinue.testing.replay.filter import Replay
@@ -94,7 +95,8 @@ class RunWatcher:
 
     def intercept(self, root: BaseAgent, writer: SessionWriter) -> Override:
         # The test's own runner was given the filters, since a permission binds only that way.
-        filters = () if writer.session_id == self.session_id else self.override.filters
+        is_own = self.session_id in (writer.session_id, parent_of(writer.session_id))
+        filters = () if is_own else self.override.filters
         return structs.replace(self.override, filters=filters, watch=partial(self._note, root))
 
     def _note(self, root: BaseAgent, journal: Journal, record: Record) -> None:
