@@ -32,7 +32,14 @@ from retinue.kernel.journal.records import (
 from retinue.kernel.journal.results import last_message, stored_reply, tool_result
 from retinue.kernel.types.events import StepStatus
 from retinue.kernel.types.failure import Failure
-from retinue.kernel.types.messages import UNUSED, Message, ModelResponse, ToolCall, Usage
+from retinue.kernel.types.messages import (
+    UNUSED,
+    Message,
+    ModelResponse,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
 from retinue.kernel.types.pending import Decision, Pending, Wait
 
 MODEL = Operation("model")
