@@ -315,6 +315,25 @@ def test_assertions_on_tool_calls():
             check()
 
 
+def test_an_assertion_compares_numbers_by_value():
+    def pay(order: int, euros: Decimal, parts: list[Decimal]) -> str: ...
+
+    model = calls_once("pay", order="7", euros="90.10", parts=["90", 0.1])
+    agent = LlmAgent("top", model=model, tools=[pay])
+    report = run_multiagent(agent, tools={"pay": lambda **_: "Paid"}).assert_healthy()
+    for made in (
+        {"order": 7},
+        {"euros": 90.1},
+        {"euros": Decimal("90.1")},
+        {"parts": [90, Decimal("0.10")]},
+    ):
+        report.assert_called("pay", **made).assert_effects([call("pay", **made)])
+        with pytest.raises(AssertionError):
+            report.assert_not_called("pay", **made)
+    for other in {"order": "07"}, {"euros": 90}, {"parts": [90]}:
+        report.assert_not_called("pay", **other)
+
+
 async def parcels(ctx):
     await ctx.sleep(9)
     await ctx.sleep(timedelta(days=30))

@@ -66,7 +66,7 @@ from retinue.testing.replay.effects import EffectGuard, StandIns, checked_stand_
 from retinue.testing.replay.filter import NextModel, ask_instead
 from retinue.testing.replay.playback import Playback
 from retinue.testing.replay.recording import Recording
-from retinue.testing.system.matching import missing
+from retinue.testing.system.matching import has_arguments, missing
 from retinue.testing.system.report import ToolUse
 from retinue.tools.toolset import LISTING_STEPS
 
@@ -428,6 +428,4 @@ def _fits(made: tuple[ToolUse, StepLog], wanted: ToolCall) -> bool:
     if step.kind == "step":  # A journal has only a digest of a step's arguments.
         return step.operation.digest == digest(list(arguments.values()))
     given = use.arguments | (step.attempts[-1].arguments or {})
-    return any(
-        all(a.get(k, ...) == v for k, v in arguments.items()) for a in (given, use.arguments)
-    )
+    return any(has_arguments(each, wanted.arguments) for each in (given, use.arguments))

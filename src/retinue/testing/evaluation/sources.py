@@ -45,7 +45,10 @@ async def opened(
                 await service.import_session(text, app_name=app_name)
         headers = [h for h in await service.list_sessions(app_name=app_name) if h.status != "new"]
         if not headers:
-            raise UsageError(f"The source has no conversation in app {app_name!r}. Check both.")
+            raise UsageError(
+                f"The source has no conversation in app {app_name!r}. If they are in another app, "
+                "name it with app_name= (--app)."
+            )
         latest = sorted(headers, key=lambda header: -header.last_update_time)[:limit]
         yield service, sorted(latest, key=lambda header: header.id)
 

@@ -1,17 +1,18 @@
-"""When a text or a name in a test counts as the one that the system gave."""
+"""When a text, a name or an argument in a test counts as the one that the system gave."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any
 
 import msgspec
 
-from retinue.kernel import as_text
+from retinue.kernel import as_text, to_jsonable
 
 NEAR = 0.7  # "billing" is that like "billing_agent", and "writer" is less like "editor".
 _SPACES = re.compile(r"[^\S\n\r\t]")
@@ -63,6 +64,23 @@ def _values(value: Any) -> Iterator[str]:
             yield from _values(item)
     elif value is not None:
         yield as_text(value)
+
+
+def has_arguments(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    """Whether a call's arguments, in their JSON form, include the `wanted` ones."""
+    return all(name in given and _is(given[name], value) for name, value in wanted.items())
+
+
+def _is(given: Any, wanted: Any) -> bool:
+    """A number counts by its value, since a decimal's JSON is text, and a model may quote one."""
+    if type(wanted) in (int, float, Decimal) and type(given) in (int, float, str):
+        with suppress(ArithmeticError):
+            return Decimal(str(given)) == Decimal(str(wanted))
+    if isinstance(wanted, list | tuple) and isinstance(given, list):
+        return len(given) == len(wanted) and all(map(_is, given, wanted))
+    if isinstance(wanted, dict) and isinstance(given, dict) and given.keys() == wanted.keys():
+        return has_arguments(given, wanted)
+    return bool(given == to_jsonable(wanted, lenient=True))
 
 
 def near_miss(name: str, among: Collection[str], known: Collection[str]) -> str | None:

@@ -8,8 +8,8 @@ from typing import Any, Self
 import msgspec
 
 from retinue.analysis.messages import AgentMessage, as_lines, as_mermaid, delegation, inert, shown
-from retinue.kernel import ToolCall, UsageError, choices, to_jsonable
-from retinue.testing.system.matching import folded, near_miss
+from retinue.kernel import ToolCall, UsageError, choices
+from retinue.testing.system.matching import folded, has_arguments, near_miss
 
 
 class ToolUse(msgspec.Struct, kw_only=True):
@@ -172,8 +172,7 @@ class SystemReport(msgspec.Struct, kw_only=True):
 
 def _has(use: ToolUse, name: str, arguments: Mapping[str, Any]) -> bool:
     """Whether `use` is a call of `name` with these arguments, and perhaps more."""
-    given = {key: use.arguments.get(key, ...) for key in arguments}
-    return use.name == name and given == to_jsonable(arguments, lenient=True)
+    return use.name == name and has_arguments(use.arguments, arguments)
 
 
 def _spelled(name: str, arguments: Mapping[str, Any]) -> str:
