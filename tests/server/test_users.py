@@ -181,7 +181,7 @@ class Client:
 
     async def read_everything(self):
         """Ask each route that reads, about each of the user's sessions."""
-        for path in "/api/agents", "/api/pending", "/api/openapi.json", "/v1/models":
+        for path in "/api/agents", "/api/rooms", "/api/pending", "/api/openapi.json", "/v1/models":
             await self.get(path)
         await self.get("/api/studio/sessions", limit=99)
         for name in "inbox", "report":

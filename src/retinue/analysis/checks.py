@@ -22,6 +22,7 @@ from retinue.analysis.keys import (
 )
 from retinue.analysis.outline import DELEGATIONS, Part, outline, reach
 from retinue.kernel import BaseAgent, UsageError, Value, agents_in
+from retinue.pool import AgentPool
 from retinue.runner.settings import check_rules
 from retinue.tools.control import exit_loop
 
@@ -41,7 +42,7 @@ class Finding(Value, frozen=True):
 
 
 def check(
-    agent: BaseAgent, *, state: Iterable[str] = (), defined: Iterable[BaseAgent] = ()
+    agent: BaseAgent | AgentPool, *, state: Iterable[str] = (), defined: Iterable[BaseAgent] = ()
 ) -> list[Finding]:
     """The likely mistakes in the system of `agent`, errors first. No model or tool is called.
 

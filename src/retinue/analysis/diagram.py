@@ -10,6 +10,7 @@ from retinue.agents.graph.shape import END, START
 from retinue.analysis.messages import inert
 from retinue.analysis.outline import Link, Part, outline, reach
 from retinue.kernel import BaseAgent, Value
+from retinue.pool import AgentPool
 
 # Edges that code always takes are solid. Edges that a model or a router chooses are dashed.
 FIXED = ("step", "branch", "edge", "calls")
@@ -37,7 +38,7 @@ class Edge(Value, frozen=True, omit_defaults=False):
 class Diagram:
     """The system of `agent`, each agent once. `nodes` start with the root."""
 
-    def __init__(self, agent: BaseAgent) -> None:
+    def __init__(self, agent: BaseAgent | AgentPool) -> None:
         parts = outline(agent)
         self._nodes = {
             part: Node(f"n{number}", part.name, _kind(part), tuple(_details(part)), _tools(part))
@@ -129,6 +130,8 @@ def _details(part: Part) -> Iterator[str]:
 
 
 def _role(link: Link) -> str:
+    if link.how == "template" and link.label:
+        return f"{link.label}: "
     if link.how == "node":
         return "" if link.label == link.part.name else f"{link.label}: "
     return f"{link.label}. " if link.how == "step" else f"{link.how}: "

@@ -23,6 +23,8 @@ from retinue.agents.graph.handoffs import HandoffRouter
 from retinue.agents.graph.shape import END, START
 from retinue.analysis.code import Code, is_users, read_code
 from retinue.kernel import BaseAgent, BaseTool, agents_in, system
+from retinue.pool import AgentPool
+from retinue.pool.serving import PoolOutline
 from retinue.tools.chosen import ChosenTools
 from retinue.tools.control import Handoff
 from retinue.tools.function import FunctionTool
@@ -43,17 +45,18 @@ KINDS: dict[type[BaseAgent], str] = {
     RemoteA2aAgent: "remote",
     FunctionAgent: "function",
     FunctionNode: "function",
+    PoolOutline: "pool",
 }
 CHILDREN = {"chain": "step", "cycle": "step", "parallel": "branch", "room": "speaker"}
-DELEGATIONS = ("tool", "member", "task")
+DELEGATIONS = ("tool", "member", "task", "template")
 
 
 class Link(NamedTuple):
     """One way in which an agent runs `part`.
 
-    `how` is "step", "branch", "speaker", "node", "transfer", "tool", "member", "task", "calls" for
-    what an agent declares and runs in its own way, or "code" for an agent that its code refers to.
-    `label` is a step's number or a node's name.
+    `how` is "step", "branch", "speaker", "node", "transfer", "tool", "member", "task", "template",
+    "calls" for what an agent declares and runs in its own way, or "code" for an agent that its code
+    refers to. `label` is a step's number, a node's name, or the ids of a template's loaded agents.
     """
 
     how: str
@@ -176,8 +179,9 @@ class Part:
         return [*(Route(source, name, "handoff") for name in targets), Route(source, END, "answer")]
 
 
-def outline(agent: BaseAgent) -> list[Part]:
+def outline(agent: BaseAgent | AgentPool) -> list[Part]:
     """Each agent that `agent` may run, once, nearest first and starting with itself."""
+    agent = PoolOutline(agent) if isinstance(agent, AgentPool) else agent
     system(agents_in([agent], "things that are analysed"))
     parts = [Part(agent, (agent.name,))]
     known = {id(agent): parts[0]}
@@ -219,6 +223,10 @@ def _declared(part: Part) -> Iterator[tuple[str, BaseAgent, str]]:
     agent = part.agent
     if isinstance(agent, GraphAgent):
         yield from (("node", node, name) for name, node in agent.nodes.items())
+    elif isinstance(agent, PoolOutline):
+        yield from (
+            ("template", each, ", ".join(agent.ids(each.name))) for each in agent.sub_agents
+        )
     elif how := CHILDREN.get(part.kind):
         for number, child in enumerate(agent.sub_agents, 1):
             yield how, child, str(number) if how == "step" else ""

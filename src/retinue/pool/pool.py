@@ -30,7 +30,7 @@ from retinue.pool.budget import ExchangeData, SharedBudget
 from retinue.pool.messaging import SendMessageTool
 from retinue.pool.relay import ROOM, RoomRelay
 from retinue.pool.root import Root
-from retinue.pool.scheduler import LoadedAgent, PoolScheduler
+from retinue.pool.scheduler import LoadedAgent, PoolScheduler, is_running_here
 from retinue.pool.tasks import Catalog, Folder, TaskTool
 from retinue.pool.template import AgentTemplate, Subagents
 from retinue.runner import Runner, lifecycle
@@ -247,7 +247,7 @@ class AgentPool:
     async def close(self, *, timeout: float | None = 30.0) -> None:
         """Give work under way `timeout` seconds, and unload. What is left stays stored."""
         self._closed = True
-        loop, scheduler = asyncio.get_running_loop(), self._scheduler
+        loop = asyncio.get_running_loop()
         began = loop.time()
         for agent in self._agents.values():
             agent._unloaded = True
@@ -256,12 +256,7 @@ class AgentPool:
                 async with asyncio.timeout(timeout):
                     await self._until_idle(None)
         finally:
-            await scheduler.close()
-        others = [agent for agent in scheduler.loaded.values() if not scheduler.is_caller(agent)]
-        while any(agent.awaited for agent in others):  # Their callers still use the store.
-            await scheduler.pause(scheduler.change)
-        if carrying := [r.task for r in self._relays.values() if r.task and not r.task.done()]:
-            await asyncio.wait(carrying)
+            await self._stop_work()
         for agent in [*self._agents.values()]:
             self._unload(agent)
         if handlers := self._handler_tasks - {asyncio.current_task()}:
@@ -282,6 +277,17 @@ class AgentPool:
     @cached_property
     def _scheduler(self) -> PoolScheduler:
         return PoolScheduler([self._runner(id, None) for id in self._catalog.templates], self.deps)
+
+    async def _stop_work(self) -> None:
+        scheduler = self._scheduler
+        await scheduler.close()
+        others = [agent for agent in scheduler.loaded.values() if not scheduler.is_caller(agent)]
+        while any(agent.awaited for agent in others):  # Their callers still use the store.
+            await scheduler.pause(scheduler.change)
+        if carrying := [
+            r.task for r in self._relays.values() if r.task and is_running_here(r.task)
+        ]:
+            await asyncio.wait(carrying)
 
     def _relay(self, room_id: str) -> RoomRelay:
         relay = self._relays.get(room_id)

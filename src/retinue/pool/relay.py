@@ -23,7 +23,7 @@ from retinue.kernel import (
 from retinue.pool.budget import SharedBudget
 from retinue.pool.room_log import LOST, Answered, Delivery, RoomEntry, RoomLog
 from retinue.pool.root import IN_ROOM, SAID
-from retinue.pool.scheduler import PoolScheduler
+from retinue.pool.scheduler import PoolScheduler, is_running_here
 from retinue.pool.stored import is_destroyed, origin_of
 from retinue.runner.advance import DueStep, NothingRun
 from retinue.runner.budget import Spent
@@ -112,7 +112,7 @@ class RoomRelay:
 
     def carry_on(self) -> None:
         """Advance in the background for as long as a delivery is open."""
-        if self.open and not self._scheduler.is_closed and (self.task is None or self.task.done()):
+        if self.open and not self._scheduler.is_closed and not is_running_here(self.task):
             self.task = asyncio.create_task(self._keep_advancing())
 
     async def catch_up(self, delivery_id: str) -> None:
@@ -145,6 +145,8 @@ class RoomRelay:
     async def _keep_advancing(self) -> None:
         has_failed = False
         while self.open and not (self._scheduler.is_closed or self.is_deleted):
+            if self.task is not asyncio.current_task():
+                return  # The pool has moved to another loop.
             change = self._scheduler.change
             try:
                 await self.advance()

@@ -46,20 +46,27 @@ class PoolScheduler(Scheduler):
         self.app_name = templates[0].app_name
         self.loaded: dict[str, LoadedAgent] = {}
         self.is_closed = False
-        self.change = asyncio.Event()  # Set and replaced whenever a piece of work ends.
+        self.change = 0  # Counts the pieces of work that have ended.
+        self._pausing: dict[asyncio.Event, asyncio.AbstractEventLoop] = {}
         self._serving: asyncio.Task[None] | None = None
 
     def serve(self) -> None:
-        """Do in the background what nobody waits for. The end of its loop does not end a pool."""
+        """Do on this loop what nobody waits for. A pool may have been filled on another."""
         if self.is_closed:
             raise RunCancelled(
                 "The pool was closed. What it was sent is stored, and goes on in the next pool "
                 "that loads the agent.",
                 code=SHUTDOWN,
             )
-        if self._serving is None or self._serving.done():
-            self.is_draining, self.change = False, asyncio.Event()
-            self._serving = asyncio.create_task(self.run())
+        if not is_running_here(self._serving):
+            self.stop_polling()
+            self.is_draining = False
+            self._serving = asyncio.create_task(self._run_unless_replaced())
+
+    async def _run_unless_replaced(self) -> None:
+        await asyncio.sleep(0)  # An eager task factory runs this before `_serving` is set.
+        if self._serving is asyncio.current_task():  # The loop may have been blocked until now.
+            await self.run()
 
     def runner_for(self, header: Header) -> Runner | None:
         agent = self._agent_of(header) or self.loaded.get(parent_of(header.id) or "")
@@ -81,14 +88,20 @@ class PoolScheduler(Scheduler):
         return agent.task
 
     def note_change(self) -> None:
-        change, self.change = self.change, asyncio.Event()
-        change.set()
+        self.change += 1
+        for event, loop in self._pausing.copy().items():
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(event.set)
 
-    async def pause(self, change: asyncio.Event) -> None:
-        """Wait for `change`, but not for long: work in other processes does not set it."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(clock.pause(POLL)):
-                await change.wait()
+    async def pause(self, change: int) -> None:
+        """Wait until `self.change` has moved on, but briefly: other processes do not move it."""
+        self._pausing[event := asyncio.Event()] = asyncio.get_running_loop()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(clock.pause(POLL) if change == self.change else 0):
+                    await event.wait()
+        finally:
+            del self._pausing[event]
 
     async def has_work(self, agent: LoadedAgent, header: Header | None) -> bool:
         """Whether this process is doing, or is about to do, something in the agent's session."""
@@ -122,7 +135,7 @@ class PoolScheduler(Scheduler):
         self.drain()
         if not any(map(self.is_caller, self.loaded.values())):
             await self.stop()
-        if self._serving and not self._serving.done():
+        if self._serving and is_running_here(self._serving):
             await asyncio.wait([self._serving])
         self.note_change()
 
@@ -135,3 +148,7 @@ class PoolScheduler(Scheduler):
         if task.item_id in agent.awaited:
             agent.awaited[task.item_id] = task
         self.note_change()
+
+
+def is_running_here(task: asyncio.Task[None] | None) -> bool:
+    return task is not None and not task.done() and task.get_loop() is asyncio.get_running_loop()

@@ -145,11 +145,15 @@ class Scheduler:
     def drain(self) -> None:
         """Start nothing more, and stop each run before its next effect. Such runs are due again."""
         self.is_draining = True
+        self.stop_polling()
+        for task in self._tasks.copy():
+            task.drain(**CLOSING)
+
+    def stop_polling(self) -> None:
+        """Have `run` return, from any thread. The runs under way go on."""
         if self._polling:
             with suppress(RuntimeError):  # The loop has closed.
                 self._polling.get_loop().call_soon_threadsafe(self._polling.cancel)
-        for task in self._tasks.copy():
-            task.drain(**CLOSING)
 
     async def stop(self, grace: float = 0) -> None:
         """Drain, give work under way `grace` seconds to end, and then interrupt what is left."""

@@ -30,6 +30,8 @@ from retinue.kernel import (
     collect,
     system,
 )
+from retinue.pool import AgentPool
+from retinue.pool.serving import ServedPool
 from retinue.runner import Runner
 from retinue.runner.job import Dispatcher
 from retinue.server.api.routes import api_routes
@@ -51,7 +53,7 @@ from retinue.sessions.service import check_name
 from retinue.tools.workspace import fixed_workspaces
 
 DRAIN_SECONDS = 20.0  # Under the 30 s after which most supervisors kill.
-Root = BaseAgent | Dispatcher
+Root = BaseAgent | Dispatcher | AgentPool
 
 
 def create_app(
@@ -74,11 +76,11 @@ def create_app(
     studio: bool | None = None,
     sources: Mapping[str, str] | None = None,
 ) -> App:
-    """An ASGI app that serves `agents`: each an agent, a `Runner`, or a client of workers.
+    """An ASGI app that serves `agents`: each an agent, a `Runner`, a client of workers or a pool.
 
     `model`, `limits`, `filters` and `deps_factory` go to the runners that it makes for agents. A
-    ready runner keeps its own, and its sessions and app name are the default. `deps` reaches every
-    run.
+    ready runner or pool keeps its own, and its sessions and app name are the default. `deps`
+    reaches every run but a pool's.
 
     `token`, by default RETINUE_TOKEN, is a bearer token for the one user. For many, give
     `authenticate(request)`, sync or async, which returns a user's id, a `User` or None. End users
@@ -110,17 +112,21 @@ def create_app(
     app_name = getattr(ready, "app_name", "app") if app_name is None else app_name
     options: dict[str, Any] = {"model": model, "limits": limits, "filters": collect(filters)}
     options["deps_factory"] = deps_factory
+    dispatchers = _dispatchers(roots, check_name("app_name", app_name), session_service, options)
+    pool = _pool(roots, app_name, session_service, dispatchers)
     service = RunService(
-        _dispatchers(roots, check_name("app_name", app_name), session_service, options),
+        dispatchers,
         session_service,
         app_name=app_name,
         deps=deps,
         max_runs=max_runs,
         secured=check is not None,
         many_users=authenticate is not None,
+        pool=pool,
     )
     if authenticate is not None:
-        _check_workspaces(service.dispatchers.values())
+        _check_workspaces([each.agent for each in dispatchers.values()])
+        _check_workspaces([pool.outline] if pool else [])
     # A card and the Studio's page are public, since they are what asks a client for its token.
     card = partial(_call_protocol, "a2a", "card", service)
     public = [Route(CARD_PATH, card), Route("/a2a/{agent:path}" + CARD_PATH, card)]
@@ -172,6 +178,8 @@ class App:
         if scope["type"] == "http":
             self._service.jobs.open()
             scope["path"] = routing_path(scope)
+            if self._service.pool and not self._service.jobs.draining:
+                await self._service.pool.open()
             await self._http(scope, receive, send)
         elif scope["type"] == "lifespan":
             await Router(lifespan=self._lifespan)(scope, receive, send)
@@ -180,12 +188,16 @@ class App:
 
     async def __aenter__(self) -> Self:
         self._service.jobs.draining = False  # Tests enter one app many times.
+        if self._service.pool:
+            await self._service.pool.open()
         self._service.jobs.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._service.jobs.drain(DRAIN_SECONDS)
+        await self._service.drain(DRAIN_SECONDS)
         await self._service.jobs.interrupt()
+        if self._service.pool:
+            await self._service.pool.stop()
         for dispatcher in self._service.dispatchers.values():
             await dispatcher.close()
         if not self._borrowed:
@@ -216,15 +228,35 @@ def _names(setting: str, given: Iterable[str]) -> frozenset[str]:
     return frozenset(names)
 
 
-def _check_workspaces(dispatchers: Iterable[Dispatcher]) -> None:
-    for dispatcher in dispatchers:
-        for agent in system([dispatcher.agent]).values():
+def _check_workspaces(roots: Iterable[BaseAgent]) -> None:
+    for root in roots:
+        for agent in system([root]).values():
             if fixed_workspaces([agent]):
                 raise UsageError(
                     f"The workspace of {agent.name!r} is one folder, so users could read each "
                     "other's files. Give it a function that picks a folder for each user, or say "
                     "Workspace(path, shared=True)."
                 )
+
+
+def _pool(
+    roots: Sequence[Root], app_name: str, service: SessionService, names: Iterable[str]
+) -> ServedPool | None:
+    pools = [root for root in roots if isinstance(root, AgentPool)]
+    if not pools:
+        return None
+    if len(pools) > 1:
+        raise UsageError("An app serves one pool. Give that pool all of the templates.")
+    served, store = ServedPool(pools[0]), pools[0].session_service.store
+    if (store.location, pools[0].app_name) != (service.store.location, app_name):
+        raise UsageError(
+            "The pool has other sessions than the app. Give both the same session_service and "
+            "app_name, or give them to the pool alone."
+        )
+    for template in served.outline.sub_agents:
+        if template.name in names:
+            raise UsageError(f"A root and a template are both named {template.name!r}. Rename one.")
+    return served
 
 
 def _dispatchers(
@@ -234,10 +266,13 @@ def _dispatchers(
         raise UsageError("There is no agent to serve. Give at least one.")
     if any(options.values()) and not any(isinstance(root, BaseAgent) for root in roots):
         raise UsageError(
-            "A ready runner keeps its own model, limits, filters and deps_factory. Give them to it."
+            "A ready runner keeps its own model, limits, filters and deps_factory, and so does a "
+            "pool. Give them to it."
         )
     found: dict[str, Dispatcher] = {}
     for root in roots:
+        if isinstance(root, AgentPool):
+            continue
         if isinstance(root, BaseAgent):
             root = Runner(root, app_name=app_name, session_service=service, **options)
         elif not hasattr(root, "submit_resume"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, cast
 from retinue._util.backoff import backoff
 from retinue.kernel import (
     HIDDEN,
+    BaseAgent,
     Caller,
     Decision,
     Media,
@@ -33,6 +34,8 @@ from retinue.kernel import (
     system,
     to_jsonable,
 )
+from retinue.pool import PooledAgent
+from retinue.pool.serving import ServedPool
 from retinue.runner import Runner, RunResult, lifecycle
 from retinue.runner.job import Dispatcher
 from retinue.runner.queued import InboxClient, resume_item
@@ -86,12 +89,14 @@ class RunService:
         max_runs: int,
         secured: bool,
         many_users: bool,
+        pool: ServedPool | None = None,
     ) -> None:
         self.dispatchers = dispatchers
         agents = [root.agent for root in dispatchers.values()]
         used = {b.identity for a in agents for b in system(a.uses()).values() if b is not a}
         roots = [agent.name for agent in agents if agent.identity not in used]
         self.default = roots[0] if len(roots) == 1 else None  # The only one that no other uses.
+        self.pool = pool
         self.sessions = session_service
         self.app_name = app_name
         self.secured = secured
@@ -105,18 +110,41 @@ class RunService:
             **{r.agent.name: _sender(r) for r in runners},
         }
         # Any root can read any run or send any signal: a run's own adds only the output's type.
-        first = next(iter(dispatchers.values())).agent
+        first = pool.outline if pool else next(iter(dispatchers.values())).agent
         self._reader = Runner(first, app_name=app_name, session_service=session_service)
 
     def root(self, name: str | None = None) -> Dispatcher:
         """The dispatcher of the root `name`, which may be left out if there is a `default`."""
         name = self.default if name is None else name
+        if name is None and not self.dispatchers:
+            raise NotFound("A pooled agent's session has the agent's id. /api/agents lists them.")
         if name is None:
             listed = choices("", self.dispatchers)
             raise BadRequest(f"This server has several agents, so name one as 'agent'. {listed}")
         if name not in self.dispatchers:
-            raise NotFound(f"No agent {name!r:.200} is served. {choices(name, self.dispatchers)}")
+            raise _no_agent(name, self.dispatchers)
         return self.dispatchers[name]
+
+    def pooled(self, name: str | None) -> PooledAgent | None:
+        """The pooled agent `name`, unless a root has that name."""
+        if self.pool is None or name is None or name in self.dispatchers:
+            return None
+        return self.pool.pool.get(name)
+
+    def agent(self, name: str | None) -> BaseAgent:
+        """The root `name`, or that of the pooled agent `name`."""
+        pooled = self.pooled(name)
+        return (pooled.runner if pooled else self.root(name)).agent
+
+    def name_of(self, name: str | None, view: UserView) -> str:
+        """The name under which the user reaches the root or pooled agent `name`."""
+        agent = self.pooled(name)
+        if agent and agent.user_id != view.id:
+            raise _no_agent(agent.id, self.dispatchers)
+        return agent.id if agent else self.root(name).agent.name
+
+    def is_run_of(self, name: str, session_id: str, run: RunLog) -> bool:
+        return session_id == name if self.pooled(name) else run.start.agent == name
 
     async def header(self, view: UserView, session_id: str) -> Header:
         """The header of a session that the user may read."""
@@ -237,7 +265,7 @@ class RunService:
         caller's, a repeat raises `RunExists`.
         """
         user, is_queued = view.id, queue or steer or at is not None
-        _check_input(view, message, state or {}, media)
+        check_input(view, message, state or {}, media)
         if caller:
             _check_caller(view, caller)
         if key is not None:
@@ -259,11 +287,11 @@ class RunService:
             if header and name is None and len(self.dispatchers) > 1:
                 name = (await self._session(user, session_id)).agent or header.due_for
                 name = name if name in self.dispatchers else None
-            sender = self._senders[self.root(name).agent.name]
+            sender, deps = await self._sender_for(view, session_id, header, name, agent)
             if not is_queued:
                 _check_free(header, even_waiting=True)
                 submit = partial(sender.submit, message, state=state, media=media, **options)
-                return await self._add(view, user, session_id, partial(submit, **self._deps))
+                return await self._add(view, user, session_id, partial(submit, **deps))
             if not hasattr(sender, "enqueue"):
                 raise BadRequest("This agent's dispatcher has no queue. Send a plain message.")
             self.jobs.check_open()
@@ -325,9 +353,9 @@ class RunService:
                 await self.jobs.wait((await self._inbox.send(header, content, request_id)).taken())
                 return self.watch(view, session_id, run.id)
             _check_free(header)
-            sender = self._senders[self.root(run.start.agent or None).agent.name]
+            sender, deps = await self._sender_for(view, session_id, header, run.start.agent or None)
             submit = partial(sender.submit_resume, session_id, decisions, user_id=user)
-            submit = partial(submit, request_id=request_id, by=view.id, **self._deps)
+            submit = partial(submit, request_id=request_id, by=view.id, **deps)
             return await self._add(view, user, session_id, submit)
 
         try:
@@ -356,7 +384,9 @@ class RunService:
     async def cancel(self, view: UserView, session_id: str) -> tuple[bool, list[Pending]]:
         """End the session's run. Gives whether there was one, and the effects left in doubt."""
         session = await self._session(view.id, session_id)
-        root = self.dispatchers.get(session.agent) or next(iter(self.dispatchers.values()))
+        root = self.dispatchers.get(session.agent) or next(
+            iter(self.dispatchers.values()), self._reader
+        )
         ended = await root.cancel(session_id, user_id=view.id)
         if not session.runs:
             return ended, []
@@ -388,9 +418,36 @@ class RunService:
         """The session's run, if that was cut short and is about to be resumed."""
         if header.status in ("crashed", "interrupted") and header.due is not None:
             run = await self.latest_run(header)
-            if run.goes_on and run.start.agent in self.dispatchers:
+            if run.goes_on and (run.start.agent in self.dispatchers or self.pooled(header.id)):
                 return self.watch(view, header.id, run.id)
         return None
+
+    async def drain(self, seconds: float, skip_grace: Callable[[], bool] = bool) -> None:
+        """Take no more runs and start no effect. Work under way has `seconds` to finish."""
+        pools = [self.pool.drain(seconds, skip_grace)] if self.pool else []
+        await asyncio.gather(self.jobs.drain(seconds, skip_grace), *pools)
+
+    async def _sender_for(
+        self,
+        view: UserView,
+        session_id: str,
+        header: Header | None,
+        root: str | None,
+        asked_for: str | None = None,
+    ) -> tuple[Any, dict[str, Any]]:
+        """What begins a run in the session, and its `deps`. A pooled agent's session is its own."""
+        if self.pool and header and (agent := await self.pool.agent_of(header)):
+            if asked_for not in (None, agent.id, agent.template_id):
+                raise BadRequest(f"This session is the agent {agent.id!r}. Use another session.")
+            return _sender(agent.runner), {"deps": self.pool.pool.deps}
+        if agent := self.pooled(root or (None if self.dispatchers else session_id)):
+            if self.name_of(agent.id, view) == session_id:
+                await agent.session()  # This says that the session has been erased.
+            raise BadRequest(
+                f"The agent {agent.id!r} has one conversation, and its id is the agent's own. "
+                "Give that as the session, thread or context."
+            )
+        return self._senders[self.root(root).agent.name], self._deps
 
     async def _session(self, user: str, session_id: str) -> Session:
         session = await self.sessions.get_session(
@@ -463,7 +520,7 @@ def _sender(runner: Runner) -> Runner:
     return sender
 
 
-def _check_input(
+def check_input(
     view: UserView, message: str, state: Mapping[str, Any], media: Sequence[Media]
 ) -> None:
     if not (message.strip() or media):
@@ -503,6 +560,10 @@ def _paused(session_id: str, pending: list[Pending]) -> SessionPaused:
         f"one, or cancel it. Pending: {', '.join(item.id for item in pending)}",
         pending=pending,
     )
+
+
+def _no_agent(name: str, served: Iterable[str]) -> NotFound:
+    return NotFound(f"No agent {name!r:.200} is served. {choices(name, served)}")
 
 
 def _no_session(session_id: str) -> NotFound:

@@ -249,6 +249,10 @@ class UserView:
         shown.media = [file for file in result.media if file in files]
         return shown
 
+    def in_room(self, result: RunResult, owner: str) -> RunResult:
+        """A member's result. Of another user's agent, only the reply is shown."""
+        return (self if owner == self.id else UserView(User(self.id))).result(result, owner)
+
 
 class EventView:
     """The events that a user who does not inspect gets. It must see each run from its start."""

@@ -9,10 +9,11 @@ from typer import Exit, Option
 from retinue.cli import options
 from retinue.cli.errors import FAILED
 from retinue.cli.loading import files
-from retinue.cli.loading.agents import load_agent, offline
+from retinue.cli.loading.agents import load_system, offline
 from retinue.cli.render import output
 from retinue.cli.render.text import command, count, safe
 from retinue.kernel import BaseAgent, UsageError, choices
+from retinue.pool.serving import PoolOutline
 
 if TYPE_CHECKING:
     from retinue.testing.replay.unfinished import ReplayVerdict
@@ -73,7 +74,12 @@ async def _replayed(root: BaseAgent, db: str, app: str) -> "list[ReplayVerdict]"
     from retinue.testing.replay.unfinished import replay_unfinished
 
     async with unchanged(db) as service:
-        return [run async for run in replay_unfinished(root, service, app)]
+        found: dict[str, ReplayVerdict] = {}
+        for each in root.roots() if isinstance(root, PoolOutline) else [root]:
+            async for run in replay_unfinished(each, service, app):
+                if run.verdict != "foreign" or run.session_id not in found:
+                    found[run.session_id] = run
+        return list(found.values())
 
 
 def _replay_lines(
@@ -114,7 +120,7 @@ def _load(spec: str) -> BaseAgent:
     output.reserve()
     files.load_env()
     with offline(spec):
-        return load_agent(spec)
+        return load_system(spec)
 
 
 def _beside(root: BaseAgent) -> list[BaseAgent]:

@@ -17,11 +17,12 @@ from typer import Exit, Option
 from retinue.cli import options
 from retinue.cli.errors import INTERRUPTED, explain, report
 from retinue.cli.loading import files
-from retinue.cli.loading.agents import discover, split
+from retinue.cli.loading.agents import discover, find_pool, split
 from retinue.cli.options import Many
 from retinue.cli.render import output
 from retinue.cli.render.text import preview
 from retinue.kernel import BaseAgent, RetinueError, UsageError, mask
+from retinue.pool.serving import ServedPool
 from retinue.sessions import SessionService
 from retinue.sessions.service import new_id
 
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from retinue.server import App
     from retinue.server.service import RunService
     from retinue.temporal import TemporalRunner
+
+DEFAULT_DB = "retinue.db"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +42,7 @@ class ServeFlags:
     ] = "127.0.0.1"
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000
     model: options.Model = None
-    db: options.Db = "retinue.db"
+    db: options.Db = DEFAULT_DB
     app: options.App = "app"
     limit: options.Limit = None
     demo: Annotated[
@@ -80,9 +83,9 @@ def _serve(flags: ServeFlags) -> None:
 
         async def ready(service: "RunService") -> None:
             needs = ", with the token in RETINUE_TOKEN" if service.secured else ""
-            names = [service.default] if service.default else [*service.dispatchers]
-            output.tell(f"Serving {', '.join(names)} at {url}{needs}")
-            if others := [name for name in service.dispatchers if name not in names]:
+            names = [service.default] if service.default else _names(service)
+            output.tell(f"Serving {', '.join(names) or 'an empty pool'} at {url}{needs}")
+            if others := [name for name in _names(service) if name not in names]:
                 output.tell(f"Also offered by name: {', '.join(others)}")
             if flags.demo:
                 await _demo(service, flags.demo)
@@ -90,6 +93,8 @@ def _serve(flags: ServeFlags) -> None:
         output.show_logs("retinue.server", "%(message)s")
         server = DrainingServer(app, ready)
         server.run([listener])
+    for pool in filter(None, map(find_pool, flags.agents)):
+        asyncio.run(pool.close(timeout=0))
     if server.interrupted:
         raise Exit(INTERRUPTED)
 
@@ -97,13 +102,22 @@ def _serve(flags: ServeFlags) -> None:
 def _app(flags: ServeFlags, hosts: list[str]) -> "App":
     from retinue.server import create_app
 
-    found = discover(flags.agents)
+    pools = {spec: pool for spec in flags.agents if (pool := find_pool(spec))}
+    found = discover([spec for spec in flags.agents if spec not in pools])
+    app_name = flags.app
+    store: SessionService | str = flags.db
+    if pools and flags.temporal is not None:
+        raise UsageError("A pool runs its agents itself, so it cannot be served with --temporal.")
+    for pool in pools.values():
+        ServedPool(pool).give_defaults(flags.db, flags.model)
+        store = pool.session_service if flags.db == DEFAULT_DB else store
+        app_name = pool.app_name if flags.app == "app" else app_name
     clients = flags.temporal is not None and _clients(found.values(), flags, flags.temporal)
     return create_app(
-        clients or list(found.values()),
-        app_name=flags.app,
-        session_service=None if clients else flags.db,
-        model=flags.model,
+        clients or [*found.values(), *pools.values()],
+        app_name=app_name,
+        session_service=None if clients else store,
+        model=flags.model if found else None,
         limits=options.parse_limits(flags.limit),
         allow_hosts=hosts,
         allow_origins=flags.allow_origin or [],
@@ -134,10 +148,17 @@ def _clients(
     return clients
 
 
+def _names(service: "RunService") -> list[str]:
+    pooled = service.pool.agents() if service.pool else []
+    return [*service.dispatchers, *(agent.id for agent in pooled)]
+
+
 async def _demo(service: "RunService", message: str) -> None:
     from retinue.server.users import ONLY_USER, UserView
 
-    session_id, root = new_id(), next(iter(service.dispatchers))
+    if not (root := next(iter(_names(service)), None)):
+        return output.tell("The demo was not run: the pool has no agent.")
+    session_id = root if service.pooled(root) else new_id()
     output.tell(f"Demo, in session {session_id}, to {root}: {preview(message)}")
     try:
         handle = await service.start(UserView(ONLY_USER), session_id, message, agent=root)

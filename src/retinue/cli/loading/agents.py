@@ -13,6 +13,8 @@ from typing import Any
 from retinue.cli.loading.modules import MOVE_SCRIPT, import_source, is_file, set_aside_namesakes
 from retinue.cli.render import output
 from retinue.kernel import BaseAgent, UsageError, choices, system
+from retinue.pool import AgentPool
+from retinue.pool.serving import PoolOutline
 
 SKIPPED = ("_", ".", "test_", "conftest.", "setup.")
 Agents = dict[str, BaseAgent]  # By how the command line would name each: "file.py:variable".
@@ -46,6 +48,29 @@ def load(spec: str, *, functions: bool = False) -> BaseAgent | Callable[..., Any
         return found  # type: ignore[no-any-return]
     wanted = "an agent or a function" if functions else "an agent"
     raise UsageError(f"{spec} is a {type(found).__name__}, not {wanted}. {choices('', valid)}")
+
+
+def find_pool(spec: str) -> AgentPool | None:
+    """The pool that `spec` names, or the one in a file that has no agent outside the pool."""
+    source, name = split(spec)
+    if os.path.isdir(source):
+        return None
+    module = import_source(source)
+    pools = {key: value for key, value in vars(module).items() if isinstance(value, AgentPool)}
+    if name or not pools:
+        return pools.get(name)
+    inside = {a.identity for pool in pools.values() for a in system([PoolOutline(pool)]).values()}
+    if any(agent.identity not in inside for agent in _agents_in(module, source).values()):
+        return None
+    if len({id(pool) for pool in pools.values()}) > 1:
+        places = ", ".join(f"{source}:{key}" for key in pools)
+        raise UsageError(f"{source} has several pools. Name one: {places}")
+    return next(iter(pools.values()))
+
+
+def load_system(spec: str) -> BaseAgent:
+    """The agent that `spec` names, or a root above the templates of its pool."""
+    return PoolOutline(pool) if (pool := find_pool(spec)) else load_agent(spec)
 
 
 def load_agent(spec: str) -> BaseAgent:

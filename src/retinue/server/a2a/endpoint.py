@@ -23,7 +23,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Match, Route
 
-from retinue.kernel import SIGNATURES, BaseAgent, digest
+from retinue.kernel import SIGNATURES, digest
 from retinue.server.a2a.handler import TaskHandler
 from retinue.server.errors import Json, NotFound
 from retinue.server.guard import MAX_SDK_PARTS, read_body, view_of
@@ -38,12 +38,14 @@ LOADED = formatdate(usegmt=True)  # A card changes only with the code that the p
 
 async def card(service: RunService, request: Request) -> Response:
     """The card of the root that the path names, or else of the first."""
-    name = path_param(request, "agent") if request.path_params else next(iter(service.dispatchers))
-    if name not in service.dispatchers:  # Anyone may ask, so the others are not listed.
+    first = next(iter(service.dispatchers), "")
+    name = path_param(request, "agent") if request.path_params else first
+    # Anyone may ask, so the others are not listed, and a user's own agent has no card.
+    if not (name in service.dispatchers or (service.pooled(name) and not service.many_users)):
         raise NotFound(f"No agent {name!r:.200} is served. /api/agents lists those that are.")
     origin = f"{request.scope['scheme']}://{request.headers['host']}"
     url = f"{origin}{quote(request.scope.get('root_path', ''))}/a2a/{quote(name, safe='')}"
-    card = _describe(service, service.root(name).agent, url)
+    card = _describe(service, name, url)
     # A request that names no version may be from a 0.3 client, which needs that version's fields.
     is_old = request.headers.get("a2a-version", "0.3").startswith("0.")
     fields = agent_card_to_dict(card) if is_old else MessageToDict(card)
@@ -57,10 +59,10 @@ async def card(service: RunService, request: Request) -> Response:
 async def respond(service: RunService, request: Request) -> Response:
     """JSON-RPC at the agent's own URL, and HTTP+JSON below it."""
     name, operation = path_param(request, "agent"), ""
-    if name not in service.dispatchers:
+    if not (name in service.dispatchers or service.pooled(name)):
         escaped, _, operation = request.path_params["agent"].partition("/")
         name = unquote(escaped)
-    handler = TaskHandler(service, service.root(name).agent.name, view_of(request))
+    handler = TaskHandler(service, service.name_of(name, view_of(request)), view_of(request))
     routes = (
         create_rest_routes(handler)
         if operation
@@ -109,11 +111,11 @@ def _unreadable(request: Request, reason: str, *, is_rpc: bool) -> Response:
     return Json(payload, payload["error"]["code"])
 
 
-def _describe(service: RunService, agent: BaseAgent, url: str) -> AgentCard:
-    description = agent.description or f"The agent {agent.name}"
-    skill = AgentSkill(id=agent.name, name=agent.name, description=description, tags=["agent"])
+def _describe(service: RunService, name: str, url: str) -> AgentCard:
+    description = service.agent(name).description or f"The agent {name}"
+    skill = AgentSkill(id=name, name=name, description=description, tags=["agent"])
     card = AgentCard(
-        name=agent.name,
+        name=name,
         description=description,
         version=VERSION,
         supported_interfaces=[

@@ -174,7 +174,8 @@ class TaskHandler(RequestHandler):
         if message.role != types.Role.ROLE_USER:
             raise errors.InvalidParamsError("A message to an agent has the user's role.")
         if not message.task_id:
-            return message.context_id or new_id()
+            is_pooled = self._service.pooled(self._agent)
+            return message.context_id or (self._agent if is_pooled else new_id())
         session_id = (await self._task(message.task_id)).session_id
         if message.context_id not in ("", session_id):
             raise errors.InvalidParamsError("The task is in another context. Leave out contextId.")
@@ -251,7 +252,7 @@ class TaskHandler(RequestHandler):
 
     async def _run(self, session_id: str, run_id: str) -> TaskView:
         for run in await self._runs(session_id, run_id):
-            if run.log.start.agent == self._agent:
+            if self._service.is_run_of(self._agent, session_id, run.log):
                 return run
         raise errors.TaskNotFoundError("You have no such task with this agent. Check its id.")
 

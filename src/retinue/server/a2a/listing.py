@@ -30,7 +30,7 @@ async def list_page(
     for header in await _sessions(service, view, params):
         for run in await read_tasks(service, view, header):
             wanted = params.status in (TaskState.TASK_STATE_UNSPECIFIED, run.state)
-            if wanted and run.log.start.agent == agent and run.stamp >= since:
+            if wanted and service.is_run_of(agent, header.id, run.log) and run.stamp >= since:
                 total += 1
                 if not cursor or _cursor(run).sort_key() < cursor.sort_key():
                     best.append(run)

@@ -50,7 +50,7 @@ async def respond(service: RunService, request: Request) -> Response:
     name = path_param(request, "agent") if request.path_params else None
     if name is None and service.default is None:
         raise BadRequest("This server has several agents, so post to /agui/NAME.")
-    agent = service.root(name).agent.name
+    agent = service.name_of(name, view_of(request))
     body = await read_body(request)
     try:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])

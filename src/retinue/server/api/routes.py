@@ -15,6 +15,7 @@ from starlette.routing import Route
 from retinue.kernel import MIME_TYPE, Event, Media
 from retinue.server.api import types
 from retinue.server.api.openapi import ApiCall, ApiRoute, as_routes
+from retinue.server.api.rooms import ROOM_ROUTES
 from retinue.server.errors import BadRequest, Forbidden, Json, NotFound
 from retinue.server.jobs import RunHandle
 from retinue.server.paths import path_param
@@ -38,9 +39,12 @@ def route(
 
 @route("GET", "/api/agents", {200: types.Agents})
 async def list_agents(call: ApiCall) -> types.Agents:
-    """List the agents that a run can start at."""
+    """List the agents that a run can start at. Your pooled agents go by their ids."""
     roots = [dispatcher.agent for dispatcher in call.service.dispatchers.values()]
-    return types.Agents([types.AgentInfo(root.name, root.description) for root in roots])
+    found = [types.AgentInfo(root.name, root.description) for root in roots]
+    for agent in call.service.pool.agents(call.view.id) if call.service.pool else ():
+        found.append(types.AgentInfo(agent.id, agent.runner.agent.description, agent.template_id))
+    return types.Agents(found)
 
 
 @route("GET", "/api/sessions", {200: types.Sessions})
@@ -230,4 +234,4 @@ def _detail(session: Session) -> types.SessionDetail:
 
 
 def api_routes(service: RunService) -> list[Route]:
-    return as_routes(ROUTES, service)
+    return as_routes([*ROUTES, *ROOM_ROUTES], service)

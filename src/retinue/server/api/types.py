@@ -86,9 +86,12 @@ class Cursor(Struct):
     after: Annotated[Seq, Meta(description="The last `seq` seen. Last-Event-ID overrides it.")] = 0
 
 
-class AgentInfo(Struct):
+class AgentInfo(Struct, omit_defaults=True):
+    """A pooled agent has a `template`. Its name is also the id of its one session."""
+
     name: str
     description: str
+    template: str | None = None
 
 
 class Agents(Struct):

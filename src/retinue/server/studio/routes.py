@@ -129,7 +129,7 @@ class StudioViews:
 
     async def system(self, request: Request) -> Any:
         view_of(request).check_inspects()
-        agent = self._service.root(_given(request, "agent")).agent
+        agent = self._service.agent(_given(request, "agent"))
         run = (await self._run(request))[1] if request.query_params.get("run") else None
         return await asyncio.to_thread(drawing, agent, run)
 
