@@ -42,13 +42,21 @@ async def on_temporal(address, *runners, max_runs=100):
         await running
 
 
+def pytest_collection_modifyitems(items):
+    """Temporal's workers take no store in memory, so that pair is no test."""
+
+    def is_possible(item):
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        return (chosen.get("serving"), chosen.get("place")) != ("temporal", "memory")
+
+    items[:] = filter(is_possible, items)
+
+
 @pytest.fixture(params=["embedded", "temporal"])
-def serving(request, place):
+def serving(request):
     """Keeps some runners served during a block."""
     if request.param == "embedded":
         return embedded
-    if isinstance(place, MemoryStore):
-        pytest.skip("Temporal's workers take no store in memory.")
     return partial(on_temporal, request.getfixturevalue("temporal"))
 
 

@@ -61,7 +61,7 @@ def test_the_race_that_ruins_a_plain_checkpoint_spares_the_stores(tmp_path):
     def plain(db, path):
         db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
-    if not loses_commits(tmp_path / "plain.db", plain):
-        pytest.skip("This SQLite is fixed, or the race did not happen.")
     assert not loses_commits(tmp_path / "folded.db", file._checkpoint)
     assert not loses_commits(tmp_path / "emptied.db", file._empty_log)
+    if not loses_commits(tmp_path / "plain.db", plain):
+        pytest.xfail("This SQLite is fixed, or the race did not happen, so that proved nothing.")
