@@ -60,6 +60,7 @@ test-model: .venv/.dev  ## A real small model, end to end.
 
 bench: .venv/.installed  ## Overhead, its growth with size, and memory over 100,000 runs.
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/interfaces.py
 	$(BIN)/python benchmarks/state.py
 	$(BIN)/python benchmarks/endurance.py
 

@@ -330,7 +330,7 @@ async def hand_over(
     lifecycle.refuse_used(journal.run, content.decisions)
     async with AsyncExitStack() as stack:
         if listener:
-            feed = Feed(service.store, header.app_name, header.user_id, header.id)
+            feed = Feed(service.logs, header.app_name, header.user_id, header.id)
             await stack.enter_async_context(feed.opened())
         job = await client.send(header, content, request_id, deps=deps)
         await job.taken()

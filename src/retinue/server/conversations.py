@@ -40,14 +40,14 @@ def align(
     """
     stored = journal.outcome()[1]
     *earlier, asked = as_history(shown)
-    theirs, ours = _turns(earlier), _turns(stored)
-    callers = {at: start.caller for at, start in journal.starts.items()}
-    if not theirs:  # Either the first turn is asked again, or the client sends no history.
-        for at, turn in ours:
-            sent = callers.get(at)
-            if sent and sent.message_id == message_id and _same_question(turn[0], asked):
+    if not earlier:  # Either the first turn is asked again, or the client sends no history.
+        for at, start in journal.starts.items():
+            sent = start.caller
+            if sent and sent.message_id == message_id and _same_question(stored[at], asked):
                 return at, ()
         return None, ()
+    theirs, ours = _turns(earlier), _turns(stored)
+    callers = {at: start.caller for at, start in journal.starts.items()}
     # A client may show only the end of the conversation.
     first = next((n for n, (_, t) in enumerate(ours) if _agrees(view, t, theirs[0][1])), 0)
     keep, matched = None, 0

@@ -285,7 +285,8 @@ class RunService:
                 if run_id in used:
                     raise lifecycle.run_exists(session_id, run_id)
             if header and name is None and len(self.dispatchers) > 1:
-                name = (await self._session(user, session_id)).agent or header.due_for
+                log = await self.sessions.logs.read(header)
+                name = (log.start_of(-1).agent if log else "") or header.due_for
                 name = name if name in self.dispatchers else None
             sender, deps = await self._sender_for(view, session_id, header, name, agent)
             if not is_queued:
@@ -480,8 +481,9 @@ class RunService:
     async def _run_ids(self, header: Header) -> list[str]:
         """The ids of the session's runs, and of the messages that it has been sent."""
         sent = [item.id for item in await self.sessions.store.items(header, closed=True)]
-        prefix, session = MessageItem.prefix, await self._session(header.user_id, header.id)
-        return [*session.runs, *(id.removeprefix(prefix) for id in sent if id.startswith(prefix))]
+        prefix, log = MessageItem.prefix, await self.sessions.logs.read(header)
+        runs = log.run_ids() if log else []
+        return [*runs, *(id.removeprefix(prefix) for id in sent if id.startswith(prefix))]
 
     async def _find(self, user: str, session_id: str) -> Header | None:
         """None if the id is free. Another user's session is `NotFound`."""

@@ -11,8 +11,9 @@ from typing import Any, Self
 import msgspec
 
 from retinue.kernel import Event, EventProjector, SessionLog, events
+from retinue.sessions.logs import LogCache
 from retinue.sessions.notifications import Notification
-from retinue.sessions.store import Header, Store
+from retinue.sessions.store import Header
 
 POLL = 0.5  # Seconds between looks at a session that announces nothing.
 MAX_BEHIND = 1 << 20  # Bytes of notifications kept for a slow reader, who then misses deltas.
@@ -29,10 +30,10 @@ class Feed:
     `select` may replace or drop an event. It gets those of a run that precede `after` too.
     """
 
-    def __init__(self, store: Store, app_name: str, user_id: str, session_id: str) -> None:
+    def __init__(self, logs: LogCache, app_name: str, user_id: str, session_id: str) -> None:
         self.last = 0
         self.select: Callable[[Event], Event | None] = lambda event: event
-        self._store = store
+        self._logs, self._store = logs, logs.store
         self._names = app_name, session_id
         self._user_id = user_id
         self._header: Header | None = None
@@ -164,6 +165,8 @@ class Feed:
         return bool(same and header and header.status == "running")
 
     async def _read(self) -> None:
-        if header := (self._header or await self._own_header()):
-            self._header = header
-            self._log.extend(await self._store.rows(header, len(self._log.rows)) or ())
+        if self._header:
+            self._log.extend(await self._store.rows(self._header, len(self._log.rows)) or ())
+        elif header := await self._own_header():
+            log = await self._logs.read(header)
+            self._header, self._log = header, self._log if log is None else log

@@ -42,6 +42,7 @@ from retinue.sessions.feed import Feed
 from retinue.sessions.forks import forked
 from retinue.sessions.items import MessageItem
 from retinue.sessions.locks import SessionLocks, agrees
+from retinue.sessions.logs import LogCache
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.session import Session, session_of
 from retinue.sessions.store import ERASABLE, FINAL, Header, Item, Lease, Selection, Store, run_key
@@ -73,6 +74,7 @@ class SessionService:
         self.store = _open(store)
         self.wait = wait
         self.locks = SessionLocks(self.store)
+        self.logs = LogCache(self.store)
 
     async def create_session(
         self,
@@ -183,7 +185,7 @@ class SessionService:
         The session need not exist yet. To miss no delta, enter the block before you submit a run.
         """
         _check_names(app_name, user_id, session_id)
-        async with Feed(self.store, app_name, user_id, session_id).opened() as feed:
+        async with Feed(self.logs, app_name, user_id, session_id).opened() as feed:
             yield feed
 
     async def delete_session(
@@ -363,10 +365,9 @@ class SessionService:
 
     async def read(self, header: Header) -> SessionLog:
         """The session's runs, steps and events, as they stand now."""
-        rows = await self.store.rows(header)
-        if rows is None:
+        if (log := await self.logs.read(header)) is None:
             raise SessionError(f"Session {header.id!r} was deleted meanwhile.")
-        return SessionLog(rows, header.id)
+        return log
 
     async def read_run(self, header: Header, run_id: str | None) -> tuple[Journal, RunStatus]:
         """The journal up to the end of a run, by default the latest, and that run's status."""
@@ -402,6 +403,7 @@ class SessionService:
                 if not await self.store.delete(lease, unless_sent_to=unchanged):
                     return False
                 self.locks.forget(header)
+                self.logs.forget(header)
         except SessionBusy:
             raise
         except SessionError:
@@ -429,8 +431,8 @@ class SessionService:
             return False
 
     async def _awaits(self, header: Header) -> bool:
-        log = SessionLog(await self.store.rows(header) or (), header.id)
-        return bool(len(log) and ((run := log.run()).pending() or run.is_owed))
+        log = await self.logs.read(header)
+        return bool(log and ((run := log.run()).pending() or run.is_owed))
 
     async def _refuse_second_copy(self, run: RunLog) -> None:
         for first in await self.store.copies(run_key(run.start)):

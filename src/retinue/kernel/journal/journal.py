@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,6 +58,19 @@ class Journal:
         self.views = Views()
         self._notes: dict[int, Message] = {}  # For the messages that a provider refused.
         self._refused_from: int | None = None  # Where the latest runs that were all refused begin.
+
+    def copy(self) -> Journal:
+        """A journal to which later runs can be added, but no more of the latest run."""
+        other = copy.copy(self)
+        other.codec, other.views = Codec(), Views()
+        other.run = self.run and self.run.copy()
+        other.shared = copy.copy(self.shared)
+        other.shared.known = self.shared.known.copy()
+        other.requests = self.requests.copy()
+        other.messages, other.starts = self.messages.copy(), self.starts.copy()
+        other.run_ids, other.request_ids = self.run_ids.copy(), self.request_ids.copy()
+        other._notes = self._notes.copy()
+        return other
 
     async def read(self, rows: Sequence[Row]) -> None:
         """Add the rows that follow those that it has."""

@@ -35,6 +35,11 @@ class Requests(Struct, eq=False):
     tools: list[ToolSpec] = []
     indexes: dict[str, list[int]] = {}  # In `tools`, by name.
 
+    def copy(self) -> Requests:
+        indexes = {name: numbers.copy() for name, numbers in self.indexes.items()}
+        by_agent, by_call = self.by_agent.copy(), self.by_call.copy()
+        return Requests(self.latest, by_agent, by_call, self.tools.copy(), indexes)
+
     def shorten(
         self, key: str, agent: str, model: str, request: ModelRequest, usage: Usage, rendered: bool
     ) -> Requested:

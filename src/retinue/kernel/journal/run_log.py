@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -389,6 +390,13 @@ class RunLog:
         ]
         records += [*self.asked.values(), *self.awaited.values(), *self.done.values()]
         return {record.key: record.operation for record in records}
+
+    def copy(self) -> RunLog:
+        """The same records, with its own copy of what `hand_over` lets a later run change."""
+        other = copy.copy(self)
+        other.earlier_writes = {name: keys.copy() for name, keys in self.earlier_writes.items()}
+        other._cut_results = self._cut_results.copy()
+        return other
 
     def hand_over(self, later: RunLog) -> None:
         """Tell the next run of earlier writes, cut results, and effects that nobody saw end."""

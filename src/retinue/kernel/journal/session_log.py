@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +20,9 @@ from retinue.kernel.journal.steps import StepLog
 from retinue.kernel.types.events import Event
 from retinue.kernel.types.frozen import thaw
 from retinue.kernel.types.messages import Message, ModelRequest
+
+# The fewest runs between two checkpoints, and the most checkpoints that a session keeps.
+MIN_STRIDE, MAX_CHECKPOINTS = 16, 64
 
 
 class RunInContext(Struct, kw_only=True):
@@ -65,7 +69,28 @@ class SessionLog:
         self.session_id = session_id
         self._codec = Codec(self.rows)
         self._starts: list[int] = []  # The first row of each run.
+        # Copies share these two, which hold only what no later commit can change.
+        self._ids: dict[int, str] = {}
+        self._checkpoints: dict[int, Journal] = {}  # By how many runs each has folded.
         self.extend(rows)
+
+    def copy(self) -> SessionLog:
+        """A log that can grow apart from this one."""
+        log = SessionLog(session_id=self.session_id)
+        log.rows += self.rows
+        log._starts, log._ids, log._checkpoints = self._starts.copy(), self._ids, self._checkpoints
+        return log
+
+    def updated(self, start: int, rows: Sequence[Row]) -> SessionLog | None:
+        """A copy with `rows` from `start` on, or None if they differ before the latest run."""
+        latest = self._starts[-1]
+        same, new = rows[: latest - start], rows[latest - start :]
+        if list(same) != self.rows[start:latest] or not (new and starts_run(new[0])):
+            return None
+        log = self.copy()
+        del log.rows[latest:], log._starts[-1]
+        log.extend(new)
+        return log
 
     def extend(self, rows: Sequence[Row]) -> None:
         self._starts += [n for n, row in enumerate(rows, len(self.rows)) if starts_run(row)]
@@ -98,8 +123,19 @@ class SessionLog:
 
     def find(self, run_id: str) -> int | None:
         """The number of the run with that id, looked for from the latest."""
-        numbers = reversed(range(len(self)))
-        return next((n for n in numbers if self.start_of(n).run_id == run_id), None)
+        for number in reversed(range(len(self))):
+            if (self._ids.get(number) or self._id_of(number)) == run_id:
+                return number
+        return None
+
+    def run_ids(self) -> list[str]:
+        return [self._ids.get(number) or self._id_of(number) for number in range(len(self))]
+
+    def _id_of(self, number: int) -> str:
+        run_id = self.start_of(number).run_id
+        if number < len(self) - 1:
+            self._ids[number] = run_id
+        return run_id
 
     def span(self, number: int) -> range:
         """The numbers of a run's rows."""
@@ -148,8 +184,21 @@ class SessionLog:
 
     async def journal(self, number: int | None = None) -> Journal:
         """The session folded up to the end of a run, by default the latest."""
-        journal = Journal(self.session_id)
-        await journal.read(self.rows if number is None else self.rows[: self.span(number).stop])
+        number = len(self) - 1 if number is None else range(len(self))[number]
+        saved = self._checkpoints.copy()  # Another thread may add one.
+        begun = max((runs for runs in saved if runs <= number), default=0)
+        journal = saved[begun].copy() if begun else Journal(self.session_id)
+        journal.codec = Codec(self.rows)
+        stride = MIN_STRIDE << (len(self) // (MIN_STRIDE * MAX_CHECKPOINTS)).bit_length()
+        for runs in range(begun + 1, number + 1):
+            if runs % stride == 0 or runs == len(self) - 1:
+                await journal.read(self.rows[journal.rows : self._starts[runs]])
+                self._checkpoints[runs] = journal.copy()
+                await asyncio.sleep(0)
+        for runs in saved:
+            if runs % stride and runs < len(self) - 1 == number:
+                self._checkpoints.pop(runs, None)
+        await journal.read(self.rows[journal.rows : self.end_of(number)])
         return journal
 
     def in_context(self, start: int = 0, stop: int | None = None) -> Iterator[RunInContext]:

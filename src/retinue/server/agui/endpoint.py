@@ -109,11 +109,10 @@ class Exchange:
         """`encoder` gets the whole run, and the client what follows the pause that it answers."""
         answered = self._answered if self._repeats else set()
         new, asked = not self._answered, False
-        header, store = (
-            await self._service.header(self._view, self._thread),
-            self._service.sessions.store,
+        header = await self._service.header(self._view, self._thread)
+        state = StateDeltas(
+            self._service.sessions, self._view, header, handle.run_id, self._asked.state
         )
-        state = StateDeltas(store, self._view, header, handle.run_id, self._asked.state)
         async with aclosing(feed.events(run_id=handle.run_id, until=handle.result())) as events:
             async for event in events:
                 asked = asked or (isinstance(event, Waiting) and event.pending.id in answered)

@@ -10,27 +10,29 @@ from ag_ui import core as ui
 from retinue.kernel import Journal, digest, visible
 from retinue.server.agui.inputs import own_state
 from retinue.server.users import UserView
-from retinue.sessions import Header, Store
+from retinue.sessions import Header, SessionService
 
 
 class StateDeltas:
     """Follows one run. `shown` is the state that the client sent, if it sent one."""
 
     def __init__(
-        self, store: Store, view: UserView, header: Header, run_id: str, shown: Any
+        self, sessions: SessionService, view: UserView, header: Header, run_id: str, shown: Any
     ) -> None:
-        self._store = store
+        self._sessions = sessions
         self._view = view
         self._header = header
         self._run_id = run_id
-        self._journal = Journal(header.id)
+        self._journal: Journal | None = None
         self._shown = None if shown is None else own_state(shown)
 
     async def news(self) -> list[ui.BaseEvent]:
-        journal = self._journal
-        if not (rows := await self._store.rows(self._header, journal.rows)):
+        if (journal := self._journal) is None:
+            journal = self._journal = await (await self._sessions.read(self._header)).journal()
+        elif rows := await self._sessions.store.rows(self._header, journal.rows):
+            await journal.read(rows)
+        else:
             return []
-        await journal.read(rows)
         run = journal.run
         if run is None or run.id != self._run_id or not run.admitted:
             return []

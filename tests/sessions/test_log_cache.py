@@ -1,0 +1,101 @@
+"""A service that has read a long session before gives what a new service would."""
+
+import random
+import shutil
+
+import pytest
+
+from retinue import FunctionAgent, LlmAgent, Runner, SessionError, SessionService
+from retinue.testing import FunctionModel, call
+
+
+def counting_rows(service, monkeypatch):
+    fetched, rows = [], service.store.rows
+
+    async def counted(header, start=0):
+        found = await rows(header, start)
+        fetched.extend(found or ())
+        return found
+
+    monkeypatch.setattr(service.store, "rows", counted)
+    return fetched
+
+
+async def note(ctx):
+    ctx.state["seen"] = [*ctx.state.get("seen", []), ctx.message]
+    ctx.state["user:turns"] = ctx.state.get("user:turns", 0) + 1
+    if ctx.message == "ask":
+        ctx.state["temp:code"] = "a secret that must not outlast its run"
+        await ctx.ask("Go on?")
+    return f"Noted, as one of many: {ctx.message}"
+
+
+async def test_every_result_is_right_in_any_order_while_another_service_writes(tmp_path):
+    db, rng, live = tmp_path / "s.db", random.Random(0), []
+    async with (
+        Runner(FunctionAgent(note), session_service=db) as writer,
+        Runner(FunctionAgent(note), session_service=db) as reader,
+    ):
+        for turn in range(50):
+            live.append(await writer.run(f"message {turn}", session_id="s"))
+            for was in live[-1], rng.choice(live):
+                now = await reader.result("s", was.run_id)
+                assert (now.text, now.messages, now.state) == (was.text, was.messages, was.state)
+        await writer.session_service.delete_session(session_id="s")
+        with pytest.raises(SessionError):
+            await reader.result("s")
+
+
+async def test_rows_that_another_service_rewrites_are_read_again(tmp_path):
+    db = tmp_path / "s.db"
+    async with (
+        Runner(FunctionAgent(note), session_service=db) as writer,
+        Runner(FunctionAgent(note), session_service=db) as reader,
+    ):
+        for message in [*"abcdef", "ask"]:
+            await writer.run(message, session_id="s")
+        assert "a secret" in await reader.session_service.export_session(session_id="s")
+        await writer.cancel("s")
+        for message in "ghi":
+            await writer.run(message, session_id="s")
+        assert "a secret" not in await reader.session_service.export_session(session_id="s")
+
+
+@pytest.mark.parametrize("later", [0, 1, 2, 5])
+async def test_a_restored_backup_is_noticed(tmp_path, later):
+    db, service = tmp_path / "s.db", SessionService(tmp_path / "s.db")
+
+    async def say(messages):
+        await service.close()
+        async with Runner(FunctionAgent(note), session_service=db) as writer:
+            for message in messages:
+                await writer.run(message, session_id="s")
+        seen = (await service.get_session(session_id="s")).state["seen"]
+        await service.close()
+        return "".join(seen)
+
+    await say("abcde")
+    shutil.copy(db, tmp_path / "backup")
+    assert await say("fg") == "abcdefg"
+    shutil.copy(tmp_path / "backup", db)
+    assert await say("x" * later) == "abcde" + "x" * later
+
+
+async def test_a_read_fetches_only_the_latest_runs(tmp_path, monkeypatch):
+    def look(n: int) -> str:
+        """Look."""
+        return "found"
+
+    model = FunctionModel(lambda r: "Done." if r.messages[-1].role == "tool" else call("look", n=1))
+    agent, counts = LlmAgent(name="a", tools=[look], model=model), []
+    async with Runner(agent, session_service=tmp_path / "s.db") as runner:
+        fetched = counting_rows(runner.session_service, monkeypatch)
+        for turns in 5, 40:
+            runs = [(await runner.run("Go.", session_id="s")).run_id for _ in range(turns)]
+            await runner.result("s")
+            fetched.clear()
+            assert (await runner.result("s", runs[0])).text == "Done."
+            async with runner.session_service.follow(session_id="s") as feed:
+                assert [event async for event in feed.events(after=feed.last)] == []
+            counts.append(len(fetched))
+    assert counts[0] == counts[1] > 0
