@@ -15,6 +15,7 @@ from retinue import (
     Guard,
     LlmAgent,
     ModelError,
+    SessionService,
     handoff_graph,
 )
 from retinue.server import User, create_app
@@ -201,6 +202,26 @@ def test_a_second_fork_is_compared_with_what_it_was_forked_from():
         run(server, forks[1]["id"], "More")
         sides = view(server, "compare", a=forks[1]["id"]).json()["sides"]
     assert [side["id"] for side in sides] == [forks[1]["id"], "first"]
+
+
+def test_an_idle_tab_reads_as_much_of_many_sessions_as_of_few(monkeypatch):
+    sessions, read, counts = SessionService(), [], []
+    headers = sessions.store.headers
+
+    async def counting(*args, **options):
+        read.extend(found := await headers(*args, **options))
+        return found
+
+    monkeypatch.setattr(sessions.store, "headers", counting)
+    with Served(create_app(greeter, session_service=sessions)) as server:
+        for more in 10, 200:
+            for _ in range(more):
+                newest = asyncio.run(sessions.create_session()).id
+            read.clear()
+            listed = view(server, "sessions", limit=5, id=newest).json()["sessions"]
+            assert listed[0]["id"] == newest
+            counts.append(len(read))
+    assert max(counts) <= 10  # The page, one more, and a look for the open session's tasks.
 
 
 def test_reports_are_not_shown_among_many_users():

@@ -182,7 +182,8 @@ class RunService:
 
     async def fork(self, view: UserView, session_id: str, at: str | None) -> Session:
         await self.own_header(view.id, session_id)
-        if at is not None:
+        # Only a user who inspects knows a run's steps, and may fork at one: "RUN/KEY".
+        if at is not None and not (view.inspects and "/" in at):
             await self._result(view.id, session_id, at)
         names = {"app_name": self.app_name, "user_id": view.id, "session_id": session_id}
         return view.session(await self.sessions.fork_session(**names, at=at))

@@ -64,7 +64,7 @@ class ResumeRequest(Modes, kw_only=True):
 
 
 class ForkRequest(Body, kw_only=True):
-    """`at` is the id of a finished run, by default the latest."""
+    """`at` is the id of a finished run, by default the latest. Who inspects may give "RUN/KEY"."""
 
     at: Id | None = None
 

@@ -8,8 +8,6 @@ from contextlib import aclosing
 from time import monotonic, time
 from typing import Any
 
-import msgspec
-
 from retinue.kernel import Event, Message, events
 from retinue.server.errors import NotFound
 from retinue.server.service import RunService, StoredRun
@@ -18,7 +16,7 @@ from retinue.server.studio.markdown import markdown
 from retinue.server.studio.turn import ChatTurn
 from retinue.server.users import UserView
 from retinue.sessions import Header
-from retinue.sessions.items import MessageItem
+from retinue.sessions.items import MessageItem, content_of
 
 PACE = 0.04  # The least seconds between two batches of rows.
 LOOK = 0.25  # Seconds between looks at the session's header.
@@ -61,20 +59,23 @@ class ChatFeed:
             after = log.start_of(self._first).seq if self._first else 0
         async with self._service.follow(self._view, self._id) as feed:
             yield b""
-            reading = asyncio.create_task(self._read(feed.events(after=after, until=self._live())))
+            live = asyncio.create_task(self._live())
+            reading = asyncio.create_task(self._read(feed.events(after=after, until=live)))
             try:
                 pause, is_last = PACE, False
                 while not is_last:
                     is_last = bool((await asyncio.wait([reading], timeout=pause))[0])
                     if is_last:
                         reading.result()
+                        live.result()
                     began = monotonic()
                     for each in await self._flush(is_last):
                         yield each
                     pause = min(max(PACE, 3 * (monotonic() - began)), 1)
             finally:
                 reading.cancel()
-                await asyncio.wait([reading])
+                live.cancel()
+                await asyncio.gather(reading, live, return_exceptions=True)
 
     async def _find(self) -> Header | None:
         try:
@@ -101,12 +102,10 @@ class ChatFeed:
     async def _read_queue(self, header: Header | None) -> None:
         is_own = header and header.user_id == self._view.id
         items = await self._service.sessions.store.items(header) if header and is_own else []
-        queued = [
-            msgspec.json.decode(item.data).get("text", "")
-            for item in items
-            if header and item.id.startswith(MessageItem.prefix)
-            if item.id != MessageItem.prefix + header.run_id
-        ]
+        begun = MessageItem.prefix + header.run_id if header else ""
+        sent = [content_of(item) for item in items if item.id != begun]
+        # A message with `data` is no person's: it may be a task's result, which is private.
+        queued = [one.text for one in sent if isinstance(one, MessageItem) and not one.data]
         self._was_sent_to |= bool(queued)
         # A message that steers has no event, so only the journal tells where it was read.
         self._stale |= self._was_sent_to

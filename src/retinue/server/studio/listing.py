@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import heapq
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from retinue.kernel import SessionError, StoreError, digest
 from retinue.server.service import RunService
 from retinue.sessions import Header
 from retinue.sessions.service import UNFINISHED
+from retinue.sessions.tasks import parent_of, ticket_of
 
 TITLE = 120  # Characters.
+MAX_COUNTED = 100  # Sessions that await a decision.
 KEPT = 20_000  # First runs in the cache.
 
 
@@ -31,10 +33,12 @@ class Listing:
         # By uid. With a header, an entry holds only while the session has that header.
         self._first_runs: dict[str, tuple[FirstRun, Header | None]] = {}
 
-    async def latest(self, user: str, limit: int, query: str) -> dict[str, Any]:
+    async def latest(self, user: str, limit: int, **search: Any) -> dict[str, Any]:
+        """Its cost grows with `limit` alone. `search` narrows it as it does `list_sessions`."""
         service = self._service
-        headers = await service.sessions.list_sessions(app_name=service.app_name, user_id=user)
-        newest = heapq.nlargest(limit, headers, key=lambda h: (h.last_update_time, h.uid))
+        select = partial(service.sessions.list_sessions, app_name=service.app_name, user_id=user)
+        headers = await select(newest_first=True, limit=limit + 1, **search)
+        newest = [header for header in headers[:limit] if not parent_of(header.id)]
         first_runs = {header.uid: await self.first_run(header) for header in newest}
         eldest = {first_runs[uid].origin: uid for uid in sorted(first_runs, reverse=True)}
         sessions = [
@@ -47,8 +51,19 @@ class Listing:
             }
             for header, first in zip(newest, first_runs.values(), strict=True)
         ]
-        waiting = sum(header.status == "paused" for header in headers)
+        waiting = len(await select(status="paused", limit=MAX_COUNTED))
         return {"sessions": sessions, "more": len(headers) > limit, "waiting": waiting}
+
+    async def tasks(self, header: Header) -> list[dict[str, str]]:
+        names = {"app_name": header.app_name, "user_id": header.user_id, "session_id": header.id}
+        return [
+            {
+                "id": task.id,
+                "status": "queued" if task.status == "new" else task.status,
+                "title": (await self.first_run(task)).title,
+            }
+            for task in await self._service.sessions.list_tasks(**names)
+        ]
 
     async def first_run(self, header: Header) -> FirstRun:
         first, read_at = self._first_runs.get(header.uid, (FirstRun(), header))
@@ -60,6 +75,8 @@ class Listing:
             log = await self._service.sessions.read(header)
             start = log.start_of(0)
             message = log.run(0).message if start.held else start.message
+            if ticket := ticket_of(start):
+                message = ticket.tool
             first = FirstRun(message[:TITLE], start.agent, digest([start.run_id, start.time]))
             # Until the first run is over, a guard may replace its message.
             is_open = len(log) == 1 and header.status in (*UNFINISHED, "crashed")

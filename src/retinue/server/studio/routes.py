@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from retinue import analysis
-from retinue.kernel import SessionLog
+from retinue.kernel import SessionError, SessionLog
 from retinue.server.errors import BadRequest, Forbidden, Json, NotFound
 from retinue.server.guard import HEADERS, view_of
 from retinue.server.service import RunService, StoredRun
@@ -54,6 +55,7 @@ POLICY = (
 MAX_LISTED = 5000
 MAX_WAITING = 1000
 MAX_COMPARED = 200  # The latest sessions, among which a run to compare is picked.
+MAX_DAYS = 36_500
 MAX_REPORTS = 30
 
 
@@ -85,12 +87,18 @@ class StudioViews:
         """All that an idle page asks for. `id` names the session that it has open."""
         view, service, query = view_of(request), self._service, request.query_params
         limit = min(_number(request, "limit"), MAX_LISTED)
-        listing = await self._listing.latest(view.id, limit, query.get("query", ""))
+        search: dict[str, Any] = {
+            name: query[name] for name in ("query", "status") if query.get(name)
+        }
+        if query.get("days"):
+            search["since"] = timedelta(days=min(_number(request, "days"), MAX_DAYS))
+        listing = await self._listing.latest(view.id, limit, **search)
         if query.get("id"):
             listing["open"] = None
-            with suppress(NotFound):
+            with suppress(NotFound, SessionError):
                 header = await service.header(view, query["id"])
                 listing["open"] = [header.uid, header.status, header.last_update_time]
+                listing["tasks"] = await self._listing.tasks(header) if view.inspects else []
         roots = [dispatcher.agent for dispatcher in service.dispatchers.values()]
         return listing | {
             "agents": [{"name": root.name, "description": root.description} for root in roots],
@@ -150,7 +158,7 @@ class StudioViews:
         """Two runs. Where the query leaves a side open, it is the likeliest."""
         view, query = view_of(request), request.query_params
         view.check_inspects()
-        listing = await self._listing.latest(view.id, MAX_COMPARED, "")
+        listing = await self._listing.latest(view.id, MAX_COMPARED)
         listed = {each["id"]: each for each in listing["sessions"] if each["origin"]}
         if not (first := query.get("a") or next(iter(listed), None)):
             return {"sides": []}

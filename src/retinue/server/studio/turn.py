@@ -18,7 +18,6 @@ STOPPED = {
     "crashed": "The process that ran this has ended. What was finished is kept.",
     "interrupted": "This run was interrupted. What was finished is kept.",
 }
-CUT_SHORT = "A reply was cut short here."
 
 
 @dataclass
@@ -54,7 +53,7 @@ class ChatTurn:
         self._marks: dict[str, int] = {}  # By model call, how many rows stood before it.
         self._status = "running"
         self._set("turn", kind="turn", id=self._id, number=number, agent=start.agent)
-        self._set("turn", message=start.message, status="running")
+        self._set("turn", message=start.message, task=start.task_id, status="running")
         self._set("footer", kind="footer", parent="turn", latest=True)
 
     def changes(self) -> list[dict[str, Any]]:
@@ -154,7 +153,7 @@ class ChatTurn:
             # While a run is live, an effect that is under way would read as a doubt.
             if id and (is_settled or id in log.decisions or id in log.asked):
                 self._set(key, **card(log, row["pending"], view, owner))
-        steps = log.steps() if log.steered or run.status == "cancelled" else {}
+        steps = log.steps() if log.steered else {}
         for key in log.steered.keys() & steps.keys():
             told = [m for m in steps[key].messages if m.steers and owner == view.id]
             later = [*self._rows][self._marks.get(key, len(self._rows)) :]
@@ -164,8 +163,8 @@ class ChatTurn:
                     self._put(key, name, "", kind="steer", text=message.text, **place)
         if not is_settled:
             return
-        if any(step.kind == "model" and step.status == "cancelled" for step in steps.values()):
-            self._put("", "cut", "", kind="remark", text=CUT_SHORT)
+        for key, message in log.cut_short.items():
+            self._put(key, f"speech {key}", message.agent, kind="speech", text=message.text)
         waits = log.waits() if view.inspects and run.latest else []
         self._set("footer", ms=facts["ms"], usage=facts["usage"], files=files, waits=waits)
 

@@ -8,9 +8,12 @@ const ENDED = ["ok", "cancelled", "blocked"];
 
 /** Each makes a row's `element`, the `inside` that holds its children, and its `update`. */
 export const ROWS = {
-  turn({ message, number }) {
+  turn({ message, number, task }) {
     const inside = h(".flow");
-    const element = h("article.turn", { "aria-label": `Turn ${number}` }, said(message), inside);
+    const opening = task
+      ? h(".message", h(".label", "A background task has ended"), h("p.plain", message))
+      : said(message);
+    const element = h("article.turn", { "aria-label": `Turn ${number}` }, opening, inside);
     return { element, inside, update: ({ status }) => (element.dataset.status = status) };
   },
   steer: ({ text }) => ({ element: said(text) }),

@@ -46,6 +46,7 @@ export class Session {
     this.system = new System();
     this.timeline = new Timeline(this.id);
     this.title = h("h1", { dir: "auto" }, this.exists ? "" : "New chat");
+    this.tasks = h("ul.tasks", { "aria-label": "Background tasks" });
     this.status = h("span");
     this.erase = iconButton("trash", "Delete this session", () => this.confirmDelete());
     this.erase.hidden = true;
@@ -61,7 +62,13 @@ export class Session {
         h(".tabs", this.tabs),
         this.erase,
       ),
-      h("section.talk", { "aria-label": "Chat" }, this.chat.element, this.composer.element),
+      h(
+        "section.talk",
+        { "aria-label": "Chat" },
+        this.chat.element,
+        this.tasks,
+        this.composer.element,
+      ),
       h("aside", { "aria-label": "Inspector" }, this.system.element, this.timeline.element),
     );
     this.show(0);
@@ -91,10 +98,19 @@ export class Session {
   polled() {
     if (this.boot !== this.app.listing.boot) this.takeAgents();
     this.composer.online();
+    this.drawTasks(this.app.listing.tasks ?? []);
     const stamp = JSON.stringify(this.app.listing.open);
     if (this.reading || !stamp || stamp === this.stamp) return;
     this.stamp = stamp;
     if (this.exists) this.follow();
+  }
+
+  drawTasks(tasks) {
+    if (JSON.stringify(tasks) === this.drawnTasks) return;
+    this.drawnTasks = JSON.stringify(tasks);
+    const draw = ({ id, title, status }) =>
+      h("li", h("a", { href: this.app.link("chat", { id }) }, title || "Task"), badge(status));
+    fill(this.tasks, tasks.map(draw));
   }
 
   /** In a narrow window, only one of the two sides is shown. */

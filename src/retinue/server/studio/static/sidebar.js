@@ -41,6 +41,7 @@ export class Sidebar {
       ),
       this.fixed,
       h("h2.label", "Sessions"),
+      searchForm(app),
       this.listed,
     );
     addEventListener("pointerdown", ({ target }) => this.element.contains(target) || this.close());
@@ -70,7 +71,8 @@ export class Sidebar {
     const { sessions, more, waiting, inspects, reports } = this.app.listing;
     this.fixed[2].hidden = !inspects;
     this.fixed[3].hidden = !reports;
-    this.waiting.textContent = waiting || "";
+    this.waiting.textContent = waiting > 99 ? "99+" : waiting || "";
+    this.list.classList.toggle("searched", Object.values(this.app.search).some(Boolean));
     this.listed.hidden = false;
     this.more.hidden = !more;
     // Links are kept from one poll to the next, so that focus and a click under way survive it.
@@ -100,6 +102,45 @@ export class Sidebar {
       h("span.dot", { "data-status": status, role: "img", "aria-label": status });
     return fill(link, h("span.title", { dir: "auto" }, title || id), dot, h("span.about", about));
   }
+}
+
+function searchForm(app) {
+  const select = (name, label, options) =>
+    h(
+      "select",
+      { name, "aria-label": label },
+      options.map(([value, text]) => h("option", { value }, text ?? value)),
+    );
+  const oninput = () => {
+    Object.assign(app, { search: Object.fromEntries(new FormData(form)), limit: 50 });
+    clearTimeout(form.timer);
+    form.timer = setTimeout(app.poll, 150);
+  };
+  const label = "Search sessions";
+  const form = h(
+    "form.search",
+    { role: "search", oninput, onsubmit: (event) => event.preventDefault() },
+    h("input", {
+      type: "search",
+      name: "query",
+      dir: "auto",
+      maxlength: 500,
+      "aria-label": label,
+      placeholder: label,
+    }),
+    select("status", "Status", [
+      ["", "Any status"],
+      ["ok", "done"],
+      ...[...NOTED, "interrupted", "cancelled"].map((status) => [status]),
+    ]),
+    select("days", "Updated", [
+      ["", "Any time"],
+      [1, "Past day"],
+      [7, "Past week"],
+      [30, "Past month"],
+    ]),
+  );
+  return form;
 }
 
 function switchTheme() {
