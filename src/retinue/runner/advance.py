@@ -79,7 +79,7 @@ class DueStep:
                 assert isinstance(item, ResumeItem)
                 inbox.close(self._item_id, ItemOutcome(item.run_id))
                 _check_latest(writer, item)
-                limits = Limits(**item.limits)  # type: ignore[arg-type]
+                limits = Limits(**item.limits) if item.limits else None  # type: ignore[arg-type]
                 await lifecycle.resume(writer, item.decisions, limits, id, item.by, self._agents)
         except StoreError:
             raise
