@@ -185,7 +185,7 @@ def debate(body):
         ("coordinator", try_the_first_tool, "coordinator > researcher used fs_read"),
         ("repair", delegate_once, "] prices_fixer finished: "),
         ("pipeline", None, "OK\n\nOK"),
-        ("debate", debate, "Pro: @Con I disagree.\n\nCon: @Pro I disagree.\n\n" * 2),
+        ("debate", debate, "Allow: @Toll I disagree.\n\n"),
     ],
 )
 def test_a_pool_example_runs(name, script, printed, provider, capsys, monkeypatch):

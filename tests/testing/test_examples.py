@@ -158,11 +158,12 @@ def test_coordinator(capsys):
 
 def test_debate():
     crew = {
-        "Pro": {"script": ["@Con Clean air", "@Con Safe streets"]},
-        "Con": {"script": ["@Pro Deliveries", "@Pro Night shifts"]},
+        "Ban": {"script": ["@Allow Clean air", "@Allow Safe streets"]},
+        "Allow": {"script": ["@Toll Deliveries", "@Toll Night shifts"]},
+        "Toll": {"script": ["@Ban Money for buses"]},
     }
-    report = run_multiagent(example("pool/debate", "main"), crew).assert_healthy()
-    assert [m.frm for m in report.messages] == ["Moderator", "Pro", "Con", "Pro"]
+    report = run_multiagent(example("pool/debate", "begin"), crew).assert_healthy()
+    assert [m.frm for m in report.messages] == ["Moderator", "Ban", "Allow", "Toll", "Ban"]
 
 
 def test_pipeline(capsys):
