@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import marshal
+import os
 import re
 import subprocess
 import sys
@@ -15,10 +16,11 @@ from retinue.tools.workspace import matcher
 from retinue.tools.workspace.deadline import Deadline
 from retinue.tools.workspace.finding import SearchStopped, Walk
 from retinue.tools.workspace.root import RootFolder, explained
-from retinue.tools.workspace.text import BLOCK, UNDECODED, decoded, next_block
+from retinue.tools.workspace.text import BLOCK, KEEP, UNDECODED, decoded, next_block
 
 MAX_LINE = 1_000_000  # Characters of one line that are searched.
 EXCERPT = 300  # Characters of one line that are shown.
+FOLD_TO_ASCII = "\u0130\u0131\u017f\u212a"  # With case ignored, these match i, s and k.
 
 
 def grep(
@@ -46,17 +48,21 @@ class LineSearch:
     def __init__(self, walk: Walk, process: subprocess.Popen[bytes]) -> None:
         self.walk = walk
         self.process = process
+        self._needles = [b""]
+        self._any_case = False
 
     def compile(self, pattern: str, flags: re.RegexFlag) -> None:
         try:
-            fault = self._ask(pattern, flags.value)
+            answer = self._ask(pattern, flags.value)
         except (EOFError, BrokenPipeError):
             raise ToolError("The process that matches ended before it took the pattern.") from None
-        if fault:
+        if isinstance(answer, str):
             raise ToolError(
-                f"The pattern is no regular expression: {fault}. To find the text as it is, "
+                f"The pattern is no regular expression: {answer}. To find the text as it is, "
                 "set literal."
             )
+        needles, self._any_case = answer
+        self._needles = [(n.lower() if self._any_case else n).encode() for n in needles]
 
     def lines(self, path: str) -> Iterator[str]:
         """Each matching line of a file, of the files in a folder, or of those that a glob names."""
@@ -81,21 +87,42 @@ class LineSearch:
 
     def _file(self, name: str, real: Path) -> Iterator[str]:
         first = 1
-        with self.walk.root.open(real) as raw, decoded(raw, name) as file:
-            for block in self._blocks(file, name):
-                if UNDECODED.search(block):
-                    self.walk.miss("Some bytes are not UTF-8, and match nothing, in", name)
-                try:
-                    places = self._ask(block)
-                except (EOFError, BrokenPipeError):
-                    raise SearchStopped(
-                        f"The pattern took too long or too much memory on {name}. Simplify it: "
-                        "avoid a repeat within a repeat, such as (a+)+, and a leading .*"
-                    ) from None
-                lines = block.split("\n")
-                for number, start in places:
-                    yield f"{name}:{first + number}:{_excerpt(lines[number], start)}"
-                first += len(lines)
+        with self.walk.root.open(real) as raw:
+            if os.fstat(raw.fileno()).st_size < MAX_LINE and self._has_nothing(raw.read()):
+                return
+            with decoded(raw, name) as file:
+                for block in self._blocks(file, name):
+                    places = self._places(block, name)
+                    lines = block.split("\n") if places else []
+                    for number, start in places:
+                        yield f"{name}:{first + number}:{_excerpt(lines[number], start)}"
+                    first += block.count("\n") + 1
+
+    def _places(self, block: str, name: str) -> Any:
+        """The number of each line that matches, with the column."""
+        if self._has_nothing(block.encode(errors=KEEP)):
+            return []
+        if not block.isascii() and UNDECODED.search(block):
+            self.walk.miss("Some bytes are not UTF-8, and match nothing, in", name)
+        try:
+            return self._ask(block)
+        except (EOFError, BrokenPipeError):
+            raise SearchStopped(
+                f"The pattern took too long or too much memory on {name}. Simplify it: "
+                "avoid a repeat within a repeat, such as (a+)+, and a leading .*"
+            ) from None
+
+    def _has_nothing(self, data: bytes) -> bool:
+        """Whether `data` is clean UTF-8 that lacks what every match must hold."""
+        if not data.isascii():
+            try:
+                text = data.decode()
+            except UnicodeDecodeError:
+                return False
+            if self._any_case and any(letter in text for letter in FOLD_TO_ASCII):
+                return False
+        data = data.lower() if self._any_case else data
+        return b"\0" not in data and not any(needle in data for needle in self._needles)
 
     def _blocks(self, file: TextIO, name: str) -> Iterator[str]:
         """Whole lines, many at a time, without the last one's end."""

@@ -10,27 +10,48 @@ import marshal
 import re
 import sys
 from contextlib import suppress
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any
 
 SECONDS = 2  # For one block.
 MEMORY = 256 * 2**20
+MAX_BRANCHES = 16
 
 
 def main() -> None:
-    """Answer the pattern with its fault or None, then each block with its matches' places."""
+    """Answer the pattern with its fault or needles, then each block with its matches' places."""
     if sys.platform == "linux":
         import resource
 
         with suppress(ValueError, OSError):  # The limit is lower already.
             resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     try:
-        search = re.compile(*_receive()).search
+        pattern = re.compile(*_receive())
+        needles = _needles(_parser.parse(pattern.pattern, pattern.flags))
     except (re.error, OverflowError, RecursionError, ValueError) as error:
         _send(str(error))
         return
-    _send(None)
+    _send((needles, bool(pattern.flags & re.IGNORECASE)))
+    search = pattern.search
     while True:
         lines = enumerate(_receive()[0].split("\n"))
         _send([(number, found.start()) for number, line in lines if (found := search(line))])
+
+
+def _needles(parts: Any) -> list[str]:
+    """ASCII texts of which every match holds one. The empty text stands for any."""
+    choices, text = [[""]], ""
+    for kind, value in parts:
+        if kind is _parser.LITERAL and 32 <= value < 127:
+            text += chr(value)
+            continue
+        choices.append([text])
+        text = ""
+        if kind is _parser.BRANCH and len(value[1]) <= MAX_BRANCHES:
+            choices.append([needle for branch in value[1] for needle in _needles(branch)])
+        elif kind is _parser.SUBPATTERN and not value[1]:  # A group that adds no flag.
+            choices.append(_needles(value[3]))
+    return max([*choices, [text]], key=lambda needles: min(map(len, needles)))
 
 
 def _receive() -> tuple[str, int]:
@@ -42,7 +63,7 @@ def _receive() -> tuple[str, int]:
     return request
 
 
-def _send(answer: str | list[tuple[int, int]] | None) -> None:
+def _send(answer: str | tuple[list[str], bool] | list[tuple[int, int]]) -> None:
     faulthandler.cancel_dump_traceback_later()
     sys.stdout.buffer.write(marshal.dumps(answer))
     sys.stdout.buffer.flush()
