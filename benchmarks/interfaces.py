@@ -31,7 +31,17 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import httpx
 
-from retinue import FunctionAgent, LlmAgent, RetinueError, Runner, SessionService, testing
+from retinue import (
+    FunctionAgent,
+    LlmAgent,
+    Model,
+    ModelResponse,
+    RetinueError,
+    Runner,
+    SessionService,
+    Usage,
+    testing,
+)
 from retinue.analysis import diff
 from retinue.server import create_app
 from retinue.tools import Workspace
@@ -70,14 +80,18 @@ async def look_up(number: int) -> str:
     return text("tool", number)
 
 
-def answer(request):
-    turn = len(request.messages) // 4
-    if request.messages[-1].role == "tool":
-        return text("assistant", turn)
-    return testing.call("look_up", number=turn)
+class Clerk(Model):
+    """Calls the tool, then streams a reply. It reports usage, as a hosted model does."""
+
+    async def generate(self, request, ctx):
+        turn, usage = len(request.messages) // 4, Usage(1, 1000, 100)
+        if request.messages[-1].role != "tool":
+            return ModelResponse("", [testing.call("look_up", number=turn)], usage)
+        ctx.emit(reply := text("assistant", turn))
+        return ModelResponse(reply, (), usage)
 
 
-desk = LlmAgent(name="desk", tools=[look_up], model=testing.FunctionModel(answer))
+desk = LlmAgent(name="desk", tools=[look_up], model=Clerk())
 
 
 def said():
@@ -135,11 +149,8 @@ async def cli(at, *words):
 
 
 async def replay(at):
-    report = await asyncio.to_thread(testing.run_multiagent, live_desk, recording=at.recording)
-    report.assert_healthy()
+    (await testing.run_multiagent_async(desk, recording=at.recording)).assert_healthy()
 
-
-live_desk = LlmAgent(name="desk", tools=[look_up], model="openai/never-asked")
 
 WHOLE = {
     "Export": lambda at: at.service.export_session(session_id="s"),
@@ -246,9 +257,7 @@ async def rows(table, places, label, only, *, rounds, measure=timed):
         taken = [[await measure(partial(work, at)) for at in places] for _ in range(rounds)]
         usual, large = map(statistics.median, zip(*taken, strict=True))
         name += ", MiB" * (measure is peak)
-        print(
-            f"| {name} | {label} | {usual:.1f} | {large:.1f} | {large / usual:.1f}× |", flush=True
-        )
+        print(f"| {name} | {label} | {usual:.1f} | {large:.1f} | {large / usual:.1f} |", flush=True)
 
 
 def source_tree(root, mib):
@@ -302,7 +311,7 @@ async def main(options):
             wanted = any(only.lower() in name.lower() for table in tables for name in table)
             return [await make(stack, new_db(), folder, n) for n in (size, size * 10) if wanted]
 
-        print("| Work | n | ms at n | At ten times n | Growth |\n| --- | --- | --- | --- | --- |")
+        print("| Work | n | ms at n | At ten times n | Times |\n| --- | --- | --- | --- | --- |")
         places = await both(long_session, turns, READS, WHOLE, COMMANDS, TURNS)
         label = f"{turns} turns"
         await rows(READS, places, label, only, rounds=rounds)

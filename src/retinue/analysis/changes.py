@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import compress, count
+from operator import is_, ne
 from typing import Any, NamedTuple
 
 from msgspec import UNSET
@@ -25,9 +27,18 @@ class ValueChange(NamedTuple):
         return "".join(names).removeprefix(".")
 
 
+def common_start(a: Sequence[object], b: Sequence[object]) -> int:
+    """How many items the two begin with in common."""
+    if b[: len(a)] == a:
+        return len(a)
+    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
+
+
 def changes(a: Any, b: Any, keys: tuple[Any, ...] = ()) -> Iterator[ValueChange]:
     """Each innermost place at which `a` and `b` differ, in order. 1, 1.0 and True all differ."""
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        if len(a) == len(b) and all(map(is_, a, b)):
+            return
         a, b = dict(enumerate(a)), dict(enumerate(b))
     if isinstance(a, dict) and isinstance(b, dict):
         for key in a | b:

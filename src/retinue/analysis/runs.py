@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
 import msgspec
 
-from retinue.analysis.changes import changes
+from retinue.analysis.changes import changes, common_start
 from retinue.analysis.messages import calls_to, starts_and_ends
 from retinue.kernel import (
     Message,
@@ -59,7 +59,9 @@ def diff(
     `run_a` and `run_b` each pick one run by its id. Steps go in declared order, so timing is no
     difference. Nor are ids, usage, the model's name, or a crash that was resumed.
     """
-    for shared, (one, other) in enumerate(zip_longest(_steps(a, run_a), _steps(b, run_b))):
+    known: dict[str, dict[str, Any]] = {}
+    steps = _steps(a, run_a, MessageFacts(known)), _steps(b, run_b, MessageFacts(known))
+    for shared, (one, other) in enumerate(zip_longest(*steps)):
         if one is None or other is None or (one.key, one.what) != (other.key, other.what):
             return Difference(shared, one, other)
         if change := next(changes(one.facts, other.facts), None):
@@ -67,16 +69,34 @@ def diff(
     return None
 
 
-def _steps(exported: str | bytes, run_id: str | None) -> list[Step]:
+class MessageFacts:
+    """The facts of a request's messages, of which most were in its agent's last request.
+
+    Equal facts are one object in `known`, so that two sessions compare at a glance.
+    """
+
+    def __init__(self, known: dict[str, dict[str, Any]]) -> None:
+        self._known = known
+        self._last: dict[str, tuple[Sequence[Message], list[dict[str, Any]]]] = {}
+
+    def of(self, agent: str, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        before, facts = self._last.get(agent, ([], []))
+        facts = facts[: common_start(before, messages)]
+        facts += [self._known.setdefault(repr(m), m) for m in map(_message, messages[len(facts) :])]
+        self._last[agent] = messages, facts
+        return facts
+
+
+def _steps(exported: str | bytes, run_id: str | None, said: MessageFacts) -> Iterator[Step]:
     log = export.read(exported)
-    ids = [log.start_of(number).run_id for number in range(len(log))]
+    ids = log.run_ids()
     if run_id is not None and run_id not in ids:
         raise SessionError(f"The session has no run {run_id!r}. {choices(run_id, ids)}")
     runs = (run for run in enumerate(log.in_context(), 1) if run_id in (None, run[1].run.id))
-    return [step for turn, context in runs for step in _run(turn, context)]
+    return (step for turn, context in runs for step in _run(turn, context, said))
 
 
-def _run(turn: int, context: RunInContext) -> Iterator[Step]:
+def _run(turn: int, context: RunInContext, said: MessageFacts) -> Iterator[Step]:
     run, steps = context.run, context.whole_steps()
     media = [digest(msgspec.to_builtins(item)) for item in run.start.media]
     start = _some(message=run.start.message, state=visible(context.state), media=media)
@@ -84,7 +104,7 @@ def _run(turn: int, context: RunInContext) -> Iterator[Step]:
     for step, has_ended in starts_and_ends(steps):
         path = tuple(call.name for call in calls_to(steps, step.key))
         if not has_ended:
-            for what, facts in _start(step, context.requests.get(step.key, [])):
+            for what, facts in _start(step, context.requests.get(step.key, []), said):
                 yield Step(turn, step.key, path, what, facts)
         elif step.key in run.done:
             yield Step(turn, step.key, path, _ending(step), _result(step))
@@ -92,11 +112,14 @@ def _run(turn: int, context: RunInContext) -> Iterator[Step]:
     yield Step(turn, "", (), "the run stops", end)
 
 
-def _start(step: StepLog, requests: list[ModelRequest]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _start(
+    step: StepLog, requests: list[ModelRequest], said: MessageFacts
+) -> Iterator[tuple[str, dict[str, Any]]]:
     if step.kind == "call":
         yield f"{step.name} is called", _some(message=step.message)
     if requests:  # A crash or a failure that was resumed leaves an earlier request too.
-        yield "the model is asked", _request(requests[-1])
+        request = requests[-1]
+        yield "the model is asked", _request(request, said.of(step.path[-1], request.messages))
     for pending, _ in step.asked:
         arguments = step.call and step.call.arguments  # A default may differ each time.
         yield "a person is asked", _some(prompt=pending.prompt, arguments=arguments)
@@ -111,10 +134,10 @@ def _ending(step: StepLog) -> str:
     return endings.get(step.kind, f"the {step.kind} {step.name} ends")
 
 
-def _request(request: ModelRequest) -> dict[str, Any]:
+def _request(request: ModelRequest, messages: list[dict[str, Any]]) -> dict[str, Any]:
     return _some(
         instruction=request.instruction,
-        messages=[_message(message) for message in request.messages],
+        messages=messages,
         tools=msgspec.to_builtins(list(request.tools)),
         output_schema=request.output_schema,
         tool_choice=request.tool_choice,

@@ -215,7 +215,10 @@ class SessionLog:
                     state, messages = journal.values, journal.messages
                     found = RunInContext(run=journal.run, state=state, messages=messages)
                 elif found and isinstance(record, Requested):
-                    request = journal.requests.rebuild(record)
+                    request = journal.requests.rebuild(record, as_sent=False)
+                    if not record.rendered:
+                        turns = journal.views.render(record.agent, request.messages)
+                        request = request.replace(messages=turns)
                     found.requests.setdefault(record.key, []).append(request)
             if found:
                 read = {k: v for k, v in journal.shared.values.items() if v is not MISSING}

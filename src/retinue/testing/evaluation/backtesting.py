@@ -59,7 +59,7 @@ from retinue.testing.evaluation.reports import (
 )
 from retinue.testing.evaluation.sources import Source, opened
 from retinue.testing.evaluation.work import CONCURRENCY, Db, OnProgress, Workbench, working
-from retinue.testing.replay.recording import anonymous
+from retinue.testing.replay.recording import ask_alike
 
 Filtered = Callable[[Ask], Awaitable[ModelResponse]]
 
@@ -301,10 +301,10 @@ async def _old_system(
         # An import names no model and has no tools, so today's are the best guess at both.
         old = request.replace(instruction=old.instruction, messages=old.messages)
         offered = {tool.name for tool in request.tools}
-        is_new = own is not model or anonymous(old) != anonymous(request)
+        is_new = own is not model or not ask_alike(old, request)
         has_tools = offered.issuperset(call.name for call in step.result.tool_calls)
         return (own, old) if is_new and has_tools else None
-    if anonymous(old) == anonymous(request):
+    if ask_alike(old, request):
         old = request
     if own is not model and step.model == own.name:
         return own, old

@@ -152,9 +152,10 @@ class Replay(BaseFilter):
         self, ctx: InvocationContext, choice: Model | str | None, request: ModelRequest
     ) -> Model | None:
         """A model that gives the recorded answer, or None if `choice` is to be asked."""
-        playback, question = self.playback, model_question(ctx.agent.name, request, ctx.run_id)
+        playback = self.playback
+        question = model_question(ctx.agent.name, request, ctx.run_id, playback.chains)
         if playback.recording.is_imported and question.key not in playback.recording.answers:
-            question = imported_question(request)
+            question = imported_question(request, playback.chains)
         found = playback.take(call_id(ctx), question) or playback.recording.failures.get(
             (ctx.run_log.start.message, ctx.key, question.name)
         )

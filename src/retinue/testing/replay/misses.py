@@ -48,7 +48,7 @@ def missed(question: Question, recording: Recording) -> ReplayMiss:
 
 
 def what_changed(question: Question, recording: Recording) -> str:
-    kind, name, content = question[:3]
+    kind, name, content = question.kind, question.name, question.whole
     if count := len(recording.answers.get(question.key, ())):
         shown = "." if kind == "step" else f": {_cut(content)}"
         return f"It was recorded {count} time(s), and is now made once more{shown}"
@@ -74,7 +74,7 @@ def _differences(recorded: Question, asked: Question) -> list[tuple[str, str, st
         return "(absent)" if value is UNSET else repr(value)
 
     renamed = () if asked.by_content else changes(recorded.name, asked.name, ("(name)",))
-    found = [*changes(recorded.content, asked.content), *renamed]
+    found = [*changes(recorded.whole, asked.whole), *renamed]
     return [(change.path or "message", text(change.a), text(change.b)) for change in found]
 
 

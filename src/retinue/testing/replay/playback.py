@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from retinue.kernel import InvocationContext
 from retinue.testing.replay.misses import ReplayMiss, missed, what_changed
-from retinue.testing.replay.recording import AnswerCache, Question, Recording
+from retinue.testing.replay.recording import AnswerCache, MessageChains, Question, Recording
 
 
 class Playback:
@@ -22,6 +22,7 @@ class Playback:
         self.live = live
         self.misses: list[ReplayMiss] = []
         self.went_live: str | None = None
+        self.chains = MessageChains()
         self._answers = AnswerCache()
 
     def take(self, position: Hashable, question: Question) -> Any:

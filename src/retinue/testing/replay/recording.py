@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from retinue.analysis.changes import common_start
 from retinue.analysis.messages import topic_of
 from retinue.kernel import (
     IMPORTED,
@@ -18,6 +19,7 @@ from retinue.kernel import (
     Deny,
     Failure,
     Media,
+    Message,
     ModelError,
     ModelRequest,
     ModelResponse,
@@ -50,6 +52,51 @@ PERSONA = "persona"  # The name of the model through which a persona answers suc
 _MEANT = (ToolError.code, Denied.code)  # The failures that are no crash.
 
 
+class MessageChain(NamedTuple):
+    """A request's last message, linked to those before it. `key` stands for them all."""
+
+    key: str
+    last: Any = None
+    before: MessageChain | None = None
+
+    def then(self, message: Message, *, named: bool) -> MessageChain:
+        # A call's id comes from its position in its session, and says nothing of the request.
+        calls = tuple(call.replace(id="") for call in message.tool_calls)
+        message = message.replace(
+            agent=message.agent if named else "",
+            text=without_parents(message.text),
+            task_id="",
+            call_id="",
+            opaque=None,
+            tool_calls=calls,
+        )
+        plain = to_jsonable(message)
+        return MessageChain(digest([self.key, _whole_numbers(plain)], size=16), plain, self)
+
+    def messages(self) -> list[Any]:
+        found, link = [], self
+        while link.before is not None:
+            found.append(link.last)
+            link = link.before
+        return found[::-1]
+
+
+class MessageChains:
+    """Each agent's last request, so that the next one costs only what it adds."""
+
+    def __init__(self) -> None:
+        self._last: dict[Hashable, tuple[list[Message], list[MessageChain]]] = {}
+
+    def of(self, agent: str, messages: Sequence[Message], *, named: bool) -> MessageChain:
+        before, links = self._last.pop((agent, named), ([], [MessageChain("")]))
+        messages = list(messages)
+        del links[common_start(before, messages) + 1 :]
+        for message in messages[len(links) - 1 :]:
+            links.append(links[-1].then(message, named=named))
+        self._last[agent, named] = messages, links
+        return links[-1]
+
+
 class Question(NamedTuple):
     """What was asked of the model of the agent `name`, or of that tool, step or remote agent."""
 
@@ -58,11 +105,17 @@ class Question(NamedTuple):
     content: Any
     place: str = ""  # A key in the call tree, to ask for only what was recorded there.
     by_content: bool = False  # Its `name` is only a label, which another crew file may change.
+    chain: MessageChain | None = None  # A model's messages, which `content` leaves out.
+
+    @property
+    def whole(self) -> Any:
+        return self.content | {"messages": self.chain.messages()} if self.chain else self.content
 
     @property
     def key(self) -> str:
         name = "" if self.by_content else self.name
-        return digest([self.kind, name, _whole_numbers(self.content), self.place], size=16)
+        content = [_whole_numbers(self.content), self.chain and self.chain.key]
+        return digest([self.kind, name, content, self.place], size=16)
 
 
 class ToolAnswer(Value, frozen=True):
@@ -120,6 +173,7 @@ class Recording:
         self.turns: list[TurnInput] = []
         self.signals: dict[str, list[Any]] = {}  # By name, the result of each wait for it.
         self.is_imported = False
+        self.chains = MessageChains()  # Used only while it is read.
         self.calls: list[MadeCall] = []  # What a replay is expected to do again.
         self.exchanges: list[ModelExchange | str] = []  # A name stands for a call of that function.
         self.crashes: set[Crash] = set()
@@ -162,36 +216,30 @@ class AnswerCache:
             self._used[question] -= 1
 
 
-def anonymous(request: ModelRequest) -> Question:
-    """`request` without the agent's name, which an imported conversation does not have."""
-    messages = [message.replace(agent="") for message in request.messages]
-    return model_question(IMPORTED, request.replace(messages=messages))
+def ask_alike(a: ModelRequest, b: ModelRequest) -> bool:
+    """Whether the two ask the same, but for agents' names, which an import does not have."""
+    shared = common_start(a.messages, b.messages)
+    a, b = (request.replace(messages=request.messages[shared:]) for request in (a, b))
+    return model_question(IMPORTED, a).key == model_question(IMPORTED, b).key
 
 
-def imported_question(request: ModelRequest) -> Question:
+def imported_question(request: ModelRequest, chains: MessageChains | None = None) -> Question:
     """As much of `request` as an imported conversation can hold."""
-    return anonymous(ModelRequest(instruction=request.instruction, messages=request.messages))
+    bare = ModelRequest(instruction=request.instruction, messages=request.messages)
+    return model_question(IMPORTED, bare, chains=chains)
 
 
 def is_foreign(run_id: str) -> bool:
     return run_id.removeprefix(INNER).startswith(FOREIGN)
 
 
-def model_question(agent: str, request: ModelRequest, run_id: str = "") -> Question:
-    # A call's id comes from its position in its session, and says nothing of the request.
-    messages = [
-        message.replace(
-            agent="" if is_foreign(run_id) else message.agent,
-            text=without_parents(message.text),
-            task_id="",
-            call_id="",
-            opaque=None,
-            tool_calls=tuple(call.replace(id="") for call in message.tool_calls),
-        )
-        for message in request.messages
-    ]
-    whole = request.replace(messages=messages, tools=list(request.tools))
-    return Question("model", agent, to_jsonable(whole), by_content=is_foreign(run_id))
+def model_question(
+    agent: str, request: ModelRequest, run_id: str = "", chains: MessageChains | None = None
+) -> Question:
+    named = agent != IMPORTED and not is_foreign(run_id)
+    chain = (chains or MessageChains()).of(agent, request.messages, named=named)
+    rest = to_jsonable(request.replace(messages=[], tools=list(request.tools)))
+    return Question("model", agent, rest, by_content=is_foreign(run_id), chain=chain)
 
 
 def person_question(step: StepLog, pending: Pending) -> Question:
@@ -284,7 +332,7 @@ def _add_silence(recording: Recording, context: RunInContext, steps: dict[str, S
     if messages[-1].role == "tool":
         *_, (last,) = context.requests.values()
         request = last.replace(messages=render(IMPORTED, messages))
-        recording.add(imported_question(request), ModelResponse())
+        recording.add(imported_question(request, recording.chains), ModelResponse())
 
 
 def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepLog]) -> None:
@@ -333,7 +381,8 @@ def _add_model_call(recording: Recording, context: RunInContext, step: StepLog) 
         return
     # A filter or a resume may have asked several times, and only the last answer is stored.
     own = partial(model_question, agent, run_id=context.run.id)
-    questions = list(map(imported_question if agent == IMPORTED else own, requests))
+    ask = imported_question if agent == IMPORTED else own
+    questions = [ask(request, chains=recording.chains) for request in requests]
     for question in {question.key: question for question in questions}.values():
         recording.add(question, failure or step.result)
         recording.models[question.key] = step.model
