@@ -184,8 +184,8 @@ class Client:
         for path in "/api/agents", "/api/rooms", "/api/pending", "/api/openapi.json", "/v1/models":
             await self.get(path)
         await self.get("/api/studio/sessions", limit=99)
-        for name in "inbox", "report":
-            await self.get(f"/api/studio/{name}")
+        for name in "inbox", "report", "room":
+            await self.get(f"/api/studio/{name}", id="", after=0)
         for agent in "bank", "panel":
             await self.rpc("ListTasks", agent, includeArtifacts=True)
             await self.get(f"/a2a/{agent}/tasks", includeArtifacts="true")

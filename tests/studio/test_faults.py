@@ -1,6 +1,8 @@
 """What goes wrong between a person, two tabs, a network and an editor."""
 
+import asyncio
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
@@ -8,6 +10,7 @@ from playwright.sync_api import expect
 from retinue import FunctionAgent, FunctionTool, LlmAgent, Media, Runner
 from retinue.server import create_app
 from retinue.testing import Case, FunctionModel, ScriptedModel, backtest, call, evaluate
+from tests.pool.test_served import fill, new_pool
 from tests.server.harness import Command, Served
 from tests.studio.browser import button, say
 from tests.studio.parts import Halting
@@ -184,6 +187,27 @@ def test_a_background_task_is_listed_and_its_result_is_no_message_of_the_user(pa
         tasks.get_by_role("link").click()
         expect(turn(page, 2)).to_have_count(0)
         expect(turn(page)).to_contain_text("The task has finished.")
+
+
+def test_a_room_names_its_speakers_and_a_pooled_agent_has_a_chat(page, tmp_path):
+    async def stored():
+        async with new_pool(tmp_path / "pool.db") as pool:
+            await fill(pool)
+
+    with ThreadPoolExecutor() as threads:  # Playwright has this thread's event loop.
+        threads.submit(asyncio.run, stored()).result()
+    with Served(create_app(new_pool(tmp_path / "pool.db"))) as server:
+        page.goto(f"{server.url}/#new")
+        page.get_by_role("link", name="debate").click()
+        page.get_by_label("Replies that members pass on").select_option("2")
+        say(page, "@Ann begin")
+        room = page.get_by_role("region", name="Room")
+        expect(room).to_contain_text("@Ann beginAnn@Bob yesBob@Ann no")
+        room.get_by_role("link", name="Bob").click()
+        expect(turn(page)).to_contain_text("@Ann no")
+        say(page, "Alone")
+        expect(page.get_by_role("article").last).to_contain_text(re.compile("Alone.*@Ann no"))
+        expect(page.get_by_role("img", name=re.compile(": ok"))).to_be_visible()
 
 
 def test_a_row_of_a_report_opens_its_two_versions(page, tmp_path):

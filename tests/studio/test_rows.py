@@ -8,6 +8,7 @@ import pytest
 
 from retinue import (
     AgentTool,
+    Blocked,
     ChainAgent,
     CycleAgent,
     FunctionAgent,
@@ -110,6 +111,17 @@ def test_a_card_stands_in_its_delegation_and_says_who_decided_what():
     assert "amount" not in json.dumps(plain) and "payer" not in json.dumps(plain)
 
 
+def test_a_blocked_run_shows_its_reply_and_not_its_message():
+    def refuse(text, ctx):
+        raise Blocked("No passwords, please.")
+
+    with Served(create_app(greeter, filters=[Guard(input=refuse)])) as server:
+        run(server, message="It is swordfish")
+        rows = chat(server)
+    assert of_kind(rows, "turn")[0]["status"] == "blocked"
+    assert "No passwords" in json.dumps(rows) and "swordfish" not in json.dumps(rows)
+
+
 def test_only_the_turns_that_are_asked_for_are_sent():
     with Served(create_app(greeter)) as server:
         for message in "One", "Two", "Three":
@@ -118,15 +130,17 @@ def test_only_the_turns_that_are_asked_for_are_sent():
     assert [(turn["number"], turn["message"]) for turn in turns] == [(2, "Two"), (3, "Three")]
 
 
-def test_an_answer_is_withheld_from_inspection_while_a_guard_judges_it():
+@pytest.mark.parametrize("on_runner", [False, True])
+def test_an_answer_is_withheld_from_inspection_while_a_guard_judges_it(on_runner):
     judging, passed = threading.Event(), threading.Event()
 
     async def judge(text, ctx):
         judging.set()
         await asyncio.to_thread(passed.wait)
 
-    agent = says("teller", "The code is swordfish", filters=[Guard(output=judge)])
-    with Served(create_app(agent)) as server:
+    guards = [Guard(output=judge)]
+    agent = says("teller", "The code is swordfish", filters=[] if on_runner else guards)
+    with Served(create_app(agent, filters=guards if on_runner else [])) as server:
         body = {"message": "Hi", "wait": False}
         query = {
             "id": "s",

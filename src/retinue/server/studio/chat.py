@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from time import monotonic, time
 from typing import Any
@@ -148,6 +148,21 @@ class ChatFeed:
             return []
         result = await self._service.result(self._view, self._id, run.log.id)
         return [file.name or f"file-{number}" for number, file in enumerate(result.media)]
+
+
+def room_rows(
+    lines: Sequence[tuple[str, str, tuple[str, ...]]], after: int, user: str
+) -> list[dict[str, Any]]:
+    """A room's lines that follow number `after`, each a sender, a text and its recipients."""
+    rows: list[dict[str, Any]] = [{"key": "room", "kind": "lane"}]
+    for number, (sender, text, _) in enumerate(lines[after:], after):
+        place = {"key": f"line {number}", "parent": "room"}
+        if sender == user:
+            rows.append(place | {"kind": "said", "text": text})
+        else:
+            rows.append(place | {"key": f"speaker {number}", "kind": "speaker", "agent": sender})
+            rows.append(place | {"kind": "speech", "blocks": markdown(text)})
+    return rows
 
 
 def _encoded(rows: list[dict[str, Any]], about: dict[str, Any] | None) -> list[bytes]:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from retinue.kernel import SessionError, StoreError, digest
+from retinue.pool.relay import ROOM
 from retinue.server.service import RunService
 from retinue.sessions import Header
 from retinue.sessions.service import UNFINISHED
@@ -44,6 +45,7 @@ class Listing:
         sessions = [
             {
                 "id": header.id,
+                "room": header.id.removeprefix(ROOM) if self._is_room(header) else None,
                 "status": header.status,
                 "updated": header.last_update_time,
                 "fork": bool(first.origin) and eldest[first.origin] != header.uid,
@@ -53,6 +55,9 @@ class Listing:
         ]
         waiting = len(await select(status="paused", limit=MAX_COUNTED))
         return {"sessions": sessions, "more": len(headers) > limit, "waiting": waiting}
+
+    def _is_room(self, header: Header) -> bool:
+        return self._service.pool is not None and header.id.startswith(ROOM)
 
     async def tasks(self, header: Header) -> list[dict[str, str]]:
         names = {"app_name": header.app_name, "user_id": header.user_id, "session_id": header.id}
@@ -67,6 +72,10 @@ class Listing:
 
     async def first_run(self, header: Header) -> FirstRun:
         first, read_at = self._first_runs.get(header.uid, (FirstRun(), header))
+        if self._is_room(header):
+            return FirstRun(header.id.removeprefix(ROOM), "room")
+        if pooled := self._service.pooled(header.id):
+            return FirstRun(pooled.id, pooled.template_id, header.uid)
         if header.status == "new" or (first.origin and read_at in (None, header)):
             return first
         if len(self._first_runs) >= KEPT:

@@ -20,7 +20,7 @@ from retinue.server.errors import BadRequest, Forbidden, Json, NotFound
 from retinue.server.guard import HEADERS, view_of
 from retinue.server.service import RunService, StoredRun
 from retinue.server.sse import EventStream
-from retinue.server.studio.chat import ChatFeed
+from retinue.server.studio.chat import ChatFeed, room_rows
 from retinue.server.studio.compare import backtest_rows, eval_rows, paired, parting
 from retinue.server.studio.listing import TITLE, Listing
 from retinue.server.studio.markdown import markdown
@@ -37,7 +37,7 @@ from retinue.server.studio.saving import as_test
 from retinue.server.studio.system import drawing
 from retinue.server.users import UserView
 from retinue.sessions import Header
-from retinue.sessions.service import new_id
+from retinue.sessions.service import check_name, new_id
 
 STATIC = Path(__file__).with_name("static")
 # Not from `mimetypes`, which on Windows may call a script plain text.
@@ -69,7 +69,8 @@ def page_routes() -> list[Route]:
 
 def view_routes(service: RunService, sources: Mapping[str, str]) -> list[Route]:
     views = StudioViews(service, sources)
-    names = "sessions", "inbox", "card", "system", "tree", "step", "compare", "test", "report"
+    names = ["sessions", "inbox", "card", "room", "report"]
+    names += ["system", "tree", "step", "compare", "test"]
     answers = [Route(f"/api/studio/{n}", partial(_answer, getattr(views, n))) for n in names]
     return [*answers, Route("/api/studio/chat", views.chat)]
 
@@ -98,6 +99,9 @@ class StudioViews:
             with suppress(NotFound, SessionError):
                 header = await service.header(view, query["id"])
                 listing["open"] = [header.uid, header.status, header.last_update_time]
+                if pooled := service.pooled(header.id):
+                    about = pooled.runner.agent.description
+                    listing["pooled"] = {"name": pooled.id, "description": about}
                 listing["tasks"] = await self._listing.tasks(header) if view.inspects else []
         roots = [dispatcher.agent for dispatcher in service.dispatchers.values()]
         return listing | {
@@ -135,9 +139,25 @@ class StudioViews:
                 return card(run, view.pending(item, header.user_id), view, header.user_id)
         return {"state": "closed", "outcome": "Decided"}
 
+    async def room(self, request: Request) -> Any:
+        """The rows of a room's lines that follow number `after`."""
+        view, pool, after = view_of(request), self._service.pool, _number(request, "after")
+        id = check_name("room's id", _given(request, "id"))
+        if pool is None or (room := await pool.room(view.id, id)) is None:
+            raise NotFound(f"You have no room {id!r}.")
+        is_busy = await room.is_busy()
+        lines = [*room.transcript]
+        rows = await asyncio.to_thread(room_rows, lines, after, view.id)
+        members = [tuple(member) for member in room.get_members()]
+        return {"rows": rows, "lines": len(lines), "members": members, "busy": is_busy}
+
     async def system(self, request: Request) -> Any:
-        view_of(request).check_inspects()
-        agent = self._service.agent(_given(request, "agent"))
+        view, service = view_of(request), self._service
+        view.check_inspects()
+        # A pooled agent goes by the id of its session, and its runs by its template's name.
+        pooled = service.pooled(request.query_params.get("id"))
+        name = service.name_of(pooled.id if pooled else _given(request, "agent"), view)
+        agent = service.agent(name)
         run = (await self._run(request))[1] if request.query_params.get("run") else None
         return await asyncio.to_thread(drawing, agent, run)
 

@@ -17,6 +17,7 @@ from retinue.server.service import StoredRun
 
 MAX_DRAWN = 400  # Agents and arrows. Graphviz takes seconds over more, so they get the tree.
 MAX_PEERS = 3  # More peers that all lead to each other get no arrows but those that were taken.
+COLUMN = 12  # Agents in one column of a fan.
 HEIGHT = 34  # Of an agent's box, in pixels. Graphviz takes inches, of 72 each.
 STYLES = {"transfer": "handoff", "route": "handoff", "peer": "peer"}
 STYLES |= dict.fromkeys(["tool", "member", "task", "code"], "delegation")
@@ -150,7 +151,20 @@ def _edges(diagram: analysis.Diagram, trail: Trail) -> list[dict[str, Any]]:
     for source, target in sorted(trail.handoffs):
         if source in ids and target in ids and (ids[source], ids[target], "handoff") not in found:
             add(ids[source], ids[target], "transfer", "", True, 0)
+    _stagger([*found.values()])
     return [*found.values()]
+
+
+def _stagger(edges: list[dict[str, Any]]) -> None:
+    """Spread a wide fan of agents that lead nowhere over columns, as one would be too tall."""
+    fans: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    sources = {edge["source"] for edge in edges if edge["ranks"]}
+    for edge in edges:
+        if edge["ranks"] and edge["target"] not in sources:
+            fans[edge["source"]].append(edge)
+    for fan in fans.values():
+        for number, edge in enumerate(fan):
+            edge["ranks"] = 1 + number % (1 + len(fan) // COLUMN)
 
 
 def _width(text: str) -> float:
@@ -173,7 +187,13 @@ def _layout(
         for number, (source, target, letters, ranks) in enumerate(edges):
             # With no port, a fan of arrows would end on the tops and bottoms of the boxes.
             ends = {"headport": "w"} if ranks and source != target else {}
-            look = {"label": "n" * letters, "fontsize": 11, "arrowsize": 0.6, **ends}
+            look: dict[str, Any] = {
+                "label": "n" * letters,
+                "fontsize": 11,
+                "arrowsize": 0.6,
+                **ends,
+            }
+            look["minlen"] = max(ranks, 1)
             graph.add_edge(source, target, id=number, constraint=bool(ranks), **look)
         laid = msgspec.json.decode(graph.draw(format="json0", prog="dot"))
         graph.close()

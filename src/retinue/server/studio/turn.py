@@ -160,7 +160,7 @@ class ChatTurn:
             for number, message in enumerate(told if key in self._marks else ()):
                 if (name := f"steer {key} {number}") not in self._rows:
                     place = {"before": later[0]} if later else {}
-                    self._put(key, name, "", kind="steer", text=message.text, **place)
+                    self._put(key, name, "", kind="said", text=message.text, **place)
         if not is_settled:
             return
         for key, message in log.cut_short.items():

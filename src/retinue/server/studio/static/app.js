@@ -5,9 +5,11 @@ import { Compare } from "./compare.js";
 import { fill, h, iconButton } from "./dom.js";
 import { Inbox } from "./inbox.js";
 import { Reports } from "./reports.js";
+import { Room } from "./room.js";
 import { Session } from "./session.js";
 import { Sidebar } from "./sidebar.js";
 
+const VIEWS = { inbox: Inbox, compare: Compare, reports: Reports, room: Room };
 const POLL = 1500;
 const RECENT = 600; // Seconds. A session as fresh as this opens first, as that of --demo should.
 
@@ -22,6 +24,7 @@ const app = {
   search: {},
   poll,
   link: (name, query) => `#${name}?${new URLSearchParams(query)}`,
+  linkTo: ({ id, room }) => (room ? app.link("room", { id: room }) : app.link("chat", { id })),
   menu: () => iconButton("menu", "Sessions", () => sidebar.open(), ".menu"),
 };
 const sidebar = new Sidebar(app);
@@ -31,7 +34,7 @@ function route() {
   const query = Object.fromEntries(new URLSearchParams(search));
   view?.close();
   for (const box of document.querySelectorAll("dialog:not(.insistent)")) box.close();
-  view = new ({ inbox: Inbox, compare: Compare, reports: Reports }[name] ?? Session)(app, query);
+  view = new (VIEWS[name] ?? Session)(app, query);
   fill(main, view.element);
   sidebar.close();
   sidebar.draw();
@@ -58,13 +61,13 @@ async function poll() {
 }
 
 document.body.append(sidebar.element, main, offline);
-for (await poll(); !app.listing.agents.length; await poll()) await sleep(POLL);
+for (await poll(); !app.listing.boot; await poll()) await sleep(POLL);
 
 const [latest] = app.listing.sessions;
 const fresh =
   latest && (latest.status === "running" || Date.now() / 1000 - latest.updated < RECENT);
 if (!location.hash)
-  history.replaceState(null, "", fresh ? app.link("chat", { id: latest.id }) : "#new");
+  history.replaceState(null, "", fresh ? app.linkTo(latest) : "#new");
 addEventListener("hashchange", route);
 route();
 for (;;) {

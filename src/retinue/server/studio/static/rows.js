@@ -16,7 +16,7 @@ export const ROWS = {
     const element = h("article.turn", { "aria-label": `Turn ${number}` }, opening, inside);
     return { element, inside, update: ({ status }) => (element.dataset.status = status) };
   },
-  steer: ({ text }) => ({ element: said(text) }),
+  said: ({ text }) => ({ element: said(text) }),
   speaker: ({ agent }) => ({ element: h(".speaker", agentName(agent)) }),
   speech() {
     const element = h(".prose");

@@ -21,6 +21,7 @@ export class Session {
     this.app = app;
     this.id = id ?? newId();
     this.exists = Boolean(id);
+    this.pooled = null; // The pooled agent whose session this is.
     this.uid = ""; // Tells the session that is shown from a later one with the same id.
     this.reading = null; // Aborts the stream that is being read.
     const resume = (body) => this.start("/resume", body);
@@ -37,7 +38,8 @@ export class Session {
     });
     this.composer = new Composer(id ?? "", {
       send: async ({ text, agent, steer, key }) => {
-        await this.start("/runs", { message: text, agent, steer }, { "Idempotency-Key": key });
+        const body = { message: text, agent: agent || undefined, steer };
+        await this.start("/runs", body, { "Idempotency-Key": key });
         return this.id;
       },
       cancel: reporting("The run was not stopped", () => this.cancel()),
@@ -76,8 +78,10 @@ export class Session {
 
   open() {
     this.takeAgents();
-    if (this.exists) this.follow();
     this.composer.focus();
+    if (!this.exists) return;
+    this.follow();
+    this.app.poll();
   }
 
   close() {
@@ -86,17 +90,24 @@ export class Session {
     this.timeline.close();
   }
 
+  get agents() {
+    return this.pooled ? [this.pooled] : this.app.listing.agents;
+  }
+
   /** The server may have started again, with edited agents. */
   takeAgents() {
     this.boot = this.app.listing.boot;
-    this.composer.setAgents(this.app.listing.agents);
+    this.composer.setAgents(this.agents);
     if (this.chat.turns.length) this.system.reload();
     else if (!this.exists || this.uid) this.welcome();
   }
 
   /** Another client or process may have changed the session, or deleted it. */
   polled() {
-    if (this.boot !== this.app.listing.boot) this.takeAgents();
+    const { boot, pooled } = this.app.listing;
+    const isNews = this.boot !== boot || (pooled && !this.pooled);
+    this.pooled ??= pooled;
+    if (isNews) this.takeAgents();
     this.composer.online();
     this.drawTasks(this.app.listing.tasks ?? []);
     const stamp = JSON.stringify(this.app.listing.open);
@@ -121,7 +132,11 @@ export class Session {
 
   welcome() {
     const name = this.composer.agent;
-    const about = this.app.listing.agents.find((agent) => agent.name === name)?.description;
+    if (!name) {
+      const hint = "Each pooled agent and each room has its place in the list of sessions.";
+      return this.chat.showInstead(empty("agent", "Choose an agent or a room", hint));
+    }
+    const about = this.agents.find((agent) => agent.name === name)?.description;
     const hint =
       "Send a message, and watch who takes it, what they call and what each of them sees.";
     this.chat.showInstead(empty("agent", `Chat with ${name}`, about && [about, h("br")], hint));

@@ -92,7 +92,7 @@ export class Sidebar {
 
   link(session) {
     const { id, title, agent, status, updated, fork } = session;
-    const link = this.links.get(id) ?? h("a.session", { href: this.app.link("chat", { id }) });
+    const link = this.links.get(id) ?? h("a.session", { href: this.app.linkTo(session) });
     const about = facts(fork && "fork", agent, ago(updated));
     const drawn = JSON.stringify([title, about, status]);
     if (link.drawn === drawn) return link;
