@@ -43,10 +43,16 @@ class StoredSession(Struct, gc=False):
     pending: bool
     items: dict[str, Item]
     open: dict[str, Item]
-    terms: set[str]
+    unindexed: list[Collection[str]]  # The terms of commits, until a search merges them.
+    terms: frozenset[str] = frozenset()
     uncounted: list[tuple[float, int, int]] = []  # The time and rows of commits, for `_count`.
     fence: int = 0
     on_cancel: Callable[[], None] | None = None  # Set while the session is held.
+
+    def has_terms(self, terms: Collection[str]) -> bool:
+        if self.unindexed:
+            self.terms, self.unindexed = self.terms.union(*self.unindexed), []
+        return self.terms.issuperset(terms)
 
     def shown(self) -> Header:
         crashed = self.header.status == "running" and self.on_cancel is None
@@ -91,9 +97,7 @@ class MemoryStore(Store):
             if claimed or header.id in sessions:
                 return False
             pending = header.status not in FINAL
-            entry = StoredSession(
-                header, list(rows), list(runs), claim, pending, {}, {}, set(terms)
-            )
+            entry = StoredSession(header, list(rows), list(runs), claim, pending, {}, {}, [terms])
             for item in items:
                 _keep(entry, item)
             self._index(header)
@@ -137,7 +141,7 @@ class MemoryStore(Store):
                 and user_id in (None, entry.header.user_id)
                 and (statuses is None or entry.header.status in statuses)
                 and selection.since <= entry.header.last_update_time < selection.until
-                and entry.terms.issuperset(selection.terms)
+                and (not selection.terms or entry.has_terms(selection.terms))
             ]
         if selection.newest_first:
             return sorted(found, key=lambda header: header.last_update_time)[::-1][:limit]
@@ -187,8 +191,8 @@ class MemoryStore(Store):
             entry.runs += batch.runs
             entry.pending = batch.pending
             if batch.reindex:
-                entry.terms.clear()
-            entry.terms.update(batch.terms)
+                entry.terms, entry.unindexed = frozenset(), []
+            entry.unindexed.append(batch.terms)
             if batch.usage:
                 entries = self._usage.setdefault((lease.header.app_name, lease.header.uid), [])
                 entries += [(batch.time, usage) for usage in batch.usage]

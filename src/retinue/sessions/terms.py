@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from operator import add
+
+from msgspec import Struct
 
 from retinue.kernel import Message, UsageError
 
@@ -19,7 +21,7 @@ MAX_TERM = 64  # A longer word is known by its start.
 MAX_TEXT = 100_000  # The characters of one message that are indexed.
 MAX_QUERY = 500
 
-_ASCII_WORD = re.compile(r"[a-z0-9]+")
+_ASCII_TERM = re.compile(rf"([a-z0-9]{{1,{MAX_TERM}}})[a-z0-9]*")
 # Accents, the vowel points of Hebrew and Arabic, tatweel, and variation selectors.
 _OPTIONAL = re.compile(
     "[\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u0640\u064b-\u065f\u0670\ufe00-\ufe0f]"
@@ -46,6 +48,27 @@ def terms_in(messages: Iterable[Message]) -> set[str]:
     return _terms(" ".join([message.text[:MAX_TEXT] for message in spoken(messages)]))
 
 
+class LazyTerms(Struct, gc=False):
+    """The terms in `messages`, found when first needed. A memory store may never be searched."""
+
+    messages: tuple[Message, ...]
+    _found: set[str] | None = None
+
+    def _terms(self) -> set[str]:
+        if self._found is None:
+            self._found = terms_in(self.messages)
+        return self._found
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._terms())
+
+    def __len__(self) -> int:
+        return len(self._terms())
+
+    def __contains__(self, term: object) -> bool:
+        return term in self._terms()
+
+
 def query_terms(query: str) -> set[str]:
     if not isinstance(query, str) or len(query) > MAX_QUERY:
         raise UsageError(
@@ -56,7 +79,7 @@ def query_terms(query: str) -> set[str]:
 
 def _terms(text: str) -> set[str]:
     if text.isascii():
-        return {word[:MAX_TERM] for word in _ASCII_WORD.findall(text.lower())}
+        return set(_ASCII_TERM.findall(text.lower()))
     found: set[str] = set()
     plain = unicodedata.normalize("NFC", "".join(map(_plain, text)))
     for number, part in enumerate(_UNSPACED.split(plain)):

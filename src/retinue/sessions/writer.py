@@ -23,7 +23,7 @@ from retinue.sessions.inbox import SessionInbox
 from retinue.sessions.recall import recall
 from retinue.sessions.store import AT_ONCE, Batch, Lease, Store, run_key
 from retinue.sessions.tasks import parent_of
-from retinue.sessions.terms import terms_in
+from retinue.sessions.terms import LazyTerms
 from retinue.sessions.usage import usage_in
 
 
@@ -88,12 +88,12 @@ class SessionWriter:
         elif self._unindexed is None:
             self._unindexed = len(self.journal.messages) - 1
 
-    def _take_terms(self) -> set[str]:
+    def _take_terms(self) -> LazyTerms:
         journal, first, self._unindexed = self.journal, self._unindexed, None
         assert journal.run is not None
         if journal.run.stop is None:  # A filter may yet replace what a live run has said.
-            return terms_in(journal.messages[first:-1])
-        return terms_in((self.conversation or journal.outcome()[1])[first:])
+            return LazyTerms(tuple(journal.messages[first:-1]))
+        return LazyTerms(tuple((self.conversation or journal.outcome()[1])[first:]))
 
     async def recall(self, query: str) -> list[dict[str, Any]]:
         return await recall(self.store, self.lease.header, query)
