@@ -404,3 +404,18 @@ def test_the_commands(lines, tmp_path):
     ran = retinue("backtest", f"{agent}:new", lines, "--limit", 1, "--max-changed", 1, "--json")
     assert (ran.code, ran.json()["changed"]) == (0, ["a"])
     assert retinue("backtest", f"{agent}:old", db, "--limit", "model_calls=1").code == 1
+
+
+async def test_delete_user_erases_their_trials_and_their_rows_of_a_report():
+    runner, db = Runner(desk(), app_name="shop"), SessionService()
+    for user, order in ("ann", 7), ("bob", 8):
+        await runner.run(f"Refund {order}", user_id=user)
+    agent = desk("Never 7. Never 8.")
+    report = await backtest_async(agent, runner.session_service, db=db, app_name="shop")
+    assert await load_report(db, report.id) == report
+    await db.delete_user("ann", app_name="shop")
+    assert [change.user_id for change in (await load_report(db, report.id)).changes] == ["bob"]
+    for app in "app", "shop", "retinue.reports":
+        for each in await db.list_sessions(app_name=app):
+            text = await db.export_session(app_name=app, user_id=each.user_id, session_id=each.id)
+            assert "Refund 7" not in text and ":7}" not in text

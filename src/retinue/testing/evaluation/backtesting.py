@@ -127,6 +127,7 @@ async def backtest_async(
         opened(source, app_name, limit) as (service, headers),
         working(db, limits, progress) as work,
     ):
+        work.app_name = app_name
         report = BacktestReport(
             id=new_id(), agent=agent.name, time=now(), conversations=len(headers)
         )
@@ -137,7 +138,7 @@ async def backtest_async(
         test.conclude(agent)
         if isinstance(source, str | os.PathLike) and not service.store.durable:
             await test.keep_conversations(app_name)
-        await save_report(work.service, report)
+        await save_report(work.service, report, app_name)
         return report
 
 
@@ -161,7 +162,7 @@ class Backtest:
             async def count(ctx: InvocationContext, request: ModelRequest) -> ModelResponse:
                 model, purpose = await self._model(ctx), _purpose(header, context, step)
                 id = self.work.session_for(model, request, purpose)
-                stored = await self.work.service.store.header("app", id)
+                stored = await self.work.service.store.header(self.work.app_name, id)
                 if not (stored and stored.status == "ok"):
                     usage = estimate_usage(request, step.result.replace(usage=Usage()))
                     self.planned += usage.replace(cost=prices.price(model, usage, {}))

@@ -18,6 +18,7 @@ from retinue.testing.evaluation import rates
 from retinue.testing.system.report import ToolUse
 
 REPORTS = "retinue.reports"  # The app whose sessions each hold one report.
+USERS_ROWS = ("changes", "unstable", "unfollowed", "errors")
 MAX_LISTED = 20  # Rows of each kind in a report's text.
 
 
@@ -263,8 +264,19 @@ class EvalReport(msgspec.Struct, kw_only=True, tag="eval", tag_field="kind"):
         return _text(lines, self)
 
 
-async def save_report(service: SessionService, report: BacktestReport | EvalReport) -> None:
-    state = {"report": msgspec.json.encode(to_jsonable(report, lenient=True)).decode()}
+async def save_report(
+    service: SessionService, report: BacktestReport | EvalReport, app_name: str = "app"
+) -> None:
+    """Rows that quote a user go in a session of that user's, so that `delete_user` erases them."""
+    data = to_jsonable(report, lenient=True)
+    by_user: dict[str, list[Any]] = {}
+    for name in USERS_ROWS if isinstance(report, BacktestReport) else ():
+        for place, row in enumerate(data.pop(name)):
+            by_user.setdefault(row["user_id"], []).append([place, name, row])
+    for number, (user_id, rows) in enumerate(by_user.items()):
+        id, part = f"report-{report.id}-{number}", {"rows": msgspec.json.encode(rows).decode()}
+        await service.create_session(app_name=app_name, user_id=user_id, session_id=id, state=part)
+    state = {"report": msgspec.json.encode(data).decode(), "app": app_name, "users": len(by_user)}
     await service.create_session(app_name=REPORTS, session_id=report.id, state=state)
 
 
@@ -272,8 +284,14 @@ async def load_report(service: SessionService, id: str) -> BacktestReport | Eval
     """A stored report. `service.list_sessions(app_name="retinue.reports")` gives the ids."""
     if not (session := await service.get_session(app_name=REPORTS, session_id=id)):
         raise SessionError(f"There is no report {id!r}. Check the id and the store.")
+    data, rows = msgspec.json.decode(session.state["report"]), []
+    for number in range(session.state["users"]):
+        if header := await service.store.header(session.state["app"], f"report-{id}-{number}"):
+            rows += msgspec.json.decode((await service.read(header)).first_state()["rows"])
+    for _, name, row in sorted(rows, key=lambda each: each[0]):
+        data.setdefault(name, []).append(row)
     kinds: Any = BacktestReport | EvalReport
-    report: BacktestReport | EvalReport = msgspec.json.decode(session.state["report"], type=kinds)
+    report: BacktestReport | EvalReport = msgspec.json.decode(msgspec.json.encode(data), type=kinds)
     return report
 
 

@@ -30,9 +30,7 @@ async def opened(
             service = source if isinstance(source, SessionService) else SessionService(source)
         elif not isinstance(source, str | os.PathLike):
             raise UsageError(f"The source is {source!r:.60}. Give a database, or a file's path.")
-        elif REMOTE.search(os.fspath(source)):
-            stack.push_async_callback((service := SessionService(source)).close)
-        elif _is_sqlite(source):
+        elif REMOTE.search(os.fspath(source)) or _is_sqlite(source):
             service = await stack.enter_async_context(unchanged(source))
         else:
             service, text = SessionService(), read_text(source, "source")

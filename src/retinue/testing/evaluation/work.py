@@ -57,6 +57,7 @@ class Workbench:
         if not isinstance(limits, Limits | None):
             raise UsageError(f"limits is {limits!r}. Give it as Limits(cost=5).")
         self.service = service
+        self.app_name = "app"  # A backtest takes its source's, where `delete_user` looks.
         self.limits = limits
         self.progress = progress or _show
         self.usage = Usage()
@@ -138,11 +139,17 @@ class Workbench:
     ) -> ModelResponse:
         """The stored answer, or else a new one. Each trial is a run, so ask for them in order."""
         service, id = self.service, self.session_for(model, request, purpose)
-        header = await service.require("app", user_id, id, create=True)
+        header = await service.require(self.app_name, user_id, id, create=True)
         log = await service.read(header)
         if trial >= len(log) or log.run(trial).status != "ok":
             asker = OneRequest(agent, request)
-            runner = Runner(asker, session_service=service, model=model, limits=self.limits)
+            runner = Runner(
+                asker,
+                app_name=self.app_name,
+                session_service=service,
+                model=model,
+                limits=self.limits,
+            )
             with overriding(lambda _: Override(innermost=Hooks(model=(self.pay,)))):
                 if trial < len(log):
                     await runner.resume(id, user_id=user_id, deps=deps)
