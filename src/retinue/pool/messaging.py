@@ -12,6 +12,7 @@ from retinue.kernel import (
     BaseTool,
     InboxFull,
     InvocationContext,
+    RunLog,
     ToolError,
     ToolSpec,
     choices,
@@ -22,7 +23,7 @@ from retinue.pool.root import IN_ROOM
 from retinue.pool.scheduler import PoolScheduler
 from retinue.pool.stored import is_destroyed, origin_of
 from retinue.runner.budget import Spent
-from retinue.sessions import Header, items
+from retinue.sessions import Header, items, tasks
 from retinue.sessions.items import MessageItem
 from retinue.sessions.service import MAX_ID
 
@@ -61,7 +62,7 @@ class SendMessageTool(BaseTool):
     async def run(self, ctx: InvocationContext, arguments: dict[str, Any]) -> str:
         scheduler, id = self._scheduler(), ctx.idempotency_key
         header, template_id = await self._recipient(ctx, arguments["to"])
-        store, exchange = scheduler.service.store, self._onward(ctx, header.id)
+        store, exchange = scheduler.service.store, await self._onward(ctx, header.id)
         if await store.item(header, MessageItem.prefix + id) is None:
             text = said_by(ctx.session_id) + fix_surrogates(arguments["message"])
             state, data = {IN_ROOM: ctx.session_id}, msgspec.to_builtins(exchange)
@@ -93,15 +94,27 @@ class SendMessageTool(BaseTool):
         others = [other for other in own if other not in (id, ctx.session_id)]
         raise BadCall(f"There is no agent {id!r:.80}. {choices(id, others)}", unknown_agent=id)
 
-    def _onward(self, ctx: InvocationContext, to: str) -> ExchangeData:
+    async def _cause(self, run: RunLog, session_id: str) -> RunLog:
+        """The run whose exchange `run` belongs to. A background task does not leave it."""
+        if not tasks.comes_of_task(run.start):
+            return run
+        scheduler, id = self._scheduler(), tasks.parent_of(session_id) or session_id
+        if header := await scheduler.service.store.header(scheduler.app_name, id):
+            log = await scheduler.service.read(header)
+            if (number := log.find(tasks.budget_of(run.start))) is not None:
+                return log.run(number)
+        return run
+
+    async def _onward(self, ctx: InvocationContext, to: str) -> ExchangeData:
         """The exchange as the recipient gets it. Each message counts as a transfer."""
         run = ctx.run_log
-        exchange = ExchangeData.of(run) or ExchangeData(run.id)
+        cause = await self._cause(run, ctx.session_id)
+        exchange = ExchangeData.of(cause) or ExchangeData(cause.id)
         limits = self._budget.limits_of(exchange, run)
         chain = (*(exchange.chain if exchange.hops else [ctx.session_id]), to)[-MAX_CHAIN:]
         if limits.transfers is not None and exchange.hops >= limits.transfers:
             ctx.abort(limits.exceeded("transfers", chain, ctx.path))
-        spent = {**exchange.spent, run.id: Spent.by(run)}
+        spent = {**exchange.spent, cause.id: Spent.by(cause), run.id: Spent.by(run)}
         self._budget.note(exchange.exchange, spent)
         changed = exchange.limits | run.limits
         return ExchangeData(exchange.exchange, "", chain, exchange.hops + 1, changed, spent)
