@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from retinue import FunctionAgent, Guard, LlmAgent
+from retinue import Blocked, FunctionAgent, Guard, LlmAgent, Workspace
 from retinue.server import User, create_app
 from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.server.harness import Served, client
@@ -140,3 +140,32 @@ def test_an_idempotency_key_runs_a_request_once(server):
             assert chat.say("hello", extra_headers={"Idempotency-Key": "k"}) == "Turn 1: hello"
     listed = server.http.get("/api/sessions", headers={"authorization": "Bearer ann"})
     assert len(listed.json()["sessions"]) == 1
+
+
+def test_what_a_clients_tool_returns_passes_the_input_guard():
+    def check(text, ctx):
+        if "password" in text:
+            raise Blocked("No passwords.")
+        return text.replace("4111", "####")
+
+    def answer(request):
+        return request.messages[-1].text if request.messages[-1].role == "tool" else call("paint")
+
+    app = create_app(LlmAgent("shop", model=FunctionModel(answer)), filters=[Guard(input=check)])
+    with Served(app) as server:
+        for given, reply in ("card 4111", "card ####"), ("my password", "No passwords."):
+            with Chat(server) as chat:
+                [asked] = chat.say("hello", tools=[PAINT])
+                chat.messages.append({"role": "tool", "tool_call_id": asked.id, "content": given})
+                assert chat.say(tools=[PAINT]) == reply
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_fixed_workspace_that_a_function_gives_is_refused_to_many_users(tmp_path, shared):
+    model = ScriptedModel([call("fs_write", path="a.txt", content="mine"), "Done."])
+    files = Workspace(tmp_path, shared=shared)
+    agent = LlmAgent("shop", model=model, tools=lambda ctx: files.tools("fs_write"))
+    with Served(create_app(agent, authenticate=lambda request: "ann")) as server:
+        body = {"model": "shop", "messages": [{"role": "user", "content": "Write"}]}
+        done = server.http.post("/v1/chat/completions", json=body).is_success
+    assert done == (tmp_path / "a.txt").exists() == shared

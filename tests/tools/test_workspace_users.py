@@ -4,7 +4,7 @@ import pytest
 
 from retinue import Allow, Runner, Workspace
 from retinue.testing import call
-from retinue.tools.workspace import fixed_workspaces
+from retinue.tools.workspace import has_one_folder
 from tests.support.parts import llm, results
 
 pytestmark = pytest.mark.usefixtures("system_programs")
@@ -90,4 +90,4 @@ async def test_each_user_has_a_folder(tmp_path):
 
 def test_only_a_fixed_folder_that_is_not_shared_is_listed():
     all_three = Workspace("w"), Workspace("w", shared=True), Workspace(lambda ctx: "w")
-    assert fixed_workspaces(llm("a", tools=w.tools()) for w in all_three) == [all_three[0]]
+    assert [has_one_folder(w.tools()[0]) for w in all_three] == [True, False, False]

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any, Self
@@ -24,8 +24,11 @@ from retinue.agents.remote.address import CARD_PATH
 from retinue.kernel import (
     BaseAgent,
     BaseFilter,
+    Hooks,
+    InvocationContext,
     Limits,
     ModelChoice,
+    ToolRequest,
     UsageError,
     collect,
     system,
@@ -34,6 +37,7 @@ from retinue.pool import AgentPool
 from retinue.pool.serving import ServedPool
 from retinue.runner import Runner
 from retinue.runner.job import Dispatcher
+from retinue.runner.override import Override, intercepting
 from retinue.server.api.routes import api_routes
 from retinue.server.completions import completion_routes
 from retinue.server.guard import (
@@ -50,7 +54,8 @@ from retinue.server.service import RunService
 from retinue.server.studio.routes import page_routes, view_routes
 from retinue.sessions import SessionService, Store
 from retinue.sessions.service import check_name
-from retinue.tools.workspace import fixed_workspaces
+from retinue.sessions.writer import SessionWriter
+from retinue.tools.workspace import has_one_folder
 
 DRAIN_SECONDS = 20.0  # Under the 30 s after which most supervisors kill.
 Root = BaseAgent | Dispatcher | AgentPool
@@ -162,6 +167,7 @@ class App:
         self._service = service
         self._routes = routes
         self._borrowed = borrowed  # Whether the store is the caller's to close.
+        self._watching: ExitStack | None = None
         self._http: ASGIApp = guard
         if guard.origins:
             self._http = CORSMiddleware(
@@ -176,6 +182,7 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope = {**scope, "app": self}
         if scope["type"] == "http":
+            self._watch_runs()
             self._service.jobs.open()
             scope["path"] = routing_path(scope)
             if self._service.pool and not self._service.jobs.draining:
@@ -188,6 +195,7 @@ class App:
 
     async def __aenter__(self) -> Self:
         self._service.jobs.draining = False  # Tests enter one app many times.
+        self._watch_runs()
         if self._service.pool:
             await self._service.pool.open()
         self._service.jobs.open()
@@ -200,8 +208,21 @@ class App:
             await self._service.pool.stop()
         for dispatcher in self._service.dispatchers.values():
             await dispatcher.close()
+        if self._watching:
+            self._watching.close()
+            self._watching = None
         if not self._borrowed:
             await self._service.sessions.close()
+
+    def _watch_runs(self) -> None:
+        if self._service.many_users and self._watching is None:
+            self._watching = ExitStack()
+            self._watching.enter_context(intercepting(self._override))
+
+    def _override(self, _: BaseAgent, writer: SessionWriter) -> Override | None:
+        ours = self._service.sessions.store.location, self._service.app_name
+        is_ours = (writer.store.location, writer.lease.header.app_name) == ours
+        return Override(innermost=Hooks(tool=(_check_workspace,))) if is_ours else None
 
     @asynccontextmanager
     async def _lifespan(self, _: object) -> AsyncIterator[None]:
@@ -231,12 +252,22 @@ def _names(setting: str, given: Iterable[str]) -> frozenset[str]:
 def _check_workspaces(roots: Iterable[BaseAgent]) -> None:
     for root in roots:
         for agent in system([root]).values():
-            if fixed_workspaces([agent]):
-                raise UsageError(
-                    f"The workspace of {agent.name!r} is one folder, so users could read each "
-                    "other's files. Give it a function that picks a folder for each user, or say "
-                    "Workspace(path, shared=True)."
-                )
+            if any(map(has_one_folder, agent.tools or ())):
+                raise _one_folder(agent)
+
+
+async def _check_workspace(ctx: InvocationContext, request: ToolRequest, call_next: Any) -> Any:
+    """The same check as a tool hook, for tools and agents that are made during a run."""
+    if has_one_folder(request.tool):
+        ctx.abort(_one_folder(ctx.agent))
+    return await call_next(request)
+
+
+def _one_folder(agent: BaseAgent) -> UsageError:
+    return UsageError(
+        f"The workspace of {agent.name!r} is one folder, so users could read each other's files. "
+        "Give it a function that picks a folder for each user, or say Workspace(path, shared=True)."
+    )
 
 
 def _pool(

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from retinue.kernel.engine.frame import Frame, frame_of
+from retinue.kernel.engine.guardrails import check_from_caller
 from retinue.kernel.interfaces import InvocationContext
 from retinue.kernel.journal.records import Asked, Operation, now
 from retinue.kernel.types.errors import Denied, ToolError, UsageError
 from retinue.kernel.types.frozen import thaw
-from retinue.kernel.types.jsonable import digest, fix_surrogates
+from retinue.kernel.types.jsonable import as_text, digest, fix_surrogates, to_jsonable
 from retinue.kernel.types.pending import Answer, Decision, Deny, Pending
 
 EXPIRED = "The request to approve this call expired before anyone decided, so it was not run."
@@ -36,10 +37,17 @@ async def ask(
             frame, "question", question, tool, arguments, for_reviewer=for_reviewer
         )
         assert isinstance(decision, Answer | Deny)
-        return answer_in(frame, decision)
+        return answer_in(frame, await _guarded(frame, decision) if tool else decision)
 
     done = await caller.verb(Operation("ask", "", digest(question)), work)
     return thaw(done.result)
+
+
+async def _guarded(frame: Frame, decision: Answer | Deny) -> Answer | Deny:
+    if isinstance(decision, Deny):
+        return Deny(await check_from_caller(frame, decision.note))
+    text = as_text(to_jsonable(decision.value))
+    return decision if (new := await check_from_caller(frame, text)) == text else Answer(new)
 
 
 def asked_at(frame: Frame, kind: str) -> Asked | None:

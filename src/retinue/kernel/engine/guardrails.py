@@ -21,6 +21,7 @@ from retinue.kernel.types.messages import Message, Reply
 Check = Callable[[str, InvocationContext], str | Awaitable[str | None] | None]
 
 CHECK_INPUT = Operation("step", "guard input")
+CHECK_RESULT = Operation("step", "guard result")
 CHECK_OUTPUT = Operation("step", "guard output")
 CHECK_REMARKS = Operation("step", "guard remarks")
 
@@ -65,6 +66,17 @@ class Guard(BaseFilter):
             new = await _verdict(frame, CHECK_OUTPUT, self.output, text)
         await _check_remarks(frame, self.output, start, text)
         return reply if new in (None, reply.text) else reply.replace(text=new)
+
+
+async def check_from_caller(frame: Frame, text: str) -> str:
+    """`text`, which a client's tool gave, as the input guards around `frame` leave it."""
+    agents = [above for above in frame.upwards() if above.operation.kind == "call"]
+    owners = [getattr(hook, "__self__", None) for at in agents[::-1] for hook in agent_hooks(at)]
+    for guard in dict.fromkeys(owner for owner in owners if isinstance(owner, Guard)):
+        if guard.input and text:
+            new = await _verdict(frame, CHECK_RESULT, guard.input, text)
+            text = text if new is None else new
+    return text
 
 
 async def _verdict(caller: Frame, operation: Operation, check: Check, text: str) -> str | None:

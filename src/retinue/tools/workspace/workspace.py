@@ -347,14 +347,17 @@ def _owner(ctx: InvocationContext) -> tuple[str, str]:
 
 
 def workspaces_of(agents: Iterable[BaseAgent]) -> list[Workspace]:
-    functions = (getattr(tool, "fn", None) for agent in agents for tool in agent.tools or ())
-    owners = (getattr(fn, "__self__", None) for fn in functions)
+    owners = (_owner_of(tool) for agent in agents for tool in agent.tools or ())
     return list(dict.fromkeys(owner for owner in owners if isinstance(owner, Workspace)))
 
 
-def fixed_workspaces(agents: Iterable[BaseAgent]) -> list[Workspace]:
-    """The workspaces of `agents` that give every user the same folder, and do not say `shared`."""
-    return [each for each in workspaces_of(agents) if not (each._choose or each.shared)]
+def _owner_of(tool: object) -> object:
+    return getattr(getattr(tool, "fn", None), "__self__", None)
+
+
+def has_one_folder(tool: object) -> bool:
+    """Whether `tool` is of a workspace that gives every user one folder, and is not `shared`."""
+    return isinstance(owner := _owner_of(tool), Workspace) and not (owner._choose or owner.shared)
 
 
 def _root_at(path: object) -> RootFolder:
