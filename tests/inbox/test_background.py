@@ -299,3 +299,14 @@ def test_a_system_test_does_the_tasks_and_replays_them(desk, paid, tmp_path):
     again = run_multiagent(agent, recording=file, expect="refund finished: Sent")
     again.assert_healthy().assert_effects(["refund"])
     assert not paid and len(desk.model.requests) == 3
+
+
+async def test_no_other_session_can_take_a_tasks_id():
+    runner, id = Runner(FunctionAgent(lambda ctx: "ok", name="desk")), "anns~task-1-0.1"
+    await runner.run("Hi", session_id="anns", user_id="ann")
+    for send in runner.run, runner.enqueue:
+        with pytest.raises(UsageError, match="background task's id"):
+            await send("Hi", session_id=id, user_id="bob")
+    with pytest.raises(UsageError, match="background task's id"):
+        await runner.session_service.create_session(session_id=id, user_id="bob")
+    assert await runner.session_service.list_sessions(user_id="bob") == []

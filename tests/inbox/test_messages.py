@@ -358,3 +358,18 @@ async def test_a_filter_that_pauses_in_the_model_step_replays_on_the_same_steeri
     await runner.resume("s", {question.id: Answer(True)})
     assert read(agent) == [("user", "a\n\nb")]
     assert (await runner.wait("s")).pending[0].prompt == "Send 'c'?"
+
+
+async def test_a_queued_message_is_imported_only_once(make):
+    runner = make(echo)
+    service, where = runner.session_service, {"app_name": runner.app_name, "session_id": "s"}
+    await runner.run("first", session_id="s")
+    await runner.enqueue("pay", session_id="s")
+    text = await service.export_session(**where)
+    with pytest.raises(SessionError, match="queued message"):
+        await service.import_session(text, session_id="one")
+    await service.delete_session(**where)
+    await service.import_session(text, session_id="one")
+    assert (await runner.wait("one")).text == "re: pay"
+    with pytest.raises(SessionError, match="queued message"):
+        await service.import_session(text, session_id="two")

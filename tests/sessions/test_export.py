@@ -7,12 +7,15 @@ from retinue import (
     AgentError,
     Allow,
     FunctionAgent,
+    ParallelAgent,
     Runner,
     SessionError,
     SessionService,
+    StateConflict,
     StoreError,
     UsageError,
 )
+from retinue.sessions.export import dump
 from tests.sessions.agents import desk
 
 
@@ -163,3 +166,26 @@ async def test_a_run_that_a_newer_message_closed_is_copied_only_from_its_end(ser
         assert (await service.import_session(exports[0], session_id="t")).status == "crashed"
     with pytest.raises(SessionError, match="second copy"):
         await service.import_session(exports[0], session_id="u")
+
+
+async def test_closing_a_run_that_crashed_in_a_parallel_warns_of_conflicting_changes():
+    def bump(name):
+        async def work(ctx):
+            ctx.state["n"] += len(name)
+
+        return FunctionAgent(work, name=name)
+
+    service = SessionService()
+    with pytest.raises(StateConflict):
+        runner = Runner(
+            ParallelAgent("both", sub_agents=[bump("a"), bump("bb")]), session_service=service
+        )
+        await runner.run("go", session_id="s", state={"n": 1})
+    header = await service.require("app", "user", "s")
+    records = list((await service.read(header)).records())
+    last = max(n for n, record in enumerate(records) if getattr(record, "key", "") == "0.1")
+    other = Runner(FunctionAgent(lambda ctx: str(ctx.state["n"]), name="both"))
+    await other.session_service.import_session(dump(header, records[: last + 1], {}))
+    result = await other.run("again", session_id="s")
+    assert result.text == "1"
+    assert "'n', because parallel branches" in str(result.warnings)

@@ -141,3 +141,18 @@ async def test_an_unknown_step_is_refused(desk):
 
 def test_listing_tools_is_no_effect():
     assert LISTING_STEPS == NO_EFFECT
+
+
+async def test_shared_changes_made_before_the_step_count_once():
+    async def spend(ctx):
+        for amount in 1, 10:
+            ctx.state.add("user:spent", amount)
+            ctx.state["user:log"] = [*ctx.state.get("user:log", []), amount]
+            await ctx.call(FunctionAgent(lambda ctx: "done", name="rest"))
+
+    runner = Runner(FunctionAgent(spend))
+    await runner.run("go", session_id="s")
+    for at, spent, log in ("0.1", 11, [1, 10]), ("0.0", 21, [1, 10, 10]):
+        await runner.resume(await runner.fork("s", at=at))
+        state = (await runner.session_service.get_session(session_id="s")).state
+        assert (state["user:spent"], state["user:log"]) == (spent, log)

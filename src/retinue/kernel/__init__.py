@@ -43,7 +43,13 @@ from retinue.kernel.journal.history import GO_ON, IMPORTED, detached, render
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.live_events import LiveEvents
 from retinue.kernel.journal.projection import EventProjector, count_events
-from retinue.kernel.journal.publishing import SharedChanges, first_values, published, shared_changes
+from retinue.kernel.journal.publishing import (
+    SharedChanges,
+    first_values,
+    published,
+    shared_changes,
+    shared_digests,
+)
 from retinue.kernel.journal.records import (
     FORMAT,
     TEMP,
@@ -374,6 +380,7 @@ __all__ = [
     "reply_of",
     "resolve_model",
     "shared_changes",
+    "shared_digests",
     "shared_values",
     "split_types",
     "system",

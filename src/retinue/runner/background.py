@@ -39,7 +39,7 @@ from retinue.kernel import (
 from retinue.runner.budget import TaskBudget
 from retinue.sessions import Header, SessionService, items, tasks
 from retinue.sessions.items import MessageItem, StopItem
-from retinue.sessions.service import MAX_ID
+from retinue.sessions.service import MAX_ID, new_header
 from retinue.sessions.tasks import TaskTicket
 from retinue.sessions.writer import SessionWriter
 from retinue.tools.chosen import ChosenTools
@@ -137,7 +137,10 @@ class TaskStarter:
             limits=site.limits.changes(),
         )
         data = {tasks.TICKET: msgspec.to_builtins(ticket), tasks.BUDGET: self._budget.id}
-        task = await self._service.require(parent.app_name, parent.user_id, id, create=True)
+        await store.create(
+            new_header(parent.app_name, parent.user_id, id, may_be_task=True), [], {}
+        )
+        task = await self._service.require(parent.app_name, parent.user_id, id)
         content = MessageItem(ctx.run_log.start.agent, MESSAGE, site.state, data=data)
         if ctx.run_log.start.caller:  # The rest of it is about the parent's conversation.
             content = content.replace(caller=Caller(metadata=ctx.caller.metadata))

@@ -73,6 +73,14 @@ async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> N
     await writer.commit()
     if ending and ending.conflicts:
         writer.append(WarningRecord("", start.agent, warn_of_conflicts(writer, ending.conflicts)))
+    if ending and last and last.clashed and last.status != "failed":  # A failure has said why.
+        text = (
+            f"An unfinished run in session {writer.session_id!r} was closed without its changes to "
+            f"{', '.join(map(repr, sorted(last.clashed)))}, because parallel branches had changed "
+            "the same parts. Count with state.add, or combine the writes with reducers=."
+        )
+        logging.getLogger("retinue").warning("%s", text)
+        writer.append(WarningRecord("", start.agent, text))
 
 
 def run_exists(session_id: str, run_id: str) -> RunExists:

@@ -25,12 +25,13 @@ from retinue.kernel import (
     choices,
     digest,
     now,
+    shared_digests,
 )
 
 NO_EFFECT = ("list tools", "list tools again")  # The steps that Retinue itself takes only to read.
 
 
-def forked(log: SessionLog, at: str | None, salt: str) -> list[Record]:
+async def forked(log: SessionLog, at: str | None, salt: str) -> list[Record]:
     """All up to the end of the finished run `at`, or else up to the start of the step `at`.
 
     A step is "RUN/KEY", or only its key if it is in the latest run that has that key.
@@ -44,7 +45,10 @@ def forked(log: SessionLog, at: str | None, salt: str) -> list[Record]:
     for number in reversed(range(len(log))):
         if run_id in ("", log.start_of(number).run_id) and key in log.run(number).steps():
             before = log.records(0, log.span(number).start)
-            return [*before, *_until_step(log.runs(number), key, salt)]
+            start, *rest = _until_step(log.runs(number), key, salt)
+            journal = await SessionLog([*before, start, *rest], log.session_id).journal()
+            inherited = shared_digests(journal.outcome()[0].changes)
+            return [*before, start.replace(inherited=inherited), *rest]
     finished = [run.id for run in log.runs() if run.over]
     raise SessionError(
         f"Session {log.session_id!r} has no finished run {at!r}, and no such step. "

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -33,6 +33,7 @@ from retinue.kernel import (
     checked,
     choices,
     clock,
+    digest,
     encode_all,
     first_values,
     shared_values,
@@ -228,7 +229,7 @@ class SessionService:
         on from just before that step, and asks before it repeats an effect of the original's.
         """
         log = await self.read(await self.require(app_name, user_id, session_id))
-        records = forked(log, at, new_id())
+        records = await forked(log, at, new_id())
         return await self._create(new_header(app_name, user_id, new_session_id), records, {})
 
     async def export_session(
@@ -259,11 +260,14 @@ class SessionService:
         """Store an export, under its own names unless others are given.
 
         Nothing is replaced: a taken id is an error, a `user:` key that has a value keeps it, and no
-        `app:` key is set. A second copy of an unfinished run is refused.
+        `app:` key is set. A second copy of an unfinished run or a queued message is refused.
         """
         cover, rows = export.parse(text)
         header = new_header(
-            app_name or cover.app_name, user_id or cover.user_id, session_id or cover.id
+            app_name or cover.app_name,
+            user_id or cover.user_id,
+            session_id or cover.id,
+            may_be_task=session_id in (None, cover.id),
         )
         records = list(SessionLog(rows, cover.id).records())
         present = await self.store.shared(header.app_name, header.user_id)
@@ -272,6 +276,8 @@ class SessionService:
             for key, value in cover.shared.items()
             if key.startswith("user:") and key not in present
         }
+        if not await self.store.header(header.app_name, header.id):
+            await self._refuse_sent_again(cover)
         return await self._create(header, records, publish, cover.inbox or ())
 
     async def import_messages(
@@ -446,6 +452,13 @@ class SessionService:
             if not closed or run.pending() or _progress(log.run(number)) != _progress(run):
                 raise _second_copy(run, f"session {first.id!r} in app {first.app_name!r}")
 
+    async def _refuse_sent_again(self, cover: export.ExportHeader) -> None:
+        original = await self.store.header(cover.app_name, cover.id)
+        own = _message_keys(await self.store.items(original, closed=True)) if original else []
+        for key in _message_keys(item for item in cover.inbox or () if item.outcome is None):
+            for first in [original] if original and key in own else await self.store.copies(key):
+                raise _second_message(f"session {first.id!r} in app {first.app_name!r}")
+
     async def _session(self, header: Header) -> Session | None:
         try:
             journal = await (await self.read(header)).journal()
@@ -483,11 +496,16 @@ class SessionService:
             await self._refuse_second_copy(run)
         rows = records if self.store.in_process else encode_all(records)
         runs = [run_key(record) for record in records if isinstance(record, RunStart)]
+        runs += _message_keys(inbox)
+        queued = _message_keys(item for item in inbox if item.outcome is None)
+        claim = claim or next(iter(queued), None)
         terms = () if tasks.parent_of(header.id) else terms_in(journal.outcome()[1])
         # The claim decides between imports that race.
         if taken or not await self.store.create(header, rows, publish, runs, claim, inbox, terms):
-            if run and claim and not await self.store.header(header.app_name, header.id):
-                raise _second_copy(run, "another import")
+            if claim and not await self.store.header(header.app_name, header.id):
+                if run and not run.over:
+                    raise _second_copy(run, "another import")
+                raise _second_message("another import")
             raise SessionError(
                 f"Session {header.id!r} exists already in app {header.app_name!r}. "
                 "Give another id, or delete that session first."
@@ -512,11 +530,18 @@ def new_id() -> str:
     return ((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(8)).hex()[1:]
 
 
-def new_header(app_name: str, user_id: str, session_id: str | None) -> Header:
+def new_header(
+    app_name: str, user_id: str, session_id: str | None, *, may_be_task: bool = False
+) -> Header:
     uid = new_id()
     check_name("app_name", app_name)
     check_name("user_id", user_id)
     session_id = uid if session_id is None else check_name("session_id", session_id)
+    if tasks.parent_of(session_id) and not may_be_task:  # It would get its parent's files and deps.
+        raise UsageError(
+            f"{session_id!r} has the form of a background task's id, so no session was made. "
+            f"Use an id without {tasks.MARK!r}."
+        )
     return Header(
         app_name=app_name, user_id=user_id, id=session_id, uid=uid, last_update_time=clock.time()
     )
@@ -574,6 +599,19 @@ def _second_copy(run: RunLog, holder: str) -> SessionError:
         f"Run {run.id!r} is unfinished in the export, and this store has it already, through "
         f"{holder}. A second copy could repeat its effects and approvals, so nothing was imported. "
         "Use the first copy, or delete it and import again."
+    )
+
+
+def _message_keys(inbox: Iterable[Item]) -> list[str]:
+    """What every copy of each message has in common, and no other message."""
+    messages = (item for item in inbox if item.id.startswith(MessageItem.prefix))
+    return [digest([item.id, item.digest, item.time], size=16) for item in messages]
+
+
+def _second_message(holder: str) -> SessionError:
+    return SessionError(
+        f"The export has a queued message that this store has already, through {holder}. It would "
+        "be run twice, so nothing was imported. Use the first copy, or delete it and import again."
     )
 
 

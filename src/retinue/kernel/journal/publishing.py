@@ -7,12 +7,14 @@ from typing import Any
 
 from retinue.kernel.journal import patches
 from retinue.kernel.journal.patches import MISSING, Clash
-from retinue.kernel.journal.records import Write
+from retinue.kernel.journal.records import BLIND, Write
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.shared import SHARED, SharedValue, after
 from retinue.kernel.journal.state import BranchState, NetChange
 from retinue.kernel.types.errors import StateConflict
 from retinue.kernel.types.frozen import refreeze, same
+from retinue.kernel.types.jsonable import digest
+from retinue.kernel.types.typed import split_types
 
 
 class SharedChange(NetChange):
@@ -83,18 +85,44 @@ def shared_changes(run: RunLog, state: BranchState) -> SharedChanges:
             writes.setdefault(write.key, []).append(write)
     changes, shared = {}, state.shared
     for key, own in writes.items():
+        value, base = state.get(key), shared.values.get(key, MISSING)
+        if run.start.inherited and not any(write.how in BLIND for write in own):
+            base, own = _since_fork(base, own, list(run.start.inherited))
+            if not own:
+                continue
         stamps = [stamp for stamp in shared.stamps.values() if stamp.name == key]
         # A replacement counts from when it was made, whatever was done to the new value later.
         times = [stamp.time for stamp in stamps if stamp.digest] or [s.time for s in stamps]
         changes[key] = SharedChange(
             writes=own,
-            value=state.get(key),
-            base=shared.values.get(key, MISSING),
+            value=value,
+            base=base,
             version=shared.versions.get(key, 0.0),
             time=max(times, default=run.start.time),
             time_is_known=bool(times),
         )
     return changes
+
+
+def shared_digests(writes: Iterable[Write]) -> tuple[str, ...]:
+    """What a fork that begins with `writes` has `inherited`."""
+    return tuple(_digest(write) for write in writes if write.key.startswith(SHARED))
+
+
+def _digest(write: Write) -> str:
+    return digest([write.key, write.how, split_types(write.value)])
+
+
+def _since_fork(base: Any, writes: list[Write], inherited: list[str]) -> tuple[Any, list[Write]]:
+    """A key's value where the fork began, and the fork's own writes to it."""
+    state, own = BranchState({writes[0].key: base}), []
+    for write in writes:
+        if (made := _digest(write)) in inherited:
+            inherited.remove(made)
+            state.apply(write)
+        else:
+            own.append(write)
+    return state.get(writes[0].key), own
 
 
 def published(

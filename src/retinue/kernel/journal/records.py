@@ -77,7 +77,8 @@ class RunStart(BaseRecord, frozen=True, tag="run"):
     idempotency keys apart from those of another session's run by that id. `seq` counts the
     session's events before this run, so that a reader may start here. A `held` message is shown to
     nobody until it is `Admitted`. A `queued` one came through the inbox, perhaps with plain `data`
-    of its sender's. With a `task_id`, the message is that background task's result.
+    of its sender's. With a `task_id`, the message is that background task's result. In a fork at a
+    step, `inherited` has a digest of each shared write that is the original's to publish.
     """
 
     run_id: str
@@ -94,6 +95,7 @@ class RunStart(BaseRecord, frozen=True, tag="run"):
     data: Any = None
     task_id: str = ""
     caller: Caller | None = None
+    inherited: tuple[str, ...] = ()
 
 
 class Resumed(BaseRecord, frozen=True, tag="resume"):

@@ -90,6 +90,7 @@ class RunLog:
         self.wrote: dict[str, tuple[Write, ...]] = {}  # By the key of the verb that follows them.
         self.forks: dict[str, list[Forked]] = {}  # By the key of the first branch.
         self.settled: Settled | None = None
+        self.clashed: set[str] = set()  # Keys whose branches' changes `apply_all` could not merge.
         self.partial_writes: dict[str, Write] = {}  # Those of unfinished agents, in format 1.
         self._cut_results: dict[str, Any] = {}
         self._searched = 0  # How many of `records` have been searched for cut results.
@@ -458,7 +459,7 @@ class RunLog:
                 branches = [state.fork(state.reducers) for _ in range(change, merged)]
                 for number, branch in enumerate(branches, change):
                     self._apply_child(child_key(key, number), branch, messages, unfinished)
-                state.join(branches, skip=forks[-1].reduced)
+                self.clashed.update(state.join(branches, skip=forks[-1].reduced))
                 for write in (write for fork in forks for write in fork.writes):
                     state.apply(write)
 
