@@ -79,9 +79,9 @@ format: .venv/.dev
 
 # The message reaches the command through the environment, unexpanded, so that it stays text.
 unexport MESSAGE
-demo: export DEMO_MESSAGE := $(or $(value MESSAGE),I was charged twice for order 1042. Can I get my money back?)
-demo: .venv/.installed  ## The support desk, on RETINUE_MODEL or else the local model.
-	@$(BIN)/retinue run --model "$${RETINUE_MODEL:-local}" examples/support_desk/desk.py -- "$$DEMO_MESSAGE"
+demo: export DEMO_MESSAGE := $(value MESSAGE)
+demo: .venv/.installed  ## A refund that outlives its process, on RETINUE_MODEL or else the local model.
+	@$(BIN)/retinue demo $${DEMO_MESSAGE:+-- "$$DEMO_MESSAGE"}
 
 cluster: .venv/.installed  ## PostgreSQL, Temporal, two workers and a server, on loopback.
 	@exec $(BIN)/python scripts/cluster.py --port $(or $(PORT),8000) $(or $(AGENT),examples/support_desk/desk.py)

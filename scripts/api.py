@@ -32,6 +32,7 @@ MODULES = [
     "retinue.testing.conformance",
     "retinue.server",
     "retinue.temporal",
+    "retinue.demo",
 ]
 
 # What our packages use of each other, and so has no underscore. It holds for subclasses too.

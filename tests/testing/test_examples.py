@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from retinue import Allow, Deny
-from retinue.testing import FunctionModel, ScriptedModel, call, run_multiagent
+from retinue.testing import ScriptedModel, call, run_multiagent
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.usefixtures("folder", "no_live_models")
@@ -123,26 +123,19 @@ def test_transfer_proxy():
 
 
 def test_support_desk():
-    def look_up(request):
-        if request.tools[0].name == "find_order":
-            return call("find_order", number="1042")
-        return call("read_policy", topic="double charge")
-
     crew = {
         "triage": {"facts": {"charged": {"transfer": "billing"}}},
-        "writer": {"facts": {"reviewer": "We refund it in 5 days"}, "default": "It is your fault"},
-        "critic": {"default": {"verdict": "contradicts", "reason": "The shop refunds it"}},
+        "billing_clerk": {"default": {"topic": "double charge"}},
     }
     report = sound(
         example("support_desk/desk"),
         crew,
         input="I was charged twice for order 1042",
-        model=FunctionModel(look_up),
+        decide=lambda item: Allow(),
         live_tools=True,
-        expect="refund",
+        expect="refunded $89",
     )
-    report.assert_order("billing", "orders", "writer", "critic", "writer")
-    report.assert_reached("critic", containing="charged $89 twice")
+    report.assert_order("billing", "billing_clerk", "cashier")
 
 
 def test_coordinator(capsys):

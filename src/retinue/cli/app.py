@@ -16,6 +16,7 @@ import typer
 from retinue.cli import options
 from retinue.cli.commands import (
     analysis,
+    demo,
     evaluation,
     mcp,
     new,
@@ -69,6 +70,7 @@ def _group(*functions: Callable[..., Any], **settings: Any) -> typer.Typer:
 
 
 app = _group(
+    demo.demo,
     new.new,
     run.run,
     run.chat,

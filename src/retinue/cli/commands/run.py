@@ -45,7 +45,7 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Send an agent one message and show its reply."""
-    text = _message(message, file)
+    text = read_message(message, file)
     with Driver(launch, session, as_json=as_json) as driver:
         driver.send(text)
         if launch.durable and session is None and not as_json:
@@ -54,7 +54,7 @@ def run(
         raise Exit(BLOCKED)
 
 
-def _message(message: str | None, file: str | None) -> str:
+def read_message(message: str | None, file: str | None) -> str:
     if message is not None and file is not None:
         raise UsageError("There is both a MESSAGE and a --file. Give one of them.")
     if message == "-" or (message is None and file is None and not sys.stdin.isatty()):
