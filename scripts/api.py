@@ -60,7 +60,7 @@ INTERNAL = {
     "RunResult": "__init__",
     "RunStream": "__init__",
     "Scheduler": "due passes_over runner_for start",
-    "SessionService": "locks read read_run require start",
+    "SessionService": "locks move read read_run require start",
     "State": "repeat __init__ flush refresh setdefault",
     "TranscriptLine": "",
     "Workspace": "NAMES",

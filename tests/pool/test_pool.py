@@ -16,6 +16,7 @@ from retinue import (
     UsageError,
 )
 from retinue.pool import AgentPool, AgentTemplate, Permission
+from retinue.sessions import items
 from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.support.provider import KEY, Provider
 
@@ -339,3 +340,14 @@ async def test_an_id_that_is_no_text_is_refused(pool, method):
     for wrong in {"id": "a"}, agent:
         with pytest.raises(UsageError, match=r"id is text.*agent\.id"):
             await getattr(pool, method)(wrong)
+
+
+async def test_an_id_is_created_again_though_its_destroyed_agent_has_a_queued_message(pool):
+    await pool.create("a", template_id="plain")
+    store = pool.session_service.store
+    await pool.destroy("a")
+    header = await store.header(pool.app_name, "a")
+    await items.send(store, header, items.MessageItem("plain", "Later"), "m", 4e9)
+    await pool.create("a", template_id="plain")
+    _, aside = await pool.session_service.list_sessions(app_name=pool.app_name)
+    assert "message:m" in [item.id for item in await store.items(aside)]

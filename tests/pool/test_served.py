@@ -150,6 +150,7 @@ async def test_a_user_has_only_their_own_agents_and_rooms():
             ("GET", "/a2a/ann/.well-known/agent-card.json", {}),
         ]:
             assert as_user("eve", method, path, **body).status_code == 404, path
+        assert as_user("maria", "POST", "/api/sessions/ann/fork", at=None).status_code == 403
         path = "/api/rooms/debate/messages"
         assert as_user("maria", "POST", path, text="Hi", sender="Ann").status_code == 403
         reply = as_user("maria", "POST", path, text="@Ann pay").json()["replies"]["Ann"]

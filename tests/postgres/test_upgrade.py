@@ -6,7 +6,8 @@ import signal
 import psycopg
 import pytest
 
-from retinue import SessionService
+from retinue import LlmAgent, RetinueError, SessionService
+from retinue.testing import ScriptedModel, backtest_async
 from tests.postgres.server import sql
 from tests.sessions.test_upgrade import SAMPLES, SESSIONS, check_backfill
 
@@ -39,3 +40,9 @@ async def test_a_process_of_format_1_can_write_no_more(old, open_store, statemen
     await open_store().headers("app")
     with pytest.raises(psycopg.IntegrityError, match="upgrade Retinue"):
         sql(old, statement)
+
+
+async def test_a_backtest_does_not_upgrade_its_source(old):
+    with pytest.raises(RetinueError, match="format"):
+        await backtest_async(LlmAgent("desk", model=ScriptedModel([])), old)
+    assert sql(old, "SELECT version FROM retinue.format") == [(1,)]

@@ -133,6 +133,9 @@ class ServedPool:
     def agents(self, user_id: str | None = None) -> list[PooledAgent]:
         return [agent for agent in self.pool._agents.values() if user_id in (None, agent.user_id)]
 
+    async def is_agent(self, header: Header) -> bool:
+        return await stored.origin_of(self.pool.session_service, header) is not None
+
     async def agent_of(self, header: Header) -> PooledAgent | None:
         """The agent whose session or task this is. Another process may have just created it."""
         pool, service = self.pool, self.pool.session_service

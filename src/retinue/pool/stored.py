@@ -50,10 +50,7 @@ async def set_aside(service: SessionService, header: Header) -> None:
     await service.delete_session(**names, session_id=copy_id)
     async with service.locks.writer(header, service.wait) as writer:
         await lifecycle.cancel(writer, writer.lease.header.run_id)
-    text = await service.export_session(**names, session_id=header.id)
-    await service.import_session(text, session_id=copy_id)
-    await _correct_due(service, await service.require(**names, session_id=copy_id, create=False))
-    await service.delete_session(**names, session_id=header.id)
+    await _correct_due(service, await service.move(header, copy_id))
 
 
 async def _correct_due(service: SessionService, header: Header) -> None:

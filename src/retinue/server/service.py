@@ -181,7 +181,9 @@ class RunService:
         return found[:limit]
 
     async def fork(self, view: UserView, session_id: str, at: str | None) -> Session:
-        await self.own_header(view.id, session_id)
+        header = await self.own_header(view.id, session_id)
+        if self.pool and not view.inspects and await self.pool.is_agent(header):
+            raise Forbidden("A fork would add an agent to the pool. It needs a user who inspects.")
         # Only a user who inspects knows a run's steps, and may fork at one: "RUN/KEY".
         if at is not None and not (view.inspects and "/" in at):
             await self._result(view.id, session_id, at)

@@ -38,7 +38,7 @@ from retinue.kernel import (
     first_values,
     shared_values,
 )
-from retinue.sessions import export, tasks
+from retinue.sessions import export, items, tasks
 from retinue.sessions.feed import Feed
 from retinue.sessions.forks import forked
 from retinue.sessions.items import MessageItem
@@ -276,9 +276,11 @@ class SessionService:
             for key, value in cover.shared.items()
             if key.startswith("user:") and key not in present
         }
-        if not await self.store.header(header.app_name, header.id):
-            await self._refuse_sent_again(cover)
-        return await self._create(header, records, publish, cover.inbox or ())
+        queued = _message_keys(item for item in cover.inbox or () if item.outcome is None)
+        if queued and not await self.store.header(header.app_name, header.id):
+            await self._refuse_sent_again(cover, queued)
+        claim = queued[0] if queued else None
+        return await self._create(header, records, publish, cover.inbox or (), claim)
 
     async def import_messages(
         self,
@@ -369,6 +371,14 @@ class SessionService:
             )
         return header
 
+    async def move(self, header: Header, session_id: str) -> Header:
+        """Give another id to a session whose runs are over, and to which nobody sends."""
+        inbox, log = await self.store.items(header, closed=True), await self.read(header)
+        moved = new_header(header.app_name, header.user_id, session_id)
+        await self._create(moved, list(log.records()), {}, inbox)
+        await self._erase(header, self.wait)
+        return await items.current(self.store, moved)
+
     async def read(self, header: Header) -> SessionLog:
         """The session's runs, steps and events, as they stand now."""
         if (log := await self.logs.read(header)) is None:
@@ -452,10 +462,10 @@ class SessionService:
             if not closed or run.pending() or _progress(log.run(number)) != _progress(run):
                 raise _second_copy(run, f"session {first.id!r} in app {first.app_name!r}")
 
-    async def _refuse_sent_again(self, cover: export.ExportHeader) -> None:
+    async def _refuse_sent_again(self, cover: export.ExportHeader, queued: list[str]) -> None:
         original = await self.store.header(cover.app_name, cover.id)
         own = _message_keys(await self.store.items(original, closed=True)) if original else []
-        for key in _message_keys(item for item in cover.inbox or () if item.outcome is None):
+        for key in queued:
             for first in [original] if original and key in own else await self.store.copies(key):
                 raise _second_message(f"session {first.id!r} in app {first.app_name!r}")
 
@@ -482,6 +492,7 @@ class SessionService:
         records: Sequence[Record],
         publish: Mapping[str, bytes | None],
         inbox: Sequence[Item] = (),
+        message_claim: str | None = None,
     ) -> Session:
         journal = await SessionLog(records, header.id).journal()
         if run := journal.run:
@@ -497,8 +508,7 @@ class SessionService:
         rows = records if self.store.in_process else encode_all(records)
         runs = [run_key(record) for record in records if isinstance(record, RunStart)]
         runs += _message_keys(inbox)
-        queued = _message_keys(item for item in inbox if item.outcome is None)
-        claim = claim or next(iter(queued), None)
+        claim = claim or message_claim
         terms = () if tasks.parent_of(header.id) else terms_in(journal.outcome()[1])
         # The claim decides between imports that race.
         if taken or not await self.store.create(header, rows, publish, runs, claim, inbox, terms):
