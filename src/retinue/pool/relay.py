@@ -197,7 +197,7 @@ class RoomRelay:
 
     async def _record(self, answer: Answered, run: RunLog | None) -> None:
         assert self.header is not None
-        id = f"{answer.delivery}-{answer.status}-{len(run.resumes) if run else 'unread'}"
+        id = f"{answer.delivery}-{answer.status}-{len(run.resumes) if run else answer.behind}"
         try:
             await self.append(self.header.user_id, id, answer, run.reply.text if run else "")
         except SessionError:  # Another process may have stored it, as it saw the members.
@@ -262,7 +262,7 @@ class RoomRelay:
         header = await items.current(self._service.store, header)
         is_due = header.due is not None and header.due <= await self._service.store.now()
         if header.status in ("paused", "waiting") and header.run_id != delivery.id and not is_due:
-            return Answered(delivery.id, header.status)
+            return Answered(delivery.id, header.status, behind=header.run_id)
         return None
 
     async def _empty_inbox(self, header: Header) -> None:

@@ -48,7 +48,7 @@ class Said(Value, frozen=True, tag_field="room", tag="said"):
 
 
 class Answered(Value, frozen=True, tag_field="room", tag="answered"):
-    """The run for `delivery` stopped, or cannot begin for now. Its reply mentions `to`."""
+    """The run for `delivery` stopped, or waits `behind` another. Its reply mentions `to`."""
 
     delivery: str
     status: str
@@ -56,6 +56,7 @@ class Answered(Value, frozen=True, tag_field="room", tag="answered"):
     error: str = ""
     spent: Spent = Spent()
     limits: dict[str, Any] = {}
+    behind: str = ""
 
 
 RoomEntry = Joined | Left | Said | Answered
@@ -141,8 +142,11 @@ class RoomLog:
             self.open.pop(delivery.id, None)
         discussion = self.discussions[delivery.exchange.exchange]
         discussion.limits = discussion.limits | answer.limits
+        for each in discussion.unheard if not delivery.is_open else ():
+            if each.answer and each.answer.behind == delivery.id:
+                each.answer = None  # It runs next, and the round waits, so timing orders nothing.
         answers = [(each, each.answer) for each in discussion.unheard if each.answer]
-        if len(answers) < len(discussion.unheard):
+        if len(answers) < len(discussion.unheard) or _is_overtaken(discussion.unheard):
             return
         discussion.unheard = [each for each, given in answers if given.status not in FINAL]
         replies = [
@@ -178,3 +182,14 @@ class RoomLog:
         self.deliveries[id] = self.open[id] = delivery
         discussion.deliveries.append(delivery)
         return delivery
+
+
+def _is_overtaken(deliveries: list[Delivery]) -> bool:
+    """Whether a member's reply is stored and its earlier one is yet to be."""
+    paused: set[Member] = set()
+    for delivery in deliveries:
+        if delivery.is_open:
+            paused.add(delivery.member)
+        elif delivery.reply and delivery.member in paused:
+            return True
+    return False
