@@ -343,6 +343,9 @@ def test_the_examples_raise_no_alarm(path):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("pool/*.py")), ids=lambda path: path.stem)
 def test_the_templates_of_the_pool_examples_raise_no_alarm(path, tmp_path):
     names = runpy.run_path(str(path))
+    if "team" in names:
+        assert found(names["team"](names["Workspace"](tmp_path))) == []
+        return
     tool = task_run(names.get("templates") or [names["debater"]], workspace=tmp_path)
     assert found(LlmAgent("lead", tools=[tool]), state=names.get("SIDES", [()])[0]) == []
 
