@@ -316,6 +316,19 @@ async def test_listing_filters_and_pages_newest_first(caller):
     assert (await caller.list(context_id="none")).total_size == 0
 
 
+async def test_pages_reach_the_tasks_of_sessions_that_are_not_counted(caller, monkeypatch):
+    monkeypatch.setattr("retinue.server.a2a.listing.COUNTED", 1)
+    tasks = [await caller.send("hello", context=context) for context in "abcdefga"]
+    tasks.sort(key=lambda task: (task.status.timestamp.ToNanoseconds(), task.id), reverse=True)
+    page = await caller.list(page_size=2)
+    seen = list(page.tasks)
+    assert 2 < page.total_size < len(tasks)
+    while page.next_page_token:
+        page = await caller.list(page_size=2, page_token=page.next_page_token)
+        seen += page.tasks
+    assert [task.id for task in seen] == [task.id for task in tasks]
+
+
 async def test_one_user_never_sees_anothers_task(shop):
     app = create_app(shop.agent, authenticate=lambda request: request.headers.get("user"))
     with Served(app) as server:

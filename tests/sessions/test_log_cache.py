@@ -5,7 +5,15 @@ import shutil
 
 import pytest
 
-from retinue import FunctionAgent, LlmAgent, Runner, SessionError, SessionService
+from retinue import (
+    AgentError,
+    Answer,
+    FunctionAgent,
+    LlmAgent,
+    Runner,
+    SessionError,
+    SessionService,
+)
 from retinue.testing import FunctionModel, call
 
 
@@ -99,3 +107,18 @@ async def test_a_read_fetches_only_the_latest_runs(tmp_path, monkeypatch):
                 assert [event async for event in feed.events(after=feed.last)] == []
             counts.append(len(fetched))
     assert counts[0] == counts[1] > 0
+
+
+async def test_an_inbox_reads_no_failed_run_that_awaits_nothing(tmp_path, monkeypatch):
+    async def down(ctx):
+        await ctx.ask("Go on?")
+        raise ValueError("The provider is down.")
+
+    async with Runner(FunctionAgent(down), session_service=tmp_path / "s.db") as runner:
+        paused = await runner.run("Go.", session_id="s")
+        service = runner.session_service
+        assert [session.id for session in await service.list_pending()] == ["s"]
+        with pytest.raises(AgentError):
+            await runner.resume("s", {paused.pending[0].id: Answer("yes")})
+        fetched = counting_rows(service, monkeypatch)
+        assert (await service.list_pending(), fetched) == ([], [])

@@ -7,6 +7,9 @@ import re
 import pytest
 
 from retinue.tools.workspace import Workspace
+from retinue.tools.workspace.deadline import Deadline
+from retinue.tools.workspace.grep import grep
+from retinue.tools.workspace.root import RootFolder
 from tests.tools.test_workspace import use
 from tests.tools.test_workspace_files import under
 
@@ -148,3 +151,26 @@ async def test_a_folder_that_cannot_be_listed_is_named(project, monkeypatch):
         patch.setattr(os, "scandir", scandir)
         said = await use(project, "fs_glob", pattern="**/*.py")
     assert said == "main.py\n[Could not be read: src.]"
+
+
+@pytest.mark.parametrize("ignore_case", [False, True])
+def test_skipping_files_loses_no_match(tmp_path, ignore_case):
+    lines = ["Needle", "hay stack", "\u212ain", "\u017fun", "caf\u00e9 au", "ac", "abbc", "x-ray"]
+    for number, line in enumerate(lines):
+        (tmp_path / f"{number}.txt").write_text(f"\n{line}\r\n", "utf-8")
+    patterns = [
+        "needle|hay",
+        "(?i)NEEDLE",
+        "(?i:needle)",
+        "kin|sun",
+        "ab*c",
+        "(hay)? ?au",
+        "\u00c9",
+    ]
+    patterns += ["(?x) hay [ ] s", "(?!hay)(ac|ray)$", "^(|zzz)x", "(?-i:N)eedle"]
+    for pattern in patterns:
+        search = re.compile(pattern, re.IGNORECASE if ignore_case else 0).search
+        wanted = [f"{n}.txt:2:{line}" for n, line in enumerate(lines) if search(line)]
+        options = {"ignore_case": ignore_case, "skip": 0, "cap": 9999}
+        found = grep(RootFolder(tmp_path), pattern, ".", Deadline(60), **options)
+        assert found == ("\n".join(wanted) or "No matches."), pattern

@@ -9,6 +9,7 @@ from retinue.kernel import StoreError
 from retinue.sessions.store import FINAL, Header
 
 NOT_FINAL = f"status NOT IN {FINAL}"  # A query must spell it as the partial index does.
+PENDING = f"{NOT_FINAL} AND pending"  # The column also holds while running, and until a commit.
 CUT_SHORT = "status IN ('running', 'interrupted')"  # An upgrade has schedulers look at these.
 
 

@@ -141,6 +141,7 @@ class MemoryStore(Store):
                 and user_id in (None, entry.header.user_id)
                 and (statuses is None or entry.header.status in statuses)
                 and selection.since <= entry.header.last_update_time < selection.until
+                and (not selection.pending or entry.pending or entry.header.status == "running")
                 and (not selection.terms or entry.has_terms(selection.terms))
             ]
         if selection.newest_first:

@@ -46,7 +46,17 @@ from retinue.sessions.locks import SessionLocks, agrees
 from retinue.sessions.logs import LogCache
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.session import Session, session_of
-from retinue.sessions.store import ERASABLE, FINAL, Header, Item, Lease, Selection, Store, run_key
+from retinue.sessions.store import (
+    ERASABLE,
+    EVERY,
+    FINAL,
+    Header,
+    Item,
+    Lease,
+    Selection,
+    Store,
+    run_key,
+)
 from retinue.sessions.terms import query_terms, terms_in
 from retinue.sessions.transcripts import records_of
 from retinue.sessions.usage import GROUPS, UsageTotal, summed
@@ -168,7 +178,8 @@ class SessionService:
         """The sessions that have something `pending`: an inbox, paged as `list_sessions` is."""
         _check_page(app_name, user_id, after, limit)
         found: list[Session] = []
-        async for header in self._each(app_name, user_id, (*UNFINISHED, "cancelled"), after):
+        statuses, selection = (*UNFINISHED, "cancelled"), Selection(pending=True)
+        async for header in self._each(app_name, user_id, statuses, after, selection):
             if len(found) == limit:
                 break
             if header.status == "cancelled" and not await self._awaits(header):
@@ -525,10 +536,20 @@ class SessionService:
         return session_of(journal, header, await self.store.shared(header.app_name, header.user_id))
 
     async def _each(
-        self, app_name: str, user_id: str | None, statuses: Collection[str], after: str
+        self,
+        app_name: str,
+        user_id: str | None,
+        statuses: Collection[str],
+        after: str,
+        selection: Selection = EVERY,
     ) -> AsyncIterator[Header]:
         while page := await self.store.headers(
-            app_name, user_id=user_id, statuses=statuses, after=after, limit=PAGE
+            app_name,
+            user_id=user_id,
+            statuses=statuses,
+            after=after,
+            limit=PAGE,
+            selection=selection,
         ):
             for header in page:
                 yield header

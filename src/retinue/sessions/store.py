@@ -68,13 +68,15 @@ class Selection(Value, frozen=True, kw_only=True):
     """The sessions that have all of `terms`, and were updated from `since` to before `until`.
 
     With `newest_first` they come by `last_update_time`, though a running one may count as up to a
-    minute newer than it is.
+    minute newer than it is. With `pending`, a store may leave out those whose last batch was
+    neither "running" nor `pending`.
     """
 
     terms: Collection[str] = ()
     since: float = -math.inf
     until: float = math.inf
     newest_first: bool = False
+    pending: bool = False
 
 
 EVERY = Selection()
@@ -111,7 +113,7 @@ class Batch(Value, frozen=True):
 
     `runs` has a key for each run that these rows start, for `Store.copies`. `usage` is what their
     model requests used, for `Store.usage`, if the rows are encoded. `pending` says that the run has
-    stopped and awaits a decision, which matters only to a store that erases sessions by itself.
+    stopped and awaits a decision, for a `Selection`, and for a store that erases sessions itself.
 
     `close` gives open items their outcomes, by id. `due` and `due_for` go to the header, if the
     writer has `seen` as many items as were sent. If not, the session is due by `time`, for "".

@@ -517,6 +517,17 @@ async def a_session_is_found_by_its_terms_until_they_are_erased(t: StorePair) ->
 
 
 @check
+async def sessions_that_may_await_a_decision_are_selected(t: StorePair) -> None:
+    await t.create("a", status="paused")
+    for id, status, pending in ("b", "failed", True), ("c", "running", False):
+        lease = await t.acquire(await t.create(id))
+        await t.store.append(lease, batch(b"1", status=status, pending=pending))
+        await t.store.release(lease)
+    found = await t.ids(selection=Selection(pending=True))
+    expect(found, ["a", "b", "c"], "A session that is pending, running or imported is selected")
+
+
+@check
 async def sessions_are_selected_and_sorted_by_time(t: StorePair) -> None:
     times = {"a": 1.5, "b": 0.5, "c": 2.0}
     headers = [await t.create(id, last_update_time=time) for id, time in times.items()]

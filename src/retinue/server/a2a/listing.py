@@ -1,6 +1,10 @@
-"""A user's tasks, newest first. There is no index, so each session that may hold one is read."""
+"""A user's tasks, newest first. Sessions are read from the newest, until the page is certain."""
 
 from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
 
 from a2a.types import ListTasksRequest, ListTasksResponse, TaskState
 from a2a.utils import task as sdk
@@ -13,8 +17,11 @@ from retinue.server.service import RunService
 from retinue.server.users import UserView
 from retinue.sessions import Header
 from retinue.sessions.service import UNFINISHED
+from retinue.sessions.store import Selection
 
 LIVE = (TaskState.TASK_STATE_WORKING, TaskState.TASK_STATE_INPUT_REQUIRED)
+UNORDERED = ("running", "crashed")
+COUNTED = 100  # The fewest sessions whose tasks `total_size` counts.
 
 
 async def list_page(
@@ -27,7 +34,11 @@ async def list_page(
     if params.page_token and not cursor:
         raise InvalidParamsError("The pageToken is not one that this server gave.")
     since, total, best = params.status_timestamp_after.ToMilliseconds(), 0, list[TaskView]()
-    for header in await _sessions(service, view, params):
+    async for number, header in _sessions(service, view, params):
+        # No task is newer than its session, but a running session may come before its turn.
+        oldest = best[size].stamp if best[size:] and number >= COUNTED else since
+        if header.status not in UNORDERED and header.last_update_time * 1000 + 1 < oldest:
+            break
         for run in await read_tasks(service, view, header):
             wanted = params.status in (TaskState.TASK_STATE_UNSPECIFIED, run.state)
             if wanted and service.is_run_of(agent, header.id, run.log) and run.stamp >= since:
@@ -40,15 +51,31 @@ async def list_page(
     return ListTasksResponse(tasks=tasks, next_page_token=token, page_size=size, total_size=total)
 
 
-async def _sessions(service: RunService, view: UserView, params: ListTasksRequest) -> list[Header]:
+async def _sessions(
+    service: RunService, view: UserView, params: ListTasksRequest
+) -> AsyncIterator[tuple[int, Header]]:
+    """The sessions that may hold a wanted task, newest first and numbered from 0."""
     if params.context_id:
-        try:
-            return [await service.header(view, params.context_id)]
-        except NotFound:
-            return []
-    headers = await service.sessions.list_sessions(app_name=service.app_name, user_id=view.id)
-    live = (*UNFINISHED, "crashed")
-    return [header for header in headers if params.status not in LIVE or header.status in live]
+        with suppress(NotFound):
+            yield 0, await service.header(view, params.context_id)
+        return
+    newest = partial(
+        service.sessions.store.headers,
+        service.app_name,
+        user_id=view.id,
+        statuses=(*UNFINISHED, "waiting") if params.status in LIVE else None,
+        selection=Selection(newest_first=True),
+    )
+    seen, limit = set[str](), 2 * COUNTED
+    while True:
+        headers = await newest(limit=limit)
+        for header in headers:
+            if header.uid not in seen:
+                yield len(seen), header
+                seen.add(header.uid)
+        if len(headers) < limit:
+            return
+        limit *= 4
 
 
 def _cursor(run: TaskView) -> sdk.ListTasksCursor:

@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from psycopg import errors
 
 from retinue.kernel import FORMAT, StoreError
-from retinue.sessions.commits import CUT_SHORT, NOT_FINAL
+from retinue.sessions.commits import CUT_SHORT, NOT_FINAL, PENDING
 from retinue.sessions.leases import EXPIRE
 from retinue.sessions.postgres import search
 from retinue.sessions.store import AT_ONCE
@@ -102,6 +102,7 @@ END $$
 # Unlike a statement, `publish` reads afresh once it has its locks, which cover absent keys too.
 FORMAT_2 = f"""
 ALTER TABLE retinue.sessions ADD records_2 bigint, ADD claim text,
+    ADD pending boolean NOT NULL DEFAULT true,
     ADD serial bigint NOT NULL DEFAULT 0, ADD refused boolean NOT NULL DEFAULT false,
     ADD due float8, ADD due_for text COLLATE "C" NOT NULL DEFAULT '',
     ADD sent bigint NOT NULL DEFAULT 0, ADD unclosed bigint NOT NULL DEFAULT 0;
@@ -110,6 +111,7 @@ ALTER TABLE retinue.sessions ADD CONSTRAINT "the store has format 2 now: upgrade
     CHECK (records_2 IS NOT DISTINCT FROM records);
 DROP INDEX IF EXISTS retinue.sessions_unsettled;
 CREATE INDEX sessions_not_final ON retinue.sessions (app_name, id) WHERE {NOT_FINAL};
+CREATE INDEX sessions_pending ON retinue.sessions (app_name, id) WHERE {PENDING};
 CREATE UNIQUE INDEX sessions_by_claim ON retinue.sessions (claim) WHERE claim IS NOT NULL;
 CREATE INDEX sessions_due ON retinue.sessions (app_name, due_for, due) WHERE due IS NOT NULL;
 CREATE TABLE retinue.inbox (
@@ -179,7 +181,7 @@ UPDATE retinue.sessions SET records = job.after, records_2 = job.after, run_id =
     status = job.status, updated = job.time, renewed = now(),
     serial = job.serial, refused = false, cancelled = cancelled AND run_id = job.run,
     token = CASE WHEN NOT job.last THEN token END,
-    unclosed = unclosed - job.closing,
+    unclosed = unclosed - job.closing, pending = job.pending OR job.status = 'running',
     due = least(job.due::float8, CASE WHEN sent <> job.seen THEN job.time END),
     due_for = CASE WHEN sent = job.seen THEN job.due_for ELSE '' END
 WHERE number = job.number AND fence = job.fence AND token = job.token
@@ -214,7 +216,7 @@ BEGIN
         app text, id text, uid text, token bigint, dead bigint, pid bigint,
         number bigint, fence bigint, serial bigint, before bigint, after bigint,
         status text, run text, time float8, seen bigint, due float8, due_for text, last boolean,
-        start integer, size integer, closing integer,
+        start integer, size integer, closing integer, pending boolean,
         runs text[], usage json, closed text[], outcomes text[], terms text[], reindex boolean
     ) LOOP
         IF job.number IS NULL THEN

@@ -21,7 +21,7 @@ import msgspec
 from psycopg.errors import UniqueViolation
 
 from retinue.kernel import StoreError, clock
-from retinue.sessions.commits import NOT_FINAL, rewritten, rows_of, to_header
+from retinue.sessions.commits import NOT_FINAL, PENDING, rewritten, rows_of, to_header
 from retinue.sessions.leases import EXPIRE, RENEW, KeptLease, has_exited, is_alive, this_system
 from retinue.sessions.postgres import search
 from retinue.sessions.postgres.committer import Committer
@@ -182,6 +182,8 @@ async def headers(
         where += " AND status = ANY(%(statuses)s::text[])"
         if set(statuses).isdisjoint(FINAL):
             where += f" AND {NOT_FINAL}"
+    if selection.pending:
+        where += f" AND {PENDING}"
     values: dict[str, Any] = {"app": app_name, "after": after, "user": user_id}
     values["statuses"] = list(statuses or ())
     values["limit"] = None if limit is None else min(limit, 2**62)
@@ -269,6 +271,7 @@ async def append(committer: Committer, lease: Lease, kept: PostgresLease, batch:
     job |= {
         "closing": len(batch.close),
         "seen": batch.seen,
+        "pending": batch.pending,
         "due": batch.due,
         "due_for": batch.due_for,
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from sqlite3 import Connection
 
 from retinue.kernel import FORMAT
-from retinue.sessions.commits import CUT_SHORT, NOT_FINAL
+from retinue.sessions.commits import CUT_SHORT, NOT_FINAL, PENDING
 from retinue.sessions.sqlite import search, tables
 from retinue.sessions.store import AT_ONCE
 from retinue.sessions.upgrade import Backfill
@@ -38,6 +38,8 @@ PRAGMA application_id = {APPLICATION_ID};
 FORMAT_2 = f"""
 DROP INDEX IF EXISTS sessions_unsettled;
 CREATE INDEX sessions_not_final ON sessions (app_name, id) WHERE {NOT_FINAL};
+ALTER TABLE sessions ADD pending INTEGER NOT NULL DEFAULT 1;
+CREATE INDEX sessions_pending ON sessions (app_name, id) WHERE {PENDING};
 ALTER TABLE sessions ADD claim TEXT;
 CREATE UNIQUE INDEX sessions_by_claim ON sessions (claim) WHERE claim NOT NULL;
 CREATE TABLE slots (slot INTEGER PRIMARY KEY, data BLOB NOT NULL);

@@ -16,7 +16,7 @@ from zlib import crc32
 from msgspec.structs import astuple
 
 from retinue.kernel import StoreError, clock
-from retinue.sessions.commits import NOT_FINAL, damaged, rewritten, rows_of, to_header
+from retinue.sessions.commits import NOT_FINAL, PENDING, damaged, rewritten, rows_of, to_header
 from retinue.sessions.leases import EXPIRE, KeptLease, has_exited, is_alive, this_system
 from retinue.sessions.sqlite import search
 from retinue.sessions.sqlite.slots import erase, fill_slot
@@ -47,7 +47,7 @@ THE_KEY = "app_name = ? AND user_id = ? AND key = ?"
 RELEASED = "token = NULL, system = NULL, pid = NULL, renewed = NULL"
 MISMATCH = "a commit does not match its checksum"
 
-Fenced = tuple[int, int, str, float | None, str, float]
+Fenced = tuple[int, int, str, float | None, str, float, int]
 
 
 def create(
@@ -108,6 +108,8 @@ def headers(
         values += statuses
         if statuses and set(statuses).isdisjoint(FINAL):
             source, where = "sessions INDEXED BY sessions_not_final", f"{where} AND {NOT_FINAL}"
+    if selection.pending:
+        source, where = "sessions INDEXED BY sessions_pending", f"{where} AND {PENDING}"
     for condition, value in search.conditions(db, selection):
         where += f" AND {condition}"
         values.append(value)
@@ -224,8 +226,9 @@ def append(db: Connection, lease: Lease, kept: KeptLease, batch: Batch) -> bool:
     values = [records, batch.run_id, batch.time, number]
     # Even an equal value would rewrite a page of an index.
     new = [batch.status, *due_after(batch, sent), recency(batch.status, batch.time)]
+    new.append(batch.pending or batch.status == "running")
     if indexed != new:
-        changes += ", status = ?5, due = ?6, due_for = ?7, recency = ?8"
+        changes += ", status = ?5, due = ?6, due_for = ?7, recency = ?8, pending = ?9"
         values += new
     if batch.last:
         changes += f", {RELEASED}"
@@ -377,7 +380,7 @@ def _close(db: Connection, header: Header, number: int, outcomes: Mapping[str, s
 def _fenced(db: Connection, lease: Lease, kept: KeptLease) -> Fenced:
     """What a write needs of the session's row, if nobody has taken the session since `lease`."""
     row: Fenced | None = db.execute(
-        "SELECT records, sent, status, due, due_for, recency FROM sessions"
+        "SELECT records, sent, status, due, due_for, recency, pending FROM sessions"
         " WHERE number = ? AND token = ? AND fence = ?",
         (kept.number, kept.token, lease.fence),
     ).fetchone()
