@@ -122,9 +122,7 @@ class Workbench:
         """The id of the session that holds the answers of `model` to `request`."""
         if id(model) not in self._fingerprints:
             self._fingerprints[id(model)] = model, fingerprint(model)
-        return "ask-" + digest(
-            [self._fingerprints[id(model)][1], to_jsonable(request), purpose], 12
-        )
+        return "ask-" + digest([self._fingerprints[id(model)][1], request, purpose], 12)
 
     async def ask(
         self,
