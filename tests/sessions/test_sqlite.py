@@ -120,7 +120,7 @@ async def test_only_an_approval_and_the_start_of_an_effect_are_synced(stored, mo
             syncing = "FULL" in statement
         elif syncing and (rows := re.search(r"x'(\w+)'", statement)):
             synced.append(json.loads(bytes.fromhex(rows[1]).splitlines()[0])["is"])
-        elif syncing and statement in ("COMMIT", "paid"):
+        elif statement == "paid" or (syncing and statement == "COMMIT"):
             synced.append(statement)
     assert synced == ["decide", "COMMIT", "invoke", "COMMIT", "paid"]
 

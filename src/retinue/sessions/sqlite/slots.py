@@ -9,18 +9,20 @@ from __future__ import annotations
 
 from sqlite3 import Connection
 
+FREE = "SELECT size, slot FROM free_slots WHERE size BETWEEN ? AND ? LIMIT 1"
+
 
 def fill_slot(db: Connection, data: bytes) -> int | None:
-    query = "SELECT size, slot FROM free_slots WHERE size BETWEEN ? AND ? LIMIT 1"
-    if free := db.execute(query, (len(data), 2 * len(data) + 16)).fetchone():
-        size, slot = free
-        db.execute("DELETE FROM free_slots WHERE size = ? AND slot = ?", free)
-        db.execute("UPDATE slots SET data = ? WHERE slot = ?", (data.ljust(size), slot))
-        return int(slot)
     # Up to an eighth to spare, so that a value which keeps growing seldom needs a new slot.
     step = 1 << max(len(data).bit_length() - 4, 4)
-    padded = data.ljust(len(data) - len(data) % step + step)
-    return db.execute("INSERT INTO slots (data) VALUES (?)", (padded,)).lastrowid
+    padded, sizes = data.ljust(len(data) - len(data) % step + step), (len(data), 2 * len(data) + 16)
+    query = f"INSERT INTO slots (data) SELECT ? WHERE NOT EXISTS ({FREE})"
+    if (added := db.execute(query, (padded, *sizes))).rowcount:
+        return added.lastrowid
+    size, slot = free = db.execute(FREE, sizes).fetchone()
+    db.execute("DELETE FROM free_slots WHERE size = ? AND slot = ?", free)
+    db.execute("UPDATE slots SET data = ? WHERE slot = ?", (data.ljust(size), slot))
+    return int(slot)
 
 
 def erase(db: Connection, rows: str, *values: object) -> None:
