@@ -207,7 +207,7 @@ def test_a_room_names_its_speakers_and_a_pooled_agent_has_a_chat(page, tmp_path)
         expect(turn(page)).to_contain_text("@Ann no")
         say(page, "Alone")
         expect(page.get_by_role("article").last).to_contain_text(re.compile("Alone.*@Ann no"))
-        expect(page.get_by_role("img", name=re.compile(": ok"))).to_be_visible()
+        expect(drawn(page, "member: ok").first).to_be_visible()
 
 
 def test_a_row_of_a_report_opens_its_two_versions(page, tmp_path):

@@ -111,6 +111,28 @@ def test_a_card_stands_in_its_delegation_and_says_who_decided_what():
     assert "amount" not in json.dumps(plain) and "payer" not in json.dumps(plain)
 
 
+@pytest.mark.parametrize("inspects", [False, True])
+def test_what_a_delegate_had_said_at_a_stop_is_only_for_who_inspects(inspects):
+    has_spoken = threading.Event()
+
+    async def mutter(ctx):
+        ctx.emit("swordfish")
+        has_spoken.set()
+        await asyncio.Future()
+
+    clerk = FunctionAgent(mutter)
+
+    async def desk(ctx):
+        return await ctx.call(clerk, "Look it up")
+
+    user, agent = User("ann", inspects=inspects), FunctionAgent(desk, sub_agents=[clerk])
+    with Served(create_app(agent, authenticate=lambda r: user, studio=True)) as server:
+        server.http.post("/api/sessions/s/runs", json={"message": "Hi", "wait": False})
+        until(has_spoken.is_set)
+        server.http.post("/api/sessions/s/cancel")
+        assert ("swordfish" in json.dumps(chat(server))) == inspects
+
+
 def test_a_blocked_run_shows_its_reply_and_not_its_message():
     def refuse(text, ctx):
         raise Blocked("No passwords, please.")

@@ -164,7 +164,9 @@ class ChatTurn:
         if not is_settled:
             return
         for key, message in log.cut_short.items():
-            self._put(key, f"speech {key}", message.agent, kind="speech", text=message.text)
+            callers = filter(None, map(log.called.get, [key, *ancestors(key)]))
+            if view.inspects or not any(called.private for called in callers):
+                self._put(key, f"speech {key}", message.agent, kind="speech", text=message.text)
         waits = log.waits() if view.inspects and run.latest else []
         self._set("footer", ms=facts["ms"], usage=facts["usage"], files=files, waits=waits)
 
