@@ -15,7 +15,7 @@ from retinue.sessions.tasks import parent_of, ticket_of
 
 TITLE = 120  # Characters.
 MAX_COUNTED = 100  # Sessions that await a decision.
-KEPT = 20_000  # First runs in the cache.
+KEPT = 20_000  # Entries in each cache.
 
 
 class FirstRun(NamedTuple):
@@ -33,6 +33,7 @@ class Listing:
         self._service = service
         # By uid. With a header, an entry holds only while the session has that header.
         self._first_runs: dict[str, tuple[FirstRun, Header | None]] = {}
+        self._waiting: dict[str, tuple[int, int]] = {}  # By user: a list's hash, and the count.
 
     async def latest(self, user: str, limit: int, **search: Any) -> dict[str, Any]:
         """Its cost grows with `limit` alone. `search` narrows it as it does `list_sessions`."""
@@ -53,7 +54,14 @@ class Listing:
             }
             for header, first in zip(newest, first_runs.values(), strict=True)
         ]
-        waiting = len(await select(status="paused", limit=MAX_COUNTED))
+        # A session that pauses or goes on becomes the newest, so an idle tab need not count again.
+        stamp = hash(tuple(headers))
+        counted_at, waiting = self._waiting.get(user, (None, 0))
+        if search or counted_at != stamp:
+            waiting = len(await select(status="paused", limit=MAX_COUNTED))
+            if len(self._waiting) >= KEPT:
+                self._waiting.clear()
+            self._waiting[user] = stamp, waiting
         return {"sessions": sessions, "more": len(headers) > limit, "waiting": waiting}
 
     def _is_room(self, header: Header) -> bool:
