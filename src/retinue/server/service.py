@@ -191,9 +191,9 @@ class RunService:
         return view.session(await self.sessions.fork_session(**names, at=at))
 
     async def runs(
-        self, header: Header, run_id: str | None = None
+        self, header: Header, run_id: str | None = None, *, first: int = 0
     ) -> tuple[SessionLog, list[StoredRun]]:
-        """A session's log, with all of its runs, or only with `run_id` if it has that run."""
+        """A session's log, with its runs from number `first`, or only `run_id` if it has it."""
         log = await self.sessions.read(header)
         # Another process may have resumed a crashed run while the rows were read.
         crashed = (
@@ -207,7 +207,7 @@ class RunService:
             return StoredRun(run, number, status, latest)
 
         if run_id is None:
-            return log, await asyncio.to_thread(list, map(read, range(len(log))))
+            return log, await asyncio.to_thread(list, map(read, range(first, len(log))))
         return log, [] if (number := log.find(run_id)) is None else [read(number)]
 
     async def latest_run(self, header: Header) -> RunLog:

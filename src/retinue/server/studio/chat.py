@@ -129,13 +129,13 @@ class ChatFeed:
         about = None
         if (self._stale or is_last) and (header := await self._find()):
             self._stale = False
-            _, runs = await self._service.runs(header)
-            for run in runs[self._first :]:
+            log, runs = await self._service.runs(header, first=self._first)
+            for run in runs:
                 if turn := self._turns.get(run.log.id):
                     files = await self._files(run) if run.status != "running" else []
                     turn.take(run, self._view, header.user_id, files, is_last)
             status = runs[-1].status if runs else "new"
-            title = runs[0].log.message if runs else ""
+            title = (log.run(0) if self._first else runs[0].log).message if runs else ""
             about = {"uid": header.uid, "status": status, "title": title, "queued": self._queued}
         rows = [row for turn in self._turns.values() for row in turn.changes()]
         if not (rows or about):
