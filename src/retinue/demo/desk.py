@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import create_model
 
@@ -45,7 +45,7 @@ async def cashier(ctx: InvocationContext) -> str:
     """Asks to pay back what was overpaid on the order whose number is the message."""
     arguments = {"order": ctx.message, "dollars": ORDERS[ctx.message]["overpaid"]}
     call = ToolCall("refund", arguments, id="refund")
-    ctx.say(Message("assistant", agent="cashier", tool_calls=[call]))
+    ctx.say(Message("assistant", agent="cashier", tool_calls=(call,)))
     return (await ctx.call_tool(refund_tool, call)).text
 
 
@@ -68,10 +68,11 @@ async def settle(ctx: InvocationContext, number: str) -> str:
 
 def specialist(name: str, description: str) -> FunctionAgent:
     policies: dict[str, str] = {**SHOP["policies"][name], "something else": OFFER}
-    clerk = LlmAgent(
+    topics: Any = Literal[*policies]
+    clerk: LlmAgent[Any] = LlmAgent(
         name=f"{name}_clerk",
         instruction="Pick the topic closest to the customer's message.",
-        output_schema=create_model("Topic", topic=(Literal[*policies], ...)),
+        output_schema=create_model("Topic", topic=topics),
     )
 
     async def answer(ctx: InvocationContext) -> str:
