@@ -149,7 +149,8 @@ async def cli(at, *words):
 
 
 async def replay(at):
-    (await testing.run_multiagent_async(desk, recording=at.recording)).assert_healthy()
+    report = await asyncio.to_thread(testing.run_multiagent, desk, recording=at.recording)
+    report.assert_healthy()
 
 
 WHOLE = {

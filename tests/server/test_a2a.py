@@ -318,7 +318,7 @@ async def test_listing_filters_and_pages_newest_first(caller):
 
 async def test_pages_reach_the_tasks_of_sessions_that_are_not_counted(caller, monkeypatch):
     monkeypatch.setattr("retinue.server.a2a.listing.COUNTED", 1)
-    tasks = [await caller.send("hello", context=context) for context in "abcdefga"]
+    tasks = [await caller.send("hello", context=context) for context in "aaaaabcdefgaaaaaa"]
     tasks.sort(key=lambda task: (task.status.timestamp.ToNanoseconds(), task.id), reverse=True)
     page = await caller.list(page_size=2)
     seen = list(page.tasks)

@@ -207,7 +207,7 @@ class RunService:
             return StoredRun(run, number, status, latest)
 
         if run_id is None:
-            return log, await asyncio.to_thread(list, map(read, range(first, len(log))))
+            return log, await asyncio.to_thread(list, map(read, range(len(log))[first:]))
         return log, [] if (number := log.find(run_id)) is None else [read(number)]
 
     async def latest_run(self, header: Header) -> RunLog:

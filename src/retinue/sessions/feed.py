@@ -78,11 +78,15 @@ class Feed:
 
     def _first_row(self, after: int, run_id: str | None) -> int:
         """The start of the first run that may have an event to give. No earlier one is decoded."""
-        first = self._log.first_row(after)
-        if run_id is None or not len(self._log) or after >= self.last:
+        log, header = self._log, self._header
+        first = log.first_row(after) if after else 0
+        if run_id is None or not len(log) or after >= self.last:
             return first
-        number = self._log.find(run_id)
-        return max(first, self._log.span(-1 if number is None else number).start)
+        if (number := log.find(run_id)) is not None:
+            return max(first, log.span(number).start)
+        # The run is yet to begin, and rows of the one before it may still come.
+        is_over = header and header.status == "ok" and header.run_id == log.start_of(-1).run_id
+        return len(log.rows) if is_over else log.span(-1).start
 
     async def _all(self, ended: asyncio.Future[Any] | None) -> AsyncGenerator[tuple[str, Event]]:
         may_be_over, quiet = True, False

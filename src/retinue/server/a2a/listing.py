@@ -21,7 +21,7 @@ from retinue.sessions.store import Selection
 
 LIVE = (TaskState.TASK_STATE_WORKING, TaskState.TASK_STATE_INPUT_REQUIRED)
 UNORDERED = ("running", "crashed")
-COUNTED = 100  # The fewest sessions whose tasks `total_size` counts.
+COUNTED = 100  # `total_size` counts at least this many sessions, and this many tasks of each.
 
 
 async def list_page(
@@ -34,17 +34,27 @@ async def list_page(
     if params.page_token and not cursor:
         raise InvalidParamsError("The pageToken is not one that this server gave.")
     since, total, best = params.status_timestamp_after.ToMilliseconds(), 0, list[TaskView]()
+
+    def is_wanted(run: TaskView) -> bool:
+        in_state = params.status in (TaskState.TASK_STATE_UNSPECIFIED, run.state)
+        return in_state and service.is_run_of(agent, run.session_id, run.log) and run.stamp >= since
+
+    def is_ahead(run: TaskView) -> bool:
+        return not cursor or _cursor(run).sort_key() < cursor.sort_key()
+
     async for number, header in _sessions(service, view, params):
         # No task is newer than its session, but a running session may come before its turn.
         oldest = best[size].stamp if best[size:] and number >= COUNTED else since
         if header.status not in UNORDERED and header.last_update_time * 1000 + 1 < oldest:
             break
-        for run in await read_tasks(service, view, header):
-            wanted = params.status in (TaskState.TASK_STATE_UNSPECIFIED, run.state)
-            if wanted and service.is_run_of(agent, header.id, run.log) and run.stamp >= since:
-                total += 1
-                if not cursor or _cursor(run).sort_key() < cursor.sort_key():
-                    best.append(run)
+        runs = await read_tasks(service, view, header, last=COUNTED + size)
+        if len(runs) == COUNTED + size:
+            newer = [run for run in runs if run.stamp > runs[0].stamp and is_wanted(run)]
+            if sum(map(is_ahead, newer)) <= size:  # The page may reach the earlier runs.
+                runs = await read_tasks(service, view, header)
+        wanted = [run for run in runs if is_wanted(run)]
+        total += len(wanted)
+        best += filter(is_ahead, wanted)
         best = sorted(best, key=lambda run: (run.stamp, run.task_id), reverse=True)[: size + 1]
     tasks = [sdk.apply_history_length(run.task(), params) for run in best[:size]]
     token = sdk.encode_list_tasks_cursor(_cursor(best[size - 1])) if best[size:] else ""

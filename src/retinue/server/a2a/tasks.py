@@ -201,13 +201,13 @@ def _data_part(output: Any) -> Part | None:
 
 
 async def read_tasks(
-    service: RunService, view: UserView, header: Header, run_id: str | None = None
+    service: RunService, view: UserView, header: Header, run_id: str | None = None, *, last: int = 0
 ) -> list[TaskView]:
-    """The session's tasks, oldest first, or only that of `run_id`."""
+    """The session's tasks, oldest first: all, the `last` few, or that of `run_id`."""
     try:
         # In this order, a message whose run begins meanwhile is found by one of the two.
         unbegun = await service.unbegun(header, run_id) if run_id else None
-        _, runs = await service.runs(header, run_id)
+        _, runs = await service.runs(header, run_id, first=-last)
     except SessionError:  # The session was deleted meanwhile.
         return []
     tasks = [TaskView(view, header, run) for run in runs or filter(None, [unbegun])]
