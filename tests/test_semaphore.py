@@ -55,3 +55,8 @@ async def test_a_waiter_whose_loop_has_closed_does_not_keep_the_slot():
         abandoned = await asyncio.to_thread(abandon)
     await enter(semaphore, None, 0)
     assert not abandoned.done()
+
+    async with semaphore.slot():
+        abandoned.get_coro().close()  # As the collector does, which must free no one's slot.
+        with pytest.raises(TimeoutError):
+            await enter(semaphore, None, 0)

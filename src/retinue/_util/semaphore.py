@@ -15,7 +15,8 @@ class SharedSemaphore:
         self._size = size
         self._inside: dict[Hashable, int] = {}
         self._waiting: dict[Hashable, list[asyncio.Future[None]]] = {}
-        self._lock = threading.Lock()
+        self._admitted: set[asyncio.Future[None]] = set()  # Waiters that have been given a slot.
+        self._lock = threading.RLock()  # The collector may end an abandoned waiter at any point.
 
     async def acquire(self, key: Hashable = None, timeout: float | None = None) -> None:
         """Raises `TimeoutError` after `timeout` seconds. A free slot is taken without a pause."""
@@ -31,9 +32,12 @@ class SharedSemaphore:
             with self._lock:
                 if admitted in queue:
                     queue.remove(admitted)
-                    raise
-            self.release(key)  # The slot came as the wait ended.
+                elif admitted in self._admitted:  # The slot came as the wait ended.
+                    self.release(key)
             raise
+        finally:
+            with self._lock:
+                self._admitted.discard(admitted)
 
     def release(self, key: Hashable = None) -> None:
         with self._lock:
@@ -41,6 +45,7 @@ class SharedSemaphore:
                 following = self._waiting[key].pop(0)
                 with suppress(RuntimeError):  # The waiter's loop has closed, so the slot passes on.
                     following.get_loop().call_soon_threadsafe(following.set_result, None)
+                    self._admitted.add(following)
                     return
             self._inside[key] -= 1
             if not self._inside[key]:
