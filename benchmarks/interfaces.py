@@ -249,14 +249,13 @@ async def many_sessions(stack, db, folder, count):
 
 
 async def rows(table, places, label, only, *, rounds, measure=timed):
-    """The sizes take turns, so that a busy machine slows both alike."""
-    for name, work in table.items():
-        if only.lower() not in name.lower():
-            continue
-        for at in places if rounds > 1 else ():
-            await work(at)
-        taken = [[await measure(partial(work, at)) for at in places] for _ in range(rounds)]
-        usual, large = map(statistics.median, zip(*taken, strict=True))
+    """Rows and sizes take turns, so that a busy machine slows them all alike."""
+    taken = {name: [] for name in table if only.lower() in name.lower()}
+    for _ in range(rounds + (rounds > 1)):  # One more, to warm up.
+        for name, figures in taken.items():
+            figures.append([await measure(partial(table[name], at)) for at in places])
+    for name, figures in taken.items():
+        usual, large = map(statistics.median, zip(*figures[-rounds:], strict=True))
         name += ", MiB" * (measure is peak)
         print(f"| {name} | {label} | {usual:.1f} | {large:.1f} | {large / usual:.1f} |", flush=True)
 
@@ -270,10 +269,12 @@ def source_tree(root, mib):
             return root
 
 
-async def search(folder, size, only):
+async def search(db, folder, size, only):
     if not (shutil.which("grep") and only.lower() in "fs_grep"):
         return
     places = [source_tree(folder / f"text-{mib}", mib) for mib in (size, size * 10)]
+
+    service = SessionService(db)
 
     def ours(root):
         asks = testing.FunctionModel(
@@ -283,7 +284,8 @@ async def search(folder, size, only):
                 else testing.call("fs_grep", pattern=PATTERN)
             )
         )
-        return Runner(LlmAgent(name="a", tools=Workspace(root).tools(), model=asks)).run("Search.")
+        agent = LlmAgent(name="a", tools=Workspace(root).tools(), model=asks)
+        return Runner(agent, session_service=service).run("Search.")
 
     async def checked(root):
         if not (found := (await ours(root)).text).startswith("No matches"):
@@ -294,6 +296,7 @@ async def search(folder, size, only):
 
     table = {"`fs_grep`": checked, "`grep -rnE`, for scale": theirs}
     await rows(table, places, f"{size} MiB", "", rounds=3)
+    await service.close()
 
 
 async def main(options):
@@ -313,6 +316,7 @@ async def main(options):
             return [await make(stack, new_db(), folder, n) for n in (size, size * 10) if wanted]
 
         print("| Work | n | ms at n | At ten times n | Times |\n| --- | --- | --- | --- | --- |")
+        await search(new_db(), folder, mib, only)
         places = await both(long_session, turns, READS, WHOLE, COMMANDS, TURNS)
         label = f"{turns} turns"
         await rows(READS, places, label, only, rounds=rounds)
@@ -324,7 +328,6 @@ async def main(options):
         await rows(TURNS, places, label, only, rounds=rounds)
         places = await both(many_sessions, sessions, LISTS)
         await rows(LISTS, places, f"{sessions} sessions", only, rounds=min(rounds, 3))
-        await search(folder, mib, only)
 
 
 if __name__ == "__main__":

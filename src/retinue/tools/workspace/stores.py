@@ -14,16 +14,17 @@ from retinue._util.store_files import SUFFIXES, is_store_file, store_paths
 SQLITE = b"SQLite format 3\0"
 HEADER = 72  # Bytes of a database's header, up to the end of its application id.
 APPLICATION_ID = b"Rtnu"
+COMPANION = re.compile(r"(?i)(?<=[^/\\])-(wal|shm|journal)$")
 
 
 def database_of(path: Path) -> Path:
     """The database whose companion `path` would be, going by its name. Else `path` itself."""
-    return Path(re.sub(r"(?i)(?<=[^/\\])-(wal|shm|journal)$", "", str(path)))
+    return Path(COMPANION.sub("", str(path)))
 
 
 def in_use(path: Path) -> bool:
     """Whether `path` belongs to a database that some process has open. Nothing is opened."""
-    database = database_of(path)
+    database = COMPANION.sub("", str(path))  # A search asks for each file, and a Path is slow.
     return all(os.path.lexists(f"{database}{suffix}") for suffix in ("-wal", "-shm"))
 
 
