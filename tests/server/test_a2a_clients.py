@@ -119,7 +119,8 @@ async def test_a_task_that_another_branch_awaits_does_not(remote, server):
     await runner.run("hello", session_id="s")
     twice = ParallelAgent("twice", sub_agents=[remote, ChainAgent("echo", sub_agents=[remote])])
     both = Runner(twice, session_service=runner.session_service)
-    with pytest.raises(AgentError, match=r"took no message.*awaits input") as caught:
+    # The second message is refused, or if it came before the pause, taken back.
+    with pytest.raises(AgentError, match=r"took no message.*awaits input|cancelled") as caught:
         await both.run("refund 7", session_id="s")
     assert [pending.kind for pending in caught.value.result.pending] == ["question"]
     assert statuses(server) == ["paused"]

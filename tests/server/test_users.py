@@ -419,6 +419,27 @@ async def test_a_question_for_a_reviewer_is_not_the_end_users_to_answer():
         assert (await maria.decide(id, type="answer", value="No")).json()["text"] == "No"
 
 
+async def test_an_a2a_message_behind_a_task_that_comes_to_await_input_is_refused():
+    began, go = asyncio.Event(), asyncio.Event()
+
+    async def bank(ctx):
+        began.set()
+        await go.wait()
+        return await ctx.ask("Sure?")
+
+    async with serving(FunctionAgent(bank), "ann") as (ann,):
+        first = asyncio.create_task(ann.a2a("One", contextId="s"))
+        await began.wait()
+        asyncio.get_running_loop().call_later(0.2, go.set)
+        async with asyncio.timeout(30):
+            second = await ann.a2a("Two", contextId="s")
+        assert "awaits input" in second.json()["error"]["message"]
+        task = (await first).json()["result"]["task"]
+        await ann.a2a("Yes", taskId=task["id"])
+        session = (await ann.get("/api/sessions/s")).json()
+        assert [message["text"] for message in session["messages"]] == ["One", "Yes"]
+
+
 async def test_an_agui_client_answers_its_question_and_leaves_the_approval_open():
     async with serving(Bank().agent, "ann") as (ann,):
         approval, question = data(await ann.agui("large ask"))[-1]["outcome"]["interrupts"]

@@ -28,6 +28,7 @@ from retinue.kernel import (
     UsageError,
     digest,
 )
+from retinue.runner import RunResult
 from retinue.server.a2a.listing import list_page
 from retinue.server.a2a.parts import read_content, read_decisions
 from retinue.server.a2a.tasks import ReplyStream, TaskView, read_tasks, run_id_for, split_id
@@ -212,15 +213,35 @@ class TaskHandler(RequestHandler):
             with suppress(SessionBusy):
                 if not header or header.due is None or header.status == "paused":
                     return await start()
-            return await start(queue=True)
+            handle = await start(queue=True)
+            return handle._replace(result=partial(self._unless_held_up, handle))
         except RunExists:
             return service.watch(self._view, session_id, run_id)
         except SessionPaused:
-            waiting = (await self._runs(session_id))[-1].task_id
-            raise errors.UnsupportedOperationError(
-                f"The task {waiting} awaits input, so its context takes no new one. "
-                "Answer with its taskId, or cancel it."
-            ) from None
+            raise await self._awaits_input(session_id) from None
+
+    async def _unless_held_up(self, handle: RunHandle) -> RunResult:
+        """The result of a queued message. It is taken back if the task ahead comes to await input.
+
+        The caller may be the one to give that input, and would wait for ever.
+        """
+        service, result = self._service, asyncio.ensure_future(handle.result())
+        try:
+            while not (await asyncio.wait([result], timeout=POLL))[0]:
+                header = await service.header(self._view, handle.session_id)
+                if header.status == "paused" and header.run_id != handle.run_id:
+                    await service.withdraw(self._view, handle.session_id, handle.run_id)
+                    raise await self._awaits_input(handle.session_id)
+            return result.result()
+        finally:
+            result.cancel()
+
+    async def _awaits_input(self, session_id: str) -> errors.A2AError:
+        waiting = (await self._runs(session_id))[-1].task_id
+        return errors.UnsupportedOperationError(
+            f"The task {waiting} awaits input, so its context takes no new one. "
+            "Answer with its taskId, or cancel it."
+        )
 
     async def _answer(self, message: types.Message) -> RunHandle:
         run = await self._task(message.task_id)
