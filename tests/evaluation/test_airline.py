@@ -1,11 +1,6 @@
-"""tau-bench's airline conversations, against a model on loopback.
-
-RETINUE_CONVERSATIONS names a file of them: JSON lines with `id`, `task`, `trial`, `passed` and
-`messages`.
-"""
+"""tau-bench's airline conversations, against a model on loopback."""
 
 import json
-import os
 import random
 from collections import Counter
 from math import comb
@@ -17,9 +12,12 @@ from retinue import BaseTool, FunctionAgent, LlmAgent, ToolCall, ToolSpec
 from retinue.testing import Case, backtest, evaluate
 from tests.support.provider import Provider, Say
 
-FILE = os.environ.get("RETINUE_CONVERSATIONS")
+FILE = Path(__file__).parents[3] / "shared" / "conversations" / "airline.jsonl"
 RULE = "\nNever send a certificate."
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not FILE, reason="needs RETINUE_CONVERSATIONS")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not FILE.exists(), reason="../shared is absent"),
+]
 
 
 class Unrunnable(BaseTool):
@@ -42,7 +40,7 @@ def history(messages):
 
 @pytest.fixture(scope="module")
 def lines():
-    return [json.loads(line) for line in Path(FILE).read_text("utf-8").splitlines()]
+    return [json.loads(line) for line in FILE.read_text("utf-8").splitlines()]
 
 
 def run(lines, rule="", noise=0.0):

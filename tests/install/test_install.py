@@ -131,7 +131,7 @@ def test_a_missing_extra_names_its_install_command(base, extra):
 
 def test_no_extra_goes_untested():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"].keys() == {*NEEDS, "all"}
+    assert project["optional-dependencies"].keys() == {*NEEDS, "all", "studio"}
 
 
 # The main job has `server` alone.
@@ -152,13 +152,22 @@ def test_pydantic_ai_alone(alone):
     assert "success" in alone("pydantic-ai")("retinue", *NEEDS["pydantic-ai"].split())
 
 
+def test_studio_alone(alone):
+    code = """
+import pygraphviz, retinue.server
+print(pygraphviz.AGraph("digraph { a -> b }").draw(format="svg", prog="dot").decode())
+"""
+    assert "<svg" in alone("studio").python(code)
+
+
 def test_local_alone(alone, tmp_path):
     code = """
 import sys
 from retinue import LlmAgent, Runner
 from retinue.models.local import LocalModel
 model = LocalModel(sys.argv[1], threads=1, max_tokens=4)
-print("Tokens:", Runner(LlmAgent(name="a", model=model)).run_sync("Hi").usage.output_tokens)
+agent = LlmAgent(name="a", model=model, allow_cutoff=True)
+print("Tokens:", Runner(agent).run_sync("Hi").usage.output_tokens)
 """
     assert re.search("Tokens: [1-4]", alone("local").python(code, make_model(tmp_path / "model")))
 
