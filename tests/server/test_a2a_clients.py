@@ -8,12 +8,22 @@ from pathlib import Path
 
 import pytest
 
-from retinue import AgentError, Answer, ChainAgent, Deny, ParallelAgent, Retry, Runner, ToolCall
+from retinue import (
+    AgentError,
+    Answer,
+    ChainAgent,
+    Deny,
+    FunctionAgent,
+    ParallelAgent,
+    Retry,
+    Runner,
+    ToolCall,
+)
 from retinue.agents.remote import RemoteA2aAgent
 from retinue.server import create_app
 from tests.server.harness import Command, Served, events
 from tests.server.shop import Shop
-from tests.support.processes import PATIENCE, until
+from tests.support.processes import PATIENCE, eventually, until
 from tests.support.provider import Provider
 
 ROOT = Path(__file__).parents[2]
@@ -117,10 +127,14 @@ async def test_a_task_that_a_cancelled_run_left_waiting_gives_way(remote, server
 async def test_a_task_that_another_branch_awaits_does_not(remote, server):
     runner = Runner(remote)
     await runner.run("hello", session_id="s")
-    twice = ParallelAgent("twice", sub_agents=[remote, ChainAgent("echo", sub_agents=[remote])])
+
+    async def later(ctx):
+        await eventually(lambda: statuses(server) == ["paused"])
+
+    echo = ChainAgent("echo", sub_agents=[FunctionAgent(later), remote])
+    twice = ParallelAgent("twice", sub_agents=[remote, echo])
     both = Runner(twice, session_service=runner.session_service)
-    # The second message is refused, or if it came before the pause, taken back.
-    with pytest.raises(AgentError, match=r"took no message.*awaits input|cancelled") as caught:
+    with pytest.raises(AgentError, match=r"took no message.*awaits input") as caught:
         await both.run("refund 7", session_id="s")
     assert [pending.kind for pending in caught.value.result.pending] == ["question"]
     assert statuses(server) == ["paused"]

@@ -37,7 +37,7 @@ def fuzz(tmp_path, *options):
         command += ["--checks", CHECKS, "--generation-database", "none", "--no-color", *options]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=3000)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"Tested: 13\b", done.stdout), done.stdout
+    assert re.search(r"Tested: 17\b", done.stdout), done.stdout
     print(done.stdout)
 
 

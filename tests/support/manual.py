@@ -16,8 +16,9 @@ from retinue.cli.app import app
 
 ROOT = Path(__file__).parents[2]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-# These install, rebuild the checkout, or need another machine. Only their words are checked.
-NOT_RUN = re.compile(r"^(pip|make|export) |postgresql://")
+# These install, rebuild the checkout, or need another machine or the reader's own crew. Only their
+# words are checked.
+NOT_RUN = re.compile(r"^(pip|make|export) |postgresql://|--orchestrator crew:run")
 ID = re.compile(r"\b[0-9a-f]{12}\b")
 
 

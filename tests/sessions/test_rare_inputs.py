@@ -1,0 +1,61 @@
+"""Rare inputs to imports, the inbox, reading and recall."""
+
+import pytest
+
+from retinue import FunctionAgent, RetinueError, Runner, SessionService
+from retinue.sessions import logs
+from retinue.sessions.memory import MemoryStore
+
+
+def echo(ctx):
+    return ctx.message
+
+
+async def test_an_imported_part_of_an_unknown_type_is_refused():
+    message = {"role": "user", "content": [{"type": "hologram"}]}
+    with pytest.raises(RetinueError, match="hologram"):
+        await SessionService().import_messages([message])
+
+
+async def test_an_imported_link_stays_text_and_odd_arguments_stay_raw():
+    link = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
+    call = {"id": "c", "function": {"name": "look", "arguments": "[1]"}}
+    session = await SessionService().import_messages(
+        [
+            {"role": "user", "content": [link]},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "c", "content": "No"},
+            {"role": "assistant", "content": "Sorry"},
+        ]
+    )
+    asked, called = session.messages[:2]
+    assert (asked.text, asked.media) == ("https://example.com/a.png", ())
+    assert (called.tool_calls[0].arguments, called.tool_calls[0].raw) == ({}, "[1]")
+
+
+async def test_an_item_past_the_limit_of_size_is_refused(monkeypatch):
+    monkeypatch.setattr("retinue.sessions.items.MAX_ITEM", 1 << 20)
+    runner = Runner(FunctionAgent(echo), session_service=MemoryStore())
+    with pytest.raises(RetinueError, match="an item of an inbox has at most 1 "):
+        await runner.enqueue("x" * (2 << 20), session_id="s")
+
+
+async def test_sessions_read_the_same_once_they_have_left_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "MAX_SESSIONS", 1)
+    async with Runner(FunctionAgent(echo), session_service=tmp_path / "s.db") as runner:
+        for name in "ab":
+            for turn in range(30):
+                await runner.run(f"{name}{turn}", session_id=name)
+        assert [(await runner.result(name)).text for name in "abab"] == ["a29", "b29"] * 2
+
+
+async def test_recall_ranks_a_session_with_every_word_first():
+    async def remember(ctx):
+        found = await ctx.search_memory(ctx.message[1:]) if ctx.message[0] == "?" else []
+        return str([each["session_id"] for each in found])
+
+    runner = Runner(FunctionAgent(remember))
+    await runner.run("The blue kettle", session_id="both")
+    await runner.run("A kettle", session_id="one")
+    assert (await runner.run("?blue kettle", session_id="q")).text == "['both', 'one']"
+    assert (await runner.run("?teapot", session_id="q")).text == "[]"
