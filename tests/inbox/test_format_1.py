@@ -7,6 +7,7 @@ import pytest
 from retinue import SessionError
 from retinue.sessions import Header
 from retinue.sessions.service import new_id
+from tests.inbox.conftest import embedded
 from tests.inbox.parts import Gate, reaches, said
 
 pytestmark = pytest.mark.parametrize("place", ["sqlite", "postgres"], indirect=True)
@@ -55,3 +56,23 @@ async def test_they_are_served_once_and_in_order(make, serving):
     assert await runner.session_service.store.headers("retinue:requests") == []
     with pytest.raises(SessionError, match="no session"):
         await runner.result("gone-1")
+
+
+async def test_one_that_cannot_be_read_stays_and_those_with_nothing_left_to_do_go(make, caplog):
+    runner = make(lambda ctx: ctx.message)
+    store, done = runner.session_service.store, await runner.run("One", session_id="s")
+    await leave(runner, "s", "r1", message=["not", "text"])
+    await leave(runner, "s", done.run_id, "ok", message="One")
+    for app_name in "retinue:requests", "retinue:errors":
+        await store.create(Header(app_name=app_name, user_id="u", id="empty", uid=new_id()), [], {})
+    await leave(runner, "s", "r2", message="Two")
+
+    async with embedded(runner):
+        await reaches(runner, "ok", runs=2)
+
+    assert await said(runner) == ["One", "One", "Two", "Two"]
+    (left,) = await store.headers("retinue:requests")
+    assert (left.run_id, await store.headers("retinue:errors")) == ("r1", [])
+    assert f"Request {left.id} stays" in caplog.text
+    async with runner.session_service.locks.lease(left, 0) as lease:  # The database is shared.
+        await store.delete(lease)

@@ -1,8 +1,11 @@
 """Rare inputs to imports, the inbox, reading and recall."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
-from retinue import FunctionAgent, RetinueError, Runner, SessionService
+from retinue import FunctionAgent, RetinueError, Runner, SessionService, StoreError
 from retinue.sessions import logs
 from retinue.sessions.memory import MemoryStore
 
@@ -59,3 +62,21 @@ async def test_recall_ranks_a_session_with_every_word_first():
     await runner.run("A kettle", session_id="one")
     assert (await runner.run("?blue kettle", session_id="q")).text == "['both', 'one']"
     assert (await runner.run("?teapot", session_id="q")).text == "[]"
+
+
+async def test_a_damaged_item_of_an_inbox_is_named(tmp_path):
+    async with Runner(FunctionAgent(echo), session_service=tmp_path / "s.db") as runner:
+        await runner.enqueue("Hello", session_id="s")
+        with closing(sqlite3.connect(tmp_path / "s.db")) as db, db:
+            db.execute("UPDATE inbox SET checksum = checksum + 1")
+        with pytest.raises(StoreError, match="an item of its inbox does not match its checksum"):
+            await runner.advance("s")
+
+
+async def test_a_search_with_several_words_that_are_all_common(tmp_path, monkeypatch):
+    monkeypatch.setattr("retinue.sessions.sqlite.search.COMMON", 2)
+    async with Runner(FunctionAgent(echo), session_service=tmp_path / "s.db") as runner:
+        for name, text in enumerate(["red kettle", "red cup", "blue kettle", "red kettle lid"]):
+            await runner.run(text, session_id=str(name))
+        found = await runner.session_service.list_sessions(query="kettle red")
+    assert [header.id for header in found] == ["0", "3"]
