@@ -184,7 +184,6 @@ A, B, C = ({"title": title, "done": False} for title in "abc")
         ([A, B], [], [A, B, C], [C]),
         ([False, False], [True, False], [False, True, False], [True, True, False]),
     ],
-    ids=str,
 )
 def test_merges_that_the_model_leaves_out(base, one, other, merged):
     base, versions = base if base is MISSING else freeze(base), {0: freeze(one), 1: freeze(other)}
