@@ -37,6 +37,7 @@ def assert_only_the_planted(errors):
     assert [planted[place] for place in planted.keys() - errors.keys()] == []
 
 
+@pytest.mark.slow
 def test_mypy_finds_every_planted_mistake_and_none_in_the_examples_or_a_new_project(project):
     succeeds("new", "shop", cwd=project)
     files = [*ROOT.glob("examples/**/*.py"), *project.rglob("*.py")]
