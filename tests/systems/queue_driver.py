@@ -38,6 +38,7 @@ class QueueDriver(Driver):
         runner, sending = self.runner, asyncio.create_task(self._keep_sending())
         try:
             with VirtualClock() as clock:
+                clock.advance(datetime.fromtimestamp(await self._latest_send(), UTC))
                 for turn in range(turns):
                     await runner.enqueue(f"Message {turn}.", session_id=SESSION, run_id=str(turn))
                 while True:
@@ -64,6 +65,13 @@ class QueueDriver(Driver):
         assert [m.text for m in session.messages].count(STEERING) == has_steering
         seen = [0, session.runs, session.state, session.messages, [run.usage for run in runs]]
         self.world.note("result", msgspec.to_builtins(seen))
+
+    async def _latest_send(self) -> float:
+        """A killed process takes its virtual clock with it, and time must not go back."""
+        store = self.runner.session_service.store
+        header = await store.header("app", SESSION)
+        items = await store.items(header, closed=True) if header else []
+        return max((item.time for item in items), default=0)
 
     async def _steer(self) -> None:
         await self.runner.enqueue(STEERING, session_id=SESSION, run_id="steering", steer=True)
