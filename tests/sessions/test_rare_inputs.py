@@ -80,3 +80,16 @@ async def test_a_search_with_several_words_that_are_all_common(tmp_path, monkeyp
             await runner.run(text, session_id=str(name))
         found = await runner.session_service.list_sessions(query="kettle red")
     assert [header.id for header in found] == ["0", "3"]
+
+
+async def test_recall_puts_an_older_session_with_every_word_before_newer_ones(monkeypatch):
+    monkeypatch.setattr("retinue.sessions.recall.LATEST", 1)
+
+    async def remember(ctx):
+        found = await ctx.search_memory("blue kettle") if ctx.message == "?" else []
+        return found[0]["session_id"] if found else "Noted"
+
+    runner = Runner(FunctionAgent(remember))
+    for name, text in ("both", "A blue kettle"), ("blue", "A blue cup"), ("kettle", "A kettle"):
+        await runner.run(text, session_id=name)
+    assert (await runner.run("?")).text == "both"
