@@ -93,3 +93,15 @@ async def test_recall_puts_an_older_session_with_every_word_before_newer_ones(mo
     for name, text in ("both", "A blue kettle"), ("blue", "A blue cup"), ("kettle", "A kettle"):
         await runner.run(text, session_id=name)
     assert (await runner.run("?")).text == "both"
+
+
+async def test_releasing_a_lease_again_does_not_free_its_next_holders(tmp_path):
+    service = SessionService(tmp_path / "s.db")
+    store, header = service.store, await service.require("app", "user", "s", create=True)
+    first = await store.acquire(header, lambda: None)
+    await store.release(first)
+    second = await store.acquire(header, lambda: None)
+    await store.release(first)
+    assert await store.acquire(header, lambda: None) is None
+    await store.release(second)
+    await service.close()
