@@ -60,7 +60,8 @@ async def pay_remotely(ctx: InvocationContext, tag: str) -> str:
     if world.remote is None:
         return await pay(ctx, tag)
     # The agent is named for its tag, by which a message that is in doubt is found in the ledger.
-    headers = {"x-log": str(world.log), "x-tag": tag}
+    # A bare tag would look like a key, and be masked for as long as this agent lives.
+    headers = {"x-log": str(world.log), "x-tag": f"for {tag}"}
     agent = RemoteA2aAgent(f"cashier {tag}", agent_base_url=world.remote, headers=headers)
     return await Random(tag).choice([join, delegate])(agent, ctx, tag)
 

@@ -27,7 +27,7 @@ class Cashier(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         log = Path(self.headers["x-log"]).resolve()
         assert log.is_relative_to(self.server.folder)
-        tag = self.headers["x-tag"]
+        tag = self.headers["x-tag"].removeprefix("for ")
         World(log).note("effect", tag)
         message = {"messageId": "m", "role": "ROLE_AGENT", "parts": [{"text": people.receipt(tag)}]}
         self._send({"jsonrpc": "2.0", "id": request["id"], "result": {"message": message}})
