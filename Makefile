@@ -58,6 +58,15 @@ fuzz-api: .venv/.dev  ## schemathesis against the HTTP API, of which `test` runs
 test-model: .venv/.dev  ## A real small model, end to end.
 	$(BIN)/pytest -m real_model
 
+bench: .venv/.dev  ## Each feature through each interface. CONVERSATIONS=FILE gives it your text.
+	$(BIN)/python -m benchmarks.interfaces $(CONVERSATIONS)
+
+api: .venv/.dev  ## schemathesis against the HTTP API, of which `test` runs a sample.
+	RETINUE_TEST_WHOLE=1 $(BIN)/pytest --quiet --capture=no -m slow tests/server/test_openapi.py
+
+test-model: .venv/.dev  ## A real small model, end to end.
+	$(BIN)/pytest -m real_model
+
 bench: .venv/.installed  ## Overhead, its growth with size, and memory over 100,000 runs.
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/interfaces.py
