@@ -44,6 +44,7 @@ class ResultSource(Struct):
     over: bool = False
     events: LiveEvents | None = None
     finished: Sequence[Done] = ()
+    first: int = 0  # The index of the run's own message.
 
 
 @dataclass(repr=False)
@@ -162,5 +163,11 @@ def result_of(
         run.over,
         events,
         () if status == "blocked" else list(run.done.values()),
+        len(journal.messages) - 1,
     )
     return result
+
+
+def messages_of_run(result: RunResult) -> list[Message]:
+    """The conversation from the run's own message on, at no cost for what came before."""
+    return detached(result._source.messages[result._source.first :])

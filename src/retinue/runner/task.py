@@ -197,6 +197,7 @@ class RunTask:
                     self._deps = await made if inspect.isawaitable(made) else made
                 self._cancellable = False
                 settings = overridden(self._settings, writer)
+                writer.unannounced = None if self._begun is None else {}
                 await self._prepare(writer)
                 if self._begun is None:
                     return await self._drive(settings, writer, listener)

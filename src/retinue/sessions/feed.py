@@ -12,7 +12,7 @@ import msgspec
 
 from retinue.kernel import Event, EventProjector, SessionLog, events
 from retinue.sessions.logs import LogCache
-from retinue.sessions.notifications import Notification
+from retinue.sessions.notifications import LocalNews, Notification
 from retinue.sessions.store import Header
 
 POLL = 0.5  # Seconds between looks at a session that announces nothing.
@@ -28,6 +28,7 @@ class Feed:
     A stored event comes from the journal, and its `seq` counts from 1 over the whole session.
     A transient one, such as a text delta, has `seq` 0 and reaches only those who follow then.
     `select` may replace or drop an event. It gets those of a run that precede `after` too.
+    `log` has the rows that have been read so far, and `header` is as the session was first found.
     """
 
     def __init__(self, logs: LogCache, app_name: str, user_id: str, session_id: str) -> None:
@@ -36,8 +37,8 @@ class Feed:
         self._logs, self._store = logs, logs.store
         self._names = app_name, session_id
         self._user_id = user_id
-        self._header: Header | None = None
-        self._log = SessionLog(session_id=session_id)
+        self.header: Header | None = None
+        self.log = SessionLog(session_id=session_id)
         self._projector = EventProjector()
         self._next_row = 0  # The first row whose events have not been given.
         self._due = 0  # The events of this many rows need not wait for transient ones.
@@ -50,7 +51,7 @@ class Feed:
     async def opened(self) -> AsyncIterator[Self]:
         async with self._store.listen(*self._names, self._receive):
             await self._read()
-            self._due, self.last = len(self._log.rows), self._log.last_seq()
+            self._due, self.last = len(self.log.rows), self.log.last_seq()
             yield self
 
     async def events(
@@ -78,7 +79,7 @@ class Feed:
 
     def _first_row(self, after: int, run_id: str | None) -> int:
         """The start of the first run that may have an event to give. No earlier one is decoded."""
-        log, header = self._log, self._header
+        log, header = self.log, self.header
         first = log.first_row(after) if after else 0
         if run_id is None or not len(log) or after >= self.last:
             return first
@@ -93,7 +94,7 @@ class Feed:
         while True:
             self._woken.clear()
             over = ended.done() if ended else may_be_over and not await self._is_live()
-            known = len(self._log.rows)
+            known = len(self.log.rows)
             if over or quiet:
                 await self._read()
             may_be_over = False
@@ -102,7 +103,7 @@ class Feed:
                     may_be_over |= isinstance(event, events.RunEnded)
                     yield run, event
             # Rows that nobody announced wait for one round, in case a notification is on its way.
-            for run, event in self._stored(len(self._log.rows) if over else known if quiet else 0):
+            for run, event in self._stored(len(self.log.rows) if over else known if quiet else 0):
                 may_be_over |= isinstance(event, events.RunEnded)
                 yield run, event
             if over:
@@ -118,9 +119,12 @@ class Feed:
             notification = _decode(raw)
         except msgspec.DecodeError:  # From a later version. Its rows are found all the same.
             return
-        if notification.rows > len(self._log.rows):
+        if isinstance(raw, LocalNews) and self.header and self.header.uid == notification.uid:
+            while row := raw.rows.get(len(self.log.rows)):
+                self.log.extend([row])
+        if notification.rows > len(self.log.rows):
             await self._read()
-        if self._header is None or self._header.uid != notification.uid:  # Another user's session.
+        if self.header is None or self.header.uid != notification.uid:  # Another user's session.
             return
         for rows, event in notification.transient:
             if rows >= self._due:
@@ -133,9 +137,9 @@ class Feed:
 
     def _stored(self, rows: int) -> Iterator[tuple[str, Event]]:
         self._due = max(self._due, rows)
-        while self._next_row < min(self._due, len(self._log.rows)):
+        while self._next_row < min(self._due, len(self.log.rows)):
             self._next_row += 1
-            yield from self._log.project(self._projector, self._next_row - 1)
+            yield from self.log.project(self._projector, self._next_row - 1)
 
     def _receive(self, notification: bytes) -> None:
         with suppress(RuntimeError):  # The loop has closed.
@@ -165,12 +169,12 @@ class Feed:
 
     async def _is_live(self) -> bool:
         header = await self._own_header()
-        same = header and (self._header is None or self._header.uid == header.uid)
+        same = header and (self.header is None or self.header.uid == header.uid)
         return bool(same and header and header.status == "running")
 
     async def _read(self) -> None:
-        if self._header:
-            self._log.extend(await self._store.rows(self._header, len(self._log.rows)) or ())
+        if self.header:
+            self.log.extend(await self._store.rows(self.header, len(self.log.rows)) or ())
         elif header := await self._own_header():
             log = await self._logs.read(header)
-            self._header, self._log = header, self._log if log is None else log
+            self.header, self.log = header, self.log if log is None else log

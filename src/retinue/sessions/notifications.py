@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -28,6 +29,12 @@ class Notification(msgspec.Struct, array_like=True):
     run_id: str
     rows: int
     transient: list[tuple[int, Event]]
+
+
+class LocalNews(bytes):
+    """An encoded notification. A follower in this process also gets its `rows`, by number."""
+
+    rows: dict[int, Any]
 
 
 class Publisher:
@@ -63,7 +70,9 @@ class Publisher:
                 )
                 notification = Notification(header.uid, self.run_id, self._announced, transient)
                 await writer.commit()
-                await writer.store.announce(header.app_name, header.id, _encode(notification))
+                news, sent = LocalNews(_encode(notification)), writer.unannounced or {}
+                news.rows = {n: sent.pop(n) for n in [*sent] if n < notification.rows}
+                await writer.store.announce(header.app_name, header.id, news)
 
 
 def _encode(notification: Notification) -> bytes:

@@ -49,6 +49,7 @@ class SessionWriter:
         self._unsent: list[Record] = []
         self._ending: Ending | None = None  # It goes with the next commit.
         self._unindexed: int | None = None  # The first message whose terms the store may lack.
+        self.unannounced: dict[int, Any] | None = None  # Rows by number, kept for a `Publisher`.
         self._reindex = False
         self._sync = False
         self._is_scheduled = False
@@ -229,7 +230,10 @@ class SessionWriter:
     def _write(self) -> Awaitable[bool]:
         first_row, ending, self._ending = self._sent, self._ending, None
         if ending is None:
-            return self.store.append(self.lease, self._batch())
+            batch = self._batch()
+            if self.unannounced is not None:
+                self.unannounced.update(enumerate(batch.rows, first_row))
+            return self.store.append(self.lease, batch)
         return self._write_ending(ending, self._batch(), first_row)
 
     async def _write_ending(self, ending: Ending, batch: Batch, first_row: int) -> bool:

@@ -65,7 +65,8 @@ class Caller(Value, frozen=True, kw_only=True):
 
     An `LlmAgent` in the conversation reads `context` and is offered `tools`, a call of which pauses
     the run with a question. Before the message, the conversation is cut to its first `keep`
-    messages and gains `history`, and the state loses the keys in `cleared`.
+    messages and gains `history`, and the state loses the keys in `cleared`. `shown` is a digest of
+    the earlier messages, from a client that sends them with each new one.
     """
 
     message_id: str = ""
@@ -75,6 +76,7 @@ class Caller(Value, frozen=True, kw_only=True):
     keep: int | None = None
     history: tuple[Message, ...] = ()
     cleared: tuple[str, ...] = ()
+    shown: str = ""
 
 
 class Usage(Value, frozen=True, gc=False):
