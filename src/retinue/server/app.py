@@ -6,7 +6,7 @@ import asyncio
 import os
 import sys
 import warnings
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from importlib import import_module
@@ -22,22 +22,13 @@ from retinue._util.checks import check_count
 from retinue._util.extras import needs_extra
 from retinue.agents.remote.address import CARD_PATH
 from retinue.kernel import (
-    BaseAgent,
     BaseFilter,
-    Hooks,
-    InvocationContext,
     Limits,
     ModelChoice,
-    ToolRequest,
     UsageError,
     collect,
-    system,
 )
-from retinue.pool import AgentPool
-from retinue.pool.serving import ServedPool
-from retinue.runner import Runner
-from retinue.runner.job import Dispatcher
-from retinue.runner.override import Override, intercepting
+from retinue.runner.override import intercepting
 from retinue.server.api.routes import api_routes
 from retinue.server.completions import completion_routes
 from retinue.server.guard import (
@@ -50,15 +41,14 @@ from retinue.server.guard import (
     origin_names,
 )
 from retinue.server.paths import routing_path
+from retinue.server.roots import Root, Roots
 from retinue.server.service import RunService
 from retinue.server.studio.routes import page_routes, view_routes
+from retinue.server.workspaces import check_workspaces, watch_workspaces
 from retinue.sessions import SessionService, Store
 from retinue.sessions.service import check_name
-from retinue.sessions.writer import SessionWriter
-from retinue.tools.workspace import has_one_folder
 
 DRAIN_SECONDS = 20.0  # Under the 30 s after which most supervisors kill.
-Root = BaseAgent | Dispatcher | AgentPool
 
 
 def create_app(
@@ -95,43 +85,50 @@ def create_app(
     localhost and to the app's own pages. With `authenticate`, the `studio` is off unless asked for.
     `sources` tells its "Save as test" where each root is defined: `{"desk": "desk.py:agent"}`.
     """
-    if token is not None and authenticate is not None:
-        raise UsageError("There is both a token and authenticate. Check the token in authenticate.")
-    if not (authenticate is None or callable(authenticate)):
-        raise UsageError("authenticate is a function from a request to a user, or to None.")
+    check = _credentials(token, authenticate)
     if deps is not None and deps_factory is not None:
         raise UsageError("There are both deps and deps_factory. Have the factory return the deps.")
     check_count("max_runs", max_runs)
-    token = (os.environ.get("RETINUE_TOKEN") or None) if token is None else token
-    check = authenticate or (None if token is None else bearer(token))
     hosts = host_names(allow_hosts, secured=check is not None)
     shown = _names("client_state", client_state), _names("client_tools", client_tools)
 
-    roots = [agents] if isinstance(agents, str) or not isinstance(agents, Iterable) else [*agents]
-    ready = next((root for root in roots if hasattr(root, "session_service")), None)
+    given = [agents] if isinstance(agents, str) or not isinstance(agents, Iterable) else [*agents]
+    ready = next((root for root in given if hasattr(root, "session_service")), None)
     if session_service is None:
         session_service = getattr(ready, "session_service", None)
     borrowed = isinstance(session_service, SessionService | Store)
     if not isinstance(session_service, SessionService):
         session_service = SessionService(session_service, wait=15)
-    app_name = getattr(ready, "app_name", "app") if app_name is None else app_name
-    options: dict[str, Any] = {"model": model, "limits": limits, "filters": collect(filters)}
-    options["deps_factory"] = deps_factory
-    dispatchers = _dispatchers(roots, check_name("app_name", app_name), session_service, options)
-    pool = _pool(roots, app_name, session_service, dispatchers)
-    service = RunService(
-        dispatchers,
-        session_service,
-        app_name=app_name,
-        deps=deps,
-        max_runs=max_runs,
-        secured=check is not None,
-        many_users=authenticate is not None,
-        pool=pool,
+    name = check_name(
+        "app_name", getattr(ready, "app_name", "app") if app_name is None else app_name
     )
-    if authenticate is not None:
-        _check_workspaces([each.agent for each in dispatchers.values()])
-        _check_workspaces([pool.outline] if pool else [])
+    options: dict[str, Any] = {"model": model, "limits": limits, "filters": collect(filters)}
+    roots = Roots(given, name, session_service, deps, deps_factory=deps_factory, **options)
+    if many_users := authenticate is not None:
+        check_workspaces(roots)
+    service = RunService(roots, max_runs=max_runs, secured=check is not None, many_users=many_users)
+    public, private = _routes(service, not many_users if studio is None else studio, sources or {})
+    limited = Router(private, redirect_slashes=False, max_body_size=MAX_BODY)
+    signed_in = RequireUser(limited, check, *shown)
+    router = Router([*public, Mount("", signed_in)], redirect_slashes=False)
+    guard = RequestGuard(router, hosts, origin_names(allow_origins), service.secured)
+    return App(service, [*public, *private], guard, borrowed)
+
+
+def _credentials(token: str | None, authenticate: Authenticate | None) -> Authenticate | None:
+    """What tells who sent a request, or None if nothing does."""
+    if token is not None and authenticate is not None:
+        raise UsageError("There is both a token and authenticate. Check the token in authenticate.")
+    if not (authenticate is None or callable(authenticate)):
+        raise UsageError("authenticate is a function from a request to a user, or to None.")
+    token = (os.environ.get("RETINUE_TOKEN") or None) if token is None else token
+    return authenticate or (None if token is None else bearer(token))
+
+
+def _routes(
+    service: RunService, studio: bool, sources: Mapping[str, str]
+) -> tuple[list[Route], list[Route]]:
+    """The public routes, and those that need a user."""
     # A card and the Studio's page are public, since they are what asks a client for its token.
     card = partial(_call_protocol, "a2a", "card", service)
     public = [Route(CARD_PATH, card), Route("/a2a/{agent:path}" + CARD_PATH, card)]
@@ -143,14 +140,9 @@ def create_app(
         Route("/agui", agui, methods=["POST"]),
         Route("/agui/{agent:path}", agui, methods=["POST"]),
     ]
-    if authenticate is None if studio is None else studio:
-        public += page_routes()
-        private += view_routes(service, sources or {})
-    limited = Router(private, redirect_slashes=False, max_body_size=MAX_BODY)
-    signed_in = RequireUser(limited, check, *shown)
-    router = Router([*public, Mount("", signed_in)], redirect_slashes=False)
-    guard = RequestGuard(router, hosts, origin_names(allow_origins), service.secured)
-    return App(service, [*public, *private], guard, borrowed)
+    if studio:
+        return public + page_routes(), private + view_routes(service, sources)
+    return public, private
 
 
 class App:
@@ -182,11 +174,8 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope = {**scope, "app": self}
         if scope["type"] == "http":
-            self._watch_runs()
-            self._service.jobs.open()
+            await self._open()
             scope["path"] = routing_path(scope)
-            if self._service.pool and not self._service.jobs.draining:
-                await self._service.pool.open()
             await self._http(scope, receive, send)
         elif scope["type"] == "lifespan":
             await Router(lifespan=self._lifespan)(scope, receive, send)
@@ -195,18 +184,16 @@ class App:
 
     async def __aenter__(self) -> Self:
         self._service.jobs.draining = False  # Tests enter one app many times.
-        self._watch_runs()
-        if self._service.pool:
-            await self._service.pool.open()
-        self._service.jobs.open()
+        await self._open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._service.drain(DRAIN_SECONDS)
+        roots = self._service.roots
+        await self._service.jobs.drain(DRAIN_SECONDS)
         await self._service.jobs.interrupt()
-        if self._service.pool:
-            await self._service.pool.stop()
-        for dispatcher in self._service.dispatchers.values():
+        if roots.pool:
+            await roots.pool.stop()
+        for dispatcher in roots.dispatchers.values():
             await dispatcher.close()
         if self._watching:
             self._watching.close()
@@ -214,15 +201,12 @@ class App:
         if not self._borrowed:
             await self._service.sessions.close()
 
-    def _watch_runs(self) -> None:
+    async def _open(self) -> None:
         if self._service.many_users and self._watching is None:
             self._watching = ExitStack()
-            self._watching.enter_context(intercepting(self._override))
-
-    def _override(self, _: BaseAgent, writer: SessionWriter) -> Override | None:
-        ours = self._service.sessions.store.location, self._service.app_name
-        is_ours = (writer.store.location, writer.lease.header.app_name) == ours
-        return Override(innermost=Hooks(tool=(_check_workspace,))) if is_ours else None
+            interceptor = partial(watch_workspaces, self._service.roots)
+            self._watching.enter_context(intercepting(interceptor))
+        await self._service.jobs.open()
 
     @asynccontextmanager
     async def _lifespan(self, _: object) -> AsyncIterator[None]:
@@ -247,78 +231,3 @@ def _names(setting: str, given: Iterable[str]) -> frozenset[str]:
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f"{setting} is {given!r:.80}. Give a list of names, as text.")
     return frozenset(names)
-
-
-def _check_workspaces(roots: Iterable[BaseAgent]) -> None:
-    for root in roots:
-        for agent in system([root]).values():
-            if any(map(has_one_folder, agent.tools or ())):
-                raise _one_folder(agent)
-
-
-async def _check_workspace(ctx: InvocationContext, request: ToolRequest, call_next: Any) -> Any:
-    """The same check as a tool hook, for tools and agents that are made during a run."""
-    if has_one_folder(request.tool):
-        ctx.abort(_one_folder(ctx.agent))
-    return await call_next(request)
-
-
-def _one_folder(agent: BaseAgent) -> UsageError:
-    return UsageError(
-        f"The workspace of {agent.name!r} is one folder, so users could read each other's files. "
-        "Give it a function that picks a folder for each user, or say Workspace(path, shared=True)."
-    )
-
-
-def _pool(
-    roots: Sequence[Root], app_name: str, service: SessionService, names: Iterable[str]
-) -> ServedPool | None:
-    pools = [root for root in roots if isinstance(root, AgentPool)]
-    if not pools:
-        return None
-    if len(pools) > 1:
-        raise UsageError("An app serves one pool. Give that pool all of the templates.")
-    served, store = ServedPool(pools[0]), pools[0].session_service.store
-    if (store.location, pools[0].app_name) != (service.store.location, app_name):
-        raise UsageError(
-            "The pool has other sessions than the app. Give both the same session_service and "
-            "app_name, or give them to the pool alone."
-        )
-    for template in served.outline.sub_agents:
-        if template.name in names:
-            raise UsageError(f"A root and a template are both named {template.name!r}. Rename one.")
-    return served
-
-
-def _dispatchers(
-    roots: Sequence[Root], app_name: str, service: SessionService, options: dict[str, Any]
-) -> dict[str, Dispatcher]:
-    if not roots:
-        raise UsageError("There is no agent to serve. Give at least one.")
-    if any(options.values()) and not any(isinstance(root, BaseAgent) for root in roots):
-        raise UsageError(
-            "A ready runner keeps its own model, limits, filters and deps_factory, and so does a "
-            "pool. Give them to it."
-        )
-    found: dict[str, Dispatcher] = {}
-    for root in roots:
-        if isinstance(root, AgentPool):
-            continue
-        if isinstance(root, BaseAgent):
-            root = Runner(root, app_name=app_name, session_service=service, **options)
-        elif not hasattr(root, "submit_resume"):
-            raise UsageError(
-                f"{root!r:.80} is neither an agent nor a runner, so it cannot be served."
-            )
-        name, store = root.agent.name, getattr(root, "session_service", service).store
-        same_store = store.location == service.store.location
-        if not same_store or getattr(root, "app_name", app_name) != app_name:
-            raise UsageError(
-                f"The runner of {name!r} has other sessions than the app. "
-                "Give all of them the same session_service and app_name."
-            )
-        if found.setdefault(name, root) is not root:
-            raise UsageError(
-                f"Two roots are named {name!r}. Clients choose by name, so rename one."
-            )
-    return found

@@ -76,11 +76,11 @@ async def _answer(view: View, service: RunService, request: Request) -> Response
 
 
 async def _list_models(service: RunService, request: Request) -> Response:
-    return Json({"object": "list", "data": [_model(d.agent) for d in service.dispatchers.values()]})
+    return Json({"object": "list", "data": [*map(_model, service.roots.agents)]})
 
 
 async def _get_model(service: RunService, request: Request) -> Response:
-    return Json(_model(service.root(path_param(request, "agent")).agent))
+    return Json(_model(service.roots.root(path_param(request, "agent")).agent))
 
 
 async def _complete(service: RunService, request: Request) -> Response:
@@ -88,7 +88,7 @@ async def _complete(service: RunService, request: Request) -> Response:
         served = chat.read(msgspec.json.decode(await read_body(request)))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadRequest(f"The body is not JSON in UTF-8 ({error}). Check its quotes.") from None
-    service.root(served.model)
+    service.roots.root(served.model)
     turn = ChatExchange(service, view_of(request), served, request.headers.get("idempotency-key"))
     await turn.find_pause()
     headers = {"X-Session-Id": turn.session_id}

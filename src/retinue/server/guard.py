@@ -195,7 +195,8 @@ async def read_body(request: Request, max_parts: int = MAX_PARTS) -> bytes:
 
 
 def check_parts(json: bytes, limit: int) -> None:
-    if len(json) > limit and _has_more_parts(json, limit):
+    at_most = json.count(b",") + json.count(b"[") + json.count(b"{") if len(json) > limit else 0
+    if at_most > limit and _has_more_parts(json, limit):
         raise TooLarge(
             f"The body has more than {limit:,} parts: items of arrays and objects, at any depth. "
             "Send less at once, or send bulk data as one string."

@@ -10,10 +10,11 @@ from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from retinue.kernel import BadEdit, RetinueError, StoreError
-from retinue.runner import Runner, RunResult, Scheduler
+from retinue.runner import RunResult, Scheduler
 from retinue.runner.job import Job, LocalJob
 from retinue.runner.scheduler import CLOSING
 from retinue.server.errors import Overloaded, ShuttingDown, logger
+from retinue.server.roots import Roots
 
 T = TypeVar("T")
 Submit = Callable[[], Awaitable[Job]]
@@ -33,16 +34,15 @@ class RunHandle(NamedTuple):
 
 
 class Jobs:
-    """The runs that requests begin, and those that are due in the store for `runners`.
+    """The runs that requests begin, and those that are due in the store for `roots`.
 
     There are at most `limit` at once, and none after `drain`.
     """
 
-    def __init__(self, limit: int, runners: list[Runner], deps: Any) -> None:
+    def __init__(self, limit: int, roots: Roots) -> None:
         self.limit = limit
         self.draining = False
-        self._runners = runners
-        self._deps = deps
+        self._roots = roots
         self._scheduler: Scheduler | None = None
         self._scheduling: asyncio.Task[None] | None = None
         self._tasks: dict[asyncio.Task[RunResult], Job | None] = {}  # None until the run begins.
@@ -57,14 +57,15 @@ class Jobs:
     def _scheduled(self) -> int:
         return self._scheduler.running if self._scheduler else 0
 
-    def open(self) -> None:
+    async def open(self) -> None:
         """Begin to do what is due, unless that goes on already."""
-        if (
-            self._runners
-            and not self.draining
-            and (not self._scheduling or self._scheduling.done())
-        ):
-            self._scheduler = Scheduler(self._runners, max_runs=self.limit, deps=self._deps)
+        roots = self._roots
+        if self.draining:
+            return
+        if roots.pool:
+            await roots.pool.open()
+        if roots.runners and (not self._scheduling or self._scheduling.done()):
+            self._scheduler = Scheduler(roots.runners, max_runs=self.limit, deps=roots.deps)
             # A request may open the app, and its context must not reach other users' runs.
             context = contextvars.Context()
             self._scheduling = asyncio.create_task(self._scheduler.run(), context=context)
@@ -113,6 +114,8 @@ class Jobs:
             self._pass_on_drain(job)
         if self.local and not skip_grace():
             logger.info("Stopping. Work under way has %g s to end.", seconds)
+        if self._roots.pool:
+            await self._roots.pool.drain(seconds, skip_grace)
         while self.local and not skip_grace() and monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 

@@ -93,7 +93,7 @@ class DrainingServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Requests are still served meanwhile, so a client can follow or cancel its run.
         loop = asyncio.get_running_loop()
-        await self._service.drain(DRAIN_SECONDS, skip_grace=lambda: self._skip_grace)
+        await self._service.jobs.drain(DRAIN_SECONDS, skip_grace=lambda: self._skip_grace)
         stuck = loop.call_later(FAREWELL_SECONDS, _heed_signals)
         await self._service.jobs.interrupt()
         stuck.cancel()

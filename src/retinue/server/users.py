@@ -6,6 +6,7 @@ fields that it names. So an event or a field that is added elsewhere is hidden u
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -26,6 +27,7 @@ from retinue.kernel import (
     to_jsonable,
 )
 from retinue.runner import RunResult
+from retinue.runner.result import messages_of_run
 from retinue.server.errors import IN_LOG, Forbidden, logger
 from retinue.sessions import Session
 from retinue.sessions.service import check_name
@@ -126,15 +128,9 @@ class UserView:
                 "Leave it out, or name it in the app's client_state."
             )
 
-    def check_inspects(self) -> None:
+    def check_inspects(self, why: str = "This shows what agents do in private.") -> None:
         if not self.inspects:
-            raise Forbidden("This shows what agents do in private. It needs a user who inspects.")
-
-    def check_signals(self) -> None:
-        if not self.inspects:
-            raise Forbidden(
-                "A run trusts a signal, so end users cannot send one. It needs a user who inspects."
-            )
+            raise Forbidden(f"{why} It needs a user who inspects.")
 
     def state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in state.items() if self.inspects or k in self.client_state}
@@ -228,13 +224,17 @@ class UserView:
         )
 
     def result(self, result: RunResult, owner: str) -> RunResult:
+        """The `messages` of what it gives are only those of the run."""
+        messages = messages_of_run(result)
         if self.inspects:
-            return result
+            whole = copy.copy(result)
+            whole.messages = messages
+            return whole
         pending = [self.pending(item, owner) for item in result.pending]
         shown = RunResult(
             status=result.status,
-            text=self.reply(result.text, result.messages),
-            output=self.reply(result.output, result.messages),
+            text=self.reply(result.text, messages),
+            output=self.reply(result.output, messages),
             agent=pending[0].agent if pending else result.agent,
             pending=pending,
             session_id=result.session_id,
@@ -244,7 +244,7 @@ class UserView:
             started_at=result.started_at,
             ended_at=result.ended_at,
         )
-        shown.state, shown.messages = self.state(result.state), self.messages(result.messages)
+        shown.state, shown.messages = self.state(result.state), self.messages(messages)
         files = {file for message in shown.messages for file in message.media}
         shown.media = [file for file in result.media if file in files]
         return shown

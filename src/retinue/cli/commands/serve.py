@@ -83,7 +83,7 @@ def _serve(flags: ServeFlags) -> None:
 
         async def ready(service: "RunService") -> None:
             needs = ", with the token in RETINUE_TOKEN" if service.secured else ""
-            names = [service.default] if service.default else _names(service)
+            names = [service.roots.default] if service.roots.default else _names(service)
             output.tell(f"Serving {', '.join(names) or 'an empty pool'} at {url}{needs}")
             if others := [name for name in _names(service) if name not in names]:
                 output.tell(f"Also offered by name: {', '.join(others)}")
@@ -149,8 +149,8 @@ def _clients(
 
 
 def _names(service: "RunService") -> list[str]:
-    pooled = service.pool.agents() if service.pool else []
-    return [*service.dispatchers, *(agent.id for agent in pooled)]
+    pooled = service.roots.pool.agents() if service.roots.pool else []
+    return [*service.roots.dispatchers, *(agent.id for agent in pooled)]
 
 
 async def _demo(service: "RunService", message: str) -> None:
@@ -158,7 +158,7 @@ async def _demo(service: "RunService", message: str) -> None:
 
     if not (root := next(iter(_names(service)), None)):
         return output.tell("The demo was not run: the pool has no agent.")
-    session_id = root if service.pooled(root) else new_id()
+    session_id = root if service.roots.pooled(root) else new_id()
     output.tell(f"Demo, in session {session_id}, to {root}: {preview(message)}")
     try:
         handle = await service.start(UserView(ONLY_USER), session_id, message, agent=root)

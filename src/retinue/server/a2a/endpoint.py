@@ -38,10 +38,12 @@ LOADED = formatdate(usegmt=True)  # A card changes only with the code that the p
 
 async def card(service: RunService, request: Request) -> Response:
     """The card of the root that the path names, or else of the first."""
-    first = next(iter(service.dispatchers), "")
+    first = next(iter(service.roots.dispatchers), "")
     name = path_param(request, "agent") if request.path_params else first
     # Anyone may ask, so the others are not listed, and a user's own agent has no card.
-    if not (name in service.dispatchers or (service.pooled(name) and not service.many_users)):
+    if not (
+        name in service.roots.dispatchers or (service.roots.pooled(name) and not service.many_users)
+    ):
         raise NotFound(f"No agent {name!r:.200} is served. /api/agents lists those that are.")
     origin = f"{request.scope['scheme']}://{request.headers['host']}"
     url = f"{origin}{quote(request.scope.get('root_path', ''))}/a2a/{quote(name, safe='')}"
@@ -59,10 +61,10 @@ async def card(service: RunService, request: Request) -> Response:
 async def respond(service: RunService, request: Request) -> Response:
     """JSON-RPC at the agent's own URL, and HTTP+JSON below it."""
     name, operation = path_param(request, "agent"), ""
-    if not (name in service.dispatchers or service.pooled(name)):
+    if not (name in service.roots.dispatchers or service.roots.pooled(name)):
         escaped, _, operation = request.path_params["agent"].partition("/")
         name = unquote(escaped)
-    handler = TaskHandler(service, service.name_of(name, view_of(request)), view_of(request))
+    handler = TaskHandler(service, service.roots.name_of(name, view_of(request)), view_of(request))
     routes = (
         create_rest_routes(handler)
         if operation
@@ -112,7 +114,7 @@ def _unreadable(request: Request, reason: str, *, is_rpc: bool) -> Response:
 
 
 def _describe(service: RunService, name: str, url: str) -> AgentCard:
-    description = service.agent(name).description or f"The agent {name}"
+    description = service.roots.agent(name).description or f"The agent {name}"
     skill = AgentSkill(id=name, name=name, description=description, tags=["agent"])
     card = AgentCard(
         name=name,

@@ -29,10 +29,17 @@ from retinue.kernel import (
     digest,
 )
 from retinue.runner import RunResult
-from retinue.server.a2a.listing import list_page
+from retinue.server.a2a.listing import TaskPage
 from retinue.server.a2a.parts import read_content, read_decisions
-from retinue.server.a2a.tasks import ReplyStream, TaskView, read_tasks, run_id_for, split_id
-from retinue.server.errors import Forbidden, NotFound, Overloaded, ShuttingDown, describe, status_of
+from retinue.server.a2a.tasks import (
+    ReplyStream,
+    TaskView,
+    read_task,
+    run_id_for,
+    split_id,
+    task_id_of,
+)
+from retinue.server.errors import Forbidden, Overloaded, ShuttingDown, describe, status_of
 from retinue.server.jobs import RunHandle
 from retinue.server.service import RunService
 from retinue.server.users import UserView
@@ -94,7 +101,7 @@ class TaskHandler(RequestHandler):
         self, params: types.ListTasksRequest, context: Context
     ) -> types.ListTasksResponse:
         with self._translated():
-            return await list_page(self._service, self._agent, self._view, params)
+            return await TaskPage(self._service, self._agent, self._view, params).read()
 
     async def on_cancel_task(self, params: types.CancelTaskRequest, context: Context) -> types.Task:
         with self._translated():
@@ -175,7 +182,7 @@ class TaskHandler(RequestHandler):
         if message.role != types.Role.ROLE_USER:
             raise errors.InvalidParamsError("A message to an agent has the user's role.")
         if not message.task_id:
-            is_pooled = self._service.pooled(self._agent)
+            is_pooled = self._service.roots.pooled(self._agent)
             return message.context_id or (self._agent if is_pooled else new_id())
         session_id = (await self._task(message.task_id)).session_id
         if message.context_id not in ("", session_id):
@@ -193,23 +200,21 @@ class TaskHandler(RequestHandler):
         text, media = read_content(message)
         metadata = whole(MessageToDict(params.metadata) | MessageToDict(message.metadata))
         caller = Caller(message_id=message.message_id, metadata=metadata)
-        about: list[object] = [
-            self._view.id,
-            self._agent,
-            session_id,
-            text,
-            [m.data for m in media],
-        ]
+        about = [self._view.id, self._agent, session_id, text, [file.data for file in media]]
+        header = await service.find(self._view, session_id)
         while True:
             run_id = run_id_for(message.message_id, *about)
-            runs = await self._runs(session_id, run_id) if message.context_id else []
-            if not any(run.over and run.status not in ("ok", "blocked") for run in runs):
+            run = (
+                header
+                and message.context_id
+                and await read_task(service, self._view, header, run_id)
+            )
+            if not (run and run.over and run.status not in ("ok", "blocked")):
                 break
             about.append("again")
         start = partial(service.start, self._view, session_id, text, agent=self._agent)
         start = partial(start, media=media, run_id=run_id, caller=caller)
         try:
-            header = await service.sessions.store.header(service.app_name, session_id)
             with suppress(SessionBusy):
                 if not header or header.due is None or header.status == "paused":
                     return await start()
@@ -237,7 +242,9 @@ class TaskHandler(RequestHandler):
             result.cancel()
 
     async def _awaits_input(self, session_id: str) -> errors.A2AError:
-        waiting = (await self._runs(session_id))[-1].task_id
+        waiting = task_id_of(
+            session_id, (await self._service.header(self._view, session_id)).run_id
+        )
         return errors.UnsupportedOperationError(
             f"The task {waiting} awaits input, so its context takes no new one. "
             "Answer with its taskId, or cancel it."
@@ -272,17 +279,15 @@ class TaskHandler(RequestHandler):
         return await self._run(*split_id(task_id))
 
     async def _run(self, session_id: str, run_id: str) -> TaskView:
-        for run in await self._runs(session_id, run_id):
-            if self._service.is_run_of(self._agent, session_id, run.log):
+        service, header = self._service, None
+        with suppress(UsageError):
+            header = await service.find(self._view, session_id)
+        if header:
+            read = partial(read_task, service, self._view, header, run_id)
+            run = await read() or await read()  # A queued message's run may begin during a read.
+            if run and service.roots.is_run_of(self._agent, session_id, run.log):
                 return run
         raise errors.TaskNotFoundError("You have no such task with this agent. Check its id.")
-
-    async def _runs(self, session_id: str, run_id: str | None = None) -> list[TaskView]:
-        try:
-            header = await self._service.header(self._view, session_id)
-        except (NotFound, UsageError):
-            return []
-        return await read_tasks(self._service, self._view, header, run_id)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

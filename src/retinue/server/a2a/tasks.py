@@ -28,11 +28,11 @@ from retinue.kernel import (
     as_text,
     digest,
     events,
-    media_in,
     to_jsonable,
 )
 from retinue.server.plain_answers import question
-from retinue.server.service import RunService, StoredRun
+from retinue.server.reading import StoredRun
+from retinue.server.service import RunService
 from retinue.server.users import UserView
 from retinue.sessions import Header
 
@@ -43,6 +43,11 @@ ENDS = {
     "failed": TaskState.TASK_STATE_FAILED,
     "cancelled": TaskState.TASK_STATE_CANCELED,
 }
+
+
+def task_id_of(session_id: str, run_id: str) -> str:
+    """The id names the session and the run, so any server finds the task with no index."""
+    return f"{quote(session_id, safe='')}:{quote(run_id, safe='')}"
 
 
 def split_id(task_id: str) -> tuple[str, str]:
@@ -67,9 +72,8 @@ class TaskView:
         self._owner = header.user_id
         self.files: Sequence[Media] = ()
         self.log = log = run.log
-        self.session_id = session_id = header.id
-        # The id names the session and the run, so any server finds the task with no index.
-        self.task_id = f"{quote(session_id, safe='')}:{quote(log.id, safe='')}"
+        self.session_id = header.id
+        self.task_id = task_id_of(header.id, log.id)
         self.status = run.status
         changed = log.stop or (log.resumes[-1] if log.resumes else log.start)
         self.stamp = round(changed.time * 1000)  # When the state last changed, in milliseconds.
@@ -83,15 +87,17 @@ class TaskView:
         self.over = self.state in TERMINAL_TASK_STATES
         self.waits = self.state == TaskState.TASK_STATE_INPUT_REQUIRED
 
-    def reply(self) -> str:
-        return self._view.text(self.log)
+    async def with_files(self, service: RunService) -> TaskView:
+        if self.status == "ok":
+            self.files = await service.files(self._view, self.session_id, self.log)
+        return self
 
     def artifacts(self) -> list[Artifact]:
         """The reply, if there is one, and then each file."""
         reply, found = self.log.reply, []
         if not reply.said and (part := _data_part(reply.output)):
             found.append(Artifact(artifact_id=REPLY, name=REPLY, parts=[part]))
-        elif text := self.reply():
+        elif text := self._view.text(self.log):
             found.append(_artifact(text))
         for number, file in enumerate(self.files):
             part = Part(raw=file.content, filename=file.name, media_type=file.mime_type)
@@ -133,7 +139,7 @@ class TaskView:
                 message.metadata.update({"error_code": stop.failure.code})
             return message
         if self.status == "blocked":
-            return self._message("blocked", self.reply())
+            return self._message("blocked", self._view.text(self.log))
         if self.status == "waiting" and not self.waits:
             awaited = " and ".join(map(str, self.log.waits()[:5])) if self._view.inspects else ""
             text = f"The task waits for {awaited or 'an event or a time'}, and then goes on."
@@ -200,21 +206,15 @@ def _data_part(output: Any) -> Part | None:
     return part if MessageToDict(part.data) == data else None
 
 
-async def read_tasks(
-    service: RunService, view: UserView, header: Header, run_id: str | None = None, *, last: int = 0
-) -> list[TaskView]:
-    """The session's tasks, oldest first: all, the `last` few, or that of `run_id`."""
+async def read_task(
+    service: RunService, view: UserView, header: Header, run_id: str
+) -> TaskView | None:
     try:
-        # In this order, a message whose run begins meanwhile is found by one of the two.
-        unbegun = await service.unbegun(header, run_id) if run_id else None
-        _, runs = await service.runs(header, run_id, first=-last)
+        _, runs = await service.runs(header, run_id)
+        run = runs[0] if runs else await service.unbegun(header, run_id)
     except SessionError:  # The session was deleted meanwhile.
-        return []
-    tasks = [TaskView(view, header, run) for run in runs or filter(None, [unbegun])]
-    for task in tasks:
-        if task.status == "ok" and media_in(task.log.done.values()):
-            task.files = (await service.result(view, header.id, task.log.id)).media
-    return tasks
+        return None
+    return run and await TaskView(view, header, run).with_files(service)
 
 
 class ReplyStream:

@@ -8,19 +8,17 @@ from collections.abc import Iterator, Sequence
 from ag_ui import core as ui
 
 from retinue.kernel import Message, Pending, ToolCall, ancestors, as_text, digest, events
+from retinue.server.agui.history import ClientHistory
 
 UiEvents = Iterator[ui.BaseEvent]
 
 
 class AgUiEncoder:
-    """Takes each event of one run, in order. What is said within a delegation stays private.
+    """Takes each event of one run, in order. What is said within a delegation stays private."""
 
-    `known` are the messages that the client sent, and so has already.
-    """
-
-    def __init__(self, run_id: str, known: Sequence[ui.Message]) -> None:
+    def __init__(self, run_id: str, history: ClientHistory) -> None:
         self._run_id = run_id
-        self._known = known
+        self._history = history
         self._sent: dict[str, ui.AssistantMessage | ui.ToolMessage] = {}
         self._private: set[str] = set()
         self._steps: Counter[str] = Counter()
@@ -29,7 +27,7 @@ class AgUiEncoder:
         self._tries: Counter[str] = Counter()
         self._spoken: set[str] = set()  # The keys at or below which something was said.
         self._calls: set[str] = set()  # The ids of the tool calls that were shown.
-        self._answered = {m.tool_call_id for m in known if m.role == "tool"}
+        self._answered = {m.tool_call_id for m in history.recent if m.role == "tool"}
         self._call_ids: dict[str, str] = {}  # By the key of the tool's step, and by pending id.
 
     def encode(self, event: events.Event) -> UiEvents:
@@ -79,9 +77,9 @@ class AgUiEncoder:
         A stream cannot take back a draft that was retried, or a router's aside. A snapshot can.
         """
         texts = {m.text: m.agent for m in said if m.role == "assistant" and m.text}
-        messages: dict[str, ui.Message] = {message.id: message for message in self._known}
-        start = max((n for n, m in enumerate(self._known) if m.role == "user"), default=0)
-        shown = {m.content for m in self._known[start:] if m.role == "assistant"}
+        messages, known = dict[str, ui.Message](), self._history.recent
+        start = max((n for n, m in enumerate(known) if m.role == "user"), default=0)
+        shown = {m.content for m in known[start:] if m.role == "assistant"}
         for id, sent in self._sent.items():
             if sent.role == "tool" or sent.tool_calls or sent.content in texts:
                 messages[id] = sent
@@ -95,7 +93,8 @@ class AgUiEncoder:
                 yield ui.TextMessageStartEvent(message_id=id, role="assistant", name=agent)
                 yield ui.TextMessageContentEvent(message_id=id, delta=text)
                 yield ui.TextMessageEndEvent(message_id=id)
-        if snapshot:
+        if snapshot or self._history.is_corrected:
+            messages = {message.id: message for message in self._history.whole()} | messages
             yield ui.MessagesSnapshotEvent(messages=list(messages.values()))
 
     def _agent(self, event: events.AgentStart | events.AgentEnd) -> UiEvents:

@@ -9,7 +9,6 @@ from functools import partial
 import msgspec
 from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
-from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -28,12 +27,20 @@ from retinue.kernel import (
 )
 from retinue.runner import RunResult
 from retinue.server.agui.encoder import AgUiEncoder
-from retinue.server.agui.inputs import caller_of, content, conversation, own_state, tool_results
+from retinue.server.agui.history import ClientHistory, is_admitted
+from retinue.server.agui.inputs import (
+    caller_of,
+    content,
+    conversation,
+    own_state,
+    parse_request,
+    tool_results,
+)
 from retinue.server.agui.interrupts import as_decisions, as_interrupt
 from retinue.server.agui.state import StateDeltas
-from retinue.server.conversations import align, caller_calls, is_admitted
-from retinue.server.errors import BadRequest, NotFound, describe, status_of
-from retinue.server.guard import MAX_SDK_PARTS, check_parts, read_body, view_of
+from retinue.server.conversations import caller_calls
+from retinue.server.errors import BadRequest, describe, status_of
+from retinue.server.guard import read_body, view_of
 from retinue.server.jobs import RunHandle
 from retinue.server.paths import path_param
 from retinue.server.service import RunService
@@ -48,30 +55,51 @@ _encode = EventEncoder().encode
 
 async def respond(service: RunService, request: Request) -> Response:
     name = path_param(request, "agent") if request.path_params else None
-    if name is None and service.default is None:
+    if name is None and service.roots.default is None:
         raise BadRequest("This server has several agents, so post to /agui/NAME.")
-    agent = service.name_of(name, view_of(request))
-    body = await read_body(request)
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-        fields.pop("state", None)  # Pydantic does not validate the state, and a client echoes it.
-        check_parts(b",".join(fields.values()), MAX_SDK_PARTS)
-        asked = ui.RunAgentInput.model_validate_json(body)
-    except ValidationError as error:
-        first = error.errors(include_url=False, include_input=False)[0]
-        place = ".".join(map(str, first["loc"])) or "body"
-        raise BadRequest(f"This is no RunAgentInput. At {place}: {first['msg']}.") from None
-    except (ValueError, RecursionError) as error:
-        raise BadRequest(f"This is no RunAgentInput, which is a JSON object: {error}.") from None
-    return EventStream(Exchange(service, view_of(request), agent, asked).frames())
+    agent = service.roots.name_of(name, view_of(request))
+    asked, messages = parse_request(await read_body(request))
+    return EventStream(_frames(service, view_of(request), agent, asked, messages))
+
+
+async def _frames(
+    service: RunService, view: UserView, agent: str, asked: ui.RunAgentInput, sent: msgspec.Raw
+) -> AsyncGenerator[bytes]:
+    """A refusal that concerns the thread's runs is an event. Any other is an HTTP error."""
+    started = _frame(ui.RunStartedEvent(thread_id=asked.thread_id, run_id=asked.run_id))
+    async with service.follow(view, asked.thread_id) as feed:
+        journal = await feed.log.journal()
+        exchange = Exchange(service, view, agent, asked, journal, ClientHistory(sent, journal))
+        try:
+            handle = await exchange.begin(feed.header.user_id if feed.header else view.id)
+        except RetinueError as error:
+            if not (asked.resume and status_of(error) == 400) and status_of(error) != 409:
+                raise
+            yield started + _frame(_error(error))
+            return
+        yield started
+        try:
+            async with aclosing(exchange.batches(feed, handle)) as batches:
+                async for batch in batches:
+                    yield b"".join(map(_frame, batch))
+        except Exception as error:
+            yield _frame(_error(error))
 
 
 class Exchange:
-    """One AG-UI request, and the stream that answers it."""
+    """One AG-UI request, and the run that answers it. `journal` is the thread's."""
 
     def __init__(
-        self, service: RunService, view: UserView, agent: str, asked: ui.RunAgentInput
+        self,
+        service: RunService,
+        view: UserView,
+        agent: str,
+        asked: ui.RunAgentInput,
+        journal: Journal,
+        history: ClientHistory,
     ) -> None:
+        self._journal = journal
+        self._history = history
         self._service = service
         self._view = view
         self._agent = agent
@@ -80,39 +108,12 @@ class Exchange:
         self._answered: set[str] = set()  # If any, the client has seen the run up to their pause.
         self._repeats = False  # Whether the resume had been made already.
 
-    async def frames(self) -> AsyncGenerator[bytes]:
-        """A refusal that concerns the thread's runs is an event. Any other is an HTTP error."""
-        started = _frame(ui.RunStartedEvent(thread_id=self._thread, run_id=self._asked.run_id))
-        async with self._service.follow(self._view, self._thread) as feed:
-            try:
-                handle = await self._begin()
-            except RetinueError as error:
-                if not (self._asked.resume and status_of(error) == 400) and status_of(error) != 409:
-                    raise
-                yield started + _frame(_error(error))
-                return
-            yield started
-            encoder = AgUiEncoder(handle.run_id, self._asked.messages)
-            try:
-                async with aclosing(self._batches(feed, handle, encoder)) as batches:
-                    async for batch in batches:
-                        yield b"".join(map(_frame, batch))
-                result = await handle.result()
-                ending = self._end(encoder, result, await self._calls_awaited(result))
-                yield b"".join(map(_frame, ending))
-            except Exception as error:
-                yield _frame(_error(error))
-
-    async def _batches(
-        self, feed: Feed, handle: RunHandle, encoder: AgUiEncoder
-    ) -> AsyncGenerator[list[ui.BaseEvent]]:
-        """`encoder` gets the whole run, and the client what follows the pause that it answers."""
+    async def batches(self, feed: Feed, handle: RunHandle) -> AsyncGenerator[list[ui.BaseEvent]]:
+        """The encoder gets the whole run, and the client what follows the pause that it answers."""
         answered = self._answered if self._repeats else set()
         new, asked = not self._answered, False
-        header = await self._service.header(self._view, self._thread)
-        state = StateDeltas(
-            self._service.sessions, self._view, header, handle.run_id, self._asked.state
-        )
+        encoder = AgUiEncoder(handle.run_id, self._history)
+        state = StateDeltas(feed, self._journal, self._view, handle.run_id, self._asked.state)
         async with aclosing(feed.events(run_id=handle.run_id, until=handle.result())) as events:
             async for event in events:
                 asked = asked or (isinstance(event, Waiting) and event.pending.id in answered)
@@ -122,16 +123,23 @@ class Exchange:
                     batch += await state.news()
                 if new and batch:
                     yield batch
+        result = await handle.result()
+        yield [*self._end(encoder, result, self._calls_awaited(feed, result))]
 
-    async def _begin(self) -> RunHandle:
-        service, asked = self._service, self._asked
-        owner, journal = await self._journal()
-        last = asked.messages[-1] if asked.messages else None
+    async def begin(self, owner: str) -> RunHandle:
+        service, asked, journal, recent = (
+            self._service,
+            self._asked,
+            self._journal,
+            self._history.recent,
+        )
+        if any(entry.status == "resolved" for entry in asked.resume or ()):
+            self._history.correct_last()
+        run, last = journal.run, recent[-1] if recent else None
         text = content(last)[0] if isinstance(last, ui.UserMessage) else None
-        run = journal.run
         if asked.resume and run is None:
             raise SessionError(f"Thread {self._thread!r} has no run to resume. Check its id.")
-        calls, results = caller_calls(run) if run else {}, tool_results(asked.messages)
+        calls, results = caller_calls(run) if run else {}, tool_results(recent)
         given = {id: results[call.id] for id, call in calls.items() if call.id in results}
         if run and (asked.resume or (given and text is None)):
             decides = partial(self._view.decides, owner=owner)
@@ -154,47 +162,39 @@ class Exchange:
         if last is None or text is None:
             raise BadRequest("There is nothing to answer. End the messages with the user's.")
         run_id = digest([self._view.id, self._thread, asked.run_id, last.id, text], 12)
-        is_at_tools = run and run.pending() and all(item.id in calls for item in run.pending())
-        if is_at_tools and run_id not in journal.run_ids:
+        if run_id in journal.run_ids:
+            return service.watch(self._view, self._thread, run_id)
+        if run and run.pending() and all(item.id in calls for item in run.pending()):
             await service.cancel(self._view, self._thread)  # No interrupt was shown to answer.
-        return await self._start(journal, run_id)
+        return await self._start(run_id)
 
-    async def _start(self, journal: Journal, run_id: str) -> RunHandle:
-        service, view, asked = self._service, self._view, self._asked
-        shown, caller = conversation(asked.messages), caller_of(asked)
-        keep, history = align(view, journal, shown, caller.message_id)
+    async def _start(self, run_id: str) -> RunHandle:
+        service, view, asked, journal = self._service, self._view, self._asked, self._journal
+        shown = conversation(self._history.recent)
+        keep, history = self._history.align(view, shown)
+        caller = caller_of(asked, self._history.rules).replace(keep=keep, history=history)
+        caller = caller.replace(message_id=self._history.recent[-1].id, shown=self._history.digest)
         # In JSON form, so that a Decimal or date that the client echoes as text keeps its type.
         state, messages = journal.outcome()
-        stored = own_state(view.state(visible(state.values)))
-        sent = own_state(asked.state)
+        stored, sent = own_state(view.state(visible(state.values))), own_state(asked.state)
         changes = {k: v for k, v in sent.items() if k not in stored or stored[k] != v}
-        caller = caller.replace(keep=keep, history=history)
         # A client has had every key only if it saw the last run to its end.
-        latest = view.messages(messages)[-1:] if journal.run and journal.run.status == "ok" else []
-        if asked.state is not None and any(m.text == n.text for m in latest for n in shown[:-1]):
-            caller = caller.replace(cleared=tuple(key for key in stored if key not in sent))
+        if asked.state is not None and journal.run and journal.run.status == "ok":
+            latest = view.messages(messages[len(journal.messages) - 1 :])[-1:]
+            if any(m.text == n.text for m in latest for n in shown[:-1]):
+                caller = caller.replace(cleared=tuple(key for key in stored if key not in sent))
         start = partial(service.start, view, self._thread, shown[-1].text, agent=self._agent)
         try:
             return await start(state=changes, media=shown[-1].media, run_id=run_id, caller=caller)
         except RunExists:
             return service.watch(view, self._thread, run_id)
 
-    async def _calls_awaited(self, result: RunResult) -> dict[str, ToolCall]:
+    def _calls_awaited(self, feed: Feed, result: RunResult) -> dict[str, ToolCall]:
         """The calls of the client's own tools at which the run has paused, by pending id."""
-        header = await self._service.header(self._view, self._thread)
-        if result.status != "paused" or header.user_id != self._view.id:
-            return {}
-        _, (run,) = await self._service.runs(header, result.run_id)
-        calls = caller_calls(run.log)
+        is_own = feed.header and feed.header.user_id == self._view.id
+        number = feed.log.find(result.run_id) if result.status == "paused" and is_own else None
+        calls = {} if number is None else caller_calls(feed.log.run(number))
         return {item.id: calls[item.id] for item in result.pending if item.id in calls}
-
-    async def _journal(self) -> tuple[str, Journal]:
-        """The thread's owner, and its whole journal."""
-        try:
-            header = await self._service.header(self._view, self._thread)
-        except NotFound:
-            return self._view.id, Journal()
-        return header.user_id, await (await self._service.sessions.read(header)).journal()
 
     def _end(
         self, encoder: AgUiEncoder, result: RunResult, calls: dict[str, ToolCall]
@@ -216,7 +216,7 @@ class Exchange:
             return
         start = max(n for n, m in enumerate(result.messages) if m.role == "user" and not m.agent)
         snapshot = self._repeats or result.status == "paused"
-        last = self._asked.messages[-1] if self._asked.messages else None
+        last = self._history.recent[-1] if self._history.recent else None
         admitted = (m.text for m in result.messages if m.role == "user")
         if isinstance(last, ui.UserMessage) and not is_admitted(content(last)[0], admitted):
             last.content, snapshot = result.messages[start].text, True  # A guard changed it.

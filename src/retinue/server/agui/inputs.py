@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 from ag_ui import core as ui
+from pydantic import TypeAdapter, ValidationError
 
 from retinue.kernel import (
     SHARED,
@@ -22,15 +25,47 @@ from retinue.kernel import (
 from retinue.models.serving.common import tool_spec
 from retinue.models.turns import parse_call
 from retinue.server.errors import BadRequest
+from retinue.server.guard import MAX_SDK_PARTS, check_parts
+
+_MESSAGES = TypeAdapter(list[ui.Message])
 
 
-def caller_of(asked: ui.RunAgentInput) -> Caller:
-    rules = [
-        m.content for m in asked.messages if isinstance(m, ui.SystemMessage | ui.DeveloperMessage)
-    ]
+def parse_request(body: bytes) -> tuple[ui.RunAgentInput, msgspec.Raw]:
+    """The request without its messages, and the messages as they were sent."""
+    with refusing_malformed():
+        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+        # Pydantic does not validate the state, and a client echoes it.
+        check_parts(b",".join(raw for key, raw in fields.items() if key != "state"), MAX_SDK_PARTS)
+        sent = fields.get("messages", msgspec.Raw(b"null"))
+        if memoryview(sent)[:1] == b"[":
+            fields["messages"] = msgspec.Raw(b"[]")
+        return ui.RunAgentInput.model_validate_json(msgspec.json.encode(fields)), sent
+
+
+def parse_messages(raw: Sequence[msgspec.Raw], numbers: Sequence[int]) -> list[ui.Message]:
+    with refusing_malformed(numbers):
+        return _MESSAGES.validate_json(b"[%b]" % b",".join([raw[number] for number in numbers]))
+
+
+@contextmanager
+def refusing_malformed(messages: Sequence[int] = ()) -> Iterator[None]:
+    """`messages` are the numbers of those being parsed, if it is not the request."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        path = first["loc"]
+        path = ("messages", messages[int(path[0])], *path[1:]) if messages and path else path
+        place = ".".join(map(str, path)) or "body"
+        raise BadRequest(f"This is no RunAgentInput. At {place}: {first['msg']}.") from None
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"This is no RunAgentInput, which is a JSON object: {error}.") from None
+
+
+def caller_of(asked: ui.RunAgentInput, rules: Sequence[str]) -> Caller:
+    """`rules` are the texts of the system messages."""
     facts = [f"{item.description}: {item.value}" for item in asked.context or ()]
     return Caller(
-        message_id=asked.messages[-1].id,
         metadata=asked.forwarded_props if isinstance(asked.forwarded_props, dict) else {},
         context="\n\n".join([*rules, *facts]),
         tools=tuple(map(_spec, asked.tools or ())),

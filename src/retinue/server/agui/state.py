@@ -10,29 +10,28 @@ from ag_ui import core as ui
 from retinue.kernel import Journal, digest, visible
 from retinue.server.agui.inputs import own_state
 from retinue.server.users import UserView
-from retinue.sessions import Header, SessionService
+from retinue.sessions import Feed
 
 
 class StateDeltas:
-    """Follows one run. `shown` is the state that the client sent, if it sent one."""
+    """Follows one run in `feed`, from `journal` on. `shown` is the state that the client sent."""
 
     def __init__(
-        self, sessions: SessionService, view: UserView, header: Header, run_id: str, shown: Any
+        self, feed: Feed, journal: Journal, view: UserView, run_id: str, shown: Any
     ) -> None:
-        self._sessions = sessions
+        self._feed = feed
+        self._journal = journal
         self._view = view
-        self._header = header
         self._run_id = run_id
-        self._journal: Journal | None = None
         self._shown = None if shown is None else own_state(shown)
+        self._rows = 0  # How many had been read at the last look.
 
     async def news(self) -> list[ui.BaseEvent]:
-        if (journal := self._journal) is None:
-            journal = self._journal = await (await self._sessions.read(self._header)).journal()
-        elif rows := await self._sessions.store.rows(self._header, journal.rows):
-            await journal.read(rows)
-        else:
+        journal, rows = self._journal, self._feed.log.rows
+        if self._rows == len(rows):
             return []
+        await journal.read(rows[journal.rows :])
+        self._rows = journal.rows
         run = journal.run
         if run is None or run.id != self._run_id or not run.admitted:
             return []

@@ -13,8 +13,8 @@ from retinue.pool.serving import ServedRoom
 from retinue.server.api import types
 from retinue.server.api.openapi import ApiCall, ApiRoute
 from retinue.server.errors import Forbidden, Json, NotFound
+from retinue.server.inputs import check_input
 from retinue.server.paths import path_param
-from retinue.server.service import check_input
 from retinue.server.sse import EventStream, frame
 from retinue.sessions.service import check_name, new_id
 
@@ -77,7 +77,7 @@ class RoomReplies(Struct):
 
 async def list_rooms(call: ApiCall, query: types.Page) -> Rooms:
     """List your rooms, by id."""
-    pool = call.service.pool
+    pool = call.service.roots.pool
     found = await pool.rooms(call.view.id, query.after, query.limit + 1) if pool else []
     rows = [RoomInfo(room.id, _members(room), len(room.transcript), time) for room, time in found]
     return Rooms(rows[: query.limit], rows[query.limit - 1].id if rows[query.limit :] else None)
@@ -111,7 +111,7 @@ async def say_in_room(call: ApiCall, body: SayRequest) -> Response:
     is_member = any(fold(sender) == fold(member.name) for member in room.get_members())
     if not view.inspects and (sender != view.id or is_member):
         raise Forbidden("Only a user who inspects may speak in another's name, or in a member's.")
-    check_input(view, body.text, {}, ())
+    check_input(view, body.text)
     call.service.jobs.check_open()
     unknown = await room.post(id, sender, body.text, body.to, body.relay)
     if not body.wait:
@@ -124,7 +124,7 @@ async def say_in_room(call: ApiCall, body: SayRequest) -> Response:
 
 
 async def _room(call: ApiCall) -> ServedRoom:
-    id, pool = check_name("room's id", path_param(call.request, "room_id")), call.service.pool
+    id, pool = check_name("room's id", path_param(call.request, "room_id")), call.service.roots.pool
     if pool is None or (room := await pool.room(call.view.id, id)) is None:
         raise NotFound(f"You have no room {id!r}. /api/rooms lists those that you have.")
     return room

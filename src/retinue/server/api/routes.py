@@ -21,7 +21,7 @@ from retinue.server.jobs import RunHandle
 from retinue.server.paths import path_param
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame
-from retinue.sessions import Session
+from retinue.sessions import Header, Session
 
 Begin = Callable[[], Awaitable[RunHandle]]
 
@@ -40,9 +40,9 @@ def route(
 @route("GET", "/api/agents", {200: types.Agents})
 async def list_agents(call: ApiCall) -> types.Agents:
     """List the agents that a run can start at. Your pooled agents go by their ids."""
-    roots = [dispatcher.agent for dispatcher in call.service.dispatchers.values()]
-    found = [types.AgentInfo(root.name, root.description) for root in roots]
-    for agent in call.service.pool.agents(call.view.id) if call.service.pool else ():
+    roots = call.service.roots
+    found = [types.AgentInfo(root.name, root.description) for root in roots.agents]
+    for agent in roots.pool.agents(call.view.id) if roots.pool else ():
         found.append(types.AgentInfo(agent.id, agent.runner.agent.description, agent.template_id))
     return types.Agents(found)
 
@@ -52,7 +52,7 @@ async def list_sessions(call: ApiCall, query: types.Search) -> types.Sessions:
     """List or search your sessions, by id."""
     if query.user not in (None, call.view.id):
         raise Forbidden("You can list only your own sessions. Leave out 'user'.")
-    found: list[Any] = await call.service.sessions.list_sessions(
+    found = await call.service.sessions.list_sessions(
         app_name=call.service.app_name,
         user_id=call.view.id,
         query=query.query,
@@ -62,7 +62,7 @@ async def list_sessions(call: ApiCall, query: types.Search) -> types.Sessions:
         after=query.after,
         limit=query.limit + 1,
     )
-    rows = [types.SessionInfo(h.id, h.status, h.run_id, h.last_update_time) for h in found]
+    rows = [types.SessionInfo(*_info(header)) for header in found]
     return types.Sessions(*_paged(rows, query))
 
 
@@ -70,7 +70,9 @@ async def list_sessions(call: ApiCall, query: types.Search) -> types.Sessions:
 async def list_pending(call: ApiCall, query: types.Page) -> types.Inbox:
     """List your sessions that await a decision. A reviewer gets all that they may decide."""
     found = await call.service.inbox(call.view, query.after, query.limit + 1)
-    rows = [types.PausedSession(**_info(one), pending=one.pending) for one in found]
+    rows = [
+        types.PausedSession(*_info(h), agent, h.user_id, pending) for h, agent, pending in found
+    ]
     return types.Inbox(*_paged(rows, query))
 
 
@@ -216,15 +218,18 @@ def _paged(rows: list[Any], query: types.Page) -> tuple[list[Any], str | None]:
     return rows[: query.limit], rows[query.limit - 1].id if rows[query.limit :] else None
 
 
-def _info(session: Session) -> dict[str, Any]:
-    names = "id", "status", "last_update_time", "agent", "user_id"
-    shown = {name: getattr(session, name) for name in names}
-    return {**shown, "run_id": session.runs[-1] if session.runs else ""}
+def _info(header: Header) -> tuple[str, Any, str, float]:
+    return header.id, header.status, header.run_id, header.last_update_time
 
 
 def _detail(session: Session) -> types.SessionDetail:
     return types.SessionDetail(
-        **_info(session),
+        id=session.id,
+        status=session.status,
+        run_id=session.runs[-1] if session.runs else "",
+        last_update_time=session.last_update_time,
+        agent=session.agent,
+        user_id=session.user_id,
         state=session.state,
         messages=[message.replace(opaque=None) for message in session.messages],
         pending=session.pending,

@@ -8,9 +8,9 @@ from contextlib import aclosing
 from time import monotonic, time
 from typing import Any
 
-from retinue.kernel import Event, Message, events
+from retinue.kernel import Event, events
 from retinue.server.errors import NotFound
-from retinue.server.service import RunService, StoredRun
+from retinue.server.service import RunService
 from retinue.server.sse import frame
 from retinue.server.studio.markdown import markdown
 from retinue.server.studio.turn import ChatTurn
@@ -47,7 +47,7 @@ class ChatFeed:
 
     async def frames(self, uid: str) -> AsyncGenerator[bytes]:
         """`uid` is that of the session which the page shows, if it shows one."""
-        header = self._header = await self._find()
+        header = self._header = await self._service.find(self._view, self._id)
         if uid and (header is None or header.uid != uid):
             raise NotFound("This session was deleted.")
         after = 0
@@ -77,17 +77,11 @@ class ChatFeed:
                 live.cancel()
                 await asyncio.gather(reading, live, return_exceptions=True)
 
-    async def _find(self) -> Header | None:
-        try:
-            return await self._service.header(self._view, self._id)
-        except NotFound:
-            return None
-
     async def _live(self) -> None:
         """Return once no run is live, due or expected."""
         expects, since = self._expects, monotonic()
         while True:
-            before, header = self._header, await self._find()
+            before, header = self._header, await self._service.find(self._view, self._id)
             self._header = header
             await self._read_queue(header)
             if header != before:
@@ -127,13 +121,17 @@ class ChatFeed:
 
     async def _flush(self, is_last: bool) -> list[bytes]:
         about = None
-        if (self._stale or is_last) and (header := await self._find()):
+        if (self._stale or is_last) and (header := await self._service.find(self._view, self._id)):
             self._stale = False
             log, runs = await self._service.runs(header, first=self._first)
             for run in runs:
                 if turn := self._turns.get(run.log.id):
-                    files = await self._files(run) if run.status != "running" else []
-                    turn.take(run, self._view, header.user_id, files, is_last)
+                    is_live = run.status == "running"
+                    files = (
+                        [] if is_live else await self._service.files(self._view, self._id, run.log)
+                    )
+                    names = [file.name or f"file-{number}" for number, file in enumerate(files)]
+                    turn.take(run, self._view, header.user_id, names, is_last)
             status = runs[-1].status if runs else "new"
             title = (log.run(0) if self._first else runs[0].log).message if runs else ""
             about = {"uid": header.uid, "status": status, "title": title, "queued": self._queued}
@@ -141,13 +139,6 @@ class ChatFeed:
         if not (rows or about):
             return []
         return await asyncio.to_thread(_encoded, rows, about)
-
-    async def _files(self, run: StoredRun) -> list[str]:
-        changes = (change for done in run.log.done.values() for change in done.changes)
-        if not any(isinstance(change, Message) and change.media for change in changes):
-            return []
-        result = await self._service.result(self._view, self._id, run.log.id)
-        return [file.name or f"file-{number}" for number, file in enumerate(result.media)]
 
 
 def room_rows(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from retinue.kernel import SessionError, StoreError, digest
 from retinue.pool.relay import ROOM
+from retinue.server.reading import Recent
 from retinue.server.service import RunService
 from retinue.sessions import Header
 from retinue.sessions.service import UNFINISHED
@@ -32,8 +33,8 @@ class Listing:
     def __init__(self, service: RunService) -> None:
         self._service = service
         # By uid. With a header, an entry holds only while the session has that header.
-        self._first_runs: dict[str, tuple[FirstRun, Header | None]] = {}
-        self._waiting: dict[str, tuple[int, int]] = {}  # By user: a list's hash, and the count.
+        self._first_runs = Recent[tuple[FirstRun, Header | None]](KEPT)
+        self._waiting = Recent[tuple[int, int]](KEPT)  # By user: a list's hash, and the count.
 
     async def latest(self, user: str, limit: int, **search: Any) -> dict[str, Any]:
         """Its cost grows with `limit` alone. `search` narrows it as it does `list_sessions`."""
@@ -59,13 +60,11 @@ class Listing:
         counted_at, waiting = self._waiting.get(user, (None, 0))
         if search or counted_at != stamp:
             waiting = len(await select(status="paused", limit=MAX_COUNTED))
-            if len(self._waiting) >= KEPT:
-                self._waiting.clear()
             self._waiting[user] = stamp, waiting
         return {"sessions": sessions, "more": len(headers) > limit, "waiting": waiting}
 
     def _is_room(self, header: Header) -> bool:
-        return self._service.pool is not None and header.id.startswith(ROOM)
+        return self._service.roots.pool is not None and header.id.startswith(ROOM)
 
     async def tasks(self, header: Header) -> list[dict[str, str]]:
         names = {"app_name": header.app_name, "user_id": header.user_id, "session_id": header.id}
@@ -82,12 +81,10 @@ class Listing:
         first, read_at = self._first_runs.get(header.uid, (FirstRun(), header))
         if self._is_room(header):
             return FirstRun(header.id.removeprefix(ROOM), "room")
-        if pooled := self._service.pooled(header.id):
+        if pooled := self._service.roots.pooled(header.id):
             return FirstRun(pooled.id, pooled.template_id, header.uid)
         if header.status == "new" or (first.origin and read_at in (None, header)):
             return first
-        if len(self._first_runs) >= KEPT:
-            self._first_runs.clear()
         with suppress(StoreError, SessionError):  # A damaged session must not hide the others.
             log = await self._service.sessions.read(header)
             start = log.start_of(0)

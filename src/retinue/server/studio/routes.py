@@ -18,11 +18,12 @@ from retinue import analysis
 from retinue.kernel import SessionError, SessionLog
 from retinue.server.errors import BadRequest, Forbidden, Json, NotFound
 from retinue.server.guard import HEADERS, view_of
-from retinue.server.service import RunService, StoredRun
+from retinue.server.reading import StoredRun
+from retinue.server.service import RunService
 from retinue.server.sse import EventStream
 from retinue.server.studio.chat import ChatFeed, room_rows
 from retinue.server.studio.compare import backtest_rows, eval_rows, paired, parting
-from retinue.server.studio.listing import TITLE, Listing
+from retinue.server.studio.listing import Listing
 from retinue.server.studio.markdown import markdown
 from retinue.server.studio.runs import (
     UNJUDGED,
@@ -38,6 +39,7 @@ from retinue.server.studio.system import drawing
 from retinue.server.users import UserView
 from retinue.sessions import Header
 from retinue.sessions.service import check_name, new_id
+from retinue.sessions.tasks import parent_of
 
 STATIC = Path(__file__).with_name("static")
 # Not from `mimetypes`, which on Windows may call a script plain text.
@@ -99,11 +101,11 @@ class StudioViews:
             with suppress(NotFound, SessionError):
                 header = await service.header(view, query["id"])
                 listing["open"] = [header.uid, header.status, header.last_update_time]
-                if pooled := service.pooled(header.id):
+                if pooled := service.roots.pooled(header.id):
                     about = pooled.runner.agent.description
                     listing["pooled"] = {"name": pooled.id, "description": about}
                 listing["tasks"] = await self._listing.tasks(header) if view.inspects else []
-        roots = [dispatcher.agent for dispatcher in service.dispatchers.values()]
+        roots = service.roots.agents
         return listing | {
             "agents": [{"name": root.name, "description": root.description} for root in roots],
             "boot": self._boot,
@@ -120,12 +122,14 @@ class StudioViews:
 
     async def inbox(self, request: Request) -> Any:
         view, rows = view_of(request), []
-        for session in await self._service.inbox(view, "", MAX_WAITING):
-            title = next((m.text for m in session.messages if m.role == "user"), "")[:TITLE]
-            state = "busy" if session.status == "running" else "open"
-            for item in session.pending:
-                shown = {"state": state, "decides": view.decides(item, session.user_id)}
-                rows.append({"session": session.id, "title": title, "pending": item, **shown})
+        for header, _, pending in await self._service.inbox(view, "", MAX_WAITING):
+            title = "A background task."  # Its own title names a tool.
+            if view.inspects or not parent_of(header.id):
+                title = (await self._listing.first_run(header)).title
+            state = "busy" if header.status == "running" else "open"
+            for item in pending:
+                shown = {"state": state, "decides": view.decides(item, header.user_id)}
+                rows.append({"session": header.id, "title": title, "pending": item, **shown})
         return {"rows": rows}
 
     async def card(self, request: Request) -> Any:
@@ -141,7 +145,7 @@ class StudioViews:
 
     async def room(self, request: Request) -> Any:
         """The rows of a room's lines that follow number `after`."""
-        view, pool, after = view_of(request), self._service.pool, _number(request, "after")
+        view, pool, after = view_of(request), self._service.roots.pool, _number(request, "after")
         id = check_name("room's id", _given(request, "id"))
         if pool is None or (room := await pool.room(view.id, id)) is None:
             raise NotFound(f"You have no room {id!r}.")
@@ -155,9 +159,9 @@ class StudioViews:
         view, service = view_of(request), self._service
         view.check_inspects()
         # A pooled agent goes by the id of its session, and its runs by its template's name.
-        pooled = service.pooled(request.query_params.get("id"))
-        name = service.name_of(pooled.id if pooled else _given(request, "agent"), view)
-        agent = service.agent(name)
+        pooled = service.roots.pooled(request.query_params.get("id"))
+        name = service.roots.name_of(pooled.id if pooled else _given(request, "agent"), view)
+        agent = service.roots.agent(name)
         run = (await self._run(request))[1] if request.query_params.get("run") else None
         return await asyncio.to_thread(drawing, agent, run)
 
@@ -169,7 +173,8 @@ class StudioViews:
         log, run = await self._run(request)
         if not (key := _given(request, "key")):
             return await state_detail(log, run)
-        step = await asyncio.to_thread(step_detail, log, run, key)
+        earlier = await log.journal(run.number - 1) if run.number else None
+        step = await asyncio.to_thread(step_detail, log, run, key, earlier)
         if step is None:
             raise NotFound(f"The run has no step {key!r:.80}. Reload the page.")
         return step

@@ -16,6 +16,7 @@ from retinue.kernel import (
     Decision,
     Deny,
     Exited,
+    Journal,
     Message,
     Pending,
     RunLog,
@@ -30,7 +31,7 @@ from retinue.kernel import (
     digest,
     visible,
 )
-from retinue.server.service import StoredRun
+from retinue.server.reading import StoredRun
 from retinue.server.users import UserView
 
 PREVIEW = 120  # Characters of a result that a row holds. Its step has all of it.
@@ -144,15 +145,17 @@ def tree_rows(run: StoredRun) -> list[TreeRow]:
     return [row for row, _ in rows]
 
 
-def step_detail(log: SessionLog, run: StoredRun, key: str) -> dict[str, Any] | None:
-    """All that is known of one row, or None if the run has no such row."""
+def step_detail(
+    log: SessionLog, run: StoredRun, key: str, earlier: Journal | None
+) -> dict[str, Any] | None:
+    """All that is known of one row, if the run has it. `earlier` has the runs before."""
     row = next((row for row in tree_rows(run) if row.key == key), None)
     if row is None:
         return None
     step, state = run.log.steps()[key], BranchState({})
     if is_unjudged(run.log, key):
         return {"row": row, "path": step.path, "error": row.text, "withheld": UNJUDGED}
-    (context,) = log.in_context(run.number, run.number + 1)
+    (context,) = log.in_context(run.number, run.number + 1, earlier)
     exits = (r for r in run.log.records if isinstance(r, Exited) and r.key == key)
     if key in run.log.done:
         run.log.apply(run.log.done[key], state, None)

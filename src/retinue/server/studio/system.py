@@ -13,7 +13,7 @@ import msgspec
 
 from retinue import analysis
 from retinue.kernel import BaseAgent, Called, Done, ancestors
-from retinue.server.service import StoredRun
+from retinue.server.reading import StoredRun
 
 MAX_DRAWN = 400  # Agents and arrows. Graphviz takes seconds over more, so they get the tree.
 MAX_PEERS = 3  # More peers that all lead to each other get no arrows but those that were taken.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from retinue.kernel import Event, Pending, ancestors, events
-from retinue.server.service import StoredRun
+from retinue.server.reading import StoredRun
 from retinue.server.studio.runs import card, summary
 from retinue.server.users import UserView
 
