@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import re
 
 import pytest
@@ -174,3 +175,31 @@ def test_skipping_files_loses_no_match(tmp_path, ignore_case):
         options = {"ignore_case": ignore_case, "skip": 0, "cap": 9999}
         found = grep(RootFolder(tmp_path), pattern, ".", Deadline(60), **options)
         assert found == ("\n".join(wanted) or "No matches."), pattern
+
+
+def test_random_patterns_match_as_re_does(tmp_path):
+    rng = random.Random(7)
+    letters = "aabbkKs01 .-_\u00e9\u212a\u0663\u4e2d"
+    lines = ["".join(rng.choices(letters, k=rng.randrange(12))) for _ in range(600)]
+    files = {"a": "utf-8", "b": "utf-8", "c": "utf-8-sig", "d": "utf-16"}
+    for name, encoding in files.items():
+        (tmp_path / name).write_text("\n".join(lines), encoding, newline="\r\n" * (name == "b"))
+    atoms = [*"abks01 .\u00e9\u4e2d", r"\d", r"\w", r"\s", r"\.", "[ab]", "[^a]", "[a\u00e9]"]
+    atoms += ["(ab|k0)", "(?:a|1 )", "(?i:k)", "(?-i:s)"]
+
+    def piece():
+        if rng.random() < 0.1:
+            return rng.choice(["^", "$", r"\b", "(?=a)", "(?<!b)", "|"])
+        return rng.choice(atoms) + rng.choice(["", "", "", "", "+", "*", "?", "{2}", "{2,3}?"])
+
+    for _ in range(60):
+        pattern, ignore_case = (
+            "".join(piece() for _ in range(rng.randint(2, 5))),
+            rng.random() < 0.4,
+        )
+        search = re.compile(pattern, re.IGNORECASE * ignore_case).search
+        found = [f"{n}:{line}" for n, line in enumerate(lines, 1) if search(line)]
+        wanted = "\n".join(f"{name}:{each}" for name in files for each in found)
+        options = {"ignore_case": ignore_case, "skip": 0, "cap": 10**6}
+        said = grep(RootFolder(tmp_path), pattern, ".", Deadline(60), **options)
+        assert said == (wanted or "No matches."), pattern

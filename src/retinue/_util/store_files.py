@@ -33,22 +33,27 @@ def store_paths() -> list[str]:
     return [files.names[0] for ref in _registered.copy() if (files := ref())]
 
 
+def store_identities() -> set[Identity]:
+    """The device and inode of each file that a store has at this moment."""
+    stores = [files for ref in _registered.copy() if (files := ref())]
+    named = [identity(name) for files in stores for name in files.names]
+    opened = [each for files in stores for each in list(files.opened.values())]
+    return {each for each in (*named, *opened) if each}
+
+
 def is_store_file(file: str | os.PathLike[str] | os.stat_result) -> bool:
     """Whether `file` is a store's, under any name or link. Ask before opening it.
 
     A path also counts if a store would make that file later. Nothing is opened.
     """
-    stores = [files for ref in _registered.copy() if (files := ref())]
-    if not stores:
-        return False
-    names = {name for files in stores for name in files.names}
     if isinstance(file, os.stat_result):
-        found = file.st_dev, file.st_ino
-    elif existing := identity(file):
-        found = existing
-    else:  # Some file systems ignore case.
-        return os.path.realpath(file).casefold() in map(str.casefold, names)
-    return found in map(identity, names) or any(found in files.opened.values() for files in stores)
+        return (file.st_dev, file.st_ino) in store_identities()
+    if not _registered:
+        return False
+    if existing := identity(file):
+        return existing in store_identities()
+    names = {(path + suffix).casefold() for path in store_paths() for suffix in SUFFIXES}
+    return os.path.realpath(file).casefold() in names  # Some file systems ignore case.
 
 
 def refuse_store_file(path: str | os.PathLike[str]) -> None:

@@ -10,10 +10,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 from retinue.kernel import ToolError
 from retinue.tools.workspace.deadline import Deadline
-from retinue.tools.workspace.root import RootFolder, explained
+from retinue.tools.workspace.root import Kind, RootFolder, explained
 from retinue.tools.workspace.text import legible, noted
 
 # `**` passes over these folders, unless the pattern names them.
@@ -21,6 +22,15 @@ SKIPPED = (".git", ".hg", ".svn", ".venv", "__pycache__", "node_modules")
 MAX_ALTERNATIVES = 100
 
 Pattern = tuple[str, ...]  # What is still to match, a name at a time.
+
+
+class Match(NamedTuple):
+    """`shown` is the path as a model spells it. Past any link, it is `name` in `parent`."""
+
+    shown: str
+    parent: Path
+    name: str
+    kind: Kind
 
 
 class SearchStopped(Exception):
@@ -44,23 +54,12 @@ class Walk:
         if self.deadline.passed:
             raise SearchStopped(f"The search stopped after {self.deadline.seconds:g} s. Narrow it.")
 
-    def matches(self, pattern: str) -> Iterator[tuple[str, Path, bool]]:
-        """The name and real path of each match, in order, and whether it is a folder."""
+    def matches(self, pattern: str) -> Iterator[Match]:
         base, rest = self._split(pattern)
         if not rest:
-            if base.exists():
-                yield self.root.name(base), base, base.is_dir()
-            return
-        stack = [self._children(base, {tuple(each.split("/")) for each in _alternatives(rest)})]
-        while stack:
-            for path, folder, patterns in stack[-1]:
-                if any(set(left) <= {"**"} for left in patterns if folder or not left):
-                    yield from self._inside(path, folder)
-                if folder and any(patterns):
-                    stack.append(self._children(path, patterns))
-                    break
-            else:
-                stack.pop()
+            return self._followed(base) if base.exists() else iter(())
+        patterns = {tuple(each.split("/")) for each in _alternatives(rest)}
+        return self._under(base, patterns)
 
     def page(self, lines: Iterable[str], skip: int, cap: int) -> str:
         """The `lines` after the first `skip` that fit in `cap`, and what is left out."""
@@ -101,49 +100,73 @@ class Walk:
     def _exists(self, path: Path) -> bool:
         return self.root.path.is_relative_to(path) or os.path.lexists(self.root.resolve(path))
 
+    def _under(self, base: Path, patterns: set[Pattern]) -> Iterator[Match]:
+        stack = [self._children(base, patterns)]
+        while stack:
+            for found in stack[-1]:
+                if not isinstance(found, Match):
+                    stack.append(self._children(*found))
+                    break
+                yield found
+            else:
+                stack.pop()
+
     def _children(
         self, folder: Path, patterns: set[Pattern]
-    ) -> Iterator[tuple[Path, bool, set[Pattern]]]:
+    ) -> Iterator[Match | tuple[Path, set[Pattern]]]:
+        """The matches in `folder`, and each subfolder with what is left to match there."""
+        shown = self.root.name(folder)
         try:
             entries = self.root.entries(folder)
         except (FileNotFoundError, NotADirectoryError):
             return
         except OSError:
-            self.miss("Could not be read", self.root.name(folder))
+            self.miss("Could not be read", shown)
             return
-        for name, is_folder in entries:
+        prefix = "" if shown == "." else f"{shown}/"
+        for name, kind in entries:
             self.check()
-            skipped = is_folder and name in SKIPPED
-            if left := {rest for each in patterns for rest in _advance(each, name, skipped)}:
-                yield folder / name, is_folder, left
+            if kind == "folder":
+                left = _advance(patterns, name, skipped=name in SKIPPED)
+                if any(set(each) <= {"**"} for each in left):
+                    yield Match(prefix + name, folder, name, kind)
+                if any(left):
+                    yield folder / name, left
+            elif ("**",) in patterns or () in _advance(patterns, name):
+                if kind == "file":
+                    yield Match(prefix + name, folder, name, kind)
+                else:
+                    yield from self._followed(folder / name)
 
-    def _inside(self, path: Path, folder: bool) -> Iterator[tuple[str, Path, bool]]:
+    def _followed(self, path: Path) -> Iterator[Match]:
         """`path` as a match, unless it is a link that leads outside or nowhere."""
-        if not os.path.islink(path):
-            yield self.root.name(path), path, folder
-        elif os.path.exists(path):
+        if os.path.exists(path):
             with suppress(ToolError):
                 real = self.root.resolve(path)
-                yield self.root.name(path), real, real.is_dir()
+                kind: Kind = "folder" if real.is_dir() else "other"
+                yield Match(self.root.name(path), real.parent, real.name, kind)
 
 
 def glob(root: RootFolder, pattern: str, deadline: Deadline, *, skip: int, cap: int) -> str:
     walk = Walk(root, deadline)
     with explained("list", pattern):
-        names = (name + "/" * folder for name, _, folder in walk.matches(pattern))
+        names = (each.shown + "/" * (each.kind == "folder") for each in walk.matches(pattern))
         return walk.page(names, skip, cap)
 
 
-def _advance(pattern: Pattern, name: str, skipped: bool) -> Iterator[Pattern]:
-    """What may be left of `pattern` once it has matched `name`."""
-    while pattern[:1] == ("**",):
-        if not skipped:
-            yield pattern
-            if len(pattern) == 1:
-                yield ()
-        pattern = pattern[1:]
-    if pattern and (name == pattern[0] or fnmatchcase(name, pattern[0])):
-        yield pattern[1:]
+def _advance(patterns: set[Pattern], name: str, *, skipped: bool = False) -> set[Pattern]:
+    """What may be left of `patterns` once they have matched `name`."""
+    left = set()
+    for pattern in patterns:
+        while pattern[:1] == ("**",):
+            if not skipped:
+                left.add(pattern)
+                if len(pattern) == 1:
+                    left.add(())
+            pattern = pattern[1:]
+        if pattern and (name == pattern[0] or fnmatchcase(name, pattern[0])):
+            left.add(pattern[1:])
+    return left
 
 
 def _alternatives(pattern: str) -> list[str]:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import io
 import marshal
-import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
+from retinue._util.store_files import store_identities
 from retinue.kernel import ToolError
 from retinue.tools.workspace import matcher
 from retinue.tools.workspace.deadline import Deadline
-from retinue.tools.workspace.finding import SearchStopped, Walk
-from retinue.tools.workspace.root import RootFolder, explained
-from retinue.tools.workspace.text import BLOCK, KEEP, UNDECODED, decoded, next_block
+from retinue.tools.workspace.finding import Match, SearchStopped, Walk
+from retinue.tools.workspace.root import RootFolder, explained, read_small
+from retinue.tools.workspace.text import BLOCK, KEEP, decoded, next_block
 
 MAX_LINE = 1_000_000  # Characters of one line that are searched.
 EXCERPT = 300  # Characters of one line that are shown.
-FOLD_TO_ASCII = "\u0130\u0131\u017f\u212a"  # With case ignored, these match i, s and k.
 
 
 def grep(
@@ -48,8 +50,9 @@ class LineSearch:
     def __init__(self, walk: Walk, process: subprocess.Popen[bytes]) -> None:
         self.walk = walk
         self.process = process
-        self._needles = [b""]
-        self._any_case = False
+        self._plans: list[matcher.Plan] = []
+        self._hits: list[int] = []  # For each plan, the lines that it has sent to be matched.
+        self._store_files = store_identities()
 
     def compile(self, pattern: str, flags: re.RegexFlag) -> None:
         try:
@@ -61,8 +64,7 @@ class LineSearch:
                 f"The pattern is no regular expression: {answer}. To find the text as it is, "
                 "set literal."
             )
-        needles, self._any_case = answer
-        self._needles = [(n.lower() if self._any_case else n).encode() for n in needles]
+        self._plans, self._hits = answer, [0] * len(answer)
 
     def lines(self, path: str) -> Iterator[str]:
         """Each matching line of a file, of the files in a folder, or of those that a glob names."""
@@ -71,77 +73,112 @@ class LineSearch:
         if real.exists() and not real.is_dir():
             yield from self._file(root.name(real), real)
             return
-        any_file = False
-        for name, file, folder in self.walk.matches(str(real / "**") if real.is_dir() else path):
-            if folder:
-                continue
-            any_file = True
+        matches = self.walk.matches(str(real / "**") if real.is_dir() else path)
+        parent = None
+        files = (match for match in matches if match.kind != "folder")
+        for parent, neighbours in groupby(files, attrgetter("parent")):
             try:
-                yield from self._file(name, file)
-            except ToolError:
-                self.walk.miss("Not text, so not searched", name)
+                with root.folder(parent) as fd:
+                    yield from self._files(fd, neighbours)
             except OSError:
-                self.walk.miss("Could not be read", name)
-        if not (any_file or real.is_dir()):
+                self.walk.miss("Could not be read", root.name(parent))
+        if not (parent or real.is_dir()):
             raise ToolError(f"No file matches {path}. Give a file, a folder or a glob pattern.")
 
-    def _file(self, name: str, real: Path) -> Iterator[str]:
-        first = 1
-        with self.walk.root.open(real) as raw:
-            if os.fstat(raw.fileno()).st_size < MAX_LINE and self._has_nothing(raw.read()):
-                return
-            with decoded(raw, name) as file:
-                for block in self._blocks(file, name):
-                    places = self._places(block, name)
-                    lines = block.split("\n") if places else []
-                    for number, start in places:
-                        yield f"{name}:{first + number}:{_excerpt(lines[number], start)}"
-                    first += block.count("\n") + 1
+    def _files(self, folder: int | None, files: Iterable[Match]) -> Iterator[str]:
+        for shown, parent, name, kind in files:
+            try:
+                data = None
+                if kind == "file":
+                    place = str(parent / name) if folder is None else name
+                    data = read_small(folder, place, MAX_LINE, self._store_files)
+                if data is None:
+                    yield from self._file(shown, parent / name)
+                elif b"\0" in data or b"\r" in data or not _is_plain_utf8(data):
+                    yield from self._text(io.BytesIO(data), shown)
+                elif data:
+                    yield from self._matching(data if data[-1:] == b"\n" else data + b"\n", shown)
+            except ToolError:
+                self.walk.miss("Not text, so not searched", shown)
+            except OSError:
+                self.walk.miss("Could not be read", shown)
 
-    def _places(self, block: str, name: str) -> Any:
-        """The number of each line that matches, with the column."""
-        if self._has_nothing(block.encode(errors=KEEP)):
+    def _file(self, name: str, real: Path) -> Iterator[str]:
+        with self.walk.root.open(real) as file:
+            yield from self._text(file, name)
+
+    def _text(self, file: BinaryIO, name: str) -> Iterator[str]:
+        first, data = 1, b""
+        for block in self._blocks(file, name):
+            first += data.count(b"\n")
+            try:
+                data = block.encode()
+            except UnicodeEncodeError:
+                data = block.encode(errors=KEEP)
+                self.walk.miss("Some bytes are not UTF-8, and match nothing, in", name)
+            yield from self._matching(data, name, first)
+
+    def _blocks(self, file: BinaryIO, name: str) -> Iterator[str]:
+        """Whole lines, many at a time, each ending in a newline."""
+        with decoded(file, name) as text:
+            while block := next_block(text, name):
+                self.walk.check()
+                room = MAX_LINE - (len(block) - block.rfind("\n") - 1)
+                block += (rest := text.readline(room))
+                yield block if block.endswith("\n") else block + "\n"
+                while len(rest) == room and not rest.endswith("\n"):
+                    self.walk.check()
+                    rest = text.readline(room := BLOCK)
+                    if rest.strip("\n"):
+                        self.walk.miss(f"Lines were searched only to column {MAX_LINE} in", name)
+
+    def _matching(self, data: bytes, name: str, first: int = 1) -> list[str]:
+        """The matches among the lines of `data`, which begin with the line `first`."""
+        spans = self._candidates(data) if self._plans else [(0, len(data) - 1)]
+        if not spans:
             return []
-        if not block.isascii() and UNDECODED.search(block):
-            self.walk.miss("Some bytes are not UTF-8, and match nothing, in", name)
+        text = b"\n".join([data[start:end] for start, end in spans]).decode(errors=KEEP)
         try:
-            return self._ask(block)
+            places = self._ask(text)
         except (EOFError, BrokenPipeError):
             raise SearchStopped(
                 f"The pattern took too long or too much memory on {name}. Simplify it: "
                 "avoid a repeat within a repeat, such as (a+)+, and a leading .*"
             ) from None
+        lines = text.split("\n") if places else []
+        found, counted = [], 0
+        for index, column in places:
+            if self._plans:
+                first += data.count(b"\n", counted, counted := spans[index][0])
+            number = first if self._plans else first + index
+            found.append(f"{name}:{number}:{_excerpt(lines[index], column)}")
+        return found
 
-    def _has_nothing(self, data: bytes) -> bool:
-        """Whether `data` is clean UTF-8 that lacks what every match must hold."""
-        if not data.isascii():
-            try:
-                text = data.decode()
-            except UnicodeDecodeError:
-                return False
-            if self._any_case and any(letter in text for letter in FOLD_TO_ASCII):
-                return False
-        data = data.lower() if self._any_case else data
-        return b"\0" not in data and not any(needle in data for needle in self._needles)
-
-    def _blocks(self, file: TextIO, name: str) -> Iterator[str]:
-        """Whole lines, many at a time, without the last one's end."""
-        while block := next_block(file, name):
-            self.walk.check()
-            room = MAX_LINE - (len(block) - block.rfind("\n") - 1)
-            rest = file.readline(room)
-            yield (block + rest).removesuffix("\n")
-            while len(rest) == room and not rest.endswith("\n"):
-                self.walk.check()
-                rest = file.readline(room := BLOCK)
-                if rest.strip("\n"):
-                    self.walk.miss(f"Lines were searched only to column {MAX_LINE} in", name)
+    def _candidates(self, data: bytes) -> list[tuple[int, int]]:
+        """The start and end of each line that has a needle, by the plan with the fewest so far."""
+        chosen = self._hits.index(min(self._hits))
+        table, needles = self._plans[chosen]
+        spans, data = set(), data.translate(table) if table else data
+        for needle in needles:
+            start = len(data)
+            while (at := data.rfind(needle, 0, start)) >= 0:  # Python searches faster backwards.
+                start = data.rfind(b"\n", 0, at) + 1
+                spans.add((start, data.find(b"\n", at)))
+        self._hits[chosen] += len(spans)
+        return sorted(spans)
 
     def _ask(self, text: str, flags: int = 0) -> Any:
         assert self.process.stdin and self.process.stdout
         self.process.stdin.write(marshal.dumps((text, flags)))
         self.process.stdin.flush()
         return marshal.load(self.process.stdout)
+
+
+def _is_plain_utf8(data: bytes) -> bool:
+    try:
+        return data.isascii() or not data.decode().startswith("\ufeff")
+    except UnicodeDecodeError:
+        return False
 
 
 def _excerpt(line: str, start: int) -> str:

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
-from retinue._util.store_files import is_store_file
+from retinue._util.store_files import Identity, is_store_file
 from retinue.kernel import ToolError
 from retinue.tools.workspace import stores
 from retinue.tools.workspace.protected import is_env
@@ -19,6 +19,9 @@ from retinue.tools.workspace.protected import is_env
 FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 DIRECTORY = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0) | FLAGS
 HAS_DIR_FD = os.open in os.supports_dir_fd
+
+# "other" is what needs a closer look: a link, a device, or any file beside a database in use.
+Kind = Literal["folder", "file", "other"]
 
 
 class RootFolder:
@@ -47,11 +50,19 @@ class RootFolder:
         """`real` as a model should spell it."""
         return real.relative_to(self.path).as_posix()
 
-    def entries(self, real: Path) -> list[tuple[str, bool]]:
-        """The names in a folder, in order, each with whether it is a folder and no link."""
-        with self._folder(real) as fd, os.scandir(real if fd is None else fd) as entries:
-            found = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries]
-        return sorted((name, folder) for name, folder in found if folder or not is_env(name))
+    def entries(self, real: Path) -> list[tuple[str, Kind]]:
+        """The names in a folder, in order."""
+        with self.folder(real) as fd, os.scandir(real if fd is None else fd) as listing:
+            entries = list(listing)
+            has_database = any(entry.name.lower().endswith("-shm") for entry in entries)
+            found: list[tuple[str, Kind]] = []
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    found.append((entry.name, "folder"))
+                elif not is_env(entry.name):
+                    is_plain = entry.is_file(follow_symlinks=False) and not has_database
+                    found.append((entry.name, "file" if is_plain else "other"))
+        return sorted(found)
 
     @contextmanager
     def open(self, real: Path) -> Iterator[BinaryIO]:
@@ -126,11 +137,11 @@ class RootFolder:
         """The `dir_fd` and the name by which to reach a file."""
         if real == self.path:
             raise ToolError("That is the workspace's folder, not a file. fs_glob lists it.")
-        with self._folder(real.parent, create=create) as fd:
+        with self.folder(real.parent, create=create) as fd:
             yield fd, real if fd is None else Path(real.name)
 
     @contextmanager
-    def _folder(self, real: Path, *, create: bool = False) -> Iterator[int | None]:
+    def folder(self, real: Path, *, create: bool = False) -> Iterator[int | None]:
         """A descriptor of the folder, where the system has them.
 
         A running command may put a link in a folder's place after `resolve` has looked. So this
@@ -152,6 +163,26 @@ class RootFolder:
             yield fd
         finally:
             os.close(fd)
+
+
+def read_small(
+    folder: int | None, name: str, most: int, store_files: set[Identity]
+) -> bytes | None:
+    """All of a "file" entry, faster than `RootFolder.open`. None if that must judge the file."""
+    status = os.lstat(name, dir_fd=folder)
+    is_store = (status.st_dev, status.st_ino) in store_files
+    if is_store or status.st_size > most or not stat.S_ISREG(status.st_mode):
+        return None
+    if not status.st_size:
+        return b""
+    data, fd = b"", os.open(name, os.O_RDONLY | FLAGS, dir_fd=folder)
+    try:
+        data = os.read(fd, status.st_size + 1)
+    finally:
+        # A store may be newer than `store_files`, and then closing would drop the store's locks.
+        if (data and b"\0" not in data) or not is_store_file(os.fstat(fd)):
+            os.close(fd)
+    return data if len(data) == status.st_size else None
 
 
 def _inherit(fd: int, old: os.stat_result) -> None:
