@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import sqlite3
 import subprocess
 import sys
@@ -176,6 +177,8 @@ async def test_a_sandboxed_command_cannot_reach_a_store(tmp_path):
     code += "session_service='theirs').run_sync('Hi')"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     theirs = (tmp_path / "theirs").read_bytes()
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "a/b/deep").write_bytes(theirs)
     with closing(sqlite3.connect(tmp_path / "app.db")) as db:
         db.execute("create table t (x)")
     (tmp_path / "data").mkdir()
@@ -183,13 +186,46 @@ async def test_a_sandboxed_command_cannot_reach_a_store(tmp_path):
     async with runner_in(tmp_path, tmp_path / "data/s.db") as runner:
         await do(runner, "fs_glob", pattern="*")
         os.link(tmp_path / "data/s.db", tmp_path / "hard")
-        command = "for f in theirs hard data/*; do cat $f; echo >$f; done; mv data x; rm -rf *"
+        os.link(tmp_path / "data/s.db-wal", tmp_path / "a/b/hard")
+        command = "for f in theirs hard data/* a/b/*; do cat $f; echo >$f; done; "
+        command += "mv data x; mv a y; rm -rf *"
         said = await do(runner, "bash_run", command=command)
         assert "SQLite" not in said and not (tmp_path / "app.db").exists()
         assert len(os.listdir(tmp_path / "data")) == 3
     async with runner_in(tmp_path, tmp_path / "data/s.db") as runner:
         assert len((await runner.session_service.get_session(session_id="s")).messages) == 8
-    assert (tmp_path / "theirs").read_bytes() == theirs
+    assert (tmp_path / "theirs").read_bytes() == (tmp_path / "a/b/deep").read_bytes() == theirs
+
+
+@pytest.mark.usefixtures("system_programs")
+def test_an_unconfined_command_ends_when_its_process_is_killed(tmp_path):
+    os.mkfifo(tmp_path / "held")
+    code = """
+import retinue as r, retinue.testing as t
+model = t.ScriptedModel([t.call("bash_run", command="(sleep 0.3; echo up; sleep 30) >held")])
+r.Runner(r.LlmAgent("a", model=model, tools=r.Workspace(".", sandbox=False).tools())).run_sync("Go")
+"""
+    process = subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path)
+    with process, open(tmp_path / "held") as held:
+        assert held.readline() == "up\n"
+        process.kill()
+        assert select.select([held], [], [], 20)[0] and held.read() == ""
+
+
+async def test_no_file_is_edited_unless_all_can_be_saved(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text("old")
+    (tmp_path / "b").chmod(0o444)
+    edits = [{"path": name, "old_string": "old", "new_string": "new"} for name in "ab"]
+    agent = llm(
+        "a",
+        call("fs_multi_edit", edits=edits),
+        "No",
+        tools=Workspace(tmp_path).tools("fs_multi_edit"),
+    )
+    await Runner(agent).run("Go")
+    assert "Edit 2 of 2 failed, so none was made. b is read-only" in results(agent)[0]
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "old", "b": "old"}
 
 
 @pytest.mark.usefixtures("system_programs")

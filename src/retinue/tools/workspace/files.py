@@ -7,7 +7,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TextIO
@@ -130,9 +130,8 @@ def write(root: RootFolder, state: State, path: str, content: str) -> str:
     if path.endswith("/"):
         raise ToolError(f"{path} names a folder. Write a file in it, and the folder is made.")
     seen = SeenVersion(state, real)
-
-    def check_unchanged() -> None:
-        with root.open(real) as file:
+    with explained("write", path), _lock(real), root.draft(real, data) as publish:
+        with suppress(FileNotFoundError), root.open(real) as file:
             line = seen.unread(_version(file))
             file.seek(0)
             # After a crash, the file may hold what an earlier attempt at this call wrote.
@@ -141,9 +140,7 @@ def write(root: RootFolder, state: State, path: str, content: str) -> str:
                     f"{path} has changed since you read it, so nothing was written. Read it again, "
                     f"from line {line} to its end, and keep the changes. Or use fs_edit."
                 )
-
-    with explained("write", path), _lock(real):
-        seen.note(_version_of(data, root.replace(real, data, before_overwrite=check_unchanged)))
+        seen.note(_version_of(data, publish()))
     return f"Wrote {len(data)} bytes to {root.name(real)}."
 
 
@@ -158,7 +155,7 @@ class FileEdit:
 
 
 def edit(root: RootFolder, state: State, edits: Sequence[FileEdit]) -> str:
-    """Make `edits` in order. If one does not fit, nothing is written."""
+    """Make `edits` in order. If one does not fit or cannot be saved, no file is changed."""
     places = [root.resolve(each.path) for each in edits]
     before: dict[Path, bytes] = {}
     after: dict[Path, bytes] = {}
@@ -173,21 +170,22 @@ def edit(root: RootFolder, state: State, edits: Sequence[FileEdit]) -> str:
                         before[real] = after[real] = file.read(MAX_WHOLE + 1)
                 after[real], count = _edited(after[real], each)
             counts[real] += count
-        report: list[str] = []
+        drafts = {}
         for real, data in after.items():
+            number = places.index(real)
+            with _numbered(number + 1, len(edits)), explained("edit", edits[number].path):
+                drafts[real] = stack.enter_context(root.draft(real, data))
+        report: list[str] = []
+        for real, publish in drafts.items():
             name, count = root.name(real), counts[real]
             try:
-                with explained("edit", edits[places.index(real)].path):
-                    written = root.replace(real, data)
-            except ToolError as error:
-                if not report:
-                    raise
-                raise ToolError(
-                    "\n".join([*report, error.message, "No more was edited."])
-                ) from None
+                written = publish()
+            except OSError as error:
+                failure = f"Cannot edit {name}: {error.strerror}. No more was edited."
+                raise ToolError("\n".join([*report, failure])) from None
             # An edit does not show the session what someone else has changed elsewhere in the file.
             if not (seen := SeenVersion(state, real)).unread(_hash(before[real])):
-                seen.note(_version_of(data, written))
+                seen.note(_version_of(after[real], written))
             report.append(f"Replaced {count} {'match' if count == 1 else 'matches'} in {name}.")
     return "\n".join(report)
 

@@ -117,9 +117,10 @@ def _choices(parts: _parser.SubPattern, widest: int) -> Iterator[list[Run]]:
 def _places(part: tuple[object, int], state: _parser.State, widest: int) -> Run:
     """`part` as a run, if it is one character, or one of at most `widest` in ASCII."""
     kind, value = part
-    if kind is _parser.LITERAL and (letter := chr(value)).isprintable():
-        if not state.flags & re.IGNORECASE or letter.lower() == letter.upper():
-            return [bytes([byte]) for byte in letter.encode()]
+    letter = chr(value) if kind is _parser.LITERAL else "\n"
+    is_exact = not state.flags & re.IGNORECASE or letter.lower() == letter.upper()
+    if is_exact and letter.isprintable():
+        return [bytes([byte]) for byte in letter.encode()]
     if kind not in CLASSES:
         return []
     members = "".join(_compiler.compile(_parser.SubPattern(state, [part])).findall(ASCII))

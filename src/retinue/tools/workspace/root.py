@@ -12,8 +12,7 @@ from typing import BinaryIO, Literal
 
 from retinue._util.store_files import Identity, is_store_file
 from retinue.kernel import ToolError
-from retinue.tools.workspace import stores
-from retinue.tools.workspace.protected import is_env
+from retinue.tools.workspace.protected import SQLITE, database_of, in_use, is_env
 
 # Each system lacks some of these. Without O_NONBLOCK, opening a FIFO would wait for a writer.
 FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
@@ -78,16 +77,15 @@ class RootFolder:
             if not is_store_file(os.fstat(fd)):
                 os.close(fd)
 
-    def replace(
-        self, real: Path, data: bytes, *, before_overwrite: Callable[[], None] = lambda: None
-    ) -> os.stat_result:
-        """Make `data` the file's content, all at once or not at all."""
+    @contextmanager
+    def draft(self, real: Path, data: bytes) -> Iterator[Callable[[], os.stat_result]]:
+        """Write `data` beside the file, and give a function that makes it the file's content."""
         self.path.mkdir(parents=True, exist_ok=True)
         with self._beside(real, create=True) as (fd, name):
             old = None
             with suppress(FileNotFoundError):
                 self._check(real, old := os.lstat(name, dir_fd=fd))
-            if is_store_file(real) or any(map(self._is_database, {real, stores.database_of(real)})):
+            if is_store_file(real) or any(map(self._is_database, {real, database_of(real)})):
                 raise self._database(real)
             # A rename asks only for the folder's permission, so it would get past the file's.
             if old and not (old.st_mode & 0o222 and os.access(name, os.W_OK, dir_fd=fd)):
@@ -102,21 +100,22 @@ class RootFolder:
                         _inherit(file.fileno(), old)
                     os.fsync(file.fileno())
                     written = os.fstat(file.fileno())
-                with suppress(FileNotFoundError):
-                    before_overwrite()
-                os.replace(draft, name, src_dir_fd=fd, dst_dir_fd=fd)
-            except BaseException:
+
+                def publish() -> os.stat_result:
+                    os.replace(draft, name, src_dir_fd=fd, dst_dir_fd=fd)
+                    return written
+
+                yield publish
+            finally:
                 with suppress(OSError):
                     os.unlink(draft, dir_fd=fd)
-                raise
-        return written
 
     def _is_database(self, real: Path) -> bool:
         """Whether the file is a SQLite database, as a store that is closed now would be."""
         if not real.is_file() or real.is_symlink():
             return False
         with self.open(real) as file:
-            return file.read(len(stores.SQLITE)) == stores.SQLITE
+            return file.read(len(SQLITE)) == SQLITE
 
     def _database(self, real: Path) -> ToolError:
         return ToolError(f"{self.name(real)} is part of a database, which these tools leave alone.")
@@ -129,7 +128,7 @@ class RootFolder:
                 f"{self.name(real)} is no ordinary file: it is a pipe, a socket, a device or a "
                 "link that loops."
             )
-        if is_store_file(status) or stores.in_use(real):
+        if is_store_file(status) or in_use(real):
             raise self._database(real)
 
     @contextmanager

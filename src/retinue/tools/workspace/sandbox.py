@@ -12,8 +12,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from retinue.tools.workspace import stores
-from retinue.tools.workspace.protected import WRITING_GIT, is_env, protected_in
+from retinue.tools.workspace import protected
 
 INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE")
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
@@ -39,7 +38,7 @@ class Sandbox:
         self._lock = threading.Lock()
         self._probe = self
         self._running = 0
-        self._top_stores: list[Path] = []
+        self._stores: list[Path] = []
 
     def at(self, root: Path) -> Sandbox:
         """A sandbox for another folder, with the same settings and the same verdict."""
@@ -58,31 +57,36 @@ class Sandbox:
         if self.problem():
             yield [_shell(), "-c", script], self._environment()
             return
+        found = protected.protected_in(self.root)
         with self._lock:
             # A running command could fake a store, and swap it for a link before it is covered.
             if not self._running:
-                self._top_stores = stores.top_stores(self.root)
+                self._stores = protected.stores_among(found.files)
             self._running += 1
         try:
-            yield self._confined(script, self._covers(script))
+            yield self._confined(script, self._covers(script, found))
         finally:
             with self._lock:
                 self._running -= 1
 
-    def _covers(self, script: str) -> list[str]:
+    def _covers(self, script: str, found: protected.ProtectedPaths) -> list[str]:
         """Mounts that keep a command from stores and `.env` files, and from changing `.git`."""
-        own, found, flags = stores.own_stores(self.root), protected_in(self.root), []
-        read_only = set() if WRITING_GIT.search(script) else found.git
-        pinned = {f for path in (*own, *read_only) for f in path.parents if self.root in f.parents}
+        stores, flags = [*protected.own_stores(self.root), *self._stores], []
+        read_only = set() if protected.WRITING_GIT.search(script) else found.git
+        pinned = {
+            f for path in (*stores, *read_only) for f in path.parents if self.root in f.parents
+        }
         for folder in sorted(pinned | read_only):  # A mount point cannot be renamed.
-            flags += ["--ro-bind" if folder in read_only else "--bind", str(folder), str(folder)]
+            if os.path.realpath(folder) == str(folder) and folder.exists():
+                is_fixed = not read_only.isdisjoint([folder, *folder.parents])
+                flags += ["--ro-bind" if is_fixed else "--bind", str(folder), str(folder)]
         beside = [
             place / file.name
             for place, source in self.mounts.items()
             for file in (source.glob(".env*") if source != self.root else ())
-            if is_env(file.name) and file.is_file() and not file.is_symlink()
+            if protected.is_env(file.name) and file.is_file() and not file.is_symlink()
         ]
-        for path in {*stores.files_of([*own, *self._top_stores]), *found.env, *beside}:
+        for path in {*protected.files_of(stores), *found.env, *beside}:
             flags += ["--ro-bind", os.devnull, str(path)]
         for folder in found.closed:  # The command could give itself the right to open it.
             flags += ["--tmpfs", str(folder), "--remount-ro", str(folder)]

@@ -7,8 +7,8 @@ import selectors
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from retinue.kernel import OutcomeUnknown, ToolError
 from retinue.tools.workspace.deadline import Deadline
@@ -18,6 +18,8 @@ from retinue.tools.workspace.text import noted
 
 FLOOD = 50_000_000  # Bytes of output at which a command is stopped.
 TICK = 0.02  # Seconds between looks at a silent command.
+# Its input ends when this process does, however that happens.
+WATCHDOG = ("/bin/sh", "-c", 'read _; kill -s KILL -- "-$0"')
 DRAIN = 1.0  # Seconds to wait for the end of the output, which a process that left may hold open.
 
 
@@ -78,7 +80,7 @@ def execute(sandbox: Sandbox, script: str, deadline: Deadline, output: Output) -
         sandbox.root.mkdir(parents=True, exist_ok=True)
     with sandbox.command(script) as command, _start(sandbox, *command) as process:
         assert process.stdout
-        try:
+        with _killed_after(process):
             output.read(
                 process.stdout.fileno(),
                 lambda: process.poll() is not None or deadline.passed or output.size > FLOOD,
@@ -87,12 +89,24 @@ def execute(sandbox: Sandbox, script: str, deadline: Deadline, output: Output) -
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(TICK)
             status = process.poll()
-        finally:
-            with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
-                os.killpg(process.pid, signal.SIGKILL)
         drain = Deadline(DRAIN)
         output.read(process.stdout.fileno(), lambda: drain.passed)
     return status
+
+
+@contextmanager
+def _killed_after(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Kill the group of `process` when the block ends, or sooner if this process is killed."""
+    try:
+        watch = [*WATCHDOG, str(process.pid)]
+        with subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
+            try:
+                yield
+            finally:
+                watchdog.kill()
+    finally:
+        with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def ending(status: int | None, deadline: Deadline, output: Output) -> str:
