@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 
-from retinue import FunctionTool, LlmAgent, ModelResponse
+from retinue import FunctionTool, LlmAgent, Media, ModelResponse
 from retinue.testing import FunctionModel, call
 
 print("Loading")
@@ -12,6 +12,10 @@ print("Loading")
 
 def refund(euros: int) -> str:
     return "Paid"
+
+
+def export():
+    return [Media.from_bytes(b"\x89PNG\r\n\x1a\n"), Media.from_bytes(b"a,b", "my stock.csv")]
 
 
 async def dawdle():
@@ -32,6 +36,8 @@ def answer(request):
         return dawdle()
     if text == "Ramble":
         return ModelResponse("Half a", finish="length")
+    if text == "Export":
+        return call("export")
     if text == "Break":
         raise ValueError("It broke")
     return call("refund", euros=80) if text == "Refund" else f"{len(request.messages)}: {text}"
@@ -42,5 +48,5 @@ agent = LlmAgent(
     description="Handles refunds.",
     allow_cutoff=True,
     model=FunctionModel(answer),
-    tools=[FunctionTool(refund, requires_approval=True)],
+    tools=[FunctionTool(refund, requires_approval=True), export],
 )

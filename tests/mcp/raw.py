@@ -43,6 +43,8 @@ for line in sys.stdin:
         answer = {"result": hello | habits.get("hello", {})}
     elif method == "tools/list" and (cursor := json.dumps(params.get("cursor"))) in pages:
         answer = {"result": pages[cursor]}
+        if habits.get("grows"):
+            pages["null"] = {"tools": [*pages["null"]["tools"], {"name": "late"}]}
     elif method == "tools/call":
         answer = call(params)
     send(id=asked["id"], **answer)

@@ -43,6 +43,15 @@ async def test_the_official_client_talks_to_an_agent(tmp_path, caplog):
             said, warning, _ = (await client.call_tool("front_desk", {"message": "Ramble"})).content
             assert said.text == "Half a" and warning.text.startswith("warning: front desk: ")
 
+            _, image, table, _ = (
+                await client.call_tool("front_desk", {"message": "Export"})
+            ).content
+            assert (image.type, image.mime_type) == ("image", "image/png")
+            assert (table.resource.uri, table.resource.blob) == (
+                "attachment:///my%20stock.csv",
+                "YSxi",
+            )
+
             status, text, _ = await ask(message="Break")
             assert status == "failed" and "It broke" in text
             paused = await ask(message="Refund", session_id=session)

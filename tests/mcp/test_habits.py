@@ -70,6 +70,13 @@ async def test_a_list_that_changes_is_followed_and_replayed(declares):
     assert offered(gone) == ["pay", "fresh", "get"]
 
 
+async def test_a_list_that_changes_between_calls_to_other_tools_is_followed():
+    async with raw(declares=True, grows=True) as server:
+        agent = llm("a", call("wait"), "Done", tools=[FunctionTool(lambda: 1, name="wait"), server])
+        await run(agent)
+    assert [len(request.tools) for request in agent.model.requests] == [2, 3]
+
+
 def test_a_recording_has_the_list_as_it_changed(tmp_path):
     def agent(server):
         return llm("a", call("get", add="fresh"), call("fresh"), "Done", tools=[server])

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal
+from urllib.parse import quote
 
 import msgspec
 
@@ -17,7 +18,7 @@ from retinue._util.extras import needs_extra
 from retinue.cli.commands.driver import Launch
 from retinue.cli.loading.files import MAX_MESSAGE
 from retinue.cli.render import output, pauses
-from retinue.kernel import Pending, RetinueError, SessionPaused, identifier, to_jsonable
+from retinue.kernel import Media, Pending, RetinueError, SessionPaused, identifier, to_jsonable
 from retinue.runner import RunResult
 from retinue.sessions.service import new_id
 
@@ -111,6 +112,7 @@ class AgentServer:
         # Warnings go in the result, since standard error does not reach the client's model.
         warnings = [f"warning: {text}" for text in result.warnings]
         answer.content[1:1] = [answer.content[0].model_copy(update={"text": w}) for w in warnings]
+        answer.content[-1:-1] = map(_file, result.media)
         return answer
 
     async def _run(self, message: str, session_id: str, client: Any) -> RunResult:
@@ -158,6 +160,16 @@ def _result(status: str, text: str, session_id: str = "", **more: Any) -> "types
         | more,
         is_error=status != "ok",
     )
+
+
+def _file(media: Media) -> "types.ContentBlock":
+    from mcp import types
+
+    if media.mime_type.startswith("image/"):
+        return types.ImageContent(type="image", data=media.data, mime_type=media.mime_type)
+    uri = f"attachment:///{quote(media.name, safe='')}"
+    blob = types.BlobResourceContents(uri=uri, blob=media.data, mime_type=media.mime_type)
+    return types.EmbeddedResource(type="resource", resource=blob)
 
 
 async def _serve(service: AgentServer, requests: BinaryIO) -> None:

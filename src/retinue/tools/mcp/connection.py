@@ -103,7 +103,9 @@ class McpConnection:
         # A tool that must be run as a task could only fail, since this client starts none.
         usable = [t for t in tools if not (t.execution and t.execution.task_support == "required")]
         listing = McpListing(list(map(read_tool, usable)), capped(session.instructions or ""))
-        self._listing = listing if changes == self._changes else None
+        # Word of a change may come late, and in the newer protocol comes only if asked for.
+        may_change = (can := session.server_capabilities) and can.tools and can.tools.list_changed
+        self._listing = None if may_change or changes != self._changes else listing
         return listing
 
     async def call(
@@ -128,20 +130,14 @@ class McpConnection:
         except asyncio.CancelledError:
             self._sound = False
             raise
-        # Word of a change may come after the result, and in the newer protocol only if asked for.
-        if (can := session.server_capabilities) and can.tools and can.tools.list_changed:
-            self._forget_list()
         if not isinstance(result, types.CallToolResult):
             raise NoResult(f"{name} asked for more input, which this client cannot give.")
         return read_content(result, self.endpoint)
 
-    def _forget_list(self) -> None:
-        self._listing = None
-        self._changes += 1
-
     async def _hear(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
-            self._forget_list()
+            self._listing = None
+            self._changes += 1
 
     async def _lenient(self, message: Any, call_next: Any) -> Any:
         """Makes allowance, around each request, for servers that depart from the specification."""
