@@ -34,12 +34,21 @@ def offered(agent):
 @pytest.mark.parametrize("choice", ["required", "look"])
 async def test_a_choice_holds_until_a_good_call_in_each_turn_and_over_a_pause(choice):
     tool = FunctionTool(look, requires_approval=True)
-    script = [call("look"), call("look", city="Faro"), "Warm", "Bye"]
+    script = [call("look"), call("look", city="Faro"), "Warm", call("look", city="Rio")]
     runner = Runner(agent := llm("a", *script, tools=[tool], tool_choice=choice))
     (pending,) = (await runner.run("Go", session_id="s")).pending
     await runner.resume("s", {pending.id: Allow()})
     await runner.run("Thanks", session_id="s")
     assert choices(agent) == [choice, choice, None, choice]
+
+
+@pytest.mark.parametrize("choice", ["required", "look"])
+async def test_text_is_no_answer_while_a_call_is_required(choice):
+    agent = llm("a", "A guess", call("look", city="Faro"), "Warm", tools=[look], tool_choice=choice)
+    assert (await run(agent)).text == "Warm" and choices(agent) == [choice, choice, None]
+    assert "one is needed" in agent.model.requests[1].messages[-1].text
+    with pytest.raises(AgentError, match=r"4 malformed replies.*one is needed"):
+        await run(llm("a", *["A guess"] * 4, tools=[look], tool_choice=choice))
 
 
 async def test_under_none_no_call_is_run_but_typed_output_is_given():

@@ -7,6 +7,7 @@ from retinue import (
     LimitExceeded,
     Limits,
     LlmAgent,
+    Media,
     ModelResponse,
     Runner,
     Summary,
@@ -203,3 +204,25 @@ async def test_pieces_that_were_paid_for_outlive_a_turn_that_hit_its_limit():
         await runner.run("Two", session_id="s")
     assert (await runner.run("Three", session_id="s")).text == "Hi"
     assert len(writer.requests) == len(set(map(text_of, writer.requests)))
+
+
+async def test_each_piece_of_a_summary_has_its_files_and_a_refused_one_is_named():
+    seen = []
+
+    def write(request):
+        names = [item.name for message in request.messages for item in message.media]
+        if len(text_of(request)) > 1500 or "huge.png" in names:
+            raise ContextOverflow("Too long.")
+        seen.extend(names)
+        return "Gist"
+
+    agent = always("a", "Hi", history=Summary(after=6, keep=1, model=FunctionModel(write)))
+    runner = Runner(agent)
+    for name in "one.png", "two.png", "huge.png", "last.png":
+        image = Media.from_bytes(b"\x89PNG\r\n\x1a\n", name)
+        await runner.run(
+            "word " * (9 if name == "huge.png" else 200), session_id="s", media=[image]
+        )
+    assert seen[0] == "one.png"
+    assert "two.png" in seen or "two.png" in read(agent)[0][1]
+    assert "refused these files" in read(agent)[0][1] and "huge.png" in read(agent)[0][1]

@@ -1,16 +1,20 @@
 """Replies that only look like answers are asked again, and answers that look odd are not."""
 
 import dataclasses
+from itertools import pairwise
 
 import pytest
 
 from retinue import (
+    END,
+    START,
     AgentError,
     Answer,
     BaseFilter,
     ChainAgent,
     ModelResponse,
     Runner,
+    StateGraph,
     TeamAgent,
     TransferAgent,
 )
@@ -181,3 +185,30 @@ async def test_a_chain_says_whose_reply_stands_in_for_a_silent_agent(reply_from,
     result = await run(ChainAgent("c", sub_agents=agents, reply_from=reply_from))
     assert (result.text, len(of_kind(result, "warning"))) == (text, warnings)
     assert not text or result.agent == "draft"
+
+
+def line_of(*nodes):
+    graph, names = StateGraph(), [START, *(f"n{n}" for n in range(len(nodes))), END]
+    for name, node in zip(names[1:], nodes, strict=False):
+        graph.add_node(name, node)
+    for pair in pairwise(names):
+        graph.add_edge(*pair)
+    return graph.compile()
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda a, b: ChainAgent("c", sub_agents=[a, ChainAgent("inner", sub_agents=[b])]),
+        lambda a, b: ChainAgent("c", sub_agents=[a, line_of(b)]),
+        lambda a, b: line_of(a, b, lambda state: None),
+    ],
+)
+async def test_a_silent_agent_is_named_at_any_depth(arrange, allowed):
+    last = llm("last", call("pay"), "", tools=[pay], allow_silence=allowed)
+    result = await run(arrange(llm("draft", "Draft"), last))
+    assert result.text == "Draft"
+    assert ["'last' ended with no text" in text for text in result.warnings] == [True] * (
+        not allowed
+    )

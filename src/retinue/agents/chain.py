@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Unpack
 
-from retinue.agents.llm import LlmAgent
-from retinue.agents.workflow import Workflow
-from retinue.kernel import AgentOptions, BaseAgent, InvocationContext, Reply, Warned
+from retinue.agents.workflow import Workflow, warn_if_stood_in
+from retinue.kernel import AgentOptions, BaseAgent, InvocationContext, Reply
 
 
 class ChainAgent(Workflow):
@@ -32,14 +31,6 @@ class ChainAgent(Workflow):
                 result = reply
             if reply.escalated:
                 return result.replace(escalated=True)
-        if result.text and not (reply.text or self.reply_from) and _should_speak(agent):
-            text = (
-                f"{agent.name!r} ended with no text, so the reply is that of {result.agent!r}. "
-                "Name the agent whose reply is wanted in reply_from=."
-            )
-            ctx.emit(Warned(text))
+        if not (reply.text or self.reply_from):
+            warn_if_stood_in(ctx, result, [agent])
         return result
-
-
-def _should_speak(agent: BaseAgent) -> bool:
-    return isinstance(agent, LlmAgent) and not agent.allow_silence

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Unpack
 
-from retinue.kernel import AgentOptions, BaseAgent, UsageError, choices, system
+from retinue.agents.llm import LlmAgent
+from retinue.kernel import (
+    AgentOptions,
+    BaseAgent,
+    InvocationContext,
+    Reply,
+    UsageError,
+    Warned,
+    choices,
+    system,
+)
 
 
 class Workflow(BaseAgent):
@@ -33,3 +43,14 @@ class Workflow(BaseAgent):
                 f"its sub-agents. {choices(reply_from, names)}"
             )
         return reply_from
+
+
+def warn_if_stood_in(ctx: InvocationContext, reply: Reply, silent: Sequence[BaseAgent]) -> None:
+    """Say so, if `reply` is an earlier agent's because a model in `silent` gave no text."""
+    for agent in system(silent).values() if reply.text else ():
+        if isinstance(agent, LlmAgent) and not agent.allow_silence:
+            text = (
+                f"{agent.name!r} ended with no text, so the reply is that of {reply.agent!r}. "
+                "If that is meant, give it allow_silence=True, or its chain reply_from=."
+            )
+            return ctx.emit(Warned(text))

@@ -8,6 +8,7 @@ from typing import Any, Unpack, cast
 
 from retinue.agents.function import resolved, takes_context
 from retinue.agents.graph.shape import END, START, Router, Shape, shown
+from retinue.agents.workflow import warn_if_stood_in
 from retinue.kernel import (
     AgentOptions,
     BaseAgent,
@@ -68,6 +69,7 @@ class GraphAgent(BaseAgent):
 
     async def run(self, ctx: InvocationContext) -> Reply:
         result, live = Reply(), await self._after(ctx, [START])
+        silent: set[str] = set()  # The nodes that have run since the last reply.
         while live:
             names = self.shape.ready(live)
             nodes = [self.nodes[name] for name in names]
@@ -75,11 +77,15 @@ class GraphAgent(BaseAgent):
                 replies = [await ctx.call(nodes[0])]
             else:
                 replies = await ctx.parallel(nodes, reducers=self.reducers)
-            result = next((reply for reply in reversed(replies) if reply.text), result)
+            if said := [reply for reply in replies if reply.text]:
+                result, silent = said[-1], set()
+            else:
+                silent.update(names)
             if any(reply.escalated for reply in replies):
                 return result.replace(escalated=True)
             live.difference_update(names)
             live |= await self._after(ctx, names)
+        warn_if_stood_in(ctx, result, [self.nodes[name] for name in sorted(silent)])
         return result
 
     async def _after(self, ctx: InvocationContext, sources: Iterable[str]) -> set[str]:

@@ -258,6 +258,7 @@ class LlmAgent(BaseAgent[Output]):
         return ToolLoop(
             toolbox=Toolbox(self.name, tools, [agent.name for agent in targets]),
             all_at_once=self.parallel_tool_calls,
+            needs_call=self.tool_choice not in (None, "none"),
             schema=schema,
             guidance="\n\n".join(filter(None, [*guidance, on_output, context])),
             output_guidance=on_output,
@@ -305,6 +306,8 @@ class _Requests:
                 for c in response.tool_calls
             ]
             response = response.replace(tool_calls=tuple(calls))
+        elif self.choice and self.loop.toolbox.specs and not response.tool_calls:
+            response = response.replace(finish="malformed")
         return check(response)
 
     async def _build(self, ctx: InvocationContext) -> ModelRequest:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 from retinue._util.checks import check_count
@@ -125,19 +127,26 @@ class StoredSummary:
         # With no reader, every turn is labelled, so the model sees none of its own to continue.
         turns = render("", shown[self.covered : end])
         transcript = "\n\n".join(turn.text for turn in turns)
-        media = () if self.offset else tuple(item for turn in turns for item in turn.media)
+        starts = list(accumulate((len(turn.text) + 2 for turn in turns), initial=0))
+        without_files = False
         while rest := transcript[self.offset :]:
             size = self.ctx.state.get(self.size_key, len(rest))
             piece = _first_piece(rest, min(size, most or size))
+            first, last = (bisect_left(starts, self.offset + n) for n in (0, len(piece)))
+            media = tuple(item for turn in turns[first:last] for item in turn.media)
             try:
-                self.text = await self._ask(piece, media)
-                self.offset += len(piece)
+                self.text = await self._ask(piece, () if without_files else media)
             except AgentError as error:
                 if not Failure.of(error).is_refusal:
                     raise
-                if not media:
+                if without_files or not media:
                     self._ask_less(error, len(piece), end)
-            media = ()
+                without_files = bool(media) and not without_files
+            else:
+                if without_files:
+                    labels = ", ".join(item.label for item in media)
+                    self.text += f"\n{prompts.FILES_NOT_SUMMARISED.format(files=labels)}"
+                self.offset, without_files = self.offset + len(piece), False
             self._save()
         self.covered, self.offset = end, 0
         self._save()

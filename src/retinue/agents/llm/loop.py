@@ -41,6 +41,7 @@ class ToolLoop:
 
     toolbox: Toolbox
     all_at_once: bool
+    needs_call: bool
     schema: Schema | None
     guidance: str  # Follows the agent's instruction.
     output_guidance: str  # The part of `guidance` that is repeated when output does not fit.
@@ -72,7 +73,7 @@ class ToolLoop:
         """The reply in a response that has no calls, or a `BadCall` that says what is wrong."""
         text = response.text
         if response.finish == "malformed":
-            raise BadCall(feedback_on(text, self.toolbox.tools))
+            raise BadCall(feedback_on(text, self.toolbox.tools, self.needs_call))
         if response.finish == "length" and not text.strip():  # Only format 1 stored such a reply.
             raise BadCall(prompts.CUT_REPLY)
         if self.schema is None:

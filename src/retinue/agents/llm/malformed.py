@@ -65,13 +65,13 @@ def has_written_call(text: str, tools: Collection[str]) -> bool:
     return any(name.rpartition(".")[2] in tools for name in named)
 
 
-def feedback_on(text: str, tools: Collection[str]) -> str:
+def feedback_on(text: str, tools: Collection[str], needs_call: bool = False) -> str:
     """What a model is told after a malformed reply that has no calls."""
     if not text.strip():
         return prompts.EMPTY_REPLY
     if has_written_call(text, tools):
         return prompts.WRITTEN_CALL
-    return f"{prompts.BAD_REPLY} {text[:500]}".strip()
+    return prompts.NO_CALL if needs_call else f"{prompts.BAD_REPLY} {text[:500]}".strip()
 
 
 def gave_up(fault: str) -> ModelError:

@@ -16,6 +16,7 @@ OUTPUT_TOOL = "Give your final answer. This ends your turn."
 
 BAD_OUTPUT = "Your reply was not accepted. {reason}\n{guidance}"
 BAD_REPLY = "Your reply held a tool call that could not be read. Try again."
+NO_CALL = "Your reply held no tool call that could be read, and one is needed. Make it now."
 CUT_REPLY = "Your reply reached the token limit before it said anything. Try again, more briefly."
 EMPTY_REPLY = "Your reply held no text, and no tool call that could be read. Try again."
 WRITTEN_CALL = """\
@@ -46,6 +47,7 @@ Summarise the conversation that you are given, for someone who will continue it.
 numbers, decisions, promises and open questions. Write only the summary."""
 
 SUMMARY = "A summary of the conversation before this point:\n{text}"
+FILES_NOT_SUMMARISED = "[The summariser refused these files, so they are left out: {files}]"
 NOT_SUMMARISED = "[Some messages are left out here, since the summariser refused them.]"
 
 SHORTENED = "[Shortened: this is the start of {size:,} characters.{how}]"
