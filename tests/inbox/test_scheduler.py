@@ -8,9 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from retinue import FunctionAgent, RunCancelled, Runner, SessionError, StoreError, UsageError
+from retinue import (
+    FunctionAgent,
+    RunCancelled,
+    Runner,
+    SessionError,
+    SessionService,
+    StoreError,
+    UsageError,
+)
 from retinue.runner import Scheduler, scheduler
 from retinue.sessions import MemoryStore
+from tests.inbox.conftest import embedded
 from tests.inbox.parts import DAY, Gate, due, echo, reaches, said, session_of, soon
 from tests.support.parts import always
 from tests.support.processes import Background
@@ -283,3 +292,20 @@ async def test_a_fork_at_a_step_waits_for_its_resume_and_starts_its_timers_anew(
     fork = await runner.fork("s", at="0.1")
     assert await runner.advance(fork) is None
     assert all(wait.until > first.until + DAY / 4 for wait in (await runner.resume(fork)).waits)
+
+
+async def test_a_backlog_in_one_app_does_not_starve_another():
+    order, service, finished = [], SessionService(), asyncio.Event()
+
+    async def note(ctx):
+        order.append(ctx.message)
+        if len(order) == 7:
+            finished.set()
+
+    runners = [Runner(FunctionAgent(note), app_name=app, session_service=service) for app in "ab"]
+    for runner, messages in zip(runners, (5, 2), strict=True):
+        for _ in range(messages):
+            await runner.enqueue(runner.app_name)
+    async with embedded(*runners, max_runs=1):
+        await soon(finished.wait())
+    assert "".join(order) == "ababaaa"

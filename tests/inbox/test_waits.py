@@ -462,17 +462,26 @@ async def test_a_patch_is_old_only_for_runs_that_passed_it(make):
         assert (await new.result(session_id)).text == expected
 
 
-async def test_a_wait_that_changes_with_no_patch_is_a_mismatch(make):
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [(lambda ctx: ctx.wait_for("arrived"), ReplayMismatch), (lambda ctx: 1 / 0, AgentError)],
+)
+async def test_a_wait_outlives_a_bad_deploy(make, clock, code, error):
     await make(parcel).run("Go", session_id="s")
-    changed = make(lambda ctx: ctx.wait_for("arrived"))
+    changed = make(code)
     await changed.signal("s", "delivered", "kept")
-    with pytest.raises(ReplayMismatch):
+    with pytest.raises(error):
         await changed.wait("s")
+    with pytest.raises(SessionBusy, match="tried again later"):
+        await changed.run("Hello", session_id="s")
     await changed.enqueue("Any news?", session_id="s")  # It must not close the run.
-    assert await changed.advance("s") is None
-    assert await due(changed) == []
-    assert (await make(parcel).resume("s")).text == "came kept"
-    assert await due(changed) == ["s"]
+    for pause in 60, 120:
+        assert await changed.advance("s") - clock.now().timestamp() == pytest.approx(pause, abs=30)
+        clock.advance(pause)
+    first = (await session_of(changed)).runs[0]
+    await make(parcel).advance("s")
+    assert (await changed.result("s", first)).text == "came kept"
+    assert len((await session_of(changed)).runs) == 2
 
 
 def refunds(**options):

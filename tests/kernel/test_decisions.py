@@ -26,7 +26,8 @@ from retinue import (
     UsageError,
 )
 from retinue.pool import AgentPool, AgentTemplate
-from retinue.testing import ScriptedModel, call
+from retinue.testing import ScriptedModel, VirtualClock, call
+from tests.inbox.parts import pending_of
 from tests.support.in_process import retinue
 from tests.support.parts import llm
 
@@ -97,6 +98,34 @@ async def test_a_bad_edit_of_a_tool_that_only_replay_finds_leaves_the_run_paused
     assert (now.status, now.pending) == ("paused", [item])
     await runner.resume("s", {item.id: Allow()})
     assert paid == [5]
+
+
+async def test_the_sender_of_a_bad_edit_to_a_live_run_gets_the_error():
+    paid = []
+
+    async def pay(ctx):
+        return (await ctx.call_tool(refunds(paid), ToolCall("refund", {"euros": 5}))).text
+
+    async def busy(ctx):
+        while True:
+            await ctx.step("work", asyncio.sleep, 0.01, idempotent=True)
+
+    async with Runner(FunctionAgent(lambda ctx: ctx.parallel([pay, busy]), name="a")) as runner:
+        await runner.submit("Go", session_id="s")
+        item = await pending_of(runner)
+        with pytest.raises(UsageError, match="still pending"):
+            await runner.resume("s", {item.id: Allow(arguments={"euros": "lots"})})
+        assert (paid, (await runner.result("s")).pending) == ([], [item])
+
+
+async def test_an_expired_approval_is_not_listed():
+    tool = refunds([], approval_timeout=60)
+    runner = Runner(llm("a", call("refund", euros=5), tools=[tool]))
+    with VirtualClock() as clock:
+        await paused(runner)
+        assert len(await runner.session_service.list_pending()) == 1
+        clock.advance(61)
+        assert await runner.session_service.list_pending() == []
 
 
 async def test_a_filter_judges_the_edit():

@@ -297,6 +297,28 @@ async def test_a_reply_whose_check_failed_is_not_shown_until_it_passes():
     assert (await runner.resume("s")).messages[-1].text == SAYS
 
 
+@pytest.mark.parametrize("ending", ["message", "cancel", "live cancel"])
+@pytest.mark.parametrize("first", ["plain", "typed", "typed by a tool"])
+async def test_a_draft_that_no_guard_saw_is_erased_with_its_run(first, ending, service, tmp_path):
+    reached = asyncio.Event()
+
+    async def hang(ctx):
+        reached.set()
+        await asyncio.Event().wait()
+
+    chain = ChainAgent(name="c", sub_agents=[SYSTEMS[first](), FunctionAgent(hang)])
+    runner = Runner(chain, session_service=service, filters=[Guard(output=mask)])
+    job = await runner.submit("Go", session_id="s")
+    await reached.wait()
+    if ending != "live cancel":
+        await job.stop()
+    if ending == "message":
+        await Runner(llm("next", "Hello"), session_service=service).run("Hi", session_id="s")
+    else:
+        await runner.cancel("s")
+    await assert_gone(service, tmp_path, await runner.result("s"))
+
+
 async def test_a_steering_message_does_not_get_past_the_guard():
     async def wait() -> str:
         jobs.append(await runner.enqueue(SAYS, session_id="s", steer=True))

@@ -348,6 +348,35 @@ async def test_add_takes_only_numbers_that_can_be_added(held, amount):
         await run(branch(lambda state: state.add("n", amount)), state={"n": held})
 
 
+async def crashed_copy(flow, reached, store, **options):
+    """A runner whose session "s" is as if the process had died once `reached` was set."""
+    async with runner_of(flow, session_service=store) as runner:
+        await runner.submit("Go", session_id="s", **options)
+        await reached.wait()
+        await asyncio.sleep(0.05)
+        export = await runner.session_service.export_session(session_id="s")
+    elsewhere = runner_of(flow)
+    await elsewhere.session_service.import_session(export)
+    return elsewhere
+
+
+async def test_a_message_that_closes_a_crashed_run_stops_at_its_branches_conflict(store):
+    reached = asyncio.Event()
+
+    async def hang(ctx):
+        reached.set()
+        await asyncio.Event().wait()
+
+    async def flow(ctx):
+        if ctx.message == "Go":
+            await ctx.parallel([*[branch(assign("n", lambda s: s["n"] + 1))] * 2, hang])
+
+    runner = await crashed_copy(flow, reached, store, state={"n": 0})
+    with pytest.raises(StateConflict, match="'n': two of its branches"):
+        await runner.run("And?", session_id="s")
+    assert (await runner.run("And?", session_id="s")).state == {"n": 0}
+
+
 @pytest.mark.parametrize("reducer", [operator.add, lambda old, new: [*new, *old]])
 async def test_finished_work_outlives_a_crash_and_a_new_message(store, reducer):
     ended = [asyncio.Event(), asyncio.Event()]

@@ -139,20 +139,37 @@ async def test_a_failed_runs_write_counts_from_when_it_was_first_made(service, e
     assert await shared(service) == {"user:k": "new", "user:other": "kept", "user:tries": 1}
 
 
-async def test_closing_a_failed_run_reports_the_change_that_it_drops(service):
-    async def agent(ctx):
-        if ctx.message == "Go":
-            spend(ctx.state)
-            raise ValueError("down")
+@pytest.mark.parametrize("ending", ["message", "queued", "cancel", "live cancel"])
+async def test_closing_a_run_never_drops_a_change_in_silence(service, ending):
+    began = asyncio.Event()
 
-    runner = Runner(FunctionAgent(agent), session_service=service)
-    await service.create_session(state={"user:k": 10})
-    with pytest.raises(AgentError):
-        await runner.run("Go", session_id="s")
-    await meanwhile(add(5), service)
-    result = await runner.run("Hello", session_id="s")
-    assert result.state == {"user:k": 15}
-    assert "closed without its changes to 'user:k'" in result.warnings[0]
+    async def agent(ctx):
+        if ctx.message != "Go":
+            return "Hello"
+        spend(ctx.state)
+        ctx.state["user:other"] = "kept"
+        began.set()
+        await ctx.step("hang", asyncio.sleep, 60, idempotent=True)
+
+    async with Runner(FunctionAgent(agent), session_service=service) as runner:
+        await service.create_session(state={"user:k": 10})
+        job = await runner.submit("Go", session_id="s")
+        await began.wait()
+        if ending != "live cancel":
+            await job.stop()
+        await meanwhile(add(5), service)
+        if "cancel" in ending:
+            assert await runner.cancel("s")
+            (warning,) = (await runner.result("s")).warnings
+            assert "without its changes to 'user:k'" in warning
+        else:
+            send = runner.submit if ending == "message" else runner.enqueue
+            with pytest.raises(StateConflict, match="without its changes") as caught:
+                await (await send("Hi", session_id="s")).result()
+            assert caught.value.details == {"key": "user:k", "run_id": job.run_id}
+            assert (await runner.resume("s")).text == "Hello"
+        result = await runner.run("Hi", session_id="s")
+    assert result.state == {"user:k": 15, "user:other": "kept"}
 
 
 async def test_concurrent_runs_lose_no_update(service):

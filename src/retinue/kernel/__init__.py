@@ -80,6 +80,7 @@ from retinue.kernel.journal.records import (
 )
 from retinue.kernel.journal.requests import Requests
 from retinue.kernel.journal.results import media_in
+from retinue.kernel.journal.retraction import unjudged
 from retinue.kernel.journal.run_log import SHUTDOWN, RunLog
 from retinue.kernel.journal.session_log import RunInContext, SessionLog
 from retinue.kernel.journal.shared import SHARED, shared_values
@@ -388,5 +389,6 @@ __all__ = [
     "thaw",
     "to_jsonable",
     "total",
+    "unjudged",
     "visible",
 ]

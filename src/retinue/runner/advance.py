@@ -62,10 +62,11 @@ class DueStep:
             raise NothingRun
         return self._item_id
 
-    async def prepare(self, writer: SessionWriter) -> None:
-        """Record the start of the work, and close its item in the same commit."""
+    async def prepare(self, writer: SessionWriter) -> RetinueError | None:
+        """Record the start of the work, as `begin` does, and close its item in the same commit."""
         if self._item_id is None:
-            return await lifecycle.resume(writer, {}, None, "", None, self._agents)
+            await lifecycle.resume(writer, {}, None, "", None, self._agents)
+            return None
         inbox, item = writer.inbox, writer.inbox.open[self._item_id].content
         id = self._item_id.removeprefix(item.prefix)
         try:
@@ -74,13 +75,12 @@ class DueStep:
                 start = _start_of(item, id)
                 is_guarded = self._guards_input and item.reply and not ticket_of(start)
                 start = start.replace(held=is_guarded)
-                await lifecycle.begin(writer, start, reply=item.reply)
-            else:
-                assert isinstance(item, ResumeItem)
-                inbox.close(self._item_id, ItemOutcome(item.run_id))
-                _check_latest(writer, item)
-                limits = Limits(**item.limits) if item.limits else None  # type: ignore[arg-type]
-                await lifecycle.resume(writer, item.decisions, limits, id, item.by, self._agents)
+                return await lifecycle.begin(writer, start, reply=item.reply)
+            assert isinstance(item, ResumeItem)
+            inbox.close(self._item_id, ItemOutcome(item.run_id))
+            _check_latest(writer, item)
+            limits = Limits(**item.limits) if item.limits else None  # type: ignore[arg-type]
+            await lifecycle.resume(writer, item.decisions, limits, id, item.by, self._agents)
         except StoreError:
             raise
         except RetinueError as error:
@@ -89,6 +89,7 @@ class DueStep:
             raise NothingRun from None
         if inbox.closed:  # The resume of a finished run records nothing.
             await writer.commit_inbox()
+        return None
 
 
 async def take_decisions(

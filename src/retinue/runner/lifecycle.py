@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,7 +31,7 @@ from retinue.kernel import (
     SessionBusy,
     SessionError,
     SessionPaused,
-    SharedChanges,
+    StateConflict,
     StateError,
     UsageError,
     WarningRecord,
@@ -42,25 +41,29 @@ from retinue.kernel import (
     fix_surrogates,
     freeze,
     now,
-    shared_changes,
     to_jsonable,
 )
 from retinue.runner.background import pass_on_end
+from retinue.runner.closing import Closing, erase_unjudged
 from retinue.sessions.writer import SessionWriter
 
 INTERRUPTED = "The run was interrupted. It can be resumed."
 CANCELLED = "The run was cancelled."
 
 
-async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> None:
-    """Begin a run. With no `reply` it ends at once, so its message only joins the conversation."""
-    journal, last = writer.journal, writer.journal.run
+async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> StateConflict | None:
+    """Begin a run. With no `reply` it ends at once, so its message only joins the conversation.
+
+    If the run that this closes loses a change, the new one must fail with the error returned.
+    """
+    journal, last, closing = writer.journal, writer.journal.run, None
     if start.run_id in journal.run_ids:
         raise run_exists(writer.session_id, start.run_id)
+    await writer.read_shared()
     if last and not last.over:
         refuse_if_unfinished(last, writer.session_id)
-    await writer.read_shared()
-    ending = writer.end_run(_unpublished(journal)) if last and not last.over else None
+        erase_unjudged(writer)
+        closing = Closing(writer)
     start = _with_caller(start, start.caller) if start.caller else start
     writer.append(start.replace(time=now(), seq=count_events(last) if last else 0))
     for write in start.writes:
@@ -71,16 +74,7 @@ async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> N
     if not reply:
         writer.append(RunStop("ok", 0, time=now()))
     await writer.commit()
-    if ending and ending.conflicts:
-        writer.append(WarningRecord("", start.agent, warn_of_conflicts(writer, ending.conflicts)))
-    if ending and last and last.clashed and last.status != "failed":  # A failure has said why.
-        text = (
-            f"An unfinished run in session {writer.session_id!r} was closed without its changes to "
-            f"{', '.join(map(repr, sorted(last.clashed)))}, because parallel branches had changed "
-            "the same parts. Count with state.add, or combine the writes with reducers=."
-        )
-        logging.getLogger("retinue").warning("%s", text)
-        writer.append(WarningRecord("", start.agent, text))
+    return closing.conflict() if closing else None
 
 
 def run_exists(session_id: str, run_id: str) -> RunExists:
@@ -104,20 +98,6 @@ def _with_caller(start: RunStart, caller: Caller) -> RunStart:
     )
 
 
-def _unpublished(journal: Journal) -> SharedChanges:
-    assert journal.run is not None
-    return shared_changes(journal.run, journal.outcome()[0])
-
-
-def warn_of_conflicts(writer: SessionWriter, keys: list[str]) -> str:
-    text = (
-        f"An unfinished run in session {writer.session_id!r} was closed without its changes to "
-        f"{', '.join(map(repr, keys))}, because another session had changed the same parts."
-    )
-    logging.getLogger("retinue").warning("%s", text)
-    return text
-
-
 def refuse_if_unfinished(run: RunLog, session_id: str) -> None:
     if run.awaits_person:
         pending = run.pending()
@@ -126,6 +106,12 @@ def refuse_if_unfinished(run: RunLog, session_id: str) -> None:
             f"Session {session_id!r} awaits a decision, so it takes no new message. "
             f"Resume it with one, or cancel it. Pending: {listed}",
             pending=pending,
+        )
+    if run.retry_at is not None:
+        raise SessionBusy(
+            f"The run in session {session_id!r} failed as it was replayed, probably under changed "
+            "code, and is tried again later. A new message would drop it. Use runner.enqueue, "
+            "resume it with the code that began it, or cancel it."
         )
     if run.is_owed:
         waits = " and ".join(map(str, run.waits()[:5]))
@@ -227,14 +213,13 @@ async def cancel(writer: SessionWriter, run_id: str) -> bool:
     if not run.over:
         await pass_on_end(writer, error := RunCancelled(CANCELLED))
         await writer.read_shared()
-        changes = _unpublished(writer.journal)
+        erase_unjudged(writer)
         failure = Failure.of(error)
         stop = RunStop("cancelled", run.seconds, [], failure.message, failure, now())
         writer.append(stop.replace(cut_short=run.cut_short))
-        ending = writer.end_run(changes)
+        closing = Closing(writer)
         await writer.commit(sync=True)
-        if ending.conflicts:
-            warn_of_conflicts(writer, ending.conflicts)
+        await closing.report()
     return run.status == "cancelled"
 
 
@@ -299,4 +284,4 @@ def _check_edit(
             try:
                 tool.validate(copy_json(arguments))
             except BadCall as fault:
-                raise BadEdit(item, fault) from None
+                raise BadEdit.of(item, fault) from None

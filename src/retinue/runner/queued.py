@@ -249,6 +249,11 @@ class QueuedJob:
         async with self._client.watching(self.header, self._deps) as watch:
             while not (await self.is_taken() and await self._has_stopped(watch, through_waits)):
                 await watch.look_again()
+        if self._item_id.startswith(ResumeItem.prefix):
+            log = await self._client.service.read(watch.header)
+            run = log.run(log.find(self.run_id) or 0)
+            if refusal := run.refusal_of(self._item_id.removeprefix(ResumeItem.prefix)):
+                raise refusal.error()
         return await self._client.result(watch, self.run_id)
 
     async def stop(self) -> None:

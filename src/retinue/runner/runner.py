@@ -49,12 +49,11 @@ from retinue.runner.result import RunResult, result_of
 from retinue.runner.scheduler import Scheduler
 from retinue.runner.settings import DepsFactory, check_deps_factory, settings_for
 from retinue.runner.stream import RunStream
-from retinue.runner.task import RunTask
+from retinue.runner.task import Prepare, RunTask
 from retinue.runner.tracing import Tracing
 from retinue.sessions import Header, SessionService, Store, items, tasks
 from retinue.sessions.items import MessageItem, SignalItem
 from retinue.sessions.service import check_name, new_id, state_writes
-from retinue.sessions.writer import SessionWriter
 
 Decisions = Mapping[str, Decision] | None
 
@@ -424,7 +423,7 @@ class Runner(Generic[Output]):
     def _task(
         self,
         find: Callable[[], Awaitable[Header]],
-        prepare: Callable[[SessionWriter], Awaitable[None]],
+        prepare: Prepare,
         deps: Any,
     ) -> RunTask:
         if not self._is_traced and tracing.is_configured():  # A program may set that up late.

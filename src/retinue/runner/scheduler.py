@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from time import monotonic
@@ -71,6 +72,7 @@ class Scheduler:
             )
         (self._service,) = stores.values()
         self._store = self._service.store
+        self._turns = deque(self._runners)  # The apps, from the one that is served next.
         self._tasks: dict[RunTask, str] = {}  # Each with its session's uid.
         self._not_before: dict[str, float] = {}  # By uid, for sessions that could not be advanced.
         self._polling: asyncio.Task[None] | None = None
@@ -174,8 +176,7 @@ class Scheduler:
                     if is_new:
                         await adopt_requests(self._service)
                         is_new = False
-                    for app_name in self._runners:
-                        await self._start_due(app_name, look)
+                    await self._start_due(look)
                 except StoreError as error:
                     if not is_away:
                         logger.error("No work can be found until the store is back: %s", error)
@@ -188,7 +189,7 @@ class Scheduler:
                     async with asyncio.timeout(clock.pause(POLL)):
                         await look.wait()
 
-    async def _start_due(self, app_name: str, look: asyncio.Event) -> None:
+    async def _start_due(self, look: asyncio.Event) -> None:
         self._not_before = {uid: t for uid, t in self._not_before.items() if t > monotonic()}
         if (free := self.max_runs - len(self._tasks)) <= 0:
             return
@@ -196,11 +197,18 @@ class Scheduler:
         starting = sum(not task.has_begun for task in self._tasks.copy())
         limit = free + starting + len(self._not_before)
         passed_over = {*self._tasks.values(), *self._not_before}
-        due = await self._store.due(app_name, list(self._runners[app_name]), limit)
-        due = [each for each in due if not (each.uid in passed_over or self.passes_over(each))]
-        for header in due[:free]:
-            if task := self.start(header):
-                self._follow(header, task, look)
+        queues: dict[str, deque[Header]] = {}
+        for header in await self.due(limit):
+            if not (header.uid in passed_over or self.passes_over(header)):
+                queues.setdefault(header.app_name, deque()).append(header)
+        # Apps take turns, from one look to the next too, so that no backlog starves the others.
+        while queues and len(self._tasks) < self.max_runs:
+            self._turns.rotate(-1)
+            if queue := queues.get(app_name := self._turns[-1]):
+                if task := self.start(header := queue.popleft()):
+                    self._follow(header, task, look)
+                if not queue:
+                    del queues[app_name]
 
     def _follow(self, header: Header, task: RunTask, look: asyncio.Event) -> None:
         def ended(_: object) -> None:

@@ -23,11 +23,11 @@ from retinue.kernel import (
     StoreError,
     Suspend,
     as_agent_error,
-    shared_changes,
 )
 from retinue.runner.advance import stop_asked_for, take_decisions
 from retinue.runner.background import pass_on_end, with_tasks
-from retinue.runner.lifecycle import CANCELLED, INTERRUPTED, warn_of_conflicts
+from retinue.runner.closing import Closing
+from retinue.runner.lifecycle import CANCELLED, INTERRUPTED
 from retinue.runner.override import overridden
 from retinue.runner.result import RunResult, result_of
 from retinue.runner.settings import DepsFactory
@@ -39,6 +39,7 @@ from retinue.sessions.tasks import comes_of_task, parent_of
 from retinue.sessions.writer import SessionWriter
 
 Listener = Callable[[Event], None] | None
+Prepare = Callable[[SessionWriter], Awaitable[RetinueError | None]]  # The error fails the run.
 HandOver = Callable[[Header, Callable[[str, str], None], Listener], Awaitable[RunResult | None]]
 
 
@@ -54,7 +55,7 @@ class RunTask:
         settings: RunSettings,
         service: SessionService,
         find: Find,
-        prepare: Callable[[SessionWriter], Awaitable[None]],
+        prepare: Prepare,
         deps: Any,
         deps_factory: DepsFactory | None = None,
     ) -> None:
@@ -198,7 +199,8 @@ class RunTask:
                 self._cancellable = False
                 settings = overridden(self._settings, writer)
                 writer.unannounced = None if self._begun is None else {}
-                await self._prepare(writer)
+                if error := await self._prepare(writer):
+                    self._stop(error)
                 if self._begun is None:
                     return await self._drive(settings, writer, listener)
                 publisher = Publisher(writer)
@@ -245,17 +247,19 @@ class RunTask:
                 error = RunCancelled(failure.message, code=SHUTDOWN)
         status = tree.stop(error)
         outcome = tree.outcome() if status == "ok" else journal.outcome()
-        ending = None
-        if run.over:
-            ending = writer.end_run(shared_changes(run, outcome[0]) if error else {})
+        closing = None
+        if error is None:
+            writer.end_run({})
+        elif run.over:
+            closing = Closing(writer)
         else:
             writer.erase_amended()
-        writer.last, writer.conversation = True, outcome[1]
+        writer.last, writer.conversation = not closing, outcome[1]
         try:
             await writer.commit()
             self.stop = run.stop
-            if ending and ending.conflicts:
-                warn_of_conflicts(writer, ending.conflicts)
+            if closing:
+                await closing.report()
         except StoreError as failure:
             status, error = "failed", StoreError(failure.message)
             error.__cause__ = failure.__cause__

@@ -142,6 +142,8 @@ class SessionInbox:
             )
             for id, item in self.of(MessageItem)
             if item.steer and item.agent == agent and self.open[id].due <= now
+            # Only a run's start has room for these, so such a message waits for its own turn.
+            if item.data is None and item.caller is None
         }
 
     def next_work(self) -> DueWork:
@@ -162,7 +164,9 @@ class SessionInbox:
         return min(queue, key=lambda work: work.time or 0, default=DueWork(None, agent))
 
     def _wake_times(self, run: RunLog) -> Iterator[float]:
-        if run.is_suspended:
+        if (retry_at := run.retry_at) is not None:
+            yield retry_at
+        elif run.is_suspended:
             yield from (wait.until for wait in run.waits() if wait.until is not None)
             yield from (item.expires_at for item in run.pending() if item.expires_at)
             yield from (self.open[id].due for id, _ in self.signals().values())

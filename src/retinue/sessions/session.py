@@ -14,6 +14,7 @@ from retinue.kernel import (
     RunStatus,
     Value,
     Wait,
+    clock,
     detached,
     published,
     shared_changes,
@@ -53,6 +54,7 @@ def session_of(journal: Journal, header: Header, shared: Mapping[str, bytes]) ->
     own = published(shared_changes(run, state), shared)[0] if run and unfinished else {}
     values |= shared_values({**shared, **own})
     pending = run.pending() if run else []
+    pending = [item for item in pending if not item.expires_at or item.expires_at > clock.time()]
     if header.status == "running":  # Effects that are under way are not in doubt.
         pending = [item for item in pending if item.kind != "in_doubt"]
     return Session(

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec import structs
 
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.run import RunContext
-from retinue.kernel.journal.records import Amended, Done, Write, ancestors
-from retinue.kernel.journal.results import stored_reply
-from retinue.kernel.journal.retraction import Retraction, drafts_of, survives
+from retinue.kernel.journal.records import Write
+from retinue.kernel.journal.retraction import Retraction, amendments, drafts_of, forms_of, survives
 from retinue.kernel.journal.run_log import WITHHELD
 from retinue.kernel.state import State
 from retinue.kernel.types.events import TextDelta
 from retinue.kernel.types.frozen import refreeze
-from retinue.kernel.types.jsonable import as_text, fix_surrogates, to_jsonable
+from retinue.kernel.types.jsonable import fix_surrogates
 from retinue.kernel.types.messages import Reply
 
 
 def retract_message(frame: Frame, judged: str, new: str | None) -> None:
     """Put `new` in place of the message that `frame` answers. None stands for a blocked one."""
-    run, frames = frame.run, list(_chain(frame))
+    run, frames = frame.run, list(frame.upwards())
     olds = {judged, frame.message.text}  # A filter further out may have changed the message.
     if not any(each.private for each in frames):
         olds.add(run.log.start.message)
@@ -49,7 +48,7 @@ def retract_replies(frame: Frame, start: int, olds: Sequence[Reply], new: str | 
     """
     said = [m.text for m in frame.messages[start:] if m.role == "assistant" and m.text]
     kept = fix_surrogates(new or "")
-    gone = [text for reply in olds for text in _forms(reply) if text and text != kept]
+    gone = [text for reply in olds for text in forms_of(reply) if text and text != kept]
     if new is None:
         drafts = set(said)
     else:
@@ -94,26 +93,8 @@ def retract_remark(frame: Frame, start: int, old: str, new: str) -> None:
 
 
 def amend(run: RunContext, retraction: Retraction, under: str, checks_under: str | None) -> None:
-    """Amend the records below `under`. Judges below `checks_under` may have quoted any part."""
-    log = run.log
-    checks = {key for key in log.checks if retraction.erased and checks_under in ancestors(key)}
-    thorough = structs.replace(retraction, everything=True)
-    for index in range(len(log.records)):
-        record = log.amended.get(index, log.records[index])
-        key = getattr(record, "key", "") or getattr(record, "before", "")
-        above = ancestors(key or getattr(record, "first", ""))
-        if type(record) is Amended or (under and under not in above):
-            continue
-        if type(record) is Done and not record.failure:
-            if record.operation.kind in ("call", "branch"):
-                record = record.replace(result=stored_reply(record))
-            elif key in log.checks and record.result in [*retraction.texts]:
-                kept = record.replace(result=retraction.texts[record.result])
-                run.record(Amended(index, kept, retraction.erased))
-                continue
-        amended = (retraction if checks.isdisjoint(above) else thorough).apply(record)
-        if amended != record and (retraction.erased or type(record) is Done):
-            run.record(Amended(index, amended, retraction.erased))
+    for amendment in amendments(run.log, retraction, under, checks_under):
+        run.record(amendment)
 
 
 def _retract_writes(frame: Frame, retraction: Retraction) -> None:
@@ -128,16 +109,3 @@ def _retract_writes(frame: Frame, retraction: Retraction) -> None:
     for key in keys.intersection(state.values):
         state.put(key, refreeze(retraction.in_state(key, state.values[key])))
     State(frame).refresh(keys.intersection(frame.reads))
-
-
-def _forms(reply: Reply) -> list[str]:
-    """The texts that stand for `reply`. A typed output's JSON may differ from the model's own."""
-    if type(reply.output) is str or reply.output is None:
-        return [fix_surrogates(reply.text)]
-    return [as_text(to_jsonable(reply.output, lenient=True)), fix_surrogates(reply.text)]
-
-
-def _chain(frame: Frame | None) -> Iterator[Frame]:
-    while frame is not None:
-        yield frame
-        frame = frame.parent

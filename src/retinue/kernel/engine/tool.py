@@ -299,7 +299,7 @@ def _as_decided(frame: Frame, tool: BaseTool, given: dict[str, Any], asked: Aske
         validated = tool.validate(copy_json(given))
     except BadCall as fault:
         if is_edited:
-            raise frame.run.abort(BadEdit(asked.pending, fault)) from None
+            raise frame.run.abort(BadEdit.of(asked.pending, fault)) from None
         raise frame.mismatch(frame.key, frame.operation, "other parameters") from None
     return validated if is_edited else _as_approved(frame, tool, given, validated, asked)
 

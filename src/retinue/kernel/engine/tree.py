@@ -14,6 +14,7 @@ from retinue.kernel.engine.run import RunContext, RunSettings, TakeDecisions, Wr
 from retinue.kernel.interfaces import BaseAgent
 from retinue.kernel.journal.publishing import SharedChanges, shared_changes
 from retinue.kernel.journal.records import Operation, RunStop, Withdrawn, ancestors, now
+from retinue.kernel.journal.retraction import unjudged
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.state import BranchState
 from retinue.kernel.types.errors import (
@@ -104,10 +105,8 @@ class CallTree:
         failed = error is not None and status not in ("paused", "blocked")
         for retraction in run.retractions:
             amend(run, retraction, "", checks_under=None)
-        if run.log.decided and (ids := self._not_accepted(error)):
-            run.record(Withdrawn(ids))
-        if status == "paused" and run.log.open_waits() and not run.log.pending():
-            status = "waiting"
+        if error is not None:
+            status = self._leave_unfinished(status, error)
         record = RunStop(
             status=status,
             seconds=run.elapsed_ms() / 1000,
@@ -123,6 +122,16 @@ class CallTree:
         run.ended = True
         run.events.close()
         return status
+
+    def _leave_unfinished(self, status: Status, error: BaseException) -> Status:
+        """Record what a run with no reply takes back, and give its status."""
+        run, log = self._run, self._run.log
+        for amendment in unjudged(log) if status in ("cancelled", "blocked") else ():
+            run.record(amendment)
+        if log.decided and (ids := self._not_accepted(error)):
+            run.record(Withdrawn(ids, Failure.of(error) if isinstance(error, BadEdit) else None))
+        is_waiting = status == "paused" and log.open_waits() and not log.pending()
+        return "waiting" if is_waiting else status
 
     def _cut_short(self) -> dict[str, Message]:
         """By key, the text that was streamed to the user and that no result holds."""

@@ -279,9 +279,13 @@ class Decided(BaseRecord, frozen=True, tag="decide"):
 
 
 class Withdrawn(BaseRecord, frozen=True, tag="withdraw"):
-    """Replay could not accept the decisions on these `ids`, so their items are pending again."""
+    """Replay could not accept the decisions on these `ids`, so their items are pending again.
+
+    An edit that did not fit its tool leaves the run paused, so its `failure` is kept here.
+    """
 
     ids: tuple[str, ...]
+    failure: Failure | None = None
 
 
 class Awaited(BaseRecord, frozen=True, tag="await"):

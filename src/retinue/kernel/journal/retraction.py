@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct, structs
 
-from retinue.kernel.journal.records import Called, Done, RunStart, Write
-from retinue.kernel.types.jsonable import as_text, to_jsonable
+from retinue.kernel.journal.records import Amended, Called, Done, RunStart, Write, ancestors
+from retinue.kernel.journal.results import stored_reply
+from retinue.kernel.journal.run_log import RunLog
+from retinue.kernel.types.jsonable import as_text, fix_surrogates, to_jsonable
 from retinue.kernel.types.messages import Message, Reply
 
 V = TypeVar("V")
@@ -129,6 +131,65 @@ class Retraction(Struct, kw_only=True):
         with suppress(msgspec.DecodeError):
             return msgspec.json.decode(new, type=kind)
         return kind()
+
+
+def amendments(
+    log: RunLog, retraction: Retraction, under: str, checks_under: str | None
+) -> Iterator[Amended]:
+    """Those of the records below `under`. Judges below `checks_under` may have quoted any part."""
+    checks = {key for key in log.checks if retraction.erased and checks_under in ancestors(key)}
+    thorough = structs.replace(retraction, everything=True)
+    for index in range(len(log.records)):
+        record = log.amended.get(index, log.records[index])
+        key = getattr(record, "key", "") or getattr(record, "before", "")
+        above = ancestors(key or getattr(record, "first", ""))
+        if type(record) is Amended or (under and under not in above):
+            continue
+        if type(record) is Done and not record.failure:
+            if record.operation.kind in ("call", "branch"):
+                record = record.replace(result=stored_reply(record))
+            elif key in log.checks and record.result in [*retraction.texts]:
+                kept = record.replace(result=retraction.texts[record.result])
+                yield Amended(index, kept, retraction.erased)
+                continue
+        amended = (retraction if checks.isdisjoint(above) else thorough).apply(record)
+        if amended != record and (retraction.erased or type(record) is Done):
+            yield Amended(index, amended, retraction.erased)
+
+
+def unjudged(log: RunLog) -> Iterator[Amended]:
+    """For a run that is being closed: erase what was said under a guard that gave no verdict."""
+    for guarded, called in log.called.items():
+        if not called.guarded or log.is_closed(guarded):
+            continue
+        below = [done for key, done in log.done.items() if guarded in ancestors(key)]
+        said = {text for done in below if _is_heard(log, done, guarded) for text in _said_in(done)}
+        if said := said - {""}:
+            texts = dict.fromkeys(sorted(said, key=len, reverse=True), "")
+            written = {c.key for done in below for c in done.changes if type(c) is Write}
+            retraction = Retraction(texts=texts, drafts=said, output_keys=written)
+            yield from amendments(log, retraction, guarded, guarded)
+
+
+def _is_heard(log: RunLog, done: Done, listener: str) -> bool:
+    """Whether `done` spoke in the conversation of the agent at `listener`, which is above it."""
+    above = ancestors(done.key)
+    between = [log.called.get(key) for key in above[: above.index(listener)]]
+    is_private = done.private or any(called and called.private for called in between)
+    return not (is_private or done.failure or log.is_checking(done.key))
+
+
+def _said_in(done: Done) -> list[str]:
+    messages = [change for change in done.changes if type(change) is Message]
+    texts = [message.text for message in messages if message.role == "assistant"]
+    return texts + forms_of(stored_reply(done)) if done.operation.kind == "call" else texts
+
+
+def forms_of(reply: Reply) -> list[str]:
+    """The texts that stand for `reply`. A typed output's JSON may differ from the model's own."""
+    if type(reply.output) is str or reply.output is None:
+        return [fix_surrogates(reply.text)]
+    return [as_text(to_jsonable(reply.output, lenient=True)), fix_surrogates(reply.text)]
 
 
 def survives(old: str, new: str) -> bool:

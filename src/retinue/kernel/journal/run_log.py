@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from typing import Any
 
 from retinue.kernel.journal.effects import Effects
@@ -48,6 +49,7 @@ from retinue.kernel.journal.state import BranchState
 from retinue.kernel.journal.steps import StepLog, steps_of
 from retinue.kernel.types.errors import ReplayMismatch
 from retinue.kernel.types.events import Status
+from retinue.kernel.types.failure import Failure
 from retinue.kernel.types.frozen import same
 from retinue.kernel.types.jsonable import as_text, copy_json
 from retinue.kernel.types.media import Media
@@ -57,6 +59,7 @@ from retinue.kernel.types.pending import Allow, Decision, Pending, Wait
 SHUTDOWN = "shutdown"  # The code of a run that was stopped because its process is closing.
 MAX_CRASHES = 5  # A run that kills its process would otherwise kill every worker in turn.
 
+FIRST_RETRY, LONGEST_RETRY = 60, 86_400  # Seconds. The pause doubles with each failure.
 WITHHELD = "[This message was withheld.]"
 
 
@@ -295,15 +298,44 @@ class RunLog:
         """Whether a new message would drop a wait, or leave a queued message with no answer."""
         if self.is_suspended:
             return bool(self.waits())
+        if self.retry_at is not None:
+            return True
         return bool(self.start.queued or self.waits()) and self.goes_on
 
     @property
     def awaits_old_code(self) -> bool:
-        """Whether changed code has failed it, though a wait or a decision was still open."""
+        """Whether changed code has failed it, though a decision was still open."""
         failure = self.stop and self.stop.failure
-        if not failure or failure.code != ReplayMismatch.code:
-            return False
-        return bool(self.pending()) or not all(map(self.is_closed, self.awaited))
+        return bool(failure and failure.code == ReplayMismatch.code and self.pending())
+
+    @property
+    def retry_at(self) -> float | None:
+        """When to try again a run that nobody is there to resume, and whose replay failed.
+
+        Changed code kept it from getting back to a wait, or from finishing a queued message.
+        """
+        if not (self.stop and self.status == "failed" and self.resumes and self.stop.failure):
+            return None
+        waits = {key for key in self.awaited if not self.is_closed(key)}
+        if self.stop.failure.code == ReplayMismatch.code:
+            is_stranded = bool(waits or self.start.queued)
+        else:
+            since = takewhile(lambda record: type(record) is not Resumed, reversed(self.records))
+            missed = waits - {record.key for record in since if type(record) is Exited}
+            is_stranded = bool(missed) and not self.stop.failure.aborted
+        failures = sum(type(r) is RunStop and r.status == "failed" for r in self.records)
+        delay = min(FIRST_RETRY << min(failures - 1, 20), LONGEST_RETRY)
+        return self.stop.time + delay if is_stranded else None
+
+    def refusal_of(self, request_id: str) -> Failure | None:
+        """Why replay refused the edited arguments that a request brought, if it did."""
+        is_own = False
+        for record in self.records:
+            if isinstance(record, Decided | Resumed):
+                is_own |= record.request_id == request_id
+            elif is_own and isinstance(record, Withdrawn | RunStop):
+                return record.failure if isinstance(record, Withdrawn) else None
+        return None
 
     @property
     def limits(self) -> dict[str, Any]:

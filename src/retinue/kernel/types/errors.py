@@ -128,8 +128,11 @@ class BadCall(ToolError):
 class BadEdit(UsageError):
     """The arguments of an `Allow` do not fit their tool. The item is still pending."""
 
-    def __init__(self, pending: Pending, fault: ToolError) -> None:
-        super().__init__(
+    code = "bad_edit"
+
+    @classmethod
+    def of(cls, pending: Pending, fault: ToolError) -> BadEdit:
+        return cls(
             f"The edited arguments do not fit {pending.tool}, so it was not run, and {pending.id} "
             f"is still pending. Give all of its arguments. {fault.message}"
         )
