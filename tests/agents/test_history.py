@@ -223,6 +223,5 @@ async def test_each_piece_of_a_summary_has_its_files_and_a_refused_one_is_named(
         await runner.run(
             "word " * (9 if name == "huge.png" else 200), session_id="s", media=[image]
         )
-    assert seen[0] == "one.png"
-    assert "two.png" in seen or "two.png" in read(agent)[0][1]
+    assert seen == ["one.png", "two.png"]
     assert "refused these files" in read(agent)[0][1] and "huge.png" in read(agent)[0][1]

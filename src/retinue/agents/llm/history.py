@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable
-from itertools import accumulate
 from typing import Any, TypeAlias
 
 from retinue._util.checks import check_count
@@ -127,13 +125,12 @@ class StoredSummary:
         # With no reader, every turn is labelled, so the model sees none of its own to continue.
         turns = render("", shown[self.covered : end])
         transcript = "\n\n".join(turn.text for turn in turns)
-        starts = list(accumulate((len(turn.text) + 2 for turn in turns), initial=0))
+        files = _placed_files(transcript, shown[self.covered : end])
         without_files = False
         while rest := transcript[self.offset :]:
             size = self.ctx.state.get(self.size_key, len(rest))
             piece = _first_piece(rest, min(size, most or size))
-            first, last = (bisect_left(starts, self.offset + n) for n in (0, len(piece)))
-            media = tuple(item for turn in turns[first:last] for item in turn.media)
+            media = tuple(item for at, item in files if 0 <= at - self.offset < len(piece))
             try:
                 self.text = await self._ask(piece, () if without_files else media)
             except AgentError as error:
@@ -185,6 +182,18 @@ class StoredSummary:
     def _save(self) -> None:
         fingerprint = _fingerprint(self.messages[: self.covered])
         self.ctx.state[self.key] = self.covered, fingerprint, self.text, self.offset
+
+
+def _placed_files(transcript: str, messages: list[Message]) -> list[tuple[int, Media]]:
+    """Each file of `messages`, with the place in `transcript` where its message begins."""
+    files: list[tuple[int, Media]] = []
+    end = 0
+    for message in messages:
+        start = min(end, len(transcript) - 1)
+        if message.text and (found := transcript.find(message.text, end)) >= 0:
+            start, end = found, found + len(message.text)
+        files += [(start, item) for item in message.media]
+    return files
 
 
 def _first_piece(text: str, size: int) -> str:
