@@ -56,6 +56,8 @@ LABELS = (
 
 def is_configured() -> bool:
     """Whether the program has set a global tracer or meter provider. This imports nothing."""
+    if "opentelemetry" not in sys.modules:
+        return False
     for module, getter in ("trace", "get_tracer_provider"), ("metrics", "get_meter_provider"):
         api = f"opentelemetry.{module}"
         get = getattr(sys.modules.get(api), getter, None)

@@ -47,6 +47,7 @@ class SessionWriter:
         self.writing: asyncio.Future[bool] | None = None
         self._read = self._stored = self._sent = self._owed = journal.rows  # Numbers of rows.
         self._unsent: list[Record] = []
+        self._started: list[str] = []  # The keys of the runs that the unsent records start.
         self._ending: Ending | None = None  # It goes with the next commit.
         self._unindexed: int | None = None  # The first message whose terms the store may lack.
         self.unannounced: dict[int, Any] | None = None  # Rows by number, kept for a `Publisher`.
@@ -66,8 +67,11 @@ class SessionWriter:
         return self.durable and self._stored < self._owed
 
     def append(self, record: Record) -> None:
-        if type(record) is RunStop or type(record) is RunStart:
+        if type(record) is RunStop:
             self._note_unindexed(record)
+        elif type(record) is RunStart:
+            self._note_unindexed(record)
+            self._started.append(run_key(record))
         self.journal.add(record)
         self.journal.rows += 1
         self._unsent.append(record)
@@ -212,7 +216,7 @@ class SessionWriter:
             clock.time() if has_written else self.lease.header.last_update_time,
             sync=self._sync,
             last=self.last,
-            runs=[run_key(record) for record in records if type(record) is RunStart],
+            runs=self._started,
             usage=() if self.store.in_process else usage_in(self.user_id, records),
             pending=bool(run and run.stop and run.status != "ok" and run.pending()),
             close=inbox.closed,
@@ -224,7 +228,7 @@ class SessionWriter:
         )
         self._reindex = False
         self._sent += len(records)
-        self._unsent, self._sync, inbox.closed = [], False, {}
+        self._unsent, self._started, self._sync, inbox.closed = [], [], False, {}
         return batch
 
     def _write(self) -> Awaitable[bool]:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
-from retinue.agents.function import resolved
-from retinue.agents.llm import prompts, template
+from retinue.agents.llm import prompts
 from retinue.agents.llm.caller import CONTEXT, caller_tools, lent_to
-from retinue.agents.llm.fitting import ReadResultTool, fitter_for
-from retinue.agents.llm.history import History, apply_history, check_history
-from retinue.agents.llm.loop import Check, ToolLoop
+from retinue.agents.llm.fitting import ReadResultTool
+from retinue.agents.llm.history import History, check_history
+from retinue.agents.llm.loop import Instruction, ToolLoop, check_choice
+from retinue.agents.llm.offer import Offer
 from retinue.agents.llm.toolbox import OutputTool, Toolbox, TransferTool, list_agents
 from retinue.kernel import (
     AgentOptions,
@@ -21,19 +21,13 @@ from retinue.kernel import (
     BaseAgent,
     BaseTool,
     Caller,
-    ContextOverflow,
     InvocationContext,
-    Message,
     ModelChoice,
-    ModelRequest,
-    ModelResponse,
     Output,
     Reply,
     UsageError,
     as_text,
     check_model,
-    choices,
-    fix_surrogates,
     identifier,
     system,
 )
@@ -44,7 +38,6 @@ from retinue.tools.toolset import OpenToolsets, Toolset
 
 T = TypeVar("T")
 BUILT_IN = ("transfer_to_agent", OutputTool.NAME)  # Whether it has these depends on its place.
-Instruction = str | Callable[[InvocationContext], str | Awaitable[str]]
 
 
 class LlmOptions(AgentOptions, total=False):
@@ -151,11 +144,11 @@ class LlmAgent(BaseAgent[Output]):
         self.allow_cutoff = allow_cutoff
         self.allow_silence = allow_silence
         self._schema = output_schema and Schema(output_schema, f"The output_schema of {name!r}")
-        self._loops: dict[tuple[tuple[str, str], ...], ToolLoop] = {}
+        self._offers: dict[tuple[tuple[str, str], ...], Offer] = {}
         Toolbox(name, self.tools)  # These two refuse tools or agents that share a name.
         system([self])
         if not (self.toolsets or self.tool_choice in BUILT_IN):
-            self._check_choice([tool.name for tool in self.tools])
+            check_choice(self, [tool.name for tool in self.tools])
 
     async def run(self, ctx: InvocationContext) -> Reply | str:
         targets = self.sub_agents
@@ -165,30 +158,27 @@ class LlmAgent(BaseAgent[Output]):
         caller = lent_to(ctx) if ctx.run_log.start.caller else None
         if self.toolsets:
             return await self._run_with_toolsets(ctx, targets, caller)
-        loop = self._make_loop(targets, caller=caller) if caller else self._loop_for(targets)
-        return await loop.run(ctx, _Requests(self, loop, ctx).generate, self.allow_silence, None)
+        offer = self._make_offer(targets, caller=caller) if caller else self._offer_for(targets)
+        return await ToolLoop(self, ctx, offer).run()
 
     async def _run_with_toolsets(
         self, ctx: InvocationContext, targets: Sequence[BaseAgent], caller: Caller | None
     ) -> Reply | str:
-        """Such tools may differ from request to request, so no loop is cached."""
+        """Such tools may differ from request to request, so no offer is cached."""
 
-        async def renew() -> ToolLoop:
-            requests.loop = self._make_loop(targets, *await toolsets.current(ctx), caller=caller)
-            return requests.loop
+        async def renew() -> Offer:
+            return self._make_offer(targets, *await toolsets.current(ctx), caller=caller)
 
         with ExitStack() as stack:
             toolsets = OpenToolsets(self.toolsets, stack)
-            loop = self._make_loop(targets, *await toolsets.current(ctx), caller=caller)
-            requests = _Requests(self, loop, ctx)
-            return await loop.run(ctx, requests.generate, self.allow_silence, renew)
+            return await ToolLoop(self, ctx, await renew(), renew).run()
 
     def with_tools(self, tools: Tools) -> Self:
         """A copy that has `tools` as well."""
         other = copy.copy(self)
         both: tuple[BaseTool | Toolset, ...] = (*self.tools, *self.toolsets, *as_tools(tools))
         other.tools, other.toolsets = _separate(self.name, both)
-        other._loops = {}
+        other._offers = {}
         vars(other).pop("read_only", None)
         Toolbox(self.name, other.tools)
         return other
@@ -212,30 +202,23 @@ class LlmAgent(BaseAgent[Output]):
         """What follows the instruction, apart from the words on transfers and output."""
         return []
 
-    def _check_choice(self, names: Collection[str]) -> None:
-        if self.tool_choice not in (None, "required", "none", *names):
-            raise UsageError(
-                f"The tool_choice of {self.name!r} is {self.tool_choice!r}, which is no tool of "
-                f"its own. {choices(str(self.tool_choice), [*names, 'required', 'none'])}"
-            )
-
-    def _loop_for(self, targets: Sequence[BaseAgent]) -> ToolLoop:
+    def _offer_for(self, targets: Sequence[BaseAgent]) -> Offer:
         # Descriptions are in the key because a remote agent learns its own late.
         key = tuple([(agent.name, agent.description) for agent in targets]) if targets else ()
-        if (loop := self._loops.get(key)) is None:
-            if len(self._loops) >= 64:  # Parents that are made per request must not pile up.
-                self._loops = {}
-            loop = self._loops[key] = self._make_loop(targets)
-        return loop
+        if (offer := self._offers.get(key)) is None:
+            if len(self._offers) >= 64:  # Parents that are made per request must not pile up.
+                self._offers = {}
+            offer = self._offers[key] = self._make_offer(targets)
+        return offer
 
-    def _make_loop(
+    def _make_offer(
         self,
         targets: Sequence[BaseAgent],
         listed: Sequence[BaseTool] = (),
         notes: Sequence[str] = (),
         *,
         caller: Caller | None = None,
-    ) -> ToolLoop:
+    ) -> Offer:
         tools = [*self.tools, *listed]
         if caller:
             tools += caller_tools(
@@ -255,106 +238,12 @@ class LlmAgent(BaseAgent[Output]):
         elif schema:
             on_output = prompts.OUTPUT_AS_TEXT.format(schema=as_text(schema.json))
         context = CONTEXT.format(context=caller.context) if caller and caller.context else ""
-        return ToolLoop(
+        return Offer(
             toolbox=Toolbox(self.name, tools, [agent.name for agent in targets]),
-            all_at_once=self.parallel_tool_calls,
             needs_call=self.tool_choice not in (None, "none"),
             schema=schema,
             guidance="\n\n".join(filter(None, [*guidance, on_output, context])),
             output_guidance=on_output,
-        )
-
-
-class _Requests:
-    """Builds and sends one activation's requests, with less history each time one is too long."""
-
-    def __init__(self, agent: LlmAgent, loop: ToolLoop, ctx: InvocationContext) -> None:
-        self.agent, self.loop, self.ctx = agent, loop, ctx
-        self.first_own = 0 if agent.include_previous_history else len(ctx.messages)
-        self.choice = agent.tool_choice
-        self.fitter = None if agent.history is None else fitter_for(agent.history)
-        self.truncation_level = 0
-        self.can_truncate = agent.history is not None
-        self.just_refused = False
-
-    async def generate(self, check: Check) -> ModelResponse:
-        allow_cutoff = self.agent.allow_cutoff and self.loop.schema is None
-        self.just_refused = False
-        if self.choice or self.fitter:
-            check = partial(self._check, check)
-        while True:
-            try:
-                response = await self.ctx.generate(
-                    self._build, check=check, allow_cutoff=allow_cutoff
-                )
-            except ContextOverflow as error:
-                if not self.can_truncate:
-                    raise self._with_advice(error) from error.__cause__
-                self.truncation_level += 1
-                self.just_refused = True
-                continue
-            if self.choice and self.choice != "none" and response.tool_calls:
-                self.choice = self.loop.toolbox.fault(response.tool_calls) and self.choice
-            return response
-
-    def _check(self, check: Check, response: ModelResponse) -> ModelResponse:
-        if self.fitter:
-            self.fitter.learn(response.usage)
-        if self.choice == "none":  # Some servers ignore the choice.
-            calls = [
-                c.replace(withheld=c.withheld or c.name != OutputTool.NAME)
-                for c in response.tool_calls
-            ]
-            response = response.replace(tool_calls=tuple(calls))
-        elif self.choice and self.loop.toolbox.specs and not response.tool_calls:
-            response = response.replace(finish="malformed")
-        return check(response)
-
-    async def _build(self, ctx: InvocationContext) -> ModelRequest:
-        agent, loop, messages = self.agent, self.loop, ctx.messages
-        if isinstance(agent.instruction, str):
-            instruction = template.fill(agent.instruction, ctx)
-        elif not isinstance(instruction := await resolved(agent.instruction(ctx)), str):
-            raise UsageError(f"An instruction function must return text, not {instruction!r}.")
-        if loop.guidance:
-            instruction = f"{instruction}\n\n{loop.guidance}" if instruction else loop.guidance
-        if not agent.include_previous_history:
-            own = [m for m in messages[self.first_own :] if m.agent == agent.name or m.steers]
-            messages = [Message("user", ctx.message, media=ctx.media), *own]
-        if agent.history is not None and not self.fitter:
-            self.can_truncate = False  # If the history itself overflows, asking again is no use.
-            messages, self.can_truncate = await apply_history(
-                agent.history, ctx, messages, self.truncation_level, self.just_refused
-            )
-        tools = loop.toolbox.specs
-        request = ModelRequest(
-            instruction=fix_surrogates(instruction),
-            messages=messages,
-            tools=tools,
-            output_schema=loop.schema.json if loop.schema and not tools else None,
-        )
-        if self.choice:
-            request = self._with_choice(request)
-        if self.fitter:
-            self.can_truncate = False
-            request, self.can_truncate = await self.fitter.fit(ctx, request, self.just_refused)
-        return request
-
-    def _with_choice(self, request: ModelRequest) -> ModelRequest:
-        choice, tools = self.choice, self.loop.toolbox.tools
-        self.agent._check_choice(tools)
-        if choice == "none" and self.loop.schema and tools:
-            choice = OutputTool.NAME  # Its answer is such a call.
-        # Reading an old result again is not the call that was required.
-        specs = [s for s in request.tools if not isinstance(tools[s.name], ReadResultTool)]
-        return request.replace(tools=specs, tool_choice=choice if specs else None)
-
-    def _with_advice(self, error: ContextOverflow) -> ContextOverflow:
-        fix = "Shorten the message, the instruction or the tools' results (max_result=)"
-        if self.agent.history is None:
-            fix = "Give the agent history=Summary(tokens=...) or Window(tokens=...)"
-        return ContextOverflow(
-            f"{error.message} {fix}, or use a model with a larger context window."
         )
 
 

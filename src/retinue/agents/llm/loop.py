@@ -2,144 +2,203 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Awaitable, Callable, Collection
+from typing import Protocol
 
-import msgspec
-
-from retinue.agents.llm import prompts
-from retinue.agents.llm.malformed import (
-    ARGUMENT_KEYS,
-    MAX_RETRIES,
-    feedback_on,
-    gave_up,
-    has_written_call,
-)
-from retinue.agents.llm.toolbox import Answered, OutputTool, Toolbox
+from retinue.agents.function import resolved
+from retinue.agents.llm import template
+from retinue.agents.llm.fitting import ReadResultTool, fitter_for
+from retinue.agents.llm.history import HistoryFunction, apply_history
+from retinue.agents.llm.malformed import MAX_RETRIES, gave_up
+from retinue.agents.llm.offer import Offer
+from retinue.agents.llm.toolbox import OutputTool
 from retinue.kernel import (
     BadCall,
+    ContextOverflow,
     InvocationContext,
     Message,
+    ModelRequest,
     ModelResponse,
     Reply,
-    as_text,
+    UsageError,
+    choices,
+    fix_surrogates,
 )
-from retinue.tools.schema import Schema
 
-FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
-
-Check = Callable[[ModelResponse], ModelResponse]
-Generate = Callable[[Check], Awaitable[ModelResponse]]
-Renew = Callable[[], Awaitable["ToolLoop"]]
+Instruction = str | Callable[[InvocationContext], str | Awaitable[str]]
 
 
-@dataclass(frozen=True, kw_only=True)
+class LoopOptions(Protocol):
+    """The attributes of an `LlmAgent` that its loop reads."""
+
+    name: str
+    instruction: Instruction
+    tool_choice: str | None
+    include_previous_history: bool
+    history: HistoryFunction | None
+    parallel_tool_calls: bool
+    allow_cutoff: bool
+    allow_silence: bool
+
+
 class ToolLoop:
-    """What an agent offers its model in one place in a system. Many runs may share one."""
+    """One activation of an agent. Where its tools may change, `renew` gives each later offer."""
 
-    toolbox: Toolbox
-    all_at_once: bool
-    needs_call: bool
-    schema: Schema | None
-    guidance: str  # Follows the agent's instruction.
-    output_guidance: str  # The part of `guidance` that is repeated when output does not fit.
+    def __init__(
+        self,
+        agent: LoopOptions,
+        ctx: InvocationContext,
+        offer: Offer,
+        renew: Callable[[], Awaitable[Offer]] | None = None,
+    ) -> None:
+        self.agent = agent
+        self.ctx = ctx
+        self.offer = offer
+        self.renew = renew
+        self.choice = agent.tool_choice
+        self.allow_silence = agent.allow_silence
+        self.retries = 0  # Malformed responses in a row.
+        self.first_own = 0 if agent.include_previous_history else len(ctx.messages)
+        self.history = None if agent.history is None else ShortenedHistory(agent.history)
 
-    async def run(
-        self, ctx: InvocationContext, generate: Generate, allow_silence: bool, renew: Renew | None
-    ) -> Reply | str:
-        """Where the tools may change, `renew` gives the loop for each request but the first."""
-        retries, loop, response = 0, self, None
-        while retries <= MAX_RETRIES:
-            if renew and response:
-                loop = await renew()
-            response = await generate(partial(loop._check, allow_silence, retries == MAX_RETRIES))
+    async def run(self) -> Reply | str:
+        while True:
+            allow_cutoff = self.agent.allow_cutoff and self.offer.schema is None
+            try:
+                response = await self.ctx.generate(
+                    self._build, check=self._check, allow_cutoff=allow_cutoff
+                )
+            except ContextOverflow as error:
+                if not (self.history and self.history.shorten_more()):
+                    raise self._with_advice(error) from error.__cause__
+                continue
             try:
                 if not response.tool_calls:
-                    return loop._text_reply(response)
-                answered = await loop.toolbox.answer(ctx, response.tool_calls, loop.all_at_once)
-                if (reply := loop._tool_reply(response, answered)) is not None:
+                    return self.offer.text_reply(response)
+                if (reply := await self._answer(response)) is not None:
                     return reply
-                malformed = [result.malformed for _, result in answered]
-                retries = retries + 1 if any(malformed) else 0
-                allow_silence = allow_silence or not all(malformed)
             except BadCall as fault:
-                ctx.say(Message("user", fault.message, ctx.agent.name))
-                retries += 1
-        raise gave_up("its arguments or a direct result did not fit.")
+                self.ctx.say(Message("user", fault.message, self.agent.name))
+                self.retries += 1
+            if self.retries > MAX_RETRIES:
+                raise gave_up("its arguments or a direct result did not fit.")
+            if self.history:
+                self.history.just_refused = False
+            if self.renew:
+                self.offer = await self.renew()
 
-    def _text_reply(self, response: ModelResponse) -> Reply | str:
-        """The reply in a response that has no calls, or a `BadCall` that says what is wrong."""
-        text = response.text
-        if response.finish == "malformed":
-            raise BadCall(feedback_on(text, self.toolbox.tools, self.needs_call))
-        if response.finish == "length" and not text.strip():  # Only format 1 stored such a reply.
-            raise BadCall(prompts.CUT_REPLY)
-        if self.schema is None:
-            return text if text.strip() else ""
-        return self._typed_reply(self.schema, text, _unfenced(text))
+    async def _answer(self, response: ModelResponse) -> Reply | None:
+        """Run the calls. Returns the reply, if one of them has ended the agent's turn."""
+        toolbox, calls = self.offer.toolbox, response.tool_calls
+        if self.choice and self.choice != "none" and not toolbox.fault(calls):
+            self.choice = None
+        answered = await toolbox.answer(self.ctx, calls, self.agent.parallel_tool_calls)
+        reply = self.offer.tool_reply(response, answered)
+        malformed = [result.malformed for _, result in answered]
+        self.retries = self.retries + 1 if any(malformed) else 0
+        self.allow_silence = self.allow_silence or not all(malformed)
+        return reply
 
-    def _tool_reply(self, response: ModelResponse, answered: Answered) -> Reply | None:
-        """The reply, if one of the calls has ended the agent's turn."""
-        acted = [(tool, r.actions, r.output) for tool, r in answered if r.actions]
-        if not acted:
-            return None
-        escalated = any(actions.escalate for _, actions, _ in acted)
-        transfer = next((a.transfer_to_agent for _, a, _ in acted if a.transfer_to_agent), None)
-        direct = [
-            output for tool, a, output in acted if a.skip_summarization and not tool.transfers
-        ]
-        if not direct:  # A remark beside the call is no typed output.
-            reply = Reply(response.text if response.text.strip() and not self.schema else "")
-        elif self.schema:
-            json = msgspec.json.encode(direct[0])
-            reply = self._typed_reply(self.schema, as_text(direct[0]), json)
-        else:
-            reply = Reply("" if direct[0] is None else as_text(direct[0]), direct[0])
-        return reply.replace(escalated=escalated, transfer=transfer)
+    async def _build(self, ctx: InvocationContext) -> ModelRequest:
+        agent, offer, messages = self.agent, self.offer, ctx.messages
+        if isinstance(instruction := agent.instruction, str):
+            instruction = template.fill(instruction, ctx)
+        elif not isinstance(instruction := await resolved(instruction(ctx)), str):
+            raise UsageError(f"An instruction function must return text, not {instruction!r}.")
+        if offer.guidance:
+            instruction = f"{instruction}\n\n{offer.guidance}" if instruction else offer.guidance
+        if not agent.include_previous_history:
+            since, messages = (
+                messages[self.first_own :],
+                [Message("user", ctx.message, media=ctx.media)],
+            )
+            if since:
+                messages += _own(agent.name, since)
+        tools = offer.toolbox.specs
+        request = ModelRequest(
+            instruction=fix_surrogates(instruction),
+            messages=messages,
+            tools=tools,
+            output_schema=offer.schema.json if offer.schema and not tools else None,
+        )
+        if self.choice:
+            request = self._with_choice(request)
+        return await self.history.apply(ctx, request) if self.history else request
 
-    def _typed_reply(self, schema: Schema, text: str, json: str | bytes) -> Reply:
-        try:
-            return Reply(text, schema.parse_json(json))
-        except BadCall as error:
-            feedback = prompts.BAD_OUTPUT.format(reason=error, guidance=self.output_guidance)
-            raise BadCall(feedback) from None
-
-    def _check(self, allow_silence: bool, last_try: bool, response: ModelResponse) -> ModelResponse:
+    def _check(self, response: ModelResponse) -> ModelResponse:
         """Runs inside the model step, so the journal holds the verdict and a replay repeats it."""
-        if not (response.tool_calls or self._is_answer(response.text, allow_silence)):
+        if self.history and self.history.fitter:
+            self.history.fitter.learn(response.usage)
+        if self.choice == "none":  # Some servers ignore the choice.
+            response = _without_calls(response)
+        elif self.choice and self.offer.toolbox.specs and not response.tool_calls:
             response = response.replace(finish="malformed")
-        if last_try:  # A step that fails is not stored, so a resume asks the model again.
-            self._check_last_try(response)
+        if not (response.tool_calls or self.offer.is_answer(response.text, self.allow_silence)):
+            response = response.replace(finish="malformed")
+        if self.retries == MAX_RETRIES:  # A step that fails is not stored, so a resume asks again.
+            self.offer.check_last_try(response)
         return response
 
-    def _is_answer(self, text: str, allow_silence: bool) -> bool:
-        if self.schema is None:
-            is_call = has_written_call(text, self.toolbox.tools)
-            return not is_call and (allow_silence or bool(text.strip()))
-        # Typed output may look like a call, and is one if the schema would drop its arguments.
-        if not has_written_call(text, self.toolbox.tools):
-            return True
-        try:
-            data = msgspec.json.decode(_unfenced(text))
-        except msgspec.DecodeError:
-            return False
-        if not isinstance(data, dict):
-            return True
-        dropped = data.keys() - self.schema.json.get("properties", data)
-        return dropped.isdisjoint(ARGUMENT_KEYS) and data.get("name") != OutputTool.NAME
+    def _with_choice(self, request: ModelRequest) -> ModelRequest:
+        choice, tools = self.choice, self.offer.toolbox.tools
+        check_choice(self.agent, tools)
+        if choice == "none" and self.offer.schema and tools:
+            choice = OutputTool.NAME  # Its answer is such a call.
+        # Reading an old result again is not the call that was required.
+        specs = [s for s in request.tools if not isinstance(tools[s.name], ReadResultTool)]
+        return request.replace(tools=specs, tool_choice=choice if specs else None)
 
-    def _check_last_try(self, response: ModelResponse) -> None:
-        if fault := self.toolbox.fault(response.tool_calls):
-            raise gave_up(fault)
-        try:
-            if not response.tool_calls:
-                self._text_reply(response)
-        except BadCall as error:
-            raise gave_up(error.message.partition("\n")[0]) from None
+    def _with_advice(self, error: ContextOverflow) -> ContextOverflow:
+        fix = "Shorten the message, the instruction or the tools' results (max_result=)"
+        if self.history is None:
+            fix = "Give the agent history=Summary(tokens=...) or Window(tokens=...)"
+        return ContextOverflow(
+            f"{error.message} {fix}, or use a model with a larger context window."
+        )
 
 
-def _unfenced(text: str) -> str:
-    fenced = FENCED.fullmatch(text.strip())
-    return fenced[1] if fenced else text
+class ShortenedHistory:
+    """An agent's `history=` in one activation. Each request that is too long shortens the next."""
+
+    def __init__(self, history: HistoryFunction) -> None:
+        self.history = history
+        self.fitter = fitter_for(history)
+        self.halvings = 0
+        self.can_shorten = True
+        self.just_refused = False
+
+    def shorten_more(self) -> bool:
+        """The provider found the request too long. Returns whether another is worth sending."""
+        self.halvings, self.just_refused = self.halvings + 1, True
+        return self.can_shorten
+
+    async def apply(self, ctx: InvocationContext, request: ModelRequest) -> ModelRequest:
+        self.can_shorten = False  # If a summary's own request overflows, asking again is no use.
+        if self.fitter:
+            request, self.can_shorten = await self.fitter.fit(ctx, request, self.just_refused)
+            return request
+        messages, self.can_shorten = await apply_history(
+            self.history, ctx, list(request.messages), self.halvings, self.just_refused
+        )
+        return request.replace(messages=messages)
+
+
+def check_choice(agent: LoopOptions, names: Collection[str]) -> None:
+    if agent.tool_choice not in (None, "required", "none", *names):
+        raise UsageError(
+            f"The tool_choice of {agent.name!r} is {agent.tool_choice!r}, which is no tool of "
+            f"its own. {choices(str(agent.tool_choice), [*names, 'required', 'none'])}"
+        )
+
+
+def _own(agent: str, messages: list[Message]) -> list[Message]:
+    return [message for message in messages if message.agent == agent or message.steers]
+
+
+def _without_calls(response: ModelResponse) -> ModelResponse:
+    """`response` with each call withheld, but for one that gives the output."""
+    calls = [
+        call.replace(withheld=call.withheld or call.name != OutputTool.NAME)
+        for call in response.tool_calls
+    ]
+    return response.replace(tool_calls=tuple(calls))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from retinue.kernel import InvocationContext, UsageError, as_text
 
@@ -17,23 +17,35 @@ PART = re.compile(r"\.([\w-]+)|\[(-?\d+)\]")
 PATH = re.compile(rf"{KEY.pattern}(?:{PART.pattern})*")
 
 
+class Field(NamedTuple):
+    path: str
+    optional: bool
+    written: str  # With its braces.
+
+
 def fill(template: str, ctx: InvocationContext) -> str:
     """Replace each field, once: a value that has braces in it stays as it is."""
-    text = ""
-    for piece in _pieces(template):
-        text += piece if isinstance(piece, str) else _text_for(piece, ctx)
+    text, fields = _parse(template)
+    for field, following in fields:
+        try:
+            text += as_text(ctx.state[field.path]) + following
+        except KeyError:
+            text += _part_or_default(field, ctx) + following
     return text
 
 
 @lru_cache(4096)
-def _pieces(template: str) -> list[str | re.Match[str]]:
-    """The fields of `template`, and the text around them."""
-    pieces: list[str | re.Match[str]] = []
-    end = 0
+def _parse(template: str) -> tuple[str, list[tuple[Field, str]]]:
+    """The text before the first field, and each field with the text that follows it."""
+    texts, fields, end = [""], [], 0
     for match in FIELD.finditer(template):
-        pieces += template[end : match.start()], match[1] or match
+        texts[-1] += template[end : match.start()] + (match[1] or "")
+        if field := (match[2] or "").strip():
+            fields.append(Field(field.removesuffix("?"), field.endswith("?"), match[0]))
+            texts.append("")
         end = match.end()
-    return [piece for piece in [*pieces, template[end:]] if piece]
+    texts[-1] += template[end:]
+    return texts[0], list(zip(fields, texts[1:], strict=True))
 
 
 def keys_in(template: str, known: Container[str] = ()) -> dict[str, bool]:
@@ -42,34 +54,30 @@ def keys_in(template: str, known: Container[str] = ()) -> dict[str, bool]:
     `{a.b}` reads the key "a", unless "a.b" is `known`.
     """
     keys: dict[str, bool] = {}
-    for match in FIELD.finditer(template):
-        field = (match[2] or "").strip()
-        if PATH.fullmatch(path := field.removesuffix("?")):
+    for (path, optional, _), _ in _parse(template)[1]:
+        if PATH.fullmatch(path):
             key = _key_of(path, known)
-            keys[key] = path != field and keys.get(key, True)
+            keys[key] = optional and keys.get(key, True)
     return keys
 
 
 def _key_of(path: str, known: Container[str]) -> str:
     """The longest start of `path` that is a known key, or else its first name."""
-    if path in known or not PATH.fullmatch(path):
+    if path in known or path.isidentifier() or not PATH.fullmatch(path):
         return path
     starts = [*(path[: part.start()] for part in PART.finditer(path)), path]
     return next((start for start in reversed(starts) if start in known), starts[0])
 
 
-def _text_for(match: re.Match[str], ctx: InvocationContext) -> str:
-    field, state = match[2].strip(), ctx.state
-    path, optional = field.removesuffix("?"), field.endswith("?")
-    try:
-        return as_text(state[path])
-    except KeyError:
-        key = _key_of(path, state)
+def _part_or_default(field: Field, ctx: InvocationContext) -> str:
+    """The text for a field whose path is not itself a key of the state."""
+    path, optional, state = field.path, field.optional, ctx.state
+    key = _key_of(path, state)
     if key not in state:
         if _key_of(path, ctx.output_keys) in ctx.output_keys:
             return ""
         if not PATH.fullmatch(path):
-            return match[0]
+            return field.written
         if optional:
             return ""
         known = {*state, *ctx.output_keys}

@@ -54,11 +54,13 @@ def unpriced(frame: Frame, fact: str) -> Abort:
 
 def estimate_usage(request: ModelRequest, response: ModelResponse) -> Usage:
     """The usage of a response whose provider reported no tokens, so that budgets still count."""
-    texts = "".join([message.text for message in request.messages])
-    read, written = _size(request.instruction + texts), _size(response.text)
+    texts, extra = [request.instruction], 0
     for message in request.messages:
+        texts.append(message.text)
         if message.tool_calls or message.media:
-            read += _json_size(message.tool_calls) + len(message.media) * BYTES_PER_MEDIA
+            extra += _json_size(message.tool_calls) + len(message.media) * BYTES_PER_MEDIA
+    read = len("".join(texts).encode(errors="replace")) + extra
+    written = len(response.text.encode(errors="replace"))
     if request.tools:
         read += _json_size(request.tools)
     if response.tool_calls:
@@ -70,10 +72,6 @@ def estimate_usage(request: ModelRequest, response: ModelResponse) -> Usage:
         cost=response.usage.cost,
         estimated=True,
     )
-
-
-def _size(text: str) -> int:
-    return len(text if text.isascii() else text.encode(errors="replace"))
 
 
 def _json_size(value: object) -> int:

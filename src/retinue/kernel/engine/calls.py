@@ -52,16 +52,11 @@ async def call(caller: Frame, agent: BaseAgent | str, message: str | None) -> Re
     else:
         raise UsageError(f"A message is text, not {type(message).__name__}. Use reply.text?")
     while True:
-        caller.begin_verb()
-        try:
-            frame = caller.child(Operation("call", node.agent.name, arguments))
-            frame.node = node
-            if conversation:
-                frame.messages, frame.message, frame.private = conversation, conversation[0], True
-            done = await frame.execute(_activate)
-        finally:
-            caller.end_verb()
-        reply = outputs.load(done, run.agents, run.typed)
+        frame = caller.verb(Operation("call", node.agent.name, arguments), conversation)
+        frame.node = node
+        if conversation:
+            frame.message = conversation[0]
+        reply = outputs.load(await frame.execute(_activate), run.agents, run.typed)
         if conversation:
             media += run.log.media(frame.key)
         if reply.transfer is None:

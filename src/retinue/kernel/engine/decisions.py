@@ -39,7 +39,7 @@ async def ask(
         assert isinstance(decision, Answer | Deny)
         return answer_in(frame, await _guarded(frame, decision) if tool else decision)
 
-    done = await caller.verb(Operation("ask", "", digest(question)), work)
+    done = await caller.verb(Operation("ask", "", digest(question))).execute(work)
     return thaw(done.result)
 
 

@@ -112,7 +112,7 @@ class Frame(Struct, eq=False, kw_only=True):
             frame = frame.parent
 
     def begin_verb(self) -> None:
-        """Raise whatever forbids a verb now. Else allow no other until `end_verb`."""
+        """Raise whatever forbids a verb now."""
         run = self.run
         if self.busy:
             raise UsageError(self.busy)
@@ -121,27 +121,22 @@ class Frame(Struct, eq=False, kw_only=True):
         if run.aborted:
             self.halt = self.halt or run.aborted
         self.go_on(before_verb=True)
-        self.busy, self.verb_task = ONE_AT_A_TIME, asyncio.current_task(run.loop)
+        self.verb_task = asyncio.current_task(run.loop)
 
     def end_verb(self) -> None:
         if self.busy is not ENDED:
             self.busy = None
 
-    async def verb(
-        self,
-        operation: Operation,
-        work: Callable[[Frame], Awaitable[Any]],
-        private: list[Message] | None = None,
-    ) -> Done:
-        """Run a verb that has one frame, in this conversation or else in a `private` one."""
+    def verb(self, operation: Operation, private: list[Message] | None = None) -> Frame:
+        """The frame of the next verb, in this conversation or else in a `private` one.
+
+        No other verb may start until that frame has been executed.
+        """
         self.begin_verb()
-        try:
-            frame = self.child(operation)
-            if private is not None:
-                frame.messages, frame.private = private, True
-            return await frame.execute(work)
-        finally:
-            self.end_verb()
+        frame, self.busy = self.child(operation), ONE_AT_A_TIME
+        if private is not None:
+            frame.messages, frame.private = private, True
+        return frame
 
     def child(self, operation: Operation) -> Frame:
         """The frame at the next position, which replay must find as the journal has it."""
@@ -191,25 +186,20 @@ class Frame(Struct, eq=False, kw_only=True):
 
     async def execute(self, work: Callable[[Frame], Awaitable[Any]]) -> Done:
         """This frame's record: from the journal if it is there, or else made by doing `work`."""
-        run, parent = self.run, self.parent
+        run, parent, kind = self.run, self.parent, self.operation.kind
         assert parent is not None
-        if done := run.log.done.get(self.key):
-            return self._replay(done)
+        if self.key in run.log.done:
+            return self._replay(parent)
         began, self.first_write = run.elapsed_ms(), len(self.state.changes)
         try:
             # A verb that was started beside this one, in another task, must find the parent busy.
             run.frames_left -= 1
             if run.frames_left < 0 or parent.verb_task is not parent.task:
                 await run.checkpoint()
-            result = await work(self)
-            self._check_finished()
-            done = self._done(result, None, began)
-            if self.fork and self.state.changes and (writes := self._own_writes()):
-                self.fork.note(self._next_key(), writes)
-            run.record(done)
+            done = self._finish(await work(self), began)
             # A result is committed before other work starts. A model's answer shares the commit of
             # the tool call or reply that it leads to, and the root agent's that of the run's end.
-            if run.writer.durable and self.operation.kind != "model" and parent.parent:
+            if run.writer.durable and kind != "model" and parent.parent:
                 await run.commit()
             else:
                 run.writer.commit_soon()
@@ -220,21 +210,32 @@ class Frame(Struct, eq=False, kw_only=True):
             if passed_up is error:
                 raise
             raise passed_up from passed_up.__cause__
+        finally:
+            if kind != "branch":  # A parallel ends once, after all its branches.
+                parent.end_verb()
         return done
 
-    def _replay(self, done: Done) -> Done:
+    def _replay(self, parent: Frame) -> Done:
+        done = self.run.log.done[self.key]
+        if self.operation.kind != "branch":
+            parent.end_verb()
         self.run.log.apply(done, self.state, self.messages)
         if done.failure:
             raise TimeoutError if done.failure.timed_out else done.failure.error()
         return done
 
-    def _check_finished(self) -> None:
+    def _finish(self, result: Any, began: int) -> Done:
+        """Record `result`, unless the code that gave it has left something undone."""
         if self.busy:
             raise UsageError("A verb was left running. Await each verb where it is used.")
         self.go_on()
         if self.run.expected and (left := self.run.expected.get(self._next_key())):
             raise self.mismatch(self.key, left, "nothing more")
-        self.busy = ENDED
+        self.busy, done = ENDED, self._done(result, None, began)
+        if self.fork and self.state.changes and (writes := self._own_writes()):
+            self.fork.note(self._next_key(), writes)
+        self.run.record(done)
+        return done
 
     def _done(self, result: Any, failure: Failure | None, began: int) -> Done:
         return Done(

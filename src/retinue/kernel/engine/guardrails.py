@@ -82,7 +82,7 @@ async def check_from_caller(frame: Frame, text: str) -> str:
 async def _verdict(caller: Frame, operation: Operation, check: Check, text: str) -> str | None:
     """A check is a verb with a conversation of its own, so a resume does not make it again."""
     work = partial(_apply, check=check, text=text)
-    verdict: str | None = (await caller.verb(operation, work, [])).result
+    verdict: str | None = (await caller.verb(operation, []).execute(work)).result
     return verdict
 
 
@@ -100,7 +100,7 @@ async def _check_remarks(caller: Frame, check: Check, start: int, reply: str) ->
         return [[n, await _apply(frame, check, text)] for text, n in remarks.items()]
 
     if remarks or caller.run.expected.get(child_key(caller.key, caller.children)) == CHECK_REMARKS:
-        for number, new in (await caller.verb(CHECK_REMARKS, work, [])).result:
+        for number, new in (await caller.verb(CHECK_REMARKS, []).execute(work)).result:
             if new not in (None, said[number].text):
                 retract_remark(caller, start, said[number].text, new)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from binascii import b2a_base64
 from collections.abc import Awaitable, Callable
-from functools import partial
 from hashlib import blake2b
 from typing import Any
 
@@ -46,8 +45,8 @@ class ModelCall(Struct, kw_only=True):
     allow_cutoff: bool
 
     async def generate(self, caller: Frame) -> ModelResponse:
-        done = await caller.verb(MODEL, self._answer, [*caller.messages] if self.private else None)
-        answer = last_message(done)
+        frame = caller.verb(MODEL, [*caller.messages] if self.private else None)
+        answer = last_message(done := await frame.execute(self._answer))
         calls = answer.tool_calls and copies(answer.tool_calls)
         return ModelResponse(answer.text, calls, UNUSED, done.result or "stop")
 
@@ -109,7 +108,10 @@ async def _filtered(
         return response.replace(tool_calls=tuple(calls))
 
     own = original.replace(messages=detached(original.messages), tools=list(original.tools))
-    tidy = partial(_storable, frame)
+
+    def tidy(result: object) -> ModelResponse:
+        return _storable(frame, _as_response(result))
+
     if holds := may_replace(hooks):
         frame.run.holds[frame.key] = held
     try:
@@ -219,9 +221,8 @@ def _as_response(result: object) -> ModelResponse:
     raise UsageError(f"A model or its filter must return a ModelResponse, not {result!r}.")
 
 
-def _storable(frame: Frame, result: object) -> ModelResponse:
-    """`result` in a form that can be stored, with ids of our own on its calls."""
-    response = _as_response(result)
+def _storable(frame: Frame, response: ModelResponse) -> ModelResponse:
+    """`response` in a form that can be stored, with ids of our own on its calls."""
     if not (response.tool_calls or response.opaque) and response.text.isascii():
         return response
     return replace(

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from retinue.kernel.engine import calls, outputs
 from retinue.kernel.engine.forks import Fork
-from retinue.kernel.engine.frame import Frame
+from retinue.kernel.engine.frame import ONE_AT_A_TIME, Frame
 from retinue.kernel.engine.merge import merge
 from retinue.kernel.engine.waits import ready_keys
 from retinue.kernel.interfaces import BaseAgent, Branch
@@ -79,6 +79,7 @@ async def parallel(
         raise UsageError("The branches are a dict. Give a list of (agent, message) pairs.")
     run, plans = parent.run, [_plan(parent, branch, on_error == "continue") for branch in branches]
     parent.begin_verb()
+    parent.busy = ONE_AT_A_TIME
     try:
         # An enclosing reducer wins, since it is the one that will fold these updates in the end.
         reducers = {**reducers, **parent.state.reducers} if reducers else parent.state.reducers

@@ -245,7 +245,7 @@ class RunContext:
                 logger.warning("%s: %s", record.agent, record.text, extra={"run_id": self.log.id})
 
     async def commit(self, *, sync: bool = False) -> None:
-        if not (self.writer.durable or sync):
+        if not self.writer.durable:
             return self.writer.commit_soon()
         try:
             await self.writer.commit(sync=sync)

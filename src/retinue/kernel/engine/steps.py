@@ -63,7 +63,7 @@ async def step(
     operation = Operation("step", name, digest([_argument(arg) for arg in args]))
     replayed = caller.run.log.done.get(child_key(caller.key, caller.children))
     try:
-        result = (await caller.verb(operation, run)).result
+        result = (await caller.verb(operation).execute(run)).result
     finally:
         if replayed and replayed.operation == operation:  # Even a failed step changed these.
             caller.actions = (

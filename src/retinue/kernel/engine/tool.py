@@ -77,7 +77,8 @@ async def call_tool(
         named = {each.name: each for each in tools}
         tool = named.get(call.name) or RefusedTool.unknown(call.name, named)
     operation = Operation("tool", call.name, digest(call.arguments))
-    return tool_result(await caller.verb(operation, ToolRun(tool, call, targets, tool).answer))
+    done = await caller.verb(operation).execute(ToolRun(tool, call, targets, tool).answer)
+    return tool_result(done)
 
 
 class ToolRun(Struct):

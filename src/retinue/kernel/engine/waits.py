@@ -32,7 +32,7 @@ async def sleep(caller: Frame, duration: Delay) -> None:
                 raise frame.suspend(wait)
             await _sleep_in_place(frame, wait.until)
 
-    await caller.verb(SLEEP, work)
+    await caller.verb(SLEEP).execute(work)
 
 
 async def wait_for(caller: Frame, name: str, limit: Delay | None) -> Any:
@@ -54,7 +54,7 @@ async def wait_for(caller: Frame, name: str, limit: Delay | None) -> Any:
         await run.commit()
         raise frame.suspend(wait)
 
-    done = await caller.verb(Operation("wait", name), work)
+    done = await caller.verb(Operation("wait", name)).execute(work)
     if done.result is None:
         raise TimeoutError(f"The signal {name!r} did not come in time.")
     return thaw(done.result["payload"])
