@@ -11,6 +11,7 @@ from retinue import (
     ChainAgent,
     Fallback,
     FunctionTool,
+    Guard,
     LlmAgent,
     ParallelAgent,
     Runner,
@@ -200,3 +201,19 @@ Runner(LlmAgent("a", model=ScriptedModel(["Hi"]))).run_sync("Go")
 print(reader.get_metrics_data().to_json())
 """
     assert "gen_ai.client.operation.duration" in python(code).stdout
+
+
+@pytest.mark.parametrize("outside", [True, False])
+@pytest.mark.parametrize("side", ["input", "output"])
+@pytest.mark.parametrize("card", ["4111", "none"])
+async def test_spans_keep_no_text_that_a_guard_removed(spans, side, card, outside):
+    guard = [Guard(**{side: lambda text, ctx: text.replace("4111", "****")})]
+    tracing = spans.filters(content=True)
+    agent = llm("a", f"Looking up {card}" if side == "output" else "Hello")
+    message = f"Card {card}" if side == "input" else "Hi"
+    await run(agent, message, filters=tracing + guard if outside else guard + tracing)
+
+    found = spans.take()
+    recorded = repr([dict(span.attributes) for span in found.values()])
+    assert len(found) == 2
+    assert (card in recorded, "withheld" in recorded) == (card == "none", card != "none")

@@ -13,6 +13,7 @@ from retinue import (
     BaseFilter,
     Blocked,
     ChainAgent,
+    Deny,
     FunctionAgent,
     FunctionTool,
     Guard,
@@ -20,6 +21,7 @@ from retinue import (
     Runner,
     SessionService,
     UsageError,
+    ask_user,
 )
 from retinue.events import ReasoningDelta
 from retinue.testing import FunctionModel, call, run_multiagent
@@ -319,16 +321,57 @@ async def test_a_draft_that_no_guard_saw_is_erased_with_its_run(first, ending, s
     await assert_gone(service, tmp_path, await runner.result("s"))
 
 
-async def test_a_steering_message_does_not_get_past_the_guard():
+def judged(check):
+    """`check`, behind a judge that quotes the text."""
+    judge = llm("judge")
+    judge.model = FunctionModel(lambda request: f"I read: {request.messages[-1].text[3:]}")
+
+    async def ask(text, ctx):
+        await ctx.call(judge, text)
+        return await check(text, ctx) if check is block else check(text, ctx)
+
+    return ask
+
+
+@pytest.mark.parametrize("check", [mask, block])
+@pytest.mark.parametrize("owner", ["runner", "agent", "later agent"])
+async def test_a_steering_message_passes_the_guard(owner, check, service, tmp_path):
+    def guard(wanted):
+        return [Guard(input=judged(check))] * (owner == wanted)
+
     async def wait() -> str:
         jobs.append(await runner.enqueue(SAYS, session_id="s", steer=True))
         return "Done"
 
-    jobs, agent = [], llm("a", call("wait"), "Hello", tools=[wait])
-    async with Runner(agent, filters=[Guard(input=block)]) as runner:
-        await runner.run("Hi", session_id="s")
-        assert (await jobs[0].result()).status == "blocked"
-    assert CARD not in repr(agent.model.requests)
+    jobs, first = [], llm("a", call("wait"), "One", "One", tools=[wait], filters=guard("agent"))
+    last = llm("b", "Two", "Two", filters=guard("later agent"))
+    chain = ChainAgent(name="c", sub_agents=[first, last])
+    async with Runner(chain, session_service=service, filters=guard("runner")) as runner:
+        steered = await runner.run("Hi", session_id="s")
+        result = await jobs[0].result()
+        assert await runner.advance("s") is None
+    assert result.status == ("ok" if check is mask else "blocked")
+    assert result.run_id == steered.run_id
+    assert check is block or MASKED in repr(last.model.requests)
+    await assert_gone(service, tmp_path, result, first.model.requests, last.model.requests)
+
+
+@pytest.mark.parametrize("check", [mask, block])
+@pytest.mark.parametrize(
+    ("answer", "read"),
+    [(Answer(SAYS), MASKED), (Answer({"card": CARD}), '{"card": "****"}'), (Deny(SAYS), MASKED)],
+)
+async def test_the_users_answer_passes_the_guard(answer, read, check, service, tmp_path):
+    script = call("ask_user", question="Card?"), call("ask_user", question="Sure?"), "Done"
+    agent = llm("a", *script, tools=[ask_user])
+    runner = Runner(agent, session_service=service, filters=[Guard(input=judged(check))])
+    (item,) = (await runner.run("Pay", session_id="s")).pending
+    result = await runner.resume("s", {item.id: answer})
+    if check is mask:
+        result = await runner.resume("s", {result.pending[0].id: Answer(True)})
+        assert result.messages[2].text.endswith(read)
+    assert result.text == ("Done" if check is mask else "No cards.")
+    await assert_gone(service, tmp_path, result, agent.model.requests)
 
 
 class Edit(BaseFilter):

@@ -1,8 +1,13 @@
 """Keys reach no model, journal or log, and users' text forges no line in a log."""
 
+import html
 import logging
 import re
+import traceback
+from base64 import b64encode, urlsafe_b64encode
+from decimal import Decimal
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -48,6 +53,52 @@ async def test_a_key_is_masked_in_results_and_errors(holder, monkeypatch):
     assert "sk-test" not in repr([export, agent.model.requests, str(failed.value)])
     assert agent.model.requests[1].messages[-1].text == '{"rows": ["key=***"], "***": 1}'
     del owner
+
+
+LONG_KEY = "sk-proj-Zq7/Lw9+Xe2?Rt5~Yu8>Io1&Pa4Sd6Fg3"
+ENCODINGS = [
+    *(lambda key, n=n: b64encode(f"{'x' * n}{key}!".encode()).decode() for n in range(3)),
+    lambda key: urlsafe_b64encode(key.encode()).decode(),
+    lambda key: key.encode().hex(),
+    lambda key: key.replace("/", r"\/"),
+    lambda key: key[:25] + "...",
+    lambda key: "..." + key[-25:],
+    html.escape,
+    quote,
+]
+
+
+@pytest.mark.parametrize("encode", ENCODINGS)
+def test_an_encoded_or_cut_key_is_masked(encode, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", LONG_KEY)
+    assert len(mask(encode(LONG_KEY))) <= len("eHh***xxxxxxxx")
+
+
+async def test_a_steps_result_keeps_no_key_and_all_else(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    kept = {"url": "postgresql://app:hunter2@db", 7: Decimal("1.50")}
+
+    async def flow(ctx):
+        assert await ctx.step("env", lambda: {"key": KEY} | kept) == {"key": "***"} | kept
+
+    runner = Runner(FunctionAgent(flow))
+    result = await runner.run("Go", session_id="s")
+    assert "held a key" in result.warnings[0]
+    assert "sk-test" not in await runner.session_service.export_session(session_id="s")
+
+
+@pytest.mark.parametrize("inner", [KeyError(KEY), OSError(2, "No file", KEY), KeyError("other")])
+async def test_a_traceback_shows_no_key(inner, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+    def flow(ctx):
+        raise ValueError(f"Bad key {KEY}") from inner
+
+    with pytest.raises(AgentError) as failed:
+        await Runner(FunctionAgent(flow)).run("Go")
+    shown = "".join(traceback.format_exception(failed.value))
+    assert ("sk-test" in shown, "in flow" in shown) == (False, True)
+    assert isinstance(failed.value.__cause__, ValueError) or isinstance(inner, OSError)
 
 
 def test_every_vendors_variable_is_known(monkeypatch):

@@ -7,7 +7,9 @@ import dataclasses
 import datetime
 import decimal
 import operator
+import random
 import uuid
+from functools import partial
 
 import pydantic
 import pytest
@@ -353,11 +355,31 @@ async def crashed_copy(flow, reached, store, **options):
     async with runner_of(flow, session_service=store) as runner:
         await runner.submit("Go", session_id="s", **options)
         await reached.wait()
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0.1)  # For the commit of what finished last.
         export = await runner.session_service.export_session(session_id="s")
     elsewhere = runner_of(flow)
     await elsewhere.session_service.import_session(export)
     return elsewhere
+
+
+async def test_a_crash_keeps_the_declared_order_of_many_appends(store):
+    order = random.Random(1).sample(range(100), 100)
+    turns = [asyncio.Event() for _ in range(101)]
+
+    async def append(number, ctx):
+        await turns[order[number]].wait()
+        ctx.state["items"] = [number, -number]
+        turns[order[number] + 1].set()
+
+    async def flow(ctx):
+        if ctx.message == "Go":
+            turns[0].set()
+            branches = [*(partial(append, n) for n in range(100)), lambda _: asyncio.Event().wait()]
+            await ctx.parallel(branches, reducers={"items": operator.add})
+
+    runner = await crashed_copy(flow, turns[-1], store)
+    expected = [item for number in range(100) for item in (number, -number)]
+    assert (await runner.run("And?", session_id="s")).state["items"] == expected
 
 
 async def test_a_message_that_closes_a_crashed_run_stops_at_its_branches_conflict(store):

@@ -9,7 +9,7 @@ from retinue.kernel.engine.budget import estimate_usage
 from retinue.kernel.engine.calls import take_conversation
 from retinue.kernel.engine.decisions import ask_caller
 from retinue.kernel.engine.frame import call_stack, next_key, recorded_next
-from retinue.kernel.engine.guardrails import Guard
+from retinue.kernel.engine.guardrails import Guard, when_judged
 from retinue.kernel.engine.model import ask_model, chosen_model, model_asked, resolve_model
 from retinue.kernel.engine.node import AgentNode
 from retinue.kernel.engine.parallel import check_options
@@ -391,4 +391,5 @@ __all__ = [
     "total",
     "unjudged",
     "visible",
+    "when_judged",
 ]

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from retinue.kernel import (
@@ -28,12 +29,15 @@ from retinue.kernel import (
     mask,
     model_asked,
     to_jsonable,
+    when_judged,
 )
 from retinue.models.hosted import HostedModel
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import Span, TracerProvider
+
+Content = dict[str, str]  # The attributes of a span that hold what was said.
 
 CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 PROVIDERS = {
@@ -111,12 +115,14 @@ class Tracing(BaseFilter):
         call_next: Callable[[AgentRequest], Awaitable[Reply]],
     ) -> Reply:
         agent = request.agent
-        with self._span(ctx, "invoke_agent", agent.name) as span:
+        with self._span(ctx, "invoke_agent", agent.name) as (span, content):
             if agent.description:
                 span.set_attribute("gen_ai.agent.description", agent.description)
-            self._record(span, "input.messages", lambda: [_turn(Message("user", request.message))])
+            self._record(
+                content, "input.messages", lambda: [_turn(Message("user", request.message))]
+            )
             reply = await call_next(request)
-            self._record(span, "output.messages", lambda: [_answer(ModelResponse(reply.text))])
+            self._record(content, "output.messages", lambda: [_answer(ModelResponse(reply.text))])
             return reply
 
     async def model(
@@ -125,9 +131,9 @@ class Tracing(BaseFilter):
         request: ModelRequest,
         call_next: Callable[[ModelRequest], Awaitable[ModelResponse]],
     ) -> ModelResponse:
-        with self._span(ctx, "chat", "") as span:
-            self._record(span, "system_instructions", lambda: [_text(request.instruction)])
-            self._record(span, "input.messages", lambda: list(map(_turn, request.messages)))
+        with self._span(ctx, "chat", "") as (span, content):
+            self._record(content, "system_instructions", lambda: [_text(request.instruction)])
+            self._record(content, "input.messages", lambda: list(map(_turn, request.messages)))
             facts: dict[str, Any] = {
                 "gen_ai.output.type": "json" if request.output_schema else None
             }
@@ -146,7 +152,7 @@ class Tracing(BaseFilter):
                 span.set_attributes(facts)
                 if model:
                     self._measure(facts, time.perf_counter() - began, usage)
-            self._record(span, "output.messages", lambda: [_answer(response)])
+            self._record(content, "output.messages", lambda: [_answer(response)])
             return response
 
     async def tool(
@@ -155,17 +161,20 @@ class Tracing(BaseFilter):
         request: ToolRequest,
         call_next: Callable[[ToolRequest], Awaitable[Any]],
     ) -> Any:
-        with self._span(ctx, "execute_tool", request.name) as span:
+        with self._span(ctx, "execute_tool", request.name) as (span, content):
             span.set_attribute("gen_ai.tool.name", request.name)
             span.set_attribute("gen_ai.tool.type", "function")
             span.set_attribute("gen_ai.tool.call.id", request.call_id)
-            self._record(span, "tool.call.arguments", lambda: request.arguments)
+            self._record(content, "tool.call.arguments", lambda: request.arguments)
             result = await call_next(request)
-            self._record(span, "tool.call.result", lambda: result)
+            self._record(content, "tool.call.result", lambda: result)
             return result
 
     @contextmanager
-    def _span(self, ctx: InvocationContext, operation: str, name: str) -> Iterator[Span]:
+    def _span(
+        self, ctx: InvocationContext, operation: str, name: str
+    ) -> Iterator[tuple[Span, Content | None]]:
+        """A span, and if content is recorded, where to put that until the guards have passed it."""
         trace = self._trace
         with self._tracer.start_as_current_span(
             f"{operation} {name}".strip(),
@@ -179,19 +188,34 @@ class Tracing(BaseFilter):
             # An error's text may quote content, so it is recorded only with the rest.
             record_exception=False,
             set_status_on_exception=False,
+            end_on_exit=False,
         ) as span:
+            content: Content | None = {} if self.content and span.is_recording() else None
+            reason = None
             try:
-                yield span
+                yield span, content
             except BaseException as raised:
                 error = raised.error if isinstance(raised, Abort) else raised
                 if isinstance(error, Suspend):
                     span.set_attribute("retinue.paused", True)
                 else:
                     span.set_attribute("error.type", _kind(error))
-                    span.set_status(
-                        trace.StatusCode.ERROR, mask(str(error)) if self.content else None
-                    )
+                    span.set_status(trace.StatusCode.ERROR)
+                    reason = mask(str(error))
                 raise
+            finally:
+                if content is None:
+                    span.end()
+                else:
+                    when_judged(ctx, partial(self._end, span, time.time_ns(), content, reason))
+
+    def _end(
+        self, span: Span, ended: int, content: Content, reason: str | None, stands: bool
+    ) -> None:
+        span.set_attributes(content if stands else {"retinue.content.withheld": True})
+        if stands and reason is not None:
+            span.set_status(self._trace.StatusCode.ERROR, reason)
+        span.end(ended)
 
     def _measure(self, facts: dict[str, Any], seconds: float, usage: object) -> None:
         labels = {name: facts[name] for name in LABELS if name in facts}
@@ -201,11 +225,10 @@ class Tracing(BaseFilter):
                 if count:
                     self._tokens.record(count, labels | {"gen_ai.token.type": kind})
 
-    def _record(self, span: Span, name: str, content: Callable[[], Any]) -> None:
-        if self.content and span.is_recording():
+    def _record(self, content: Content | None, name: str, make: Callable[[], Any]) -> None:
+        if content is not None:
             with suppress(StateError):  # Tracing never fails the work.
-                text = as_text(to_jsonable(content(), lenient=True))
-                span.set_attribute(f"gen_ai.{name}", mask(text))
+                content[f"gen_ai.{name}"] = mask(as_text(to_jsonable(make(), lenient=True)))
 
 
 def _identity(model: Model) -> dict[str, Any]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Literal
 
+import msgspec
+
 from retinue.kernel.engine.frame import Frame, frame_of
-from retinue.kernel.engine.guardrails import check_from_caller
+from retinue.kernel.engine.guardrails import check_from_user, input_guards
 from retinue.kernel.interfaces import InvocationContext
-from retinue.kernel.journal.records import Asked, Operation, now
-from retinue.kernel.types.errors import Denied, ToolError, UsageError
-from retinue.kernel.types.frozen import thaw
+from retinue.kernel.journal.records import Amended, Asked, Operation, now
+from retinue.kernel.journal.run_log import WITHHELD
+from retinue.kernel.types.errors import Abort, Blocked, Denied, ToolError, UsageError
+from retinue.kernel.types.frozen import freeze, thaw
 from retinue.kernel.types.jsonable import as_text, digest, fix_surrogates, to_jsonable
 from retinue.kernel.types.pending import Answer, Decision, Deny, Pending
 
@@ -37,17 +41,39 @@ async def ask(
             frame, "question", question, tool, arguments, for_reviewer=for_reviewer
         )
         assert isinstance(decision, Answer | Deny)
-        return answer_in(frame, await _guarded(frame, decision) if tool else decision)
+        return answer_in(frame, decision if for_reviewer else await _guarded(frame, decision))
 
     done = await caller.verb(Operation("ask", "", digest(question))).execute(work)
     return thaw(done.result)
 
 
 async def _guarded(frame: Frame, decision: Answer | Deny) -> Answer | Deny:
-    if isinstance(decision, Deny):
-        return Deny(await check_from_caller(frame, decision.note))
-    text = as_text(to_jsonable(decision.value))
-    return decision if (new := await check_from_caller(frame, text)) == text else Answer(new)
+    """The user's `decision` as the input guards leave it, in the journal too."""
+    value = decision.note if isinstance(decision, Deny) else decision.value
+    if isinstance(value, bool | None) or not input_guards(frame):
+        return decision
+    text = as_text(to_jsonable(value))
+    try:
+        new = await check_from_user(frame, text)
+    except Abort as abort:
+        if isinstance(abort.error, Blocked):
+            _amend(frame, Deny(WITHHELD))
+        raise
+    if new == text:
+        return decision
+    kept = Deny(new) if isinstance(decision, Deny) else Answer(new)
+    if isinstance(value, dict | list):
+        with suppress(msgspec.DecodeError):
+            kept = Answer(freeze(msgspec.json.decode(new)))
+    _amend(frame, kept)
+    return kept
+
+
+def _amend(frame: Frame, decision: Answer | Deny) -> None:
+    log = frame.run.log
+    decided = log.decided[log.effects.pending_id(frame.key, "question")]
+    index = next(n for n, record in enumerate(log.records) if record is decided)
+    frame.run.record(Amended(index, decided.replace(decision=decision)))
 
 
 def asked_at(frame: Frame, kind: str) -> Asked | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from bisect import bisect
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -11,7 +12,7 @@ from retinue.kernel.engine.run import RunContext
 from retinue.kernel.journal.patches import MISSING, diff
 from retinue.kernel.journal.records import Forked, Write, child_key, key_order
 from retinue.kernel.journal.state import BranchState, Reducers, can_add, reduced
-from retinue.kernel.types.frozen import check_limits
+from retinue.kernel.types.frozen import FrozenList, check_limits
 
 REFOLDED = 64  # Up to so many records, updates that arrive out of order are folded afresh.
 
@@ -44,6 +45,7 @@ class Fork:
         self._folded: BranchState | None = None  # As the records so far have it.
         self._updates: dict[tuple[int, ...], list[Write]] = {}  # By position in the call tree.
         self._in_order: list[Write] | None = None if self.is_replayed else []  # As folded.
+        self._appended: dict[str, tuple[list[tuple[int, ...]], list[int]]] = {}  # By state key.
         self._last: tuple[int, ...] = ()
 
     def note(self, before: str, writes: Sequence[Write]) -> None:
@@ -80,24 +82,38 @@ class Fork:
         afresh = afresh or (position < self._last and len(self._updates) <= REFOLDED)
         self._last = max(self._updates) if afresh else max(self._last, position)
         if afresh:
-            self._in_order = None
-            self._refold(write for at in sorted(self._updates) for write in self._updates[at])
+            ordered = [(at, write) for at in sorted(self._updates) for write in self._updates[at]]
+            self._in_order, self._appended = None, {}
+            for at, write in ordered:
+                self._items_behind(at, write)
+            self._refold(write for _, write in ordered)
             return
         for update in updates:
-            write = self._effect(folded, update)
+            write = self._effect(folded, update, self._items_behind(position, update))
             folded.put(write.key, check_limits(folded.after(write)))
             folded.changes.append(write)
             self._record([write])
             if self._in_order is not None:
                 self._in_order.append(update)
 
-    def _effect(self, folded: BranchState, update: Write) -> Write:
+    def _items_behind(self, position: tuple[int, ...], update: Write) -> int:
+        """Note a list that is appended, and count the items of those that are declared later."""
+        if type(update.value) is not FrozenList or self.reducers[update.key] is not operator.add:
+            return 0
+        positions, counts = self._appended.setdefault(update.key, ([], []))
+        positions.insert(at := bisect(positions, position), position)
+        counts.insert(at, len(update.value))
+        return sum(counts[at + 1 :])
+
+    def _effect(self, folded: BranchState, update: Write, behind: int) -> Write:
         key, value, how = update
         if how != "update":
             return update
         reducer, current = self.reducers[key], folded.get(key)
         if reducer is operator.add and type(value) in (int, Decimal) and can_add(current, value):
             return Write(key, value, "add")  # So it also merges with other sessions.
+        if behind and type(current) is FrozenList:
+            return Write(key, [["splice", max(len(current) - behind, 0), 0, value]], "patch")
         return Write(key, reduced(reducer, current, value), "patch")
 
     def _refold(self, updates: Iterable[Write]) -> None:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from retinue.kernel.engine.frame import Frame, frame_of
-from retinue.kernel.engine.retracting import retract_message, retract_remark
+from retinue.kernel.engine.retracting import retract_from_checks, retract_message, retract_remark
+from retinue.kernel.engine.run import RunSettings
 from retinue.kernel.engine.threads import invoke
 from retinue.kernel.hooks import Hook, may_replace
-from retinue.kernel.interfaces import AgentRequest, BaseFilter, InvocationContext
+from retinue.kernel.interfaces import AgentRequest, BaseAgent, BaseFilter, InvocationContext
 from retinue.kernel.journal.records import Checking, Operation, child_key
 from retinue.kernel.journal.results import stored_reply
-from retinue.kernel.journal.run_log import RunLog
-from retinue.kernel.types.errors import Blocked, UsageError
+from retinue.kernel.journal.run_log import WITHHELD
+from retinue.kernel.types.errors import Abort, Blocked, UsageError
 from retinue.kernel.types.jsonable import fix_surrogates
 from retinue.kernel.types.messages import Message, Reply
 
@@ -27,7 +28,7 @@ CHECK_REMARKS = Operation("step", "guard remarks")
 
 
 class Guard(BaseFilter):
-    """Checks the message that an agent gets, and all that it says: its reply, and any remarks.
+    """Checks what an agent is told (its message, answers and steering), and all that it says.
 
     Each check is `fn(text, ctx)`, sync or async. It returns None to pass the text or a text to
     replace it, or raises `Blocked(reply)` to end the run. An agent that it calls is neither guarded
@@ -68,15 +69,46 @@ class Guard(BaseFilter):
         return reply if new in (None, reply.text) else reply.replace(text=new)
 
 
-async def check_from_caller(frame: Frame, text: str) -> str:
-    """`text`, which a client's tool gave, as the input guards around `frame` leave it."""
-    agents = [above for above in frame.upwards() if above.operation.kind == "call"]
-    owners = [getattr(hook, "__self__", None) for at in agents[::-1] for hook in agent_hooks(at)]
-    for guard in dict.fromkeys(owner for owner in owners if isinstance(owner, Guard)):
+def input_guards(frame: Frame) -> list[Guard]:
+    """The guards, outermost first, that check what the user says to the work at `frame`."""
+    if frame.run.log.is_checking(frame.key):
+        return []
+    agents = [agent for above in reversed([*frame.upwards()]) for agent in above.node.lineage]
+    return [guard for guard in guards_of(frame.run.settings, agents) if guard.input]
+
+
+def guards_of(settings: RunSettings, agents: Iterable[BaseAgent]) -> list[Guard]:
+    """Those of the runner, and then those of `agents`."""
+    hooks = [*settings.hooks.agent, *(hook for agent in agents for hook in agent.hooks.agent)]
+    owners = dict.fromkeys(getattr(hook, "__self__", None) for hook in hooks if _is_guard(hook))
+    return [owner for owner in owners if isinstance(owner, Guard)]
+
+
+async def check_from_user(frame: Frame, text: str) -> str:
+    """`text`, which came while the run was under way, as the input guards leave it."""
+    for guard in input_guards(frame):
         if guard.input and text:
-            new = await _verdict(frame, CHECK_RESULT, guard.input, text)
-            text = text if new is None else new
+            try:
+                new = await _verdict(frame, CHECK_RESULT, guard.input, text)
+            except Abort as abort:
+                if isinstance(abort.error, Blocked):
+                    retract_from_checks(frame, text, WITHHELD)
+                raise
+            if new is not None and new != text:
+                retract_from_checks(frame, text, text := new)
     return text
+
+
+def when_judged(ctx: InvocationContext, use: Callable[[bool], None]) -> None:
+    """Call `use` once no guard or hook can take back what was said so far, with whether none did.
+
+    That is at once if the system has no such filter, and else when the run stops.
+    """
+    run = frame_of(ctx).run
+    if not run.ended and (run.holds or guards_of(run.settings, run.agents.values())):
+        run.awaiting_verdict += (use,)
+    else:
+        use(not (run.ended or run.log.amended))
 
 
 async def _verdict(caller: Frame, operation: Operation, check: Check, text: str) -> str | None:
@@ -133,11 +165,6 @@ def _took_over(frame: Frame) -> bool:
     if before is None or before.failure or before.operation.kind != "call":
         return False
     return stored_reply(before).transfer is not None
-
-
-def guards_input(log: RunLog) -> bool:
-    """Whether a guard has checked a message in this run."""
-    return any(log.done[key].operation == CHECK_INPUT for key in log.checks & log.done.keys())
 
 
 def guards_output(hooks: Sequence[Hook]) -> bool:

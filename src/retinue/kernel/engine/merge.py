@@ -79,12 +79,11 @@ def _conflict(parent: Frame, frames: list[Frame], key: str, clash: Clash) -> Sta
 
 def _reducer_failed(parent: Frame, failure: ReducerFailed) -> StateError:
     assert failure.__cause__ is not None
-    path = parent.node.path
+    cause = as_agent_error(failure.__cause__, parent.node.path)
     failed = StateError(
-        f"The reducer of {failure.args[0]!r} failed with "
-        f"{as_agent_error(failure.__cause__, path).reason}. "
+        f"The reducer of {failure.args[0]!r} failed with {cause.reason}. "
         "Make it take what the branches wrote, then resume.",
-        path=path,
+        path=parent.node.path,
     )
-    failed.__cause__ = failure.__cause__
+    failed.__cause__ = cause.__cause__
     return failed

@@ -41,6 +41,11 @@ def retract_message(frame: Frame, judged: str, new: str | None) -> None:
         _retract_writes(each, retraction)
 
 
+def retract_from_checks(frame: Frame, old: str, new: str) -> None:
+    """Put `new` in place of `old` wherever the guards' checks below `frame` have recorded it."""
+    amend(frame.run, Retraction(texts={old: new}, by_user=True), frame.key, checks_under=frame.key)
+
+
 def retract_replies(frame: Frame, start: int, olds: Sequence[Reply], new: str | None) -> None:
     """Put `new` in place of the replies `olds`, innermost first, of the agent at `frame`.
 

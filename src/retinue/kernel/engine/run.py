@@ -139,6 +139,8 @@ class RunSettings(Struct, frozen=True, kw_only=True):
 class RunContext:
     """The latest run in the journal of `writer`, from its start or a resume until it stops."""
 
+    awaiting_verdict: tuple[Callable[[bool], None], ...] = ()  # See `when_judged`.
+
     def __init__(
         self,
         settings: RunSettings,

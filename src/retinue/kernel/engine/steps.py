@@ -19,10 +19,12 @@ from retinue.kernel.interfaces import BaseTool, InvocationContext
 from retinue.kernel.journal.records import Operation, child_key
 from retinue.kernel.state import State
 from retinue.kernel.types.errors import StateError, UsageError
-from retinue.kernel.types.frozen import freeze, thaw
-from retinue.kernel.types.jsonable import digest, fix_surrogates, to_jsonable
+from retinue.kernel.types.events import Warned
+from retinue.kernel.types.frozen import FROZEN, freeze, thaw
+from retinue.kernel.types.jsonable import as_text, digest, fix_surrogates, to_jsonable
 from retinue.kernel.types.messages import ToolSpec
 from retinue.kernel.types.pending import Answer, Decision, Deny, Reconcile
+from retinue.kernel.types.secrets import MASK, mask, mask_data
 
 
 async def step(
@@ -56,7 +58,7 @@ async def step(
             return freeze(answer_in(frame, decision))
         result = await _as_callers(caller, frame, work)
         try:
-            return freeze(result)
+            return _without_keys(frame, freeze(result))
         except StateError as error:
             raise StateError(f"The result of step {name!r} cannot be stored: {error}.") from None
 
@@ -125,6 +127,17 @@ async def _as_callers(caller: Frame, frame: Frame, work: Work) -> Any:
             frame.edited = tuple(key for key in caller.reads if key in edited or key not in read)
         finally:
             caller.changes = changes
+
+
+def _without_keys(frame: Frame, result: Any) -> Any:
+    """Code may need a URL's password that it fetched. A key it has already, so that is masked."""
+    if type(result) is str or type(result) in FROZEN:
+        text = as_text(result)
+        if mask(text, passwords=False) != text:
+            note = f"The result of step {frame.operation.name!r} held a key, which became {MASK}."
+            frame.emit(Warned(f"{note} Pass keys as deps."))
+            return freeze(mask_data(result, passwords=False))
+    return result
 
 
 def _argument(value: Any) -> Any:

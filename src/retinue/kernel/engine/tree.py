@@ -121,6 +121,10 @@ class CallTree:
         run.abort(ENDED)
         run.ended = True
         run.events.close()
+        if run.awaiting_verdict:
+            stands = not run.log.withholds
+            for use in run.awaiting_verdict:
+                use(stands)
         return status
 
     def _leave_unfinished(self, status: Status, error: BaseException) -> Status:

@@ -6,11 +6,11 @@ import asyncio
 from typing import Any
 
 from retinue.kernel.engine.frame import Frame
-from retinue.kernel.engine.guardrails import guards_input
+from retinue.kernel.engine.guardrails import check_from_user, guards_of, input_guards
 from retinue.kernel.engine.run import RunContext
 from retinue.kernel.journal.records import Awaited, Operation, Steered, child_key
 from retinue.kernel.types.clock import Delay, clock, deadline
-from retinue.kernel.types.errors import UsageError
+from retinue.kernel.types.errors import Abort, Blocked, UsageError
 from retinue.kernel.types.frozen import freeze, thaw
 from retinue.kernel.types.messages import Message
 from retinue.kernel.types.pending import Wait
@@ -108,7 +108,9 @@ async def steer(frame: Frame) -> list[Message]:
     run, callers = frame.run, list(frame.upwards())[1:]
     if frame.private or any(up.private or up.operation.kind != "call" for up in callers):
         return []
-    if run.log.checks and guards_input(run.log):  # The next turn takes them through the guard.
+    # Another agent would find them in the conversation, and its guard would not have seen them.
+    around = input_guards(frame)
+    if any(g.input and g not in around for g in guards_of(run.settings, run.agents.values())):
         return []
     if run.inbox.is_behind:
         await run.read_inbox()
@@ -117,9 +119,19 @@ async def steer(frame: Frame) -> list[Message]:
         found = {id: found[id] for id in run.log.steered.get(frame.key, ()) if id in found}
     if tuple(found) != run.log.steered.get(frame.key, ()):
         run.record(Steered(frame.key, tuple(found)))
+    messages = [await _guarded(frame, id, message) for id, (message, _) in found.items()]
     run.taking[frame.key] = list(found)
-    for message, writes in found.values():
+    for message, (_, writes) in zip(messages, found.values(), strict=True):
         frame.say(message)
         for write in writes:
             frame.write(write)
-    return [message for message, _ in found.values()]
+    return messages
+
+
+async def _guarded(frame: Frame, item_id: str, message: Message) -> Message:
+    try:
+        return message.replace(text=await check_from_user(frame, message.text))
+    except Abort as abort:
+        if isinstance(abort.error, Blocked):  # The block is this message's answer.
+            frame.run.inbox.take(item_id)
+        raise

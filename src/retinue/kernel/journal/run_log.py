@@ -199,6 +199,8 @@ class RunLog:
                 self.start = new
             case Asked():
                 self.asked[new.pending.id] = new
+            case Decided():
+                self.decided[old.id], self.decisions[old.id] = new, new.decision
             case Wrote() if self.wrote[old.before] is old.writes:
                 self.wrote[old.before] = new.writes
             case Forked():
@@ -211,6 +213,14 @@ class RunLog:
             record.replace(record=self.amended[record.index]) if type(record) is Amended else record
             for record in self.records[:last]
         ]
+
+    @property
+    def withholds(self) -> bool:
+        """Whether a filter has taken back some of what was said, or has yet to judge it."""
+        unjudged = (key for key, called in self.called.items() if called.held)
+        is_judged = self.admitted and all(map(self.is_closed, unjudged))
+        is_checked = self.checks <= self.done.keys()
+        return not (is_judged and is_checked) or bool(self.amended)
 
     def is_checking(self, key: str) -> bool:
         """Whether `key` is a guard's check, or lies below one."""

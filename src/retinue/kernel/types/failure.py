@@ -17,7 +17,7 @@ from retinue.kernel.types.errors import (
     StateError,
 )
 from retinue.kernel.types.jsonable import fix_surrogates, to_jsonable
-from retinue.kernel.types.secrets import mask, mask_data
+from retinue.kernel.types.secrets import mask, mask_data, mask_error
 from retinue.kernel.types.value import Value
 
 
@@ -109,5 +109,5 @@ def as_agent_error(error: BaseException, path: tuple[str, ...]) -> AgentError:
         return error
     failed = Failure.of(error).replace(path=path, aborted=False).error()
     assert isinstance(failed, AgentError)
-    failed.__cause__ = error
+    failed.__cause__ = mask_error(error)
     return failed

@@ -6,15 +6,18 @@ import logging
 import os
 import re
 import weakref
-from collections.abc import Iterable
+from base64 import b64encode, urlsafe_b64encode
+from collections.abc import Iterable, Iterator
+from html import escape
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 import msgspec
 
 MASK = "***"
 MIN_NAMED = 8  # Characters of a value whose name says that it is a key.
 MIN_UNNAMED = 12
+MIN_HALVED = 32  # Half of a shorter key may be no more than its vendor's prefix.
 
 _KEY_VARIABLE = re.compile(
     r".*_(API_KEY|AUTH_TOKEN)|AWS_(BEARER_TOKEN_\w+|SECRET_ACCESS_KEY|SESSION_TOKEN)"
@@ -86,32 +89,68 @@ def _is_secret(name: str, value: str) -> bool:
     return len(value) >= MIN_UNNAMED and not (_SETTING.fullmatch(value) or _WORDS.fullmatch(value))
 
 
-def _forms(secret: str) -> tuple[str, ...]:
-    plain = secret.encode(errors="replace").decode()
-    return secret, quote(plain, safe=""), msgspec.json.encode(plain).decode()[1:-1]
+def _forms(secret: str) -> Iterator[str]:
+    """`secret` as URLs, JSON, HTML, hex and base64 spell it, and each half of a long one."""
+    data = secret.encode(errors="replace")
+    in_json = msgspec.json.encode(data.decode()).decode()[1:-1]
+    yield from (secret, in_json, in_json.replace("/", r"\/"), escape(secret), data.hex())
+    for quoted in quote(data, safe=""), quote(data), quote_plus(data):
+        yield from (quoted, re.sub("%..", lambda code: code[0].lower(), quoted))
+    for encode in b64encode, urlsafe_b64encode:
+        for before in range(3):  # The characters that also depend on its neighbours are left out.
+            first, end = -(-before * 4 // 3), (before + len(data)) * 4 // 3
+            yield encode(bytes(before) + data).decode()[first:end]
+    if len(secret) >= MIN_HALVED:
+        yield from (secret[: len(secret) // 2], secret[len(secret) // 2 :])
 
 
 _known = KnownSecrets()
 keep_secrets = _known.keep
 
 
-def mask(text: str) -> str:
+def mask(text: str, passwords: bool = True) -> str:
     """`text` with no known secret and no URL's password, or `text` itself if it has none."""
     if len(text) < MIN_NAMED:
         return text
     for form in _known.forms():
         if form in text:
             text = text.replace(form, MASK)
-    return _PASSWORD.sub(rf"\1\2{MASK}", text) if "://" in text else text
+    return _PASSWORD.sub(rf"\1\2{MASK}", text) if "://" in text and passwords else text
 
 
-def mask_data(data: Any) -> Any:
-    """JSON data with each of its texts masked."""
+def mask_data(data: Any, passwords: bool = True) -> Any:
+    """Plain data with each of its texts masked."""
     if isinstance(data, dict):
-        return {mask(key): mask_data(value) for key, value in data.items()}
+        return {
+            mask_data(key, passwords): mask_data(value, passwords) for key, value in data.items()
+        }
     if isinstance(data, list):
-        return [mask_data(item) for item in data]
-    return mask(data) if isinstance(data, str) else data
+        return [mask_data(item, passwords) for item in data]
+    return mask(data, passwords) if isinstance(data, str) else data
+
+
+def mask_error(error: BaseException) -> BaseException:
+    """`error`, with the secrets taken out of it and of the errors that a traceback shows with it.
+
+    If one of them does not make its text from its `args`, this is a stand-in that has the text.
+    """
+    chain = [error]
+    for each in chain:
+        if _shows_secret(each):
+            each.args = tuple(mask(str(arg)) if _shows_secret(arg) else arg for arg in each.args)
+        if _shows_secret(each):
+            stand_in = Exception(f"{type(error).__name__}: {mask(str(error))}")
+            return stand_in.with_traceback(error.__traceback__)
+        grouped = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        linked = (each.__cause__, each.__context__, *grouped)
+        chain += [
+            other for other in linked if other is not None and not any(other is e for e in chain)
+        ]
+    return error
+
+
+def _shows_secret(value: object) -> bool:
+    return mask(text := str(value)) != text
 
 
 def get_logger(name: str) -> logging.Logger:
