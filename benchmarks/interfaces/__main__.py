@@ -8,14 +8,12 @@ import argparse
 import asyncio
 import os
 import re
-import sys
 import tempfile
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import tables
-from tests.postgres.server import MISSING, Postgres
+from benchmarks.stores import CHOICES, databases
 
 from . import desk, reads, systems, turns
 from .measuring import measure
@@ -88,7 +86,7 @@ def main():
     add("--only", default="", type=lambda p: re.compile(p, re.I), metavar="PATTERN", help="rows")
     add(
         "--store",
-        choices=["sqlite", "postgres"],
+        choices=CHOICES,
         help="by default both, if PostgreSQL is installed",
     )
     add("--rounds", type=int, default=3, help="a figure is their median")
@@ -98,18 +96,8 @@ def main():
         parser.error("Nothing would be measured. Check --rounds and --only.")
     if options.conversations:
         os.environ[desk.SOURCE] = str(options.conversations.resolve())
-    if MISSING and options.store != "sqlite":
-        if options.store:
-            sys.exit(MISSING)
-        print(f"PostgreSQL is left out. {MISSING}", file=sys.stderr)
-
-    with ExitStack() as stack:
-        folder, stores = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
-        if options.store != "postgres":
-            stores["SQLite"] = lambda: str(folder / f"{next(desk.numbers)}.db")
-        if options.store != "sqlite" and not MISSING:
-            stores["PostgreSQL"] = stack.enter_context(Postgres()).database
-        table = asyncio.run(tabulate(options, folder, stores))
+    with tempfile.TemporaryDirectory() as folder, databases(options.store) as stores:
+        table = asyncio.run(tabulate(options, Path(folder), stores))
     if not options.tiny:
         judge(table)
 

@@ -109,6 +109,6 @@ GROUPS = [
     Group(LongSession, (100, 1000), "turns", PARTS, calls=5),
     Group(LongSession, (100, 1000), "turns", LONG),
     Group(ManySessions, (200, 2000), "sessions", PAGES, calls=3),
-    Group(Exported, (100, 1000), "turns", FROM_STORE, weighed=True),
-    Group(Exported, (100, 1000), "turns", FROM_FILE, stored=False, weighed=True),
+    Group(Exported, (50, 500), "turns", FROM_STORE, weighed=True),
+    Group(Exported, (50, 500), "turns", FROM_FILE, stored=False, weighed=True),
 ]
