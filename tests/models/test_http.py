@@ -15,6 +15,7 @@ import pytest
 from retinue.kernel import ContextOverflow, Message, ModelError, UsageError
 from retinue.models import ChatCompletionsModel, batching
 from tests.models.harness import Recorder, answer, ask
+from tests.support.protocols import PROVIDERS
 from tests.support.provider import DONE, Provider, Raw, delta, error, event
 
 pytestmark = pytest.mark.usefixtures("clean_environment", "no_backoff")
@@ -395,21 +396,42 @@ async def test_a_reply_that_never_ends_meets_the_timeout():
     assert "did not finish in 0.1 s. If the reply needs that long, raise" in str(failure)
 
 
+@pytest.mark.skipif(not batching.IS_SUPPORTED, reason="Only Linux reads in batches.")
 @pytest.mark.parametrize("streams", [1, batching.BUSY * 2])
 async def test_only_a_busy_loop_reads_in_batches_and_loses_nothing(streams, monkeypatch):
     monkeypatch.setattr(batching, "WINDOW", 0.1)  # Even a slow machine then finds the loop busy.
-    words, batches = [f"{n} " for n in range(60)], []
-    resume = batching.ReadBatcher._resume
-    monkeypatch.setattr(batching.ReadBatcher, "_resume", lambda b: batches.append(resume(b)))
+    words, marks, set_mark = [f"{n} " for n in range(60)], {}, batching._set_mark
+
+    def watched(sock, size):
+        set_mark(sock, size)
+        marks[sock] = sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT)
+
+    monkeypatch.setattr(batching, "_set_mark", watched)
     pieces = [piece for word in words for piece in (delta(content=word), 0.005)]
     with Provider(lambda _: Raw([*pieces, delta("stop"), DONE])) as provider:
         model, heard = provider.model(retries=0), [Recorder() for _ in range(streams)]
         await asyncio.gather(*[ask(model, events=events) for events in heard])
         assert [events.texts("text_delta") for events in heard] == [words] * streams
-        assert bool(batches) == (streams > 1)
+        assert set(marks.values()) == ({1} if streams > 1 else set())
         provider.script = None
         await asyncio.gather(*[ask(model) for _ in heard])
         assert len({request.port for request in provider.received}) == streams
+
+
+@pytest.mark.parametrize("protocol", PROVIDERS)
+async def test_no_stream_is_held_before_its_first_delta(protocol):
+    events = Recorder()
+    with PROVIDERS[protocol](["Hello there"]) as provider:
+        model = provider.model()
+        reader = model._read(events.emit)
+
+        def take(payload, take=reader.take):
+            assert reader.has_delta == bool(events)
+            return take(payload)
+
+        reader.take, model._read = take, lambda emit: reader
+        assert (await ask(model)).text == "Hello there"
+    assert reader.has_delta
 
 
 async def test_a_stream_that_is_cancelled_in_a_batch_holds_up_no_other():

@@ -57,13 +57,14 @@ async def ask_until_accepted(
     Reasoning and media would be refused in every later request as well. So the reply's `opaque`
     says what was left out, and that stays out of the messages before the reply.
     """
-    afresh, unread = f"afresh:{origin}", f"unread:{origin}"
+    afresh, unread, restart = f"afresh:{origin}", f"unread:{origin}", 0
     for at, message in enumerate(request.messages):
         if message.opaque and unread in message.opaque:
             request = _without_media(request, message.opaque[unread], before=at)
-    restarts = [at for at, each in enumerate(request.messages) if afresh in (each.opaque or ())]
-    if restarts:
-        request = _without_reasoning(request, before=restarts[-1])
+        if message.opaque and afresh in message.opaque:
+            restart = at
+    if restart:
+        request = _without_reasoning(request, before=restart)
     fresh, refused_types, warning = False, list[str](), ""
     while True:
         try:
@@ -98,7 +99,7 @@ async def ask_until_accepted(
     if warning:
         emit(Warned(warning))
     marks = {key: mark for key, mark in ((afresh, fresh), (unread, refused_types)) if mark}
-    return response.replace(opaque={**(response.opaque or {}), **marks} or None)
+    return response.replace(opaque={**(response.opaque or {}), **marks}) if marks else response
 
 
 def _without_reasoning(request: ModelRequest, *, before: int) -> ModelRequest:

@@ -344,7 +344,9 @@ class AnthropicReader(StreamReader):
         self._add(block, block.head)
 
     def _add(self, block: _PartialBlock, delta: _AnthropicFields) -> None:
-        self.progress += bool(delta.text or delta.partial_json or delta.signature)
+        if delta.text or delta.partial_json or delta.signature:
+            self.progress += 1
+            self.has_delta = True
         if delta.citation:
             block.start["citations"] = [*(block.start.get("citations") or ()), delta.citation]
         if delta.text and block.head.type == "text":

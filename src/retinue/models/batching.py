@@ -1,38 +1,63 @@
-"""Reading many fast streams in batches, since waking for a delta costs more than parsing it."""
+"""Reading many fast streams in batches, since waking for a delta costs more than parsing it.
+
+A socket whose low-water mark is raised keeps its bytes in the kernel and does not wake the loop,
+with or without TLS. One timer lowers all the marks at the end of each window.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import platform
+import re
+from socket import SO_RCVLOWAT, SOL_SOCKET, socket
 
-WINDOW = 0.018  # Seconds. With the time to read a batch, that adds under 25 ms to a delta.
+WINDOW = 0.020  # Seconds. With the time to read a batch, that adds under 25 ms to a delta.
 BUSY = 8  # Streams that were read within one window. With fewer, nothing waits.
-MAX_BATCH_BYTES = 2**15  # After a larger read, more is probably there already.
+LOW_WATER = 2**14  # Bytes that are worth waking for at once.
+
+# Elsewhere, lowering the mark does not announce the bytes that are already there.
+_RELEASE = [int(number) for number in re.findall(r"\d+", platform.release())[:2]]
+IS_SUPPORTED = platform.system() == "Linux" and _RELEASE >= [4, 18]
 
 
 class ReadBatcher:
-    """Pauses the connections of one busy loop, and resumes them all at the end of a window."""
+    """Holds back the sockets of one busy loop until the end of each window."""
 
     def __init__(self) -> None:
         self._window_end = 0.0
-        self._active: set[int] = set()  # The connections that were read in this window.
+        self._active: set[socket] = set()  # Those that were read in this window.
         self._is_busy = False
-        self._paused: list[asyncio.Transport] = []
+        self._held: list[socket] = []
 
-    def note_read(self, transport: asyncio.Transport, now: float, gap: float) -> None:
-        """`transport` has been read at the loop's time `now`, and its events come `gap` apart."""
+    def note_read(self, sock: socket, now: float, gap: float) -> None:
+        """`sock` has been read at the loop's time `now`, and its events come `gap` apart."""
         if now >= self._window_end:
-            self._is_busy = len(self._active) >= BUSY and now < self._window_end + WINDOW
-            self._window_end, self._active = now + WINDOW, set()
-        self._active.add(id(transport))
-        # A slow stream has no second event to put in a batch, so a pause would only cost.
-        if self._is_busy and gap < WINDOW * 2 / 3 and transport.is_reading():
-            if not self._paused:
-                asyncio.get_running_loop().call_at(self._window_end, self._resume)
-            self._paused.append(transport)
-            transport.pause_reading()
+            # A steady beat keeps the time that a batch takes to read out of the wait for the next.
+            follows = now < self._window_end + WINDOW
+            self._window_end = (self._window_end if follows else now) + WINDOW
+            self._is_busy = follows and len(self._active) >= BUSY and IS_SUPPORTED
+            self._active.clear()
+        self._active.add(sock)
+        # A slow stream has no second event to put in a batch, so holding it would only cost.
+        if self._is_busy and gap < WINDOW * 2 / 3:
+            if not self._held:
+                asyncio.get_running_loop().call_at(self._window_end, self._release_all)
+            self._held.append(sock)
+            _set_mark(sock, LOW_WATER)
 
-    def _resume(self) -> None:
-        paused, self._paused = self._paused, []
-        for transport in paused:
-            if not transport.is_closing():
-                transport.resume_reading()
+    def release(self, sock: socket) -> None:
+        """End the wait of a socket whose stream is over, so that its next reply does not wait."""
+        if self._held:
+            _set_mark(sock, 1)
+
+    def _release_all(self) -> None:
+        for sock in self._held:
+            _set_mark(sock, 1)
+        self._held.clear()
+
+
+def _set_mark(sock: socket, size: int) -> None:
+    try:  # noqa: SIM105, since `suppress` costs more than the system call
+        sock.setsockopt(SOL_SOCKET, SO_RCVLOWAT, size)
+    except OSError:  # The connection has been closed.
+        pass

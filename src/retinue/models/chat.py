@@ -26,6 +26,13 @@ from retinue.models.turns import (
     parse_call,
 )
 
+_DIALECTS = {
+    ".openai.com": "openai",
+    ".mistral.ai": "mistral",
+    ".openrouter.ai": "openrouter",
+    ".deepseek.com": "deepseek",
+    ".googleapis.com": "google",
+}
 _NO_SCHEMA_MODE = re.compile(r"gpt-3|gpt-4($|-)|gpt-4o-2024-05|chatgpt|o1-(mini|preview)")
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -51,28 +58,26 @@ class ChatCompletionsModel(HostedModel):
     _ROUTE = "/chat/completions"
     _STALL_TIMEOUT = 300.0
 
-    def _at(self, domain: str) -> bool:
-        return self._dotted_host.endswith(f".{domain}")
-
     @cached_property
-    def _dotted_host(self) -> str:
-        return f".{self._access.url.hostname}"
-
-    def _is(self, vendor: str, domain: str) -> bool:
-        return self.vendor == vendor or self._at(domain)
+    def _dialect(self) -> str:
+        """The provider whose ways this server has, by its host or else by `vendor`."""
+        host = f".{self._access.url.hostname}"
+        found = (name for domain, name in _DIALECTS.items() if host.endswith(domain))
+        # Any server may stand behind "openai".
+        return next(found, "" if self.vendor == "openai" else self.vendor)
 
     def _takes_schema(self) -> bool:
-        at_openai = self._at("openai.com") and not _NO_SCHEMA_MODE.match(self.name)
+        at_openai = self._dialect == "openai" and not _NO_SCHEMA_MODE.match(self.name)
         return at_openai or self._access.at_azure or self.vendor == "ollama"
 
     def _fields(self) -> dict[str, str]:
         same = ("temperature", "top_p", "stop", "reasoning_effort")
         # OpenAI's newer models refuse the old name, and other servers ignore the new one.
-        renamed = self._at("openai.com") or self._access.at_azure
+        renamed = self._dialect == "openai" or self._access.at_azure
         renamed = renamed or bool(re.match(r"(.*[/.])?(gpt-[5-9]|o\d)", self.name))
         return {name: name for name in same} | {
             "max_tokens": "max_completion_tokens" if renamed else "max_tokens",
-            "seed": "random_seed" if self._is("mistral", "mistral.ai") else "seed",
+            "seed": "random_seed" if self._dialect == "mistral" else "seed",
         }
 
     def _media_types(self) -> str:
@@ -91,13 +96,13 @@ class ChatCompletionsModel(HostedModel):
         messages = [*system, *self._messages(request.messages)]
         body: Json = {"model": self.name, "messages": messages, "stream": True}
         # Mistral reports usage unasked, and refuses fields that it does not know.
-        if self._settings.get("stream", True) and not self._is("mistral", "mistral.ai"):
+        if self._settings.get("stream", True) and self._dialect != "mistral":
             body["stream_options"] = {"include_usage": True}
         if request.tools:
             body["tools"] = [_tool(tool) for tool in request.tools]
         if named := output_format(request.output_schema):
             body["response_format"] = {"type": "json_schema", "json_schema": named}
-        if self._cache and "anthropic/" in self.name and self._is("openrouter", "openrouter.ai"):
+        if self._cache and "anthropic/" in self.name and self._dialect == "openrouter":
             body["cache_control"] = {"type": "ephemeral"}  # Claude caches only when asked.
         return body
 
@@ -106,7 +111,7 @@ class ChatCompletionsModel(HostedModel):
         names: dict[str, str] = {}
         for message in media_after_results(messages):
             after_result = message.role == "user" and turns and turns[-1]["role"] == "tool"
-            if after_result and self._is("mistral", "mistral.ai"):  # Mistral refuses that order.
+            if after_result and self._dialect == "mistral":  # Mistral refuses that order.
                 turns.append({"role": "assistant", "content": "OK"})
             turn: Json = {"role": message.role, "content": message.text}
             if message.role == "tool":
@@ -125,11 +130,11 @@ class ChatCompletionsModel(HostedModel):
 
     def _assistant_fields(self, message: Message) -> Json:
         # While it thinks, DeepSeek refuses a turn without this field, even one of another model.
-        fields: Json = {"reasoning_content": ""} if self._is("deepseek", "deepseek.com") else {}
+        fields: Json = {"reasoning_content": ""} if self._dialect == "deepseek" else {}
         if message.opaque:
             fields.update(message.opaque.get(self._origin, ()))
         extras = fields.pop("calls", ())
-        if not (extras or "extra_content" in fields) and self._at("googleapis.com"):
+        if not (extras or "extra_content" in fields) and self._dialect == "google":
             extras = [{"google": {"thought_signature": UNSIGNED}}]
         if message.tool_calls:
             calls = [_call(call) for call in message.tool_calls]
@@ -407,6 +412,7 @@ class ChatReader(StreamReader):
             call.name += function.name
         if isinstance(function.arguments, str):
             call.pieces.append(function.arguments)
+            self.has_delta = True
         elif function.arguments is not None:
             call.pieces.append(msgspec.json.encode(function.arguments).decode())
 

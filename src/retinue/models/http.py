@@ -28,7 +28,6 @@ from retinue.kernel import (
     UsageError,
     keep_secrets,
 )
-from retinue.models.batching import MAX_BATCH_BYTES, ReadBatcher
 from retinue.models.connections import shared_batcher, shared_session
 from retinue.models.failure import NO_USAGE, AttemptFailed, add_tokens, reported
 from retinue.models.reader import Emit, StreamReader
@@ -173,7 +172,7 @@ class Transport:
         import aiohttp
 
         proxy = self._proxy
-        session, batcher = await shared_session(), shared_batcher()
+        session = await shared_session()
         deadline = asyncio.timeout(self.first_byte_timeout)
         first_deadline = deadline.when()
         request = session.post(
@@ -190,7 +189,10 @@ class Transport:
             async with deadline, request as response:
                 if response.status >= 300:
                     raise reported(await _error_body(response), response.status, response.headers)
-                await self._read(response, reader, deadline, batcher)
+                # In a task of its own, a read does not resume every coroutine of the run.
+                await asyncio.create_task(self._read(response, reader, deadline))
+                deadline.reschedule(None)
+                await _drain(response)
         except (aiohttp.ClientError, OSError, UnicodeError) as error:
             if deadline.expired():
                 raise self._silence(started=deadline.when() != first_deadline) from None
@@ -198,36 +200,38 @@ class Transport:
         return reader.response()
 
     async def _read(
-        self,
-        response: ClientResponse,
-        reader: StreamReader,
-        deadline: asyncio.Timeout,
-        batcher: ReadBatcher,
+        self, response: ClientResponse, reader: StreamReader, deadline: asyncio.Timeout
     ) -> None:
-        parser = EventParser()
+        parser, batcher = EventParser(), shared_batcher()
         now = asyncio.get_running_loop().time
+        transport = response.connection and response.connection.transport
+        sock = transport and transport.get_extra_info("socket")
         size, seen, last_read, stalls_at = 0, -1, 0.0, 0.0
-        while chunk := await response.content.readany():
-            size += len(chunk)
-            if size > MAX_STREAM_BYTES:
-                fact = f"sent a reply of more than {MAX_STREAM_BYTES // 2**20} MiB"
-                raise AttemptFailed(fact, fix="The model may be looping: set max_tokens=.")
-            # A keep-alive comment or a ping says nothing of the model, so it is no progress.
-            if not all(map(_is_ping, events := parser.feed(chunk))):
+        try:
+            while chunk := await response.content.readany():
+                size += len(chunk)
+                if size > MAX_STREAM_BYTES:
+                    fact = f"sent a reply of more than {MAX_STREAM_BYTES // 2**20} MiB"
+                    raise AttemptFailed(fact, fix="The model may be looping: set max_tokens=.")
+                events = parser.feed(chunk)
+                # A keep-alive comment or a ping says nothing of the model, so it is no progress.
+                if all(map(_is_ping, events)):
+                    continue
                 if reader.feed(events):
-                    deadline.reschedule(None)
-                    return await _drain(response)
-                gap, last_read = (now() - last_read) / len(events), now()
+                    break
+                read_before, last_read = last_read, now()
                 if reader.progress > seen:  # After the first event, an empty one buys no time.
                     seen = reader.progress
                     if stalls_at < last_read + self.stall_timeout:
                         stalls_at = last_read + self.stall_timeout * STALL_SLACK
                         deadline.reschedule(stalls_at)
-                transport = response.connection and response.connection.transport
-                # The first delta never waits, and nor does a stream that is catching up.
-                if transport and reader.progress and len(chunk) < MAX_BATCH_BYTES:
-                    batcher.note_read(transport, last_read, gap)
-        reader.feed(parser.close())
+                if sock and reader.has_delta:  # The first delta never waits.
+                    batcher.note_read(sock, last_read, (last_read - read_before) / len(events))
+            else:
+                reader.feed(parser.close())
+        finally:
+            if sock:
+                batcher.release(sock)
 
     def _silence(self, *, started: bool) -> AttemptFailed:
         if started:

@@ -27,7 +27,8 @@ class StreamReader(ABC):
     """Builds the response of one attempt, and emits its text as it comes.
 
     `ENDINGS` lists the protocol's finish reasons. Any other reason fails the reply. `progress`
-    counts the pieces of the reply, so an event that leaves it unchanged was empty.
+    counts the pieces of the reply, so an event that leaves it unchanged was empty. `has_delta` is
+    set by the first piece of text, of reasoning or of a call's arguments.
     """
 
     ENDINGS: ClassVar[Mapping[str, Ending]]
@@ -39,6 +40,7 @@ class StreamReader(ABC):
         self.reason = ""
         self.details: dict[str, Any] = {}
         self.progress = 0
+        self.has_delta = False
         self.began = False
         self.ended = False
         self._last = b""
@@ -91,12 +93,14 @@ class StreamReader(ABC):
     def say(self, text: str | None) -> None:
         if text:
             self.progress += 1
+            self.has_delta = True
             self.text.append(text)
             self.emit(TextDelta(text))
 
     def think(self, text: str | None) -> None:
         if text:
             self.progress += 1
+            self.has_delta = True
             self.emit(ReasoningDelta(text))
 
     def stop(self, reason: str) -> None:

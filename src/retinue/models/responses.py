@@ -239,6 +239,8 @@ class ResponsesReader(StreamReader):
             self.say(delta)
         elif kind in ("response.reasoning_text.delta", "response.reasoning_summary_text.delta"):
             self.think(delta)
+        elif kind == "response.function_call_arguments.delta":
+            self.has_delta = True
         elif kind == "response.output_item.added" and event.item:
             self._phase = event.item.get("phase")
             if self._phase == "final_answer":

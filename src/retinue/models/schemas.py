@@ -23,9 +23,9 @@ _OPENAI_BOUNDS = (
 )
 
 
-def portable_tools(tools: Sequence[ToolSpec]) -> list[ToolSpec]:
+def portable_tools(tools: Sequence[ToolSpec]) -> Sequence[ToolSpec]:
     """`tools`, with parameters that no provider refuses. One bad schema fails a whole request."""
-    return [t.replace(parameters=_parameters(msgspec.json.encode(t.parameters))) for t in tools]
+    return _portable_tools(msgspec.json.encode(tools))
 
 
 def output_format(schema: Json | None) -> Json | None:
@@ -94,10 +94,10 @@ def closed(schema: Any, bounds: Collection[str] = (), *, all_required: bool = Fa
     return result
 
 
-@lru_cache(1024)
-def _parameters(text: bytes) -> Json:
-    schema = msgspec.json.decode(text)
-    return dict(portable(_flattened(schema, schema)))
+@lru_cache(128)
+def _portable_tools(text: bytes) -> Sequence[ToolSpec]:
+    tools = (ToolSpec(**fields) for fields in msgspec.json.decode(text))
+    return [t.replace(parameters=portable(_flattened(t.parameters, t.parameters))) for t in tools]
 
 
 def _flattened(schema: Any, root: Json, depth: int = 0) -> Json:

@@ -81,8 +81,10 @@ def parse_call(name: str, text: str, *, cut: bool = False) -> ToolCall:
     return ToolCall(name, raw=text) if arguments is None else ToolCall(name, arguments)
 
 
-def media_after_results(messages: Sequence[Message]) -> list[Message]:
+def media_after_results(messages: Sequence[Message]) -> Sequence[Message]:
     """For a protocol whose results hold only text: their media, in a user turn that follows."""
+    if not any(message.media for message in messages):
+        return messages
     turns: list[Message] = []
     held: tuple[Media, ...] = ()
     for message in (*messages, None):
