@@ -33,7 +33,7 @@ ENTRIES = {
 }
 PEERS = {path.stem for path in Path(__file__).with_name("pins").iterdir()}
 # An entry's whole environment: no keys, no proxies and no telemetry.
-ENVIRONMENT = {"PATH": os.defpath, "PYDANTIC_AI_NO_BANNER": "1", "PYDANTIC_AI_NO_VERSION_CHECK": "1",}
+ENVIRONMENT = {
     "PATH": os.defpath,
     "PYDANTIC_AI_NO_BANNER": "1",
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",

@@ -8,8 +8,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 import aiohttp
 
 SCHEMA = "CREATE TABLE messages (session text, seq int, body text, PRIMARY KEY (session, seq))"
-    "CREATE TABLE messages (session text, number int, body text, PRIMARY KEY (session, number))"
-)
 JSON_TYPES = {str: "string", int: "integer", float: "number", list: "array", dict: "object"}
 CONNECTIONS = 10
 
