@@ -1,4 +1,5 @@
 import asyncio
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -153,3 +154,25 @@ def test_import_loads_no_heavy_library():
     heavy = "{'aiohttp', 'httpx', 'sqlite3', 'pydantic', 'typer', 'rich', 'numpy', 'a2a', 'pytest'}"
     code = f"import sys, retinue, retinue.testing; print({heavy} & set(sys.modules))"
     assert python(code).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("own", [(700, 10, 10), (0, 10, 10), (10**7, 5, 5)])
+async def test_many_runs_pace_the_collector_and_leave_it_as_the_program_set_it(own):
+    runs, seen, all_live = 300, [], asyncio.Event()
+
+    async def wait(ctx):
+        seen.append(gc.get_threshold()[0])
+        if len(seen) == runs:
+            all_live.set()
+        await all_live.wait()
+        return "done"
+
+    runner, before = Runner(FunctionAgent(wait)), gc.get_threshold()
+    gc.set_threshold(*own)
+    try:
+        await asyncio.gather(*[runner.run("hi") for _ in range(runs)])
+        await asyncio.sleep(0)
+        assert gc.get_threshold()[0] == own[0]
+    finally:
+        gc.set_threshold(*before)
+    assert seen[-1] == (64_000 if own[0] == 700 else own[0])

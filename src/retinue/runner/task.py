@@ -27,6 +27,7 @@ from retinue.kernel import (
 from retinue.runner.advance import stop_asked_for, take_decisions
 from retinue.runner.background import pass_on_end, with_tasks
 from retinue.runner.closing import Closing
+from retinue.runner.collector import pacer
 from retinue.runner.lifecycle import CANCELLED, INTERRUPTED
 from retinue.runner.override import overridden
 from retinue.runner.result import RunResult, result_of
@@ -85,6 +86,7 @@ class RunTask:
         self._ended = self._loop.create_future()
         self.task = self._loop.create_task(self._main(listener))
         self.task.add_done_callback(self._end)
+        pacer.count(1)
 
     def start_in_background(self) -> asyncio.Future[tuple[str, str]]:
         """Start, and publish the run's events. The future has the session's id and the run's."""
@@ -151,6 +153,7 @@ class RunTask:
             self._stop(RunCancelled(CANCELLED))
 
     def _end(self, task: asyncio.Task[RunResult]) -> None:
+        pacer.count(-1)
         if not task.cancelled():
             task.exception()  # Retrieved, so that asyncio does not log it.
         self._wake_caller()
