@@ -201,3 +201,8 @@ def test_listing_writes_nothing_to_a_file_that_is_not_ours(content):
     assert path.name in fails(1 if before else 2, "sessions", "list", "--db", str(path))
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_base_url_that_expands_to_nothing_is_refused():
+    Path(".env").write_text("GROQ_BASE_URL=${NO_SUCH_GATEWAY}\n")
+    assert "GROQ_BASE_URL in '.env' expands to nothing" in fails(2, "run", "agents.py:echo", "Hi")

@@ -165,3 +165,17 @@ agent = FunctionAgent(lambda ctx: "x" * 10_000_000, name="long")
             with pytest.raises(httpx.TransportError):
                 response.read()
         assert server.http.get("/api/sessions").json()["sessions"][0]["id"] == "s"
+
+
+def test_an_agent_below_a_filter_is_offered_only_if_it_is_named(tmp_path):
+    code = """
+deep, tooled, free = (LlmAgent(name=name) for name in ("deep", "tooled", "free"))
+inner = LlmAgent(name="inner", tools=[AgentTool(deep)])
+bound = LlmAgent(name="bound", sub_agents=[inner], permission=Permission("readonly"))
+desk = LlmAgent(
+    name="desk", sub_agents=[bound, free], tools=[AgentTool(tooled, filters=[BaseFilter()])]
+)"""
+    write(tmp_path, {"desk.py": code})
+    with Command("desk.py", "desk.py:deep", cwd=tmp_path) as server:
+        assert sorted(served(server)) == ["bound", "deep", "desk", "free"]
+        assert send(server, "hi", agent="inner").status_code == 404

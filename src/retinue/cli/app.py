@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import inspect
 import os
 import sys
@@ -115,6 +116,7 @@ def _retinue(
 
 
 def main() -> None:
+    gc.freeze()  # The imported modules stay to the end, so no collection need visit them.
     output.prepare()
     try:
         app(prog_name="retinue")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import typer
 
-from retinue.cli.render import output
+from retinue.cli.render import output, pauses
 from retinue.kernel import AgentError, LimitExceeded, RetinueError, UsageError
 
 FAILED = 1
@@ -93,6 +93,9 @@ def explain(error: BaseException) -> str:
         return f"Unexpected {type(error).__name__}: {error}{origin(error)}. {more}"
     if isinstance(error, LimitExceeded) and (name := error.details.get("limit")):
         return f"{error} On the command line that is --limit {name}=N."
+    if kind := error.details.get("pending_kind"):
+        flags = ", ".join(flag for _, flag, _ in pauses.CHOICES[kind])
+        return f"The {kind} {error.details['pending_id']} takes one of {flags}."
     cause = error.__cause__
     if isinstance(error, AgentError) and isinstance(cause, RetinueError):
         return f"{' > '.join(error.path)}: {error.message}"

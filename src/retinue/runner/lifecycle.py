@@ -251,7 +251,8 @@ def _checked(
         kind = pending[id].kind
         if not isinstance(decision, ACCEPTED[kind]):
             takes = ", ".join(f"{option.__name__}(...)" for option in ACCEPTED[kind])
-            raise UsageError(f"The {kind} {id} takes one of {takes}, not {decision!r:.80}.")
+            text = f"The {kind} {id} takes one of {takes}, not {decision!r:.80}."
+            raise UsageError(text, pending_id=id, pending_kind=kind)
         if pending[id] not in late:
             valid[id] = decision = storable(id, decision)
             if isinstance(decision, Allow) and decision.arguments is not None:

@@ -4,7 +4,9 @@ import asyncio
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 from urllib.parse import unquote
@@ -12,7 +14,8 @@ from urllib.parse import unquote
 import typer
 
 from retinue.cli import options
-from retinue.cli.errors import PAUSED, Interrupted
+from retinue.cli.commands.background import finish_tasks
+from retinue.cli.errors import BLOCKED, FAILED, PAUSED, Interrupted
 from retinue.cli.loading import files
 from retinue.cli.loading.agents import load_agent
 from retinue.cli.render import output, pauses
@@ -21,6 +24,10 @@ from retinue.cli.render.views import JsonView, View, logging_to
 from retinue.kernel import Decision, LimitExceeded, Pending, RetinueError, SessionPaused
 from retinue.runner import Runner, RunResult, RunStream
 from retinue.sessions.service import new_id
+from retinue.sessions.tasks import parent_of
+
+SUSPENDED = ("paused", "waiting")
+EXIT_CODES = {"paused": PAUSED, "waiting": PAUSED, "blocked": BLOCKED, "failed": FAILED}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +52,8 @@ class Launch:
 
     def runner(self) -> Runner:
         """Read .env and import the user's code."""
-        limits = options.parse_limits(
-            self.limit
-        )  # A mistyped one is refused before that code runs.
+        # A mistyped limit is refused before that code runs.
+        limits = options.parse_limits(self.limit)
         files.load_env()
         agent = load_agent(self.agent)
         return Runner(
@@ -88,6 +94,14 @@ def _without_password(db: str) -> str:
     return f"{place}?{'&'.join(kept)}".removesuffix("?")
 
 
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    try:
+        yield
+    except asyncio.CancelledError:
+        raise Interrupted from None
+
+
 class Driver:
     """One agent on one session. Use it with `with`.
 
@@ -105,7 +119,7 @@ class Driver:
         self._runner = launch.runner()
         self._loop = asyncio.Runner()
         self._user = launch.user
-        self.blocked = False  # Whether a guard blocked the latest run.
+        self.exit_code = 0  # What the latest turn and its background tasks call for.
         self.session_id = new_id() if session_id is None else session_id
         self._began = False  # Whether the latest run got far enough to leave something to resume.
         if session_id is not None and not launch.durable:
@@ -150,26 +164,48 @@ class Driver:
         )
 
     def _drive(self, stream: RunStream) -> None:
-        view, self._began = self._view(), False
+        """See a run through, and then the session's background tasks."""
+        view, self._began, self.exit_code = self._view(), False, 0
         try:
-            result = self._loop.run(self._watch(stream, view))
-            while result.status == "paused" and (decisions := self._ask(result)):
-                result = self._loop.run(self._watch(self._resumption(decisions), view))
-            resumable = result.status in ("paused", "waiting") and self._launch.durable
-            view.finish(result, self._resume_command() if resumable else None)
+            result = self._conclude(self._loop.run(self._watch(stream, view)), view)
+            self._finish_tasks({result.run_id})
         except RetinueError as error:
             if self._launch.durable and (advice := self._advice(error)):
                 error.add_note(advice)
             raise
-        self.blocked = result.status == "blocked"
+        if result.status in SUSPENDED:
+            raise typer.Exit(PAUSED)
+
+    def _conclude(self, result: RunResult, view: View) -> RunResult:
+        """Ask about what is pending for as long as somebody answers, and show the outcome."""
+        while result.status == "paused" and (decisions := self._ask(result)):
+            result = self._loop.run(self._watch(self._resumption(decisions), view))
+        resumable = result.status in SUSPENDED and self._launch.durable
+        view.finish(result, self._resume_command() if resumable else None)
         if result.status == "paused":
             output.tell(self._paused(result))
-            raise typer.Exit(PAUSED)
-        if result.status == "waiting":
+        elif result.status == "waiting":
             output.tell(self._waiting(result))
-            raise typer.Exit(PAUSED)
-        if result.status == "cancelled":  # Decisions on its doubts were taken, and nothing ran.
+        elif result.status == "cancelled":  # Decisions on its doubts were taken, and nothing ran.
             output.tell(f"Recorded. The run stays cancelled.{self.describe(result.pending)}")
+        self.exit_code = self.exit_code or EXIT_CODES.get(result.status, 0)
+        return result
+
+    def _finish_tasks(self, shown: set[str]) -> None:
+        """Show each run but those in `shown`. A decision at the terminal may bring more work."""
+        parent_id = parent_of(self.session_id) or self.session_id
+
+        async def next_results() -> list[RunResult]:
+            with logging_to(View()), _interruptible():
+                results = await finish_tasks(self._runner, parent_id, self._user)
+            return [result for result in results if result.run_id not in shown]
+
+        while results := self._loop.run(next_results()):
+            for result in results:
+                shown.add(result.run_id)
+                (driver := copy(self)).session_id = result.session_id
+                driver._conclude(result, self._view())
+                self.exit_code = driver.exit_code
 
     def _view(self) -> View:
         if self._as_json:
@@ -182,14 +218,11 @@ class Driver:
         return LiveView()
 
     async def _watch(self, stream: RunStream, view: View) -> RunResult:
-        with view.watching(), logging_to(view):
-            try:
-                async with stream:
-                    async for event in stream:
-                        self._began = True
-                        view.show(event)
-            except asyncio.CancelledError:
-                raise Interrupted from None
+        with view.watching(), logging_to(view), _interruptible():
+            async with stream:
+                async for event in stream:
+                    self._began = True
+                    view.show(event)
         return stream.result
 
     def _ask(self, result: RunResult) -> dict[str, Decision]:

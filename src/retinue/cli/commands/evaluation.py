@@ -1,6 +1,7 @@
 """`retinue backtest` and `retinue eval`: what a change does, before it ships."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -14,7 +15,7 @@ from retinue.cli.render import output
 from retinue.kernel import BaseAgent, UsageError, to_jsonable
 
 if TYPE_CHECKING:
-    from retinue.testing import EvalReport, WorkProgress
+    from retinue.testing import Case, EvalReport, WorkProgress
 
 Model = Annotated[
     str | None, Option("--model", metavar="MODEL", help="Answers in place of every agent's own.")
@@ -22,7 +23,7 @@ Model = Annotated[
 Db = Annotated[
     str | None, Option("--db", metavar="DB", help="Keep the work here, to go on with it later.")
 ]
-Concurrency = Annotated[int, Option(metavar="N", min=1, help="Workbench on this many at once.")]
+Concurrency = Annotated[int, Option(metavar="N", min=1, help="Work on this many at once.")]
 
 
 async def backtest(
@@ -68,72 +69,72 @@ async def backtest(
         raise Exit(FAILED)
 
 
-async def eval_(
-    agent: options.Agent,
-    cases: Annotated[str, Argument(metavar="CASES", help="JSON lines, or YAML.")],
-    trials: Annotated[int, Option(metavar="N", min=1, help="Try each case so often.")] = 1,
-    model: Model = None,
+@dataclass(frozen=True, kw_only=True)
+class EvalFlags:
+    agent: options.Agent
+    cases: Annotated[str, Argument(metavar="CASES", help="JSON lines, or YAML.")]
+    trials: Annotated[int, Option(metavar="N", min=1, help="Try each case so often.")] = 1
+    model: Model = None
     user_model: Annotated[
         str | None, Option(metavar="MODEL", help="Plays the simulated users.")
-    ] = None,
+    ] = None
     scorer: Annotated[
         Many, Option(metavar="FILE:NAME", help="A function that scores a trial. Repeatable.")
-    ] = None,
+    ] = None
     stand_in: Annotated[
         Many, Option(metavar="FILE:NAME", help="Stands in for the tool of its name. Repeatable.")
-    ] = None,
+    ] = None
     live_tools: Annotated[
         bool, Option("--live-tools", help="Let tools and steps with effects really run.")
-    ] = False,
+    ] = False
     baseline: Annotated[
         str | None, Option(metavar="FILE", help="Compare with this report of --json.")
-    ] = None,
+    ] = None
     min_pass: Annotated[
-        float | None, Option(metavar="RATE", min=0, max=1, help="The lowest pass rate, as in 0.9.")
-    ] = None,
-    junit: Annotated[str | None, Option(metavar="FILE", help="Save the trials as XML.")] = None,
-    limit: options.Limit = None,
-    db: Db = None,
-    concurrency: Concurrency = 8,
-    as_json: options.Json = False,
-) -> None:
+        float, Option(metavar="RATE", min=0, max=1, help="The lowest pass rate, as in 0.9.")
+    ] = 0
+    junit: Annotated[str | None, Option(metavar="FILE", help="Save the trials as XML.")] = None
+    limit: options.Limit = None
+    db: Db = None
+    concurrency: Concurrency = 8
+
+
+async def eval_(flags: EvalFlags, as_json: options.Json = False) -> None:
     """Try an agent on cases. Exits with 9 below --min-pass, or if it is worse than --baseline."""
     from retinue.testing import evaluate_async
     from retinue.testing.evaluation.cases import as_junit, load_cases
 
-    root, loaded = _load(agent), load_cases(cases)
-    before = None if baseline is None else _read_report(baseline)
-    if before and {t.case.id for t in before.trials}.isdisjoint(case.id for case in loaded):
-        raise UsageError(f"{baseline} has none of these cases. Evaluate it on the same ones.")
+    root, cases = _load(flags.agent), load_cases(flags.cases)
+    before = None if flags.baseline is None else _read_baseline(flags.baseline, cases)
     report = await evaluate_async(
         root,
-        loaded,
-        trials=trials,
-        scorers=[_function(spec) for spec in scorer or ()],
-        tools={spec.rpartition(":")[2]: _function(spec) for spec in stand_in or ()},
-        live_tools=live_tools,
-        model=model,
-        user_model=user_model,
-        db=db,
-        limits=options.parse_limits(limit),
-        concurrency=concurrency,
+        cases,
+        trials=flags.trials,
+        scorers=[_function(spec) for spec in flags.scorer or ()],
+        tools={spec.rpartition(":")[2]: _function(spec) for spec in flags.stand_in or ()},
+        live_tools=flags.live_tools,
+        model=flags.model,
+        user_model=flags.user_model,
+        db=flags.db,
+        limits=options.parse_limits(flags.limit),
+        concurrency=flags.concurrency,
         progress=_tell,
     )
     comparison = report.compare(before) if before else None
     figures = {
         "pass_rate": report.pass_rate,
         "interval": report.interval,
-        "pass_k": {k: report.pass_k(k) for k in range(1, trials + 1)},
+        "pass_k": {k: report.pass_k(k) for k in range(1, flags.trials + 1)},
         "errors": report.errors,
         "comparison": comparison,
     }
     text = f"{report}\n{comparison}" if comparison else str(report)
     output.write_either(as_json, to_jsonable(report) | figures, text)
-    if junit is not None:
-        output.write_file(junit, as_junit(report))
-    if report.pass_rate < (min_pass or 0) or (comparison and comparison.verdict == "worse"):
+    if flags.junit is not None:
+        output.write_file(flags.junit, as_junit(report))
+    if report.pass_rate < flags.min_pass or (comparison and comparison.verdict == "worse"):
         raise Exit(BROKEN)
-    if report.errors and not min_pass:
+    if report.errors and not flags.min_pass:
         raise Exit(FAILED)
 
 
@@ -151,13 +152,16 @@ def _function(spec: str) -> Callable[..., Any]:
     return found
 
 
-def _read_report(path: str) -> "EvalReport":
+def _read_baseline(path: str, cases: "Sequence[Case]") -> "EvalReport":
     from retinue.testing import EvalReport
 
     try:
-        return msgspec.json.decode(files.read_text(path, files.MAX_IMPORT), type=EvalReport)
+        report = msgspec.json.decode(files.read_text(path, files.MAX_IMPORT), type=EvalReport)
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{path} is no report: {error}. Save one with eval --json.") from None
+    if {trial.case.id for trial in report.trials}.isdisjoint(case.id for case in cases):
+        raise UsageError(f"{path} has none of these cases. Evaluate it on the same ones.")
+    return report
 
 
 def _tell(progress: "WorkProgress") -> None:

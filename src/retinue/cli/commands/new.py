@@ -69,9 +69,7 @@ def _write(root: Path) -> None:
                     if not folder.is_dir():
                         folder.mkdir()
                         undo.callback(_remove, folder)
-                with path.open(
-                    "xb"
-                ) as file:  # Opening fails if a file has appeared since the check.
+                with path.open("xb") as file:  # A file may have appeared since the check.
                     undo.callback(_remove, path)
                     file.write(content)
             except OSError as error:

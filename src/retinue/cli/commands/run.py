@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 from retinue._util.text import decode
 from retinue.cli import options
 from retinue.cli.commands.driver import Driver, Launch
-from retinue.cli.errors import BLOCKED, Interrupted, report
+from retinue.cli.errors import Interrupted, report
 from retinue.cli.loading import files
 from retinue.cli.options import Many
 from retinue.cli.render import output
@@ -50,8 +50,7 @@ def run(
         driver.send(text)
         if launch.durable and session is None and not as_json:
             output.tell(f"Session: {driver.session_id}")
-    if driver.blocked:
-        raise Exit(BLOCKED)
+    raise Exit(driver.exit_code)
 
 
 def read_message(message: str | None, file: str | None) -> str:
@@ -148,8 +147,7 @@ def resume(
             output.write_either(as_json, facts, safe(f"{text}\n{driver.describe(doubts)}".strip()))
         else:
             driver.resume(decisions)
-    if driver.blocked:
-        raise Exit(BLOCKED)
+    raise Exit(driver.exit_code)
 
 
 async def signal(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -80,7 +80,10 @@ def load_agent(spec: str) -> BaseAgent:
 
 
 def discover(specs: Sequence[str]) -> Agents:
-    """The agents that `specs` name, the roots in the rest, and then the agents that those use."""
+    """The agents that `specs` name, the roots in the rest, and then the agents that those use.
+
+    An agent below a filter is left out unless it is named, since alone it would run without that.
+    """
     found: Agents = {}
     for spec in specs:
         source, name = split(spec)
@@ -102,8 +105,10 @@ def discover(specs: Sequence[str]) -> Agents:
                     f"{first} and {place} are both named {agent.name!r}. Clients choose an "
                     "agent by name, so rename one, or list the files to serve."
                 )
+    filtered = {agent.identity for root in roots.values() for agent in _below_filters(root)}
     for place, agent in found.items():
-        places.setdefault(agent.name, place)  # Two systems may each have a helper of one name.
+        if agent.identity not in filtered:
+            places.setdefault(agent.name, place)  # Two systems may each have a helper of one name.
     return {place: found[place] for place in places.values()}
 
 
@@ -162,6 +167,15 @@ def _roots(found: Agents) -> Agents:
     uses = {a.identity: {b.identity for b in system(a.uses()).values()} for a in found.values()}
     used = {b for a in uses for b in uses[a] if a not in uses.get(b, ())}
     return {place: agent for place, agent in found.items() if agent.identity not in used}
+
+
+def _below_filters(root: BaseAgent) -> Iterable[BaseAgent]:
+    """The agents to which a filter, guard or permission of another agent or of a tool applies."""
+    first: list[BaseAgent] = []
+    for agent in system([root]).values():
+        first += agent.uses() if agent.filters else ()
+        first += [used for tool in agent.tools if tool.filters for used in tool.agents]
+    return system(first).values()
 
 
 def _only_root(source: str, found: Agents) -> BaseAgent:

@@ -56,20 +56,30 @@ def read_messages() -> Iterator[str]:
 
 
 def load_env() -> None:
-    """Add the variables in ./.env to the environment. One that is set already keeps its value."""
-    if os.path.exists(".env") and not os.path.isdir(".env"):  # A folder is a virtual environment.
-        from dotenv import load_dotenv, parser
+    """Add the variables in ./.env to the environment. One that is set already keeps its value.
 
-        text = read_text(".env", MAX_ENV)
-        # The library would skip such a line, and a key could then go to the default host.
-        for entry in parser.parse_stream(io.StringIO(text)):
-            if entry.error or (entry.key and entry.value is None):
-                lines = entry.original.string
-                line = entry.original.line + lines.count("\n", 0, len(lines) - len(lines.lstrip()))
-                raise UsageError(f"Line {line} of '.env' is not NAME=value. Mend or remove it.")
-        try:
-            load_dotenv(stream=io.StringIO(text))
-        except UnicodeEncodeError:
+    A line that would set nothing is refused, or a key could go to its provider's default host.
+    """
+    if not os.path.exists(".env") or os.path.isdir(".env"):  # A folder is a virtual environment.
+        return
+    from dotenv import load_dotenv, parser
+
+    text = read_text(".env", MAX_ENV)
+    entries = list(parser.parse_stream(io.StringIO(text)))
+    for entry in entries:
+        if entry.error or (entry.key and entry.value is None):
+            lines = entry.original.string
+            line = entry.original.line + lines.count("\n", 0, len(lines) - len(lines.lstrip()))
+            raise UsageError(f"Line {line} of '.env' is not NAME=value. Mend or remove it.")
+    urls = {e.key: e.value for e in entries if e.key and e.key.endswith("_BASE_URL")}
+    wanted = [name for name, value in urls.items() if value and name not in os.environ]
+    try:
+        load_dotenv(stream=io.StringIO(text))
+    except UnicodeEncodeError:
+        raise UsageError("This locale cannot hold the text of '.env'. Set PYTHONUTF8=1.") from None
+    for name in wanted:
+        if not os.environ.get(name):
             raise UsageError(
-                "This locale cannot hold the text of '.env'. Set PYTHONUTF8=1."
-            ) from None
+                f"{name} in '.env' expands to nothing. Set the variable that it names, or remove "
+                "the line."
+            )

@@ -62,9 +62,7 @@ class Tree:
         self._nodes: dict[str, OpenCall] = {}
         self._speech: dict[str, LiveRow] = {}
         self._stages: dict[str, tuple[str, LiveRow]] = {}
-        self._last_words: LiveRow | None = (
-            None  # Kept unsettled, since they may be the run's reply.
-        )
+        self._last_words: LiveRow | None = None  # Unsettled, since they may be the run's reply.
 
     def add(self, event: events.Event) -> None:
         key = event.key
