@@ -121,7 +121,7 @@ class Feed:
             return
         if isinstance(raw, LocalNews) and self.header and self.header.uid == notification.uid:
             while row := raw.rows.get(len(self.log.rows)):
-                self.log.extend([row])
+                self.log.append(*row)
         if notification.rows > len(self.log.rows):
             await self._read()
         if self.header is None or self.header.uid != notification.uid:  # Another user's session.

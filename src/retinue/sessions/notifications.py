@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from retinue.kernel import Event, RetinueError, events, to_jsonable
+from retinue.kernel import Event, Record, RetinueError, events, to_jsonable
 from retinue.sessions.writer import SessionWriter
 
 TRANSIENT = (
@@ -32,9 +32,12 @@ class Notification(msgspec.Struct, array_like=True):
 
 
 class LocalNews(bytes):
-    """An encoded notification. A follower in this process also gets its `rows`, by number."""
+    """An encoded notification. A follower in this process also gets its `rows`, by number.
 
-    rows: dict[int, Any]
+    Each comes with the record that it holds.
+    """
+
+    rows: dict[int, tuple[Any, Record]]
 
 
 class Publisher:

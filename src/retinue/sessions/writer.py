@@ -50,7 +50,7 @@ class SessionWriter:
         self._started: list[str] = []  # The keys of the runs that the unsent records start.
         self._ending: Ending | None = None  # It goes with the next commit.
         self._unindexed: int | None = None  # The first message whose terms the store may lack.
-        self.unannounced: dict[int, Any] | None = None  # Rows by number, kept for a `Publisher`.
+        self.unannounced: dict[int, tuple[Any, Record]] | None = None  # For a `Publisher`.
         self._reindex = False
         self._sync = False
         self._is_scheduled = False
@@ -234,9 +234,9 @@ class SessionWriter:
     def _write(self) -> Awaitable[bool]:
         first_row, ending, self._ending = self._sent, self._ending, None
         if ending is None:
-            batch = self._batch()
+            records, batch = self._unsent, self._batch()
             if self.unannounced is not None:
-                self.unannounced.update(enumerate(batch.rows, first_row))
+                self.unannounced.update(enumerate(zip(batch.rows, records, strict=True), first_row))
             return self.store.append(self.lease, batch)
         return self._write_ending(ending, self._batch(), first_row)
 

@@ -23,6 +23,7 @@ from retinue.kernel.types.messages import Message, ModelRequest
 
 # The fewest runs between two checkpoints, and the most checkpoints that a session keeps.
 MIN_STRIDE, MAX_CHECKPOINTS = 16, 64
+MAX_DECODED = 256  # Rows.
 
 
 class RunInContext(Struct, kw_only=True):
@@ -58,6 +59,25 @@ class RunInContext(Struct, kw_only=True):
         return steps
 
 
+class RememberingCodec(Codec):
+    """One request reads a session's latest rows several times, and needs them decoded once."""
+
+    def __init__(self, rows: Sequence[Row], known: dict[int, tuple[Row, Sequence[Record]]]) -> None:
+        super().__init__(rows)
+        self.known = known
+
+    def decode(self, row: Row, number: int) -> Sequence[Record]:
+        seen, records = self.known.get(number, (None, ()))
+        if seen != row:  # A row of the latest run may have been rewritten.
+            self.remember(row, number, records := super().decode(row, number))
+        return records
+
+    def remember(self, row: Row, number: int, records: Sequence[Record]) -> None:
+        if len(self.known) >= MAX_DECODED:
+            self.known.clear()
+        self.known[number] = row, records
+
+
 class SessionLog:
     """A session's rows, each decoded only when it is asked for. More can be added.
 
@@ -67,7 +87,7 @@ class SessionLog:
     def __init__(self, rows: Sequence[Row] = (), session_id: str = "") -> None:
         self.rows: list[Row] = []
         self.session_id = session_id
-        self._codec = Codec(self.rows)
+        self._codec = RememberingCodec(self.rows, {})
         self._starts: list[int] = []  # The first row of each run.
         # Copies share these two, which hold only what no later commit can change.
         self._ids: dict[int, str] = {}
@@ -78,6 +98,7 @@ class SessionLog:
         """A log that can grow apart from this one."""
         log = SessionLog(session_id=self.session_id)
         log.rows += self.rows
+        log._codec.known = self._codec.known
         log._starts, log._ids, log._checkpoints = self._starts.copy(), self._ids, self._checkpoints
         return log
 
@@ -95,6 +116,11 @@ class SessionLog:
     def extend(self, rows: Sequence[Row]) -> None:
         self._starts += [n for n, row in enumerate(rows, len(self.rows)) if starts_run(row)]
         self.rows += rows
+
+    def append(self, row: Row, record: Record) -> None:
+        """Add a row whose record is at hand."""
+        self._codec.remember(row, len(self.rows), (record,))
+        self.extend([row])
 
     def __len__(self) -> int:
         """The number of runs."""
@@ -188,7 +214,7 @@ class SessionLog:
         saved = self._checkpoints.copy()  # Another thread may add one.
         begun = max((runs for runs in saved if runs <= number), default=0)
         journal = saved[begun].copy() if begun else Journal(self.session_id)
-        journal.codec = Codec(self.rows)
+        journal.codec = RememberingCodec(self.rows, self._codec.known)
         stride = MIN_STRIDE << (len(self) // (MIN_STRIDE * MAX_CHECKPOINTS)).bit_length()
         for runs in range(begun + 1, number + 1):
             if runs % stride == 0 or runs == len(self) - 1:

@@ -120,7 +120,7 @@ class Exchange:
                 new = new or (isinstance(event, RunStarted) and (asked or event.seq > feed.last))
                 batch = list(encoder.encode(event))
                 if new and event.kind in MAY_FOLLOW_WRITES:
-                    batch += await state.news()
+                    batch += state.news()
                 if new and batch:
                     yield batch
         result = await handle.result()

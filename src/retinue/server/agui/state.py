@@ -26,12 +26,13 @@ class StateDeltas:
         self._shown = None if shown is None else own_state(shown)
         self._rows = 0  # How many had been read at the last look.
 
-    async def news(self) -> list[ui.BaseEvent]:
+    def news(self) -> list[ui.BaseEvent]:
         journal, rows = self._journal, self._feed.log.rows
         if self._rows == len(rows):
             return []
-        await journal.read(rows[journal.rows :])
-        self._rows = journal.rows
+        for record in self._feed.log.records(journal.rows):
+            journal.add(record)
+        self._rows = journal.rows = len(rows)
         run = journal.run
         if run is None or run.id != self._run_id or not run.admitted:
             return []
