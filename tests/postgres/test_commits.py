@@ -14,19 +14,23 @@ async def hold_many(store, count, on_cancel=lambda: None):
     headers = [new_header("app", "user", f"s{number}") for number in range(count)]
     for header in headers:
         await store.create(header, [], {})
-    return await asyncio.gather(*(store.acquire(header, on_cancel) for header in headers))
+    leases = await asyncio.gather(*(store.acquire(header, on_cancel) for header in headers))
+    await store.acquire(new_header("app", "user", "absent"), on_cancel)  # Writes now gather.
+    return leases
 
 
 def append_all(store, leases, **fields):
     batches = [batch(b'"marked %s"' % each.header.id.encode()).replace(**fields) for each in leases]
-    return [asyncio.create_task(store.append(*pair)) for pair in zip(leases, batches, strict=True)]
+    return [
+        asyncio.ensure_future(store.append(*pair)) for pair in zip(leases, batches, strict=True)
+    ]
 
 
 @pytest.fixture
 def together(monkeypatch):
     """A store that holds many sessions commits only once all of them have written."""
-    monkeypatch.setattr("retinue.sessions.postgres.committer.PACE", 60)
-    monkeypatch.setattr("retinue.sessions.postgres.committer.MANY", 10)
+    monkeypatch.setattr("retinue.sessions.jobs.PACE", 60)
+    monkeypatch.setattr("retinue.sessions.jobs.MANY", 10)
 
 
 async def test_busy_sessions_share_commits(open_store, url):
@@ -90,7 +94,7 @@ async def test_a_last_commit_learns_its_fate_after_a_successor_has_written(
     header, lease = await held(proxied, lambda: told.append("cancel"))
     monkeypatch.setattr("retinue.sessions.postgres.pool.backoff", lambda *_: iter([1.0, 0.1, 0.1]))
     proxy.once("answer lost" if stored else "held back", b"marked")
-    last = asyncio.create_task(proxied.append(lease, batch(b'"marked"').replace(last=True)))
+    last = asyncio.ensure_future(proxied.append(lease, batch(b'"marked"').replace(last=True)))
     async with asyncio.timeout(30):
         while not proxy.faults:
             await asyncio.sleep(0.005)

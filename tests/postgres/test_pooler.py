@@ -129,7 +129,7 @@ async def test_a_commit_that_waited_for_a_key_reads_it_afresh(url, pooled, open_
     with psycopg.connect(url) as rival:
         rival.execute("SELECT FROM retinue.sessions FOR UPDATE")
         rival.execute("UPDATE retinue.shared SET value = '2'")
-        late = asyncio.create_task(
+        late = asyncio.ensure_future(
             store.append(lease, batch(b"2").replace(expect={"app:key": b"1"}))
         )
         async with asyncio.timeout(60):

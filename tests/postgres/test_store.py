@@ -155,7 +155,7 @@ async def test_a_server_with_one_connection_to_spare_serves_runs_and_cancels(url
 
 
 async def test_a_commit_past_the_limit_is_refused(open_store, monkeypatch):
-    monkeypatch.setattr("retinue.sessions.postgres.tables.MAX_COMMIT", 1000)
+    monkeypatch.setattr("retinue.sessions.postgres.writes.MAX_COMMIT", 1000)
     service = SessionService(open_store())
     for key in "own", "user:shared":
         with pytest.raises(StoreError, match="the limit is 1,000"):
@@ -232,7 +232,7 @@ async def test_many_live_runs_share_three_connections_which_close_frees(url):
 
 
 async def test_a_store_that_is_idle_disconnects_and_works_again(url, open_store, monkeypatch):
-    monkeypatch.setattr("retinue.sessions.postgres.store.IDLE", 0)
+    monkeypatch.setattr("retinue.sessions.postgres.link.IDLE", 0)
     store = open_store()
     assert await store.headers("app") == []
     async with asyncio.timeout(30):

@@ -32,6 +32,7 @@ class KeptLease:
     def __init__(self, on_cancel: Callable[[], None]) -> None:
         self.token = int.from_bytes(os.urandom(7))
         self.number = 0  # The key of the session's row.
+        self.fence = 0
         self._on_cancel: Callable[[], None] | None = on_cancel
         _tokens.add(self.token)
 

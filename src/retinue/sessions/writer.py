@@ -183,7 +183,10 @@ class SessionWriter:
         self._owed = self.journal.rows
         if not self._is_scheduled:
             self._is_scheduled = True
-            self.loop.call_soon(self._commit_if_due)
+            if self.durable:  # A task that the caller is about to start may add to the commit.
+                self.loop.call_soon(self.loop.call_soon, self._commit_if_due)
+            else:
+                self.loop.call_soon(self._commit_if_due)
 
     def _commit_if_due(self) -> None:
         self._is_scheduled = False

@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
-from time import monotonic
 from typing import Any
 
 import msgspec
@@ -15,8 +14,6 @@ import msgspec
 from retinue.sessions.postgres.pool import ConnectionPool
 from retinue.sessions.postgres.schema import APPEND, DURABLE, Connection
 
-PACE = 0.005  # The least time between the commits of a store that holds many sessions.
-MANY = 8
 MAX_JOBS = 100
 MAX_SHARED = 100_000  # A job with more bytes goes alone, so that no other waits for its transfer.
 
@@ -35,7 +32,6 @@ USUAL = {"app", *re.findall(r"%\((\w+)\)s", STATEMENT + USAGE)}
 
 @dataclass(slots=True)
 class QueuedWrite:
-    session: str
     job: Mapping[str, Any]
     text: bytes
     answer: asyncio.Future[Any]
@@ -44,46 +40,32 @@ class QueuedWrite:
 class Committer:
     """Sends jobs to the procedure `retinue.write`. Every job must be safe to repeat.
 
-    Jobs that come together share a commit. A job waits for company only while many of the
-    sessions that are `held` take turns to write, so a quiet store adds no delay.
+    Jobs that come in one turn of the loop share a commit.
     """
 
     def __init__(self, pool: ConnectionPool, held: Sized) -> None:
         self.pool = pool
         self._held = held
         self._queue: list[QueuedWrite] = []
-        self._timer: asyncio.Handle | None = None
-        self._sent_at = 0.0
-        self._senders: set[str] = set()  # The sessions of the latest commit.
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def write(
-        self, session: str, job: Mapping[str, Any], text: bytes = b"", **arrays: Any
-    ) -> Any:
+    async def write(self, job: Mapping[str, Any], text: bytes = b"", **arrays: Any) -> Any:
         """The job's answer. `arrays` are the further arguments of the procedure."""
         loop = asyncio.get_running_loop()
-        write = QueuedWrite(session, job, text, loop.create_future())
+        write = QueuedWrite(job, text, loop.create_future())
         if arrays or len(text) > MAX_SHARED or len(self._held) == 1:
             return (await self.pool.run(partial(_call, [write], arrays)))[0]
+        if not self._queue:
+            loop.call_soon(self._flush)
         self._queue.append(write)
-        held, pause = len(self._held), self._sent_at + PACE - monotonic()
-        if len(self._queue) >= MAX_JOBS or len(self._queue) >= held >= MANY:
-            self._flush()
-        elif self._timer is None:
-            if held >= MANY and pause > 0 and self._senders != {session}:
-                self._timer = loop.call_later(pause, self._flush)
-            else:
-                self._timer = loop.call_soon(self._flush)
         return await write.answer
 
     def _flush(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        writes, self._queue, self._timer = self._queue, [], None
-        self._sent_at, self._senders = monotonic(), {write.session for write in writes}
-        task = asyncio.create_task(self._send(writes, self.pool.deadline()))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        writes, self._queue = self._queue, []
+        for first in range(0, len(writes), MAX_JOBS):
+            sending = self._send(writes[first : first + MAX_JOBS], self.pool.deadline())
+            self._tasks.add(task := asyncio.create_task(sending))
+            task.add_done_callback(self._tasks.discard)
 
     async def _send(self, writes: list[QueuedWrite], deadline: float) -> None:
         call = partial(_call, writes, {})

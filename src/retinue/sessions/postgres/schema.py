@@ -203,6 +203,7 @@ DECLARE
     answer json;
     answered json[] := ARRAY[]::json[];
     setting text;
+    taken retinue.sessions;
 BEGIN
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         COMMIT;
@@ -227,8 +228,14 @@ BEGIN
                 cancelled = cancelled AND token IS NOT DISTINCT FROM job.token
             WHERE app_name = job.app AND id = job.id AND uid = job.uid
             AND (token IS NULL OR token IN (job.token, job.dead) OR {AGE} >= {EXPIRE})
-            RETURNING json_build_array({HEADER}, number, fence, records, serial, sent, unclosed)
-            INTO answer;
+            RETURNING * INTO taken;
+            -- A statement of its own sees the keys that the last holder published as it left.
+            SELECT json_build_array(
+                {HEADER}, number, fence, records, serial, sent, unclosed, EXISTS (
+                    SELECT FROM retinue.shared AS keys
+                    WHERE keys.app_name = taken.app_name AND keys.user_id IN ('', taken.user_id)
+                )
+            ) INTO answer FROM (SELECT taken.*) AS session WHERE number IS NOT NULL;
             answered := array_append(answered, answer);
             CONTINUE;
         END IF;

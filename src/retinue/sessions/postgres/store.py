@@ -1,31 +1,23 @@
-"""The `Store` interface, as work for an event loop on a thread of its own.
-
-So callers may be on any loop, even Windows' default one, which psycopg refuses, and leases are
-renewed while a caller's loop is blocked.
-"""
+"""The `Store` interface, as jobs for the store's link to its server."""
 
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from itertools import count
 from time import monotonic
 from typing import TypeVar
 
-import psycopg
-
-from retinue._util.portal import Portal
-from retinue.kernel import StoreError
-from retinue.sessions.leases import EXPIRE, LeaseKeeper
-from retinue.sessions.postgres import tables
-from retinue.sessions.postgres.committer import Committer
-from retinue.sessions.postgres.pool import FULL, ConnectionPool, Connector
-from retinue.sessions.postgres.relay import Relay, channel_of
+from retinue.sessions.leases import EXPIRE
+from retinue.sessions.postgres import inbox, tables, writes
+from retinue.sessions.postgres.link import LinkClient, ServerLink
+from retinue.sessions.postgres.pool import Connector
+from retinue.sessions.postgres.relay import channel_of
 from retinue.sessions.postgres.schema import Connection
-from retinue.sessions.postgres.tables import PostgresLease
 from retinue.sessions.postgres.url import parse
+from retinue.sessions.postgres.writes import PostgresLease
 from retinue.sessions.store import (
     EVERY,
     Batch,
@@ -42,14 +34,6 @@ from retinue.sessions.usage import UsageTotal
 
 T = TypeVar("T")
 
-TICK = 0.4  # How often the leases are checked for a cancel.
-RENEWAL_TIMEOUT = 3.0  # Short enough to renew through a new connection in time.
-IDLE = 60.0  # With nothing to do for this long, a store disconnects.
-
-_portal = Portal(
-    "retinue-postgres", new_loop=asyncio.SelectorEventLoop, closing=lambda: _close_all()
-)
-
 
 class PostgresStore(Store):
     """The sessions in the database at `url`, whose tables are made at first use.
@@ -61,7 +45,7 @@ class PostgresStore(Store):
     def __init__(self, url: str, *, upgrade: bool = True) -> None:
         self._server = Connector(parse(url), upgrade)
         self.location = self._server.address.location
-        self._held: set[tuple[str, int]] = set()  # Spares a release that has nothing to do.
+        self._own_client = LinkClient(self._server)
 
     async def create(
         self,
@@ -77,7 +61,7 @@ class PostgresStore(Store):
 
         async def create(db: Connection) -> bool:
             again = next(tries) > 0
-            made = await tables.create(db, header, rows, publish, runs, claim, items, terms)
+            made = await writes.create(db, header, rows, publish, runs, claim, items, terms)
             return made or (again and await tables.exists(db, header))
 
         return await self._run(create)
@@ -115,20 +99,20 @@ class PostgresStore(Store):
         kept, lease = PostgresLease(on_cancel), None
 
         async def acquire(link: ServerLink) -> Lease | None:
-            if taken := await tables.acquire(link.committer, header, kept):
+            if taken := await writes.acquire(link.committer, header, kept):
                 link.leases.add(taken, kept)
             return taken
 
         try:
-            lease = await self._submit(acquire)
+            lease = await self._client.submit(acquire, header.uid)
         finally:
             if lease is None:  # If the caller was cancelled, a lease that it never saw expires.
                 kept.end()
             else:
-                self._held.add((header.uid, lease.fence))
+                self._client.held.add((header.uid, lease.fence))
         return lease
 
-    async def append(self, lease: Lease, batch: Batch) -> bool:
+    def append(self, lease: Lease, batch: Batch) -> Awaitable[bool]:
         async def append(link: ServerLink) -> bool:
             kept = link.leases.require(lease)
             async with kept.writing:
@@ -136,31 +120,31 @@ class PostgresStore(Store):
                     raise lost(lease)
                 check_rewrite(lease, batch, kept.records)
                 kept.in_doubt = True
-                stored = await tables.append(link.committer, lease, kept, batch)
+                stored = await writes.append(link.committer, lease, kept, batch)
                 kept.in_doubt = False
                 if kept.leaving:
-                    self._held.discard((lease.header.uid, lease.fence))
+                    self._client.held.discard((lease.header.uid, lease.fence))
                     link.leases.pop(lease)
                     kept.end()
             if not stored:
                 raise changed(lease)
             return kept.missed
 
-        return await self._submit(append)
+        return self._client.submit(append, lease.header.uid)
 
     async def release(self, lease: Lease) -> None:
         async def release(link: ServerLink) -> None:
             if kept := link.leases.pop(lease):
                 kept.mute()
                 try:
-                    await link.pool.run(lambda db: tables.release(db, kept), monotonic() + EXPIRE)
+                    await link.pool.run(lambda db: writes.release(db, kept), monotonic() + EXPIRE)
                 finally:
                     kept.end()
 
-        if (key := (lease.header.uid, lease.fence)) in self._held:
+        if (key := (lease.header.uid, lease.fence)) in self._client.held:
             with suppress(Exception):  # No longer renewed, the lease expires.
-                await asyncio.wait_for(self._submit(release), EXPIRE)
-            self._held.discard(key)
+                await asyncio.wait_for(self._client.submit(release), EXPIRE)
+            self._client.held.discard(key)
 
     async def delete(self, lease: Lease, *, unless_sent_to: bool = False) -> bool:
         async def delete(link: ServerLink) -> bool:
@@ -168,48 +152,41 @@ class PostgresStore(Store):
 
             async def erase(db: Connection) -> bool:
                 again = next(tries) > 0
-                erased = await tables.delete(db, kept, lease.sent if unless_sent_to else None)
+                erased = await writes.delete(db, kept, lease.sent if unless_sent_to else None)
                 return erased or (again and not await tables.exists(db, lease.header))
 
             erased = await link.pool.run(erase)
-            if not (erased or await link.pool.run(lambda db: tables.is_held(db, kept))):
+            if not (erased or await link.pool.run(lambda db: writes.is_held(db, kept))):
                 raise lost(lease)
             return erased
 
-        return await self._submit(delete)
+        return await self._client.submit(delete)
 
     async def delete_user(self, app_name: str, user_id: str) -> None:
-        await self._run(lambda db: tables.delete_user(db, app_name, user_id))
+        await self._run(lambda db: writes.delete_user(db, app_name, user_id))
 
     async def flag_cancel(self, header: Header) -> None:
-        await self._run(lambda db: tables.flag_cancel(db, header))
+        await self._run(lambda db: writes.flag_cancel(db, header))
 
     async def send(self, header: Header, item: Item, limit: int) -> Item | None:
-        return await self._run(lambda db: tables.send(db, header, item, limit))
+        return await self._run(lambda db: inbox.send(db, header, item, limit))
 
     async def items(self, header: Header, after: int = 0, *, closed: bool = False) -> list[Item]:
-        return await self._run(lambda db: tables.items(db, header, after, closed))
+        return await self._run(lambda db: inbox.items(db, header, after, closed))
 
     async def item(self, header: Header, item_id: str) -> Item | None:
-        return await self._run(lambda db: tables.item(db, header, item_id))
+        return await self._run(lambda db: inbox.item(db, header, item_id))
 
     async def due(self, app_name: str, agents: Collection[str], limit: int) -> list[Header]:
-        return await self._run(lambda db: tables.due(db, app_name, agents, limit))
+        return await self._run(lambda db: inbox.due(db, app_name, agents, limit))
 
     async def now(self) -> float:
-        return await self._run(tables.now)
+        return await self._run(inbox.now)
 
     async def announce(self, app_name: str, session_id: str, news: bytes) -> None:
-        channel = channel_of(app_name, session_id)
-
-        async def announce(link: ServerLink) -> None:
-            for server, other in _links().items():  # A pooler keeps NOTIFY from these stores.
-                is_neighbour = other is not link and server.address.location == self.location
-                if is_neighbour and other.relay.hears is False:
-                    other.relay.deliver(channel, news)
-            await link.relay.announce(channel, news)
-
-        await self._submit(announce)
+        await self._client.submit(
+            lambda link: link.announce(channel_of(app_name, session_id), news)
+        )
 
     @asynccontextmanager
     async def listen(
@@ -217,96 +194,19 @@ class PostgresStore(Store):
     ) -> AsyncIterator[None]:
         channel = channel_of(app_name, session_id)
         try:
-            await self._submit(lambda link: link.relay.add(channel, receive))
+            await self._client.submit(lambda link: link.relay.add(channel, receive))
             yield
         finally:
-            await self._submit(lambda link: link.relay.remove(channel, receive))
+            await self._client.submit(lambda link: link.relay.remove(channel, receive))
 
     async def close(self) -> None:
-        async def close() -> None:
-            if link := _links().get(self._server):
-                await link.close()
+        await self._client.close()
 
-        if _portal.started:
-            await _portal.run(close)
+    @property
+    def _client(self) -> LinkClient:
+        if self._own_client.pid != os.getpid():  # A forked child has none of its parent's jobs.
+            self._own_client = LinkClient(self._server)
+        return self._own_client
 
     def _run(self, work: Callable[[Connection], Awaitable[T]]) -> Awaitable[T]:
-        return self._submit(lambda link: link.pool.run(work))
-
-    def _submit(self, work: Callable[[ServerLink], Awaitable[T]]) -> Awaitable[T]:
-        """Start `work`, which is done even if its caller is cancelled."""
-
-        async def linked() -> T:
-            link = _links().get(self._server) or ServerLink(self._server)
-            link.jobs += 1
-            try:
-                return await work(link)
-            finally:
-                link.jobs -= 1
-                link.idle_until = monotonic() + IDLE
-
-        try:
-            return asyncio.wrap_future(_portal.start(linked))
-        except (OSError, RuntimeError) as error:
-            raise StoreError(
-                f"{self.location} cannot be used: {error}. This process is probably out of "
-                "files or threads. Raise its limits."
-            ) from error
-
-
-class ServerLink:
-    """A store's connections and leases. A link ends when idle, so a store needs no closing."""
-
-    def __init__(self, server: Connector) -> None:
-        self.pool = ConnectionPool(server, server.address.pool_size - 2)
-        self.leases = LeaseKeeper[PostgresLease]()
-        self.committer = Committer(self.pool, self.leases)
-        self.relay = Relay(server, self.pool)
-        self.jobs = 0
-        self.idle_until = monotonic() + IDLE
-        self._server = server
-        self._renewals = ConnectionPool(server, 1)  # So that a queue of commits delays none.
-        self._stop = asyncio.Event()
-        self._chores = asyncio.gather(self._keep(), self.relay.serve(self._stop))
-        _links()[server] = self
-
-    async def close(self) -> None:
-        """Disconnect now if the store is not in use, or else as soon as it is not."""
-        self.idle_until = 0
-        if self._retire():
-            await self._chores
-
-    def _retire(self) -> bool:
-        in_use = self.jobs or self.leases or self.relay.listeners
-        if not (in_use or self._stop.is_set()) and monotonic() > self.idle_until:
-            del _links()[self._server]
-            self._stop.set()
-            self.relay.wake.set()
-        return self._stop.is_set()
-
-    async def _keep(self) -> None:
-        while not self._retire():
-            if leases := self.leases.live():
-                with suppress(Exception):  # The next tick tries again.
-                    await self._renew(partial(tables.keep, leases=leases))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stop.wait(), TICK)
-        await self._renewals.close()
-        await self.pool.close()
-
-    async def _renew(self, keep: Callable[[Connection], Awaitable[None]]) -> None:
-        try:
-            await self._renewals.attempt(keep, RENEWAL_TIMEOUT)
-        except psycopg.Error as error:
-            if not FULL.search(str(error)):
-                raise
-            await self.pool.attempt(keep, RENEWAL_TIMEOUT)
-
-
-def _links() -> dict[Connector, ServerLink]:
-    return _portal.local(dict)
-
-
-async def _close_all() -> None:
-    for link in list(_links().values()):
-        await link.close()
+        return self._client.submit(lambda link: link.pool.run(work))

@@ -6,7 +6,7 @@ from sqlite3 import Connection
 
 from retinue.kernel import FORMAT
 from retinue.sessions.commits import CUT_SHORT, NOT_FINAL, PENDING
-from retinue.sessions.sqlite import search, tables
+from retinue.sessions.sqlite import search, tables, writes
 from retinue.sessions.store import AT_ONCE
 from retinue.sessions.upgrade import Backfill
 
@@ -141,17 +141,17 @@ def upgrade(db: Connection, path: str) -> Backfill:
         found = db.execute(f"SELECT place, checksum, CAST(lines AS BLOB) {its_rows}").fetchall()
         db.execute(f"DELETE {its_rows}")  # Now, so that the copies reuse the pages.
         for place, checksum, lines in found:
-            tables.add_commit(db, place, checksum, lines)
+            writes.add_commit(db, place, checksum, lines)
         runs, usage, terms = backfill.read(user_id, [lines for _, _, lines in found])
-        tables.add_runs(db, number, runs)
+        writes.add_runs(db, number, runs)
         search.add_terms(db, number, terms)
         for time, entry in usage:
-            tables.add_usage(db, app_name, time, entry)
+            writes.add_usage(db, app_name, time, entry)
     shared = db.execute(
         "SELECT app_name, user_id, key, checksum, CAST(value AS BLOB) FROM shared_1"
     )
     for *where, checksum, value in shared:
-        tables.add_key(db, where, checksum, value)
+        writes.add_key(db, where, checksum, value)
     _run(db, "DROP TABLE batches_1;\nDROP TABLE shared_1")
     return backfill
 

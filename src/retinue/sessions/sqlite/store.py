@@ -13,8 +13,7 @@ from time import monotonic
 
 from retinue._util.backoff import backoff
 from retinue.kernel import StoreError
-from retinue.sessions.leases import KeptLease
-from retinue.sessions.sqlite import file, tables
+from retinue.sessions.sqlite import file, inbox, tables, writes
 from retinue.sessions.sqlite.worker import SqliteThread
 from retinue.sessions.store import EVERY, Batch, Header, Item, Lease, Selection, Store
 from retinue.sessions.usage import UsageTotal
@@ -41,7 +40,7 @@ class SqliteStore(Store):
         terms: Collection[str] = (),
     ) -> bool:
         return await self._worker.submit(
-            lambda db: tables.create(db, header, rows, publish, runs, claim, items, terms),
+            lambda db: writes.create(db, header, rows, publish, runs, claim, items, terms),
             write=True,
         )
 
@@ -81,7 +80,7 @@ class SqliteStore(Store):
         return found
 
     async def acquire(self, header: Header, on_cancel: Callable[[], None]) -> Lease | None:
-        kept, lease = KeptLease(on_cancel), None
+        kept, lease = writes.SqliteLease(on_cancel), None
 
         def keep(lease: Lease | None) -> None:
             if lease is not None:
@@ -89,7 +88,10 @@ class SqliteStore(Store):
 
         try:
             lease = await self._worker.submit(
-                lambda db: tables.acquire(db, header, kept), write=True, committed=keep
+                lambda db: writes.acquire(db, header, kept),
+                write=True,
+                writer=header.uid,
+                committed=keep,
             )
         finally:
             if lease is None:  # If the caller was cancelled, a lease that it never saw expires.
@@ -98,7 +100,7 @@ class SqliteStore(Store):
 
     def append(self, lease: Lease, batch: Batch) -> Awaitable[bool]:
         def work(db: Connection) -> bool:
-            return tables.append(db, lease, self._worker.leases.require(lease), batch)
+            return writes.append(db, lease, self._worker.leases.require(lease), batch)
 
         def forget(_: bool) -> None:
             if batch.last and (kept := self._worker.leases.pop(lease)):
@@ -110,7 +112,9 @@ class SqliteStore(Store):
                 await self._purge(2.0)
             return missed
 
-        stored = self._worker.submit(work, write=True, sync=batch.sync, committed=forget)
+        stored = self._worker.submit(
+            work, write=True, writer=lease.header.uid, sync=batch.sync, committed=forget
+        )
         return purge() if batch.rewrite else stored
 
     def release(self, lease: Lease) -> Awaitable[None]:
@@ -120,7 +124,7 @@ class SqliteStore(Store):
             try:
                 with suppress(StoreError):  # No longer renewed, the lease expires.
                     await self._worker.submit(
-                        lambda db: tables.release(db, kept), write=True, timeout=2.0
+                        lambda db: writes.release(db, kept), write=True, timeout=2.0
                     )
             finally:
                 kept.end()
@@ -135,31 +139,31 @@ class SqliteStore(Store):
     async def delete(self, lease: Lease, *, unless_sent_to: bool = False) -> bool:
         kept = self._worker.leases.require(lease)
         return await self._worker.submit(
-            lambda db: tables.delete(db, lease, kept, unless_sent_to), write=True
+            lambda db: writes.delete(db, lease, kept, unless_sent_to), write=True
         )
 
     async def delete_user(self, app_name: str, user_id: str) -> None:
-        await self._worker.submit(lambda db: tables.delete_user(db, app_name, user_id), write=True)
+        await self._worker.submit(lambda db: writes.delete_user(db, app_name, user_id), write=True)
 
     async def purge(self) -> None:
         await self._purge(file.PATIENCE)
 
     async def flag_cancel(self, header: Header) -> None:
-        await self._worker.submit(lambda db: tables.flag_cancel(db, header), write=True)
+        await self._worker.submit(lambda db: writes.flag_cancel(db, header), write=True)
 
     async def send(self, header: Header, item: Item, limit: int) -> Item | None:
         return await self._worker.submit(
-            lambda db: tables.send(db, header, item, limit), write=True, sync=True
+            lambda db: inbox.send(db, header, item, limit), write=True, sync=True
         )
 
     async def items(self, header: Header, after: int = 0, *, closed: bool = False) -> list[Item]:
-        return await self._worker.submit(lambda db: tables.items(db, header, after, closed))
+        return await self._worker.submit(lambda db: inbox.items(db, header, after, closed))
 
     async def item(self, header: Header, item_id: str) -> Item | None:
-        return await self._worker.submit(lambda db: tables.item(db, header, item_id))
+        return await self._worker.submit(lambda db: inbox.item(db, header, item_id))
 
     async def due(self, app_name: str, agents: Collection[str], limit: int) -> list[Header]:
-        return await self._worker.submit(lambda db: tables.due(db, app_name, agents, limit))
+        return await self._worker.submit(lambda db: inbox.due(db, app_name, agents, limit))
 
     async def close(self) -> None:
         await self._worker.close()

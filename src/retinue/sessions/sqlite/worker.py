@@ -9,14 +9,14 @@ import sqlite3
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
-from retinue.kernel import StoreError
 from retinue.sessions import leases
-from retinue.sessions.sqlite import file, tables
+from retinue.sessions.jobs import JobQueue, StoreJob, report
+from retinue.sessions.sqlite import file, writes
 from retinue.sessions.store import SharedChanged
 
 T = TypeVar("T")
@@ -26,17 +26,13 @@ TICK = 0.1  # How often the leases are checked for a cancel.
 IDLE = 5.0  # With nothing to do for this long, the thread closes the file and ends.
 
 
-@dataclass(slots=True)
-class SqliteJob:
+class SqliteJob(StoreJob):
     work: Callable[[sqlite3.Connection], Any]
-    future: asyncio.Future[Any]
     deadline: float
     write: bool
     sync: bool
     committed: Callable[[Any], None] | None
     done: bool = False
-    result: Any = None
-    error: StoreError | None = None
 
 
 class SqliteThread:
@@ -50,9 +46,10 @@ class SqliteThread:
         self.reset()
 
     def reset(self) -> None:
-        self.leases = leases.LeaseKeeper[leases.KeptLease]()
+        self.leases = leases.LeaseKeeper[writes.SqliteLease]()
         self.using = threading.Lock()  # Held by whoever touches the connection.
-        self._queue: SimpleQueue[SqliteJob | None] = SimpleQueue()
+        self._wakes: SimpleQueue[None] = SimpleQueue()
+        self._queue: JobQueue[SqliteJob] = JobQueue(self.leases, partial(self._wakes.put, None))
         self._thread: threading.Thread | None = None
         self._closing = False
 
@@ -61,17 +58,18 @@ class SqliteThread:
         work: Callable[[sqlite3.Connection], T],
         *,
         write: bool = False,
+        writer: str | None = None,
         sync: bool = False,
         timeout: float | None = None,
         committed: Callable[[T], None] | None = None,
     ) -> asyncio.Future[T]:
         """Queue `work`, which is done even if the future is cancelled.
 
-        `work` may be rolled back and run again, so it must change only the database. `committed`
-        gets the final result, in the thread.
+        `work` may be rolled back and run again. `committed` gets the final result, in the thread.
         """
         future = asyncio.get_running_loop().create_future()
         deadline = monotonic() + (timeout or file.PATIENCE)
+        job = SqliteJob(work, deadline, write, sync, committed, future=future, writer=writer)
         with _threads_lock:
             if self._thread is None:
                 thread = threading.Thread(target=self._serve, name="retinue-sqlite", daemon=True)
@@ -79,7 +77,7 @@ class SqliteThread:
                 self._thread = thread
                 _running.add(self)
             self._closing = False
-            self._queue.put(SqliteJob(work, future, deadline, write, sync, committed))
+            self._queue.put(job)
         return future
 
     async def close(self) -> None:
@@ -87,7 +85,7 @@ class SqliteThread:
         with _threads_lock:
             thread, self._closing = self._thread, True
             if thread is not None:
-                self._queue.put(None)
+                self._wakes.put(None)
         while thread and thread.is_alive() and self._closing and not self.leases:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         if self._thread is None:
@@ -95,10 +93,13 @@ class SqliteThread:
 
     def _serve(self) -> None:
         jobs: list[SqliteJob] = []
-        active = checked = renewed = monotonic()
+        active = checked = renewed = taken = monotonic()
         while True:
-            jobs += self._take(wait=not jobs)
-            now = monotonic()
+            pause = self._queue.pause
+            with suppress(Empty):
+                self._wakes.get(not jobs, max(taken + pause - monotonic(), 0) if pause else TICK)
+            jobs += self._queue.take()
+            now = taken = monotonic()
             if jobs or self.leases:
                 active = now
             elif (self._closing or now - active > IDLE) and self._retire():
@@ -110,29 +111,20 @@ class SqliteThread:
                     with suppress(Exception):  # The next tick tries again.
                         due = now - renewed >= leases.RENEW
                         db = self.database.connect(sync=False)
-                        tables.keep(db, self.leases.live(), renew=due)
+                        writes.keep(db, self.leases.live(), renew=due)
                         if due:
                             renewed = now
                             self.database.commit(db)  # Renewals alone can fill the log.
-                _report([job for job in jobs if job.done])
+                report([job for job in jobs if job.done])
                 self.database.fold_long_log()
             if jobs := [job for job in jobs if not job.done]:
                 sleep(0.001)
-
-    def _take(self, *, wait: bool) -> list[SqliteJob]:
-        try:
-            taken = [self._queue.get(wait, TICK)]
-        except Empty:
-            return []
-        while not self._queue.empty():
-            taken.append(self._queue.get())
-        return list(filter(None, taken))
 
     def _retire(self) -> bool:
         with self.using:
             self.database.disconnect()
         with _threads_lock:
-            if not self._queue.empty():
+            if self._queue:
                 return False
             self._thread = None
             _running.discard(self)
@@ -144,8 +136,8 @@ class SqliteThread:
         for job in jobs:
             if not job.write and monotonic() < end:
                 self._attempt([job])
-        if writes := [job for job in jobs if job.write]:
-            self._attempt(writes)
+        if writing := [job for job in jobs if job.write]:
+            self._attempt(writing)
 
     def _attempt(self, jobs: list[SqliteJob]) -> None:
         try:
@@ -184,26 +176,6 @@ class SqliteThread:
                     break
             self.database.commit(db)
         return results
-
-
-def _report(jobs: list[SqliteJob]) -> None:
-    """Wake each loop once, however many of its jobs are done."""
-    by_loop: dict[asyncio.AbstractEventLoop, list[SqliteJob]] = {}
-    for job in jobs:
-        by_loop.setdefault(job.future.get_loop(), []).append(job)
-    for loop, done in by_loop.items():
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(_settle, done)
-
-
-def _settle(jobs: list[SqliteJob]) -> None:
-    for job in jobs:
-        if job.future.cancelled():
-            continue
-        if job.error is None:
-            job.future.set_result(job.result)
-        else:
-            job.future.set_exception(job.error)
 
 
 _threads_lock = threading.Lock()  # Guards the starting and ending of threads.
