@@ -126,7 +126,7 @@ def test_a_recording(sample):
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_no_sample_names_a_machine(folder):
     boot_id_or_path = rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12} \d|[\"' ]/\w+/\w|\.py\b"
-    for name in "sessions.sqlite", "postgres.sql", "export.jsonl", "recording.jsonl":
+    for name in "sessions.sqlite", "postgres.sql", *(path.name for path in folder.glob("*.jsonl")):
         data = (folder / name).read_bytes()
         spelt = [bytes.fromhex(digits.decode()) for digits in re.findall(rb"'\\x(\w+)'", data)]
         assert not re.search(boot_id_or_path, b"\n".join([data, *spelt])), name

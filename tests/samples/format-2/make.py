@@ -1,6 +1,6 @@
 """How these samples were made. Once their format is released, never make them again.
 
-For a new format, copy this file and agents.py to a new folder, and run from the repository's root:
+For a new format, copy the Python files to a new folder, and run from the repository's root:
 
     PYTHONPATH=. .venv/bin/python tests/samples/format-N/make.py
 """
@@ -10,6 +10,7 @@ import json
 import os
 import re
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -18,8 +19,10 @@ from contextlib import closing
 from pathlib import Path
 
 import agents
+import waiting
 
 from retinue import SessionService
+from retinue.kernel import FORMAT
 from retinue.testing import run_multiagent
 from tests.postgres.server import PROGRAMS, Postgres, sql
 
@@ -85,18 +88,24 @@ async def fill(place):
             "state": json.loads(json.dumps(result.state, default=repr)),
             "requests": result.usage.requests,
         }
-    export = await service.export_session(session_id="ledger-doubt")
+    await waiting.begin(service)
+    exports = {
+        "export.jsonl": await service.export_session(session_id="ledger-doubt"),
+        "waiting-export.jsonl": await service.export_session(
+            app_name=waiting.APP, session_id="signal"
+        ),
+    }
     await service.close()
-    return expected, export
+    return expected, exports
 
 
 def make_sqlite():
     path = HERE / "sessions.sqlite"
-    assert not path.exists(), "This folder has its samples already."
-    expected, export = asyncio.run(fill(path))
+    expected, exports = asyncio.run(fill(path))
     with closing(sqlite3.connect(path)) as db:
         db.executescript(f"UPDATE sessions {ANONYMOUS}; VACUUM")
-    (HERE / "export.jsonl").write_bytes(export.encode())
+    for name, export in exports.items():
+        (HERE / name).write_bytes(export.encode())
     return expected
 
 
@@ -112,7 +121,14 @@ def make_dump():
     return expected
 
 
-def make_recording():
+def make_recordings():
+    run_multiagent(
+        waiting.PARCEL,
+        input="Wait",
+        signals={"delivered": "DHL", "rated": {"stars": 4}},
+        record=HERE / "waiting-recording.jsonl",
+        live_tools=True,
+    ).assert_healthy()
     report = run_multiagent(
         agents.everything,
         input=agents.MESSAGE,
@@ -124,14 +140,23 @@ def make_recording():
     return report.assert_healthy().final_output
 
 
+def data_files():
+    return [path for path in HERE.iterdir() if path.is_file() and path.suffix != ".py"]
+
+
 def main():
+    assert HERE.name == f"format-{FORMAT}", "This version writes another format."
+    for path in data_files():
+        path.unlink()
     sessions = make_sqlite()
     assert make_dump() == sessions
     lines = [
         f"{json.dumps(name)}: {json.dumps(facts, ensure_ascii=False)}"
-        for name, facts in (sessions | {"recording": make_recording()}).items()
+        for name, facts in (sessions | {"recording": make_recordings()}).items()
     ]
     (HERE / "expected.json").write_bytes(("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    host = re.compile(rb"\b%b\b" % re.escape(socket.gethostname().encode()))
+    assert not [path.name for path in data_files() if host.search(path.read_bytes())]
 
 
 if __name__ == "__main__":
