@@ -6,7 +6,7 @@ import pytest
 
 from retinue import SessionError
 from retinue.sessions import Header
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 from tests.inbox.conftest import embedded
 from tests.inbox.parts import Gate, reaches, said
 

@@ -434,6 +434,27 @@ async def test_what_cannot_be_signalled_is_refused(make, monkeypatch):
     await runner.signal("s", "delivered", 3)
 
 
+async def test_signals_that_nothing_waits_for_are_listed_and_deleted(make, monkeypatch):
+    runner = make(parcel)
+    sessions, names = runner.session_service, {"app_name": runner.app_name, "session_id": "s"}
+    await runner.run("Go", session_id="s")
+    monkeypatch.setattr(items, "MAX_OPEN", 3)
+    for id, name in enumerate(["typo", "other", "typo"]):
+        await runner.signal("s", name, {"at": DAY}, id=str(id))
+    with pytest.raises(InboxFull, match="delete_signals"):
+        await runner.signal("s", "delivered", "late")
+    listed = await sessions.list_signals(**names)
+    assert [(s.id, s.name) for s in listed] == [("0", "typo"), ("1", "other"), ("2", "typo")]
+    assert listed[0].payload == {"at": DAY}
+
+    assert await sessions.delete_signals("typo", **names) == 2
+    await runner.signal("s", "typo", {"at": DAY}, id="0")  # Its id still drops a repeat.
+    await runner.signal("s", "delivered", "late")
+    assert await sessions.delete_signals(**names) == 1
+    assert (await runner.wait("s")).text == "came late"
+    assert await sessions.list_signals(**names) == []
+
+
 async def test_a_patch_is_old_only_for_runs_that_passed_it(make):
     def version(patched):
         async def order(ctx):

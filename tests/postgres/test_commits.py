@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from retinue import Runner, StoreError
-from retinue.sessions.service import new_header
+from retinue.sessions.names import new_header
 from tests.postgres.server import sql
 from tests.postgres.test_faults import batch, held, payer
 

@@ -8,7 +8,7 @@ import pytest
 
 from retinue import FunctionAgent, Runner, SessionService, StoreError
 from retinue.sessions import Batch, SharedChanged
-from retinue.sessions.service import new_header
+from retinue.sessions.names import new_header
 from tests.postgres.server import PASSWORD, sql
 
 POOL = "retinue.sessions.postgres.pool"

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from retinue.sessions import Batch
-from retinue.sessions.service import new_header
+from retinue.sessions.names import new_header
 from retinue.sessions.sqlite import SqliteStore, file
 
 LIMIT = 200_000

@@ -13,7 +13,7 @@ import pytest
 
 from retinue import FunctionAgent, Runner, SessionBusy, SessionService, StoreError, UsageError
 from retinue.sessions import Batch
-from retinue.sessions.service import new_header
+from retinue.sessions.names import new_header
 from retinue.sessions.sqlite import file
 from tests.sessions.agents import Gate, asker, counter
 
@@ -32,7 +32,7 @@ async def test_interleaved_sessions_leave_no_copies_in_each_others_pages(stored,
         return b"<%d>" % number * rng.choice([3, 10, 30, 100, 300, 1000])
 
     async def begin(number):
-        header = new_header("app", f"user {number}", None)
+        header = new_header("app", f"[{number}]" * 12, None)
         await store.create(header, [text(number)], {"user:note": text(number)})
         live[number] = await store.acquire(header, lambda: None)
 
@@ -49,7 +49,8 @@ async def test_interleaved_sessions_leave_no_copies_in_each_others_pages(stored,
         await asyncio.gather(*(store.append(at, Batch(rows, "ok", "r", 0)) for at, rows in writes))
         await asyncio.gather(*map(end, rng.sample(list(live), 70)))
     await store.purge()
-    assert {int(number) for number in re.findall(rb"<(\d+)><\1>", on_disk(path))} == set(live)
+    for text_or_name in rb"<(\d+)><\1>", rb"\[(\d+)]\[\1]":
+        assert {int(number) for number in re.findall(text_or_name, on_disk(path))} == set(live)
     await asyncio.gather(*map(store.release, live.values()))
 
 

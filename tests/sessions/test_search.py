@@ -22,7 +22,7 @@ from retinue import (
 )
 from retinue.kernel import ToolCall
 from retinue.sessions import Batch, Selection
-from retinue.sessions.service import new_header
+from retinue.sessions.names import new_header
 from retinue.sessions.sqlite import search
 from retinue.testing import ScriptedModel
 from tests.sessions.test_erasure import on_disk
@@ -270,3 +270,31 @@ async def test_search_memory_recalls_only_the_users_other_sessions(service):
     assert "My dog is Rex." in hits.text and "A fine name." in hits.text and len(hits.text) < 1200
     assert none.text.startswith("No earlier conversation")
     assert refused.is_error and "at most 500" in refused.text
+
+
+async def test_a_page_of_crashed_or_running_sessions_reads_few_others(service, monkeypatch):
+    store, leases, read = service.store, [], []
+    for number in range(40):
+        await store.create(header := new_header("app", "user", f"{number:02}"), [], {})
+        leases.append(await store.acquire(header, lambda: None))
+        await store.append(leases[-1], Batch([], "running", "r", number * 100))
+        if number % 3:
+            await store.release(leases[-1])
+    headers = store.headers
+
+    async def counted(*args, **kwargs):
+        read.extend(page := await headers(*args, **kwargs))
+        return page
+
+    async def ids(status, **more):
+        return [header.id for header in await service.list_sessions(status=status, **more)]
+
+    monkeypatch.setattr(store, "headers", counted)
+    assert await ids("crashed", limit=3, after="01") == ["02", "04", "05"]
+    assert await ids("running", limit=2) == ["00", "03"]
+    assert len(read) < 20
+    assert await ids("running", limit=0) == []
+    assert len(await ids("running")) == 14
+    assert await ids("crashed", user_id="user", newest_first=True, limit=2) == ["38", "37"]
+    for lease in leases:
+        await store.release(lease)

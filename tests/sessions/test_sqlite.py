@@ -157,6 +157,23 @@ async def test_a_refused_write_spoils_none_that_shares_its_commit(path, stored):
         await store.release(lease)
 
 
+async def test_busy_sessions_gather_their_writes_and_a_read_waits_for_none(stored, monkeypatch):
+    monkeypatch.setattr("retinue.sessions.jobs.PACE", 60)
+    for id in "abcdefgh":
+        await stored.create_session(session_id=id)
+    store, batch = stored.store, Batch([b"1"], "ok", "r", 0.0)
+    first, *others = [await store.acquire(h, lambda: None) for h in await stored.list_sessions()]
+    async with asyncio.timeout(30):
+        for _ in range(3):  # A session that writes alone waits for no other.
+            await store.append(first, batch)
+        gathered = [store.append(lease, batch) for lease in others]
+        assert not (await asyncio.wait(gathered, timeout=0.05))[0]
+        assert await store.rows(first.header) == [b"1"] * 3
+        await asyncio.gather(*gathered)
+    for lease in first, *others:
+        await store.release(lease)
+
+
 async def test_a_deleted_session_leaves_no_text_in_the_file(path, stored):
     await stored.create_session(session_id="s", state={"card": "4111-secret" * 1000})
     await stored.close()

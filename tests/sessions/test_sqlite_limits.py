@@ -13,7 +13,7 @@ import pytest
 
 from retinue import Runner, SessionService, StoreError
 from retinue.sessions import leases
-from retinue.sessions.service import new_header
+from retinue.sessions.names import new_header
 from retinue.sessions.sqlite import worker
 from tests.sessions.agents import Gate
 from tests.sessions.test_sqlite import add, posix, sql

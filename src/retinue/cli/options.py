@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from retinue.kernel import DEFAULT_LIMITS, Limits, UsageError, choices
-from retinue.sessions.service import REMOTE
+from retinue.sessions.location import REMOTE
 
 Many = list[str] | None  # The type of an option that may be repeated.
 

@@ -39,7 +39,7 @@ from retinue.runner.runner import as_limits, as_message
 from retinue.sessions import Header, Session, items
 from retinue.sessions.items import APP, MessageItem, ResumeItem
 from retinue.sessions.locks import busy
-from retinue.sessions.service import check_name, new_id
+from retinue.sessions.names import check_name, new_id
 from retinue.sessions.tasks import tasks_of
 
 BEGINNING = "beginning"  # The snapshot of an agent that has finished no run.

@@ -25,7 +25,7 @@ from retinue.pool.stored import is_destroyed, origin_of
 from retinue.runner.budget import Spent
 from retinue.sessions import Header, items, tasks
 from retinue.sessions.items import MessageItem
-from retinue.sessions.service import MAX_ID
+from retinue.sessions.names import MAX_ID
 
 FIELDS = {"to": "The other agent's id.", "message": "All that it needs to know."}
 DESCRIPTION = (

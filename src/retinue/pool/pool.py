@@ -37,7 +37,8 @@ from retinue.runner import Runner, lifecycle
 from retinue.runner.runner import as_limits
 from retinue.runner.settings import DepsFactory, check_deps_factory
 from retinue.sessions import Header, SessionService, Store, items
-from retinue.sessions.service import check_name, state_writes
+from retinue.sessions.names import check_name
+from retinue.sessions.service import state_writes
 from retinue.tools.workspace import workspaces_of
 
 ENDED = ("new", "ok", "blocked", "cancelled")

@@ -17,7 +17,7 @@ from retinue.pool.relay import ROOM
 from retinue.pool.room_log import Delivery, Joined, Left, Member, RoomEntry, Said, TranscriptLine
 from retinue.runner import RunResult
 from retinue.runner.runner import as_message
-from retinue.sessions.service import MAX_ID, check_name, new_id
+from retinue.sessions.names import MAX_ID, check_name, new_id
 
 MAX_NAME = 128
 

@@ -9,7 +9,7 @@ from retinue.kernel import HIDDEN, SessionBusy
 from retinue.runner import lifecycle
 from retinue.sessions import Header, SessionService, items
 from retinue.sessions.items import ItemOutcome, SignalItem
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 
 ORIGIN = HIDDEN + "pool"  # The state key of an agent's template id and its model's name.
 # A signal that no run takes. Unlike state, it can be sent without a run or the session's lease.

@@ -19,7 +19,7 @@ from retinue.kernel import (
 )
 from retinue.runner import lifecycle
 from retinue.sessions.items import ItemOutcome, MessageItem, ResumeItem, StopItem
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 from retinue.sessions.store import AT_ONCE
 from retinue.sessions.tasks import ticket_of
 from retinue.sessions.writer import SessionWriter

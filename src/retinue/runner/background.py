@@ -39,7 +39,7 @@ from retinue.kernel import (
 from retinue.runner.budget import TaskBudget
 from retinue.sessions import Header, SessionService, items, tasks
 from retinue.sessions.items import MessageItem, StopItem
-from retinue.sessions.service import MAX_ID, new_header
+from retinue.sessions.names import MAX_ID, new_header
 from retinue.sessions.tasks import TaskTicket
 from retinue.sessions.writer import SessionWriter
 from retinue.tools.chosen import ChosenTools

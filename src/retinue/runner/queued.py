@@ -29,7 +29,7 @@ from retinue.runner.scheduler import POLL, Scheduler, found_held
 from retinue.runner.task import Listener, RunTask
 from retinue.sessions import Feed, Header, SessionService, Store, items, tasks
 from retinue.sessions.items import ItemOutcome, MessageItem, ResumeItem, StopItem
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 
 FIRST_PAUSE = 0.01
 

@@ -53,7 +53,8 @@ from retinue.runner.task import Prepare, RunTask
 from retinue.runner.tracing import Tracing
 from retinue.sessions import Header, SessionService, Store, items, tasks
 from retinue.sessions.items import MessageItem, SignalItem
-from retinue.sessions.service import check_name, new_id, state_writes
+from retinue.sessions.names import check_name, new_id
+from retinue.sessions.service import state_writes
 
 Decisions = Mapping[str, Decision] | None
 

@@ -46,7 +46,7 @@ from retinue.server.service import RunService
 from retinue.server.studio.routes import page_routes, view_routes
 from retinue.server.workspaces import check_workspaces, watch_workspaces
 from retinue.sessions import SessionService, Store
-from retinue.sessions.service import check_name
+from retinue.sessions.names import check_name
 
 DRAIN_SECONDS = 20.0  # Under the 30 s after which most supervisors kill.
 

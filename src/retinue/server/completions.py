@@ -50,7 +50,7 @@ from retinue.server.plain_answers import decision_in, question
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame
 from retinue.server.users import UserView
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 
 # A session, the number of a run in it, and what that run awaits. It is also a tool call's id.
 REFERENCE = re.compile(r"\b(chat-[0-9a-f]{20})-(\d{1,6})-([0-9a-f]{6})\]?\s*\Z")

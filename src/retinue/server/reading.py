@@ -25,7 +25,8 @@ from retinue.server.users import EventView, UserView
 from retinue.sessions import Header, Session, items
 from retinue.sessions.feed import Feed
 from retinue.sessions.items import MessageItem, StopItem
-from retinue.sessions.service import UNFINISHED, check_name
+from retinue.sessions.names import check_name
+from retinue.sessions.service import UNFINISHED
 from retinue.sessions.store import Item, Selection
 
 V = TypeVar("V")

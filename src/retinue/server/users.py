@@ -30,7 +30,7 @@ from retinue.runner import RunResult
 from retinue.runner.result import messages_of_run
 from retinue.server.errors import IN_LOG, Forbidden, logger
 from retinue.sessions import Session
-from retinue.sessions.service import check_name
+from retinue.sessions.names import check_name
 
 AWAITED = "A reviewer's decision is awaited."
 TOOL_FAILED = "The tool failed."

@@ -1,6 +1,7 @@
 """Where journals are kept. To keep them somewhere new, implement `Store`."""
 
 from retinue.sessions.feed import Feed
+from retinue.sessions.items import Signal
 from retinue.sessions.memory import MemoryStore
 from retinue.sessions.service import SessionService
 from retinue.sessions.session import Session
@@ -18,6 +19,7 @@ __all__ = [
     "Session",
     "SessionService",
     "SharedChanged",
+    "Signal",
     "Store",
     "UsageTotal",
 ]

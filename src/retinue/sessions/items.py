@@ -89,6 +89,15 @@ class ItemOutcome(Value, frozen=True):
     failure: Failure | None = None
 
 
+class Signal(Value, frozen=True):
+    """A signal that no wait has taken. `time` is when it was sent, in seconds since the epoch."""
+
+    id: str
+    name: str
+    payload: Any
+    time: float
+
+
 class Sendings:
     """Counts what this process has sent, for the runs of a store that they need not commit to."""
 
@@ -117,7 +126,8 @@ async def send(
         await current(store, header)
         raise InboxFull(
             f"Session {header.id!r} has {MAX_OPEN:,} messages and signals that no run has taken, "
-            "so nothing was sent. Check that a worker runs, and that no run is paused or waiting."
+            "so nothing was sent. Check that a worker runs, and that no run is paused or waiting. "
+            "Erase signals that nothing will wait for with SessionService.delete_signals."
         )
     if stored.digest != digest:
         raise SessionError(
@@ -138,6 +148,12 @@ def content_of(item: Item) -> Content:
             "sent it. Upgrade Retinue, or restore the store from a backup."
         ) from error
     return content
+
+
+def signal_of(item: Item) -> Signal:
+    content = content_of(item)
+    assert isinstance(content, SignalItem)
+    return Signal(item.id.removeprefix(content.prefix), content.name, content.payload, item.time)
 
 
 def outcome_of(item: Item) -> ItemOutcome | None:

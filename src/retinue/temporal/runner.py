@@ -29,8 +29,8 @@ from retinue.runner.stream import FollowedRun
 from retinue.sessions import Header, SessionService, Store, items
 from retinue.sessions.items import MessageItem, ResumeItem, StopItem
 from retinue.sessions.locks import uninterrupted
+from retinue.sessions.names import check_name, new_id
 from retinue.sessions.requests import adopt_requests
-from retinue.sessions.service import check_name, new_id
 from retinue.temporal.connection import DispatchError, TemporalConnection
 from retinue.temporal.worker import shareable
 

@@ -23,7 +23,7 @@ from retinue.cli.render.text import as_flags, command
 from retinue.cli.render.views import JsonView, View, logging_to
 from retinue.kernel import Decision, LimitExceeded, Pending, RetinueError, SessionPaused
 from retinue.runner import Runner, RunResult, RunStream
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 from retinue.sessions.tasks import parent_of
 
 SUSPENDED = ("paused", "waiting")

@@ -20,7 +20,7 @@ from retinue.cli.loading.files import MAX_MESSAGE
 from retinue.cli.render import output, pauses
 from retinue.kernel import Media, Pending, RetinueError, SessionPaused, identifier, to_jsonable
 from retinue.runner import RunResult
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 
 if TYPE_CHECKING:
     from mcp import types

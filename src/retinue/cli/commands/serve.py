@@ -24,7 +24,7 @@ from retinue.cli.render.text import preview
 from retinue.kernel import BaseAgent, RetinueError, UsageError, mask
 from retinue.pool.serving import ServedPool
 from retinue.sessions import SessionService
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 
 if TYPE_CHECKING:
     from retinue.server import App

@@ -19,7 +19,7 @@ from retinue.cli.render.sessions import listing, run_summaries, summary, transcr
 from retinue.cli.render.text import count, safe
 from retinue.kernel import SessionError, UsageError, choices, to_jsonable
 from retinue.sessions import Header, Session, SessionService
-from retinue.sessions.service import check_name
+from retinue.sessions.names import check_name
 from retinue.sessions.transcripts import conversations_in
 from retinue.sessions.usage import GROUPS
 

@@ -44,7 +44,7 @@ from retinue.server.jobs import RunHandle
 from retinue.server.service import RunService
 from retinue.server.users import UserView
 from retinue.sessions.feed import Feed
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 
 POLL = 0.25  # Seconds between looks at a task that awaits input, a signal or a time.
 

@@ -16,7 +16,7 @@ from retinue.server.errors import Forbidden, Json, NotFound
 from retinue.server.inputs import check_input
 from retinue.server.paths import path_param
 from retinue.server.sse import EventStream, frame
-from retinue.sessions.service import check_name, new_id
+from retinue.sessions.names import check_name, new_id
 
 ROOM = "/api/rooms/{room_id}"
 MAX_RELAY = 1000

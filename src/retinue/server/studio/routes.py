@@ -38,7 +38,7 @@ from retinue.server.studio.saving import as_test
 from retinue.server.studio.system import drawing
 from retinue.server.users import UserView
 from retinue.sessions import Header
-from retinue.sessions.service import check_name, new_id
+from retinue.sessions.names import check_name, new_id
 from retinue.sessions.tasks import parent_of
 
 STATIC = Path(__file__).with_name("static")

@@ -46,7 +46,7 @@ from retinue.models.hosted import HostedModel
 from retinue.models.wrappers import Wrapper
 from retinue.runner import Runner
 from retinue.sessions import Header, SessionService
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 from retinue.testing.evaluation.follow import Ask, follow
 from retinue.testing.evaluation.reports import (
     BacktestReport,

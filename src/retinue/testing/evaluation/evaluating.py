@@ -49,7 +49,7 @@ from retinue.kernel import (
 from retinue.runner import Runner, RunResult
 from retinue.runner.override import Override
 from retinue.sessions import Batch, Lease, Store
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 from retinue.sessions.writer import SessionWriter
 from retinue.testing.evaluation.fingerprint import fingerprint
 from retinue.testing.evaluation.reports import Case, EvalReport, Trial, save_report, spelled

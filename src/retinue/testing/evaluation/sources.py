@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from retinue._util.store_files import is_store_file
 from retinue.kernel import StoreError, UsageError
 from retinue.sessions import Header, SessionService, Store
-from retinue.sessions.service import REMOTE
+from retinue.sessions.location import REMOTE
 from retinue.sessions.transcripts import conversations_in
 from retinue.testing.files import File, read_text
 

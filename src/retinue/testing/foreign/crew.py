@@ -25,7 +25,7 @@ from retinue.kernel import (
 from retinue.models.serving.common import ServedRequest
 from retinue.models.serving.responses import response_id
 from retinue.runner import Runner, RunResult
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 from retinue.testing.foreign.agent import RequestAgent, comparable
 from retinue.testing.foreign.routes import UNNAMED, Routes, addressee, speaker
 from retinue.testing.function.calls import CalledTool

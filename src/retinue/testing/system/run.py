@@ -37,7 +37,7 @@ from retinue.kernel import (
 )
 from retinue.runner import Runner, RunResult
 from retinue.sessions import Store
-from retinue.sessions.service import new_id
+from retinue.sessions.names import new_id
 from retinue.sessions.tasks import is_open
 from retinue.testing.files import File
 from retinue.testing.foreign import endpoint, functions
