@@ -34,7 +34,6 @@ from retinue.kernel.interfaces import (
     check_model,
     collect,
     hooks_of,
-    identifier,
     register_filter,
     system,
 )
@@ -171,6 +170,7 @@ from retinue.kernel.types.messages import (
     ToolResult,
     ToolSpec,
     Usage,
+    identifier,
     total,
 )
 from retinue.kernel.types.pending import (

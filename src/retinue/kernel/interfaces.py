@@ -1,54 +1,44 @@
 """What users implement (agents, models, tools and filters), and the context that each is given.
 
-They share a file because each one's signatures name the others.
+They share a file because each one's signatures name the others. The rest of the context is in
+`context`.
 """
 
 from __future__ import annotations
 
 import copy
 import inspect
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from typing import (
     Any,
     Generic,
     Literal,
-    NoReturn,
     Protocol,
     TypeAlias,
     TypedDict,
-    TypeVarTuple,
-    overload,
     runtime_checkable,
 )
 
+from retinue.kernel.context import BaseContext
 from retinue.kernel.hooks import Hooks
-from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.state import Reducers
-from retinue.kernel.state import State
-from retinue.kernel.types.clock import Delay
-from retinue.kernel.types.errors import RetinueError, UsageError, choices
-from retinue.kernel.types.events import Event
-from retinue.kernel.types.jsonable import digest, fix_surrogates
-from retinue.kernel.types.media import Media
+from retinue.kernel.types.errors import UsageError, choices
+from retinue.kernel.types.jsonable import fix_surrogates
 from retinue.kernel.types.messages import (
-    Actions,
-    Caller,
-    Message,
     ModelRequest,
     ModelResponse,
     Reply,
     ToolCall,
     ToolResult,
     ToolSpec,
+    identifier,
 )
 from retinue.kernel.types.pending import Reconcile
-from retinue.kernel.types.value import Deps, Output, T, Value
+from retinue.kernel.types.value import Deps, Output, Value
 
 MAX_NAME = 128
 
-Args = TypeVarTuple("Args")
 ModelChoice: TypeAlias = """(
     Model
     | ForeignModel
@@ -60,7 +50,7 @@ Branch: TypeAlias = (
 )
 
 
-class InvocationContext(ABC, Generic[Deps]):
+class InvocationContext(BaseContext[Deps]):
     """A view of the run from one position in its call tree, and the verbs.
 
     The verbs are `call`, `parallel`, `step`, `ask`, `sleep`, `wait_for`, `generate` and
@@ -95,70 +85,6 @@ class InvocationContext(ABC, Generic[Deps]):
         in `reducers` is an update, which `reducer(current, update)` folds in.
         """
 
-    @overload
-    async def step(
-        self,
-        name: str,
-        fn: Callable[[*Args], Any],
-        *args: *Args,
-        returns: type[T],
-        idempotent: bool = False,
-        reconcile: Reconcile | None = None,
-    ) -> T: ...
-
-    @overload
-    async def step(
-        self,
-        name: str,
-        fn: Callable[[*Args], Any],
-        *args: *Args,
-        returns: Any = None,
-        idempotent: bool = False,
-        reconcile: Reconcile | None = None,
-    ) -> Any: ...
-
-    @abstractmethod
-    async def step(
-        self,
-        name: str,
-        fn: Callable[[*Args], Any],
-        *args: *Args,
-        returns: Any = None,
-        idempotent: bool = False,
-        reconcile: Reconcile | None = None,
-    ) -> Any:
-        """Run `fn(*args)` at most once. Its result is stored data, or an instance of `returns`.
-
-        If it started and left no result it is in doubt, unless it is `idempotent`. Then
-        `reconcile(idempotency_key)` may settle that, or else the run pauses for a decision.
-        A sync `fn` runs in a thread.
-        """
-
-    @abstractmethod
-    async def ask(self, question: str, *, for_reviewer: bool = False) -> Any:
-        """Pause the run until a person gives an `Answer`. If they `Deny`, raise `Denied`.
-
-        On a server, the session's user answers, or with `for_reviewer` one who may approve.
-        """
-
-    @abstractmethod
-    async def sleep(self, duration: Delay) -> None:
-        """Go on after some seconds or a timedelta, or at an aware datetime.
-
-        For over 10 s, the run stops as "waiting" and holds nothing, and a scheduler resumes it.
-        """
-
-    @abstractmethod
-    async def wait_for(self, name: str, *, timeout: Delay | None = None) -> Any:
-        """The payload of the session's next signal `name`. Until it comes the run is "waiting".
-
-        Raises `TimeoutError` if none has come within `timeout`, which is given as a sleep is.
-        """
-
-    @abstractmethod
-    def patched(self, name: str) -> bool:
-        """True, unless this run passed this place under code that did not have the patch `name`."""
-
     @abstractmethod
     def generate(
         self,
@@ -187,50 +113,6 @@ class InvocationContext(ABC, Generic[Deps]):
         or an unknown name is an answer too. The tool may transfer to the agents in `targets`.
         """
 
-    @abstractmethod
-    def say(self, message: Message | str) -> None:
-        """Add to the conversation. Text is said under this agent's name."""
-
-    @abstractmethod
-    def emit(self, event: Event | str) -> None:
-        """Send an event to the run's stream, from any thread. Text is sent as a text delta."""
-
-    @abstractmethod
-    def note_transfer(self, target: str) -> None:
-        """Count and narrate a transfer that your own routing carries out, as a handoff is."""
-
-    @abstractmethod
-    def abort(self, error: RetinueError) -> NoReturn:
-        """Fail the whole run with `error`, which no `except Exception` can catch on the way."""
-
-    @property
-    @abstractmethod
-    def message(self) -> str:
-        """The user's message, or inside a delegation the delegated one."""
-
-    @property
-    @abstractmethod
-    def media(self) -> tuple[Media, ...]:
-        """What is attached to `message`."""
-
-    @property
-    @abstractmethod
-    def messages(self) -> list[Message]:
-        """A copy of the conversation so far."""
-
-    @property
-    @abstractmethod
-    def state(self) -> State: ...
-
-    @property
-    @abstractmethod
-    def actions(self) -> Actions: ...
-
-    @property
-    @abstractmethod
-    def deps(self) -> Deps:
-        """The caller's live objects. They are never stored."""
-
     @property
     @abstractmethod
     def agent(self) -> BaseAgent: ...
@@ -248,54 +130,6 @@ class InvocationContext(ABC, Generic[Deps]):
     @model.setter
     @abstractmethod
     def model(self, choice: ModelChoice | None) -> None: ...
-
-    @property
-    @abstractmethod
-    def path(self) -> tuple[str, ...]: ...
-
-    @property
-    @abstractmethod
-    def key(self) -> str:
-        """This context's position in the call tree, such as "0.2.1". Replay gives the same one."""
-
-    @property
-    @abstractmethod
-    def output_keys(self) -> frozenset[str]:
-        """Every `output_key` that an agent in this system declares."""
-
-    @property
-    @abstractmethod
-    def session_id(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def user_id(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def run_id(self) -> str: ...
-
-    @abstractmethod
-    async def search_memory(self, query: str) -> list[dict[str, Any]]:
-        """Excerpts of this user's other sessions in the app, best match first.
-
-        The result is not recorded, so call this in a tool or a `step`.
-        """
-
-    @property
-    @abstractmethod
-    def caller(self) -> Caller:
-        """What a front end sent with the run's message, such as its id and metadata."""
-
-    @property
-    @abstractmethod
-    def run_log(self) -> RunLog:
-        """What the journal holds of this run. On a resume it is ahead of the code."""
-
-    @property
-    @abstractmethod
-    def idempotency_key(self) -> str:
-        """A key for the tool call or step under way: the same on every attempt, and no other's."""
 
 
 class AgentOptions(TypedDict, total=False):
@@ -609,16 +443,6 @@ def check_model(model: object) -> None:
             f"A {type(model).__name__} is not a model. Give a string such as 'openai:NAME', "
             "an instance of Model, or a function of the context that returns one."
         )
-
-
-def identifier(name: str) -> str:
-    """`name` if every provider takes it as a tool's name, else a stable one derived from it."""
-    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name):
-        return name
-    words = "_".join(re.findall(r"[A-Za-z0-9_-]+", name))
-    if len(words) == len(name) <= 64 and words[:1].isalpha():
-        return words
-    return f"{words if words[:1].isalpha() else 'tool_' + words}"[:55] + "_" + digest(name, 4)
 
 
 def _name_taken(name: str) -> UsageError:

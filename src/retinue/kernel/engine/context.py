@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import Any, Literal, NoReturn
 
+from retinue.kernel.context import Args
 from retinue.kernel.engine import calls, decisions, effects, steps, waits
 from retinue.kernel.engine.frame import Frame
 from retinue.kernel.engine.model import ModelCall
 from retinue.kernel.engine.parallel import parallel
 from retinue.kernel.engine.tool import call_tool
 from retinue.kernel.interfaces import (
-    Args,
     BaseAgent,
     BaseTool,
     Branch,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Literal
 
 from msgspec import Struct
 
+from retinue.kernel.types.jsonable import digest
 from retinue.kernel.types.media import Media
 from retinue.kernel.types.value import Output, Value
 
@@ -58,6 +60,16 @@ class ToolSpec(Value, frozen=True):
     name: str
     description: str
     parameters: dict[str, Any]
+
+
+def identifier(name: str) -> str:
+    """`name` if every provider takes it as a tool's name, else a stable one derived from it."""
+    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name):
+        return name
+    words = "_".join(re.findall(r"[A-Za-z0-9_-]+", name))
+    if len(words) == len(name) <= 64 and words[:1].isalpha():
+        return words
+    return f"{words if words[:1].isalpha() else 'tool_' + words}"[:55] + "_" + digest(name, 4)
 
 
 class Caller(Value, frozen=True, kw_only=True):
