@@ -35,7 +35,7 @@ async def test_a_fallback_drops_the_partial_text_and_names_who_answered():
 
     kinds = [(e.kind, getattr(e, "text", "")) for e in result.events[2:5]]
     assert kinds == [("text_delta", "Half"), ("model_retry", ""), ("text_delta", "Whole")]
-    assert (result.text, list(result.usage_by_model)) == ("Whole", ["y"])
+    assert (result.text, list(result.usage_by_model)) == ("Whole", ["x", "y"])
 
 
 async def test_when_every_model_fails_each_reason_is_given():
@@ -178,6 +178,29 @@ async def test_a_fallback_counts_what_the_failed_model_used():
         model = provider.model("gpt-4o")
         usage = (await run(LlmAgent("a", model=Fallback(model, model)))).usage
     assert (usage.requests, usage.input_tokens, usage.cost) == (1, 2_000_000, pytest.approx(6))
+
+
+@pytest.mark.parametrize("last", [MILLION, ABORTED])
+@pytest.mark.parametrize("rates", [(1, 2, 3), None])
+async def test_each_model_of_a_fallback_is_charged_for_its_own_tokens(last, rates, tmp_path):
+    with Provider([ABORTED, ABORTED, last]) as provider:
+        models = [provider.model(name) for name in "xyz"]
+        if rates:
+            models = [Priced(m, input=r, output=0) for m, r in zip(models, rates, strict=True)]
+        model = Fallback(Fallback(*models[:2]), models[2])
+        agent = LlmAgent("a", model=model if rates else Priced(model, input=5, output=0))
+        async with Runner(agent, session_service=str(tmp_path / "s.db")) as runner:
+            try:
+                result = await runner.run("Hi", session_id="s")
+            except ReplyCutOff as error:
+                result = error.result
+            stored = await runner.session_service.usage(by=("model",))
+            reread = await runner.result(session_id="s") if last is MILLION else result
+    costs = dict(zip("xyz", rates or (5, 5, 5), strict=True))
+    assert {name: usage.cost for name, usage in result.usage_by_model.items()} == costs
+    assert reread.usage_by_model == result.usage_by_model
+    assert {total.model: total.cost for total in stored} == costs
+    assert (result.usage.requests, result.usage.cost) == (1, sum(costs.values()))
 
 
 @pytest.mark.parametrize("own_prices", [False, True])

@@ -54,6 +54,51 @@ async def test_an_abort_is_tried_again_and_its_tokens_count(protocol, reason):
         await answer(aborted, aborted, server=server, retries=1)
 
 
+NO_REASON = Raw(HALF + DONE)
+
+
+async def test_a_server_that_never_gives_a_reason_is_trusted_at_its_end_mark():
+    with Provider([NO_REASON, NO_REASON]) as provider:
+        model = provider.model()
+        assert [(await ask(model)).text for _ in range(2)] == ["Half", "Half"]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "cut"),
+    [
+        ("chat", NO_REASON),
+        ("chat", Raw(delta(tool_calls=[{"function": {"name": "pay"}}]) + DONE)),
+        ("anthropic", Raw(typed("message_stop"))),
+    ],
+)
+async def test_no_reason_from_a_server_that_gives_them_is_a_cut(protocol, cut):
+    with PROVIDERS[protocol](["First", cut, "Whole", cut, cut]) as provider:
+        model = provider.model(retries=1)
+        assert [(await ask(model)).text for _ in range(2)] == ["First", "Whole"]
+        with pytest.raises(ReplyCutOff, match="no finish reason"):
+            await ask(model)
+
+
+async def test_a_whole_call_needs_no_reason():
+    whole = delta(tool_calls=[{"function": {"name": "pay", "arguments": '{"sum": 5}'}}])
+    with Provider(["First", Raw(whole + DONE)]) as provider:
+        model = provider.model(retries=0)
+        await ask(model)
+        assert (await ask(model)).tool_calls == (call("pay", sum=5),)
+
+
+@pytest.mark.parametrize(
+    ("first", "tokens", "estimated"),
+    [(Raw(delta(content="word" * 50)), (110, 55), True), (error(500), (10, 5), False)],
+)
+async def test_an_attempt_that_broke_off_unreported_is_estimated(first, tokens, estimated):
+    with Provider([first, "Whole"]) as provider:
+        response = await ask(provider.model(), Message("user", "word" * 100))
+    usage = response.usage
+    assert ((usage.input_tokens, usage.output_tokens), usage.estimated) == (tokens, estimated)
+    assert response.details.get("prompt_tokens", usage.input_tokens) == 10
+
+
 def native(reason):
     return event({"choices": [{"finish_reason": "stop", "native_finish_reason": reason}]})
 

@@ -83,7 +83,8 @@ class AnthropicModel(HostedModel):
 
         for _ in range(MAX_PAUSES + 1):
             try:
-                part = await self._transport.post(self._payload(request), read, emit, until)
+                body = self._payload(request)
+                part = await self._transport.post(request, body, read, emit, until)
             except AttemptFailed as failure:
                 failure.usage += usage
                 raise

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from retinue.kernel import ContextOverflow, ModelError, ReplyCutOff, Usage
+from retinue.kernel import ContextOverflow, ModelError, ModelResponse, ReplyCutOff, Usage
 
 T = TypeVar("T")
 NO_USAGE = Usage()
@@ -103,6 +103,12 @@ def add_tokens(usage: Usage, failed: Usage) -> Usage:
     if not (failed.input_tokens or failed.output_tokens):
         return usage
     return (usage + failed).replace(requests=1)
+
+
+def after_failures(response: ModelResponse, failed: Usage) -> ModelResponse:
+    """`response` with the tokens of failed attempts, which say nothing of its prompt's size."""
+    details = {"prompt_tokens": response.usage.input_tokens} | response.details
+    return response.replace(usage=add_tokens(response.usage, failed), details=details)
 
 
 def cut_off(fact: str, detail: str = "", *, retry: bool) -> AttemptFailed:

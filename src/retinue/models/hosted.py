@@ -153,7 +153,7 @@ class HostedModel(Model):
 
     async def _ask(self, request: ModelRequest, emit: Emit, until: float) -> ModelResponse:
         body = self._payload(request)
-        return await self._transport.post(body, lambda: self._read(emit), emit, until)
+        return await self._transport.post(request, body, lambda: self._read(emit), emit, until)
 
     def _payload(self, request: ModelRequest) -> Json:
         """The body with the settings in it."""

@@ -22,6 +22,7 @@ from retinue._util.masking import host_of, redact, url_secrets
 from retinue.kernel import (
     ContextOverflow,
     ModelError,
+    ModelRequest,
     ModelResponse,
     ModelRetry,
     ReplyCutOff,
@@ -29,7 +30,14 @@ from retinue.kernel import (
     keep_secrets,
 )
 from retinue.models.connections import shared_batcher, shared_session
-from retinue.models.failure import NO_USAGE, AttemptFailed, add_tokens, reported
+from retinue.models.failure import (
+    NO_USAGE,
+    AttemptFailed,
+    add_tokens,
+    after_failures,
+    cut_off,
+    reported,
+)
 from retinue.models.reader import Emit, StreamReader
 from retinue.models.sse import EventParser
 from retinue.models.vendors import Access
@@ -82,6 +90,7 @@ class Transport:
             check_seconds(name, getattr(self, name))
         key = self.access.key
         self._url, self._headers, self._secrets = self._endpoint("" if callable(key) else key)
+        self._gives_reasons = self.access.at_vendor
 
     def __str__(self) -> str:
         path = redact(self._url.path, self._secrets)
@@ -89,14 +98,15 @@ class Transport:
 
     async def post(
         self,
+        request: ModelRequest,
         body: Mapping[str, Any],
         new_reader: Callable[[], StreamReader],
         emit: Emit,
         until: float,
     ) -> ModelResponse:
-        """Send `body` until an attempt succeeds, or raise the last `AttemptFailed`.
+        """Send `request` as `body` until an attempt succeeds, or raise the last `AttemptFailed`.
 
-        Either way, the usage includes what the failed attempts reported. `until` is the loop's
+        Either way, the usage includes what the failed attempts used. `until` is the loop's
         time at which the call must be over.
         """
         data = msgspec.json.encode(body)
@@ -114,9 +124,11 @@ class Transport:
                 except TimeoutError:
                     fix = "If the reply needs that long, raise the model's timeout=."
                     raise AttemptFailed(f"did not finish in {self.timeout:g} s", fix=fix) from None
-                return response.replace(usage=add_tokens(response.usage, spent))
+                if spent is NO_USAGE:
+                    return response
+                return after_failures(response.replace(usage=reader.charged(request)), spent)
             except AttemptFailed as failure:
-                spent = add_tokens(spent, reader.usage())
+                spent = add_tokens(spent, reader.charged(request))
                 failure.attempts, failure.usage = attempts, spent
                 failure.detail = redact(failure.detail, [*self._secrets, *secrets])
                 if failure.malformed:
@@ -197,7 +209,21 @@ class Transport:
             if deadline.expired():
                 raise self._silence(started=deadline.when() != first_deadline) from None
             raise self._diagnose(error) from None
-        return reader.response()
+        return self._whole(reader)
+
+    def _whole(self, reader: StreamReader) -> ModelResponse:
+        """The reply, unless it lacks a finish reason from a server that is known to give them.
+
+        A gateway may add the end mark to a stream that broke off. Some servers never give a reason,
+        and some give none for calls, whose arguments show that they are whole.
+        """
+        response = reader.response()
+        calls = response.tool_calls
+        if reader.reason:
+            self._gives_reasons |= response.finish == "stop" and not calls
+        elif self._gives_reasons and not (calls and calls[-1].arguments):
+            raise cut_off("ended its stream with no finish reason", retry=True)
+        return response
 
     async def _read(
         self, response: ClientResponse, reader: StreamReader, deadline: asyncio.Timeout

@@ -8,7 +8,15 @@ from typing import Any, ClassVar, Literal, cast
 
 import msgspec
 
-from retinue.kernel import Event, ModelResponse, ReasoningDelta, TextDelta, Usage
+from retinue.kernel import (
+    Event,
+    ModelRequest,
+    ModelResponse,
+    ReasoningDelta,
+    TextDelta,
+    Usage,
+    estimate_usage,
+)
 from retinue.models.failure import AttemptFailed, cut_off
 from retinue.models.turns import Finish
 
@@ -84,6 +92,15 @@ class StreamReader(ABC):
             raise cut_off("ended its stream in the middle of the reply", retry=True)
         raise AttemptFailed("sent no reply", self._last.decode(errors="replace"), retry=True)
 
+    def charged(self, request: ModelRequest) -> Usage:
+        """The tokens reported, or else an estimate, if the model had begun to answer."""
+        usage = self.usage()
+        if usage.input_tokens or usage.output_tokens or not self.began:
+            return usage
+        usage = estimate_usage(request, ModelResponse("".join(self.text), usage=usage))
+        # Reasoning and arguments are not in the text, and each of their pieces is a token or more.
+        return usage.replace(output_tokens=max(usage.output_tokens, self.progress))
+
     def note(self, **details: object) -> None:
         """Keep those of `details` that the provider gave. `prices` names the ones that cost."""
         for key, value in details.items():
@@ -110,7 +127,7 @@ class StreamReader(ABC):
             self.reason = reason
 
     def finish(self, *, has_calls: bool = False) -> Finish:
-        """What the reason means. Some servers give none, and end with the end mark alone."""
+        """What the reason means. The transport judges a reply that has none."""
         ending = self.ENDINGS.get(self.reason) if self.reason else "stop"
         if ending is None:
             raise cut_off("stopped for an unknown reason", self.reason, retry=False)

@@ -205,6 +205,7 @@ class Access:
     url_setting: str
     key_setting: str
     missing_key: str
+    at_vendor: bool
     at_azure: bool
     at_ollama: bool
 
@@ -237,8 +238,9 @@ def find_access(
         key, key_setting = api_key, "api_key="
     else:
         raise UsageError(f"api_key= takes text or a function, not {type(api_key).__name__}.")
+    at_vendor = name != "ollama" and (vendor.hosts(url) or is_azure_host(url))
     missing_key = ""
-    if not key and name != "ollama" and (vendor.hosts(url) or is_azure_host(url)):
+    if at_vendor and not key:
         missing_key = (
             f"Set {key_setting}, or point {url_setting} to a server of your own."
             " The model 'local' needs no key."
@@ -262,6 +264,7 @@ def find_access(
         url_setting=url_setting,
         key_setting=key_setting,
         missing_key=missing_key,
+        at_vendor=at_vendor,
         at_azure=at_azure,
         at_ollama=name == "ollama" or url.port == OLLAMA_PORT,
     )

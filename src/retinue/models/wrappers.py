@@ -28,8 +28,10 @@ from retinue.kernel import (
     check_model,
     resolve_model,
 )
-from retinue.models.failure import NO_USAGE, add_tokens
+from retinue.models.failure import NO_USAGE, add_tokens, after_failures
 from retinue.models.resolve import resolve
+
+Shares = tuple[tuple[str, Usage], ...]
 
 MINUTE = 60.0
 # What Anthropic and OpenAI charge: a multiple of the price of input, and dollars for a search.
@@ -67,22 +69,31 @@ class Fallback(Wrapper):
 
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
         errors: list[ModelError] = []
-        spent = NO_USAGE
+        spent, shares = NO_USAGE, list[tuple[str, Usage]]()
         for choice in self.model, *self.others:
             model = resolve_model(ctx, choice)
             if errors:
                 ctx.emit(ModelRetry(f"Falling back to {model.name}. {errors[-1]}"))
             try:
                 response = await ask_model(model, request, ctx)
-                return response.replace(usage=add_tokens(response.usage, spent))
             except ModelError as error:
                 errors.append(error)
-                spent = add_tokens(spent, getattr(error, "usage", None) or NO_USAGE)
+                if error.usage not in (None, NO_USAGE):
+                    spent = add_tokens(spent, error.usage)
+                    shares += error.shares or [(model.name or type(model).__name__, error.usage)]
+                continue
+            if not shares:
+                return response
+            shares += response.details.get("shares") or [(response.model, response.usage)]
+            response = response.replace(details=response.details | {"shares": tuple(shares)})
+            return after_failures(response, spent)
         kind = ReplyCutOff if isinstance(errors[-1], ReplyCutOff) else ModelError
         if any(isinstance(error, ContextOverflow) for error in errors):
             kind = ContextOverflow  # A shorter request is worth trying.
         text = "\n".join(["Every model failed.", *(f"- {error}" for error in errors)])
-        raise kind(text, status=errors[-1].status, usage=spent)
+        failure = kind(text, status=errors[-1].status, usage=spent)
+        failure.shares = tuple(shares)
+        raise failure
 
 
 class Throttled(Wrapper):
@@ -147,10 +158,18 @@ class Priced(Wrapper):
         try:
             response = await ask_model(model, request, ctx, priced=True)
         except ModelError as error:
-            if (usage := getattr(error, "usage", None)) and usage.requests:
-                error.usage = self._priced(usage, {})
+            if error.usage and error.usage.requests:
+                error.usage = self._priced(error.usage, {})
+                error.shares = self._priced_shares(error.shares, {})
             raise
-        return response.replace(usage=self._priced(response.usage, response.details))
+        details = response.details
+        if shares := details.get("shares"):
+            last = self._priced_shares(shares[-1:], details)
+            details = details | {"shares": self._priced_shares(shares[:-1], {}) + last}
+        return response.replace(usage=self._priced(response.usage, details), details=details)
+
+    def _priced_shares(self, shares: Shares, details: dict[str, Any]) -> Shares:
+        return tuple((name, self._priced(usage, details)) for name, usage in shares)
 
     def _priced(self, usage: Usage, details: dict[str, Any]) -> Usage:
         plain = usage.input_tokens - usage.cached_tokens

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic
@@ -101,19 +101,11 @@ class RunResult(Generic[Output]):
     @property
     def usage_by_agent(self) -> dict[str, Usage]:
         """What each agent's own model calls used."""
-        return self._usage_by("agent")
+        return _summed((request.agent, request.usage) for request in self._source.requests)
 
     @property
     def usage_by_model(self) -> dict[str, Usage]:
-        return self._usage_by("model")
-
-    def _usage_by(self, name: str) -> dict[str, Usage]:
-        sums: dict[str, Usage] = {}
-        for request in self._source.requests:
-            if request.usage.requests:
-                key = getattr(request, name)
-                sums[key] = sums.get(key, Usage()) + request.usage
-        return sums
+        return _summed(share for request in self._source.requests for share in request.by_model)
 
     def __str__(self) -> str:
         if self.status in ("ok", "blocked"):
@@ -171,3 +163,11 @@ def result_of(
 def messages_of_run(result: RunResult) -> list[Message]:
     """The conversation from the run's own message on, at no cost for what came before."""
     return detached(result._source.messages[result._source.first :])
+
+
+def _summed(shares: Iterable[tuple[str, Usage]]) -> dict[str, Usage]:
+    sums: dict[str, Usage] = {}
+    for name, usage in shares:
+        if usage.requests:
+            sums[name] = sums.get(name, Usage()) + usage
+    return sums

@@ -63,7 +63,8 @@ class Backfill:
                         requests[run] += 1
                         if requests[run] > self._counted[run]:
                             self._counted[run] += 1
-                            usage.append((time, usage_of(user_id, request)))
+                            used = usage_of(user_id, request, request.model, request.usage)
+                            usage.append((time, used))
             terms = terms_in(journal.outcome()[1])
         self._done += 1
         return list(requests), usage, terms

@@ -43,8 +43,8 @@ class UsageTotal(Value, frozen=True, gc=False):
 AMOUNTS = UsageTotal.__struct_fields__[len(GROUPS) :]
 
 
-def usage_of(user_id: str, record: Requested) -> UsageTotal:
-    usage, model = record.usage, record.model.replace("\0", "")
+def usage_of(user_id: str, record: Requested, model: str, usage: Usage) -> UsageTotal:
+    model = model.replace("\0", "")
     cost = usage.cost or 0.0
     tokens = usage.input_tokens + usage.output_tokens + usage.cached_tokens
     # A database would refuse a faulty provider's numbers.
@@ -67,8 +67,9 @@ def usage_of(user_id: str, record: Requested) -> UsageTotal:
 
 
 def usage_in(user_id: str, records: Iterable[Record]) -> list[UsageTotal]:
-    """An entry for each request among `records` that used anything."""
-    return [usage_of(user_id, r) for r in records if type(r) is Requested and r.usage != UNUSED]
+    """An entry for each model of each request among `records` that used anything."""
+    requests = (r for r in records if type(r) is Requested and r.usage != UNUSED)
+    return [usage_of(user_id, r, *share) for r in requests for share in r.by_model]
 
 
 def summed(parts: Iterable[UsageTotal], by: Collection[str]) -> list[UsageTotal]:

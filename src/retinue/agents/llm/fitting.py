@@ -21,7 +21,6 @@ from retinue.kernel import (
     ModelResponse,
     ToolError,
     ToolSpec,
-    Usage,
     as_text,
     digest,
     estimate_usage,
@@ -93,13 +92,15 @@ class Fitter:
         self._sent = ctx, msgspec.structs.replace(meter, limit=limit), size
         return request.replace(messages=view.messages()), view.can_shorten()
 
-    def learn(self, usage: Usage) -> None:
+    def learn(self, response: ModelResponse) -> None:
         """Note the provider's count of the request that was fitted last, inside its model step."""
         assert self._sent is not None
         ctx, meter, size = self._sent
-        if usage.input_tokens and usage.requests == 1:
+        # The usage also has the tokens of attempts that failed.
+        counted = response.details.get("prompt_tokens", response.usage.input_tokens)
+        if counted and response.usage.requests == 1:
             # A server that silently drops text counts only the rest.
-            meter.counted, meter.estimated = max(usage.input_tokens, size // 2), size
+            meter.counted, meter.estimated = max(counted, size // 2), size
         ctx.state[_meter_key(ctx)] = msgspec.structs.astuple(meter)
 
 

@@ -128,7 +128,7 @@ class ToolLoop:
     def _check(self, response: ModelResponse) -> ModelResponse:
         """Runs inside the model step, so the journal holds the verdict and a replay repeats it."""
         if self.history and self.history.fitter:
-            self.history.fitter.learn(response.usage)
+            self.history.fitter.learn(response)
         if self.choice == "none":  # Some servers ignore the choice.
             response = _without_calls(response)
         elif self.choice and self.offer.toolbox.specs and not response.tool_calls:

@@ -147,15 +147,18 @@ async def _request(
     check_budget(frame)
     run.model_calls += 1
     name, usage = _name_of(model), UNUSED
+    shares: tuple[tuple[str, Usage], ...] = ()
     frame.emit(ModelStart(name, frame.private))
     try:
         response = await ask_model(model, request, ctx)
-        name, usage = response.model, response.usage
+        name, usage, shares = response.model, response.usage, response.details.get("shares", ())
     except ModelError as error:
-        usage = error.usage if isinstance(getattr(error, "usage", None), Usage) else usage
+        if isinstance(error.usage, Usage):
+            usage, shares = error.usage, error.shares
         raise
     finally:
-        run.record(run.journal.requests.shorten(frame.key, agent, name, stored, usage, rendered))
+        record = run.journal.requests.shorten(frame.key, agent, name, stored, usage, rendered)
+        run.record(replace(record, shares=shares) if shares else record)
     if usage.cost is None and run.limits.cost is not None:
         unpriced(frame, f"The price of {name!r} is unknown")
     return _storable(frame, response)
@@ -172,7 +175,7 @@ async def ask_model(
     try:
         response = _as_response(await model.generate(request, ctx))
     except ModelError as error:
-        if getattr(error, "usage", None) not in (None, UNUSED):
+        if error.usage not in (None, UNUSED):
             error.usage = _billed(frame, model, error.usage, {})
         raise
     usage = response.usage

@@ -243,6 +243,11 @@ class Requested(BaseRecord, frozen=True, tag="request"):
     tools: tuple[ToolSpec | int, ...] | None = None
     output_schema: dict[str, Any] | None = None
     tool_choice: str | None = None
+    shares: tuple[tuple[str, Usage], ...] = ()  # Of `usage`, by model, if several were asked.
+
+    @property
+    def by_model(self) -> tuple[tuple[str, Usage], ...]:
+        return self.shares or ((self.model, self.usage),)
 
 
 class Transferred(BaseRecord, frozen=True, tag="transfer"):

@@ -85,10 +85,13 @@ class Denied(AgentError):
 class ModelError(RetinueError):
     """A model gave no usable reply. `status` is the HTTP status, if there was one.
 
-    `usage` is the `Usage` that the provider will charge for all the same.
+    `usage` is the `Usage` that the provider will charge for all the same. If several models were
+    asked, `shares` has the name and the usage of each.
     """
 
     code = "model_error"
+    usage: Any = None
+    shares: tuple[tuple[str, Any], ...] = ()
 
     def __init__(
         self, message: str, *, status: int | None = None, usage: Any = None, **details: Any
