@@ -10,12 +10,13 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, Self
 
 import anyio
+import msgspec
 from mcp import Client, ClientSession, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
 from retinue.kernel import Progress
-from retinue.tools.mcp.content import capped, read_content, read_tool
+from retinue.tools.mcp.content import capped, read_content, read_listing
 from retinue.tools.mcp.endpoint import (
     ConnectionLost,
     McpEndpoint,
@@ -32,6 +33,15 @@ MAX_PAGES = 1000
 # is only slow to start loses nothing, since the older handshake follows on the same pipe.
 PROBE_TIMEOUT = 2.0
 
+_pages_read: contextvars.ContextVar[list[bytes]] = contextvars.ContextVar("pages_read")
+
+
+class SameList(Exception):
+    """The server lists what it did before, which the SDK would take long to validate again."""
+
+    def __init__(self, listing: McpListing) -> None:
+        self.listing = listing
+
 
 class McpConnection:
     """Only `task` opens and closes the session, as the SDK requires. Other tasks send requests."""
@@ -47,6 +57,7 @@ class McpConnection:
         self._retired = False
         self._listing: McpListing | None = None  # None once the list may have changed.
         self._changes = 0
+        self._known: tuple[bytes, McpListing] | None = None  # The last list that was one page.
         self._probes = True
         self._listed = False  # Whether the server has ever answered.
         self._sound = False  # Whether the server has answered since a call was given up.
@@ -93,16 +104,13 @@ class McpConnection:
         try:
             with self._requesting() as session:
                 async with asyncio.timeout(limit):
-                    tools = await self._pages(session)
+                    listing = await self._read_list(session)
         except (TimeoutError, NoResult) as error:  # A list runs no tool, so none is in doubt.
             self.retire()
             late = self.endpoint.explain(f"did not list its tools within {limit:g} s")
             kind = NotSent if self._listed else McpError
             raise kind(f"{str(error) or late} {self._transport.advice()}") from None
         self._listed = self._sound = True
-        # A tool that must be run as a task could only fail, since this client starts none.
-        usable = [t for t in tools if not (t.execution and t.execution.task_support == "required")]
-        listing = McpListing(list(map(read_tool, usable)), capped(session.instructions or ""))
         # Word of a change may come late, and in the newer protocol comes only if asked for.
         may_change = (can := session.server_capabilities) and can.tools and can.tools.list_changed
         self._listing = None if may_change or changes != self._changes else listing
@@ -148,10 +156,22 @@ class McpConnection:
             raise MCPError(types.METHOD_NOT_FOUND, "It does not answer server/discover.")
         result = await call_next(message)
         if message.method == "tools/list":
+            _pages_read.get().append(msgspec.json.encode(result))
+            if self._known and _pages_read.get() == [self._known[0]]:
+                raise SameList(self._known[1])
             with suppress(LookupError, TypeError, AttributeError):  # The SDK says what is wrong.
                 for tool in result["tools"]:
                     tool["inputSchema"] = {"type": "object"} | (tool.get("inputSchema") or {})
         return result
+
+    async def _read_list(self, session: ClientSession) -> McpListing:
+        _pages_read.set(pages := [])
+        try:
+            listing = read_listing(await self._pages(session), session.instructions or "")
+        except SameList as same:
+            return same.listing
+        self._known = (pages[0], listing) if len(pages) == 1 else None
+        return listing
 
     async def _pages(self, session: ClientSession) -> list[types.Tool]:
         tools: list[types.Tool] = []

@@ -11,12 +11,18 @@ import msgspec
 from mcp import types
 
 from retinue.kernel import Media, ToolError, as_text, received_media
-from retinue.tools.mcp.endpoint import MAX_ANSWER, ListedTool, McpEndpoint, NoResult
+from retinue.tools.mcp.endpoint import MAX_ANSWER, ListedTool, McpEndpoint, McpListing, NoResult
 
 MAX_DESCRIPTION = 10_000  # Characters. Every request to the model carries them all.
 
 
-def read_tool(tool: types.Tool) -> ListedTool:
+def read_listing(tools: list[types.Tool], instructions: str) -> McpListing:
+    # A tool that must be run as a task could only fail, since this client starts none.
+    usable = [t for t in tools if not (t.execution and t.execution.task_support == "required")]
+    return McpListing(list(map(_read_tool, usable)), capped(instructions))
+
+
+def _read_tool(tool: types.Tool) -> ListedTool:
     hints = tool.annotations or types.ToolAnnotations()
     return ListedTool(
         tool.name,

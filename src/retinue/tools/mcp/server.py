@@ -10,7 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import msgspec
@@ -121,6 +121,7 @@ class McpServer(Toolset):
         self.filters = collect(filters, filters_name)
         if self.only is not None:
             self.tool_names = list(self._safe_names(self.only).values())
+        self._tools: Callable[[str], list[McpTool]] | None = None  # One agent's, once opened.
         self._headers = headers if callable(headers) else None
         place: dict[str, Any]
         if command is not None and url is None and headers is None:
@@ -157,10 +158,11 @@ class McpServer(Toolset):
 
     @contextmanager
     def opened(self) -> Iterator[Self]:
-        if self._headers is None:
-            yield self
-            return
         own, owner = copy.copy(self), object()
+        own._tools = lru_cache(1)(own._make_tools)
+        if self._headers is None:
+            yield own
+            return
         own._endpoint = structs.replace(self._endpoint, owners=(*self._endpoint.owners, owner))
         try:
             yield own
@@ -182,6 +184,9 @@ class McpServer(Toolset):
         return None if found is None else self._encode(found)
 
     def tools_in(self, listing: str) -> list[McpTool]:
+        return (self._tools or self._make_tools)(listing)
+
+    def _make_tools(self, listing: str) -> list[McpTool]:
         tools = [tool for tool in _decode(listing).tools if self._offers(tool.name)]
         names = self._safe_names(self.only or [tool.name for tool in tools])
         return [McpTool(self, tool, names[tool.name]) for tool in tools]
@@ -294,6 +299,7 @@ class RetryIfLost(BaseFilter):
             return await call_next(request)
 
 
+@lru_cache(64)
 def _decode(listing: str) -> McpListing:
     found: Any = msgspec.json.decode(listing, type=McpListing | list[ListedTool])
     return found if isinstance(found, McpListing) else McpListing(found)  # As format 1 has it.
