@@ -73,15 +73,25 @@ class Views(Struct):
             return render(reader, messages)
         before, turns, ids = self._begun.get(reader) or ([], [], set())
         new = messages[len(before) :]
-        if messages[: len(before)] != before or ids & _ids(new):
+        if not starts_with(messages, before) or ids & _ids(new):
             before, turns, ids, new = [], [], set(), messages
         # What follows the reader's own answer does not change how all before it reads.
         own = [n for n, m in enumerate(new, 1) if m.agent == reader and _is_answer(m)]
         if own and not (added := _ids(new[: (end := own[-1])])) & _ids(new[end:]):
-            before, turns = [*before, *new[:end]], turns + render(reader, new[:end])[:-1]
+            before += new[:end]
+            turns += render(reader, new[:end])[:-1]
             ids |= added
             self._begun[reader], new = (before, turns, ids), new[end:]
         return turns + render(reader, new)
+
+
+def starts_with(messages: Sequence[Message], start: list[Message]) -> bool:
+    """Whether `messages` begin with `start`. A slice would cost a copy of a long conversation."""
+    size = len(start)
+    start += messages[size:]
+    matches = start == (messages if isinstance(messages, list) else list(messages))
+    del start[size:]
+    return matches
 
 
 def _ids(messages: Sequence[Message]) -> set[str]:

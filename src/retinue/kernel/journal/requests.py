@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
 
-from retinue.kernel.journal.history import render
+from retinue.kernel.journal.history import render, starts_with
 from retinue.kernel.journal.records import Requested
 from retinue.kernel.types.messages import Message, ModelRequest, ToolSpec, Usage
 
@@ -45,11 +46,7 @@ class Requests(Struct, eq=False):
     ) -> Requested:
         """The shortest record of `request`, if it is the next to be added."""
         last = self.by_agent.get(agent, NOTHING)
-        messages, tools, schema = (
-            list(request.messages),
-            tuple(request.tools),
-            request.output_schema,
-        )
+        messages, tools, schema = request.messages, tuple(request.tools), request.output_schema
         base = keep = 0
         if len(messages) > FEW:
             for earlier in self.by_call.get(key.rpartition(".")[0], last), self.latest:
@@ -75,7 +72,8 @@ class Requests(Struct, eq=False):
         messages = list(record.messages)
         if record.keep:
             bases = {r.number: r for r in (self.by_call.get(call, last), last, self.latest)}
-            messages = bases[record.base].messages[: record.keep] + messages
+            messages = bases[record.base].messages[: record.keep]
+            messages += record.messages
         schema = record.output_schema
         self.latest = self.by_agent[record.agent] = WholeRequest(
             number=self.latest.number + 1,
@@ -109,8 +107,13 @@ class Requests(Struct, eq=False):
         return tool
 
 
-def _shared(old: list[Message], new: list[Message]) -> int:
+def _shared(old: list[Message], new: Sequence[Message]) -> int:
     """How many messages the two start with in common."""
-    if new[: len(old)] == old:
-        return len(old)
-    return next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(new))
+    if not starts_with(new, old):
+        pairs = enumerate(zip(old, new, strict=False))
+        return next((n for n, (a, b) in pairs if a != b), len(new))
+    if old and old[0] is not new[0]:
+        old[:] = new[
+            : len(old)
+        ]  # Decoded copies are slow to compare, and later requests use `old`.
+    return len(old)
