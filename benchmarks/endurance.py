@@ -6,11 +6,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-import shapes
-
+from retinue import LlmAgent, Model, ModelResponse, Runner
 from retinue.sessions import MemoryStore
 
 AT_ONCE = 50
+
+
+class Instant(Model):
+    async def generate(self, request, ctx):
+        return ModelResponse("The parcel left this morning and should arrive by Friday. " * 4)
 
 
 def peak_mib():
@@ -20,11 +24,11 @@ def peak_mib():
 
 async def serve(name, store, runs):
     peaks = []
-    async with shapes.runner(shapes.chat(), store) as runner:
+    async with Runner(LlmAgent("chat"), model=Instant(), session_service=store) as runner:
         for done in range(AT_ONCE, runs + 1, AT_ONCE):
             # Each session has two runs, so that the cache of sessions is at work too.
             ids = [f"s{done // (2 * AT_ONCE)}-{n}" for n in range(AT_ONCE)]
-            await asyncio.gather(*(runner.run(shapes.QUESTION, session_id=id) for id in ids))
+            await asyncio.gather(*(runner.run("Has it left yet?", session_id=id) for id in ids))
             if not done % (runs // 5):
                 peaks.append(f"{peak_mib():.1f}")
     print(f"{name}: peak MiB after each fifth of {runs:,} runs: {', '.join(peaks)}", flush=True)

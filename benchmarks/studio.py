@@ -1,4 +1,4 @@
-"""Whether a long run stays smooth in the Studio: python -m benchmarks.studio [EVENTS]
+"""Whether a long run stays smooth in the Studio: python benchmarks/studio.py [EVENTS]
 
 A real server, in a process of its own, streams the run to headless Chromium. The page notes the
 time between its frames, and how much of it the browser's main thread was busy.
@@ -12,6 +12,8 @@ import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from retinue import FunctionAgent, FunctionTool, LlmAgent, Model, ModelResponse, ToolCall, Usage
 

@@ -5,20 +5,87 @@ workers finish fewer than 1.7 times as many runs as one.
 """
 
 import asyncio
+import os
+import random
+import string
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks.postgres import QUESTION, Clerk, desk, server_seconds, text, totals
 from retinue import LlmAgent, Model, ModelResponse
+from retinue.testing import FunctionModel, call
 from tests.postgres.server import Postgres, sql
 from tests.temporal.servers import MISSING, Cluster, Temporal
 
 SLOTS, SECONDS = 3, 30  # Few slots, so that they bound the rate and the machine's CPU does not.
 RUNS, AT_ONCE = 500, 10
+QUESTION, RESULT, REPLY = 41, 200, 221  # Characters in each message.
+DELTAS = 20
+TABLES = "sessions", "batches", "shared", "runs", "usage"
 FINISHED = "SELECT count(*) FROM retinue.sessions WHERE app_name = 'app' AND status = 'ok'"
+rng = random.Random(0)
+
+
+def text(length):
+    """Never the same twice, since a repeated text would be stored once."""
+    return "".join(rng.choices(string.ascii_lowercase + "     ", k=length))
+
+
+async def refund(order: int) -> str:
+    """Refund an order."""
+    return text(RESULT)
+
+
+class Clerk(Model):
+    """Calls the tool, then replies in pieces. Each answer takes `seconds`."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+        self.caller = FunctionModel(lambda _: call("refund", order=rng.randrange(10_000)))
+
+    async def generate(self, request, ctx):
+        if request.messages[-1].role != "tool":
+            await asyncio.sleep(self.seconds)
+            return await self.caller.generate(request, ctx)
+        reply = text(REPLY)
+        for piece in range(DELTAS):
+            await asyncio.sleep(self.seconds / DELTAS)
+            ctx.emit(reply[piece * REPLY // DELTAS : (piece + 1) * REPLY // DELTAS])
+        return ModelResponse(reply)
+
+
+def desk(model):
+    return LlmAgent("desk", instruction="Keep it short.", model=model, tools=[refund])
+
+
+def server_seconds(server):
+    """The CPU time of the server's processes, living and ended."""
+    ticks = 0
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            fields = path.read_text().rpartition(") ")[2].split()
+        except OSError:
+            continue
+        if server.process.pid in (int(path.parent.name), int(fields[1])):
+            ticks += sum(map(int, fields[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def totals(server, url):
+    sizes = " + ".join(f"pg_total_relation_size('retinue.{table}')" for table in TABLES)
+    rows = " + ".join(f"(SELECT count(*) FROM retinue.{table})" for table in TABLES)
+    queries = {
+        "rows": rows,
+        "bytes of journal": "coalesce(sum(length(lines)), 0) FROM retinue.batches",
+        "bytes of tables and indexes": sizes,
+        "bytes of write-ahead log": "pg_current_wal_lsn() - '0/0'",
+    }
+    found = {"ms of client CPU": time.process_time() * 1000}
+    found["ms of server CPU"] = server_seconds(server) * 1000
+    return found | {name: float(sql(url, f"SELECT {q}")[0][0]) for name, q in queries.items()}
 
 
 class Slow(Model):
@@ -55,7 +122,7 @@ async def finished(cluster, workers):
 
 
 async def per_run(cluster, postgres, temporal):
-    """The run of benchmarks/postgres.py, submitted to a worker and waited for."""
+    """Two model calls and a tool with an effect, submitted to a worker and waited for."""
     from temporalio.client import Client
 
     worker = start_worker(cluster, "typical", AT_ONCE)

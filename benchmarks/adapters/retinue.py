@@ -1,4 +1,4 @@
-"""Retinue's entry in the yardstick, the overhead benchmark that its peers run too."""
+"""Retinue in a harness of single patterns, which is kept outside this repository."""
 
 import harness as h
 

@@ -31,7 +31,7 @@ def chosen(options):
 
 
 def cells(figures):
-    return " / ".join(map(tables.number, figures)), f"{figures[-1] / figures[0]:.1f}"
+    return "/".join(map(tables.number, figures)), f"{figures[-1] / figures[0]:.1f}"
 
 
 async def tabulate(options, folder, stores):
@@ -41,7 +41,7 @@ async def tabulate(options, folder, stores):
     for group in chosen(options):
         sources = stores if group.stored else {"no store": lambda: None}
         found = {s: await measure(group, db, folder, options.rounds) for s, db in sources.items()}
-        sizes = f"{' / '.join(f'{n:,}' for n in group.sizes)} {group.unit}"
+        sizes = f"{'/'.join(f'{n:,}' for n in group.sizes)} {group.unit}"
         for name in next(iter(found.values())):
             table[name] = {store: figures[name] for store, figures in found.items()}
             row = [cell for figures in table[name].values() for cell in cells(figures)]
