@@ -107,7 +107,10 @@ async def _filtered(
         calls = [c.replace(withheld=True) if c.name in removed else c for c in response.tool_calls]
         return response.replace(tool_calls=tuple(calls))
 
-    own = original.replace(messages=detached(original.messages), tools=list(original.tools))
+    # Retinue's own watchers change no message, so they are spared a copy of the whole history.
+    are_ours = all(getattr(hook, "__module__", "").startswith("retinue.") for hook in hooks)
+    copy = list if are_ours and not may_replace(hooks) else detached
+    own = original.replace(messages=copy(original.messages), tools=list(original.tools))
 
     def tidy(result: object) -> ModelResponse:
         return _storable(frame, _as_response(result))

@@ -12,6 +12,7 @@ from typing import Any, TypedDict, Unpack
 
 from retinue._util.checks import check_count
 from retinue._util.portal import wait_for
+from retinue.analysis.changes import common_start
 from retinue.kernel import (
     IMPORTED,
     AgentError,
@@ -20,6 +21,7 @@ from retinue.kernel import (
     InvocationContext,
     LimitExceeded,
     Limits,
+    Message,
     Model,
     ModelChoice,
     ModelError,
@@ -59,7 +61,7 @@ from retinue.testing.evaluation.reports import (
 )
 from retinue.testing.evaluation.sources import Source, opened
 from retinue.testing.evaluation.work import CONCURRENCY, Db, OnProgress, Workbench, working
-from retinue.testing.replay.recording import ask_alike
+from retinue.testing.replay.recording import MessageChains, ask_alike
 
 Filtered = Callable[[Ask], Awaitable[ModelResponse]]
 
@@ -157,16 +159,25 @@ class Backtest:
 
     async def estimate(self, header: Header) -> None:
         """Add the calls that `header` needs, and that are not stored, to `planned`."""
+        chains = MessageChains()
+        last: dict[str, tuple[Sequence[Message], int]] = {}  # Each agent's messages, and tokens.
 
         async def visit(context: RunInContext, step: StepLog, filtered: Filtered) -> None:
             async def count(ctx: InvocationContext, request: ModelRequest) -> ModelResponse:
                 model, purpose = await self._model(ctx), _purpose(header, context, step)
-                id = self.work.session_for(model, request, purpose)
+                before, tokens = last.get(ctx.agent.name, ([], 0))
+                shared = common_start(before, request.messages)
+                tokens -= _estimate(ModelRequest(messages=before[shared:]), step).input_tokens
+                tokens += _estimate(
+                    ModelRequest(messages=request.messages[shared:]), step
+                ).input_tokens
+                last[ctx.agent.name] = request.messages, tokens
+                usage = _estimate(request.replace(messages=[]), step) + Usage(input_tokens=tokens)
+                id = self.work.session_for(model, request, purpose, chains)
                 stored = await self.work.service.store.header(self.work.app_name, id)
                 if not (stored and stored.status == "ok"):
-                    usage = estimate_usage(request, step.result.replace(usage=Usage()))
                     self.planned += usage.replace(cost=prices.price(model, usage, {}))
-                response: ModelResponse = step.result
+                response: ModelResponse = step.result.replace(usage=usage)
                 return response
 
             await filtered(count)
@@ -174,10 +185,12 @@ class Backtest:
         await follow(self.new_runner(), header, await self.source.read(header), visit, self.deps)
 
     async def compare(self, header: Header) -> None:
+        chains = MessageChains()
+
         async def visit(context: RunInContext, step: StepLog, filtered: Filtered) -> None:
             self.turns.setdefault((header.id, context.run.id), len(self.turns))
             try:
-                await self._compare(header, context, step, filtered)
+                await self._compare(header, context, step, filtered, chains)
                 self.report.steps += 1
             except (AgentError, LimitExceeded, ModelError) as error:
                 place = f"{context.run.id}/{step.key}"
@@ -191,10 +204,15 @@ class Backtest:
             self.report.unfollowed.append(gap)
 
     async def _compare(
-        self, header: Header, context: RunInContext, step: StepLog, filtered: Filtered
+        self,
+        header: Header,
+        context: RunInContext,
+        step: StepLog,
+        filtered: Filtered,
+        chains: MessageChains,
     ) -> None:
         work, user, purpose = self.work, header.user_id, _purpose(header, context, step)
-        ask = partial(work.ask, purpose=purpose, user_id=user, deps=self.deps)
+        ask = partial(work.ask, purpose=purpose, user_id=user, deps=self.deps, chains=chains)
         asked: list[tuple[InvocationContext, Model, ModelRequest, ModelResponse]] = []
 
         async def first(ctx: InvocationContext, request: ModelRequest) -> ModelResponse:
@@ -220,7 +238,7 @@ class Backtest:
         is_noise = False
         if asked:
             ctx, model, request, unfiltered = asked[-1]
-            session = work.session_for(model, request, purpose)
+            session = work.session_for(model, request, purpose, chains)
         # What today's filters made of an answer that was as recorded is no noise of the model's.
         if asked and self.trials and not await is_kept(unfiltered):
             again = range(1, self.trials + 1)
@@ -314,6 +332,10 @@ async def _old_system(
     while isinstance(own, Wrapper):
         own = resolve_model(ctx, own.model)
     return (own.with_name(step.model), old) if isinstance(own, HostedModel) else None
+
+
+def _estimate(request: ModelRequest, step: StepLog) -> Usage:
+    return estimate_usage(request, step.result.replace(usage=Usage()))
 
 
 def _acts_alike(was: ModelResponse, answer: ModelResponse, is_typed: bool) -> bool:

@@ -96,6 +96,8 @@ class Follower(BaseFilter):
     Verbs pair up by name within the agent that uses them, so a step that is gone shifts no other.
     """
 
+    observes_only = True  # Nobody reads its runs' deltas, so none need be held back.
+
     def __init__(self, context: RunInContext, visit: Visit) -> None:
         self.context, self.visit, self.run = context, visit, context.run
         self.steps = steps = context.run.steps()

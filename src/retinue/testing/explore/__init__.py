@@ -172,6 +172,7 @@ class OrderSearch:
         attempt = self.repeated.attempt(
             gates, same_lines=not callable(self.repeated.test.orchestrator)
         )
+        attempt.watcher.exports = True
         report = wait_for(attempt.run)
         if gates.timed_out:
             self.notes.append(

@@ -278,6 +278,7 @@ class TestRun:
             model=options.get("model"),
         )
         self.watcher: RunWatcher = RunWatcher(new_id(), self.host, override)
+        self.watcher.exports = records
         if self.host:
             self.watcher.foreign = ForeignCrew(
                 self.watcher,

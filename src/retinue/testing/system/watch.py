@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -56,15 +57,20 @@ class WatchedRun:
 
 
 class RunWatcher:
-    """Notes each run in the test's session, and gives `override` to those of other runners too."""
+    """Notes each run in the test's session, and gives `override` to those of other runners too.
+
+    Only a watcher that `exports` keeps the runs' records, which hold every request whole.
+    """
 
     def __init__(self, session_id: str, host: FunctionHost | None, override: Override) -> None:
+        self.exports = False
         self.session_id = session_id
         self.host = host
         self.override = override
         self.foreign: Any = None  # The `ForeignCrew` of a plain function.
         self._runs: dict[RunLabel, WatchedRun] = {}
         self._labels: dict[tuple[str, str], RunLabel] = {}  # By the ids of session and run.
+        self._messages: Counter[str] = Counter()  # Those of inner runs.
         self._lock = threading.Lock()  # Inner runs may begin in several threads at once.
 
     @property
@@ -105,13 +111,18 @@ class RunWatcher:
         if ids not in self._labels:
             with self._lock:
                 inner, message = journal.session_id != self.session_id, log.start.message
-                repeats = sum(other == message for other, _ in self._runs)
-                label = (message, repeats) if inner else (None, len(journal.run_ids))
-                calls = sum(len(run.log.called) for run in self.runs if not run.inner)
+                label: RunLabel = (None, len(journal.run_ids))
+                calls = 0
+                if inner:
+                    label = (message, self._messages[message])
+                    self._messages[message] += 1
+                    calls = sum(len(run.log.called) for run in self.runs if not run.inner)
                 self._runs[label] = WatchedRun(root, ids[0], log.start, log, inner, calls)
                 self._labels[ids] = label
         run = self._runs[self._labels[ids]]
         run.log = log  # After a crash, the session has been read anew.
+        if not self.exports:
+            return
         if isinstance(record, Requested):
             run.records.append((record, journal.requests.rebuild(record, as_sent=False)))
         elif not isinstance(record, RunStart | Amended):  # A replay must put the guards to work.
