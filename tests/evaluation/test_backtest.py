@@ -419,3 +419,42 @@ async def test_delete_user_erases_their_trials_and_their_rows_of_a_report():
         for each in await db.list_sessions(app_name=app):
             text = await db.export_session(app_name=app, user_id=each.user_id, session_id=each.id)
             assert "Refund 7" not in text and ":7}" not in text
+
+
+def test_a_new_model_does_not_stand_for_the_one_that_an_import_does_not_name(lines):
+    new = FunctionModel(lambda _: "No.", name="new")
+    report = backtest(LlmAgent("desk", instruction="New.", model=new, tools=[refund]), lines)
+    assert ["old model" in gap.reason for gap in report.errors] == [True] * 3
+    report = backtest(desk("New."), lines, model=new)
+    assert (len(report.changes), report.unstable, report.errors) == (3, [], [])
+
+
+async def test_a_request_with_an_erased_temp_value_is_not_compared():
+    def refund(ctx: InvocationContext, order: int) -> str:
+        ctx.state["temp:receipt"] = "R-1"
+        return "Refunded"
+
+    def answer(request):
+        is_lost = request.messages[-1].role == "tool" and "R-1" not in request.instruction
+        return call("refund", order=1) if is_lost else obey(request)
+
+    agent = desk("Receipt: {temp:receipt?}", answer, tools=[refund])
+    report = await backtest_async(agent, await record(agent, ["Refund 7", "Bye"]))
+    assert (report.steps, report.changes, report.unfollowed) == (2, [], [])
+    assert ["temp:" in gap.reason for gap in report.errors] == [True]
+
+
+async def test_a_long_conversation_is_sent_whole_and_is_not_stored_at_each_step():
+    prod, db, agent = await record(desk(), [f"{n}." for n in range(30)]), SessionService(), desk()
+    await backtest_async(agent, prod, db=db)
+    assert len(agent.model.requests[-1].messages) == 59
+    for header in await db.list_sessions():
+        (context,) = (await db.read(header)).in_context()
+        assert len(context.requests["0.0"][0].messages) <= 21
+
+
+def test_a_file_that_holds_no_conversations_is_bad_input(tmp_path):
+    (agent := tmp_path / "bot.py").write_text(f"from {__name__} import desk\nagent = desk()")
+    (notes := tmp_path / "notes.txt").write_text("Buy tea")
+    ran = retinue("backtest", agent, notes)
+    assert (ran.code, "notes.txt" in ran.err) == (2, True)

@@ -19,6 +19,7 @@ from retinue import (
     UsageError,
     ask_user,
 )
+from retinue.kernel import clock
 from retinue.testing import (
     Case,
     EvalReport,
@@ -186,6 +187,72 @@ def test_an_outage_is_tried_again_and_the_agents_own_failure_is_not():
     assert run().errors == {"provider": 1}
     again, last = run(), run()
     assert (again.errors, last.usage.requests, last.pass_rate) == ({}, 0, 0.5)
+
+
+def test_a_changed_file_is_read_again_and_only_changed_requests_are_paid_for(tmp_path):
+    policy, db = tmp_path / "policy.txt", SessionService()
+    tools = {"refund": lambda order: policy.read_text()}
+    for text, paid, rate in ("Refunded", 2, 1), ("Refunded", 0, 1), ("Refused", 1, 0):
+        policy.write_text(text)
+        report = evaluate(desk(), [REFUND], tools=tools, db=db)
+        assert (report.usage.requests, report.pass_rate) == (paid, rate)
+
+
+def test_another_script_is_not_served_the_answers_of_the_first():
+    db, case = SessionService(), Case(id="c", input="Hi", expect=["yes"])
+    for answer, rate in ("Yes", 1), ("No", 0):
+        agent = LlmAgent("desk", model=ScriptedModel([answer]))
+        assert evaluate(agent, [case], db=db).pass_rate == rate
+
+
+def test_a_stored_trial_makes_no_real_effect_again():
+    db = SessionService()
+    for _ in range(2):
+        assert evaluate(desk(), [REFUND], live_tools=True, db=db).pass_rate == 1
+    assert PAID.pop() == 7
+
+
+def test_a_trial_gets_its_signals_and_its_time_passes_for_it_alone():
+    async def parcel(ctx):
+        try:
+            return await ctx.wait_for("delivered", timeout=3600)
+        except TimeoutError:
+            await ctx.sleep(3 * 86400)
+            await ctx.step("pay", refund, 7)
+            return f"Lost, and {await ctx.wait_for('noted')}"
+
+    cases = [
+        Case(id="lost", input="?", signals={"noted": "ok"}, effects=[call("pay", order=7)]),
+        Case(id="came", input="?", signals={"delivered": "DHL"}, expect="DHL", effects=[]),
+        Case(id="stuck", input="?", expect="Lost"),
+    ]
+    report = evaluate(FunctionAgent(parcel), cases, trials=2, tools={"pay": lambda order: 1})
+    assert [t.replies for t in report.trials] == [["Lost, and ok"]] * 2 + [["DHL"]] * 2 + [[]] * 2
+    assert [trial.passed for trial in report.trials] == [True] * 4 + [False] * 2
+    assert "noted" in report.trials[-1].reason
+    assert (clock.offset, clock.is_virtual) == (0, False)
+
+
+def test_a_trial_that_never_stops_asking_fails():
+    async def pester(ctx):
+        while True:
+            await ctx.ask("More?")
+
+    user, case = FunctionModel(lambda _: "Yes"), Case(id="c", user="Agree.", expect="done")
+    assert evaluate(FunctionAgent(pester), [case], user_model=user).pass_rate == 0
+    assert len(user.requests) == 31
+
+
+@pytest.mark.parametrize("approves", [False, True])
+def test_the_effects_of_background_tasks_count(approves):
+    def clerk(request):
+        return call("refund", order=7) if len(request.messages) == 1 else request.messages[-1].text
+
+    cases = [REFUND, Case(id="none", input="Refund 7", effects=[])]
+    agent, db = desk(clerk, background=True, requires_approval=approves), SessionService()
+    for paid in 6, 0:
+        report = evaluate(agent, cases, tools=TOOLS, db=db)
+        assert ([t.passed for t in report.trials], report.usage.requests) == ([True, False], paid)
 
 
 def test_no_trial_sees_the_shared_keys_of_another():

@@ -16,6 +16,7 @@ from retinue import (
     Deny,
     FunctionAgent,
     FunctionTool,
+    Guard,
     LlmAgent,
     ParallelAgent,
     ToolError,
@@ -364,3 +365,27 @@ def test_a_wait_that_nothing_can_end_breaks_the_test():
     assert "would wait for ever" in run_multiagent(FunctionAgent(waits)).error
     with pytest.raises(UsageError, match="signals= is"):
         run_multiagent(FunctionAgent(waits), signals=["parcel"])
+
+
+def test_an_assertion_knows_a_tools_parameters_and_their_defaults():
+    def send(to: str, cc: str = "boss", bcc: str | None = None) -> str:
+        raise AssertionError
+
+    def test(*script):
+        agent = LlmAgent("desk", tools=[send], filters=[Guard(input=lambda text, ctx: None)])
+        return run_multiagent(agent, model=ScriptedModel(script), tools={"send": lambda to: "Sent"})
+
+    report = test(call("send", to="ann"), "Done").assert_not_called("send", bcc="eve")
+    report.assert_called("send", cc="boss").assert_effects([call("send", cc="boss")])
+    with pytest.raises(AssertionError, match="Expected no call"):
+        report.assert_not_called("send", cc="boss")
+    for each in report, test("Done"):
+        with pytest.raises(UsageError, match="not seen to take 'recipient'"):
+            each.assert_not_called("send", recipient="ann")
+    assert report.tools == ["send"]
+
+
+def test_a_missed_tool_shows_no_result():
+    agent = LlmAgent("desk", tools=[FunctionTool(lambda: "Paid", name="pay")])
+    report = run_multiagent(agent, model=ScriptedModel([call("pay")]))
+    assert report.misses and report.tool_calls[0].error and "=> None" not in str(report)

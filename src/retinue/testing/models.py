@@ -49,14 +49,14 @@ class ScriptedModel(FunctionModel):
 
     def __init__(self, script: Iterable[Any], *, name: str = "scripted") -> None:
         super().__init__(self._next, name=name)
-        self._script = deque([script] if isinstance(script, str) else script)
-        self._length = len(self._script)
+        self._answers = (script,) if isinstance(script, str) else tuple(script)
+        self._script = deque(self._answers)
 
     def _next(self, request: ModelRequest) -> Any:
         if not self._script:
             raise ModelError(
-                f"The script's {self._length} answers are used up, and the model was asked again "
-                f"after: {request.messages[-1].text[-200:]!r}. Add an answer for that."
+                f"The script's {len(self._answers)} answers are used up, and the model was asked "
+                f"again after: {request.messages[-1].text[-200:]!r}. Add an answer for that."
             )
         return self._script.popleft()
 

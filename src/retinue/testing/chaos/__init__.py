@@ -20,6 +20,7 @@ from retinue.testing.chaos.faults import (
     Fault,
     FaultInjector,
 )
+from retinue.testing.system.driver import Paused
 from retinue.testing.system.personas import Persona
 from retinue.testing.system.repeated import Outcome, Rebuild, RepeatedTest, pick, unequal
 from retinue.testing.system.report import SystemReport, summary
@@ -27,7 +28,6 @@ from retinue.testing.system.run import (
     Counterparties,
     Options,
     Orchestrator,
-    Paused,
     TestRun,
     loaded,
 )

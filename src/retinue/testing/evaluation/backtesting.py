@@ -67,6 +67,10 @@ Filtered = Callable[[Ask], Awaitable[ModelResponse]]
 
 UNLIMITED = Limits(model_calls=None, tool_calls=None, transfers=None, calls=None)
 SAME_MEANING = "Do the two replies tell the reader the same facts, decisions and requests?"
+UNKNOWN_MODEL = (
+    "no answer was as recorded, to the old prompt either. A new model may be the cause, and an "
+    "import does not name the old one. Give the agent that, and today's as model= (--model)"
+)
 
 
 class BacktestOptions(TypedDict, total=False):
@@ -164,7 +168,10 @@ class Backtest:
 
         async def visit(context: RunInContext, step: StepLog, filtered: Filtered) -> None:
             async def count(ctx: InvocationContext, request: ModelRequest) -> ModelResponse:
-                model, purpose = await self._model(ctx), _purpose(header, context, step)
+                model, purpose = (
+                    await self.work.model_of(ctx, self.model),
+                    _purpose(header, context, step),
+                )
                 before, tokens = last.get(ctx.agent.name, ([], 0))
                 shared = common_start(before, request.messages)
                 tokens -= _estimate(ModelRequest(messages=before[shared:]), step).input_tokens
@@ -180,7 +187,8 @@ class Backtest:
                 response: ModelResponse = step.result.replace(usage=usage)
                 return response
 
-            await filtered(count)
+            with suppress(ModelError):  # The comparison reports it.
+                await filtered(count)
 
         await follow(self.new_runner(), header, await self.source.read(header), visit, self.deps)
 
@@ -216,7 +224,7 @@ class Backtest:
         asked: list[tuple[InvocationContext, Model, ModelRequest, ModelResponse]] = []
 
         async def first(ctx: InvocationContext, request: ModelRequest) -> ModelResponse:
-            model = await self._model(ctx)
+            model = await work.model_of(ctx, self.model)
             asked.append((ctx, model, request, await ask(ctx.agent.name, model, request)))
             return asked[-1][-1]
 
@@ -268,16 +276,8 @@ class Backtest:
             old_kept=old_kept,
         )
         (self.report.unstable if kept or is_noise else self.report.changes).append(change)
-
-    async def _model(self, ctx: InvocationContext) -> Model:
-        own, ctx.model = ctx.model, self.model or ctx.model
-        try:
-            return resolve_model(ctx, await chosen_model(ctx))
-        except UsageError as error:
-            self.work.mistake = error
-            raise
-        finally:
-            ctx.model = own
+        if step.path[-1] == IMPORTED and kept == old_kept == 0 and not self.model:
+            self.report.errors.append(StepGap(header.id, user, change.step, UNKNOWN_MODEL))
 
     async def keep_conversations(self, app_name: str) -> None:
         """Store those of a file that the report names, so that the Studio can open them."""

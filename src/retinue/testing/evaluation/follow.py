@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from retinue.kernel import (
     IMPORTED,
     SHARED,
+    TEMP,
     AgentRequest,
     Allow,
     BaseFilter,
@@ -15,6 +16,7 @@ from retinue.kernel import (
     Done,
     Hooks,
     InvocationContext,
+    ModelError,
     ModelRequest,
     ModelResponse,
     Pending,
@@ -51,6 +53,8 @@ Visit = Callable[
     [RunInContext, StepLog, Callable[[Ask], Awaitable[ModelResponse]]], Awaitable[None]
 ]
 
+ERASED = "(an erased temp: value)"
+
 
 async def follow(
     runner: Runner, header: Header, log: SessionLog, visit: Visit, deps: Any
@@ -61,7 +65,7 @@ async def follow(
         start, follower = context.run.start, Follower(context, visit)
         given = {write.key for write in start.writes}
         state = {
-            key: value
+            key: ERASED if _is_erased(key, value) else value
             for key, value in visible(context.state).items()
             if number == 0 or key in given or key.startswith(SHARED)
         }
@@ -107,7 +111,11 @@ class Follower(BaseFilter):
         self.parents = {step.parent for step in steps.values()}
         self.unused: dict[tuple[str, str], list[StepLog]] = {}  # By kind, and the agent's key.
         self.due: dict[str, StepLog] = {}  # The model calls that are still to be compared.
+        self.has_erased = any(_is_erased(*item) for item in context.state.items())
         for key, step in steps.items():
+            for number, write in enumerate(step.writes):
+                if _is_erased(write.key, write.value) and write.how != "delete":
+                    step.writes[number], self.has_erased = write._replace(value=ERASED), True
             above = [steps[k] for k in ancestors(key) if k in steps]
             owner = next((other.key for other in above if other.kind == "call"), "")
             nested = bool(above) and above[0].kind == "model"  # Such as a summary of the history.
@@ -202,6 +210,9 @@ class Follower(BaseFilter):
     async def _ask(
         self, ctx: InvocationContext, request: ModelRequest, call_next: NextModel
     ) -> ModelResponse:
+        texts = (message.text for message in request.messages)
+        if self.has_erased and any(ERASED in text for text in (request.instruction, *texts)):
+            raise ModelError("Its request holds a temp: value, which the record does not keep.")
         response = await self._asks[ctx.key](ctx, request)
         return await ask_instead(ctx, FunctionModel(lambda _: response), request, call_next)
 
@@ -267,3 +278,7 @@ class Follower(BaseFilter):
     def _lose(self, ctx: InvocationContext, does: str) -> NoReturn:
         self.lost = self.lost or f"today's agent {does}"
         ctx.abort(RunCancelled(self.lost))
+
+
+def _is_erased(key: str, value: object) -> bool:
+    return value is None and key.startswith(TEMP)

@@ -130,7 +130,8 @@ class Case(msgspec.Struct, forbid_unknown_fields=True):
     """A task: one `input`, a simulated `user` with these instructions, or both in that order.
 
     Each text in `expect` must be in a reply. `effects`, if given, are all that may be made, in
-    order; a call may leave arguments out. `state` is the session's first state.
+    order; a call may leave arguments out. `state` is the session's first state. `signals` are
+    payloads by name, each sent once, when a run waits for it.
     """
 
     id: str
@@ -139,13 +140,14 @@ class Case(msgspec.Struct, forbid_unknown_fields=True):
     expect: Sequence[str] = ()
     effects: Sequence[ToolCall] | None = None
     state: dict[str, Any] = {}
+    signals: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         given = [text for text in (self.input, self.user) if text is not None]
         if not (isinstance(self.id, str) and given and all(isinstance(t, str) for t in given)):
             raise UsageError(f"Case {self.id!r} needs a text as its id, and as input or user.")
         self.expect = [self.expect] if isinstance(self.expect, str) else list(map(str, self.expect))
-        self.state = dict(self.state)
+        self.state, self.signals = dict(self.state), dict(self.signals)
         if self.effects is not None:
             self.effects = [ToolCall(e) if isinstance(e, str) else e for e in self.effects]
             if not all(isinstance(effect, ToolCall) for effect in self.effects):

@@ -40,7 +40,10 @@ async def opened(
                     line.messages, app_name=app_name, session_id=str(line.id)
                 )
             if text.strip() and not lines:
-                await service.import_session(text, app_name=app_name)
+                try:
+                    await service.import_session(text, app_name=app_name)
+                except StoreError as error:
+                    raise UsageError(f"Cannot backtest {os.fspath(source)!r}. {error}") from None
         headers = [h for h in await service.list_sessions(app_name=app_name) if h.status != "new"]
         if not headers:
             raise UsageError(

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from time import monotonic
 from typing import Any, TypeVar
@@ -127,6 +127,17 @@ class Workbench:
         self.usage += response.usage
         return response
 
+    async def model_of(self, ctx: InvocationContext, instead: ModelChoice | None) -> Model:
+        """The model that answers a call: the one given `instead`, or else the agent's own."""
+        own, ctx.model = ctx.model, instead or ctx.model
+        try:
+            return resolve_model(ctx, await chosen_model(ctx))
+        except UsageError as error:
+            self.mistake = error
+            raise
+        finally:
+            ctx.model = own
+
     def session_for(
         self,
         model: ModelChoice | None,
@@ -218,16 +229,13 @@ class SendsInstead(Wrapper):
 
 @asynccontextmanager
 async def working(db: Db, limits: Limits | None, progress: OnProgress) -> AsyncIterator[Workbench]:
-    service = db if isinstance(db, SessionService) else SessionService(db)
-    try:
-        token = current_work.set(work := Workbench(service, limits, progress))
-        try:
-            yield work
-        finally:
-            current_work.reset(token)
-    finally:
+    async with AsyncExitStack() as stack:
+        service = db if isinstance(db, SessionService) else SessionService(db)
         if not isinstance(db, SessionService | Store):
-            await service.close()
+            stack.push_async_callback(service.close)
+        work = Workbench(service, limits, progress)
+        stack.callback(current_work.reset, current_work.set(work))
+        yield work
 
 
 @contextmanager

@@ -60,7 +60,7 @@ class ForeignCrew:
         self.functions, self.allowed = functions, allowed
         self.model, self.limits = model, limits or Limits()
         self.is_live = replay.playback.live
-        self.parameters: dict[str, Collection[str]] = {}  # Of each tool that a model was offered.
+        self.parameters: dict[str, dict[str, Any]] = {}  # Of each tool that a model was offered.
         self._exchanges: list[ModelExchange | str] = []
         self._asked: Counter[str] = Counter()
         self._callers: dict[str, str] = {}  # The agent whose model last called each tool.
@@ -75,7 +75,7 @@ class ForeignCrew:
                 raise UsageError(f"The response {previous!r:.80} was not given in this test.")
             given = given.replace(messages=[*self._conversations[previous], *given.messages])
         request, name = comparable(given, self._opaque), speaker(self.prompts, given)
-        self.parameters |= {t.name: t.parameters.get("properties", ()) for t in request.tools}
+        self.parameters |= {t.name: t.parameters.get("properties", {}) for t in request.tools}
         key = model_question("", request).key
         self._asked[key] += 1
         id, place = digest([key, self._asked[key]], size=12), len(self._exchanges)

@@ -66,6 +66,7 @@ class EffectGuard:
         self.live_reads = self.repeats = False
         self.made: list[MadeEffect] = []
         self.ran: set[str] = set()  # The names of the effects that really ran.
+        self.called: dict[str, BaseTool] = {}  # By name.
         self.replayed: dict[Hashable, Any] = {}  # Recorded outputs, by call.
         self.remote: set[str] = set()  # The remote agents that are live, and so their steps too.
 
@@ -76,6 +77,7 @@ class EffectGuard:
         fn = self.stand_ins.get(tool.name)
         if fn is None and is_own_code(tool):
             return await call_next(request)
+        self.called[tool.name] = tool
         has_effect = not (tool.read_only or tool.delegates or tool.name == CALL_MODEL)
         question = Question("tool", call.name, call.arguments)
 

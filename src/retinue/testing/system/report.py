@@ -8,7 +8,7 @@ from typing import Any, Self
 import msgspec
 
 from retinue.analysis.messages import AgentMessage, as_lines, as_mermaid, delegation, inert, shown
-from retinue.kernel import ToolCall, UsageError, choices
+from retinue.kernel import StepLog, ToolCall, UsageError, choices, to_jsonable
 from retinue.testing.system.matching import folded, has_arguments, near_miss
 
 
@@ -27,14 +27,31 @@ class ToolUse(msgspec.Struct, kw_only=True):
     effect: bool
 
 
+def tool_use(step: StepLog, *, effect: bool, arguments: Mapping[str, Any]) -> ToolUse:
+    """The use that a tool's call was, or a step with these `arguments`."""
+    output, error = step.result, step.failure and step.failure.message
+    if step.call and step.result:
+        output, error = step.result.output, step.result.text if step.result.is_error else None
+    elif error is None and step.status != "ok":
+        error = "It did not finish."
+    return ToolUse(
+        agent=step.path[-1],
+        name=step.name,
+        arguments=to_jsonable(step.call.arguments if step.call else arguments),
+        result=to_jsonable(output) if error is None else None,
+        error=error,
+        effect=effect,
+    )
+
+
 class SystemReport(msgspec.Struct, kw_only=True):
     """A system is "broken" by an `error`, an unknown agent, a `missed` marker or its `problems`.
 
     `reached` holds the agents, real or simulated, that got a message, and `unreached` the
     counterparties that got none. `misses` are the calls that the recording lacked. `notes` point
     out what looks wrong, and change no verdict. `root` is the name of the orchestrator's agent.
-    `agents` and `tools` name all that the system is known to have. `outputs` has the output of
-    each turn.
+    `agents` and `tools` name all that the system is known to have, and `parameters` those of each
+    tool, as `{"default": value}` or `{}`. `outputs` has the output of each turn.
 
     An assertion that fails shows the whole report. Each returns the report, so they chain.
     """
@@ -61,6 +78,7 @@ class SystemReport(msgspec.Struct, kw_only=True):
     root: str
     agents: list[str]
     tools: list[str]
+    parameters: dict[str, dict[str, dict[str, Any]]]
 
     @property
     def healthy(self) -> bool:
@@ -133,7 +151,7 @@ class SystemReport(msgspec.Struct, kw_only=True):
     def assert_called(self, name: str, /, **arguments: Any) -> Self:
         """The tool or step `name` was called with these arguments, and perhaps more."""
         __tracebackhide__ = True
-        found = any(_has(use, name, arguments) for use in self.tool_calls)
+        found = any(self._has(use, name, arguments) for use in self.tool_calls)
         return self._check(found, f"Expected the call {_spelled(name, arguments)}.")
 
     def assert_not_called(self, name: str, /, **arguments: Any) -> Self:
@@ -141,7 +159,10 @@ class SystemReport(msgspec.Struct, kw_only=True):
         __tracebackhide__ = True
         if near_miss(name, self.tools, self.tools):  # A step that never ran is in no list.
             raise UsageError(f"The system has no tool {name!r}. {choices(name, self.tools)}")
-        found = any(_has(use, name, arguments) for use in self.tool_calls)
+        known = self.parameters.get(name, arguments)  # Nothing is known of a step that never ran.
+        for key in arguments.keys() - known.keys():
+            raise UsageError(f"{name!r} is not seen to take {key!r}. {choices(key, known)}")
+        found = any(self._has(use, name, arguments) for use in self.tool_calls)
         return self._check(not found, f"Expected no call {_spelled(name, arguments)}.")
 
     def assert_effects(self, effects: Iterable[ToolCall | str]) -> Self:
@@ -153,9 +174,15 @@ class SystemReport(msgspec.Struct, kw_only=True):
         wanted = [(one, {}) if isinstance(one, str) else (one.name, one.arguments) for one in given]
         made = [use for use in self.tool_calls if use.effect]
         pairs = zip(made, wanted, strict=False)
-        same = len(made) == len(wanted) and all(_has(use, *one) for use, one in pairs)
+        same = len(made) == len(wanted) and all(self._has(use, *one) for use, one in pairs)
         listed = ", ".join(_spelled(*one) for one in wanted)
         return self._check(same, f"Expected the effects [{listed}], and {len(made)} were made.")
+
+    def _has(self, use: ToolUse, name: str, arguments: Mapping[str, Any]) -> bool:
+        """Whether `use` is a call of `name` with these arguments, given or by default."""
+        known = self.parameters.get(name, {})
+        defaults = {key: each["default"] for key, each in known.items() if each}
+        return use.name == name and has_arguments(defaults | use.arguments, arguments)
 
     def _check_agents(self, *names: str) -> None:
         __tracebackhide__ = True
@@ -168,11 +195,6 @@ class SystemReport(msgspec.Struct, kw_only=True):
         if not holds:
             raise AssertionError("\n".join([*map(inert, complaint.splitlines()), str(self)]))
         return self
-
-
-def _has(use: ToolUse, name: str, arguments: Mapping[str, Any]) -> bool:
-    """Whether `use` is a call of `name` with these arguments, and perhaps more."""
-    return use.name == name and has_arguments(use.arguments, arguments)
 
 
 def _spelled(name: str, arguments: Mapping[str, Any]) -> str:

@@ -35,21 +35,20 @@ from retinue.kernel import (
     fix_surrogates,
     to_jsonable,
 )
-from retinue.runner import Runner, RunResult
+from retinue.runner import Runner
 from retinue.sessions import Store
 from retinue.sessions.names import new_id
-from retinue.sessions.tasks import is_open
 from retinue.testing.files import File
 from retinue.testing.foreign import endpoint, functions
 from retinue.testing.foreign.crew import ForeignCrew
 from retinue.testing.function.host import FunctionHost
 from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.recording import AnswerCache, Recording, TurnInput
+from retinue.testing.system.driver import Driver, Signals, load_signals, virtual_time
 from retinue.testing.system.inputs import load_crew, load_recording, load_tools
 from retinue.testing.system.personas import Persona, Personas
 from retinue.testing.system.report import SystemReport
 from retinue.testing.system.verdict import Evidence
-from retinue.testing.system.waits import Sender, Signals, StillWaiting, load_signals, virtual_time
 from retinue.testing.system.watch import RunWatcher
 
 Orchestrator = BaseAgent | Callable[..., Any]
@@ -263,7 +262,6 @@ class TestRun:
             root = self.host = FunctionHost(root, options.get("input"), test.crew)
         live, live_tools = options.get("live", False), options.get("live_tools", False)
         self.replay = Replay(test.recording, live=live, live_tools=live_tools, tools=test.stand_ins)
-        self.sender = Sender(test.signals)
         self.records, self.departed = records, False
         self.lines = lines or AnswerCache()
         crew = {name: p for name, p in test.crew.items() if isinstance(p, Persona)}
@@ -290,11 +288,17 @@ class TestRun:
                 model=override.model,
                 limits=options.get("limits"),
             )
+        deps = options.get("deps")
+        self.driver = Driver(self.watcher.session_id, test.signals, self._decide, deps)
         self._new_runner = partial(
-            Runner, model=override.model, limits=options.get("limits"), filters=override.filters
+            Runner,
+            model=override.model,
+            limits=options.get("limits"),
+            filters=override.filters,
+            deps_factory=lambda *_: deps,  # For the runs that answer a background task.
         )
         self._runner = self._new_runner(root, session_service=store)
-        self.results: list[RunResult] = []
+        self.results = self.driver.results
         self.outputs: dict[int, Any] = {}  # By the number of the turn.
         self.failure: BaseException | None = None
 
@@ -340,7 +344,7 @@ class TestRun:
         runner, session_id = self._runner, self.watcher.session_id
         session = await runner.session_service.get_session(session_id=session_id)
         begun = len(session.runs) - sum(bool(m.task_id) for m in session.messages) if session else 0
-        deps = self.test.options.get("deps")
+        deps = self.driver.deps
         for number, (message, state, media, caller) in enumerate(self.test.turns, 1):
             if number < begun:
                 continue
@@ -355,47 +359,10 @@ class TestRun:
                     media=media,
                     caller=caller,
                 )
-            await self._see_through(result, deps)
-            await self._finish_tasks(deps)
+            await self.driver.finish(runner, result)
             self.outputs[number] = self.host.returned if self.host else self.results[-1].output
 
-    async def _see_through(self, result: RunResult, deps: Any) -> None:
-        """Decide and signal until the run, which may be a background task's, has ended."""
-        runner, session_id = self._runner, result.session_id
-        results = self.results if session_id == self.watcher.session_id else []
-        results.append(result)
-        while result.pending or result.waits:
-            *_, latest = (run.log for run in self.watcher.runs if run.session_id == session_id)
-            decisions = {p.id: d for p in result.pending if (d := self._decide(latest, p))}
-            if not (decisions or await self.sender.end_a_wait(runner, session_id, latest)):
-                raise Paused(result.pending) if result.pending else StillWaiting(result.waits)
-            results.append(result := await runner.resume(session_id, decisions, deps=deps))
-
-    async def _finish_tasks(self, deps: Any) -> None:
-        """Do the turn's background tasks one at a time, and have the result of each answered."""
-        runner, session_id = self._runner, self.watcher.session_id
-        service = runner.session_service
-        while tasks := await service.list_tasks(session_id=session_id):
-            before = await service.require(runner.app_name, "user", session_id)
-            if before.due is not None:
-                await runner.advance(session_id)
-                if (result := await runner.result(session_id)).run_id != before.run_id:
-                    self._raise_failure(session_id)
-                    await self._see_through(result, deps)
-                    continue
-            if (task := next(filter(is_open, tasks), None)) is None:
-                return
-            await runner.advance(task.id)
-            self._raise_failure(task.id)
-            await self._see_through(await runner.result(task.id), deps)
-
-    def _raise_failure(self, session_id: str) -> None:
-        """Raise what stopped the session's latest run, which a scheduler only stores."""
-        *_, latest = (run.log for run in self.watcher.runs if run.session_id == session_id)
-        if latest.stop and latest.stop.failure:
-            raise latest.stop.failure.error()
-
-    def _decide(self, run: RunLog, pending: Pending) -> Decision | None:
+    async def _decide(self, run: RunLog, pending: Pending) -> Decision | None:
         decide = self.test.options.get("decide")
         return (decide and decide(pending)) or self.replay.decision(run, pending)
 
@@ -410,7 +377,7 @@ class TestRun:
             replay=self.replay,
             personas=self.personas,
             records=self.records,
-            unsent=self.sender.unsent if self.test.options.get("signals") else [],
+            unsent=self.driver.unsent if self.test.options.get("signals") else [],
             foreign=self.watcher.foreign,
             outputs=to_jsonable(list(self.outputs.values()), lenient=True),
             failure=next(iter(endpoint.take_errors()), self.failure),
@@ -426,9 +393,3 @@ async def _cancel_tasks() -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
-
-
-class Paused(RetinueError):
-    def __init__(self, pending: Sequence[Pending]) -> None:
-        waits = "; ".join(f"{item.agent} asks {item.prompt!r}" for item in pending)
-        super().__init__(f"The run waits for a person: {waits}. Use --approve, or decide=.")

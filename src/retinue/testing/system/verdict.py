@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,13 +14,13 @@ from retinue.agents import LlmAgent
 from retinue.analysis.messages import AgentMessage, messages_in, repeats, shown, stalls
 from retinue.kernel import (
     AgentError,
+    BaseAgent,
     CycleEnd,
     RetinueError,
-    ToolResult,
+    UsageError,
     choices,
     fix_surrogates,
     system,
-    to_jsonable,
 )
 from retinue.pool.messaging import said_by
 from retinue.pool.root import IN_ROOM, SAID, Root
@@ -30,7 +31,7 @@ from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.recording import CALL_MODEL, calls_in, crashes_in, is_foreign
 from retinue.testing.system.matching import missing, near_miss
 from retinue.testing.system.personas import Persona, Personas
-from retinue.testing.system.report import SystemReport, ToolUse
+from retinue.testing.system.report import SystemReport, ToolUse, tool_use
 from retinue.testing.system.watch import WatchedRun
 
 _PLUMBING = ("retinue.", "asyncio.", "concurrent.")
@@ -67,6 +68,11 @@ class Evidence:
     def routes(self) -> Routes | None:
         return self.foreign.routes() if self.foreign else None
 
+    @cached_property
+    def members(self) -> list[BaseAgent]:
+        roots = {id(run.root): run.root for run in self.runs}.values()
+        return [agent for root in roots for agent in system([root]).values()]
+
     def judge(self) -> SystemReport:
         messages, misses = self._messages(), self.replay.playback.misses
         # A miss counts even where the system went on, as a room does when one member fails.
@@ -77,8 +83,7 @@ class Evidence:
         unreached = sorted({*self.crew}.difference(reached))
         agents, tools = self._names()
         # Code may call an agent that nothing declares, and then only its persona names it.
-        members = (agent for run in self.runs for agent in system([run.root]).values())
-        declared = [agent.name for agent in members if isinstance(agent, LlmAgent)]
+        declared = [agent.name for agent in self.members if isinstance(agent, LlmAgent)]
         undeclared = [name for name in self.crew if not near_miss(name, declared, agents)]
         problems = [] if failure else list(dict.fromkeys(self._problems(messages, agents, tools)))
         return SystemReport(
@@ -90,7 +95,7 @@ class Evidence:
             unknown_agents=unknown,
             delegations=len(messages),
             messages=messages,
-            tool_calls=list(self._tool_calls()),
+            tool_calls=(uses := list(self._tool_calls())),
             final_output=None if failure else self.outputs[-1],
             outputs=self.outputs,
             goal_met=not (failure or missed),
@@ -104,6 +109,7 @@ class Evidence:
             root=self.root,
             agents=sorted({*agents, *reached, *undeclared}),
             tools=sorted(tools),
+            parameters=self._parameters(uses),
         )
 
     def unused(self) -> Counter[tuple[str, str]]:
@@ -121,11 +127,30 @@ class Evidence:
         if self.foreign:
             tools.update(self.foreign.parameters, self.foreign.functions)
         for run in self.runs:
-            tools.update(s.name for s in run.log.steps().values() if s.kind in ("tool", "step"))
-            for agent in system([run.root]).values():
-                agents.update([agent.name, *getattr(agent, "nodes", ())])
-                tools.update(tool.name for tool in agent.tools)
+            used = (s for key, s in run.log.steps().items() if key not in run.log.checks)
+            tools.update(step.name for step in used if step.kind in ("tool", "step"))
+        for agent in self.members:
+            agents.update([agent.name, *getattr(agent, "nodes", ())])
+            tools.update(tool.name for tool in agent.tools)
         return agents, tools
+
+    def _parameters(self, uses: list[ToolUse]) -> dict[str, dict[str, dict[str, Any]]]:
+        """Those that tools and steps declare, and those that they were called with."""
+        declared = [*self.foreign.parameters.items()] if self.foreign else []
+        tools = [tool for agent in self.members for tool in agent.tools]
+        for tool in *tools, *self.replay.effects.called.values():
+            with suppress(UsageError):  # The tool has no schema, so no model was offered it.
+                declared.append((tool.name, tool.spec.parameters.get("properties", {})))
+        found: dict[str, dict[str, dict[str, Any]]] = {}
+        for name, fields in [
+            *((use.name, dict.fromkeys(use.arguments)) for use in uses),
+            *declared,
+        ]:
+            known = found.setdefault(name, {})
+            for key, schema in fields.items():
+                has_default = isinstance(schema, dict) and "default" in schema
+                known[key] = {"default": schema["default"]} if has_default else {}
+        return found
 
     def _problems(
         self, messages: list[AgentMessage], agents: set[str], tools: set[str]
@@ -188,22 +213,9 @@ class Evidence:
         for run in self.runs:
             for step in run.log.steps().values():
                 effect = made.get((run.session_id, run.log.id, step.key))
-                if step.call and step.name != CALL_MODEL and not step.task_id:
-                    result, arguments = step.result or ToolResult(), step.call.arguments
-                    output, error = result.output, result.text if result.is_error else None
-                elif effect:
-                    output, arguments = step.result, effect.arguments
-                    error = step.failure and step.failure.message
-                else:
-                    continue
-                yield ToolUse(
-                    agent=step.path[-1],
-                    name=step.name,
-                    arguments=to_jsonable(arguments),
-                    result=to_jsonable(output) if error is None else None,
-                    error=error,
-                    effect=effect is not None,
-                )
+                if not step.task_id and (effect or (step.call and step.name != CALL_MODEL)):
+                    arguments = effect.arguments if effect else {}
+                    yield tool_use(step, effect=effect is not None, arguments=arguments)
         if self.foreign and self.routes:
             yield from self.foreign.own_tool_calls(self.routes)
 
