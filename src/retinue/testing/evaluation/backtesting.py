@@ -69,7 +69,7 @@ UNLIMITED = Limits(model_calls=None, tool_calls=None, transfers=None, calls=None
 SAME_MEANING = "Do the two replies tell the reader the same facts, decisions and requests?"
 UNKNOWN_MODEL = (
     "no answer was as recorded, to the old prompt either. A new model may be the cause, and an "
-    "import does not name the old one. Give the agent that, and today's as model= (--model)"
+    "import does not name the old model. Give the agent that, and today's as model= (--model)"
 )
 
 

@@ -29,7 +29,7 @@ class ToolUse(msgspec.Struct, kw_only=True):
 
 def tool_use(step: StepLog, *, effect: bool, arguments: Mapping[str, Any]) -> ToolUse:
     """The use that a tool's call was, or a step with these `arguments`."""
-    output, error = step.result, step.failure and step.failure.message
+    output, error = step.result, step.failure.message if step.failure else None
     if step.call and step.result:
         output, error = step.result.output, step.result.text if step.result.is_error else None
     elif error is None and step.status != "ok":
