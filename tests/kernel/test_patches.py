@@ -18,7 +18,7 @@ import pytest
 import yaml
 
 from retinue import StateError
-from retinue.kernel import MAX_PARTS, as_text, check_size
+from retinue.kernel.types.jsonable import MAX_PARTS, as_text, check_size
 from retinue.kernel.journal.patches import MISSING, Clash, apply, diff, merge
 from retinue.kernel.types import lending
 from retinue.kernel.types.frozen import freeze, thaw

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from retinue.kernel import DEFAULT_LIMITS, Limits, UsageError, choices
+from retinue.kernel import Limits, UsageError, choices
 from retinue.sessions.location import REMOTE
 
 Many = list[str] | None  # The type of an option that may be repeated.
@@ -37,8 +37,8 @@ def parse_limits(given: Many) -> Limits | None:
     for each in given or ():
         name, _, number = each.partition("=")
         name = name.replace("-", "_")
-        if name not in DEFAULT_LIMITS:
-            raise UsageError(f"There is no limit {name!r}. {choices(name, DEFAULT_LIMITS)}")
+        if name not in (names := Limits().changes()):
+            raise UsageError(f"There is no limit {name!r}. {choices(name, names)}")
         kind = float if name in ("cost", "seconds") else int
         try:
             values[name] = None if number.lower() == "none" else kind(number)

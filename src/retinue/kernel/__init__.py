@@ -37,18 +37,12 @@ from retinue.kernel.interfaces import (
     register_filter,
     system,
 )
-from retinue.kernel.journal.codec import Codec, encode_all, encode_alone, erase_temp, reading
+from retinue.kernel.journal.codec import Codec, erase_temp, reading
 from retinue.kernel.journal.history import GO_ON, IMPORTED, detached, render
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.live_events import LiveEvents
 from retinue.kernel.journal.projection import EventProjector, count_events
-from retinue.kernel.journal.publishing import (
-    SharedChanges,
-    first_values,
-    published,
-    shared_changes,
-    shared_digests,
-)
+from retinue.kernel.journal.publishing import SharedChanges, first_values, published, shared_digests
 from retinue.kernel.journal.records import (
     FORMAT,
     TEMP,
@@ -79,7 +73,6 @@ from retinue.kernel.journal.records import (
 )
 from retinue.kernel.journal.requests import Requests
 from retinue.kernel.journal.results import media_in
-from retinue.kernel.journal.retraction import unjudged
 from retinue.kernel.journal.run_log import SHUTDOWN, RunLog
 from retinue.kernel.journal.session_log import RunInContext, SessionLog
 from retinue.kernel.journal.shared import SHARED, shared_values
@@ -145,12 +138,11 @@ from retinue.kernel.types.jsonable import (
     TYPED,
     as_text,
     check_size,
-    copy_json,
     digest,
     fix_surrogates,
     to_jsonable,
 )
-from retinue.kernel.types.limits import DEFAULT_LIMITS, Limits
+from retinue.kernel.types.limits import Limits
 from retinue.kernel.types.media import (
     MIME_TYPE,
     SIGNATURES,
@@ -174,7 +166,6 @@ from retinue.kernel.types.messages import (
     total,
 )
 from retinue.kernel.types.pending import (
-    ACCEPTED,
     Allow,
     Answer,
     Decision,
@@ -190,8 +181,6 @@ from retinue.kernel.types.typed import join_types, split_types
 from retinue.kernel.types.value import Output, Value
 
 __all__ = [
-    "ACCEPTED",
-    "DEFAULT_LIMITS",
     "FORMAT",
     "GO_ON",
     "HIDDEN",
@@ -342,14 +331,11 @@ __all__ = [
     "chosen_model",
     "clock",
     "collect",
-    "copy_json",
     "count_events",
     "deadline",
     "detached",
     "difference",
     "digest",
-    "encode_all",
-    "encode_alone",
     "erase_temp",
     "estimate_usage",
     "events",
@@ -380,7 +366,6 @@ __all__ = [
     "render",
     "reply_of",
     "resolve_model",
-    "shared_changes",
     "shared_digests",
     "shared_values",
     "split_types",
@@ -389,7 +374,6 @@ __all__ = [
     "thaw",
     "to_jsonable",
     "total",
-    "unjudged",
     "visible",
     "when_judged",
 ]

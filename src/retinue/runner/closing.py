@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from retinue.kernel import StateConflict, WarningRecord, get_logger, shared_changes, unjudged
-from retinue.sessions.ending import Ending
+from retinue.kernel import StateConflict, WarningRecord, get_logger
 from retinue.sessions.writer import SessionWriter
 
 logger = get_logger("retinue")
 
 
 def erase_unjudged(writer: SessionWriter) -> None:
-    assert writer.journal.run is not None
-    for amendment in unjudged(writer.journal.run):
+    for amendment in writer.journal.unjudged():
         writer.append(amendment)
 
 
@@ -19,10 +17,11 @@ class Closing:
     """The end of the latest run, which goes with the next commit and publishes what can be."""
 
     def __init__(self, writer: SessionWriter) -> None:
-        assert writer.journal.run is not None
+        journal = writer.journal
+        assert journal.run is not None
         self._writer = writer
-        self._run = run = writer.journal.run
-        self._ending: Ending = writer.end_run(shared_changes(run, writer.journal.outcome()[0]))
+        self._run = journal.run
+        self._ending = writer.end_run(journal.unpublished(journal.outcome()[0]))
 
     def conflict(self) -> StateConflict | None:
         """After that commit: the changes that could not be kept, unless the run has said so."""

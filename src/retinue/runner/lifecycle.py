@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from retinue.kernel import (
-    ACCEPTED,
     SHARED,
     Allow,
     Answer,
@@ -23,6 +22,7 @@ from retinue.kernel import (
     Limits,
     Pending,
     Resumed,
+    Retry,
     RunCancelled,
     RunExists,
     RunLog,
@@ -36,7 +36,6 @@ from retinue.kernel import (
     UsageError,
     WarningRecord,
     Write,
-    copy_json,
     count_events,
     fix_surrogates,
     freeze,
@@ -49,6 +48,11 @@ from retinue.sessions.writer import SessionWriter
 
 INTERRUPTED = "The run was interrupted. It can be resumed."
 CANCELLED = "The run was cancelled."
+ACCEPTED: dict[str, tuple[type[Decision], ...]] = {
+    "approval": (Allow, Deny, Answer),
+    "question": (Answer, Deny),
+    "in_doubt": (Retry, Answer, Deny),
+}
 
 
 async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> StateConflict | None:
@@ -283,6 +287,6 @@ def _check_edit(
     for tool in agents[item.agent].tools if item.agent in agents else ():
         if isinstance(tool, BaseTool) and tool.name == item.tool:
             try:
-                tool.validate(copy_json(arguments))
+                tool.validate(to_jsonable(arguments))
             except BadCall as fault:
                 raise BadEdit.of(item, fault) from None

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from retinue.kernel import (
+    Codec,
     Record,
     RunLog,
     RunStart,
     SessionError,
     SessionLog,
     digest,
-    encode_all,
 )
 from retinue.sessions import export, tasks
 from retinue.sessions.items import MessageItem
@@ -43,7 +43,7 @@ async def create(
     unfinished = run if run and not run.over else None
     if unfinished and not await store.header(header.app_name, header.id):
         await _refuse_second_copy(store, unfinished)
-    rows = records if store.in_process else encode_all(records)
+    rows = records if store.in_process else Codec().encode_all(records)
     runs = [run_key(record) for record in records if isinstance(record, RunStart)]
     runs += _message_keys(inbox)
     claim = run_key(unfinished.start) if unfinished else message_claim

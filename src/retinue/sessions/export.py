@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from retinue._util.text import decode
-from retinue.kernel import FORMAT, Record, SessionLog, StoreError, UsageError, encode_all
+from retinue.kernel import FORMAT, Codec, Record, SessionLog, StoreError, UsageError
 from retinue.sessions.store import Header, Item
 
 
@@ -35,7 +35,7 @@ def checksum(shared: dict[str, Any], rows: Sequence[bytes], inbox: Sequence[Item
 def dump(
     session: Header, records: Iterable[Record], shared: dict[str, Any], inbox: Sequence[Item] = ()
 ) -> str:
-    rows = encode_all(records)
+    rows = Codec().encode_all(records)
     header = ExportHeader(
         app_name=session.app_name,
         user_id=session.user_id,

@@ -17,7 +17,6 @@ from retinue.kernel import (
     clock,
     detached,
     published,
-    shared_changes,
     shared_values,
     visible,
 )
@@ -51,7 +50,7 @@ def session_of(journal: Journal, header: Header, shared: Mapping[str, bytes]) ->
     state, messages = journal.outcome()
     elsewhere = SHARED if unfinished else (*SHARED, TEMP)
     values = {key: value for key, value in state.values.items() if not key.startswith(elsewhere)}
-    own = published(shared_changes(run, state), shared)[0] if run and unfinished else {}
+    own = published(journal.unpublished(state), shared)[0] if run and unfinished else {}
     values |= shared_values({**shared, **own})
     pending = run.pending() if run else []
     pending = [item for item in pending if not item.expires_at or item.expires_at > clock.time()]

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from retinue.kernel import (
+    Codec,
     Journal,
     Message,
     Record,
@@ -16,7 +17,6 @@ from retinue.kernel import (
     SharedChanges,
     StoreError,
     clock,
-    encode_alone,
 )
 from retinue.sessions.ending import Ending
 from retinue.sessions.inbox import SessionInbox
@@ -155,7 +155,7 @@ class SessionWriter:
         ):  # Format 1's rows stay as they are.
             self._ending = self._ending or Ending({})
             self._ending.rewrite = {
-                number: record if self.store.in_process else encode_alone(record, number)
+                number: record if self.store.in_process else Codec().encode(record, number)
                 for number, record in enumerate(run.erased_records(), first)
             }
 

@@ -58,6 +58,10 @@ class Codec:
         self._format1: Format1Decoder | None = None
         self._older = 0  # How many of the references were there when the latest run began.
 
+    def encode_all(self, records: Iterable[Record]) -> list[bytes]:
+        """The rows of a new session that holds `records`."""
+        return [self.encode(record, number) for number, record in enumerate(records)]
+
     def encode(self, record: Record, number: int) -> bytes:
         """Row `number` of the session. The rows before it have passed through this codec."""
         facts: list[Any] = []
@@ -198,17 +202,6 @@ def erase_temp(row: Row) -> Row:
         return row
     members = msgspec.json.decode(row, type=dict[str, msgspec.Raw])
     return row if members.pop("temp", None) is None else _encode(members)
-
-
-def encode_all(records: Iterable[Record]) -> list[bytes]:
-    """The rows of a new session that holds `records`."""
-    codec = Codec()
-    return [codec.encode(record, number) for number, record in enumerate(records)]
-
-
-def encode_alone(record: Record, number: int) -> bytes:
-    """Row `number`, with no reference to any other."""
-    return Codec().encode(record, number)
 
 
 def starts_run(row: Row) -> bool:

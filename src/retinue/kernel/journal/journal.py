@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from retinue.kernel.journal.codec import Codec, Row, reading
 from retinue.kernel.journal.history import Views
 from retinue.kernel.journal.patches import MISSING
+from retinue.kernel.journal.publishing import SharedChanges, shared_changes
 from retinue.kernel.journal.records import (
     TEMP,
     Amended,
@@ -26,6 +27,7 @@ from retinue.kernel.journal.records import (
 )
 from retinue.kernel.journal.refusals import notes_for, refusal_in
 from retinue.kernel.journal.requests import Requests
+from retinue.kernel.journal.retraction import unjudged
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.journal.shared import SHARED, SharedKeys
 from retinue.kernel.journal.state import BranchState
@@ -164,6 +166,14 @@ class Journal:
         for index, note in self._notes.items():
             messages[index] = note
         return messages
+
+    def unpublished(self, state: BranchState) -> SharedChanges:
+        """What the latest run, which left `state`, has yet to make of the shared keys."""
+        return shared_changes(self.run, state) if self.run else {}
+
+    def unjudged(self) -> Iterable[Amended]:
+        """The amendments that erase what no guard has passed, once the latest run is closed."""
+        return unjudged(self.run) if self.run else ()
 
     def start_state(self) -> BranchState:
         return BranchState(self.values, self.shared, borrowed=True)

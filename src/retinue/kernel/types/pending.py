@@ -79,9 +79,3 @@ Decision = Allow | Retry | Answer | Deny
 
 # Given an effect's idempotency key, it says whether the effect happened. None is "I cannot tell".
 Reconcile = Callable[[str], Answer | Retry | Awaitable[Answer | Retry | None] | None]
-
-ACCEPTED: dict[str, tuple[type[Decision], ...]] = {
-    "approval": (Allow, Deny, Answer),
-    "question": (Answer, Deny),
-    "in_doubt": (Retry, Answer, Deny),
-}

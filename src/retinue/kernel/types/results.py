@@ -29,7 +29,7 @@ from typing import Any
 import msgspec
 
 from retinue.kernel.types.errors import StateError, UsageError
-from retinue.kernel.types.jsonable import MAX_NESTING, as_text, fix_surrogates
+from retinue.kernel.types.jsonable import MAX_NESTING, as_text, fix_surrogates, rank
 from retinue.kernel.types.media import Media, checked_type
 
 # For all the iterators in one result together, since any of them may be endless.
@@ -136,7 +136,7 @@ class ResultReader:
             return [self.read(item, depth) for item in value]
         if isinstance(value, Set):  # A set's own order differs between processes.
             items = [self.read(item, depth) for item in value]
-            return sorted(items, key=_rank) if isinstance(value, (set, frozenset)) else items
+            return sorted(items, key=rank) if isinstance(value, (set, frozenset)) else items
         return self._opaque(value, depth)
 
     def _labelled(self, pairs: Iterable[tuple[Any, Any]], depth: int) -> Any:
@@ -296,10 +296,6 @@ def _from_array(array: Any) -> Any:
         return [*array] if array.ndim else {name: array[name] for name in names}
     items = array.tolist()
     return str(array) if type(items) is type(array) else items  # No float holds a long double.
-
-
-def _rank(item: Any) -> tuple[float, str]:
-    return (item, "") if type(item) in (int, float) else (math.inf, as_text(item))
 
 
 def _check_depth(depth: int) -> None:
