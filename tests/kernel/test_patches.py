@@ -18,10 +18,10 @@ import pytest
 import yaml
 
 from retinue import StateError
-from retinue.kernel.types.jsonable import MAX_PARTS, as_text, check_size
 from retinue.kernel.journal.patches import MISSING, Clash, apply, diff, merge
 from retinue.kernel.types import lending
 from retinue.kernel.types.frozen import freeze, thaw
+from retinue.kernel.types.jsonable import MAX_PARTS, as_text, check_size
 from retinue.kernel.types.lending import lend
 from retinue.kernel.types.typed import join_types, split_types
 

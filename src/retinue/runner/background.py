@@ -21,6 +21,7 @@ from retinue.kernel import (
     Limits,
     Message,
     ModelChoice,
+    ReplayMismatch,
     RetinueError,
     Rule,
     RunCancelled,
@@ -243,7 +244,7 @@ async def pass_on_end(writer: SessionWriter, error: BaseException | None) -> Non
     assert run is not None
     is_cancelled = isinstance(error, RunCancelled) and error.code == RunCancelled.code
     if ticket := tasks.ticket_of(run.start):
-        may_go_on = isinstance(error, RunCancelled | StoreError) or bool(run.pending())
+        may_go_on = isinstance(error, RunCancelled | StoreError | ReplayMismatch) or run.pending()
         if error is None or is_cancelled or (isinstance(error, RetinueError) and not may_go_on):
             with suppress(SessionError):  # The parent was deleted meanwhile.
                 await _report(writer, run, ticket, error)

@@ -25,13 +25,13 @@ from retinue.runner import Runner, RunResult, RunStream, lifecycle
 from retinue.runner.job import Job, QueueOptions, ResumeOptions, RunOptions
 from retinue.runner.queued import InboxClient, QueuedJob, resume_item
 from retinue.runner.runner import Decisions, as_limits, message_item, refuse_options
-from retinue.runner.stream import FollowedRun
 from retinue.sessions import Header, SessionService, Store, items
 from retinue.sessions.items import MessageItem, ResumeItem, StopItem
 from retinue.sessions.locks import uninterrupted
 from retinue.sessions.names import check_name, new_id
 from retinue.sessions.requests import adopt_requests
 from retinue.temporal.connection import DispatchError, TemporalConnection
+from retinue.temporal.followed import FollowedRun
 from retinue.temporal.worker import shareable
 
 T = TypeVar("T")

@@ -108,7 +108,7 @@ def when_judged(ctx: InvocationContext, use: Callable[[bool], None]) -> None:
     if not run.ended and (run.holds or guards_of(run.settings, run.agents.values())):
         run.awaiting_verdict += (use,)
     else:
-        use(not (run.ended or run.log.amended))
+        use(not (run.ended or run.log.has_erased))
 
 
 async def _verdict(caller: Frame, operation: Operation, check: Check, text: str) -> str | None:

@@ -220,7 +220,11 @@ class RunLog:
         unjudged = (key for key, called in self.called.items() if called.held)
         is_judged = self.admitted and all(map(self.is_closed, unjudged))
         is_checked = self.checks <= self.done.keys()
-        return not (is_judged and is_checked) or bool(self.amended)
+        return not (is_judged and is_checked) or self.has_erased
+
+    @property
+    def has_erased(self) -> bool:
+        return bool(self.amended) and any(type(r) is Amended and r.erases for r in self.records)
 
     def is_checking(self, key: str) -> bool:
         """Whether `key` is a guard's check, or lies below one."""

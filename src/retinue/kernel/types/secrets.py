@@ -150,7 +150,10 @@ def mask_error(error: BaseException) -> BaseException:
 
 
 def _shows_secret(value: object) -> bool:
-    return mask(text := str(value)) != text
+    try:
+        return mask(text := str(value)) != text
+    except Exception:  # A traceback shows nothing of a value that has no text.
+        return False
 
 
 def get_logger(name: str) -> logging.Logger:
