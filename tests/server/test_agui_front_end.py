@@ -1,5 +1,7 @@
 """What an AG-UI client brings: tools, context, its own history and its state."""
 
+import random
+
 import pytest
 
 from retinue import (
@@ -7,6 +9,8 @@ from retinue import (
     Caller,
     ChainAgent,
     FunctionAgent,
+    FunctionTool,
+    Guard,
     LlmAgent,
     Message,
     ModelResponse,
@@ -157,3 +161,80 @@ async def test_a_queued_message_keeps_what_its_client_brought():
     assert (await job.result()).text == "q0|a0|q1"
     with pytest.raises(UsageError, match="cannot be stored"):
         await runner.run("q2", caller=Caller(metadata={"open": open}))
+
+
+def counting():
+    """An agent that answers "a1", "a2" and so on, and the texts of each request."""
+    requests = []
+    model = FunctionModel(lambda request: requests.append(read(request)) or f"a{len(requests)}")
+    return LlmAgent("shop", model=model), requests
+
+
+def test_the_first_message_can_be_edited():
+    agent, requests = counting()
+    with Served(create_app(agent)) as server:
+        run(server, None, messages=said("q1"))
+        run(server, None, messages=said("q1", "a1", "q2"))
+        run(server, None, messages=[said("q1")[0] | {"content": "q1, edited"}])
+        run(server, None, messages=said("q from a page that was reloaded"))
+    assert requests[2:] == [["q1, edited"], ["q1, edited", "a3", "q from a page that was reloaded"]]
+
+
+def test_a_client_with_one_id_for_all_messages_loses_no_turn():
+    agent, requests = counting()
+    with Served(create_app(agent)) as server:
+        for text in "yes", "no", "yes":
+            run(server, text)
+    assert requests[-1] == ["yes", "a1", "no", "a2", "yes"]
+
+
+def test_a_turn_that_came_over_a2a_stays():
+    agent, requests = counting()
+    message = {"messageId": "m", "contextId": "t", "role": "ROLE_USER", "parts": [{"text": "A2A"}]}
+    with Served(create_app(agent)) as server:
+        run(server, None, messages=said("q1"))
+        server.http.post(
+            "/a2a/shop/message:send", json={"message": message}, headers={"A2A-Version": "1.0"}
+        )
+        run(server, None, messages=said("q1", "a1", "q2"))
+        run(server, None, messages=said("q1", "a1", "q2", "a3", "q3"))
+    assert requests[-1] == ["q1", "a1", "A2A", "a2", "q2", "a3", "q3"]
+
+
+def test_the_model_reads_what_the_client_shows_after_any_edits():
+    rng, shown = random.Random(0), said("q", "a")
+    rule = {"id": "rule", "role": "system", "content": "Be brief."}
+    model = FunctionModel(lambda request: f"a{len(request.messages)}.")
+    with Served(create_app(LlmAgent("shop", model=model))) as server:
+        for number in range(40):
+            at = rng.randrange(1, len(shown))
+            if (chance := rng.random()) < 0.2:
+                shown[at] = shown[at] | {"content": f"edit {number}."}
+            elif chance < 0.4:
+                del shown[at + 2 - at % 2 :]
+            shown += said(f"q{number}")
+            (reply,) = texts(run(server, None, messages=[rule, *shown]))
+            assert read(model.requests[-1]) == [message["content"] for message in shown]
+            assert model.requests[-1].instruction.endswith("Be brief.")
+            shown.append({"id": f"a{number}", "role": "assistant", "content": reply})
+        malformed = server.http.post(
+            "/agui", json=body(None, messages=[rule, *shown, {"role": "user"}])
+        )
+    assert f"At messages.{len(shown) + 1}.user.id" in malformed.text
+
+
+def test_text_that_a_guard_replaced_is_not_taken_back_from_a_client():
+    pay = FunctionTool(lambda: "Paid", name="pay", description="Pays", requires_approval=True)
+    model = ScriptedModel([call("pay"), "a1", "a2", call("pay")])
+    guard = Guard(input=lambda text: text.replace("4111", "####"))
+    shown = [{"id": "1", "role": "user", "content": "Card 4111"}]  # It ignores every snapshot.
+    with Served(create_app(LlmAgent("shop", model=model, tools=[pay]), filters=[guard])) as server:
+        told = run(server, None, messages=shown)
+        (interrupt,) = told[-1]["outcome"]["interrupts"]
+        yes = {"interruptId": interrupt["id"], "status": "resolved", "payload": True}
+        told += (resumed := run(server, None, messages=shown, resume=[yes]))
+        told += run(server, None, messages=shown + said("a1", "q2"))
+        told += (paused := run(server, None, messages=shown + said("a1", "q2", "a2", "q3")))
+    assert (texts(resumed), "4111" in str(told)) == (["a1"], False)
+    assert of(paused, "MESSAGES_SNAPSHOT")[0]["messages"][0]["content"] == "Card ####"
+    assert read(model.requests[-1]) == ["Card ####", "", "Paid", "a1", "q2", "a2", "q3"]

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import uuid
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -22,6 +23,7 @@ from retinue import (
     ModelRequest,
     ModelResponse,
     ParallelAgent,
+    Runner,
     SessionService,
     ToolCall,
     UsageError,
@@ -29,7 +31,7 @@ from retinue import (
 )
 from retinue.kernel import ModelRetry, ReasoningDelta, events
 from retinue.server import User, create_app
-from retinue.testing import FunctionModel
+from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.server.harness import refused
 from tests.support.parts import always
 
@@ -565,3 +567,40 @@ async def test_a_users_text_forges_no_line_in_a_stream():
         ]:
             assert not [line for line in stream.iter_lines() if line.startswith("event: forged")]
             assert json.dumps(text) in json.dumps(data(stream))
+
+
+async def test_a_branch_that_failed_in_format_1_keeps_its_reason_from_an_end_user():
+    service = SessionService()
+    await service.import_session(
+        Path(__file__).with_name("failed_branch_format1.jsonl").read_text()
+    )
+    async with serving([Bank().agent, panel()], "ann", "dev", session_service=service) as users:
+        for user in users:
+            await user.read_everything()
+    assert [user.found() for user in users] == [set(), {"branch"}]
+    assert "broken failed." in users[0].received
+
+
+@pytest.mark.parametrize(("name", "is_shown"), [("ann", False), ("dev", True)])
+async def test_usage_that_a_user_may_not_see_is_absent(name, is_shown):
+    async with serving(always("bank", "Hi"), name) as (user,):
+        assert ("usage" in (await user.send("Hi")).json()) == is_shown
+        assert ("usage" in (await user.chat("Hi")).json()) == is_shown
+        stream = await user.chat("Hi", stream=True, stream_options={"include_usage": True})
+        assert ("prompt_tokens" in stream.text) == is_shown
+
+
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_worker_elsewhere_gives_many_users_no_common_folder(tmp_path, shared):
+    files = Workspace(tmp_path, shared=shared)
+    model = ScriptedModel([call("fs_write", path="a.txt", content="mine"), "Done."])
+    agent = LlmAgent("bank", model=model, tools=lambda ctx: files.tools("fs_write"))
+    service = SessionService()
+    async with serving(
+        FunctionAgent(lambda ctx: 1 / 0, name="bank"), "ann", session_service=service
+    ) as (ann,):
+        await ann.send("Hi")
+    # The server has stopped, so only the session can tell this runner of the other users.
+    with suppress(UsageError):
+        await Runner(agent, session_service=service).run("Write", session_id="s", user_id="ann")
+    assert (tmp_path / "a.txt").exists() == shared

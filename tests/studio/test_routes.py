@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from retinue import ChainAgent, FunctionAgent, LlmAgent, ModelError, ParallelAgent
+from retinue import ChainAgent, Fallback, FunctionAgent, LlmAgent, ModelError, ParallelAgent
 from retinue.server import User, create_app
 from retinue.testing import FunctionModel, ScriptedModel, call
 from tests.server.harness import Command, Served
@@ -158,6 +158,28 @@ def test_a_failed_model_call_has_a_row_with_its_request_and_its_error():
     assert (row["kind"], row["status"], "ended" in row) == ("model", "failed", True)
     assert step["error"] == "ModelError: No capacity."
     assert step["requests"][0]["instruction"] == "Help."
+
+
+def test_a_model_that_failed_inside_a_fallback_is_in_its_step():
+    model = Fallback(ScriptedModel([ModelError("No capacity.")]), ScriptedModel(["Hello"]))
+    with Served(create_app(LlmAgent(name="spare", model=model))) as server:
+        step = view(server, "step", id="s", run=run(server)["run_id"], key="0.0").json()
+    assert step["row"]["status"] == "ok" and step["warnings"][0].endswith("No capacity.")
+
+
+def test_a_long_request_comes_cut_until_the_whole_is_asked_for(monkeypatch):
+    monkeypatch.setattr("retinue.server.studio.runs.RECENT", 4)
+    with Served(create_app(greeter)) as server:
+        query = {
+            "id": "s",
+            "key": "0.0",
+            "run": [run(server, message=t) for t in "abcdef"][-1]["run_id"],
+        }
+        [cut], [whole] = (
+            view(server, "step", whole=w, **query).json()["requests"] for w in ("", "1")
+        )
+    assert (cut["cut"], whole["cut"], len(whole["messages"])) == (True, False, 11)
+    assert cut["messages"] == whole["messages"][-5:]
 
 
 def test_what_no_test_could_replay_is_refused():

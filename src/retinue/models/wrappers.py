@@ -24,6 +24,7 @@ from retinue.kernel import (
     ReplyCutOff,
     Usage,
     UsageError,
+    Warned,
     ask_model,
     check_model,
     resolve_model,
@@ -82,6 +83,8 @@ class Fallback(Wrapper):
                     spent = add_tokens(spent, error.usage)
                     shares += error.shares or [(model.name or type(model).__name__, error.usage)]
                 continue
+            for failure in errors:  # Unlike a retry, a warning is stored.
+                ctx.emit(Warned(f"{model.name} answered for a model that failed: {failure}"))
             if not shares:
                 return response
             shares += response.details.get("shares") or [(response.model, response.usage)]

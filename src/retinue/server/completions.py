@@ -93,13 +93,18 @@ async def _complete(service: RunService, request: Request) -> Response:
     await turn.find_pause()
     headers = {"X-Session-Id": turn.session_id}
     if served.stream:
+        if not view_of(request).inspects:  # It asks for the usage.
+            served.settings.pop("stream_options", None)
         stream = EventStream(turn.frames())
         stream.headers.update(headers)
         return stream
     result = await (await turn.begin()).result()
     if failure := _failure(result):
         return Json(failure, 500, headers | NO_RETRY)
-    return Json(chat.write(served, await turn.response(result), turn.id), headers=headers)
+    completion = chat.write(served, await turn.response(result), turn.id)
+    if not view_of(request).inspects:
+        del completion["usage"]
+    return Json(completion, headers=headers)
 
 
 class ChatExchange:

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from retinue.kernel import BaseAgent, RunLog, UsageError, choices, system
+from retinue.kernel import BaseAgent, RunStart, UsageError, choices, system
 from retinue.pool import AgentPool, PooledAgent
 from retinue.pool.serving import ServedPool
 from retinue.runner import Runner
@@ -106,8 +106,8 @@ class Roots:
             raise _no_agent(agent.id, self.dispatchers)
         return agent.id if agent else self.root(name).agent.name
 
-    def is_run_of(self, name: str, session_id: str, run: RunLog) -> bool:
-        return session_id == name if self.pooled(name) else run.start.agent == name
+    def is_run_of(self, name: str, session_id: str, start: RunStart) -> bool:
+        return session_id == name if self.pooled(name) else start.agent == name
 
     async def sender_for(
         self,

@@ -37,6 +37,7 @@ from retinue.server.users import UserView
 from retinue.sessions import Header, Session
 from retinue.sessions.items import MessageItem, StopItem
 from retinue.sessions.service import state_writes
+from retinue.tools.workspace import MANY_USERS
 
 
 class RunService(SessionReader):
@@ -82,6 +83,8 @@ class RunService(SessionReader):
             body = [message, agent, sorted(state_writes(state)), [m.data for m in media]]
             body += [to_jsonable(caller)] if caller else []
             run_id = f"{digest([session_id, key], 10)}-{digest(body)}"
+        if self.many_users:
+            state = {**(state or {}), MANY_USERS: True}
         options: dict[str, Any] = {"session_id": session_id, "user_id": user, "run_id": run_id}
         options |= {"state": state, "media": media} | ({"caller": caller} if caller else {})
 

@@ -34,6 +34,7 @@ from retinue.sessions.names import check_name
 
 AWAITED = "A reviewer's decision is awaited."
 TOOL_FAILED = "The tool failed."
+HIDDEN_USAGE = Usage()  # Stands in a result for usage that is to be left out.
 
 
 @dataclass(frozen=True)
@@ -246,6 +247,7 @@ class UserView:
         )
         shown.state, shown.messages = self.state(result.state), self.messages(messages)
         files = {file for message in shown.messages for file in message.media}
+        shown.usage = HIDDEN_USAGE
         shown.media = [file for file in result.media if file in files]
         return shown
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from retinue.kernel import BaseAgent, Hooks, InvocationContext, ToolRequest, UsageError, system
+from retinue.kernel import BaseAgent, Hooks, InvocationContext, ToolRequest, system
 from retinue.runner.override import Override
 from retinue.server.roots import Roots
 from retinue.sessions.writer import SessionWriter
-from retinue.tools.workspace import has_one_folder
+from retinue.tools.workspace import has_one_folder, one_folder
 
 
 def check_workspaces(roots: Roots) -> None:
     for root in [*roots.agents, *([roots.pool.outline] if roots.pool else [])]:
         for agent in system([root]).values():
             if any(map(has_one_folder, agent.tools or ())):
-                raise _one_folder(agent)
+                raise one_folder(agent)
 
 
 def watch_workspaces(roots: Roots, _: BaseAgent, writer: SessionWriter) -> Override | None:
@@ -27,12 +27,5 @@ def watch_workspaces(roots: Roots, _: BaseAgent, writer: SessionWriter) -> Overr
 
 async def _check_call(ctx: InvocationContext, request: ToolRequest, call_next: Any) -> Any:
     if has_one_folder(request.tool):
-        ctx.abort(_one_folder(ctx.agent))
+        ctx.abort(one_folder(ctx.agent))
     return await call_next(request)
-
-
-def _one_folder(agent: BaseAgent) -> UsageError:
-    return UsageError(
-        f"The workspace of {agent.name!r} is one folder, so users could read each other's files. "
-        "Give it a function that picks a folder for each user, or say Workspace(path, shared=True)."
-    )

@@ -107,11 +107,20 @@ class Format1Decoder:
         """Add the fields that format 1 left to be worked out."""
         if "what" in data:
             data["operation"] = _operation(data.pop("what"), data.get("private", False))
+        kind = data.get("operation", [""])[0]
         if failure := data.get("failure"):
             data["failure"] = failure | _code(failure["type_name"]) | _unknown(failure["message"])
-        elif data.get("operation", [""])[0] == "tool" and data.get("result", {}).get("is_error"):
+        elif kind == "tool" and data.get("result", {}).get("is_error"):
             answer = [change for change in data["changes"] if isinstance(change, dict)][-1]
             data["result"] = data["result"] | _unknown(answer.get("text", ""))
+        elif kind == "branch" and data.get("result", {}).get("error"):
+            reason = data["result"]["text"]
+            data["changes"] = [
+                each | {"is_error": True}
+                if type(each) is dict and each.get("text") == reason
+                else each
+                for each in data["changes"]
+            ]
         match data["is"]:
             case "run":
                 self._time, self._seconds = data["time"], 0.0

@@ -227,17 +227,12 @@ class SessionLog:
         await journal.read(self.rows[journal.rows : self.end_of(number)])
         return journal
 
-    def in_context(
-        self, start: int = 0, stop: int | None = None, earlier: Journal | None = None
-    ) -> Iterator[RunInContext]:
-        """A range of runs with their state and requests.
-
-        The runs before them are decoded too, but for those that the journal `earlier` has.
-        """
-        wanted, journal = range(len(self))[start:stop], earlier or Journal(self.session_id)
-        for record in self.records(journal.rows, self._starts[0] if wanted else 0):
+    def in_context(self, start: int = 0, stop: int | None = None) -> Iterator[RunInContext]:
+        """A range of runs with their state and requests. The runs before them are decoded too."""
+        wanted, journal = range(len(self))[start:stop], Journal(self.session_id)
+        for record in self.records(0, self._starts[0] if wanted else 0):
             journal.add(record)
-        for number in range(len(journal.run_ids), wanted.stop if wanted else 0):
+        for number in range(wanted.stop if wanted else 0):
             span, found = self.span(number), None
             for record in self.records(span.start, span.stop):
                 with reading(self.session_id, lambda: span.start):  # noqa: B023

@@ -141,7 +141,13 @@ async def _frames(events: Any, handler: TaskHandler) -> AsyncGenerator[bytes]:
             handler.raise_for_status()
             fields = event if isinstance(event, dict) else vars(event)  # As each binding has it.
             data = msgspec.json.decode(fields["data"])
-            result = data.get("result", {})
+            result = data.get("result", data)
             if result.get("kind") == "status-update":  # In 0.3 a pause is `final` too.
                 result["final"] = result["status"]["state"] != "working"
             yield frame(data, event=fields.get("event") or "")
+            update = result.get("artifactUpdate", result)
+            if update.get("append") and not update.get("lastChunk"):
+                # The next deltas differ only in their text, and cost five times more in the SDK.
+                while text := await handler.more_text():
+                    update["artifact"]["parts"][0]["text"] = text
+                    yield frame(data)

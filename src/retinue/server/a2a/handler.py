@@ -58,6 +58,7 @@ class TaskHandler(RequestHandler):
         self._view = view
         self._refusal: Exception | None = None
         self._stream: AsyncGenerator[Event] | None = None
+        self._held: list[Event | Exception | None] = []  # What `more_text` read and left.
 
     def raise_for_status(self) -> None:
         """JSON-RPC has no code for overload or for a lack of rights, so an HTTP status says so."""
@@ -69,6 +70,30 @@ class TaskHandler(RequestHandler):
         """The SDK leaves a stream open when its client goes."""
         if self._stream:
             await self._stream.aclose()
+
+    async def more_text(self) -> str | None:
+        """The stream's next update, if it only appends text. Any other is left for the SDK."""
+        assert self._stream is not None
+        try:
+            event = await anext(self._stream, None)
+        except errors.A2AError as error:
+            self._held.append(error)
+            return None
+        if (
+            isinstance(event, types.TaskArtifactUpdateEvent)
+            and event.append
+            and not event.last_chunk
+        ):
+            return event.artifact.parts[0].text
+        self._held.append(event)
+        return None
+
+    async def _for_sdk(self, stream: AsyncGenerator[Event]) -> AsyncGenerator[Event]:
+        self._stream = stream
+        while event := self._held.pop() if self._held else await anext(stream, None):
+            if isinstance(event, Exception):
+                raise event
+            yield event
 
     async def on_message_send(
         self, params: types.SendMessageRequest, context: Context
@@ -83,14 +108,12 @@ class TaskHandler(RequestHandler):
     def on_message_send_stream(
         self, params: types.SendMessageRequest, context: Context
     ) -> AsyncGenerator[Event]:
-        self._stream = self._send_stream(params)
-        return self._stream
+        return self._for_sdk(self._send_stream(params))
 
     def on_subscribe_to_task(
         self, params: types.SubscribeToTaskRequest, context: Context
     ) -> AsyncGenerator[Event]:
-        self._stream = self._subscribe(params.id)
-        return self._stream
+        return self._for_sdk(self._subscribe(params.id))
 
     async def on_get_task(self, params: types.GetTaskRequest, context: Context) -> types.Task:
         with self._translated():
@@ -285,7 +308,7 @@ class TaskHandler(RequestHandler):
         if header:
             read = partial(read_task, service, self._view, header, run_id)
             run = await read() or await read()  # A queued message's run may begin during a read.
-            if run and service.roots.is_run_of(self._agent, session_id, run.log):
+            if run and service.roots.is_run_of(self._agent, session_id, run.log.start):
                 return run
         raise errors.TaskNotFoundError("You have no such task with this agent. Check its id.")
 

@@ -21,10 +21,10 @@ from retinue.server.reading import Recent, stored_run
 from retinue.server.service import RunService
 from retinue.server.users import UserView
 from retinue.sessions import Header
-from retinue.sessions.service import UNFINISHED
 from retinue.sessions.store import Selection
 
 LIVE = (TaskState.TASK_STATE_WORKING, TaskState.TASK_STATE_INPUT_REQUIRED)
+UNENDED = ("running", "paused", "waiting", "interrupted")
 UNORDERED = ("running", "crashed")  # Such a session may come before its turn.
 COUNTED = 100  # `total_size` counts at least this many sessions, and this many tasks of each.
 SKEW = 5.0  # Seconds by which a session's time may precede the commit that shows it.
@@ -129,17 +129,21 @@ class TaskPage:
         return False
 
     async def _count(self) -> int:
-        total = 0
+        total, is_run_of = 0, partial(self._service.roots.is_run_of, self._agent)
         async for header in self._sessions(-math.inf, math.inf, 2 * COUNTED):
-            numbers = range(len(await self._log(header.id, header)))[-COUNTED:]
-            total += sum(self._is_wanted(self._task(header.id, number)) for number in numbers)
+            log = await self._log(header.id, header)
+            for number in range(len(log))[-1 if self._params.status in LIVE else -COUNTED :]:
+                if self._params.status or self._oldest:
+                    total += self._is_wanted(self._task(header.id, number))
+                else:  # Then only the run's first row need be decoded.
+                    total += is_run_of(header.id, log.start_of(number))
             if len(self._logs) >= COUNTED:
                 break
         return total
 
     def _is_wanted(self, task: TaskView) -> bool:
         in_state = self._params.status in (TaskState.TASK_STATE_UNSPECIFIED, task.state)
-        is_ours = self._service.roots.is_run_of(self._agent, task.session_id, task.log)
+        is_ours = self._service.roots.is_run_of(self._agent, task.session_id, task.log.start)
         return in_state and is_ours and task.stamp >= self._oldest
 
     async def _log(self, id: str, header: Header | None = None) -> SessionLog:
@@ -168,7 +172,7 @@ class TaskPage:
             headers = await service.sessions.store.headers(
                 service.app_name,
                 user_id=self._view.id,
-                statuses=(*UNFINISHED, "waiting") if params.status in LIVE else None,
+                statuses=UNENDED if params.status in LIVE else None,
                 selection=Selection(newest_first=True, since=since, until=until),
                 limit=limit,
             )

@@ -10,7 +10,8 @@ from ag_ui import core as ui
 from retinue.kernel import Message, Pending, ToolCall, ancestors, as_text, digest, events
 from retinue.server.agui.history import ClientHistory
 
-UiEvents = Iterator[ui.BaseEvent]
+UiEvent = ui.BaseEvent | dict[str, str]
+UiEvents = Iterator[UiEvent]
 
 
 class AgUiEncoder:
@@ -31,11 +32,9 @@ class AgUiEncoder:
         self._call_ids: dict[str, str] = {}  # By the key of the tool's step, and by pending id.
 
     def encode(self, event: events.Event) -> UiEvents:
-        if isinstance(event, events.AgentStart) and event.message is not None:
-            self._private.add(event.key)
         if isinstance(event, events.AgentStart | events.AgentEnd):
             yield from self._agent(event)
-        elif not self._private.isdisjoint(_ancestry(event.key)):
+        elif self._private and not self._private.isdisjoint(_ancestry(event.key)):
             return
         elif isinstance(event, events.TextDelta) and event.text:
             yield from self._text_delta(event, event.text)
@@ -100,6 +99,8 @@ class AgUiEncoder:
     def _agent(self, event: events.AgentStart | events.AgentEnd) -> UiEvents:
         # One agent may be active twice at once, and a step's name may not.
         if isinstance(event, events.AgentStart):
+            if event.message is not None:
+                self._private.add(event.key)
             self._steps[event.agent] += 1
             if self._steps[event.agent] == 1:
                 yield ui.StepStartedEvent(step_name=event.agent)
@@ -123,7 +124,8 @@ class AgUiEncoder:
             yield ui.TextMessageStartEvent(message_id=id, role="assistant", name=event.agent)
         message, pieces = self._speaking[event.key]
         pieces.append(text)
-        yield ui.TextMessageContentEvent(message_id=message.id, delta=text)
+        # A model of the SDK costs five times as much, and nearly all events are deltas.
+        yield {"type": "TEXT_MESSAGE_CONTENT", "messageId": message.id, "delta": text}
 
     def _text_end(self, event: events.Event, text: str) -> UiEvents:
         """Finish a message whose whole is `text`, of which the deltas may have given any part."""

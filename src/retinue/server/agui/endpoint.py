@@ -26,7 +26,7 @@ from retinue.kernel import (
     visible,
 )
 from retinue.runner import RunResult
-from retinue.server.agui.encoder import AgUiEncoder
+from retinue.server.agui.encoder import AgUiEncoder, UiEvent
 from retinue.server.agui.history import ClientHistory, is_admitted
 from retinue.server.agui.inputs import (
     caller_of,
@@ -44,7 +44,7 @@ from retinue.server.guard import read_body, view_of
 from retinue.server.jobs import RunHandle
 from retinue.server.paths import path_param
 from retinue.server.service import RunService
-from retinue.server.sse import EventStream
+from retinue.server.sse import EventStream, frame
 from retinue.server.users import UserView
 from retinue.sessions.feed import Feed
 
@@ -108,7 +108,7 @@ class Exchange:
         self._answered: set[str] = set()  # If any, the client has seen the run up to their pause.
         self._repeats = False  # Whether the resume had been made already.
 
-    async def batches(self, feed: Feed, handle: RunHandle) -> AsyncGenerator[list[ui.BaseEvent]]:
+    async def batches(self, feed: Feed, handle: RunHandle) -> AsyncGenerator[list[UiEvent]]:
         """The encoder gets the whole run, and the client what follows the pause that it answers."""
         answered = self._answered if self._repeats else set()
         new, asked = not self._answered, False
@@ -198,7 +198,7 @@ class Exchange:
 
     def _end(
         self, encoder: AgUiEncoder, result: RunResult, calls: dict[str, ToolCall]
-    ) -> Iterator[ui.BaseEvent]:
+    ) -> Iterator[UiEvent]:
         yield from encoder.close()
         for item in result.pending:
             if item.id in calls:  # The view may have hidden the call, but the client must run it.
@@ -245,5 +245,5 @@ def _error(error: Exception) -> ui.RunErrorEvent:
     return ui.RunErrorEvent(message=problem.message, code=problem.type)
 
 
-def _frame(event: ui.BaseEvent) -> bytes:
-    return _encode(event).encode()
+def _frame(event: UiEvent) -> bytes:
+    return frame(event) if isinstance(event, dict) else _encode(event).encode()

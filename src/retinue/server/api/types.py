@@ -5,10 +5,11 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from retinue.kernel import Decision, Message, Pending, RunStatus, Usage, Wait, to_jsonable
 from retinue.runner import RunResult
+from retinue.server.users import HIDDEN_USAGE
 
 Id = Annotated[str, Meta(min_length=1, max_length=256)]
 Seq = Annotated[int, Meta(ge=0, le=2**53)]
@@ -166,11 +167,11 @@ class Result(Struct, tag_field="kind", tag="result"):
     state: dict[str, Any]
     pending: list[Pending]
     waits: list[Wait]
-    usage: Totals
     error: str | None
     error_code: str | None
     warnings: list[str]
     media: list[FileInfo]
+    usage: Annotated[Totals, Meta(description="Absent for an end user.")] | UnsetType = UNSET
 
 
 class Accepted(Struct):
@@ -200,6 +201,6 @@ class Cancelled(Struct, omit_defaults=True):
 def as_result(run: RunResult) -> Result:
     fields = {name: getattr(run, name) for name in Result.__struct_fields__}
     fields["output"] = to_jsonable(run.output, lenient=True)
-    fields["usage"] = Totals(**structs.asdict(run.usage))
+    fields["usage"] = UNSET if run.usage is HIDDEN_USAGE else Totals(**structs.asdict(run.usage))
     fields["media"] = [FileInfo(each.name, each.mime_type, len(each.content)) for each in run.media]
     return Result(**fields)

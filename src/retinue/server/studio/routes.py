@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from retinue import analysis
-from retinue.kernel import SessionError, SessionLog
+from retinue.kernel import Journal, SessionError, SessionLog
 from retinue.server.errors import BadRequest, Forbidden, Json, NotFound
 from retinue.server.guard import HEADERS, view_of
 from retinue.server.reading import StoredRun
@@ -173,8 +173,9 @@ class StudioViews:
         log, run = await self._run(request)
         if not (key := _given(request, "key")):
             return await state_detail(log, run)
-        earlier = await log.journal(run.number - 1) if run.number else None
-        step = await asyncio.to_thread(step_detail, log, run, key, earlier)
+        earlier = await log.journal(run.number - 1) if run.number else Journal()
+        whole = bool(request.query_params.get("whole"))
+        step = await asyncio.to_thread(step_detail, run, key, earlier, whole)
         if step is None:
             raise NotFound(f"The run has no step {key!r:.80}. Reload the page.")
         return step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -19,11 +20,13 @@ from retinue.kernel import (
     Journal,
     Message,
     Pending,
+    Requested,
     RunLog,
     SessionLog,
     StepLog,
     ToolCall,
     Usage,
+    WarningRecord,
     Write,
     ancestors,
     as_text,
@@ -35,6 +38,7 @@ from retinue.server.reading import StoredRun
 from retinue.server.users import UserView
 
 PREVIEW = 120  # Characters of a result that a row holds. Its step has all of it.
+RECENT = 100  # Messages of a request that are shown until all are asked for.
 UNJUDGED = "A guard has not passed this yet, so it is withheld."
 SOURCES = {"reconcile": "the tool's own check", "expiry": "its deadline"}
 KINDS = {"call": "agent", "ask": "question"}
@@ -69,7 +73,7 @@ def summary(run: StoredRun, view: UserView) -> dict[str, Any]:
         "message": log.message,
         "status": run.status,
         "ms": max([round(log.seconds * 1000), *(done.ended for done in log.done.values())]),
-        "usage": log.usage if view.inspects else Usage(),
+        "usage": log.usage if view.inspects else None,
         "reply": view.text(log),
         "error": view.error(log.stop.error, run.status, log.id) if log.stop else "",
     }
@@ -145,9 +149,7 @@ def tree_rows(run: StoredRun) -> list[TreeRow]:
     return [row for row, _ in rows]
 
 
-def step_detail(
-    log: SessionLog, run: StoredRun, key: str, earlier: Journal | None
-) -> dict[str, Any] | None:
+def step_detail(run: StoredRun, key: str, earlier: Journal, whole: bool) -> dict[str, Any] | None:
     """All that is known of one row, if the run has it. `earlier` has the runs before."""
     row = next((row for row in tree_rows(run) if row.key == key), None)
     if row is None:
@@ -155,7 +157,6 @@ def step_detail(
     step, state = run.log.steps()[key], BranchState({})
     if is_unjudged(run.log, key):
         return {"row": row, "path": step.path, "error": row.text, "withheld": UNJUDGED}
-    (context,) = log.in_context(run.number, run.number + 1, earlier)
     exits = (r for r in run.log.records if isinstance(r, Exited) and r.key == key)
     if key in run.log.done:
         run.log.apply(run.log.done[key], state, None)
@@ -163,10 +164,8 @@ def step_detail(
         "row": row,
         "path": step.path,
         "message": step.message,
-        "requests": [
-            msgspec.to_builtins(request) | {"messages": [*map(_shown, request.messages)]}
-            for request in context.requests.get(key, ())
-        ],
+        "requests": [*_requests(earlier, run.log, key, whole)],
+        "warnings": [r.text for r in run.log.records if type(r) is WarningRecord and r.key == key],
         "writes": [_plain(write) for write in state.changes if not write.key.startswith(HIDDEN)],
         "asked": [
             {"prompt": item.prompt, "outcome": _verdict(item, made) if made else "Not decided"}
@@ -192,6 +191,22 @@ def step_detail(
     elif run.log.stop and row.status == "failed":
         facts["error"] = run.log.stop.error
     return facts
+
+
+def _requests(journal: Journal, run: RunLog, key: str, whole: bool) -> Iterator[dict[str, Any]]:
+    """What the model at `key` was sent. Unless it is to be `whole`, a long request is `cut`."""
+    for record in run.records:
+        journal.add(record)
+        if type(record) is Requested and record.key == key:
+            request = journal.requests.rebuild(record, as_sent=False)
+            messages = request.messages
+            # A message of the user's separates no call from its result.
+            turns = (n for n in range(len(messages) - RECENT, 0, -1) if messages[n].role == "user")
+            messages = messages[(cut := 0 if whole else next(turns, 0)) :]
+            if not record.rendered:
+                messages = journal.views.render(record.agent, messages)
+            fields = msgspec.to_builtins(request.replace(messages=[]))
+            yield fields | {"messages": [*map(_shown, messages)], "cut": cut > 0}
 
 
 async def state_detail(log: SessionLog, run: StoredRun) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, cast
 
 from retinue._util.checks import check_count, check_seconds
 from retinue.kernel import (
+    HIDDEN,
     BaseAgent,
     BaseTool,
     InvocationContext,
@@ -31,6 +32,8 @@ from retinue.tools.workspace.root import RootFolder
 from retinue.tools.workspace.sandbox import Sandbox
 from retinue.tools.workspace.shells import BackgroundCommands
 
+# A server with many users sets this key, so that a worker in any process knows of them.
+MANY_USERS = f"{HIDDEN}many_users"
 FolderPath = str | os.PathLike[str]
 
 MAX_EDITS = 100
@@ -182,6 +185,8 @@ class Workspace:
 
     def _root_for(self, ctx: InvocationContext) -> RootFolder:
         if self._choose is None:
+            if not self.shared and ctx.state.get(MANY_USERS):
+                raise one_folder(ctx.agent)
             return self._root
         if parent_id := parent_of(ctx.session_id):
             ctx = cast(InvocationContext, ParentsContext(ctx, parent_id))
@@ -322,7 +327,8 @@ class Workspace:
         if timeout is not None and not timeout > 0:
             raise ToolError("timeout is in seconds, and must be above 0.")
         seconds = min(timeout or self._command_timeout, self._command_timeout)
-        sandbox = self._sandbox_at(self._root_for(ctx).path) if self._choose else self._sandbox
+        root = self._root_for(ctx)
+        sandbox = self._sandbox_at(root.path) if self._choose else self._sandbox
         if not background:
             return await within(seconds, ctx, partial(shell.run, sandbox, command, cap=self._cap))
         if self._shell.offers_background:  # Else nothing could end it.
@@ -353,6 +359,13 @@ def workspaces_of(agents: Iterable[BaseAgent]) -> list[Workspace]:
 
 def _owner_of(tool: object) -> object:
     return getattr(getattr(tool, "fn", None), "__self__", None)
+
+
+def one_folder(agent: BaseAgent) -> UsageError:
+    return UsageError(
+        f"The workspace of {agent.name!r} is one folder, so users could read each other's files. "
+        "Give it a function that picks a folder for each user, or say Workspace(path, shared=True)."
+    )
 
 
 def has_one_folder(tool: object) -> bool:

@@ -13,17 +13,18 @@ export async function fork(session, at) {
 }
 
 /** With an empty `key`, the state of the whole run. */
-export async function openStep(id, run, key) {
+export async function openStep(id, run, key, whole = "") {
   const body = h(".step", h("p.hint", "Reading the journal…"));
   const box = dialog(".drawer", key ? "Step" : "State", body);
   try {
-    const step = await studio("step", { id, run, key });
+    const step = await studio("step", { id, run, key, whole });
+    const showAll = () => (box.close(), openStep(id, run, key, "yes"));
     if (key)
       fill(box.querySelector("h2"), icon(step.row.kind), step.row.name, badge(step.row.status));
     const copy = reporting("The session was not forked", () => fork(id, `${run}/${key}`));
     if (key) box.querySelector("h2").after(button("", "fork", "Fork before this step", copy));
     if (step.withheld) fill(body, step.error && problem(step.error), h("p.muted", step.withheld));
-    else fill(body, key ? drawStep(step) : drawState(step));
+    else fill(body, key ? drawStep(step, showAll) : drawState(step));
   } catch (error) {
     fill(body, problem(error.message));
   }
@@ -47,7 +48,7 @@ const drawState = ({ state, writes }) => [
   ),
 ];
 
-function drawStep(step) {
+function drawStep(step, showAll) {
   const { row, path, requests, asked, writes } = step;
   return [
     h(
@@ -59,9 +60,10 @@ function drawStep(step) {
     step.message != null && part("Delegated message", value(step.message)),
     step.arguments != null && part("Arguments", value(step.arguments)),
     requests.map((request, n) =>
-      part(requests.length > 1 ? `Request ${n + 1}` : "Request", drawRequest(request)),
+      part(requests.length > 1 ? `Request ${n + 1}` : "Request", drawRequest(request, showAll)),
     ),
     step.earlier.map(({ error, ms }) => part(`An earlier try, of ${duration(ms)}`, problem(error))),
+    step.warnings.map((text) => part("Warning", problem(text))),
     asked.map(({ prompt, outcome }) =>
       part("Asked of a person", value(prompt), h("p.plain", outcome)),
     ),
@@ -87,12 +89,13 @@ function figures({ began, ended, usage = {} }) {
   );
 }
 
-function drawRequest({ instruction, messages, tools = [], output_schema }) {
+function drawRequest({ instruction, messages, tools = [], output_schema, cut }, showAll) {
   const earlier = messages.slice(0, -LATEST);
   const tool = ({ name, description, parameters }) =>
     h(".message", h(".label", name), h("p.plain", description), value(parameters));
   return [
     instruction && message({ role: "instruction", text: instruction }),
+    cut && button("", null, "Show the start of the conversation", showAll),
     earlier.length > 0 &&
       folded(count(earlier.length, "earlier message"), () => earlier.map(message)),
     messages.slice(-LATEST).map(message),
