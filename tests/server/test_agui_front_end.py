@@ -226,7 +226,7 @@ def test_the_model_reads_what_the_client_shows_after_any_edits():
 def test_text_that_a_guard_replaced_is_not_taken_back_from_a_client():
     pay = FunctionTool(lambda: "Paid", name="pay", description="Pays", requires_approval=True)
     model = ScriptedModel([call("pay"), "a1", "a2", call("pay")])
-    guard = Guard(input=lambda text: text.replace("4111", "####"))
+    guard = Guard(input=lambda text, ctx: text.replace("4111", "####"))
     shown = [{"id": "1", "role": "user", "content": "Card 4111"}]  # It ignores every snapshot.
     with Served(create_app(LlmAgent("shop", model=model, tools=[pay]), filters=[guard])) as server:
         told = run(server, None, messages=shown)
