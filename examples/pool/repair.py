@@ -13,10 +13,11 @@ FILES = {
     "prices.py": "def total(price, count):\n    return price + count\n",
     "names.py": "def shout(name):\n    return name.lower()\n",
 }
-REPORT = (
-    "There are two bugs. In prices.py, total must multiply price by count. "
-    "In names.py, shout must return the name in upper case."
-)
+GOALS = {
+    "prices": "total must return the price times the count.",
+    "names": "shout must return the name in upper case.",
+}
+REPORT = "There are two bugs. " + " ".join(f"In {m}.py, {goal}" for m, goal in GOALS.items())
 
 
 def team(workspace: Workspace) -> LlmAgent:
@@ -24,16 +25,20 @@ def team(workspace: Workspace) -> LlmAgent:
         LlmAgent(
             name=f"{module}_fixer",
             description=f"Repairs {module}.py",
-            instruction=f"Read {module}.py with fs_read. Then repair it with fs_edit, and say so.",
-            tools=workspace.tools("fs_read", "fs_edit"),
+            instruction=(
+                f"In {module}.py, {goal} Read it with fs_read. Then call fs_write once, with the "
+                "whole repaired file. Then say in one sentence what you changed."
+            ),
+            tools=workspace.tools("fs_read", "fs_write"),
         )
-        for module in ("prices", "names")
+        for module, goal in GOALS.items()
     ]
     return LlmAgent(
         name="lead",
         instruction=(
             "You cannot edit files. For a new bug report, call prices_fixer and names_fixer, each "
-            "with its own bug. When a background task's result comes, sum it up in one sentence."
+            "with its own bug, and then say only that they have begun. When a background task's "
+            "result comes, sum up that result in one sentence."
         ),
         tools=[AgentTool(teammate, background=True) for teammate in teammates],
     )

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from retinue.cli.commands.driver import Launch
+from retinue.cli.commands.launch import Launch
 from tests.cli.agents import HOSTILE
 from tests.support.command import advised, fails, json_lines, retinue, start, succeeds
 

@@ -9,10 +9,12 @@ from pydantic import BaseModel
 from retinue import (
     Allow,
     BaseFilter,
+    FunctionAgent,
     FunctionTool,
     LimitExceeded,
     Limits,
     RunCancelled,
+    Runner,
     SessionError,
     SessionPaused,
     SessionService,
@@ -271,3 +273,41 @@ async def test_a_template_takes_history_filters_and_an_output_schema():
         results.append(await agent.delegate_task("Judge", "Three", "t"))
     assert ([result.output for result in results], count.calls) == ([Verdict(score=1)] * 3, 3)
     assert [message.text for message in model.requests[1].messages] == ["Two"]
+
+
+async def test_a_chain_of_messages_counts_its_other_branches_after_a_restart(open_pool):
+    def model(request):
+        is_new = request.messages[-1].role == "user"
+        return call("pay") if is_new and request.instruction == "pays" else speak(request)
+
+    async with open_pool(model, limits=Limits(model_calls=5)) as pool:
+        await seat(pool, a="b c d!", b="pays", c="Fine", d="Fine")
+        await pool.get("a").send("Go")
+        await pool.wait()
+        (item,) = (await pool.status("b")).pending
+        assert len(pool.model.requests) == 5
+    async with open_pool(model, limits=Limits(model_calls=5)) as pool:
+        with pytest.raises(LimitExceeded, match="model_calls=5"):
+            await (await pool.resume("b")).decide(item.id, Allow())
+        assert not pool.model.requests
+
+
+async def test_a_reply_in_a_room_has_its_events(open_pool):
+    async with open_pool() as pool:
+        replies = await (await seat(pool, A="Yes", B="No")).say("M", "Well?")
+    said = [[e.text for e in r.events if e.kind == "agent_end"] for r in replies.values()]
+    assert said == [["Yes"], ["No"]]
+
+
+async def test_resume_all_reads_no_session_of_another_agent(open_pool, monkeypatch):
+    async with open_pool() as pool:
+        await seat(pool, idle="", used="Yes")
+        await pool.get("used").send("Hi")
+        other = FunctionAgent(lambda ctx: "Hi", name="other")
+        await Runner(other, session_service=pool.session_service).run("Hi", session_id="plain")
+    async with open_pool() as pool:
+        store, read = pool.session_service.store, set()
+        rows = store.rows
+        monkeypatch.setattr(store, "rows", lambda of, *more: read.add(of.id) or rows(of, *more))
+        assert [agent.id for agent in await pool.resume_all()] == ["idle", "used"]
+        assert read == {"idle", "used", "room:debate"}

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 
@@ -192,3 +193,21 @@ def test_the_command_serves_a_pool(tmp_path):
         assert "Serving lead-1" in server.log
         said = server.http.post("/api/rooms/desk/messages", json={"text": "Hi"}).json()
         assert said["replies"]["Lead"]["text"].startswith("On tea.")
+
+
+def test_a_rooms_runs_count_against_max_runs(db):
+    began, go = threading.Event(), threading.Event()
+
+    async def hold(request):
+        began.set()
+        await asyncio.to_thread(go.wait, 30)
+        return "Done"
+
+    pool = AgentPool([TEMPLATE], session_service=db, model=FunctionModel(hold))
+    with Served(create_app(pool, max_runs=1)) as server:
+        assert say(server, "@Ann go", wait=False).status_code == 202
+        assert began.wait(30)
+        refused = say(server, "@Bob go"), send(server, "Hi", "bob")
+        go.set()
+        assert [response.status_code for response in refused] == [429, 429]
+        until(lambda: say(server, "@Bob go").status_code == 200)

@@ -32,6 +32,7 @@ from retinue.kernel import (
 )
 from retinue.pool.root import TASK, Root
 from retinue.pool.scheduler import LoadedAgent, PoolScheduler
+from retinue.pool.stored import is_unfinished
 from retinue.runner import RunResult
 from retinue.runner.advance import NothingRun
 from retinue.runner.queued import InboxClient, QueuedJob, resume_item
@@ -92,8 +93,7 @@ class PooledAgent:
 
     async def send(self, message: str) -> RunResult:
         """Answer `message`, as `Runner.run` does, after those that came before it."""
-        content = MessageItem(self.template_id, as_message(message))
-        return await self._ask(content, new_id())
+        return await self._ask(MessageItem(self.template_id, as_message(message)), new_id())
 
     async def decide(
         self, pending_id: str, decision: Decision, *, by: str | None = None
@@ -209,7 +209,10 @@ class PooledAgent:
     async def _ask(self, content: MessageItem | ResumeItem, id: str) -> RunResult:
         """Store `content`, and wait for its run. A caller who gives up takes the request back."""
         if self._unloaded:
-            raise self._gone()
+            raise UsageError(
+                f"The agent {self.id!r} is no longer in its pool, so this was not done. "
+                f"Load it again with pool.resume({self.id!r})."
+            )
         self._service.locks.refuse_if_mine(self._loaded.header)
         self._scheduler.serve()
         item_id, job = content.prefix + id, None
@@ -219,9 +222,10 @@ class PooledAgent:
                 header = await self._header()
                 if isinstance(content, ResumeItem):
                     content = content.replace(run_id=header.run_id)
-                elif header.status not in ("new", "ok", "blocked", "cancelled", "running"):
+                elif is_unfinished(header):
                     await self._refuse_if_paused()
-                job = QueuedJob(self.runner.inbox, header, item_id, _run_id(content, id), None)
+                run_id = header.run_id if isinstance(content, ResumeItem) else id
+                job = QueuedJob(self.runner.inbox, header, item_id, run_id, None)
                 await items.send(self._service.store, header, content, id)
             self._loaded.is_held = False
             return await self._result(job, header, item_id)
@@ -296,16 +300,6 @@ class PooledAgent:
             f"and state, so it cannot go on. To start afresh, call pool.destroy({self.id!r}) and "
             "create it again."
         )
-
-    def _gone(self) -> UsageError:
-        return UsageError(
-            f"The agent {self.id!r} is no longer in its pool, so this was not done. "
-            f"Load it again with pool.resume({self.id!r})."
-        )
-
-
-def _run_id(content: MessageItem | ResumeItem, item_id: str) -> str:
-    return content.run_id if isinstance(content, ResumeItem) else item_id
 
 
 async def _await_handler(kind: str, work: Awaitable[Any]) -> None:

@@ -16,10 +16,12 @@ from retinue.kernel import (
     RunLog,
     ToolRequest,
     Value,
+    clock,
 )
 from retinue.runner.budget import Spent
 
-MAX_EXCHANGES = 1000  # An older one that goes on has what its room or its messages remember.
+MAX_EXCHANGES = 1000  # An older one that goes on is counted again from the store.
+SEND_MESSAGE = "send_message"
 MAX_CHAIN = 32  # Speakers kept, to show a loop.
 
 
@@ -27,7 +29,8 @@ class ExchangeData(Value, frozen=True):
     """The `data` of a message from a room or from another agent.
 
     `chain` has the speakers that led to it, of which `hops` used `send_message`. `limits` are those
-    that resumes changed, and `spent` is what earlier runs had used, by their ids.
+    that resumes changed, and `spent` is what earlier runs had used, by their ids. No run of
+    the exchange is older than `began`.
     """
 
     exchange: str
@@ -36,6 +39,11 @@ class ExchangeData(Value, frozen=True):
     hops: int = 0
     limits: dict[str, Any] = {}
     spent: dict[str, Spent] = {}
+    began: float = 0.0
+
+    @classmethod
+    def begun_by(cls, run: RunLog) -> ExchangeData:
+        return cls(run.id, began=run.start.time)
 
     @classmethod
     def of(cls, run: RunLog) -> ExchangeData | None:
@@ -46,14 +54,23 @@ class ExchangeData(Value, frozen=True):
 class SharedBudget(BaseFilter):
     """Stops a run when its exchange has used up `limits`.
 
-    `catch_up(room_id, run_id)` has a room `note` what its members used before this process began.
+    `follow_room(room_id, run_id)` has a room `note` what its members used. `recount(exchange,
+    user_id)` reads from the store what was used before this process knew of the exchange.
     """
 
     observes_only = True
 
-    def __init__(self, limits: Limits, catch_up: Callable[[str, str], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        follow_room: Callable[[str, str], Awaitable[None]],
+        recount: Callable[[ExchangeData, str], Awaitable[dict[str, Spent]]],
+    ) -> None:
         self._limits = limits
-        self._catch_up = catch_up
+        self._follow_room = follow_room
+        self._recount = recount
+        self._began = clock.time()
+        self._recounted: set[str] = set()  # Among the exchanges that are older than this budget.
         self._spent: dict[str, dict[str, Spent]] = {}  # By exchange, and by run.
 
     def note(self, exchange_id: str, spent: Mapping[str, Spent]) -> dict[str, Spent]:
@@ -62,7 +79,8 @@ class SharedBudget(BaseFilter):
         for run_id, new in spent.items():
             known[run_id] = new.at_least(known.get(run_id, new))
         if len(self._spent) > MAX_EXCHANGES:
-            del self._spent[next(iter(self._spent))]
+            del self._spent[oldest := next(iter(self._spent))]
+            self._recounted.discard(oldest)
         return known
 
     def limits_of(self, exchange: ExchangeData, run: RunLog) -> Limits:
@@ -96,11 +114,19 @@ class SharedBudget(BaseFilter):
 
     async def _exchange(self, ctx: InvocationContext) -> ExchangeData | None:
         """A run that nobody else's message began is an exchange once it has sent one."""
-        exchange = ExchangeData.of(ctx.run_log)
-        if exchange and exchange.room:
-            await self._catch_up(exchange.room, ctx.run_id)
-        if exchange is None and ctx.run_id in self._spent:
-            return ExchangeData(ctx.run_id)
+        run = ctx.run_log
+        exchange = ExchangeData.of(run)
+        if exchange is None and (run.id in self._spent or _has_sent_before_a_resume(run)):
+            exchange = ExchangeData.begun_by(run)
+        if exchange is None:
+            return None
+        if exchange.room:
+            await self._follow_room(exchange.room, run.id)
+        id, is_older = exchange.exchange, exchange.began <= self._began
+        if id not in (self._recounted if is_older else self._spent):
+            self.note(id, await self._recount(exchange, ctx.user_id))
+            if is_older:
+                self._recounted.add(id)
         return exchange
 
     def _check(
@@ -114,3 +140,7 @@ class SharedBudget(BaseFilter):
             if (most := getattr(limits, name)) is not None and total >= most:
                 ctx.abort(limits.exceeded(name, exchange.chain, ctx.path))
         return known[ctx.run_id]
+
+
+def _has_sent_before_a_resume(run: RunLog) -> bool:
+    return bool(run.resumes) and any(i.call.name == SEND_MESSAGE for i in run.invoked.values())

@@ -18,10 +18,9 @@ from retinue.kernel import (
     choices,
     fix_surrogates,
 )
-from retinue.pool.budget import MAX_CHAIN, ExchangeData, SharedBudget
+from retinue.pool.budget import MAX_CHAIN, SEND_MESSAGE, ExchangeData, SharedBudget
 from retinue.pool.root import IN_ROOM
 from retinue.pool.scheduler import PoolScheduler
-from retinue.pool.stored import is_destroyed, origin_of
 from retinue.runner.budget import Spent
 from retinue.sessions import Header, items, tasks
 from retinue.sessions.items import MessageItem
@@ -43,7 +42,7 @@ class SendMessageTool(BaseTool):
     idempotent = True  # The item's id is the call's idempotency key.
 
     def __init__(self, scheduler: Callable[[], PoolScheduler], budget: SharedBudget) -> None:
-        super().__init__("send_message")
+        super().__init__(SEND_MESSAGE)
         self._scheduler = scheduler
         self._budget = budget
 
@@ -81,15 +80,13 @@ class SendMessageTool(BaseTool):
         if id == ctx.session_id:
             raise BadCall(f"You are {id!r} yourself. Send to another agent.")
         scheduler = self._scheduler()
-        service, is_id = scheduler.service, len(id) <= MAX_ID and id.isprintable()
-        header = await service.store.header(scheduler.app_name, id) if is_id else None
+        is_id = len(id) <= MAX_ID and id.isprintable()
+        header = await scheduler.stored.find(id) if is_id else None
         if header and header.user_id == ctx.user_id:
-            if (agent := scheduler.loaded.get(id)) and agent.header.uid == header.uid:
+            if agent := scheduler.agent_of(header):
                 return header, agent.runner.agent.name
-            if (origin := await origin_of(service, header)) and not await is_destroyed(
-                service, header
-            ):
-                return header, origin["template"]
+            if template_id := await scheduler.stored.living_template(header):
+                return header, template_id
         own = (a.header.id for a in scheduler.loaded.values() if a.header.user_id == ctx.user_id)
         others = [other for other in own if other not in (id, ctx.session_id)]
         raise BadCall(f"There is no agent {id!r:.80}. {choices(id, others)}", unknown_agent=id)
@@ -99,7 +96,7 @@ class SendMessageTool(BaseTool):
         if not tasks.comes_of_task(run.start):
             return run
         scheduler, id = self._scheduler(), tasks.parent_of(session_id) or session_id
-        if header := await scheduler.service.store.header(scheduler.app_name, id):
+        if header := await scheduler.stored.find(id):
             log = await scheduler.service.read(header)
             if (number := log.find(tasks.budget_of(run.start))) is not None:
                 return log.run(number)
@@ -109,7 +106,7 @@ class SendMessageTool(BaseTool):
         """The exchange as the recipient gets it. Each message counts as a transfer."""
         run = ctx.run_log
         cause = await self._cause(run, ctx.session_id)
-        exchange = ExchangeData.of(cause) or ExchangeData(cause.id)
+        exchange = ExchangeData.of(cause) or ExchangeData.begun_by(cause)
         limits = self._budget.limits_of(exchange, run)
         chain = (*(exchange.chain if exchange.hops else [ctx.session_id]), to)[-MAX_CHAIN:]
         if limits.transfers is not None and exchange.hops >= limits.transfers:
@@ -117,4 +114,5 @@ class SendMessageTool(BaseTool):
         spent = {**exchange.spent, cause.id: Spent.by(cause), run.id: Spent.by(run)}
         self._budget.note(exchange.exchange, spent)
         changed = exchange.limits | run.limits
-        return ExchangeData(exchange.exchange, "", chain, exchange.hops + 1, changed, spent)
+        hops = exchange.hops + 1
+        return exchange.replace(chain=chain, hops=hops, limits=changed, spent=spent, room="")

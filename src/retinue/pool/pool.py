@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, Literal, Self
-from weakref import WeakValueDictionary
 
 from retinue._util.checks import check_count
 from retinue.kernel import (
@@ -24,24 +23,22 @@ from retinue.kernel import (
     choices,
     collect,
 )
-from retinue.pool import stored
 from retinue.pool.agent import BEGINNING, AgentStatus, PooledAgent
 from retinue.pool.budget import ExchangeData, SharedBudget
 from retinue.pool.messaging import SendMessageTool
-from retinue.pool.relay import ROOM, RoomRelay
+from retinue.pool.relay import Relays
 from retinue.pool.root import Root
-from retinue.pool.scheduler import LoadedAgent, PoolScheduler, is_running_here
+from retinue.pool.scheduler import LoadedAgent, PoolScheduler
+from retinue.pool.stored import ORIGIN, ROOM, StoredAgents, is_unfinished
 from retinue.pool.tasks import Catalog, Folder, TaskTool
 from retinue.pool.template import AgentTemplate, Subagents
-from retinue.runner import Runner, lifecycle
+from retinue.runner import Runner
 from retinue.runner.runner import as_limits
 from retinue.runner.settings import DepsFactory, check_deps_factory
-from retinue.sessions import Header, SessionService, Store, items
+from retinue.sessions import Header, SessionService, Store
 from retinue.sessions.names import check_name
 from retinue.sessions.service import state_writes
 from retinue.tools.workspace import workspaces_of
-
-ENDED = ("new", "ok", "blocked", "cancelled")
 
 
 class AgentPool:
@@ -75,7 +72,11 @@ class AgentPool:
         self.filters = collect(filters)
         self.app_name = app_name
         self._handler_tasks: set[asyncio.Task[None]] = set()
-        self._budget = SharedBudget(as_limits(limits) or Limits(), self._catch_up)
+        self._budget = SharedBudget(
+            as_limits(limits) or Limits(),
+            lambda room_id, run_id: self._relays.catch_up(room_id, run_id),
+            lambda exchange, user_id: self._stored.spent_in(exchange, user_id),
+        )
         send_message = SendMessageTool(lambda: self._scheduler, self._budget)
         self._catalog = Catalog(templates, workspace, [send_message])
         self._catalog.check(self.filters)
@@ -84,7 +85,6 @@ class AgentPool:
             session_service = SessionService(session_service)
         self.session_service = session_service
         self._agents: dict[str, PooledAgent] = {}
-        self._relays: WeakValueDictionary[str, RoomRelay] = WeakValueDictionary()
         self._changing: dict[str, asyncio.Event] = {}  # Ids that are being loaded or unloaded.
         self._closed = False
 
@@ -112,9 +112,9 @@ class AgentPool:
         with self._reserve(id):
             runner = self._runner(template_id, model)
             origin = {"template": template_id, "model": model if isinstance(model, str) else None}
-            state = {**(metadata or {}), stored.ORIGIN: origin}
+            state = {**(metadata or {}), ORIGIN: origin}
             owner = check_name("user_id", "user" if user_id is None else user_id)
-            return self._load(runner, await self._store(id, owner, state))
+            return self._load(runner, await self._stored.create(id, owner, state))
 
     def get(self, id: str) -> PooledAgent | None:
         return self._agents.get(_id(id))
@@ -130,21 +130,22 @@ class AgentPool:
 
     async def fork(self, id: str, snapshot: str | None = None) -> PooledAgent:
         """An agent of its own that starts from `snapshot`, or from the latest finished run."""
-        parent = self._loaded(id)
+        if (parent := self.get(id)) is None:
+            raise UsageError(f"There is no agent {id!r} in the pool. {choices(id, self._agents)}")
         if snapshot is not None:
             _text(snapshot, "A snapshot", "Give it as in pool.fork(id, await agent.snapshot()).")
         new_id = f"{id[:200]}-fork-{os.urandom(4).hex()}"
         with self._reserve(new_id):
             runner = self._runner(parent.template_id, parent.runner.settings.model)
+            header = await parent._header()
             if snapshot == BEGINNING:
-                log = await self.session_service.read(await parent._header())
-                await self._store(new_id, parent.user_id, log.first_state())
+                log = await self.session_service.read(header)
+                await self._stored.create(new_id, parent.user_id, log.first_state())
             else:
-                await parent._header()
                 await parent.runner.fork(
                     id, snapshot, user_id=parent.user_id, new_session_id=new_id
                 )
-            return self._load(runner, await self._header(new_id))
+            return self._load(runner, await self._stored.header(new_id))
 
     async def resume(
         self,
@@ -177,25 +178,15 @@ class AgentPool:
         Runs that were cut short, queued messages and relays go on in the background. `auto_run`
         also tries failed runs again, and waits for all of it.
         """
-        service, ids = self.session_service, []
-        headers = await service.list_sessions(app_name=self.app_name)
-        for header in headers:
-            with suppress(SessionError):  # It was deleted meanwhile.
-                origin = (
-                    None if header.id.startswith(ROOM) else await stored.origin_of(service, header)
-                )
-                is_ours = origin and origin["template"] in self._catalog.templates
-                if is_ours and not await stored.is_destroyed(service, header):
-                    ids.append(header.id)
+        ids, room_ids = await self._stored.agents_and_rooms(self._catalog.templates)
         if (count := len({*ids, *self._agents})) > self.max_agents:
             raise UsageError(
                 f"There are {count} agents, and the pool holds {self.max_agents}, so none was "
                 "loaded. Raise max_agents, or load some with pool.resume."
             )
         agents = [await self._resume(id, model, strategy) for id in ids]
-        for header in headers:
-            if header.id.startswith(ROOM):
-                await self._relay(header.id.removeprefix(ROOM)).advance()
+        for room_id in room_ids:
+            await self._relays.of(room_id).advance()
         for agent in agents:
             agent._loaded.is_held = False
         if auto_run:
@@ -210,7 +201,7 @@ class AgentPool:
         self._scheduler.serve()
         for agent in self._scheduler.loaded.values():
             agent.is_held = False
-        await self._until_idle(None, anywhere=True)
+        await self._scheduler.all_idle(self._relays.advance, anywhere=True)
 
     async def destroy(self, id: str) -> None:
         """Unload the agent once it has done what it was asked, and free its id. Its data stays.
@@ -222,14 +213,14 @@ class AgentPool:
         with self._change(id):
             agent._unloaded = True
             try:
-                await self._until_idle(agent._loaded)
+                await self._scheduler.idle(agent._loaded)
             except asyncio.CancelledError:
                 agent._unloaded = False
                 raise
             if self.get(id) is agent:
                 self._unload(agent)
                 with suppress(SessionError):  # It was pruned.
-                    await stored.mark_destroyed(self.session_service, agent._loaded.header)
+                    await self._stored.mark_destroyed(agent._loaded.header)
 
     async def delete(self, id: str) -> None:
         """Stop the agent, loaded or not, and erase its data. Its forks stay."""
@@ -240,7 +231,7 @@ class AgentPool:
                 if task and not self._scheduler.is_caller(agent._loaded):
                     await task.interrupt()
             else:
-                await self._origin(header := await self._header(id))
+                await self._stored.require_origin(header := await self._stored.header(id))
             await self.session_service.delete_session(
                 app_name=self.app_name, user_id=header.user_id, session_id=id
             )
@@ -255,7 +246,7 @@ class AgentPool:
         try:
             with suppress(TimeoutError, RetinueError):
                 async with asyncio.timeout(timeout):
-                    await self._until_idle(None)
+                    await self._scheduler.all_idle(self._relays.advance)
         finally:
             await self._stop_work()
         for agent in [*self._agents.values()]:
@@ -279,26 +270,17 @@ class AgentPool:
     def _scheduler(self) -> PoolScheduler:
         return PoolScheduler([self._runner(id, None) for id in self._catalog.templates], self.deps)
 
+    @cached_property
+    def _relays(self) -> Relays:
+        return Relays(self._scheduler, self._budget)
+
+    @property
+    def _stored(self) -> StoredAgents:
+        return StoredAgents(self.session_service, self.app_name)
+
     async def _stop_work(self) -> None:
-        scheduler = self._scheduler
-        await scheduler.close()
-        others = [agent for agent in scheduler.loaded.values() if not scheduler.is_caller(agent)]
-        while any(agent.awaited for agent in others):  # Their callers still use the store.
-            await scheduler.pause(scheduler.change)
-        if carrying := [
-            r.task for r in self._relays.values() if r.task and is_running_here(r.task)
-        ]:
-            await asyncio.wait(carrying)
-
-    def _relay(self, room_id: str) -> RoomRelay:
-        relay = self._relays.get(room_id)
-        if relay is None or relay.is_deleted:
-            relay = self._relays[room_id] = RoomRelay(room_id, self._scheduler, self._budget)
-        return relay
-
-    async def _catch_up(self, room_id: str, run_id: str) -> None:
-        with suppress(SessionError):  # A member still answers if its room was deleted.
-            await self._relay(room_id).catch_up(run_id)
+        await self._scheduler.close()
+        await self._relays.ended()
 
     async def _resume(self, id: str, model: ModelChoice | None, strategy: str) -> PooledAgent:
         if strategy not in (strategies := ("manual", "crash")):
@@ -306,86 +288,32 @@ class AgentPool:
         while _id(id) in self._changing:
             await self._changing[id].wait()
         if agent := self.get(id):
-            await self._settle_doubts(await agent._header(), strategy)
+            header = await agent._header()
+            if strategy == "crash":
+                await self._stored.deny_doubts(header)
             return agent
-        service = self.session_service
         with self._reserve(id):
-            origin = await self._origin(header := await self._header(id))
+            origin = await self._stored.require_origin(header := await self._stored.header(id))
             runner = self._runner(origin["template"], origin["model"] if model is None else model)
-            await stored.unmark_destroyed(service, header)
-            await self._settle_doubts(header, strategy)
-            log = await service.read(header)
+            await self._stored.unmark_destroyed(header)
+            if strategy == "crash":
+                await self._stored.deny_doubts(header)
+            log = await self.session_service.read(header)
             run = log.run() if len(log) else None
             agent = self._load(runner, header)
             exchange = ExchangeData.of(run) if run else None
             # Other agents wait for a run that a room or a teammate began.
             agent._loaded.is_held = bool(run and run.was_cut_short and not exchange)
         if run and exchange and exchange.room:
-            await self._catch_up(exchange.room, run.id)
+            await self._relays.catch_up(exchange.room, run.id)
         return agent
-
-    async def _settle_doubts(self, header: Header, strategy: str) -> None:
-        service = self.session_service
-        if strategy == "crash" and header.status not in (*ENDED, "running"):
-            async with service.locks.writer(header, service.wait) as writer:
-                await lifecycle.deny_doubts(writer)
 
     async def _run_on(self, agent: PooledAgent) -> None:
         header = await agent._header()
-        if header.status not in (*ENDED, "running") and not agent._loaded.task:
+        if is_unfinished(header) and not agent._loaded.task:
             await agent.resume()
         agent._loaded.is_held = False
-        await self._until_idle(agent._loaded)
-
-    async def _until_idle(self, only: LoadedAgent | None, *, anywhere: bool = False) -> None:
-        """Wait until this process, or with `anywhere` any, has no work for one agent or for all."""
-        scheduler, store, before = self._scheduler, self.session_service.store, None
-        await items.wake(store, self.app_name, items.APP)
-        while not scheduler.is_closed:
-            change = scheduler.change
-            for relay in [] if only else [*self._relays.values()]:
-                if relay.open and not relay.is_deleted:
-                    await relay.advance()
-            headers, is_busy = [], False
-            for agent in [only] if only else [*scheduler.loaded.values()]:
-                if not (is_busy or scheduler.is_caller(agent)):
-                    headers.append(header := await store.header(self.app_name, agent.header.id))
-                    is_busy = await scheduler.has_work(agent, header)
-                    is_busy |= bool(anywhere and header and header.status == "running")
-            if is_busy:
-                await scheduler.pause(change)
-            elif only or headers == before:  # One that was looked at may have been sent to since.
-                return
-            before = None if is_busy else headers
-
-    async def _header(self, id: str) -> Header:
-        """The header of a session, whichever user it belongs to."""
-        service = self.session_service
-        found = await service.store.header(self.app_name, check_name("session_id", id))
-        return found or await service.require(self.app_name, "user", id)
-
-    async def _origin(self, header: Header) -> Any:
-        if (origin := await stored.origin_of(self.session_service, header)) is None:
-            raise SessionError(
-                f"The session {header.id!r} was not made by a pool. Open it with a Runner."
-            )
-        return origin
-
-    async def _store(self, id: str, user_id: str, state: Mapping[str, Any]) -> Header:
-        service = self.session_service
-        earlier = await service.store.header(self.app_name, check_name("session_id", id))
-        if earlier and await stored.is_destroyed(service, earlier):
-            await stored.set_aside(service, earlier)
-        try:
-            await service.create_session(
-                app_name=self.app_name, user_id=user_id, session_id=id, state=state
-            )
-        except SessionError:
-            raise SessionError(
-                f"An agent {id!r} is stored already. Load it with pool.resume({id!r}), erase it "
-                f"with pool.delete({id!r}), or choose another id."
-            ) from None
-        return await self._header(id)
+        await self._scheduler.idle(agent._loaded)
 
     def _runner(self, template_id: str, model: ModelChoice | None) -> Runner:
         template = self._catalog.find(template_id)
@@ -414,11 +342,6 @@ class AgentPool:
         del self._agents[agent.id], self._scheduler.loaded[agent.id]
         for workspace in workspaces_of(self._catalog.agents.values()):
             workspace.kill_commands([agent.id])
-
-    def _loaded(self, id: str) -> PooledAgent:
-        if _id(id) not in self._agents:
-            raise UsageError(f"There is no agent {id!r} in the pool. {choices(id, self._agents)}")
-        return self._agents[id]
 
     def _refuse_if_closed(self) -> None:
         if self._closed:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -24,13 +25,12 @@ from retinue.pool.budget import SharedBudget
 from retinue.pool.room_log import LOST, Answered, Delivery, RoomEntry, RoomLog
 from retinue.pool.root import IN_ROOM, SAID
 from retinue.pool.scheduler import PoolScheduler, is_running_here
-from retinue.pool.stored import is_destroyed, origin_of
+from retinue.pool.stored import ROOM, is_unfinished
 from retinue.runner.advance import DueStep, NothingRun
 from retinue.runner.budget import Spent
 from retinue.sessions import Header, items
 from retinue.sessions.items import MessageItem
 
-ROOM = "room:"  # With a room's id, this makes its session's.
 NO_AGENT = "(room)"  # The root to which a room's entries are addressed.
 CUE = "You have the floor."  # In a member's own conversation, what it says answers this message.
 
@@ -52,6 +52,7 @@ class RoomRelay:
         self.posting = asyncio.Lock()  # Calls of `say` that overlap are stored in their own order.
         self._scheduler = scheduler
         self._service = scheduler.service
+        self._stored = scheduler.stored
         self._budget = budget
         self._journal = SessionLog(session_id=ROOM + id)
         self._taken = 0  # How many of the journal's entries `log` has.
@@ -73,7 +74,7 @@ class RoomRelay:
     async def fetch(self) -> tuple[Header | None, int, list[object], list[StoredEntry]]:
         """The room's header, the rows that follow those that were read, and its inbox."""
         store, start = self._service.store, len(self._journal.rows)
-        header = await store.header(self._scheduler.app_name, ROOM + self.id)
+        header = await self._stored.find(ROOM + self.id)
         if header is None:
             return None, start, [], []
         # The inbox comes first, so that an entry that leaves it meanwhile is among the rows.
@@ -175,8 +176,7 @@ class RoomRelay:
             self.begun.add(delivery.id)
             self._looked_at[delivery.id] = None
             return False
-        store = self._service.store
-        header = await store.header(self._scheduler.app_name, delivery.member.agent_id)
+        header = await self._stored.find(delivery.member.agent_id)
         if header and header == self._looked_at.get(delivery.id):
             return False
         try:
@@ -236,12 +236,10 @@ class RoomRelay:
         return Answered(id, status, to, error, Spent.by(run), run.limits), run
 
     async def _send(self, delivery: Delivery, header: Header) -> None:
-        if (agent := self._scheduler.loaded.get(header.id)) and agent.header.uid == header.uid:
+        if agent := self._scheduler.agent_of(header):
             template_id, agent.is_held = agent.runner.agent.name, False
-        elif origin := await origin_of(self._service, header):
-            template_id = origin["template"]
         else:
-            raise SessionError(f"The session {header.id!r} was not made by a pool.")
+            template_id = (await self._stored.require_origin(header))["template"]
         data = msgspec.to_builtins(delivery.exchange)
         if delivery.is_note:
             content = MessageItem(template_id, CUE, {SAID: delivery.text}, data=data)
@@ -253,12 +251,14 @@ class RoomRelay:
 
     async def _obstacle(self, delivery: Delivery, header: Header) -> Answered | None:
         """What keeps a message in its inbox, if it is more than the member's other work."""
-        if header.id not in self._scheduler.loaded and await is_destroyed(self._service, header):
+        if header.id not in self._scheduler.loaded and await self._stored.is_destroyed(header):
             error = (
                 f"The agent {header.id!r} has left the pool. The message waits for pool.resume. "
                 f"To do without the agent, call room.leave({delivery.member.name!r})."
             )
             return Answered(delivery.id, "failed", error=error)
+        if not is_unfinished(header):  # If that has changed, the next look sees a new header.
+            return None
         header = await items.current(self._service.store, header)
         is_due = header.due is not None and header.due <= await self._service.store.now()
         if header.status in ("paused", "waiting") and header.run_id != delivery.id and not is_due:
@@ -273,3 +273,32 @@ class RoomRelay:
                     step = DueStep(NO_AGENT, {}, guards_input=False)
                     await step.admit(writer)
                     await step.prepare(writer)
+
+
+class Relays:
+    """The relay of each room that is in use or has a delivery under way."""
+
+    def __init__(self, scheduler: PoolScheduler, budget: SharedBudget) -> None:
+        self._scheduler = scheduler
+        self._budget = budget
+        self._relays: WeakValueDictionary[str, RoomRelay] = WeakValueDictionary()
+
+    def of(self, room_id: str) -> RoomRelay:
+        relay = self._relays.get(room_id)
+        if relay is None or relay.is_deleted:
+            relay = self._relays[room_id] = RoomRelay(room_id, self._scheduler, self._budget)
+        return relay
+
+    async def catch_up(self, room_id: str, run_id: str) -> None:
+        with suppress(SessionError):  # A member still answers if its room was deleted.
+            await self.of(room_id).catch_up(run_id)
+
+    async def advance(self) -> None:
+        for relay in [*self._relays.values()]:
+            if relay.open and not relay.is_deleted:
+                await relay.advance()
+
+    async def ended(self) -> None:
+        """Wait for the relays of a scheduler that has closed."""
+        if tasks := [r.task for r in self._relays.values() if r.task and is_running_here(r.task)]:
+            await asyncio.wait(tasks)

@@ -10,13 +10,13 @@ from time import monotonic
 from retinue._util.checks import check_count
 from retinue._util.portal import Portal
 from retinue.agents.mentions import fold, mentions
-from retinue.kernel import SessionError, UsageError, choices, get_logger
-from retinue.pool import stored
+from retinue.kernel import RetinueError, SessionError, UsageError, choices, clock, get_logger
 from retinue.pool.pool import AgentPool
-from retinue.pool.relay import ROOM
 from retinue.pool.room_log import Delivery, Joined, Left, Member, RoomEntry, Said, TranscriptLine
+from retinue.pool.stored import ROOM
 from retinue.runner import RunResult
 from retinue.runner.runner import as_message
+from retinue.sessions.items import MessageItem
 from retinue.sessions.names import MAX_ID, check_name, new_id
 
 MAX_NAME = 128
@@ -28,7 +28,8 @@ _portal = Portal("retinue-rooms")  # For the methods that are not async, and nee
 class Replies(dict[str, RunResult]):
     """Each recipient's latest result, by name. `unknown` holds mentions that matched nobody."""
 
-    def __init__(self) -> None:
+    def __init__(self, results: Iterable[tuple[str, RunResult]] = ()) -> None:
+        super().__init__(results)
         self.unknown: list[str] = []
 
 
@@ -44,7 +45,7 @@ class Room:
         if len(ROOM + self.id) > MAX_ID:
             raise UsageError(f"A room's id has at most {MAX_ID - len(ROOM)} characters.")
         self._user_id = check_name("user_id", user_id)
-        self._relay = pool._relay(self.id)
+        self._relay = pool._relays.of(self.id)
         if id is not None:
             self._read()
 
@@ -89,9 +90,15 @@ class Room:
         one that pauses or fails is a result with that `status`. With `relay`, a reply that mentions
         members is passed on to them, for at most that many more runs. All share the pool's limits.
         """
-        id, replies = new_id(), Replies()
-        replies.unknown = await self._post(id, sender, text, to, relay)
-        return await self._replies(id, replies)
+        id, said = new_id(), self.pool._scheduler.said
+        said[id] = {}
+        try:
+            unknown = await self._post(id, sender, text, to, relay)
+            replies = await self._replies(id)
+        finally:
+            del said[id]
+        replies.unknown = unknown
+        return replies
 
     @property
     def _members(self) -> dict[str, Member]:
@@ -124,21 +131,22 @@ class Room:
             sender = speaker.name if speaker else sender
             recipients, unknown = self._recipients(sender, text, to)
             await self._load_members()
-            await self._relay.append(self._user_id, id, Said(sender, recipients, relay), text)
+            said = Said(sender, recipients, relay, clock.time())
+            await self._relay.append(self._user_id, id, said, text)
         await self._relay.advance()
         return unknown
 
     async def _load_members(self) -> None:
         """In a new process, the members are stored and not loaded yet."""
-        pool, service = self.pool, self.pool.session_service
+        pool, stored = self.pool, self.pool._stored
         for member in [*self._members.values()]:
             if pool.get(member.agent_id) is None:
-                header = await service.store.header(pool.app_name, member.agent_id)
-                if header and not await stored.is_destroyed(service, header):
+                header = await stored.find(member.agent_id)
+                if header and not await stored.is_destroyed(header):
                     with suppress(SessionError):  # The member's reply gives the reason.
                         await pool.resume(member.agent_id)
 
-    async def _replies(self, id: str, replies: Replies) -> Replies:
+    async def _replies(self, id: str) -> Replies:
         """Wait until each member who was reached has stopped, and nothing more is passed on."""
         relay, scheduler = self._relay, self.pool._scheduler
         deliveries, patience = relay.log.discussions[id].deliveries, scheduler.patience()
@@ -155,8 +163,7 @@ class Room:
             await scheduler.pause(change)
         latest = {each.member.name: each for each in deliveries if not each.is_note}
         results = await asyncio.gather(*map(self._result, latest.values()))
-        replies.update(zip(latest, results, strict=True))
-        return replies
+        return Replies(zip(latest, results, strict=True))
 
     def _is_awaited(self, delivery: Delivery) -> bool:
         scheduler = self.pool._scheduler
@@ -166,6 +173,12 @@ class Room:
     async def _result(self, delivery: Delivery) -> RunResult:
         """The result of the member's run, or else one that says why there is none yet."""
         answer, pending = delivery.answer, []
+        ran = self.pool._scheduler.said.get(delivery.exchange.exchange, {})
+        task = ran.get(delivery.member.agent_id)
+        is_own = task and task.item_id == MessageItem.prefix + delivery.id
+        if task and is_own and task.stop and task.stop.status == "ok":
+            with suppress(RetinueError):
+                return task.task.result()  # It has the events, and needs no read of the store.
         if agent := self.pool.get(delivery.member.agent_id):
             with suppress(SessionError):
                 return await agent.runner.result(agent.id, delivery.id, user_id=agent.user_id)

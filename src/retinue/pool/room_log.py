@@ -45,6 +45,7 @@ class Said(Value, frozen=True, tag_field="room", tag="said"):
     sender: str
     to: tuple[str, ...]
     relay: int
+    time: float = 0.0
 
 
 class Answered(Value, frozen=True, tag_field="room", tag="answered"):
@@ -90,6 +91,7 @@ class Discussion:
 
     id: str
     runs_left: int
+    began: float
     deliveries: list[Delivery] = field(default_factory=list)
     unheard: list[Delivery] = field(default_factory=list)  # Their replies are in no line yet.
     limits: dict[str, Any] = field(default_factory=dict)
@@ -118,7 +120,8 @@ class RoomLog:
                 self.members.pop(fold(entry.name), None)
             case Said():
                 self._begin(
-                    Discussion(id, entry.relay), TranscriptLine(entry.sender, text, entry.to)
+                    Discussion(id, entry.relay, entry.time),
+                    TranscriptLine(entry.sender, text, entry.to),
                 )
             case Answered():
                 self._answer(entry, text)
@@ -177,7 +180,9 @@ class RoomLog:
     ) -> Delivery:
         id = f"{discussion.id}-{len(discussion.deliveries)}"
         speakers = (*chain, member.name)[-MAX_CHAIN:]
-        exchange = ExchangeData(discussion.id, self._room_id, speakers, limits=discussion.limits)
+        exchange = ExchangeData(
+            discussion.id, self._room_id, speakers, limits=discussion.limits, began=discussion.began
+        )
         delivery = Delivery(id, member, text, chain[-1] if chain else "", exchange)
         self.deliveries[id] = self.open[id] = delivery
         discussion.deliveries.append(delivery)

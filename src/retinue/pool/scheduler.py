@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from retinue.kernel import SHUTDOWN, RunCancelled, clock
+from retinue.pool.stored import StoredAgents
 from retinue.runner import Runner
 from retinue.runner.scheduler import POLL, Scheduler
 from retinue.runner.task import RunTask
-from retinue.sessions import Header
+from retinue.sessions import Header, items
 from retinue.sessions.tasks import parent_of, tasks_of
 
 MAX_DUE = 10_000  # Agents that are due and not loaded are listed too, and must not hide the rest.
@@ -44,7 +45,10 @@ class PoolScheduler(Scheduler):
         super().__init__(templates, max_runs=MAX_DUE, deps=deps)
         self.service = templates[0].session_service
         self.app_name = templates[0].app_name
+        self.stored = StoredAgents(self.service, self.app_name)
         self.loaded: dict[str, LoadedAgent] = {}
+        # For each `say` that waits, by its id: the last task that each agent ran for it.
+        self.said: dict[str, dict[str, RunTask]] = {}
         self.is_closed = False
         self.change = 0  # Counts the pieces of work that have ended.
         self._pausing: dict[asyncio.Event, asyncio.AbstractEventLoop] = {}
@@ -69,16 +73,16 @@ class PoolScheduler(Scheduler):
             await self.run()
 
     def runner_for(self, header: Header) -> Runner | None:
-        agent = self._agent_of(header) or self.loaded.get(parent_of(header.id) or "")
+        agent = self.agent_of(header) or self.loaded.get(parent_of(header.id) or "")
         return agent.runner if agent else None
 
     def passes_over(self, header: Header) -> bool:
         # A caller who waits starts the run, which so has the caller's context variables.
-        agent = self._agent_of(header)
+        agent = self.agent_of(header)
         return agent is not None and (agent.is_held or bool(agent.awaited))
 
     def start(self, header: Header, deps: Any = None) -> RunTask | None:
-        if (agent := self._agent_of(header)) is None:
+        if (agent := self.agent_of(header)) is None:
             if background := super().start(header, deps):
                 background.task.add_done_callback(lambda _: self.note_change())
             return background
@@ -121,6 +125,40 @@ class PoolScheduler(Scheduler):
             return False
         return header.due <= await self.service.store.now()
 
+    async def idle(self, agent: LoadedAgent) -> None:
+        """Wait until this process has no work for the agent."""
+        await items.wake(self.service.store, self.app_name, items.APP)
+        while not (self.is_closed or self.is_caller(agent)):
+            change = self.change
+            if not await self.has_work(agent, await self.stored.find(agent.header.id)):
+                return
+            await self.pause(change)
+
+    async def all_idle(
+        self, relay: Callable[[], Awaitable[None]], *, anywhere: bool = False
+    ) -> None:
+        """Wait until this process, or with `anywhere` any, has no work. `relay` may bring some."""
+        await items.wake(self.service.store, self.app_name, items.APP)
+        before = None
+        while not self.is_closed:
+            change = self.change
+            await relay()
+            if (headers := await self._idle_headers(anywhere)) is None:
+                await self.pause(change)
+            elif headers == before:  # One that was looked at may have been sent to since.
+                return
+            before = headers
+
+    async def _idle_headers(self, anywhere: bool) -> list[Header | None] | None:
+        """The headers of the loaded agents, or None if one of them has work."""
+        headers = []
+        for agent in [each for each in self.loaded.values() if not self.is_caller(each)]:
+            headers.append(header := await self.stored.find(agent.header.id))
+            is_elsewhere = anywhere and header and header.status == "running"
+            if is_elsewhere or await self.has_work(agent, header):
+                return None
+        return headers
+
     def is_caller(self, agent: LoadedAgent) -> bool:
         """Whether the calling code runs inside the agent's run, which it must not wait for."""
         return self.service.locks.is_mine(agent.header)
@@ -138,8 +176,11 @@ class PoolScheduler(Scheduler):
         if self._serving and is_running_here(self._serving):
             await asyncio.wait([self._serving])
         self.note_change()
+        others = [agent for agent in self.loaded.values() if not self.is_caller(agent)]
+        while any(agent.awaited for agent in others):  # Their callers still use the store.
+            await self.pause(self.change)
 
-    def _agent_of(self, header: Header) -> LoadedAgent | None:
+    def agent_of(self, header: Header) -> LoadedAgent | None:
         agent = self.loaded.get(header.id)
         return agent if agent and agent.header.uid == header.uid else None
 
@@ -147,6 +188,9 @@ class PoolScheduler(Scheduler):
         agent.task = None
         if task.item_id in agent.awaited:
             agent.awaited[task.item_id] = task
+        say_id = (task.item_id or "").removeprefix(items.MessageItem.prefix).rpartition("-")[0]
+        if say_id in self.said:
+            self.said[say_id][agent.header.id] = task
         self.note_change()
 
 

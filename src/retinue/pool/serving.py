@@ -10,12 +10,11 @@ from time import monotonic
 from msgspec import structs
 
 from retinue.kernel import BaseAgent, InvocationContext, ModelChoice, SessionError, UsageError
-from retinue.pool import stored
 from retinue.pool.agent import PooledAgent
 from retinue.pool.pool import AgentPool
-from retinue.pool.relay import ROOM
 from retinue.pool.room import Replies, Room
 from retinue.pool.room_log import TranscriptLine
+from retinue.pool.stored import ROOM
 from retinue.sessions import Header, SessionService
 from retinue.sessions.tasks import parent_of
 
@@ -51,11 +50,9 @@ class ServedRoom(Room):
 
     async def is_busy(self) -> bool:
         """Whether a member is answering, or is about to. This also refreshes the room."""
-        pool, is_running = self.pool, False
+        is_running = False
         for delivery in self._relay.open:
-            header = await pool.session_service.store.header(
-                pool.app_name, delivery.member.agent_id
-            )
+            header = await self.pool._stored.find(delivery.member.agent_id)
             is_running |= bool(
                 header and (header.status, header.run_id) == ("running", delivery.id)
             )
@@ -69,7 +66,7 @@ class ServedRoom(Room):
         return await self._post(id, sender, text, to, relay)
 
     async def replies(self, id: str) -> Replies:
-        return await self._replies(id, Replies())
+        return await self._replies(id)
 
     async def lines(self, after: int) -> AsyncIterator[tuple[int, TranscriptLine]]:
         """The lines after that many, numbered from 1, for as long as the room is busy."""
@@ -90,7 +87,7 @@ class ServedPool:
     def __init__(self, pool: AgentPool) -> None:
         self.pool = pool
         self.outline = PoolOutline(pool)
-        self._opening: asyncio.Task[object] | None = None
+        self._opening: asyncio.Task[list[PooledAgent]] | None = None
 
     def give_defaults(self, db: str, model: ModelChoice | None) -> None:
         """Give the pool a store, if it has nothing in its own memory yet, and a default model."""
@@ -107,7 +104,8 @@ class ServedPool:
     async def open(self) -> None:
         """Load what is stored, once, and go on with what was cut short."""
         if self._opening is None:
-            self._opening = asyncio.create_task(self._load())
+            self.pool._scheduler.serve()
+            self._opening = asyncio.create_task(self.pool.resume_all())
         try:
             await asyncio.shield(self._opening)
         except Exception:
@@ -130,32 +128,37 @@ class ServedPool:
         if not self.pool._borrowed:
             await self.pool.session_service.close()
 
+    @property
+    def running(self) -> int:
+        """How many runs its rooms, messages and tasks have under way."""
+        return self.pool._scheduler.running
+
     def agents(self, user_id: str | None = None) -> list[PooledAgent]:
         return [agent for agent in self.pool._agents.values() if user_id in (None, agent.user_id)]
 
     async def is_agent(self, header: Header) -> bool:
-        return await stored.origin_of(self.pool.session_service, header) is not None
+        return await self.pool._stored.origin(header) is not None
 
     async def agent_of(self, header: Header) -> PooledAgent | None:
         """The agent whose session or task this is. Another process may have just created it."""
-        pool, service = self.pool, self.pool.session_service
+        pool, stored = self.pool, self.pool._stored
         if parent_id := parent_of(header.id):
-            parent = await service.store.header(pool.app_name, parent_id)
+            parent = await stored.find(parent_id)
             return await self.agent_of(parent) if parent else None
         if (agent := pool.get(header.id)) and agent._loaded.header.uid == header.uid:
             return agent
         if header.id.startswith(ROOM):
             raise UsageError("This session is a room's. Speak in it through /api/rooms.")
-        if await stored.origin_of(service, header) is None:
+        if await stored.origin(header) is None:
             return None
-        if await stored.is_destroyed(service, header):
+        if await stored.is_destroyed(header):
             raise SessionError(f"The agent {header.id!r} was destroyed, so it runs no more.")
         if (agent := pool.get(header.id)) and agent._loaded.header.uid != header.uid:
             pool._unload(agent)  # Its session has been replaced.
         return await pool.resume(header.id)
 
     async def room(self, user_id: str, id: str) -> ServedRoom | None:
-        header = await self.pool.session_service.store.header(self.pool.app_name, ROOM + id)
+        header = await self.pool._stored.find(ROOM + id)
         if header is None or header.user_id != user_id:
             return None
         await (room := ServedRoom(self.pool, id, user_id=user_id)).refresh()
@@ -174,7 +177,3 @@ class ServedPool:
                 if id != header.id and (room := await self.room(user_id, id)):
                     found.append((room, header.last_update_time))
         return found
-
-    async def _load(self) -> None:
-        self.pool._scheduler.serve()
-        await self.pool.resume_all()

@@ -189,10 +189,9 @@ class TaskTool(BaseTool):
         if background and not self.background:
             raise BadCall("You may not run a task in the background. Leave `background` out.")
         try:
-            task = self.task(arguments | {"background": None})
+            return self.task(arguments | {"background": None})
         except UsageError as error:
             raise BadCall(error.message, **error.details) from None
-        return task
 
     async def run(self, ctx: InvocationContext, arguments: Task) -> dict[str, Any]:
         if arguments.model and arguments.model not in self.subagents.models:

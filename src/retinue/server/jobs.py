@@ -74,6 +74,15 @@ class Jobs:
         if self.draining:
             raise ShuttingDown("The server is shutting down. Try again when it is back.")
 
+    def check_capacity(self) -> None:
+        self.check_open()
+        pooled = self._roots.pool.running if self._roots.pool else 0
+        if len(self._tasks) + self._scheduled + pooled >= self.limit:
+            raise Overloaded(
+                f"The server is at its limit of {self.limit:,} runs at once. Try again shortly, "
+                "or raise --max-runs."
+            )
+
     async def wait(self, waiting: Coroutine[Any, Any, T]) -> T:
         """Await what any process may bring about, for as long as this server is up."""
         self._waits.add(task := asyncio.create_task(waiting))
@@ -87,12 +96,7 @@ class Jobs:
 
     async def add(self, submit: Submit, read: Read) -> RunHandle:
         """Returns once the run has begun. `read` gives a run's stored result, by its id."""
-        self.check_open()
-        if len(self._tasks) + self._scheduled >= self.limit:
-            raise Overloaded(
-                f"The server is at its limit of {self.limit:,} runs at once. Try again shortly, "
-                "or raise --max-runs."
-            )
+        self.check_capacity()
         begun: asyncio.Future[Job] = asyncio.get_running_loop().create_future()
         task = asyncio.create_task(self._see_through(submit, read, begun))
         self._tasks[task] = None

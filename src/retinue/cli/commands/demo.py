@@ -11,7 +11,8 @@ from typing import Annotated
 from typer import Argument, Exit
 
 from retinue.cli import options
-from retinue.cli.commands.driver import Driver, Launch
+from retinue.cli.commands.driver import Driver
+from retinue.cli.commands.launch import Launch
 from retinue.cli.commands.run import read_message
 from retinue.cli.errors import FAILED, Interrupted, reporting
 from retinue.cli.loading import files

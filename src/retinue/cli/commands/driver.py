@@ -2,96 +2,27 @@
 
 import asyncio
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, replace
-from typing import Annotated, Self
-from urllib.parse import unquote
+from typing import Self
 
 import typer
 
 from retinue.cli import options
 from retinue.cli.commands.background import finish_tasks
+from retinue.cli.commands.launch import Launch
 from retinue.cli.errors import BLOCKED, FAILED, PAUSED, Interrupted
-from retinue.cli.loading import files
-from retinue.cli.loading.agents import load_agent
 from retinue.cli.render import output, pauses
-from retinue.cli.render.text import as_flags, command
 from retinue.cli.render.views import JsonView, View, logging_to
 from retinue.kernel import Decision, LimitExceeded, Pending, RetinueError, SessionPaused
-from retinue.runner import Runner, RunResult, RunStream
+from retinue.runner import RunResult, RunStream
 from retinue.sessions.names import new_id
 from retinue.sessions.tasks import parent_of
 
 SUSPENDED = ("paused", "waiting")
 EXIT_CODES = {"paused": PAUSED, "waiting": PAUSED, "blocked": BLOCKED, "failed": FAILED}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Launch:
-    """The options that say what runs and where, as a runner and as the command that goes on."""
-
-    agent: options.Agent
-    model: options.Model = None
-    db: Annotated[
-        str | None,
-        typer.Option(
-            "--db", metavar="DB", help="Keep the session in this SQLite file or postgresql:// URL."
-        ),
-    ] = None
-    user: options.User = "user"
-    app: options.App = "app"
-    limit: options.Limit = None
-
-    @property
-    def durable(self) -> bool:
-        return self.db not in (None, ":memory:")
-
-    def runner(self) -> Runner:
-        """Read .env and import the user's code."""
-        # A mistyped limit is refused before that code runs.
-        limits = options.parse_limits(self.limit)
-        files.load_env()
-        agent = load_agent(self.agent)
-        return Runner(
-            agent, app_name=self.app, session_service=self.db, model=self.model, limits=limits
-        )
-
-    def resume_command(self, session_id: str, *more: str) -> str:
-        names, flags = [self.agent, session_id], [*self._flags(), *more]
-        if any(name.startswith("-") for name in names):
-            return command("resume", *flags, "--", *names)
-        return command("resume", *names, *flags)
-
-    def signal_command(self, session_id: str, name: str) -> str:
-        flags = replace(self, model=None, limit=None)._flags()
-        if session_id.startswith("-") or name.startswith("-"):
-            return command("signal", *flags, "--", session_id, name)
-        return command("signal", session_id, name, *flags)
-
-    def chat_command(self, session_id: str) -> str:
-        return command("chat", self.agent, "--session", session_id, *self._flags())
-
-    def _flags(self) -> list[str]:
-        return as_flags(
-            db=self.db and _without_password(self.db),
-            model=self.model,
-            user=self.user != "user" and self.user,
-            app=self.app != "app" and self.app,
-            limit=self.limit,
-        )
-
-
-def _without_password(db: str) -> str:
-    """A printed command ends up in logs. PostgreSQL also takes its password from PGPASSWORD."""
-    if "://" not in db:
-        return db
-    place, _, query = re.sub(r"(://[^:/]*):[^/]*@", r"\1@", db, count=1).partition("?")
-    kept = [pair for pair in query.split("&") if "password=" not in unquote(pair)]
-    return f"{place}?{'&'.join(kept)}".removesuffix("?")
 
 
 @contextmanager

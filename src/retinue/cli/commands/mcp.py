@@ -15,7 +15,7 @@ from urllib.parse import quote
 import msgspec
 
 from retinue._util.extras import needs_extra
-from retinue.cli.commands.driver import Launch
+from retinue.cli.commands.launch import Launch
 from retinue.cli.loading.files import MAX_MESSAGE
 from retinue.cli.render import output, pauses
 from retinue.kernel import Media, Pending, RetinueError, SessionPaused, identifier, to_jsonable

@@ -1,7 +1,6 @@
 """`retinue run`, `chat`, `resume` and `signal`: turns of one agent on one session."""
 
 import sys
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -10,7 +9,9 @@ from typer import Argument, Exit, Option
 
 from retinue._util.text import decode
 from retinue.cli import options
-from retinue.cli.commands.driver import Driver, Launch
+from retinue.cli.commands.driver import Driver
+from retinue.cli.commands.launch import Launch
+from retinue.cli.commands.sessions import opened
 from retinue.cli.errors import Interrupted, report
 from retinue.cli.loading import files
 from retinue.cli.options import Many
@@ -28,7 +29,7 @@ from retinue.kernel import (
     UsageError,
 )
 from retinue.runner.runner import signal_item
-from retinue.sessions import SessionService, items
+from retinue.sessions import items
 
 Session = Annotated[str | None, Option(metavar="ID", help="Continue or begin this session.")]
 
@@ -131,8 +132,9 @@ def resume(
 ) -> None:
     """Go on with a paused, waiting, failed or interrupted run."""
     flags = {"allow": allow, "deny": deny, "retry": retry, "answer": answer}
+    flags["answer-json"] = answer_json
     decisions: dict[str, Decision] = {}
-    for id, decision in _decisions({**flags, "answer-json": answer_json}):
+    for id, decision in (_decision(flag, each) for flag in flags for each in flags[flag] or ()):
         if id in decisions:
             raise UsageError(f"There are two decisions on {id!r}. Give one for each id.")
         decisions[id] = decision
@@ -168,31 +170,23 @@ async def signal(
     hint = """Put a text in double quotes, as in '"text"'."""
     value = None if payload is None else _from_json("PAYLOAD", payload, hint)
     content, id = signal_item(name, value, id)
-    service = SessionService(options.existing(db))
-    try:
+    async with opened(db) as service:
         await items.send(service.store, await service.require(app, user, session), content, id)
-    finally:
-        await service.close()
     facts = {"session_id": session, "name": name, "id": id}
     output.write_either(as_json, facts, safe(f"Sent the signal {name!r} to session {session}."))
 
 
-def _decisions(flags: Mapping[str, Many]) -> Iterator[tuple[str, Decision]]:
-    for flag, values in flags.items():
-        for given in values or ():
-            id, equals, value = given.partition("=")
-            if flag in ("allow", "retry"):
-                yield given, Allow() if flag == "allow" else Retry()
-            elif flag == "deny":
-                yield id, Deny(value)
-            elif not equals:
-                raise UsageError(f"--{flag} {given} has no value. Write --{flag} ID=VALUE.")
-            else:
-                hint = "For text, use --answer."
-                yield (
-                    id,
-                    Answer(value if flag == "answer" else _from_json(f"--{flag}", value, hint)),
-                )
+def _decision(flag: str, given: str) -> tuple[str, Decision]:
+    if flag in ("allow", "retry"):
+        return given, Allow() if flag == "allow" else Retry()
+    id, equals, value = given.partition("=")
+    if flag == "deny":
+        return id, Deny(value)
+    if not equals:
+        raise UsageError(f"--{flag} {given} has no value. Write --{flag} ID=VALUE.")
+    if flag == "answer":
+        return id, Answer(value)
+    return id, Answer(_from_json(f"--{flag}", value, "For text, use --answer."))
 
 
 def _from_json(place: str, text: str, hint: str) -> object:

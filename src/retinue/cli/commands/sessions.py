@@ -47,7 +47,7 @@ async def list_(
     """List or search sessions, by id."""
     start, end = (None if text is None else _moment(text) for text in (since, until))
     found: Sequence[Header | Session]
-    async with _opened(db) as service:
+    async with opened(db) as service:
         page: dict[str, Any] = {"app_name": app, "user_id": user, "after": after}
         search = partial(service.list_sessions, query=query, status=status, since=start, until=end)
         if not pending:
@@ -70,7 +70,7 @@ async def show(
     session: SessionId, db: Db, user: User = "user", app: App = "app", as_json: Json = False
 ) -> None:
     """Show a session's runs, messages, state and pending items."""
-    async with _opened(db) as service:
+    async with opened(db) as service:
         header = await service.require(app, user, session)
         found = await service.get_session(app_name=app, user_id=user, session_id=session)
         log = await service.read(header)
@@ -93,7 +93,7 @@ async def export(
     as_json: Json = False,
 ) -> None:
     """Write a whole session as JSON lines."""
-    async with _opened(db) as service:
+    async with opened(db) as service:
         text = await service.export_session(app_name=app, user_id=user, session_id=session)
         if out != "-" and is_store_file(out):
             raise UsageError(f"--out {out} would overwrite the database. Name another file.")
@@ -119,7 +119,7 @@ async def import_(
         if found[1:]:
             raise UsageError(f"--as names one session, and {file} has {len(found)}. Leave it out.")
         found = [found[0].replace(id=new_id)]
-    async with _opened(db, create=True) as service:
+    async with opened(db, create=True) as service:
         if not found:
             made = await service.import_session(text, app_name=app, user_id=user, session_id=new_id)
             output.write_either(as_json, summary(made), made.id)
@@ -150,7 +150,7 @@ async def fork(
     as_json: Json = False,
 ) -> None:
     """Copy a session, and print the copy's id."""
-    async with _opened(db) as service:
+    async with opened(db) as service:
         made = await service.fork_session(
             app_name=app, user_id=user, session_id=session, at=at, new_session_id=new_id
         )
@@ -170,7 +170,7 @@ async def diff(
     """Show the first step at which two sessions part."""
     from retinue import analysis
 
-    async with _opened(db) as service:
+    async with opened(db) as service:
         first = await service.export_session(app_name=app, user_id=user, session_id=a)
         second = await service.export_session(app_name=app, user_id=user, session_id=b)
     found = analysis.diff(first, second, run_a=run_a, run_b=run_b)
@@ -190,7 +190,7 @@ async def delete(
     as_json: Json = False,
 ) -> None:
     """Erase a session, or a user's sessions and state."""
-    async with _opened(db) as service:
+    async with opened(db) as service:
         if session is not None:
             user = "user" if user is None else user
             if not await service.delete_session(app_name=app, user_id=user, session_id=session):
@@ -213,7 +213,7 @@ async def prune(
 ) -> None:
     """Erase old sessions, unless running, crashed or awaiting a decision."""
     age = _age(older_than)
-    async with _opened(db) as service:
+    async with opened(db) as service:
         erased = await service.prune_sessions(older_than=age, app_name=app, user_id=user)
     output.write_either(as_json, {"deleted": erased}, f"Deleted {count(len(erased), 'session')}.")
 
@@ -236,7 +236,7 @@ async def usage(
     for name in groups:
         if name not in GROUPS:
             raise UsageError(f"Usage cannot be totalled by {name!r}. {choices(name, GROUPS)}")
-    async with _opened(db) as service:
+    async with opened(db) as service:
         totals = await service.usage(since=start, by=groups, app_name=app, user_id=user)
     if as_json:
         for total in totals:
@@ -251,7 +251,7 @@ COMMANDS = (list_, show, usage, export, import_, fork, diff, delete, prune)
 
 
 @asynccontextmanager
-async def _opened(db: str, *, create: bool = False) -> AsyncIterator[SessionService]:
+async def opened(db: str, *, create: bool = False) -> AsyncIterator[SessionService]:
     service = SessionService(db if create else options.existing(db))
     try:
         yield service

@@ -112,7 +112,7 @@ async def say_in_room(call: ApiCall, body: SayRequest) -> Response:
     if not view.inspects and (sender != view.id or is_member):
         raise Forbidden("Only a user who inspects may speak in another's name, or in a member's.")
     check_input(view, body.text)
-    call.service.jobs.check_open()
+    call.service.jobs.check_capacity()
     unknown = await room.post(id, sender, body.text, body.to, body.relay)
     if not body.wait:
         return Json(RoomReplies({}, unknown), 202)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from retinue.kernel import SessionError, StoreError, digest
-from retinue.pool.relay import ROOM
+from retinue.pool.stored import ROOM
 from retinue.server.reading import Recent
 from retinue.server.service import RunService
 from retinue.sessions import Header
