@@ -111,11 +111,11 @@ async def test_the_sender_of_a_bad_edit_to_a_live_run_gets_the_error():
             await ctx.step("work", asyncio.sleep, 0.01, idempotent=True)
 
     async with Runner(FunctionAgent(lambda ctx: ctx.parallel([pay, busy]), name="a")) as runner:
-        await runner.submit("Go", session_id="s")
+        job = await runner.submit("Go", session_id="s")
         item = await pending_of(runner)
         with pytest.raises(UsageError, match="still pending"):
             await runner.resume("s", {item.id: Allow(arguments={"euros": "lots"})})
-        assert (paid, (await runner.result("s")).pending) == ([], [item])
+        assert (paid, (await job.result()).pending) == ([], [item])
 
 
 async def test_an_expired_approval_is_not_listed():

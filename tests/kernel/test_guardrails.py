@@ -280,13 +280,13 @@ async def test_a_block_in_a_branch_ends_the_run(service, tmp_path):
     await assert_gone(service, tmp_path, result)
 
 
-async def test_a_message_whose_check_failed_reaches_no_later_request():
-    agent = llm("a", "Hello")
-    runner = Runner(agent, filters=[Guard(input=lambda text, _: CARD in text or None)])
+async def test_a_message_whose_check_failed_goes_with_its_run(service, tmp_path):
+    agent, guard = llm("a", "Hello"), Guard(input=judged(lambda text, _: CARD in text or None))
+    runner = Runner(agent, session_service=service, filters=[guard])
     with pytest.raises(AgentError, match="returned a bool"):
         await runner.run(SAYS, session_id="s")
-    await runner.run("Hi", session_id="s")
-    assert CARD not in repr(agent.model.requests)
+    result = await runner.run("Hi", session_id="s")
+    await assert_gone(service, tmp_path, result, agent.model.requests)
 
 
 async def test_a_reply_whose_check_failed_is_not_shown_until_it_passes():

@@ -12,10 +12,13 @@ from typing import Any
 
 from retinue.kernel import (
     SHUTDOWN,
+    BadEdit,
     CallTree,
+    Decided,
     Event,
     RetinueError,
     RunCancelled,
+    RunLog,
     RunSettings,
     RunStop,
     SessionBusy,
@@ -270,7 +273,7 @@ class RunTask:
             raise error
         status = "cancelled" if status == "interrupted" else status
         result = result_of(journal, status, tree.agents, outcome, tree.events)
-        if isinstance(error, RetinueError) and status != "blocked":
+        if isinstance(error, RetinueError) and status != "blocked" and not _is_anothers(error, run):
             error.result, result.error, result.error_code = result, str(error), error.code
             raise error
         return result
@@ -298,6 +301,12 @@ class RunTask:
         if isinstance(error, SystemExit) and self._begun:  # One job must not end a server.
             error = as_agent_error(error, (root,))
         return error and (self._stopped or error)
+
+
+def _is_anothers(error: RetinueError, run: RunLog) -> bool:
+    """Whether `error` is about an edit that was sent to the live run, whose sender gets it."""
+    sent = [r.request_id for r in run.records if type(r) is Decided and r.source == "person"]
+    return isinstance(error, BadEdit) and bool(sent[-1])
 
 
 async def _publish(tree: CallTree, writer: SessionWriter) -> RetinueError | None:

@@ -22,7 +22,7 @@ from retinue.kernel.types.messages import Message, Reply
 Check = Callable[[str, InvocationContext], str | Awaitable[str | None] | None]
 
 CHECK_INPUT = Operation("step", "guard input")
-CHECK_RESULT = Operation("step", "guard result")
+CHECK_ANSWER = Operation("step", "guard answer")
 CHECK_OUTPUT = Operation("step", "guard output")
 CHECK_REMARKS = Operation("step", "guard remarks")
 
@@ -89,7 +89,7 @@ async def check_from_user(frame: Frame, text: str) -> str:
     for guard in input_guards(frame):
         if guard.input and text:
             try:
-                new = await _verdict(frame, CHECK_RESULT, guard.input, text)
+                new = await _verdict(frame, CHECK_ANSWER, guard.input, text)
             except Abort as abort:
                 if isinstance(abort.error, Blocked):
                     retract_from_checks(frame, text, WITHHELD)

@@ -10,7 +10,7 @@ Lineage = tuple[BaseAgent, ...]
 
 
 class AgentNode(Struct, eq=False, kw_only=True):
-    """It holds no run's data, so a runner's nodes serve all its runs.
+    """A node holds no run's data, so a runner's nodes serve all its runs.
 
     `lineage` runs from the head of the agent's transfer group down to the agent.
     """

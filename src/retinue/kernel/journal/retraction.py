@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from retinue.kernel.journal.records import Amended, Called, Done, RunStart, Write, ancestors
 from retinue.kernel.journal.results import stored_reply
-from retinue.kernel.journal.run_log import RunLog
+from retinue.kernel.journal.run_log import WITHHELD, RunLog
 from retinue.kernel.types.jsonable import as_text, fix_surrogates, to_jsonable
 from retinue.kernel.types.messages import Message, Reply
 
@@ -159,6 +159,9 @@ def amendments(
 
 def unjudged(log: RunLog) -> Iterator[Amended]:
     """For a run that is being closed: erase what was said under a guard that gave no verdict."""
+    if not log.admitted and log.start.message != WITHHELD:
+        message = Retraction(texts={log.start.message: WITHHELD}, by_user=True, drops_media=True)
+        yield from amendments(log, message, "", "0")
     for guarded, called in log.called.items():
         if not called.guarded or log.is_closed(guarded):
             continue
