@@ -7,7 +7,7 @@ from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.providers.anthropic import AnthropicProvider as Account
 
-from retinue import ContextOverflow, Fallback, LlmAgent, ModelError, Runner, UsageError
+from retinue import ContextOverflow, Fallback, LlmAgent, ModelError, ReplyCutOff, Runner, UsageError
 from retinue.models import PydanticAIModel, resolve
 from retinue.testing import run_multiagent
 from tests.models.harness import HELLO, IMAGE, WEATHER, Recorder, ask
@@ -100,3 +100,29 @@ def test_a_system_test_records_one_and_replays_it(tmp_path):
     agent, file = LlmAgent("a", model=model), tmp_path / "run.jsonl"
     reports = run_multiagent(agent, input="Go", record=file), run_multiagent(agent, recording=file)
     assert [report.assert_healthy().final_output for report in reports] == ["Live", "Live"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "own", "finish"),
+    [
+        (None, None, "stop"),
+        (None, "eos", "stop"),
+        ("tool_call", "tool_calls", "malformed"),
+        (None, "abort", None),
+        ("error", None, None),
+    ],
+)
+async def test_only_a_normal_end_counts(reason, own, finish):
+    import pydantic_ai as ai
+    from pydantic_ai.models.function import FunctionModel
+
+    reply = ai.ModelResponse(
+        [ai.TextPart("Half")], finish_reason=reason, provider_details={"finish_reason": own}
+    )
+    model = PydanticAIModel(FunctionModel(lambda messages, info: reply))
+    if finish:
+        assert (await ask(model)).finish == finish
+    else:
+        with pytest.raises(ReplyCutOff) as caught:
+            await ask(model)
+        assert caught.value.usage.output_tokens > 0

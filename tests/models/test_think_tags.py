@@ -2,7 +2,7 @@
 
 import pytest
 
-from retinue.models.chat import ChatReader
+from retinue.models.chat_reader import ChatReader
 from tests.models.harness import Recorder, answer, parse, split
 from tests.support.provider import DONE, Say, delta
 

@@ -7,17 +7,18 @@ with or without TLS. One timer lowers all the marks at the end of each window.
 from __future__ import annotations
 
 import asyncio
-import platform
+import os
 import re
+import sys
 from socket import SO_RCVLOWAT, SOL_SOCKET, socket
 
 WINDOW = 0.020  # Seconds. With the time to read a batch, that adds under 25 ms to a delta.
 BUSY = 8  # Streams that were read within one window. With fewer, nothing waits.
 LOW_WATER = 2**14  # Bytes that are worth waking for at once.
 
-# Elsewhere, lowering the mark does not announce the bytes that are already there.
-_RELEASE = [int(number) for number in re.findall(r"\d+", platform.release())[:2]]
-IS_SUPPORTED = platform.system() == "Linux" and _RELEASE >= [4, 18]
+# Only on Linux from 4.18 does lowering the mark announce the bytes that are already there.
+_LINUX = re.findall(r"\d+", os.uname().release) if sys.platform == "linux" else []
+IS_SUPPORTED = [int(number) for number in _LINUX[:2]] >= [4, 18]
 
 
 class ReadBatcher:
@@ -25,7 +26,7 @@ class ReadBatcher:
 
     def __init__(self) -> None:
         self._window_end = 0.0
-        self._active: set[socket] = set()  # Those that were read in this window.
+        self._active: set[socket] = set()  # The sockets that were read in this window.
         self._is_busy = False
         self._held: list[socket] = []
 

@@ -21,13 +21,15 @@ from retinue.kernel import (
     ModelRequest,
     ModelResponse,
     ReasoningDelta,
+    ReplyCutOff,
     TextDelta,
     ToolCall,
     Usage,
     UsageError,
 )
 from retinue.models.adapt import IMAGES_AND_PDF, ask_until_accepted, fitted
-from retinue.models.failure import AttemptFailed, cut_off, reported
+from retinue.models.chat_reader import ChatReader
+from retinue.models.failure import AttemptFailed, reported
 from retinue.models.prices import COUNTS, TIERS
 from retinue.models.reader import Emit
 from retinue.models.turns import (
@@ -86,7 +88,7 @@ class PydanticAIModel(Model):
             failure = caught
         # Raised outside the `except`, since the SDK's error holds the request and its key.
         text = f"Model {self.name!r} {str(failure).rstrip('.')}. {failure.fix}".rstrip()
-        raise failure.kind(text, status=failure.status)
+        raise failure.kind(text, status=failure.status, usage=failure.usage)
 
     async def _ask(self, request: ModelRequest, emit: Emit) -> ModelResponse:
         from pydantic_ai import exceptions
@@ -168,9 +170,7 @@ class PydanticAIModel(Model):
         yield ai.ModelRequest(asked, instructions=instruction)
 
     def _response(self, response: ai.ModelResponse) -> ModelResponse:
-        if response.finish_reason == "error" or response.state != "complete":
-            raise cut_off("gave up in the middle of the reply", retry=False)
-        finish, used = _FINISHES.get(response.finish_reason, "stop"), response.usage
+        used = response.usage
         usage = Usage(
             requests=1,
             input_tokens=used.input_tokens,
@@ -183,8 +183,21 @@ class PydanticAIModel(Model):
         details = {"id": response.provider_response_id, "model": response.model_name}
         details |= {key: getattr(used, key, None) for key in COUNTS}
         details |= {key: (response.provider_details or {}).get(key) for key in TIERS}
-        whole = assemble(self._origin, [_piece(part) for part in response.parts], usage, finish)
+        pieces = [_piece(part) for part in response.parts]
+        whole = assemble(self._origin, pieces, usage, _finish(response, usage))
         return whole.replace(details={key: value for key, value in details.items() if value})
+
+
+def _finish(response: ai.ModelResponse, usage: Usage) -> Finish:
+    reason: str | None = response.finish_reason
+    # pydantic-ai gives None for a reason that it does not know, and for a model that has none.
+    own = str((response.provider_details or {}).get("finish_reason") or "")
+    unknown = reason is None and own and ChatReader.ENDINGS.get(own.lower()) != "stop"
+    if unknown or reason == "error" or response.state != "complete":
+        raise AttemptFailed("did not end its reply normally", own, kind=ReplyCutOff, usage=usage)
+    if reason == "tool_call" and not response.tool_calls:
+        return "malformed"
+    return _FINISHES.get(reason, "stop")
 
 
 def _emit(part: object, emit: Emit) -> None:

@@ -25,7 +25,7 @@ from retinue.models.http import Transport
 from retinue.models.ollama import check_read_whole
 from retinue.models.reader import Emit, StreamReader
 from retinue.models.schemas import Json
-from retinue.models.vendors import ApiKey, find_access
+from retinue.models.vendors import Access, ApiKey
 
 
 class HostedModel(Model):
@@ -76,12 +76,10 @@ class HostedModel(Model):
             raise UsageError(f"A model needs its name, as in {type(self).__name__}('NAME').")
         self.name = name
         self.vendor = vendor or self._VENDOR
-        access = find_access(
-            self.vendor, self._ROUTE, self._KEY_HEADER, name, api_key=api_key, base_url=base_url
-        )
+        access = Access(self.vendor, self._ROUTE, self._KEY_HEADER, name, api_key, base_url)
         self._access, self._cache = access, cache
         self.reports_cost = self.vendor == "openrouter"
-        self._missing_key = "" if headers else access.missing_key
+        self._lacks_key = access.at_vendor and not (access.key or headers)
         self._transport = Transport(
             model=name,
             access=access,
@@ -127,8 +125,12 @@ class HostedModel(Model):
         return type(self)(name, **self._options)
 
     async def generate(self, request: ModelRequest, ctx: InvocationContext) -> ModelResponse:
-        if self._missing_key:
-            raise UsageError(f"Model {self.name!r} has no API key. {self._missing_key}")
+        if self._lacks_key:
+            raise UsageError(
+                f"Model {self.name!r} has no API key. Set {self._access.key_setting}, or point"
+                f" {self._access.url_setting} to a server of your own."
+                " The model 'local' needs no key."
+            )
         if request.output_schema and (request.tools or not self._native_schema):
             # A schema never goes beside tools: some servers refuse the pair, others stop calling.
             request = request.replace(output_schema=None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import SplitResult, quote, urlsplit
 
@@ -190,81 +189,47 @@ VENDORS = {
 }
 
 
-@dataclass(frozen=True, repr=False, kw_only=True)
 class Access:
-    """A URL and a key, with the names of the settings that they came from.
+    """A model's URL and key, as given or from its vendor's variables.
 
-    `missing_key` holds the fix, if the URL is known to need a key and there is none. `key_header`
-    is empty where the key is a bearer token. `headers` are those that the environment asks for.
+    `url_setting` and `key_setting` name where each came from. `headers` are those that the
+    environment asks for. `header` is the protocol's for a key, or empty for a bearer token.
     """
 
-    url: SplitResult
-    key: ApiKey
-    key_header: str
-    headers: dict[str, str]
-    url_setting: str
-    key_setting: str
-    missing_key: str
-    at_vendor: bool
-    at_azure: bool
-    at_ollama: bool
+    def __init__(
+        self, name: str, route: str, header: str, model: str, key: ApiKey | None, base: str | None
+    ) -> None:
+        if name not in VENDORS:
+            raise UsageError(f"There is no model vendor {name!r}. {choices(name, VENDORS)}")
+        if not (isinstance(key, str | None) or callable(key)):
+            raise UsageError(f"api_key= takes text or a function, not {type(key).__name__}.")
+        vendor = VENDORS[name]
+        self.url_setting = "base_url=" if base else vendor.url_variable
+        if not (base or vendor.base_url()):
+            wanted = vendor.region_variable or f"{self.url_setting} to your resource's"
+            raise UsageError(f"Model {model!r} has no URL. Set {wanted}.")
+        url = parse_url(base or vendor.base_url(), self.url_setting)
+        self.url = vendor.locate(url, route, model)
+        self.at_vendor = name != "ollama" and (vendor.hosts(url) or is_azure_host(url))
+        self.at_azure = vendor.at_azure(url)
+        self.at_ollama = name == "ollama" or url.port == OLLAMA_PORT
+        self.key: ApiKey = key if callable(key) else (key or "").strip()
+        self.key_setting, self.headers = "api_key=", dict[str, str]()
+        # A key from the environment was meant for one host, and must not follow any base_url.
+        its_host = vendor.hosts(url) or host_of(url) == host_of(urlsplit(vendor.base_url()))
+        if key is None and its_host:
+            self.key, self.key_setting = vendor.key(), " or ".join(vendor.key_variables)
+            # An organization belongs with this key, and another tenant's key would fail on it.
+            named = vendor.header_variables
+            self.headers = {field: value for field in named if (value := _first_set(named[field]))}
+        # A cloud tells a key from a token by the header. Entra's tokens are JWTs.
+        is_token = callable(self.key) or self.key.startswith(("eyJ", "ya29."))
+        in_cloud = self.at_azure or name in ("vertex", "foundry")
+        by_token = name == "anthropic" and key is None and not _first_set("ANTHROPIC_API_KEY")
+        is_bearer = (in_cloud and is_token) or by_token or name == "bedrock"
+        self._header = "" if is_bearer else header or ("api-key" if self.at_azure else "")
 
     def credentials(self, key: str) -> dict[str, str]:
         if not key:
             return {}
-        return {self.key_header: key} if self.key_header else {"Authorization": f"Bearer {key}"}
-
-
-def find_access(
-    name: str, route: str, header: str, model: str, *, api_key: ApiKey | None, base_url: str | None
-) -> Access:
-    """Fill in from the vendor's variables whatever was not given. `header` is the protocol's."""
-    if name not in VENDORS:
-        raise UsageError(f"There is no model vendor {name!r}. {choices(name, VENDORS)}")
-    vendor = VENDORS[name]
-    url_setting = "base_url=" if base_url else vendor.url_variable
-    if not (base_url or vendor.base_url()):
-        wanted = vendor.region_variable or f"{url_setting} to your resource's"
-        raise UsageError(f"Model {model!r} has no URL. Set {wanted}.")
-    url = parse_url(base_url or vendor.base_url(), url_setting)
-    # A key from the environment was meant for one host, and must not follow any base_url.
-    its_host = vendor.hosts(url) or host_of(url) == host_of(urlsplit(vendor.base_url()))
-    key: ApiKey
-    if api_key is None and its_host:
-        key, key_setting = vendor.key(), " or ".join(vendor.key_variables)
-    elif isinstance(api_key, str | None):
-        key, key_setting = (api_key or "").strip(), "api_key="
-    elif callable(api_key):
-        key, key_setting = api_key, "api_key="
-    else:
-        raise UsageError(f"api_key= takes text or a function, not {type(api_key).__name__}.")
-    at_vendor = name != "ollama" and (vendor.hosts(url) or is_azure_host(url))
-    missing_key = ""
-    if at_vendor and not key:
-        missing_key = (
-            f"Set {key_setting}, or point {url_setting} to a server of your own."
-            " The model 'local' needs no key."
-        )
-    at_azure = vendor.at_azure(url)
-    # A cloud tells a key from a token by the header. Entra's tokens are JWTs.
-    is_token = callable(key) or key.startswith(("eyJ", "ya29."))
-    in_cloud = at_azure or name in ("vertex", "foundry")
-    by_token = name == "anthropic" and api_key is None and not _first_set("ANTHROPIC_API_KEY")
-    if (in_cloud and is_token) or by_token or name == "bedrock":
-        header = ""
-    elif at_azure:
-        header = header or "api-key"
-    # An organization belongs with the environment's key, and another tenant's key would fail on it.
-    variables = vendor.header_variables if api_key is None and its_host else {}
-    return Access(
-        url=vendor.locate(url, route, model),
-        key=key,
-        key_header=header,
-        headers={field: value for field in variables if (value := _first_set(variables[field]))},
-        url_setting=url_setting,
-        key_setting=key_setting,
-        missing_key=missing_key,
-        at_vendor=at_vendor,
-        at_azure=at_azure,
-        at_ollama=name == "ollama" or url.port == OLLAMA_PORT,
-    )
+        return {self._header: key} if self._header else {"Authorization": f"Bearer {key}"}

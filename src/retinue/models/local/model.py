@@ -8,13 +8,7 @@ from pathlib import Path
 from retinue._util.checks import check_count
 from retinue._util.extras import needs_extra
 from retinue._util.portal import Portal
-from retinue.kernel import (
-    InvocationContext,
-    Model,
-    ModelRequest,
-    ModelResponse,
-    UsageError,
-)
+from retinue.kernel import InvocationContext, Model, ModelRequest, ModelResponse, UsageError
 from retinue.models.adapt import fitted
 from retinue.models.local.task import BlockingTask
 

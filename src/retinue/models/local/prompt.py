@@ -59,8 +59,8 @@ def encode(request: ModelRequest, engine: Engine) -> list[int]:
             roles.append(role)
             texts.append(text)
     tokens: list[int] = []
-    # The frame is laid out around numbered places, so it never meets the text that fills them.
-    for at, part in enumerate(PLACE.split(frame(roles, engine))):
+    # The template is laid out around numbered places, so it never meets the text that fills them.
+    for at, part in enumerate(PLACE.split(layout(roles, engine))):
         if at % 2:
             tokens += plain(texts[int(part)], engine)
         else:
@@ -73,7 +73,7 @@ def plain(text: str, engine: Engine) -> list[int]:
     return [token for part in INSIDE_A_TAG.split(text) if part for token in engine.tokenize(part)]
 
 
-def frame(roles: list[str], engine: Engine) -> str:
+def layout(roles: list[str], engine: Engine) -> str:
     if not engine.has_token("<|im_start|>"):
         messages = [{"role": role, "content": f"@@{at}@@"} for at, role in enumerate(roles)]
         return engine.apply_template(messages)

@@ -67,10 +67,7 @@ def read(body: Any) -> ServedRequest:
         output_schema=(given.response_format or _ChatFormat()).json_schema.get("schema"),
         tool_choice=common.tool_choice(given.tool_choice),
     )
-    settings = common.without(body, "model", "messages")
-    return ServedRequest(
-        model=given.model, request=request, stream=bool(given.stream), settings=settings
-    )
+    return common.served(body, request, "messages")
 
 
 def write(served: ServedRequest, response: ModelResponse, id: str) -> Json:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from retinue.kernel import Media, Message, ModelRequest, ToolCall, ToolSpec, UsageError, Value
+from retinue.models.schemas import Json as Json
 
 T = TypeVar("T")
-Json = dict[str, Any]
 
 
 class ServedRequest(Value, frozen=True, kw_only=True):
@@ -53,6 +53,12 @@ def parsed(body: object, kind: type[T]) -> T:
         return msgspec.convert(body, kind)
     except (msgspec.ValidationError, RecursionError) as error:
         raise UsageError(f"The request is not valid: {error}.") from None
+
+
+def served(body: Json, request: ModelRequest, *conversation: str) -> ServedRequest:
+    """`conversation` names the fields of a checked `body` that are no settings."""
+    settings, stream = without(body, "model", *conversation), bool(body.get("stream"))
+    return ServedRequest(model=body["model"], request=request, stream=stream, settings=settings)
 
 
 def without(body: Json, *fields: str) -> Json:

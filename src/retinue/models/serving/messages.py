@@ -60,10 +60,7 @@ def read(body: Any) -> ServedRequest:
         output_schema=output.get("schema"),
         tool_choice=common.tool_choice(given.tool_choice),
     )
-    settings = common.without(body, "model", "messages", "system")
-    return ServedRequest(
-        model=given.model, request=request, stream=bool(given.stream), settings=settings
-    )
+    return common.served(body, request, "messages", "system")
 
 
 def write(served: ServedRequest, response: ModelResponse, id: str) -> Json:

@@ -83,10 +83,7 @@ def read(body: Any) -> ServedRequest:
         output_schema=given.text.format.get("schema") if given.text else None,
         tool_choice=common.tool_choice(given.tool_choice),
     )
-    settings = common.without(body, "model", "input", "instructions")
-    return ServedRequest(
-        model=given.model, request=request, stream=bool(given.stream), settings=settings
-    )
+    return common.served(body, request, "input", "instructions")
 
 
 def response_id(id: str) -> str:
