@@ -1,5 +1,6 @@
 """A service that has read a long session before gives what a new service would."""
 
+import pickle
 import random
 import shutil
 
@@ -14,6 +15,7 @@ from retinue import (
     SessionError,
     SessionService,
 )
+from retinue.kernel.journal.codec import Codec
 from retinue.testing import FunctionModel, call
 
 
@@ -122,3 +124,22 @@ async def test_an_inbox_reads_no_failed_run_that_awaits_nothing(tmp_path, monkey
             await runner.resume("s", {paused.pending[0].id: Answer("yes")})
         fetched = counting_rows(service, monkeypatch)
         assert (await service.list_pending(), fetched) == ([], [])
+
+
+async def test_a_first_read_of_a_result_decodes_no_other_run(stored, monkeypatch):
+    async def count(ctx):
+        ctx.state["n"] = ctx.state.get("n", 0) + 1
+        return str(ctx.state["n"])
+
+    runner = Runner(FunctionAgent(count), session_service=stored)
+    results = [await runner.run("Count", session_id="s") for _ in range(30)]
+    decoded, decode = [], Codec.decode
+    monkeypatch.setattr(Codec, "decode", lambda *args: decoded.append(args) or decode(*args))
+    reader = Runner(runner.agent, session_service=SessionService(stored.store))
+    early, latest = await reader.result("s", results[4].run_id), await reader.result("s")
+    assert (early.text, latest.text) == ("5", "30")
+    assert len(decoded) < 12
+
+    await stored.delete_session(session_id="s")
+    for read, live in (early, results[4]), (pickle.loads(pickle.dumps(latest)), results[-1]):
+        assert (read.state, read.messages) == (live.state, live.messages)

@@ -193,11 +193,12 @@ class InboxClient:
 
     async def result(self, watch: SessionWatch, run_id: str | None) -> RunResult:
         """What `run` would have returned or raised for a run that has stopped."""
-        journal, status = await self.service.read_run(watch.header, run_id)
-        run = journal.run
-        assert run is not None
+        log, number, status = await self.service.read_run(watch.header, run_id)
+        run = log.run(number)
         if watch.own and watch.own.stop is not None and watch.own.stop == run.stop:
             return watch.own.task.result()  # It has the events, and an error's traceback.
+        journal, header = await log.journal(number), watch.header
+        journal.shared.stored = await self.service.store.shared(header.app_name, header.user_id)
         result = result_of(journal, status, self.agents)
         if status in ("ok", "paused", "waiting", "blocked"):
             return result
@@ -328,7 +329,8 @@ async def hand_over(
     service.locks.refuse_if_mine(header)
     if (header := await items.current(service.store, header)).status != "running":
         return None
-    journal, _ = await service.read_run(header, header.run_id)
+    log, number, _ = await service.read_run(header, header.run_id)
+    journal = await log.journal(number)
     assert journal.run is not None
     content = content_for(header.run_id)
     lifecycle.refuse_repeat(journal, request_id or "")

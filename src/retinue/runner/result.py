@@ -23,6 +23,7 @@ from retinue.kernel import (
     Pending,
     Requested,
     RunStatus,
+    SessionLog,
     Usage,
     Wait,
     detached,
@@ -32,6 +33,7 @@ from retinue.kernel import (
     total,
     visible,
 )
+from retinue.sessions import Header, SessionService
 
 
 class ResultSource(Struct):
@@ -45,6 +47,7 @@ class ResultSource(Struct):
     events: LiveEvents | None = None
     finished: Sequence[Done] = ()
     first: int = 0  # The index of the run's own message.
+    unread: tuple[SessionLog, int] | None = None  # The run whose `values` and `messages` are owed.
 
 
 @dataclass(repr=False)
@@ -74,14 +77,14 @@ class RunResult(Generic[Output]):
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        source = self._source
+        source = self._whole_source()
         state, over = visible({**shared_values(source.shared), **source.values}), source.over
         return {k: v for k, v in state.items() if not (over and k.startswith(TEMP))}
 
     @cached_property
     def messages(self) -> list[Message]:
         """The session's whole conversation."""
-        return detached(self._source.messages)
+        return detached(self._whole_source().messages)
 
     @cached_property
     def media(self) -> list[Media]:
@@ -106,6 +109,14 @@ class RunResult(Generic[Output]):
     @property
     def usage_by_model(self) -> dict[str, Usage]:
         return _summed(share for request in self._source.requests for share in request.by_model)
+
+    def _whole_source(self) -> ResultSource:
+        for _ in read_conversation(self).__await__():  # It pauses only to give other tasks a turn.
+            pass
+        return self._source
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_source": self._whole_source()}
 
     def __str__(self) -> str:
         if self.status in ("ok", "blocked"):
@@ -160,9 +171,33 @@ def result_of(
     return result
 
 
+async def read_result(
+    service: SessionService, header: Header, run_id: str | None, agents: dict[str, BaseAgent]
+) -> RunResult:
+    """A run as it stands. Earlier runs are decoded only if its state or messages are read."""
+    log, number, status = await service.read_run(header, run_id)
+    alone = Journal(header.id)
+    alone.run = log.run(number)
+    alone.shared.stored = await service.store.shared(header.app_name, header.user_id)
+    result = result_of(alone, status, agents, (alone.start_state(), []))
+    result._source.unread = log, number
+    return result
+
+
+async def read_conversation(result: RunResult) -> None:
+    """Prepare the result's state and messages, which in a long session would block the loop."""
+    if unread := (source := result._source).unread:
+        journal = await unread[0].journal(unread[1])
+        journal.shared.stored = source.shared
+        state, source.messages = journal.outcome()
+        source.values = journal.shared.values | state.values
+        source.first, source.unread = len(journal.messages) - 1, None
+
+
 def messages_of_run(result: RunResult) -> list[Message]:
     """The conversation from the run's own message on, at no cost for what came before."""
-    return detached(result._source.messages[result._source.first :])
+    source = result._whole_source()
+    return detached(source.messages[source.first :])
 
 
 def _summed(shares: Iterable[tuple[str, Usage]]) -> dict[str, Usage]:

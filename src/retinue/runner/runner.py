@@ -45,7 +45,7 @@ from retinue.runner.advance import DueStep, NothingRun
 from retinue.runner.background import may_start_tasks
 from retinue.runner.job import Job, LocalJob, QueueOptions, ResumeOptions, RunOptions
 from retinue.runner.queued import InboxClient, hand_over, resume_item
-from retinue.runner.result import RunResult, result_of
+from retinue.runner.result import RunResult, read_result
 from retinue.runner.scheduler import Scheduler
 from retinue.runner.settings import DepsFactory, check_deps_factory, settings_for
 from retinue.runner.stream import RunStream
@@ -231,8 +231,7 @@ class Runner(Generic[Output]):
         Its status may also be "running", "crashed", "interrupted", "failed" or "cancelled".
         """
         header = await self.session_service.require(self.app_name, user_id, session_id)
-        journal, status = await self.session_service.read_run(header, run_id)
-        return result_of(journal, status, self.settings.agents)
+        return await read_result(self.session_service, header, run_id, self.settings.agents)
 
     async def cancel(self, session_id: str, *, user_id: str = "user") -> bool:
         """End the session's run, in whatever process, and void what is pending.

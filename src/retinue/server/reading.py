@@ -19,6 +19,7 @@ from retinue.kernel import (
     media_in,
 )
 from retinue.runner import Runner, RunResult
+from retinue.runner.result import read_conversation
 from retinue.server.errors import NotFound
 from retinue.server.roots import Roots
 from retinue.server.users import EventView, UserView
@@ -192,7 +193,8 @@ class SessionReader:
     async def result(self, view: UserView, session_id: str, run_id: str | None = None) -> RunResult:
         """A run as it stands, by default the latest."""
         owner = (await self.header(view, session_id)).user_id
-        return view.result(await self._result(owner, session_id, run_id), owner)
+        await read_conversation(result := await self._result(owner, session_id, run_id))
+        return view.result(result, owner)
 
     async def files(self, view: UserView, session_id: str, run: RunLog) -> list[Media]:
         if not media_in(run.done.values()):

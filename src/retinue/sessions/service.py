@@ -14,7 +14,7 @@ import msgspec
 from retinue.kernel import (
     SHARED,
     TEMP,
-    Journal,
+    RunLog,
     RunStatus,
     Seed,
     SessionError,
@@ -32,7 +32,7 @@ from retinue.sessions.forks import forked
 from retinue.sessions.items import ItemOutcome, Signal, SignalItem
 from retinue.sessions.listing import PAGE, Moment, check_page, timestamp
 from retinue.sessions.location import open_store
-from retinue.sessions.locks import SessionLocks, agrees
+from retinue.sessions.locks import SessionLocks
 from retinue.sessions.logs import LogCache
 from retinue.sessions.names import check_name, check_names, new_header, new_id
 from retinue.sessions.session import Session, session_of
@@ -379,22 +379,21 @@ class SessionService:
             raise SessionError(f"Session {header.id!r} was deleted meanwhile.")
         return log
 
-    async def read_run(self, header: Header, run_id: str | None) -> tuple[Journal, RunStatus]:
-        """The journal up to the end of a run, by default the latest, and that run's status."""
+    async def read_run(
+        self, header: Header, run_id: str | None
+    ) -> tuple[SessionLog, int, RunStatus]:
+        """The session's log, and the number and status of a run, by default the latest."""
         log = await self.read(header)
         number = len(log) - 1 if run_id is None else log.find(run_id)
         if number is None or number < 0:
             which = "yet" if run_id is None else f"{run_id!r:.80}"
             raise SessionError(f"Session {header.id!r} has no run {which}. Check the ids.")
-        journal = await log.journal(number)
-        journal.shared.stored = await self.store.shared(header.app_name, header.user_id)
-        assert journal.run is not None
-        if journal.run.stop:
-            return journal, journal.run.status
+        if (run := log.run(number)).stop:
+            return log, number, run.status
         if number < len(log) - 1:
-            return journal, "interrupted"
-        crashed = (await self._current(header, journal)).status == "crashed"
-        return journal, "crashed" if crashed else "running"
+            return log, number, "interrupted"
+        crashed = (await self._current(header, run)).status == "crashed"
+        return log, number, "crashed" if crashed else "running"
 
     async def _find(self, app_name: str, user_id: str, session_id: str) -> Header | None:
         check_names(app_name, user_id, session_id)
@@ -409,12 +408,11 @@ class SessionService:
             journal = await (await self.read(header)).journal()
         except SessionError:
             return None
-        header = await self._current(header, journal)
+        header = await self._current(header, journal.run)
         return session_of(journal, header, await self.store.shared(header.app_name, header.user_id))
 
-    async def _current(self, header: Header, journal: Journal) -> Header:
-        run = journal.run
-        if run is None or agrees(journal, header):
+    async def _current(self, header: Header, run: RunLog | None) -> Header:
+        if run is None or (run.id, run.status) == (header.run_id, header.status):
             return header
         # A writer came after the header was read, or there is none and the run has crashed.
         now = await self.store.header(header.app_name, header.id) or header

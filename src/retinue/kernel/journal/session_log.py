@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
@@ -149,7 +150,11 @@ class SessionLog:
 
     def find(self, run_id: str) -> int | None:
         """The number of the run with that id, looked for from the latest."""
-        for number in reversed(range(len(self))):
+        numbers, spelt = range(len(self))[::-1], f'"{run_id}"'.encode(errors="replace")
+        # Most ids are spelt out in their run's first row, which spares decoding the others.
+        rows = ((number, self.rows[self._starts[number]]) for number in numbers)
+        likely = (number for number, row in rows if isinstance(row, bytes) and spelt in row)
+        for number in chain(() if len(self._ids) >= len(self) - 1 else likely, numbers):
             if (self._ids.get(number) or self._id_of(number)) == run_id:
                 return number
         return None
