@@ -88,9 +88,7 @@ class SessionInbox:
         if self._skew is None:
             self._skew = await self._store.now() - clock.time()
         for item in await self._store.items(self._lease.header, self.seen):
-            self._latest = max(
-                self._latest, item.time
-            )  # A clock that is set back reorders nothing.
+            self._latest = max(self._latest, item.time)  # A clock set back reorders nothing.
             self.open[item.id] = OpenItem(content_of(item), max(self._latest, item.not_before))
             self.seen = item.number
             if isinstance(stop := self.open[item.id].content, StopItem):

@@ -66,6 +66,13 @@ class JobQueue(Generic[Queued]):
         return len(self._jobs) < min(len(self._held), MAX_GATHERED)
 
 
+def nothing_to_do() -> asyncio.Future[None]:
+    """Unlike a coroutine, this costs a caller who must not be interrupted no task."""
+    done = asyncio.get_running_loop().create_future()
+    done.set_result(None)
+    return done
+
+
 def report(jobs: Iterable[StoreJob]) -> None:
     """Give the callers their results. Each loop is woken once, however many of its jobs ended."""
     by_loop: dict[asyncio.AbstractEventLoop, list[StoreJob]] = {}

@@ -71,6 +71,7 @@ async def page(
         select = partial(store.headers, app_name, user_id=user_id, statuses=statuses)
         return await select(after=after, limit=limit, selection=selection)
     found: list[Header] = []
+    selection = selection.replace(pending=True)  # So that a store need not pass over failed runs.
     # A store selects these two together.
     async for header in each(store, app_name, user_id, ["running"], after, selection, limit):
         if header.status == status:

@@ -78,7 +78,7 @@ class SessionLocks:
         header = lease.header
         with self._lock:
             journal, fence = self._cache.pop(header.uid, (None, 0))
-        if journal and lease.fence == fence + 1 and agrees(journal, header):
+        if journal and lease.fence == fence + 1 and _agrees(journal, header):
             return journal  # Nobody else has held the session since.
         if journal is None or lease.fence <= fence + 1:  # Or else a backup has been restored.
             journal = Journal(header.id)
@@ -192,7 +192,7 @@ class HeldWriter:
             await self._held.__aexit__()
 
 
-def agrees(journal: Journal, header: Header) -> bool:
+def _agrees(journal: Journal, header: Header) -> bool:
     """Whether the two have the same latest run, with the same status."""
     latest = (journal.run.id, journal.run.status) if journal.run else ("", "new")
     return latest == (header.run_id, header.status)

@@ -150,9 +150,7 @@ class SessionWriter:
     def erase_amended(self) -> None:
         """Have the next commit rewrite the latest run's rows, if a filter has erased a text."""
         run, first = self.journal.run, self.journal.run_row
-        if (
-            run and run.owes_erasure and run.start.shared is None
-        ):  # Format 1's rows stay as they are.
+        if run and run.owes_erasure and run.start.shared is None:  # Format 1's rows are kept.
             self._ending = self._ending or Ending({})
             self._ending.rewrite = {
                 number: record if self.store.in_process else Codec().encode(record, number)

@@ -119,7 +119,7 @@ class ServerLink:
         self._server = server
         self._renewals = ConnectionPool(server, 1)  # So that a queue of commits delays none.
         self._stop = asyncio.Event()
-        self._chores = asyncio.gather(self._keep(), self.relay.serve(self._stop))
+        self._chores = [*map(asyncio.create_task, [self._keep(), self.relay.serve(self._stop)])]
         _links()[server] = self
 
     async def announce(self, channel: str, news: bytes) -> None:
@@ -133,7 +133,7 @@ class ServerLink:
         """Disconnect now if the store is not in use, or else as soon as it is not."""
         self.idle_until = 0
         if self._retire():
-            await self._chores
+            await asyncio.gather(*self._chores)
 
     def _retire(self) -> bool:
         in_use = self.jobs or self.leases or self.relay.listeners
@@ -169,3 +169,7 @@ def _links() -> dict[Connector, ServerLink]:
 async def _close_all() -> None:
     for link in list(_links().values()):
         await link.close()
+    # A store that is still in use at exit leaves tasks, of which asyncio would warn.
+    for task in (left := asyncio.all_tasks() - {asyncio.current_task()}):
+        task.cancel()
+    await asyncio.gather(*left, return_exceptions=True)

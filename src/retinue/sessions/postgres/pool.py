@@ -84,9 +84,7 @@ class ConnectionPool:
         self._server = server
         self._slots = asyncio.Semaphore(size)
         self._free: list[Connection] = []
-        self._failure: tuple[float, Exception] | None = (
-            None  # Set while the latest try met an outage.
-        )
+        self._failure: tuple[float, Exception] | None = None  # If the latest try met an outage.
 
     def deadline(self) -> float:
         """When work that begins now stops waiting for a server that has gone away."""

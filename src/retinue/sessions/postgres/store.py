@@ -10,6 +10,7 @@ from itertools import count
 from time import monotonic
 from typing import TypeVar
 
+from retinue.sessions.jobs import nothing_to_do
 from retinue.sessions.leases import EXPIRE
 from retinue.sessions.postgres import inbox, tables, writes
 from retinue.sessions.postgres.link import LinkClient, ServerLink
@@ -132,7 +133,9 @@ class PostgresStore(Store):
 
         return self._client.submit(append, lease.header.uid)
 
-    async def release(self, lease: Lease) -> None:
+    def release(self, lease: Lease) -> Awaitable[None]:
+        key, client = (lease.header.uid, lease.fence), self._client
+
         async def release(link: ServerLink) -> None:
             if kept := link.leases.pop(lease):
                 kept.mute()
@@ -141,10 +144,12 @@ class PostgresStore(Store):
                 finally:
                     kept.end()
 
-        if (key := (lease.header.uid, lease.fence)) in self._client.held:
+        async def wait() -> None:
             with suppress(Exception):  # No longer renewed, the lease expires.
-                await asyncio.wait_for(self._client.submit(release), EXPIRE)
-            self._client.held.discard(key)
+                await asyncio.wait_for(client.submit(release), EXPIRE)
+            client.held.discard(key)
+
+        return wait() if key in client.held else nothing_to_do()
 
     async def delete(self, lease: Lease, *, unless_sent_to: bool = False) -> bool:
         async def delete(link: ServerLink) -> bool:

@@ -13,6 +13,7 @@ from time import monotonic
 
 from retinue._util.backoff import backoff
 from retinue.kernel import StoreError
+from retinue.sessions.jobs import nothing_to_do
 from retinue.sessions.sqlite import file, inbox, tables, writes
 from retinue.sessions.sqlite.worker import SqliteThread
 from retinue.sessions.store import EVERY, Batch, Header, Item, Lease, Selection, Store
@@ -129,12 +130,7 @@ class SqliteStore(Store):
             finally:
                 kept.end()
 
-        if lease in self._worker.leases:
-            return release()
-        # Most leases end with their last commit, and a future spares the caller a task.
-        done = asyncio.get_running_loop().create_future()
-        done.set_result(None)
-        return done
+        return release() if lease in self._worker.leases else nothing_to_do()
 
     async def delete(self, lease: Lease, *, unless_sent_to: bool = False) -> bool:
         kept = self._worker.leases.require(lease)

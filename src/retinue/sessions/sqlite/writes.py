@@ -105,7 +105,7 @@ def acquire(db: Connection, header: Header, kept: SqliteLease) -> Lease | None:
         values = shared(db, header.app_name, header.user_id) if has_keys else {}
     except StoreError:
         values = None  # A run then meets the damage, but the session can still be erased.
-    return Lease(to_header(row[11:]), kept.fence, values, *kept.row[:2], unclosed)
+    return Lease(to_header(row[11:]), kept.fence, values, kept.row[0], kept.row[1], unclosed)
 
 
 def keep(db: Connection, leases: Sequence[KeptLease], *, renew: bool) -> None:
