@@ -92,7 +92,7 @@ private, with or without an underscore. `make api` writes the page from the sour
 
 Import a name from a module that lists it. A subclass has the members of its base. A `Value` is an
 immutable msgspec struct: its fields are its parameters, and `value.replace(**changes)` gives a
-changed copy. Each entry has the start of its docstring, and `help()` shows the rest."""
+changed copy. The text of each entry is its docstring, which `help()` shows too."""
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -164,16 +164,15 @@ def members(cls: Definition) -> Iterator[tuple[str, ast.AST]]:
                 yield node.attr, node
 
 
-def summary(node: ast.AST) -> str:
-    return " ".join((ast.get_docstring(node) or "").partition("\n\n")[0].split())
+def docstring(node: ast.AST) -> str:
+    return ast.get_docstring(node) or ""
 
 
-def block(head: str, paragraphs: list[str], body: list[str], depth: int = 1) -> str:
-    """A class or function with a docstring, to stand `depth` levels deep."""
+def block(head: str, paragraphs: list[str], body: list[str]) -> str:
+    """A class or function with a docstring."""
     text = "\n\n".join(filter(None, paragraphs))
-    lines = f'"""{text}"""'.split("\n") if text else []
-    docstring = [textwrap.fill(line, WIDTH - 4 * depth, break_on_hyphens=False) for line in lines]
-    return f"{head}:\n" + textwrap.indent("\n".join([*docstring, *body]) or "...", "    ")
+    lines = [f'"""{text}\n"""' if "\n" in text else f'"""{text}"""'] if text else []
+    return f"{head}:\n" + textwrap.indent("\n".join([*lines, *body]) or "...", "    ")
 
 
 def formatted(code: str) -> str:
@@ -187,6 +186,12 @@ def laid_out(stubs: list[str]) -> str:
     return f"```pyi\n{formatted(code)}```"
 
 
+def with_headings(stubs: dict[str, str]) -> str:
+    """Each stub under its name. They are laid out together, since starting ruff takes time."""
+    code = laid_out([f"# {name}\n{stub}" for name, stub in stubs.items()])
+    return re.sub(r"\n+# (\w+)\n", r"\n```\n\n### \1\n\n```pyi\n", code).split("\n\n", 1)[1]
+
+
 class Reference:
     def __init__(self) -> None:
         found = (find(module, name) for module in MODULES for name in exports(module))
@@ -196,12 +201,12 @@ class Reference:
     def parts(self) -> Iterator[str]:
         homes: dict[Definition, str] = {}
         for module in MODULES:
-            yield f"## {module}\n\n{summary(source(module))}"
+            yield f"## {module}\n\n{docstring(source(module))}"
             found = [d for name in sorted(exports(module)) if (d := find(module, name))]
             if again := [f"`{d.name}`" for d in found if d in homes]:
                 yield f"As above: {', '.join(again)}."
             if new := [d for d in found if homes.setdefault(d, module) == module]:
-                yield laid_out([self.stub(definition) for definition in new])
+                yield with_headings({definition.name: self.stub(definition) for definition in new})
         yield "## Types in signatures\n\nThese are shorthand, and are not for import."
         stubs = {self.stub(definition) for definition in self.mentioned}  # The list grows.
         yield laid_out(sorted(stubs))
@@ -211,7 +216,7 @@ class Reference:
         if isinstance(node, ast.ClassDef):
             return self.class_stub(definition)
         if isinstance(node, Function):
-            return self.function(module, name, source(module).body, depth=1)
+            return self.function(module, name, source(module).body)
         if isinstance(node, ast.AnnAssign) and bare(node.annotation) != "TypeAlias":
             return f"{name}: {self.type(module, node.annotation)}"
         if isinstance(node.value, ast.Call) and bare(node.value) not in ("TypeVar", "ParamSpec"):
@@ -244,15 +249,16 @@ class Reference:
             ):
                 continue
             if isinstance(node, Function):
-                methods.append(self.function(owner.module, name, owner.node.body, depth=2))
+                methods.append(self.function(owner.module, name, owner.node.body))
             elif isinstance(node, ast.AnnAssign):
                 data.append(f"{name}: {self.type(owner.module, node.annotation)}")
             else:
                 attributes.append(f"`{name}`")
         uses = [use for name, use in PROTOCOLS.items() if name in found]
         paragraphs = [
-            summary(cls.node),
-            attributes and f"Attributes: {', '.join(sorted(attributes))}.",
+            docstring(cls.node),
+            attributes
+            and textwrap.fill(f"Attributes: {', '.join(sorted(attributes))}.", WIDTH - 7),
             uses and f"Supports {', '.join(uses)}.",
         ]
         return block(self.class_head(own), paragraphs, data + methods)
@@ -281,16 +287,14 @@ class Reference:
                         found[name] = self.parameter(module, name, node.annotation, node.value)
         return found
 
-    def function(self, module: str, name: str, scope: list[ast.stmt], depth: int) -> str:
+    def function(self, module: str, name: str, scope: list[ast.stmt]) -> str:
         """The function `name` in `scope`, or each of its overloads."""
         nodes = [node for node in scope if target(node) == name]
         overloads = [node for node in nodes if "overload" in map(bare, node.decorator_list)]
         shown = nodes if name == "__init__" else overloads or nodes[:1]  # For its defaults.
         heads = [self.function_head(module, node) for node in shown]
-        text = next(filter(None, map(summary, nodes)), "")
-        return "\n".join(
-            [*(f"{head}: ..." for head in heads[:-1]), block(heads[-1], [text], [], depth)]
-        )
+        text = next(filter(None, map(docstring, nodes)), "")
+        return "\n".join([*(f"{head}: ..." for head in heads[:-1]), block(heads[-1], [text], [])])
 
     def function_head(self, module: str, node: Function) -> str:
         def show(arg: ast.arg, default: ast.expr | None = None, stars: str = "") -> str:
@@ -353,8 +357,14 @@ def commands(command=None, name: str = "retinue") -> Iterator[str]:
         elif not parameter.hidden:
             word = "/".join(parameter.opts + parameter.secondary_opts)
             word += "" if parameter.is_flag else f" VALUE{many}"
-            flags.append(f"`{word}`" + (" (required)" if parameter.required else ""))
-    yield f"| `{' '.join([name, *arguments])}` | {', '.join(sorted(flags))} |"
+            has_default = not (parameter.is_flag or parameter.default in (None, "", [], ()))
+            notes = [
+                parameter.required and "Required.",
+                has_default and f"Default: {parameter.default}.",
+            ]
+            flags.append(" ".join(filter(None, [f"- `{word}`:", parameter.help, *notes])))
+    usage = f"`{' '.join([name, *arguments])}`"
+    yield from filter(None, [f"### {name}", usage, command.help, "\n".join(sorted(flags))])
     for word, inner in sorted(getattr(command, "commands", {}).items()):
         yield from commands(inner, f"{name} {word}")
 
@@ -383,7 +393,8 @@ def page() -> str:
         INTRODUCTION,
         *Reference().parts(),
         "## Commands\n\n[The command line](cli.md) explains them. Each also takes `-h/--help`.",
-        "\n".join(["| command | flags |", "| --- | --- |", *commands()]),
+        *commands(),
+        "### Exit codes",
         "\n".join(["| exit code | means |", "| --- | --- |", *exit_codes()]),
         "## HTTP routes\n\n[The server](server.md) explains them. The Studio's others are private.",
         "\n".join(["| path | methods |", "| --- | --- |", *routes()]),
