@@ -52,17 +52,7 @@ fuzz: .venv/.dev  ## Ten minutes of damaged streams through the parsers, of whic
 soak: .venv/.dev  ## 2,000 runs on a cluster whose parts are killed, of which `test-slow` runs a sample.
 	RETINUE_TEST_WHOLE=1 $(BIN)/pytest --quiet --capture=no -m slow tests/temporal/test_soak.py
 
-fuzz-PEERS := $(patsubst benchmarks/peers/pins/%.txt,$(ENVS)/peers/%/.installed,$(wildcard benchmarks/peers/pins/*.txt))
-
-bench-peers: .venv/.installed $(PEERS)  ## CPU for a turn, beside other frameworks. Takes CONVERSATIONS too.
-	$(BIN)/python -m benchmarks.peers --envs $(ENVS)/peers $(CONVERSATIONS) $(OPTIONS)
-
-$(ENVS)/peers/%/.installed: benchmarks/peers/pins/%.txt | .venv/.installed
-	$(BIN)/python -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --requirement $<
-	@echo > $@
-
-api: .venv/.dev  ## schemathesis against the HTTP API, of which `test` runs a sample.
+fuzz-api: .venv/.dev  ## schemathesis against the HTTP API, of which `test` runs a sample.
 	RETINUE_TEST_WHOLE=1 $(BIN)/pytest --quiet --capture=no -m slow tests/server/test_openapi.py
 
 test-model: .venv/.dev  ## A real small model, end to end.
@@ -70,28 +60,6 @@ test-model: .venv/.dev  ## A real small model, end to end.
 
 bench: .venv/.installed  ## Each feature through each interface. CONVERSATIONS=FILE gives it your text.
 	$(BIN)/python -m benchmarks.interfaces $(CONVERSATIONS) $(OPTIONS)
-
-PEERS := $(patsubst benchmarks/peers/pins/%.txt,$(ENVS)/peers/%/.installed,$(wildcard benchmarks/peers/pins/*.txt))
-
-bench-peers: .venv/.installed $(PEERS)  ## CPU for a turn, beside other frameworks. Takes CONVERSATIONS too.
-	$(BIN)/python -m benchmarks.peers --envs $(ENVS)/peers $(CONVERSATIONS) $(OPTIONS)
-
-$(ENVS)/peers/%/.installed: benchmarks/peers/pins/%.txt | .venv/.installed
-	$(BIN)/python -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --requirement $<
-	@echo > $@
-
-api: .venv/.dev  ## schemathesis against the HTTP API, of which `test` runs a sample.
-	RETINUE_TEST_WHOLE=1 $(BIN)/pytest --quiet --capture=no -m slow tests/server/test_openapi.py
-
-test-model: .venv/.dev  ## A real small model, end to end.
-	$(BIN)/pytest -m real_model
-
-bench: .venv/.installed  ## Overhead, its growth with size, and memory over 100,000 runs.
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/interfaces.py
-	$(BIN)/python benchmarks/state.py
-	$(BIN)/python benchmarks/endurance.py
 
 PEERS := $(patsubst benchmarks/peers/pins/%.txt,$(ENVS)/peers/%/.installed,$(wildcard benchmarks/peers/pins/*.txt))
 
