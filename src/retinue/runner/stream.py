@@ -35,7 +35,7 @@ class RunStream(Generic[Output]):
     def __init__(self, run: StreamedRun) -> None:
         self._run = run
         self._events: deque[Event] = deque()
-        self._woken = asyncio.Event()
+        self._woken: asyncio.Future[None] | None = None
         self._entered = False
         self._read_to_end = False
 
@@ -44,7 +44,7 @@ class RunStream(Generic[Output]):
             raise UsageError("A stream runs once. Call runner.stream(...) again for another turn.")
         self._entered = True
         self._run.start(self._receive)
-        self._run.task.add_done_callback(lambda _: self._woken.set())
+        self._run.task.add_done_callback(self._wake)
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -60,14 +60,15 @@ class RunStream(Generic[Output]):
         return self
 
     async def __anext__(self) -> Event:
-        task = self._run.task
         while not self._events:
+            task = self._run.task
             if task.done():
                 self._read_to_end = True
                 task.result()
                 raise StopAsyncIteration
-            self._woken.clear()
-            await self._woken.wait()
+            if self._woken is None or self._woken.done():
+                self._woken = task.get_loop().create_future()
+            await self._woken
         return self._events.popleft()
 
     async def stop(self) -> None:
@@ -83,4 +84,10 @@ class RunStream(Generic[Output]):
 
     def _receive(self, event: Event) -> None:
         self._events.append(event)
-        self._woken.set()
+        if self._woken:
+            self._wake()
+
+    def _wake(self, _: object = None) -> None:
+        woken, self._woken = self._woken, None
+        if woken and not woken.done():
+            woken.set_result(None)

@@ -43,6 +43,7 @@ from retinue.kernel.types.limits import Limits
 from retinue.kernel.types.messages import Message, ToolCall, Usage
 from retinue.kernel.types.pending import Wait
 from retinue.kernel.types.secrets import get_logger
+from retinue.kernel.types.value import T
 
 CHECKPOINT_EVERY = 256  # Frames, if nobody reads the run's events as they come.
 
@@ -277,12 +278,12 @@ class RunContext:
         """The agents that asked a model last, to show a loop."""
         return [request.agent for request in self.log.requests[-64:]]
 
-    def call_in_loop(self, fn: Callable[..., None], *args: Any) -> None:
+    def call_in_loop(self, fn: Callable[[T], None], argument: T) -> None:
         """Call `fn` on the run's loop, from any thread."""
         if threading.get_ident() == self._thread:
-            fn(*args)
+            fn(argument)
         elif not self.loop.is_closed():
-            self.loop.call_soon_threadsafe(fn, *args)
+            self.loop.call_soon_threadsafe(fn, argument)
 
 
 def _tell_both(

@@ -121,6 +121,7 @@ class CallTree:
         run.abort(ENDED)
         run.ended = True
         run.events.close()
+        run.log.counted = run.events.counted
         if run.awaiting_verdict:
             stands = not run.log.withholds
             for use in run.awaiting_verdict:

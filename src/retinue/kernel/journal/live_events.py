@@ -45,6 +45,11 @@ class LiveEvents:
         """Take no later record, such as those of a resume."""
         self.listener, self._records = None, list(self._records)
 
+    @property
+    def counted(self) -> tuple[int, int]:
+        """How many records have become events, and the session's number for the last event."""
+        return self._projected, self._projector.seq if self._projector else 0
+
     def read(self) -> list[Event]:
         while self._transient:
             position, event = self._transient.popleft()

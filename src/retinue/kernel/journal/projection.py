@@ -196,6 +196,8 @@ class EventProjector:
 
 def count_events(run: RunLog) -> int:
     """How many events the session has had, if nothing more is added to `run`."""
+    if run.counted[0] == len(run.records) and not run.amended:
+        return run.counted[1]
     projector = EventProjector()
     for record in run.records:
         projector.add(record)

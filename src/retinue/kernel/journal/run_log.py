@@ -104,7 +104,8 @@ class RunLog:
         self.holds_temp = holds_temp(start)  # Whether stored rows may hold `temp:` values.
         self._stopped_at: set[str] = set()  # The waits at which it stopped since it last began.
         self._cancelled_live = False
-        self._usage, self._counted = UNUSED, 0
+        self.counted = 0, 0  # The `LiveEvents.counted` of its last stop in this process.
+        self._usage, self._summed = UNUSED, 0
 
     def add(self, record: Record) -> None:
         self.records.append(record)
@@ -358,9 +359,9 @@ class RunLog:
 
     @property
     def usage(self) -> Usage:
-        if self._counted < len(self.requests):
-            self._usage += total(request.usage for request in self.requests[self._counted :])
-            self._counted = len(self.requests)
+        if self._summed < len(self.requests):
+            self._usage += total(request.usage for request in self.requests[self._summed :])
+            self._summed = len(self.requests)
         return self._usage
 
     @property
