@@ -454,3 +454,33 @@ def test_a_recording_replays_through_guards_a_judge_and_an_edit(tmp_path):
     second.model = None  # A scripted model would answer in place of the recording.
     report = run_multiagent(second, recording=file)
     assert (report.error, report.misses, report.final_output) == (None, [], MASKED)
+
+
+def test_a_recording_replays_a_guarded_answer(tmp_path):
+    def system(*script):
+        return llm("a", *script, tools=[ask_user], filters=[Guard(input=mask)])
+
+    file, first = tmp_path / "recording.jsonl", system(call("ask_user", question="Card?"), "Paid")
+    run_multiagent(first, input="Pay", record=file, decide=lambda _: Answer(SAYS))
+    second = system()
+    second.model = None
+    report = run_multiagent(second, recording=file)
+    assert (report.error, report.misses, report.final_output) == (None, [], "Paid")
+
+
+async def test_checked_steering_outlives_a_failed_request_and_is_not_checked_again(service):
+    async def wait() -> str:
+        await runner.enqueue(SAYS, session_id="s", steer=True)
+        return "Done"
+
+    def check(text, ctx):
+        checked.append(text)
+        return mask(text, ctx)
+
+    checked, agent = [], llm("a", call("wait"), RuntimeError("down"), "Hello", tools=[wait])
+    async with Runner(agent, session_service=service, filters=[Guard(input=check)]) as runner:
+        with pytest.raises(AgentError):
+            await runner.run("Hi", session_id="s")
+        result = await runner.resume("s")
+    assert [m.text for m in result.messages if m.role == "user"] == ["Hi", MASKED]
+    assert checked == ["Hi", SAYS]

@@ -24,7 +24,7 @@ from retinue.kernel.types.frozen import FROZEN, freeze, thaw
 from retinue.kernel.types.jsonable import as_text, digest, fix_surrogates, to_jsonable
 from retinue.kernel.types.messages import ToolSpec
 from retinue.kernel.types.pending import Answer, Decision, Deny, Reconcile
-from retinue.kernel.types.secrets import MASK, mask, mask_data
+from retinue.kernel.types.secrets import MASK, mask, mask_data, secret_forms
 
 
 async def step(
@@ -131,7 +131,7 @@ async def _as_callers(caller: Frame, frame: Frame, work: Work) -> Any:
 
 def _without_keys(frame: Frame, result: Any) -> Any:
     """Code may need a URL's password that it fetched. A key it has already, so that is masked."""
-    if type(result) is str or type(result) in FROZEN:
+    if (type(result) is str or type(result) in FROZEN) and secret_forms():
         text = as_text(result)
         if mask(text, passwords=False) != text:
             note = f"The result of step {frame.operation.name!r} held a key, which became {MASK}."

@@ -106,6 +106,7 @@ def _forms(secret: str) -> Iterator[str]:
 
 _known = KnownSecrets()
 keep_secrets = _known.keep
+secret_forms = _known.forms
 
 
 def mask(text: str, passwords: bool = True) -> str:
