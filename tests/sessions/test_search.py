@@ -298,3 +298,16 @@ async def test_a_page_of_crashed_or_running_sessions_reads_few_others(service, m
     assert await ids("crashed", user_id="user", newest_first=True, limit=2) == ["38", "37"]
     for lease in leases:
         await store.release(lease)
+
+
+@pytest.mark.parametrize("rewinder", ["the same", "another"])
+async def test_a_word_that_left_the_index_is_found_when_it_is_said_again(service, rewinder):
+    runner = Runner(FunctionAgent(desk), session_service=service)
+    other = Runner(runner.agent, session_service=SessionService(service.store))
+    for text in "first", "parcel":
+        await runner.run(text, session_id="s")
+    rewinding = runner if rewinder == "the same" else other
+    await rewinding.run("again", session_id="s", caller=Caller(keep=2))
+    assert await found(service, "parcel") == []
+    await runner.run("parcel", session_id="s")
+    assert await found(service, "first parcel") == ["s"]

@@ -16,7 +16,7 @@ MAX_GATHERED = 100
 
 
 class StoreJob(Struct, kw_only=True):
-    """A job that takes or appends to a session has that session's uid as its `writer`."""
+    """A job that makes, takes or appends to a session has that session's uid as its `writer`."""
 
     future: asyncio.Future[Any]
     writer: str | None = None

@@ -32,7 +32,8 @@ _enclosing: ContextVar[tuple[SessionWriter, ...]] = ContextVar("writers", defaul
 class SessionLocks:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._cache: dict[str, tuple[Journal, int]] = {}  # By uid, each with its last fence.
+        # By uid: the journal, the last fence, and the terms that are indexed.
+        self._cache: dict[str, tuple[Journal, int, set[str]]] = {}
         self._headers: dict[tuple[str, str, str], Header] = {}
         self._lock = threading.Lock()
 
@@ -74,22 +75,26 @@ class SessionLocks:
             self._cache.pop(header.uid, None)
             self._headers.pop((header.app_name, header.user_id, header.id), None)
 
-    async def read(self, lease: Lease) -> Journal:
+    async def read(self, lease: Lease) -> SessionWriter:
         header = lease.header
         with self._lock:
-            journal, fence = self._cache.pop(header.uid, (None, 0))
+            journal, fence, indexed = self._cache.pop(header.uid, (None, 0, set()))
         if journal and lease.fence == fence + 1 and _agrees(journal, header):
-            return journal  # Nobody else has held the session since.
+            # Nobody else has held the session since.
+            return SessionWriter(self.store, lease, journal, indexed)
         if journal is None or lease.fence <= fence + 1:  # Or else a backup has been restored.
             journal = Journal(header.id)
         if lease.count != journal.rows:
             await journal.read(await self.store.rows(header, journal.rows) or ())
-        return journal
+        return SessionWriter(self.store, lease, journal, set())
 
-    def keep(self, journal: Journal, lease: Lease) -> None:
-        journal.shared.stored, header = {}, lease.header
+    def keep(self, writer: SessionWriter) -> None:
+        journal, lease, header = writer.journal, writer.lease, writer.lease.header
+        if lease.fence == 1 and (header.id == header.uid or self.store.in_process):
+            return  # Many sessions have one run, unless their caller has named them.
+        journal.shared.stored = {}
         with self._lock:
-            self._cache[header.uid] = journal, lease.fence
+            self._cache[header.uid] = journal, lease.fence, writer.indexed
             self._headers[header.app_name, header.user_id, header.id] = header
             if len(self._cache) > CACHED:
                 del self._cache[next(iter(self._cache))]
@@ -170,7 +175,7 @@ class HeldWriter:
     async def __aenter__(self) -> SessionWriter:
         locks, lease = self._held.locks, await self._held.__aenter__()
         try:
-            writer = self._writer = SessionWriter(locks.store, lease, await locks.read(lease))
+            writer = self._writer = await locks.read(lease)
             self._token = _enclosing.set((*_enclosing.get(), writer))
             if lease.unclosed:
                 await writer.inbox.read()
@@ -186,8 +191,8 @@ class HeldWriter:
                 writer.closed = True
                 if writer.writing:
                     await uninterrupted(partial(asyncio.wait, [writer.writing]))
-                elif writer.is_intact and writer.lease.fence > 1:  # Many sessions have one run.
-                    self._held.locks.keep(writer.journal, writer.lease)
+                elif writer.is_intact:
+                    self._held.locks.keep(writer)
         finally:
             await self._held.__aexit__()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from retinue.kernel import (
@@ -23,17 +23,20 @@ from retinue.sessions.inbox import SessionInbox
 from retinue.sessions.recall import recall
 from retinue.sessions.store import AT_ONCE, Batch, Lease, Store, run_key
 from retinue.sessions.tasks import parent_of
-from retinue.sessions.terms import LazyTerms
+from retinue.sessions.terms import LazyTerms, terms_in
 from retinue.sessions.usage import usage_in
+
+MAX_REMEMBERED = 1000  # Terms.
 
 
 class SessionWriter:
     """A leased session, read up to date. Concurrent commits share one write to the store."""
 
-    def __init__(self, store: Store, lease: Lease, journal: Journal) -> None:
+    def __init__(self, store: Store, lease: Lease, journal: Journal, indexed: set[str]) -> None:
         self.store = store
         self.lease = lease
         self.journal = journal
+        self.indexed = indexed  # Terms that the store is known to have for the session.
         self.session_id = lease.header.id
         self.user_id = lease.header.user_id
         self.durable = store.durable
@@ -93,12 +96,19 @@ class SessionWriter:
         elif self._unindexed is None:
             self._unindexed = len(self.journal.messages) - 1
 
-    def _take_terms(self) -> LazyTerms:
+    def _take_terms(self) -> Collection[str]:
         journal, first, self._unindexed = self.journal, self._unindexed, None
         assert journal.run is not None
         if journal.run.stop is None:  # A filter may yet replace what a live run has said.
-            return LazyTerms(tuple(journal.messages[first:-1]))
-        return LazyTerms(tuple((self.conversation or journal.outcome()[1])[first:]))
+            messages = journal.messages[first:-1]
+        else:
+            messages = (self.conversation or journal.outcome()[1])[first:]
+        if self.store.in_process:
+            return LazyTerms(tuple(messages))
+        if self._reindex or len(self.indexed) > MAX_REMEMBERED:
+            self.indexed = set()
+        self.indexed |= (new := terms_in(messages) - self.indexed)
+        return new
 
     async def recall(self, query: str) -> list[dict[str, Any]]:
         return await recall(self.store, self.lease.header, query)

@@ -43,6 +43,7 @@ class SqliteStore(Store):
         return await self._worker.submit(
             lambda db: writes.create(db, header, rows, publish, runs, claim, items, terms),
             write=True,
+            writer=header.uid,
         )
 
     async def header(self, app_name: str, session_id: str) -> Header | None:

@@ -22,7 +22,7 @@ from retinue.sessions.store import SharedChanged
 T = TypeVar("T")
 
 SLICE = 0.05  # After this long a transaction takes on no more jobs, so others get their turn.
-TICK = 0.1  # How often the leases are checked for a cancel.
+TICK = 0.25  # How often the leases are checked for a cancel.
 IDLE = 5.0  # With nothing to do for this long, the thread closes the file and ends.
 
 
