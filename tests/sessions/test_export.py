@@ -168,7 +168,7 @@ async def test_a_run_that_a_newer_message_closed_is_copied_only_from_its_end(ser
         await service.import_session(exports[0], session_id="u")
 
 
-async def test_closing_a_run_that_crashed_in_a_parallel_warns_of_conflicting_changes():
+async def test_closing_a_run_that_crashed_in_a_parallel_reports_conflicting_changes():
     def bump(name):
         async def work(ctx):
             ctx.state["n"] += len(name)
@@ -186,6 +186,6 @@ async def test_closing_a_run_that_crashed_in_a_parallel_warns_of_conflicting_cha
     last = max(n for n, record in enumerate(records) if getattr(record, "key", "") == "0.1")
     other = Runner(FunctionAgent(lambda ctx: str(ctx.state["n"]), name="both"))
     await other.session_service.import_session(dump(header, records[: last + 1], {}))
-    result = await other.run("again", session_id="s")
-    assert result.text == "1"
-    assert "'n', because parallel branches" in str(result.warnings)
+    with pytest.raises(StateConflict, match="'n': two of its branches"):
+        await other.run("again", session_id="s")
+    assert (await other.run("again", session_id="s")).text == "1"

@@ -22,7 +22,6 @@ import agents
 import waiting
 
 from retinue import SessionService
-from retinue.kernel import FORMAT
 from retinue.testing import run_multiagent
 from tests.postgres.server import PROGRAMS, Postgres, sql
 
@@ -144,8 +143,14 @@ def data_files():
     return [path for path in HERE.iterdir() if path.is_file() and path.suffix != ".py"]
 
 
+async def format_written():
+    service = SessionService()
+    export = await service.export_session(session_id=(await service.create_session()).id)
+    return json.loads(export.splitlines()[0])["retinue"]
+
+
 def main():
-    assert HERE.name == f"format-{FORMAT}", "This version writes another format."
+    assert HERE.name == f"format-{asyncio.run(format_written())}", "That is not today's format."
     for path in data_files():
         path.unlink()
     sessions = make_sqlite()

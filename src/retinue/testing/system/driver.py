@@ -143,6 +143,4 @@ class Driver:
 async def _latest(runner: Runner, session_id: str) -> RunLog:
     service = runner.session_service
     header = await service.require(runner.app_name, "user", session_id)
-    journal, _ = await service.read_run(header, None)
-    assert journal.run
-    return journal.run
+    return (await service.read(header)).run()
