@@ -108,6 +108,15 @@ async def test_line_numbers_hold_far_into_a_file(tmp_path):
     assert await use(tmp_path, "fs_read", path="f", offset=50_001) == "needle\n"
 
 
+@pytest.mark.parametrize(
+    "odd", [b"crlf\r\n", b"x" * 200_000 + b"\n", "\ufeff\u00e9\n".encode()], ids=len
+)
+async def test_line_numbers_hold_where_a_large_file_stops_being_plain(tmp_path, odd):
+    half = b"some hay\n" * 70_000 + b"needle\n"
+    (tmp_path / "f").write_bytes(half + odd + half[:-1])
+    assert await use(tmp_path, "fs_grep", pattern="needle$") == "f:70001:needle\nf:140003:needle"
+
+
 async def test_grep_says_what_it_did_not_search(tmp_path):
     (tmp_path / "line").write_text("x" * 5000 + "needle" + "x" * 30_000_000 + "\nneedle")
     with open(tmp_path / "zeros", "wb") as zeros:

@@ -94,10 +94,10 @@ class LineSearch:
                     data = read_small(folder, place, MAX_LINE, self._store_files)
                 if data is None:
                     yield from self._file(shown, parent / name)
-                elif b"\0" in data or b"\r" in data or not _is_plain_utf8(data):
-                    yield from self._text(io.BytesIO(data), shown)
-                elif data:
+                elif _is_plain(data):
                     yield from self._matching(data if data[-1:] == b"\n" else data + b"\n", shown)
+                elif data:
+                    yield from self._text(io.BytesIO(data), shown)
             except ToolError:
                 self.walk.miss("Not text, so not searched", shown)
             except OSError:
@@ -108,29 +108,35 @@ class LineSearch:
             yield from self._text(file, name)
 
     def _text(self, file: BinaryIO, name: str) -> Iterator[str]:
-        first, data = 1, b""
-        for block in self._blocks(file, name):
-            first += data.count(b"\n")
-            try:
-                data = block.encode()
-            except UnicodeEncodeError:
-                data = block.encode(errors=KEEP)
-                self.walk.miss("Some bytes are not UTF-8, and match nothing, in", name)
+        first, before = 1, b""
+        for data in self._blocks(file, name):
+            first, before = first + before.count(b"\n"), data
+            self.walk.check()
             yield from self._matching(data, name, first)
 
-    def _blocks(self, file: BinaryIO, name: str) -> Iterator[str]:
-        """Whole lines, many at a time, each ending in a newline."""
-        with decoded(file, name) as text:
+    def _blocks(self, file: BinaryIO, name: str) -> Iterator[bytes]:
+        """Whole lines in UTF-8, many at a time, each ending in a newline."""
+        start = 0
+        while (data := file.read(BLOCK) + file.readline(BLOCK)).endswith(b"\n") and _is_plain(data):
+            start += len(data)
+            yield data
+        with decoded(file, name, start) as text:
             while block := next_block(text, name):
-                self.walk.check()
                 room = MAX_LINE - (len(block) - block.rfind("\n") - 1)
                 block += (rest := text.readline(room))
-                yield block if block.endswith("\n") else block + "\n"
+                yield self._encoded(block if block.endswith("\n") else block + "\n", name)
                 while len(rest) == room and not rest.endswith("\n"):
                     self.walk.check()
                     rest = text.readline(room := BLOCK)
                     if rest.strip("\n"):
                         self.walk.miss(f"Lines were searched only to column {MAX_LINE} in", name)
+
+    def _encoded(self, block: str, name: str) -> bytes:
+        try:
+            return block.encode()
+        except UnicodeEncodeError:
+            self.walk.miss("Some bytes are not UTF-8, and match nothing, in", name)
+            return block.encode(errors=KEEP)
 
     def _matching(self, data: bytes, name: str, first: int = 1) -> list[str]:
         """The matches among the lines of `data`, which begin with the line `first`."""
@@ -174,7 +180,10 @@ class LineSearch:
         return marshal.load(self.process.stdout)
 
 
-def _is_plain_utf8(data: bytes) -> bool:
+def _is_plain(data: bytes) -> bool:
+    """Whether `data` is text that decoding would leave as it is."""
+    if not data or b"\0" in data or b"\r" in data:
+        return False
     try:
         return data.isascii() or not data.decode().startswith("\ufeff")
     except UnicodeDecodeError:

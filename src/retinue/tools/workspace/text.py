@@ -31,11 +31,11 @@ def split_mark(head: bytes) -> tuple[bytes, str]:
 
 
 @contextmanager
-def decoded(file: BinaryIO, name: str) -> Iterator[TextIO]:
-    """`file` as text, without its mark, and with every kind of line end as a newline."""
+def decoded(file: BinaryIO, name: str, start: int = 0) -> Iterator[TextIO]:
+    """`file` as text from the byte `start`, with no mark, and each kind of line end a newline."""
     file.seek(0)
     mark, encoding = split_mark(file.read(4))
-    file.seek(len(mark))
+    file.seek(start or len(mark))
     with io.TextIOWrapper(file, encoding, KEEP) as text:
         try:
             yield text
