@@ -76,6 +76,18 @@ async def test_a_withheld_verdict_neither_fails_nor_passes(until):
     assert ends(await runner.run("Two", session_id="s")) == [("until", 2)]
 
 
+@pytest.mark.parametrize(
+    ("kind", "until"),
+    [
+        ("output_key", lambda state: state.get("verdict") != "bad"),
+        ("output_key", lambda state: state["verdict"] == "good"),
+        ("function", lambda state: state["verdict"] == "good"),
+    ],
+)
+async def test_nor_does_a_verdict_that_the_first_round_has_yet_to_write(kind, until):
+    assert ends(await run(cycle_of(critic_of(kind, ["bad", "good"]), until))) == [("until", 2)]
+
+
 async def test_a_key_that_nobody_wrote_is_still_an_error():
     with pytest.raises(AgentError, match="KeyError: 'verdcit'"):
         await run(cycle_of(critic_of("function", ["good"]), lambda state: state["verdcit"]))

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from itertools import count
-from typing import Any, Self, Unpack
+from typing import Unpack
 
 from retinue._util.checks import check_count
-from retinue.agents.function import resolved
 from retinue.agents.llm import LlmAgent
+from retinue.agents.until import FreshState, Until, check_until
 from retinue.agents.workflow import Workflow
 from retinue.kernel import (
-    HIDDEN,
     AgentOptions,
     BaseAgent,
     BaseTool,
     CycleEnd,
     InvocationContext,
     Reply,
-    UsageError,
     Warned,
 )
 from retinue.tools.function import FunctionTool
-
-Until = Callable[[Mapping[str, Any]], Any]
 
 
 class CycleAgent(Workflow):
@@ -48,8 +44,7 @@ class CycleAgent(Workflow):
     ) -> None:
         super().__init__(name, sub_agents=sub_agents, **options)
         check_count("max_iterations", max_iterations, optional=True)
-        if until is not None and not callable(until):
-            raise UsageError(f"until is {until!r}. Give a function of the state.")
+        check_until(until)
         self.max_iterations = max_iterations
         self.until = until
         self.reply_from = self._child(reply_from) or self.sub_agents[0].name
@@ -78,62 +73,6 @@ class CycleAgent(Workflow):
             unmet = "`until` never held" if self.until else "no agent ended it"
             ctx.emit(Warned(f"The cycle stopped at max_iterations={iteration}, and {unmet}."))
         return result
-
-
-class FreshState(Mapping[str, Any]):
-    """The state without what earlier activations of one cycle or room left in it.
-
-    A key is the cycle's own if it is the `output_key` of one of its agents, or if an earlier
-    activation wrote it. The journal tells that of earlier runs' finished work. For the rest, each
-    activation leaves a hidden key beside every key that it wrote.
-    """
-
-    def __init__(self, ctx: InvocationContext, until: Until, output_keys: set[str]) -> None:
-        self._state, self._until = ctx.state, until
-        self._note = f"{HIDDEN}cycle:{ctx.agent.name}:"
-        self._own = output_keys.union(ctx.run_log.earlier_writes.get(ctx.agent.name, ()))
-        self._written: set[str] = set()
-        self._withheld: set[str] = set()  # The keys that `until` asked for and was not given.
-
-    async def ends_cycle(self, all_ran: bool) -> bool:
-        """Whether `until` holds. That a verdict is absent counts only once every agent has run."""
-        self._withheld.clear()
-        try:
-            holds = await resolved(self._until(self))
-        except KeyError as error:
-            if not self._withheld.intersection(map(str, error.args)):
-                raise
-            return False
-        return bool(holds) and (all_ran or not self._withheld)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for key in sorted(self._state.written()):
-            if not (key.startswith(HIDDEN) or self._is_own(key)):
-                self._state[self._note + key] = True
-
-    def _is_own(self, key: str) -> bool:
-        return key in self._own or self._note + key in self._state
-
-    def _is_stale(self, key: str) -> bool:
-        if key in self._written or not self._is_own(key):
-            return False
-        self._written = self._state.written()
-        return key not in self._written
-
-    def __getitem__(self, key: str) -> Any:
-        if key in self._state and self._is_stale(key):
-            self._withheld.add(key)
-            raise KeyError(key)
-        return self._state[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return (key for key in self._state if key in self)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
 
 
 def _may_escalate(agent: BaseAgent) -> bool:

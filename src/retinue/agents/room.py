@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Unpack
 
 from retinue._util.checks import check_count
-from retinue.agents.cycle import FreshState
 from retinue.agents.function import resolved, takes_context
 from retinue.agents.llm import prompts
 from retinue.agents.llm.toolbox import list_agents
 from retinue.agents.mentions import fold, mentions
+from retinue.agents.until import FreshState, check_until
 from retinue.agents.workflow import Workflow
 from retinue.kernel import (
     AgentOptions,
@@ -66,8 +66,7 @@ class RoomAgent(Workflow):
                 f"speaker is {speaker!r:.80}. {choices(str(speaker), SPEAKERS)} "
                 "Or give a function of the context."
             )
-        if until is not None and not callable(until):
-            raise UsageError(f"until is {until!r}. Give a function of the state.")
+        check_until(until)
         check_count("max_turns", max_turns, optional=True)
         check_model(model)
         self.speaker = speaker
