@@ -111,6 +111,18 @@ async def test_leaving_the_stream_cancels_the_task(server, remote, way):
     assert asyncio.all_tasks() == before
 
 
+@pytest.mark.parametrize("delegated", [False, True])
+async def test_cancelling_a_paused_run_cancels_the_task_that_waits(server, remote, delegated):
+    agent = remote()
+    if delegated:
+        agent = llm("desk", call("weather", request="ask"), tools=[AgentTool(agent)])
+    runner = Runner(agent)
+    paused = await runner.run("ask", session_id="s")
+    await decide(runner, paused, Answer("login"))
+    assert await runner.cancel("s")
+    assert tasks(server, "cancel") == tasks(server) != []
+
+
 async def test_a_task_is_cancelled_even_before_the_remote_has_named_it(server, remote):
     runner = Runner(remote())
     running = asyncio.create_task(runner.run("dawdle", session_id="s"))

@@ -129,7 +129,7 @@ class StoredAgents:
             app_name=self.app_name, user_id=header.user_id, session_id=copy_id
         )
         async with service.locks.writer(header, service.wait) as writer:
-            await lifecycle.cancel(writer, writer.lease.header.run_id)
+            await lifecycle.cancel(writer, writer.lease.header.run_id, {})
         await self._correct_due(await service.move(header, copy_id))
 
     async def _correct_due(self, header: Header) -> None:

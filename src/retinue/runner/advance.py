@@ -49,7 +49,10 @@ class DueStep:
         await inbox.read()
         for item_id, stop in inbox.of(StopItem):
             inbox.close(item_id, ItemOutcome(stop.run_id))
-            await (lifecycle.interrupt if stop.resumable else lifecycle.cancel)(writer, stop.run_id)
+            if stop.resumable:
+                await lifecycle.interrupt(writer, stop.run_id)
+            else:
+                await lifecycle.cancel(writer, stop.run_id, self._agents)
         if run and run.was_cut_short and not run.goes_on and writer.lease.header.due == AT_ONCE:
             logger.warning(
                 "The run in session %r crashed on each of its last resumes and got no further, so "

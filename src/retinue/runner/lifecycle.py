@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from retinue.agents.remote.agent import cancel_remote_tasks
 from retinue.kernel import (
     SHARED,
     Allow,
@@ -209,7 +210,7 @@ async def deny_doubts(writer: SessionWriter) -> None:
     await writer.commit(sync=True)
 
 
-async def cancel(writer: SessionWriter, run_id: str) -> bool:
+async def cancel(writer: SessionWriter, run_id: str, agents: Mapping[str, BaseAgent]) -> bool:
     """End run `run_id`, unless it has ended. Returns whether it is now cancelled."""
     run = writer.journal.run
     if run is None or run.id != run_id:
@@ -224,6 +225,7 @@ async def cancel(writer: SessionWriter, run_id: str) -> bool:
         closing = Closing(writer)
         await writer.commit(sync=True)
         await closing.report()
+        await cancel_remote_tasks(run, agents)
     return run.status == "cancelled"
 
 

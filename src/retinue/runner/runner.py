@@ -259,7 +259,9 @@ class Runner(Generic[Output]):
                     if writer.journal.run is None:
                         await step.admit(writer)
                         await step.prepare(writer)
-                        return await lifecycle.cancel(writer, next(iter(writer.journal.run_ids)))
+                        return await lifecycle.cancel(
+                            writer, next(iter(writer.journal.run_ids)), {}
+                        )
             header = header.replace(run_id=await tasks.run_id_of(service.store, header))
         elif header.status in ("new", "ok", "cancelled", "blocked"):
             return False
@@ -270,7 +272,7 @@ class Runner(Generic[Output]):
                 return True
             try:
                 async with service.locks.writer(header, min(0.5, service.wait)) as writer:
-                    return await lifecycle.cancel(writer, header.run_id)
+                    return await lifecycle.cancel(writer, header.run_id, self.settings.agents)
             except SessionBusy:
                 current = await service.require(self.app_name, user_id, session_id)
                 if current.run_id not in ("", header.run_id):

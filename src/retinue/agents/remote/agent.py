@@ -20,6 +20,7 @@ from retinue.kernel import (
     BaseAgent,
     Denied,
     InvocationContext,
+    RunLog,
     UsageError,
     Warned,
     as_text,
@@ -134,6 +135,16 @@ class RemoteA2aAgent(BaseAgent):
         with needs_extra("a2a", f"The remote agent {self.name!r}"):
             from retinue.agents.remote.peer import A2aPeer
         return A2aPeer(self._address, *self._timeouts)
+
+
+async def cancel_remote_tasks(run: RunLog, agents: Mapping[str, BaseAgent]) -> None:
+    """Cancel the tasks that await an answer from `run`, which will never give one."""
+    remotes = {f"send to {a.name}": a for a in agents.values() if isinstance(a, RemoteA2aAgent)}
+    steps = run.steps().values() if remotes else ()
+    latest = {step.parent: step for step in steps if step.name in remotes}
+    waiting = [(remotes[s.name], _read(s.result, SendResult()).task) for s in latest.values()]
+    cancels = [remote._cancel(task) for remote, task in waiting if task]
+    await asyncio.gather(*cancels, return_exceptions=True)  # The run has ended, come what may.
 
 
 def _sent_by_run(ctx: InvocationContext, message_id: str) -> bool:

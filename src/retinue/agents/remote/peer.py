@@ -165,7 +165,7 @@ class A2aPeer:
     async def _clear(self, client: Client, message: Message, is_ours: IsOurs) -> bool:
         """Cancel the tasks that earlier runs left waiting in the context. Were there any?
 
-        Cancelling a paused run runs no code, so only now can the remote be told.
+        The remote may have been down when such a run was cancelled, or not known to its process.
         """
         cleared = False
         waiting = ListTasksRequest(

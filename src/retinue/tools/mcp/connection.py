@@ -165,7 +165,7 @@ class McpConnection:
         return result
 
     async def _read_list(self, session: ClientSession) -> McpListing:
-        _pages_read.set(pages := [])
+        _pages_read.set(pages := list[bytes]())
         try:
             listing = read_listing(await self._pages(session), session.instructions or "")
         except SameList as same:
