@@ -119,7 +119,9 @@ async def test_a_task_that_a_cancelled_run_left_waiting_gives_way(remote, server
     runner = Runner(remote)
     await runner.run("hello", session_id="s")
     await runner.run("refund 7", session_id="s")
-    await runner.cancel("s")
+    unaware = FunctionAgent(lambda ctx: "", name=remote.name)
+    await Runner(unaware, session_service=runner.session_service).cancel("s")
+    assert statuses(server) == ["paused"]
     assert (await runner.run("yes", session_id="s")).text.endswith("yes")
     assert (statuses(server), shop.refunded) == (["ok"], [])
 

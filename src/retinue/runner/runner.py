@@ -259,9 +259,8 @@ class Runner(Generic[Output]):
                     if writer.journal.run is None:
                         await step.admit(writer)
                         await step.prepare(writer)
-                        return await lifecycle.cancel(
-                            writer, next(iter(writer.journal.run_ids)), {}
-                        )
+                        run_id = next(iter(writer.journal.run_ids))
+                        return await lifecycle.cancel(writer, run_id, {})
             header = header.replace(run_id=await tasks.run_id_of(service.store, header))
         elif header.status in ("new", "ok", "cancelled", "blocked"):
             return False

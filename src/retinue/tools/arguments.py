@@ -19,9 +19,7 @@ def check(schema: JsonSchema, arguments: dict[str, Any]) -> None:
     """Raise `BadCall` unless `arguments` fit."""
     refuse_non_finite(arguments)
     problems = []
-    with suppress(
-        Exception
-    ):  # Where the server's schema cannot be applied here, the server judges.
+    with suppress(Exception):  # Where a schema cannot be applied here, the server judges.
         from jsonschema.validators import validator_for  # type: ignore[import-untyped]
         from referencing import Registry
 

@@ -110,6 +110,5 @@ def _media(data: str, name: str, mime_type: str) -> str | Media:
         return received_media(b64decode(data), name, mime_type)
     except ValueError:
         # An error would invite the model to make the call again.
-        return (
-            f"[Left out: {name or mime_type[:80] or 'a file'}, which is too large or not base64.]"
-        )
+        label = name or mime_type[:80] or "a file"
+        return f"[Left out: {label}, which is too large or not base64.]"

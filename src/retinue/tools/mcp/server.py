@@ -123,11 +123,9 @@ class McpServer(Toolset):
             self.tool_names = list(self._safe_names(self.only).values())
         self._tools: Callable[[str], list[McpTool]] | None = None  # One agent's, once opened.
         self._headers = headers if callable(headers) else None
-        place: dict[str, Any]
         if command is not None and url is None and headers is None:
-            place = {"command": _as_command(name, command), "env": _as_env(name, env or {})}
+            place = _child(name, command, env or {}, cwd)
             keep_secrets(self, place["env"])
-            place["cwd"] = cwd and os.fspath(cwd)
         elif url is not None and command is None and env is None and cwd is None:
             self._url = parse_url(url, f"The url of {name!r}")
             fixed = {} if headers is None or self._headers else headers
@@ -305,23 +303,21 @@ def _decode(listing: str) -> McpListing:
     return found if isinstance(found, McpListing) else McpListing(found)  # As format 1 has it.
 
 
-def _as_command(name: str, command: object) -> tuple[str, ...]:
+def _child(name: str, command: object, env: object, cwd: Any) -> dict[str, Any]:
+    """The fields of an endpoint that describe a child process."""
     words = command if isinstance(command, Sequence) and not isinstance(command, str) else ()
     if not (words and all(isinstance(word, str | os.PathLike) for word in words)):
         raise UsageError(
             f"The command of {name!r} must be a list of the program and its arguments, such as "
             "['python', 'server.py']. No shell reads it."
         )
-    return tuple(map(os.fspath, words))
-
-
-def _as_env(name: str, env: object) -> tuple[tuple[str, str], ...]:
     if not isinstance(env, Mapping):
         raise UsageError(f"The env of {name!r} must be a dict of names and values.")
     for variable, value in env.items():
         if not (isinstance(variable, str) and isinstance(value, str)):
             raise UsageError(f"In the env of {name!r}, {variable!r} is not text. Is it set?")
-    return tuple(env.items())
+    command = tuple(map(os.fspath, words))
+    return {"command": command, "env": tuple(env.items()), "cwd": cwd and os.fspath(cwd)}
 
 
 def _all_or_names(option: str, chosen: object) -> bool | frozenset[str]:

@@ -218,6 +218,12 @@ class Workspace:
             return f"It runs unconfined, with all the rights of this process. {problem}"
         return ""
 
+    async def _search(
+        self, ctx: InvocationContext, search: Callable[..., str], *args: Any, **options: Any
+    ) -> str:
+        work = partial(search, self._root_for(ctx), *args, cap=self._cap, **options)
+        return await within(self._search_timeout, ctx, work)
+
     async def _read(
         self, path: str, *, offset: int = 1, limit: int | None = None, ctx: InvocationContext
     ) -> str:
@@ -228,16 +234,7 @@ class Workspace:
             offset: The line to start at.
             limit: The most lines to read.
         """
-        work = partial(
-            files.read,
-            self._root_for(ctx),
-            ctx.state,
-            path,
-            offset=offset,
-            limit=limit,
-            cap=self._cap,
-        )
-        return await within(self._search_timeout, ctx, work)
+        return await self._search(ctx, files.read, ctx.state, path, offset=offset, limit=limit)
 
     def _write(self, path: str, content: str, ctx: InvocationContext) -> str:
         """Write a whole file, in place of any that is there. Missing folders are made.
@@ -277,8 +274,7 @@ class Workspace:
             pattern: Such as * for the top folder, or src/**/*.{c,h} for any depth under src.
             skip: How many matches to pass over.
         """
-        work = partial(finding.glob, self._root_for(ctx), pattern, skip=skip, cap=self._cap)
-        return await within(self._search_timeout, ctx, work)
+        return await self._search(ctx, finding.glob, pattern, skip=skip)
 
     async def _grep(
         self,
@@ -297,16 +293,8 @@ class Workspace:
             path: A file, a folder, or a glob pattern such as **/*.py.
             skip: How many matches to pass over.
         """
-        work = partial(
-            grep.grep,
-            self._root_for(ctx),
-            re.escape(pattern) if literal else pattern,
-            path,
-            ignore_case=ignore_case,
-            skip=skip,
-            cap=self._cap,
-        )
-        return await within(self._search_timeout, ctx, work)
+        pattern = re.escape(pattern) if literal else pattern
+        return await self._search(ctx, grep.grep, pattern, path, ignore_case=ignore_case, skip=skip)
 
     async def _bash(
         self,
