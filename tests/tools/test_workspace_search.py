@@ -67,6 +67,7 @@ async def test_glob(project, pattern, found):
             {"pattern": "needle (", "literal": True, "ignore_case": True},
             "main.py:3:print('Needle (1)')",
         ),
+        ({"pattern": r"(im)(port) \w"}, "main.py:1:import os"),
         ({"pattern": "thread"}, "No matches."),
     ],
 )

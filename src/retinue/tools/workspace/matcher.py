@@ -123,7 +123,8 @@ def _places(part: tuple[object, int], state: _parser.State, widest: int) -> Run:
         return [bytes([byte]) for byte in letter.encode()]
     if kind not in CLASSES:
         return []
-    members = "".join(_compiler.compile(_parser.SubPattern(state, [part])).findall(ASCII))
+    pattern = _compiler.compile(_parser.SubPattern(state, [part]))
+    members = "".join(found[0] for found in pattern.finditer(ASCII))
     return [members.encode()] if 1 < len(members) <= widest else []
 
 
