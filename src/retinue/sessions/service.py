@@ -53,7 +53,8 @@ class SessionService:
     """The sessions in `store`: a SQLite path, a postgresql:// URL, a `Store`, or else memory.
 
     A session's id is unique in its app, and it belongs to the user who made it. A writer waits up
-    to `wait` seconds for a session that another holds.
+    to `wait` seconds for a session that another holds, and then raises `SessionBusy`. Reading,
+    forking and exporting never wait.
     """
 
     def __init__(self, store: Store | str | os.PathLike[str] | None = None, *, wait: float = 60.0):
@@ -106,7 +107,11 @@ class SessionService:
         Ids that Retinue makes sort by age.
 
         Args:
-            query: Words that must all be among the user's messages and the replies.
+            query: Whole words that must all be among the user's messages and the replies, in at
+                most 500 characters. Case, accents and punctuation are ignored. In scripts that join
+                words, such as Chinese, each pair of neighbouring characters is matched. The first
+                100,000 characters of a message are searched, and only what an end user may see.
+            status: One that a `Session` can have.
             since: The earliest `last_update_time`: a time, an age, or seconds since the epoch.
             until: The time before which it must lie.
             newest_first: Sort the sessions of `user_id` by that time. Page with `until`.
@@ -196,7 +201,11 @@ class SessionService:
     async def delete_session(
         self, *, app_name: str = "app", user_id: str = "user", session_id: str
     ) -> bool:
-        """Erase the session and its tasks once no run holds it. Returns whether there was one."""
+        """Erase the session and its tasks once no run holds it. Returns whether there was one.
+
+        Its `user:` and `app:` keys stay. On SQLite, if another program keeps a transaction open for
+        30 s, the session is deleted but `StoreError` is raised. A later call removes the copies.
+        """
         header = await self._find(app_name, user_id, session_id)
         erased = header is not None and await self._erase(header)
         await self.store.purge()  # Even with no session: an earlier call may have failed here.
@@ -230,7 +239,9 @@ class SessionService:
         """Copy the session as at the end of a finished run, by default its latest.
 
         `at` names that run, or else a step, as "KEY" or "RUN/KEY". A resume of the copy then goes
-        on from just before that step, and asks before it repeats an effect of the original's.
+        on from just before that step, and asks before it repeats an effect of the original's,
+        even an idempotent one: `Retry()` repeats it, and `Answer(...)` does not. The copy has none
+        of the original's approvals or inbox, and shares its `user:` and `app:` keys.
         """
         log = await self.read(await self.require(app_name, user_id, session_id))
         records = await forked(log, at, new_id())
@@ -266,7 +277,8 @@ class SessionService:
         """Store an export, under its own names unless others are given.
 
         Nothing is replaced: a taken id is an error, a `user:` key that has a value keeps it, and no
-        `app:` key is set. A second copy of an unfinished run or a queued message is refused.
+        `app:` key is set. A second copy of an unfinished run or a queued message is refused, until
+        the first is deleted. One store cannot see another, so after a move, delete the original.
         """
         cover, rows = export.parse(text)
         header = new_header(
@@ -298,7 +310,7 @@ class SessionService:
         """Erase the sessions unused for that long, but none that is held or crashed.
 
         One that waits, awaits a decision, or has a message to answer or an open task is spared too.
-        Returns the ids.
+        One whose run failed or was interrupted is not. Returns the ids.
         """
         if not isinstance(older_than, timedelta) or older_than < timedelta(0):
             raise UsageError(f"older_than is {older_than!r}. Give an age: timedelta(days=30).")
@@ -335,6 +347,7 @@ class SessionService:
         return summed([part for part in found if user_id in (None, part.user)], groups)
 
     async def close(self) -> None:
+        """Free the store's connections. This is optional, and a later call opens them again."""
         await self.store.close()
 
     async def start(self, app_name: str, user_id: str) -> Header:

@@ -46,6 +46,10 @@ class TemporalRunner:
 
     `temporal` is HOST:PORT, or a connected client. `session_service` must be the workers' store.
     The model, limits, filters and `deps` are the worker's. Closing this stops no run.
+
+    These differ from a `Runner`. `run` and `submit` take their turn behind a live run and queued
+    messages. The `run_id` of a withdrawn message cannot be used again. An error has no `__cause__`,
+    and its traceback is in the worker's log. Transient events have `seq` 0.
     """
 
     def __init__(
@@ -92,7 +96,10 @@ class TemporalRunner:
         return RunStream(self._resumed(session_id, decisions, options))
 
     async def submit(self, message: str, **options: Unpack[RunOptions]) -> Job:
-        """Return once a worker has begun the run. With no worker, it gives up after a minute."""
+        """Return once a worker has begun the run. Cancelling the call withdraws the message.
+
+        With no worker, it gives up after the session service's `wait`.
+        """
         given = _checked(options, RunOptions)
         content, run_id = message_item(self.agent.name, message, given)
         header = await self._header(given.get("session_id"), given, create=True)

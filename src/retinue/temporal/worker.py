@@ -38,7 +38,7 @@ class Worker:
 
     It has up to `slots` runs under way. `deps`, or what `deps_factory` makes, reaches each of them
     as `ctx.deps`. Once stopped, it starts no effect, and work under way has `drain` seconds.
-    Another worker goes on with the runs.
+    Another worker goes on with the runs. `temporal` is HOST:PORT, or a connected client.
     """
 
     def __init__(

@@ -39,7 +39,8 @@ T = TypeVar("T")
 class PostgresStore(Store):
     """The sessions in the database at `url`, whose tables are made at first use.
 
-    The URL is libpq's, with one more parameter: `pool_size`, the most connections to open.
+    The URL is libpq's, with one more parameter: `pool_size`, the most connections to open. One
+    renews leases, one carries transient events, and all close after an idle minute.
     Without `upgrade`, tables that are missing or of an earlier format are an error.
     """
 

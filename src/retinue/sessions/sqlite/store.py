@@ -21,7 +21,11 @@ from retinue.sessions.usage import UsageTotal
 
 
 class SqliteStore(Store):
-    """The sessions in the file at `path`, which is made at first use. Its folder must exist."""
+    """The sessions in the file at `path`, which is made at first use. Its folder must exist.
+
+    Every commit survives the death of the process. Decisions and the start of each effect are also
+    synced to disk, so a power cut can lose recent work but cannot repeat an effect.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         try:
