@@ -1,6 +1,9 @@
 """A lead has two teammates repair a small repository in the background, and hears from each.
 
-RETINUE_MODEL=local python examples/pool/repair.py
+python examples/pool/repair.py
+
+The model `local` starts both tasks, but is too small to be trusted with the edits. So read the
+files, which are printed at the end, and not what the agents say of them.
 """
 
 import asyncio
@@ -27,7 +30,7 @@ def team(workspace: Workspace) -> LlmAgent:
             description=f"Repairs {module}.py",
             instruction=(
                 f"In {module}.py, {goal} Read it with fs_read. Then call fs_write once, with the "
-                "whole repaired file. Then say in one sentence what you changed."
+                "same path and the whole repaired file. Then say in one sentence what you changed."
             ),
             tools=workspace.tools("fs_read", "fs_write"),
         )

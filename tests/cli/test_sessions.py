@@ -179,3 +179,10 @@ def test_reading_makes_no_database(folder):
 
 def test_a_file_that_is_no_database():
     assert "not a SQLite database" in fails(1, "sessions", "list", "--db", "agents.py")
+
+
+@pytest.mark.parametrize("form", ["[\n{}\n]", "```\n{}\n```", "// Chats\n{}"])
+def test_conversations_in_another_form_are_not_taken_for_an_export(form, folder):
+    line = '{"id": "a", "messages": [{"role": "user", "content": "Hi"}]}'
+    (folder / "chats.json").write_text(form.format(line))
+    assert "Line 1 is no conversation" in fails(2, "sessions", "import", "chats.json", "--db", "d")

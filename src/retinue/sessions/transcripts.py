@@ -70,7 +70,7 @@ def conversations_in(text: str) -> list[ChatLine]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
-        if not found and '"messages"' not in line:
+        if not found and '"messages"' not in (line if '"retinue"' in line else text):
             break
         try:
             data = json.loads(line)
