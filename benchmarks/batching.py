@@ -1,10 +1,12 @@
 """What reading streams in batches saves, and the delay that it adds: python benchmarks/batching.py
 
 A server in another process writes the time into each delta, so a delay runs from that write to the
-caller's `async for`. Each row is measured with batching off and on. It needs the `openssl` command.
+caller's `async for`. Each row is measured with batching off and on. It needs the `openssl` command,
+and a machine with nothing else to do.
 """
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import socket
@@ -61,6 +63,7 @@ async def measure(runner, streams):
                         delays.append(time.monotonic() - float(event.text))
                         delays = later
 
+    gc.collect()  # A full collection, of what earlier rows left, would stall this one.
     began = time.process_time()
     await asyncio.gather(*map(converse, range(streams)))
     return first, later, (time.process_time() - began) / (len(first) + len(later))
