@@ -24,7 +24,11 @@ User = Annotated[str, Option("--user", metavar="ID", help="Whose session it is."
 App = Annotated[str, Option("--app", metavar="NAME", help="The app that the session is in.")]
 Limit = Annotated[
     Many,
-    Option("--limit", metavar="NAME=N", help="Set a limit, such as model_calls=50 or depth=none."),
+    Option(
+        "--limit",
+        metavar="NAME=N",
+        help="Set a limit, such as model_calls=50 or depth=none. Repeatable.",
+    ),
 ]
 TaskQueue = Annotated[str, Option(metavar="NAME", help="The Temporal queue for these agents.")]
 Json = Annotated[bool, Option("--json", help="Write JSON lines.")]

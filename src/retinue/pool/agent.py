@@ -50,7 +50,7 @@ logger = get_logger("retinue")
 
 
 class AgentStatus(Value, frozen=True):
-    """What a pooled agent is doing, and what it waits for."""
+    """What a pooled agent is doing, and what it waits for, its background tasks included."""
 
     id: str
     template_id: str
@@ -92,7 +92,10 @@ class PooledAgent:
         return f"<PooledAgent {self.id!r} of {self.template_id!r}>"
 
     async def send(self, message: str) -> RunResult:
-        """Answer `message`, as `Runner.run` does, after those that came before it."""
+        """Answer `message`, as `Runner.run` does, after those that came before it.
+
+        A message is withdrawn if its call is cancelled, or finds the agent paused.
+        """
         return await self._ask(MessageItem(self.template_id, as_message(message)), new_id())
 
     async def decide(

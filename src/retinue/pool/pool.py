@@ -99,7 +99,8 @@ class AgentPool:
     ) -> PooledAgent:
         """A new agent, with `metadata` as its initial state. Only a model string is stored.
 
-        If an agent with this id was destroyed, its conversation is kept under another id.
+        The `user:` and `app:` keys of `metadata` are shared, so they need a `user_id`. If an agent
+        with this id was destroyed, its conversation is kept as the session "ID-destroyed-...".
         """
         shared = [write.key for write in state_writes(metadata) if write.key.startswith(SHARED)]
         if shared and user_id is None:
@@ -125,11 +126,15 @@ class AgentPool:
         return [id for id in self._agents if id.startswith(prefix)]
 
     async def status(self, id: str) -> AgentStatus | None:
+        """What the agent is doing, or None if it is not loaded."""
         agent = self.get(id)
         return await agent.status() if agent else None
 
     async def fork(self, id: str, snapshot: str | None = None) -> PooledAgent:
-        """An agent of its own that starts from `snapshot`, or from the latest finished run."""
+        """An agent of its own that starts from `snapshot`, or from the latest finished run.
+
+        The two share the workspace's files, which are not copied.
+        """
         if (parent := self.get(id)) is None:
             raise UsageError(f"There is no agent {id!r} in the pool. {choices(id, self._agents)}")
         if snapshot is not None:
@@ -155,11 +160,12 @@ class AgentPool:
         auto_run: bool = False,
         strategy: Literal["manual", "crash"] = "manual",
     ) -> PooledAgent:
-        """Load a stored agent, or take the loaded one, whose model then stays as it is.
+        """Load a stored agent, even a destroyed one, or take the loaded one, with its own model.
 
         "manual" leaves what is in doubt pending, and "crash" closes it as interrupted. Approvals
         and questions stay either way. `auto_run` goes on with an unfinished run and with the
-        messages behind it, and waits for them.
+        messages behind it, and waits for them. Without it, an interrupted `send` goes on when the
+        agent is next asked something. An unknown or pruned id raises `SessionError`.
         """
         agent = await self._resume(id, model, strategy)
         if auto_run:
@@ -176,7 +182,8 @@ class AgentPool:
         """`resume` every stored agent of these templates, but for those that were destroyed.
 
         Runs that were cut short, queued messages and relays go on in the background. `auto_run`
-        also tries failed runs again, and waits for all of it.
+        also tries failed runs again, and waits for all of it. A session in which a `Runner` of
+        another agent ran last is left out, though `resume` still loads it.
         """
         ids, room_ids = await self._stored.agents_and_rooms(self._catalog.templates)
         if (count := len({*ids, *self._agents})) > self.max_agents:

@@ -36,7 +36,8 @@ class Replies(dict[str, RunResult]):
 class Room:
     """Members of one pool, and what they said. It is stored, and `id` finds it again.
 
-    A new room belongs to `user_id`. The methods that are not async wait for the store.
+    Its session is "room:ID", and a new one belongs to `user_id`. With no `id` it gets a new one.
+    The methods that are not async block for a call to the store.
     """
 
     def __init__(self, pool: AgentPool, id: str | None = None, *, user_id: str = "user") -> None:
@@ -88,7 +89,16 @@ class Room:
 
         The sender need not be a member. `to` names the recipients instead. They run at once, and
         one that pauses or fails is a result with that `status`. With `relay`, a reply that mentions
-        members is passed on to them, for at most that many more runs. All share the pool's limits.
+        members is passed on to them, for at most that many more runs. All share the pool's limits:
+        the member that reaches one fails, and its `resume(limits=)` raises the limit for the rest.
+
+        A member receives "[from:SENDER] TEXT", with all of a round's replies in one message, and
+        may stay silent. A paused one answers after its decision. Text that is said in a member's
+        name enters its conversation as its own. Members that are only stored are loaded.
+
+        Mentions ignore case and Markdown, and the longest name wins, so names may hold spaces. An
+        @ in an e-mail address, a URL or backticks is no mention. If the text has mentions and none
+        matches, this raises `UsageError` and sends nothing.
         """
         id, said = new_id(), self.pool._scheduler.said
         said[id] = {}

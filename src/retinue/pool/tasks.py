@@ -274,7 +274,12 @@ def task_run(
     subagents: Subagents | None = None,
     workspace: Folder = None,
 ) -> BaseTool:
-    """The tool `task_run`, for any `LlmAgent`: it delegates a task to one of `templates`."""
+    """The tool `task_run`, for any `LlmAgent`: it delegates a task to one of `templates`.
+
+    A model gives `description`, `prompt`, `agent_template_id`, and optionally `context` and
+    `model`. It gets `status`, `template` and `text`. It may name only its own provider's models and
+    those in `subagents.models`, so that no task leaks to another vendor.
+    """
     catalog, subagents = Catalog(templates, workspace), subagents or Subagents()
     catalog.check([subagents.permission])
     return TaskTool(catalog, subagents)

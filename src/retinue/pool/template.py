@@ -57,6 +57,7 @@ class AgentTemplate(Value, frozen=True, kw_only=True):
     Args:
         system_prompt: Its instruction. `{key}` takes a value from its metadata or state.
         when_to_use: What a parent's model reads when it picks a template.
+        model: For its agents that are given none. A child with neither uses its parent's.
         tools: Functions, tools, and the names of built-in ones, such as "task_run" and "fs_read".
         history: As for an `LlmAgent`, as are `filters` and `output_schema`.
     """

@@ -11,7 +11,7 @@ from typing import Annotated
 from typer import Argument, Exit
 
 from retinue.cli import options
-from retinue.cli.commands.driver import Driver
+from retinue.cli.commands.driver import TurnDriver
 from retinue.cli.commands.launch import Launch
 from retinue.cli.commands.run import read_message
 from retinue.cli.errors import FAILED, Interrupted, reporting
@@ -111,7 +111,7 @@ def _child(launch: Launch, turn: Turn, debug: bool, parent: Connection) -> None:
         sys.exit(end.exit_code)
 
 
-class DemoDriver(Driver):
+class DemoDriver(TurnDriver):
     """Explains the run, and at a pause keeps its process alive for the parent to kill."""
 
     def __init__(self, launch: Launch, parent: Connection, is_first: bool) -> None:

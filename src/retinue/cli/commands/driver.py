@@ -33,7 +33,7 @@ def _interruptible() -> Iterator[None]:
         raise Interrupted from None
 
 
-class Driver:
+class TurnDriver:
     """One agent on one session. Use it with `with`.
 
     The event loop runs only while a run does. So a prompt is a plain blocking read, and Ctrl-C

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from retinue._util.text import decode
 from retinue.cli import options
-from retinue.cli.commands.driver import Driver
+from retinue.cli.commands.driver import TurnDriver
 from retinue.cli.commands.launch import Launch
 from retinue.cli.commands.sessions import opened
 from retinue.cli.errors import Interrupted, report
@@ -47,7 +47,7 @@ def run(
 ) -> None:
     """Send an agent one message and show its reply."""
     text = read_message(message, file)
-    with Driver(launch, session, as_json=as_json) as driver:
+    with TurnDriver(launch, session, as_json=as_json) as driver:
         driver.send(text)
         if launch.durable and session is None and not as_json:
             output.tell(f"Session: {driver.session_id}")
@@ -78,7 +78,7 @@ def chat(
     debug: options.Debug = False,
 ) -> None:
     """Talk with an agent. From a pipe, each line is a message."""
-    with Driver(launch, session, as_json=as_json) as driver:
+    with TurnDriver(launch, session, as_json=as_json) as driver:
         if launch.durable and not as_json:
             again = launch.chat_command(driver.session_id)
             output.tell(f"To come back to this conversation: {again}")
@@ -89,7 +89,7 @@ def chat(
                 driver.send(message)
 
 
-def _converse(driver: Driver, debug: bool) -> None:
+def _converse(driver: TurnDriver, debug: bool) -> None:
     output.tell("Ctrl-C stops a turn. Ctrl-D or /exit leaves.")
     for message in filter(None, iter(_next_message, "/exit")):
         try:
@@ -141,7 +141,7 @@ def resume(
     if cancel and decisions:
         raise UsageError("--cancel voids what is pending. Give it or decisions, not both.")
     options.existing(launch.db)
-    with Driver(launch, session, as_json=as_json) as driver:
+    with TurnDriver(launch, session, as_json=as_json) as driver:
         if cancel:
             cancelled, doubts = driver.cancel(), driver.doubts()
             facts = {"session_id": session, "cancelled": cancelled, "pending": doubts}

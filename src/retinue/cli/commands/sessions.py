@@ -92,7 +92,7 @@ async def export(
     app: App = "app",
     as_json: Json = False,
 ) -> None:
-    """Write a whole session as JSON lines."""
+    """Write a whole session as JSON lines. Only its owner can read a file of --out."""
     async with opened(db) as service:
         text = await service.export_session(app_name=app, user_id=user, session_id=session)
         if out != "-" and is_store_file(out):
@@ -112,7 +112,10 @@ async def import_(
     app: Annotated[str | None, Option(metavar="NAME", help="Put it in this app.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Store an exported session, or a conversation for each line of {"id", "messages"}."""
+    """Store an exported session, or a conversation for each line of {"id", "messages"}.
+
+    It prints each new id, and never replaces a session.
+    """
     text = files.read_text(file, files.MAX_IMPORT)
     found = conversations_in(text)
     if found and new_id is not None:
@@ -142,7 +145,9 @@ async def fork(
     db: Db,
     at: Annotated[
         str | None,
-        Option(metavar="PLACE", help="Up to a run's end, or a step: [RUN/]KEY."),
+        Option(
+            metavar="PLACE", help="A run, or a step as [RUN/]KEY. By default the last finished run."
+        ),
     ] = None,
     new_id: NewId = None,
     user: User = "user",
@@ -189,7 +194,7 @@ async def delete(
     app: App = "app",
     as_json: Json = False,
 ) -> None:
-    """Erase a session, or a user's sessions and state."""
+    """Erase a session, or a user's sessions and state, without asking."""
     async with opened(db) as service:
         if session is not None:
             user = "user" if user is None else user
