@@ -458,3 +458,19 @@ def test_a_file_that_holds_no_conversations_is_bad_input(tmp_path):
     (notes := tmp_path / "notes.txt").write_text("Buy tea")
     ran = retinue("backtest", agent, notes)
     assert (ran.code, "notes.txt" in ran.err) == (2, True)
+
+
+async def test_a_background_task_is_followed_as_part_of_its_conversation():
+    def front(rule):
+        tools = [AgentTool(desk(rule), background=True), FunctionTool(refund, background=True)]
+        first = [call("desk", request="Refund 7"), call("refund", order=8)]
+        return desk(fn=lambda r: "Ok" if r.messages[1:] else first, name="front", tools=tools)
+
+    async with Runner(front("Help.")) as runner:
+        await runner.run("Go", session_id="s")
+        await runner.wait("s")
+        RAN.clear()
+        for rule, agents in ("Help.", []), ("Never 7", ["desk"]):
+            report = await backtest_async(front(rule), runner.session_service, limit=1)
+            assert (report.conversations, report.unfollowed, RAN) == (1, [], []), str(report)
+            assert [change.agent for change in report.changes] == agents

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,7 +27,6 @@ from retinue.kernel import (
     ModelError,
     ModelRequest,
     ModelResponse,
-    RunInContext,
     SessionError,
     StepLog,
     ToolCall,
@@ -49,7 +48,8 @@ from retinue.models.wrappers import Wrapper
 from retinue.runner import Runner
 from retinue.sessions import Header, SessionService
 from retinue.sessions.names import new_id
-from retinue.testing.evaluation.follow import Ask, follow
+from retinue.sessions.tasks import parent_of
+from retinue.testing.evaluation.follow import RecordedCall, follow
 from retinue.testing.evaluation.reports import (
     BacktestReport,
     EffectChange,
@@ -62,8 +62,6 @@ from retinue.testing.evaluation.reports import (
 from retinue.testing.evaluation.sources import Source, opened
 from retinue.testing.evaluation.work import CONCURRENCY, Db, OnProgress, Workbench, working
 from retinue.testing.replay.recording import MessageChains, ask_alike
-
-Filtered = Callable[[Ask], Awaitable[ModelResponse]]
 
 UNLIMITED = Limits(model_calls=None, tool_calls=None, transfers=None, calls=None)
 SAME_MEANING = "Do the two replies tell the reader the same facts, decisions and requests?"
@@ -134,9 +132,8 @@ async def backtest_async(
         working(db, limits, progress) as work,
     ):
         work.app_name = app_name
-        report = BacktestReport(
-            id=new_id(), agent=agent.name, time=now(), conversations=len(headers)
-        )
+        count = sum(not parent_of(header.id) for header in headers)
+        report = BacktestReport(id=new_id(), agent=agent.name, time=now(), conversations=count)
         test = Backtest(new_runner, service, work, report, model, judge, trials, deps)
         await work.each(headers, test.estimate, concurrency, "")
         work.progress(WorkProgress(0, len(headers), "conversations", test.planned))
@@ -166,12 +163,11 @@ class Backtest:
         chains = MessageChains()
         last: dict[str, tuple[Sequence[Message], int]] = {}  # Each agent's messages, and tokens.
 
-        async def visit(context: RunInContext, step: StepLog, filtered: Filtered) -> None:
+        async def visit(call: RecordedCall) -> None:
+            step = call.step
+
             async def count(ctx: InvocationContext, request: ModelRequest) -> ModelResponse:
-                model, purpose = (
-                    await self.work.model_of(ctx, self.model),
-                    _purpose(header, context, step),
-                )
+                model = await self.work.model_of(ctx, self.model)
                 before, tokens = last.get(ctx.agent.name, ([], 0))
                 shared = common_start(before, request.messages)
                 tokens -= _estimate(ModelRequest(messages=before[shared:]), step).input_tokens
@@ -180,7 +176,7 @@ class Backtest:
                 ).input_tokens
                 last[ctx.agent.name] = request.messages, tokens
                 usage = _estimate(request.replace(messages=[]), step) + Usage(input_tokens=tokens)
-                id = self.work.session_for(model, request, purpose, chains)
+                id = self.work.session_for(model, request, call.purpose, chains)
                 stored = await self.work.service.store.header(self.work.app_name, id)
                 if not (stored and stored.status == "ok"):
                     self.planned += usage.replace(cost=prices.price(model, usage, {}))
@@ -188,21 +184,20 @@ class Backtest:
                 return response
 
             with suppress(ModelError):  # The comparison reports it.
-                await filtered(count)
+                await call.filtered(count)
 
         await follow(self.new_runner(), header, await self.source.read(header), visit, self.deps)
 
     async def compare(self, header: Header) -> None:
         chains = MessageChains()
 
-        async def visit(context: RunInContext, step: StepLog, filtered: Filtered) -> None:
-            self.turns.setdefault((header.id, context.run.id), len(self.turns))
+        async def visit(call: RecordedCall) -> None:
+            self.turns.setdefault((header.id, call.context.run.id), len(self.turns))
             try:
-                await self._compare(header, context, step, filtered, chains)
+                await self._compare(call, chains)
                 self.report.steps += 1
             except (AgentError, LimitExceeded, ModelError) as error:
-                place = f"{context.run.id}/{step.key}"
-                self.report.errors.append(StepGap(header.id, header.user_id, place, error.message))
+                self.report.errors.append(call.gap(error.message))
             except UsageError as error:
                 self.work.mistake = error
                 raise
@@ -211,16 +206,9 @@ class Backtest:
         if gap := await follow(self.new_runner(), header, log, visit, self.deps):
             self.report.unfollowed.append(gap)
 
-    async def _compare(
-        self,
-        header: Header,
-        context: RunInContext,
-        step: StepLog,
-        filtered: Filtered,
-        chains: MessageChains,
-    ) -> None:
-        work, user, purpose = self.work, header.user_id, _purpose(header, context, step)
-        ask = partial(work.ask, purpose=purpose, user_id=user, deps=self.deps, chains=chains)
+    async def _compare(self, call: RecordedCall, chains: MessageChains) -> None:
+        work, step, user = self.work, call.step, call.header.user_id
+        ask = partial(work.ask, purpose=call.purpose, user_id=user, deps=self.deps, chains=chains)
         asked: list[tuple[InvocationContext, Model, ModelRequest, ModelResponse]] = []
 
         async def first(ctx: InvocationContext, request: ModelRequest) -> ModelResponse:
@@ -228,56 +216,53 @@ class Backtest:
             asked.append((ctx, model, request, await ask(ctx.agent.name, model, request)))
             return asked[-1][-1]
 
-        async def is_kept(answer: ModelResponse) -> bool:
+        async def differing(*answers: ModelResponse) -> list[Move]:
             is_typed = bool(asked and asked[-1][2].output_schema)
-            if not _acts_alike(step.result, answer, is_typed):
-                return False
-            if self.judge is None or answer.tool_calls or answer.text == step.result.text:
-                return True
-            replies = {"first": step.result.text, "second": answer.text}
-            return await work.judge(self.judge, SAME_MEANING, replies, purpose, user)
+            return [_move(a) for a in answers if not await self._is_kept(call, a, is_typed)]
 
-        async def kept_in(answers: Sequence[ModelResponse]) -> int:
-            return sum([await is_kept(answer) for answer in answers])
-
-        answers, old_kept, session = [await filtered(first)], None, ""
-        if await is_kept(answers[0]):
+        answers, old_kept, session = [await call.filtered(first)], None, ""
+        if not await differing(*answers):
             return
-        is_noise = False
         if asked:
             ctx, model, request, unfiltered = asked[-1]
-            session = work.session_for(model, request, purpose, chains)
+            session = work.session_for(model, request, call.purpose, chains)
         # What today's filters made of an answer that was as recorded is no noise of the model's.
-        if asked and self.trials and not await is_kept(unfiltered):
-            again = range(1, self.trials + 1)
-            answers += [await ask(ctx.agent.name, model, request, trial=n) for n in again]
-            old = await _old_system(
-                ctx, context, step, model, request, unfiltered.model, bool(self.model)
-            )
+        if asked and self.trials and await differing(unfiltered):
+            again = range(self.trials)
+            answers += [await ask(ctx.agent.name, model, request, trial=n + 1) for n in again]
+            old = await _old_system(ctx, call, model, request, unfiltered.model, bool(self.model))
             if old == (model, request):
-                old_kept = await kept_in(answers[1:])
+                old_kept = self.trials - len(await differing(*answers[1:]))
             elif old:
                 with suppress(AgentError):  # The old model may be retired.
-                    old_answers = [await ask(step.path[-1], *old, trial=n - 1) for n in again]
-                    old_kept = await kept_in(old_answers)
-            is_noise = old_kept is not None and old_kept * 2 <= self.trials
-        kept = await kept_in(answers)
-        others = [_move(answer) for answer in answers if not await is_kept(answer)]
+                    old_answers = [await ask(step.path[-1], *old, trial=n) for n in again]
+                    old_kept = self.trials - len(await differing(*old_answers))
+        others = await differing(*answers)
         change = StepChange(
-            session_id=header.id,
+            session_id=call.header.id,
             user_id=user,
-            step=f"{context.run.id}/{step.key}",
+            step=call.place,
             agent=self.report.agent if step.path[-1] == IMPORTED else step.path[-1],
             was=_move(step.result),
             now=max(others, key=lambda move: sum(move.calls == m.calls for m in others)),
             trial_session_id=session,
             asked=len(answers),
-            kept=kept,
+            kept=len(answers) - len(others),
             old_kept=old_kept,
         )
-        (self.report.unstable if kept or is_noise else self.report.changes).append(change)
-        if step.path[-1] == IMPORTED and kept == old_kept == 0 and not self.model:
-            self.report.errors.append(StepGap(header.id, user, change.step, UNKNOWN_MODEL))
+        is_noise = change.kept or (old_kept is not None and old_kept * 2 <= self.trials)
+        (self.report.unstable if is_noise else self.report.changes).append(change)
+        if step.path[-1] == IMPORTED and change.kept == old_kept == 0 and not self.model:
+            self.report.errors.append(call.gap(UNKNOWN_MODEL))
+
+    async def _is_kept(self, call: RecordedCall, answer: ModelResponse, is_typed: bool) -> bool:
+        was, user = call.step.result, call.header.user_id
+        if not _acts_alike(was, answer, is_typed):
+            return False
+        if self.judge is None or answer.tool_calls or answer.text == was.text:
+            return True
+        replies = {"first": was.text, "second": answer.text}
+        return await self.work.judge(self.judge, SAME_MEANING, replies, call.purpose, user)
 
     async def keep_conversations(self, app_name: str) -> None:
         """Store those of a file that the report names, so that the Studio can open them."""
@@ -302,15 +287,15 @@ class Backtest:
 
 async def _old_system(
     ctx: InvocationContext,
-    context: RunInContext,
-    step: StepLog,
+    call: RecordedCall,
     model: Model,
     request: ModelRequest,
     answered_as: str,
     is_replaced: bool,
 ) -> tuple[Model, ModelRequest] | None:
     """The model and the request of the recorded call, if both can be had again."""
-    if not (requests := context.requests.get(step.key)):
+    step = call.step
+    if not (requests := call.context.requests.get(step.key)):
         return None  # A filter gave the recorded answer.
     old, own = requests[-1], model
     if is_replaced:
@@ -384,11 +369,6 @@ def _effects(agent: BaseAgent, changes: Sequence[StepChange]) -> list[EffectChan
 
 def _move(response: ModelResponse) -> Move:
     return Move(response.text, tuple(call.replace(id="") for call in response.tool_calls))
-
-
-def _purpose(header: Header, context: RunInContext, step: StepLog) -> list[str]:
-    """Keeps apart the answers to equal requests, so that each is a sample of its own."""
-    return [header.user_id, header.id, context.run.id, step.key]
 
 
 def _is_same(db: Db, source: Source) -> bool:

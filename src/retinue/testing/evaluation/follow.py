@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from retinue.kernel import (
     IMPORTED,
@@ -25,18 +25,22 @@ from retinue.kernel import (
     Retry,
     RunCancelled,
     RunInContext,
+    RunStart,
     SessionLog,
     StepLog,
     StepRequest,
     ToolRequest,
     ancestors,
     call_stack,
+    encode_all,
     render,
     visible,
 )
 from retinue.runner import Runner, RunResult
 from retinue.runner.override import Override
 from retinue.sessions import Header
+from retinue.sessions.names import new_header
+from retinue.sessions.tasks import parent_of
 from retinue.sessions.writer import SessionWriter
 from retinue.testing.evaluation.reports import StepGap
 from retinue.testing.evaluation.work import overriding
@@ -48,12 +52,31 @@ from retinue.tools.toolset import LISTING_STEPS
 
 # Given today's request as its filters left it, it returns the model's answer.
 Ask = Callable[[InvocationContext, ModelRequest], Awaitable[ModelResponse]]
-# Compares one step. Its last argument passes today's request through the filters to an `Ask`.
-Visit = Callable[
-    [RunInContext, StepLog, Callable[[Ask], Awaitable[ModelResponse]]], Awaitable[None]
-]
-
 ERASED = "(an erased temp: value)"
+
+
+class RecordedCall(NamedTuple):
+    """A model call in a recorded conversation. `filtered` passes today's request to an `Ask`."""
+
+    header: Header
+    context: RunInContext
+    step: StepLog
+    filtered: Callable[[Ask], Awaitable[ModelResponse]]
+
+    @property
+    def place(self) -> str:
+        return f"{self.context.run.id}/{self.step.key}"
+
+    @property
+    def purpose(self) -> list[str]:
+        """Keeps apart the answers to equal requests, so that each is a sample of its own."""
+        return [self.header.user_id, self.header.id, self.place]
+
+    def gap(self, reason: str) -> StepGap:
+        return StepGap(self.header.id, self.header.user_id, self.place, reason)
+
+
+Visit = Callable[[RecordedCall], Awaitable[None]]
 
 
 async def follow(
@@ -62,7 +85,7 @@ async def follow(
     """Visit each recorded model call. Returns the step from which that was not possible."""
     id, user = header.id, header.user_id
     for number, context in enumerate(log.in_context()):
-        start, follower = context.run.start, Follower(context, visit)
+        start, follower = context.run.start, Follower(header, context, visit)
         given = {write.key for write in start.writes}
         state = {
             key: ERASED if _is_erased(key, value) else value
@@ -71,15 +94,18 @@ async def follow(
         }
         try:
             with overriding(follower.override):
-                result = await runner.run(
-                    context.run.message,
-                    session_id=id,
-                    user_id=user,
-                    state=state,
-                    deps=deps,
-                    media=start.media,
-                    caller=start.caller,
-                )
+                if parent_of(id):
+                    result = await _begin_task(runner, header, start, deps)
+                else:
+                    result = await runner.run(
+                        context.run.message,
+                        session_id=id,
+                        user_id=user,
+                        state=state,
+                        deps=deps,
+                        media=start.media,
+                        caller=start.caller,
+                    )
                 while (decisions := follower.decisions(result)) or follower.ended_waits():
                     result = await runner.resume(id, decisions, user_id=user, deps=deps)
             reason = f"today's agent ends the turn before this step, as {result.status}"
@@ -94,6 +120,14 @@ async def follow(
     return None
 
 
+async def _begin_task(runner: Runner, header: Header, start: RunStart, deps: Any) -> RunResult:
+    """Only its first record says which call a background task makes, so resume from that."""
+    task = new_header(runner.app_name, header.user_id, header.id, may_be_task=True)
+    rows = encode_all([start.replace(agent=runner.agent.name)])
+    await runner.session_service.store.create(task.replace(status="running"), rows, {})
+    return await runner.resume(header.id, user_id=header.user_id, deps=deps)
+
+
 class Follower(BaseFilter):
     """Pairs each verb of today's run with a step of the recorded one, and gives that result.
 
@@ -102,8 +136,8 @@ class Follower(BaseFilter):
 
     observes_only = True  # Nobody reads its runs' deltas, so none need be held back.
 
-    def __init__(self, context: RunInContext, visit: Visit) -> None:
-        self.context, self.visit, self.run = context, visit, context.run
+    def __init__(self, header: Header, context: RunInContext, visit: Visit) -> None:
+        self.header, self.context, self.visit, self.run = header, context, visit, context.run
         self.steps = steps = context.run.steps()
         self.is_imported = context.run.start.agent == IMPORTED
         self.lost = ""  # What today's run did that the recorded one did not.
@@ -127,6 +161,8 @@ class Follower(BaseFilter):
             if step.kind == "model" and step.result and not is_optional:
                 self.due[key] = step
         self.paired: dict[str, StepLog] = {}  # By today's key.
+        if parent_of(header.id) and steps:  # A task's root passes no filter.
+            self.paired["0"] = self.unused["call", ""].pop(0)
         self._asks: dict[str, Ask] = {}
         self._writer: SessionWriter | None = None
         self._ended: list[Done] = []  # Results for today's waits, which the next resume adds.
@@ -194,7 +230,7 @@ class Follower(BaseFilter):
             self._asks[ctx.key] = ask
             return await call_next(request)
 
-        await self.visit(self.context, step, through_filters)
+        await self.visit(RecordedCall(self.header, self.context, step, through_filters))
         self.due.pop(step.key, None)
         response: ModelResponse = step.result
         return response

@@ -14,6 +14,7 @@ from retinue._util.store_files import is_store_file
 from retinue.kernel import StoreError, UsageError
 from retinue.sessions import Header, SessionService, Store
 from retinue.sessions.location import REMOTE
+from retinue.sessions.tasks import parent_of
 from retinue.sessions.transcripts import conversations_in
 from retinue.testing.files import File, read_text
 
@@ -24,7 +25,7 @@ Source = SessionService | Store | File
 async def opened(
     source: Source, app_name: str, limit: int | None
 ) -> AsyncIterator[tuple[SessionService, list[Header]]]:
-    """A store's latest `limit` sessions, or a file's first, and the service that reads them."""
+    """A store's latest `limit` sessions and their tasks, or a file's first, with their service."""
     async with AsyncExitStack() as stack:
         if isinstance(source, SessionService | Store):
             service = source if isinstance(source, SessionService) else SessionService(source)
@@ -50,8 +51,10 @@ async def opened(
                 f"The source has no conversation in app {app_name!r}. If they are in another app, "
                 "name it with app_name= (--app)."
             )
-        latest = sorted(headers, key=lambda header: -header.last_update_time)[:limit]
-        yield service, sorted(latest, key=lambda header: header.id)
+        headers.sort(key=lambda header: -header.last_update_time)
+        latest = set([header.id for header in headers if not parent_of(header.id)][:limit])
+        chosen = (header for header in headers if (parent_of(header.id) or header.id) in latest)
+        yield service, sorted(chosen, key=lambda header: header.id)
 
 
 @asynccontextmanager
