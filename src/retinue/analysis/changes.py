@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import compress, count
-from operator import is_, ne
+from operator import ne
 from typing import Any, NamedTuple
 
 from msgspec import UNSET
@@ -36,9 +36,9 @@ def common_start(a: Sequence[object], b: Sequence[object]) -> int:
 
 def changes(a: Any, b: Any, keys: tuple[Any, ...] = ()) -> Iterator[ValueChange]:
     """Each innermost place at which `a` and `b` differ, in order. 1, 1.0 and True all differ."""
+    if a is b:
+        return
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        if len(a) == len(b) and all(map(is_, a, b)):
-            return
         a, b = dict(enumerate(a)), dict(enumerate(b))
     if isinstance(a, dict) and isinstance(b, dict):
         for key in a | b:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -24,6 +25,9 @@ from retinue.kernel import (
     visible,
 )
 from retinue.sessions import export
+
+Facts = dict[str, Any]
+Said = Callable[[str, Sequence[Message]], list[Facts]]  # Those of an agent's request.
 
 
 class Step(Value, frozen=True, omit_defaults=False):
@@ -59,8 +63,8 @@ def diff(
     `run_a` and `run_b` each pick one run by its id. Steps go in declared order, so timing is no
     difference. Nor are ids, usage, the model's name, or a crash that was resumed.
     """
-    known: dict[str, dict[str, Any]] = {}
-    steps = _steps(a, run_a, MessageFacts(known)), _steps(b, run_b, MessageFacts(known))
+    said = MessageFacts()
+    steps = _steps(a, run_a, partial(said.of, "a")), _steps(b, run_b, partial(said.of, "b"))
     for shared, (one, other) in enumerate(zip_longest(*steps)):
         if one is None or other is None or (one.key, one.what) != (other.key, other.what):
             return Difference(shared, one, other)
@@ -72,22 +76,28 @@ def diff(
 class MessageFacts:
     """The facts of a request's messages, of which most were in its agent's last request.
 
-    Equal facts are one object in `known`, so that two sessions compare at a glance.
+    Two sessions that ask the same in turn get one list, so that they compare at a glance.
     """
 
-    def __init__(self, known: dict[str, dict[str, Any]]) -> None:
-        self._known = known
-        self._last: dict[str, tuple[Sequence[Message], list[dict[str, Any]]]] = {}
+    def __init__(self) -> None:
+        self._known: dict[
+            tuple[int, str], Facts
+        ] = {}  # By the id of the facts before, and its own.
+        self._last: dict[tuple[str, str], tuple[Sequence[Message], list[Facts]]] = {}
+        self._latest: list[Facts] = []
 
-    def of(self, agent: str, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        before, facts = self._last.get(agent, ([], []))
+    def of(self, session: str, agent: str, messages: Sequence[Message]) -> list[Facts]:
+        before, facts = self._last.get((session, agent), ([], []))
         facts = facts[: common_start(before, messages)]
-        facts += [self._known.setdefault(repr(m), m) for m in map(_message, messages[len(facts) :])]
-        self._last[agent] = messages, facts
-        return facts
+        for new in map(_message, messages[len(facts) :]):
+            facts.append(self._known.setdefault((id(facts[-1]) if facts else 0, repr(new)), new))
+        if not (facts and self._latest and facts[-1] is self._latest[-1]):
+            self._latest = facts
+        self._last[session, agent] = messages, self._latest
+        return self._latest
 
 
-def _steps(exported: str | bytes, run_id: str | None, said: MessageFacts) -> Iterator[Step]:
+def _steps(exported: str | bytes, run_id: str | None, said: Said) -> Iterator[Step]:
     log = export.read(exported)
     ids = log.run_ids()
     if run_id is not None and run_id not in ids:
@@ -96,7 +106,7 @@ def _steps(exported: str | bytes, run_id: str | None, said: MessageFacts) -> Ite
     return (step for turn, context in runs for step in _run(turn, context, said))
 
 
-def _run(turn: int, context: RunInContext, said: MessageFacts) -> Iterator[Step]:
+def _run(turn: int, context: RunInContext, said: Said) -> Iterator[Step]:
     run, steps = context.run, context.whole_steps()
     media = [digest(msgspec.to_builtins(item)) for item in run.start.media]
     start = _some(message=run.start.message, state=visible(context.state), media=media)
@@ -112,14 +122,12 @@ def _run(turn: int, context: RunInContext, said: MessageFacts) -> Iterator[Step]
     yield Step(turn, "", (), "the run stops", end)
 
 
-def _start(
-    step: StepLog, requests: list[ModelRequest], said: MessageFacts
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def _start(step: StepLog, requests: list[ModelRequest], said: Said) -> Iterator[tuple[str, Facts]]:
     if step.kind == "call":
         yield f"{step.name} is called", _some(message=step.message)
     if requests:  # A crash or a failure that was resumed leaves an earlier request too.
         request = requests[-1]
-        yield "the model is asked", _request(request, said.of(step.path[-1], request.messages))
+        yield "the model is asked", _request(request, said(step.path[-1], request.messages))
     for pending, _ in step.asked:
         arguments = step.call and step.call.arguments  # A default may differ each time.
         yield "a person is asked", _some(prompt=pending.prompt, arguments=arguments)
@@ -134,7 +142,7 @@ def _ending(step: StepLog) -> str:
     return endings.get(step.kind, f"the {step.kind} {step.name} ends")
 
 
-def _request(request: ModelRequest, messages: list[dict[str, Any]]) -> dict[str, Any]:
+def _request(request: ModelRequest, messages: list[Facts]) -> Facts:
     return _some(
         instruction=request.instruction,
         messages=messages,
@@ -144,7 +152,7 @@ def _request(request: ModelRequest, messages: list[dict[str, Any]]) -> dict[str,
     )
 
 
-def _result(step: StepLog) -> dict[str, Any]:
+def _result(step: StepLog) -> Facts:
     result, failure = step.result, step.failure
     if result and step.kind == "model":
         result = None if result.finish == "stop" else result.finish
@@ -160,7 +168,7 @@ def _result(step: StepLog) -> dict[str, Any]:
     )
 
 
-def _message(message: Message) -> dict[str, Any]:
+def _message(message: Message) -> Facts:
     return _some(
         role=message.role,
         text=message.text,
@@ -170,5 +178,5 @@ def _message(message: Message) -> dict[str, Any]:
     )
 
 
-def _some(**facts: Any) -> dict[str, Any]:
+def _some(**facts: Any) -> Facts:
     return {name: value for name, value in facts.items() if value not in (None, "", [], {})}

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from retinue.testing.explore import Disagreement, ExploreReport, Order, run_explore
     from retinue.testing.function.calls import call_model, call_tool, delegate, delegate_async
     from retinue.testing.models import FunctionModel, ScriptedModel, call
-    from retinue.testing.replay.misses import ReplayMiss
+    from retinue.testing.replay.playback import ReplayMiss
     from retinue.testing.system.personas import Persona
     from retinue.testing.system.report import SystemReport, ToolUse
     from retinue.testing.system.run import run_multiagent
@@ -41,7 +41,7 @@ else:
 
 
 _MODULES = (
-    *("models", "clock", "replay.misses", "system.personas", "system.report", "system.run"),
+    *("models", "clock", "replay.playback", "system.personas", "system.report", "system.run"),
     *("function.calls", "chaos", "explore"),
     *("evaluation.reports", "evaluation.cases", "evaluation.backtesting", "evaluation.evaluating"),
 )

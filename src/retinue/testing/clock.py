@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
@@ -33,3 +36,24 @@ class VirtualClock:
             raise UsageError("Enter the clock first: `with VirtualClock() as clock:`.")
         now = clock.time()
         clock.skip(deadline("The delay", delay, now) - now)
+
+
+@contextmanager
+def virtual_time() -> Iterator[None]:
+    """The process has one clock, which is virtual from the first test's start to the last's end."""
+    with _lock:
+        if not _tests:
+            _clock.enter_context(VirtualClock())
+        _tests.append(None)
+    try:
+        yield
+    finally:
+        with _lock:
+            _tests.pop()
+            if not _tests:
+                _clock.close()
+
+
+_lock = threading.Lock()
+_tests: list[object] = []
+_clock = ExitStack()

@@ -243,5 +243,5 @@ def _after_crash(attempt: TestRun, differing: list[str]) -> str:
 
 
 def _is_in_doubt(attempt: TestRun) -> bool:
-    pending = attempt.results[-1].pending if isinstance(attempt.failure, Paused) else ()
+    pending = attempt.failure.pending if isinstance(attempt.failure, Paused) else ()
     return any(item.kind == "in_doubt" for item in pending)

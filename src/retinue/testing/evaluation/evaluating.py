@@ -30,8 +30,9 @@ from retinue.kernel import (
 )
 from retinue.runner import Runner
 from retinue.sessions.names import new_id
+from retinue.testing.clock import virtual_time
 from retinue.testing.evaluation.fingerprint import fingerprint
-from retinue.testing.evaluation.reports import Case, EvalReport, Trial, save_report, spelled
+from retinue.testing.evaluation.reports import Case, EvalReport, Trial, save_report
 from retinue.testing.evaluation.trials import (
     Conversation,
     NeedsTime,
@@ -49,9 +50,8 @@ from retinue.testing.evaluation.work import (
     working,
 )
 from retinue.testing.replay.effects import StandIns, checked_stand_ins, is_own_code
-from retinue.testing.system.driver import virtual_time
 from retinue.testing.system.matching import has_arguments, missing
-from retinue.testing.system.report import ToolUse
+from retinue.testing.system.report import ToolUse, spelled
 
 Scorer = Callable[[Trial], bool | Awaitable[bool]]
 

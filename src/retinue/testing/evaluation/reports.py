@@ -11,11 +11,11 @@ import msgspec
 
 from retinue._util.checks import check_count
 from retinue.analysis.messages import inert
-from retinue.kernel import SessionError, ToolCall, Usage, UsageError, as_text, to_jsonable
+from retinue.kernel import SessionError, ToolCall, Usage, UsageError, to_jsonable
 from retinue.runner import RunResult
 from retinue.sessions import SessionService
 from retinue.testing.evaluation import rates
-from retinue.testing.system.report import ToolUse
+from retinue.testing.system.report import ToolUse, as_calls, spelled
 
 REPORTS = "retinue.reports"  # The app whose sessions each hold one report.
 USERS_ROWS = ("changes", "unstable", "unfollowed", "errors")
@@ -148,10 +148,7 @@ class Case(msgspec.Struct, forbid_unknown_fields=True):
             raise UsageError(f"Case {self.id!r} needs a text as its id, and as input or user.")
         self.expect = [self.expect] if isinstance(self.expect, str) else list(map(str, self.expect))
         self.state, self.signals = dict(self.state), dict(self.signals)
-        if self.effects is not None:
-            self.effects = [ToolCall(e) if isinstance(e, str) else e for e in self.effects]
-            if not all(isinstance(effect, ToolCall) for effect in self.effects):
-                raise UsageError(f"Give the effects of {self.id!r} as [call('refund', order=7)].")
+        self.effects = None if self.effects is None else as_calls(self.effects)
 
 
 class Trial(msgspec.Struct, kw_only=True, dict=True):
@@ -295,13 +292,6 @@ async def load_report(service: SessionService, id: str) -> BacktestReport | Eval
     kinds: Any = BacktestReport | EvalReport
     report: BacktestReport | EvalReport = msgspec.json.decode(msgspec.json.encode(data), type=kinds)
     return report
-
-
-def spelled(calls: Iterable[ToolCall | ToolUse]) -> str:
-    return ", ".join(
-        f"{call.name}({', '.join(f'{k}={as_text(v)}' for k, v in call.arguments.items())})"
-        for call in calls
-    )
 
 
 def _tallies(trials: Iterable[Trial]) -> dict[str, rates.Tally]:

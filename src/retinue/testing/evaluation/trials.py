@@ -125,14 +125,13 @@ class Conversation:
                 raise no_stand_in(miss.details["name"] for miss in misses) from None
             if isinstance(error, UsageError | StoreError | SessionError):
                 raise
-            if error.result and error.result.session_id == self.id:
-                driver.results.append(error.result)
+            driver.note(error.result)
             if isinstance(error, LimitExceeded) and self.setup.work.stopped:
                 raise Unscored("limit", error.message) from None
             return f"the run did not end: {error}"
         finally:
             await self._read()
-            self.trial.result = driver.results[-1] if driver.results else self.trial.result
+            self.trial.result = driver.result or self.trial.result
         return "" if self.runs[-1].over else f"the run did not end: {self.trial.result}"
 
     async def _begin(self) -> Driver:

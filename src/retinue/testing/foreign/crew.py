@@ -30,7 +30,7 @@ from retinue.testing.foreign.agent import RequestAgent, comparable
 from retinue.testing.foreign.routes import UNNAMED, Routes, addressee, speaker
 from retinue.testing.function.calls import CalledTool
 from retinue.testing.replay.filter import Replay
-from retinue.testing.replay.misses import ReplayMiss
+from retinue.testing.replay.playback import ReplayMiss
 from retinue.testing.replay.recording import FOREIGN, MadeCall, ModelExchange, model_question
 from retinue.testing.system.report import ToolUse
 from retinue.testing.system.watch import RunWatcher

@@ -33,7 +33,7 @@ from retinue.kernel import (
 from retinue.models.wrappers import Wrapper
 from retinue.runner.override import Override
 from retinue.testing.models import FunctionModel
-from retinue.testing.replay.effects import EffectGuard, NextTool, StandIns, checked_stand_ins
+from retinue.testing.replay.effects import EffectGuard, NextTool, StandIns
 from retinue.testing.replay.playback import Playback, call_id
 from retinue.testing.replay.recording import (
     Crash,
@@ -73,7 +73,7 @@ class Replay(BaseFilter):
         tools: StandIns | None = None,
     ) -> None:
         self.playback = Playback(recording or Recording(), live=live)
-        self.effects = EffectGuard(self.playback, checked_stand_ins(tools), live_tools=live_tools)
+        self.effects = EffectGuard(self.playback, tools or {}, live_tools=live_tools)
         self.crashes: list[Crash] = []  # Those of tools, which the journal stores as any error.
         self.remote: set[str] = set()  # The remote agents that were called.
         self._responses: dict[Hashable, ModelResponse] = {}  # For the outer hook to give.

@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from retinue.kernel import Decision, Pending, RetinueError, RunLog, UsageError, clock
+from retinue.kernel import CycleEnd, Decision, Pending, RetinueError, RunLog, UsageError, clock
 from retinue.runner import Runner, RunResult
 from retinue.sessions.tasks import is_open
-from retinue.testing.clock import VirtualClock
 
 Signals = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Sent = dict[str, list[dict[str, Any] | None]]  # By name: each {"payload": ...}, or None for none.
 Decide = Callable[[RunLog, Pending], Awaitable[Decision | None]]
 
-_lock = threading.Lock()
-_tests: list[object] = []
-_clock = ExitStack()
-
 
 class Paused(RetinueError):
     def __init__(self, pending: Sequence[Pending]) -> None:
+        self.pending = pending
         waits = "; ".join(f"{item.agent} asks {item.prompt!r}" for item in pending)
         super().__init__(f"The run waits for a person: {waits}. Use --approve, or decide=.")
 
@@ -32,22 +26,6 @@ class StillWaiting(RetinueError):
     def __init__(self, run: RunLog) -> None:
         listed = "; ".join(f"{wait.agent} waits for {wait}" for wait in run.waits())
         super().__init__(f"The run would wait for ever: {listed}. Send that with signals=.")
-
-
-@contextmanager
-def virtual_time() -> Iterator[None]:
-    """The process has one clock, which is virtual from the first test's start to the last's end."""
-    with _lock:
-        if not _tests:
-            _clock.enter_context(VirtualClock())
-        _tests.append(None)
-    try:
-        yield
-    finally:
-        with _lock:
-            _tests.pop()
-            if not _tests:
-                _clock.close()
 
 
 def load_signals(given: Signals | None, recorded: Sent) -> Sent:
@@ -67,7 +45,7 @@ def load_signals(given: Signals | None, recorded: Sent) -> Sent:
 
 
 class Driver:
-    """Sees the turns of one session through. `results` are those of its runs and resumes.
+    """Sees the turns of one session through. `result` is that of its latest run or resume.
 
     Each of `signals` is sent once, when a run waits for it. A run that can only wait for a
     deadline has the seconds until then given to `pass_time`.
@@ -77,12 +55,19 @@ class Driver:
         self.session_id, self.decide, self.deps = session_id, decide, deps
         self.signals = {name: list(payloads) for name, payloads in signals.items()}
         self.pass_time: Callable[[float], None] = clock.skip
-        self.results: list[RunResult] = []
+        self.result: RunResult | None = None
+        self.cycle_ends: list[CycleEnd] = []
         self._met: set[tuple[str, str]] = set()  # Each wait by its run and key.
 
     @property
     def unsent(self) -> list[str]:
         return [name for name, left in self.signals.items() if any(left)]
+
+    def note(self, result: RunResult | None) -> None:
+        """Only the latest result is kept, since each holds the whole conversation."""
+        if result and result.session_id == self.session_id:
+            self.result = result
+            self.cycle_ends += (event for event in result.events if isinstance(event, CycleEnd))
 
     async def finish(self, runner: Runner, result: RunResult) -> None:
         """End the run, do its background tasks in turn, and have the result of each answered."""
@@ -115,14 +100,13 @@ class Driver:
 
     async def _see_through(self, runner: Runner, result: RunResult) -> None:
         id = result.session_id
-        results = self.results if id == self.session_id else []
-        results.append(result)
+        self.note(result)
         while result.pending or result.waits:
             run = await _latest(runner, id)
             decisions = {p.id: d for p in result.pending if (d := await self.decide(run, p))}
             if not (decisions or await self._end_a_wait(runner, id, run)):
                 raise Paused(result.pending) if result.pending else StillWaiting(run)
-            results.append(result := await runner.resume(id, decisions, deps=self.deps))
+            self.note(result := await runner.resume(id, decisions, deps=self.deps))
 
     async def _end_a_wait(self, runner: Runner, session_id: str, run: RunLog) -> bool:
         """Send what `run` waits for, or else move time to its next deadline. False if it can't."""

@@ -19,7 +19,7 @@ from retinue.models.wrappers import Wrapper
 from retinue.sessions import Store
 from retinue.testing.models import FunctionModel, ScriptedModel
 from retinue.testing.replay.filter import NextModel, ask_instead
-from retinue.testing.replay.misses import ReplayMiss
+from retinue.testing.replay.playback import ReplayMiss
 from retinue.testing.replay.recording import AnswerCache, model_question
 from retinue.testing.system.report import SystemReport
 from retinue.testing.system.run import Counterparties, Options, Orchestrator, SystemTest, TestRun

@@ -91,7 +91,7 @@ class SystemReport(msgspec.Struct, kw_only=True):
         for use in self.tool_calls:
             if use.name not in self.agents and not delegation(use.name, use.arguments):
                 outcome = f"{use.result!r:.60}" if use.error is None else f"error {use.error!r:.60}"
-                call = _spelled(use.name, use.arguments)
+                call = spelled([use])
                 lines.append(inert(f"{'effect' if use.effect else 'tool'} {call} => {outcome}"))
         if self.unreached:
             lines.append(f"unreached sub-agent(s): {', '.join(map(shown, self.unreached))}")
@@ -151,8 +151,9 @@ class SystemReport(msgspec.Struct, kw_only=True):
     def assert_called(self, name: str, /, **arguments: Any) -> Self:
         """The tool or step `name` was called with these arguments, and perhaps more."""
         __tracebackhide__ = True
-        found = any(self._has(use, name, arguments) for use in self.tool_calls)
-        return self._check(found, f"Expected the call {_spelled(name, arguments)}.")
+        call = ToolCall(name, arguments)
+        found = any(self._has(use, call) for use in self.tool_calls)
+        return self._check(found, f"Expected the call {spelled([call])}.")
 
     def assert_not_called(self, name: str, /, **arguments: Any) -> Self:
         """No call of `name` had these arguments, not even one that was refused."""
@@ -162,27 +163,24 @@ class SystemReport(msgspec.Struct, kw_only=True):
         known = self.parameters.get(name, arguments)  # Nothing is known of a step that never ran.
         for key in arguments.keys() - known.keys():
             raise UsageError(f"{name!r} is not seen to take {key!r}. {choices(key, known)}")
-        found = any(self._has(use, name, arguments) for use in self.tool_calls)
-        return self._check(not found, f"Expected no call {_spelled(name, arguments)}.")
+        call = ToolCall(name, arguments)
+        found = any(self._has(use, call) for use in self.tool_calls)
+        return self._check(not found, f"Expected no call {spelled([call])}.")
 
     def assert_effects(self, effects: Iterable[ToolCall | str]) -> Self:
         """These effects were made in this order, and no others. Each is a name or a `call(...)`."""
         __tracebackhide__ = True
-        given = [effects] if isinstance(effects, ToolCall | str) else list(effects)
-        if not all(isinstance(one, ToolCall | str) for one in given):
-            raise UsageError("Give each effect as its name, or as call('refund', order=7).")
-        wanted = [(one, {}) if isinstance(one, str) else (one.name, one.arguments) for one in given]
+        wanted = as_calls(effects)
         made = [use for use in self.tool_calls if use.effect]
-        pairs = zip(made, wanted, strict=False)
-        same = len(made) == len(wanted) and all(self._has(use, *one) for use, one in pairs)
-        listed = ", ".join(_spelled(*one) for one in wanted)
-        return self._check(same, f"Expected the effects [{listed}], and {len(made)} were made.")
+        same = len(made) == len(wanted) and all(map(self._has, made, wanted))
+        complaint = f"Expected the effects [{spelled(wanted)}], and {len(made)} were made."
+        return self._check(same, complaint)
 
-    def _has(self, use: ToolUse, name: str, arguments: Mapping[str, Any]) -> bool:
-        """Whether `use` is a call of `name` with these arguments, given or by default."""
-        known = self.parameters.get(name, {})
+    def _has(self, use: ToolUse, call: ToolCall) -> bool:
+        """Whether `use` has the name and the arguments of `call`, given or by default."""
+        known = self.parameters.get(call.name, {})
         defaults = {key: each["default"] for key, each in known.items() if each}
-        return use.name == name and has_arguments(defaults | use.arguments, arguments)
+        return use.name == call.name and has_arguments(defaults | use.arguments, call.arguments)
 
     def _check_agents(self, *names: str) -> None:
         __tracebackhide__ = True
@@ -197,8 +195,18 @@ class SystemReport(msgspec.Struct, kw_only=True):
         return self
 
 
-def _spelled(name: str, arguments: Mapping[str, Any]) -> str:
-    return f"{shown(name)}({', '.join(f'{key}={value!r:.60}' for key, value in arguments.items())})"
+def as_calls(effects: Iterable[ToolCall | str] | ToolCall | str) -> list[ToolCall]:
+    given = [effects] if isinstance(effects, ToolCall | str) else list(effects)
+    if not all(isinstance(one, ToolCall | str) for one in given):
+        raise UsageError("Give each effect as its name, or as call('refund', order=7).")
+    return [ToolCall(one) if isinstance(one, str) else one for one in given]
+
+
+def spelled(calls: Iterable[ToolCall | ToolUse]) -> str:
+    def arguments(call: ToolCall | ToolUse) -> str:
+        return ", ".join(f"{key}={value!r:.60}" for key, value in call.arguments.items())
+
+    return ", ".join(f"{shown(call.name)}({arguments(call)})" for call in calls)
 
 
 def summary(

@@ -38,13 +38,14 @@ from retinue.kernel import (
 from retinue.runner import Runner
 from retinue.sessions import Store
 from retinue.sessions.names import new_id
+from retinue.testing.clock import virtual_time
 from retinue.testing.files import File
 from retinue.testing.foreign import endpoint, functions
 from retinue.testing.foreign.crew import ForeignCrew
 from retinue.testing.function.host import FunctionHost
 from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.recording import AnswerCache, Recording, TurnInput
-from retinue.testing.system.driver import Driver, Signals, load_signals, virtual_time
+from retinue.testing.system.driver import Driver, Signals, load_signals
 from retinue.testing.system.inputs import load_crew, load_recording, load_tools
 from retinue.testing.system.personas import Persona, Personas
 from retinue.testing.system.report import SystemReport
@@ -298,7 +299,6 @@ class TestRun:
             deps_factory=lambda *_: deps,  # For the runs that answer a background task.
         )
         self._runner = self._new_runner(root, session_service=store)
-        self.results = self.driver.results
         self.outputs: dict[int, Any] = {}  # By the number of the turn.
         self.failure: BaseException | None = None
 
@@ -323,8 +323,8 @@ class TestRun:
             self.failure = error
             if clock.expired():
                 self.failure = TimeoutError(f"it had not finished after {self.test.timeout:g} s")
-            elif isinstance(error, RetinueError) and error.result:
-                self.results.append(error.result)
+            elif isinstance(error, RetinueError):
+                self.driver.note(error.result)
         return self._report()
 
     def run_sync(self) -> SystemReport:
@@ -360,7 +360,8 @@ class TestRun:
                     caller=caller,
                 )
             await self.driver.finish(runner, result)
-            self.outputs[number] = self.host.returned if self.host else self.results[-1].output
+            result = self.driver.result or result
+            self.outputs[number] = self.host.returned if self.host else result.output
 
     async def _decide(self, run: RunLog, pending: Pending) -> Decision | None:
         decide = self.test.options.get("decide")
@@ -373,17 +374,17 @@ class TestRun:
             crew=self.test.crew,
             expect=self.test.expect,
             runs=self.watcher.runs,
-            results=self.results,
+            driver=self.driver,
             replay=self.replay,
             personas=self.personas,
             records=self.records,
-            unsent=self.driver.unsent if self.test.options.get("signals") else [],
+            has_signals=bool(self.test.options.get("signals")),
             foreign=self.watcher.foreign,
             outputs=to_jsonable(list(self.outputs.values()), lenient=True),
             failure=next(iter(endpoint.take_errors()), self.failure),
         )
         effects = self.replay.effects
-        fresh = effects.live_tools or effects.stand_ins or self.test.options.get("signals")
+        fresh = effects.live_tools or effects.stand_ins or evidence.has_signals
         self.departed = bool(fresh or self.replay.playback.went_live or evidence.unused())
         return evidence.judge()
 

@@ -15,7 +15,6 @@ from retinue.analysis.messages import AgentMessage, messages_in, repeats, shown,
 from retinue.kernel import (
     AgentError,
     BaseAgent,
-    CycleEnd,
     RetinueError,
     UsageError,
     choices,
@@ -24,11 +23,11 @@ from retinue.kernel import (
 )
 from retinue.pool.messaging import said_by
 from retinue.pool.root import IN_ROOM, SAID, Root
-from retinue.runner import RunResult
 from retinue.testing.foreign.crew import ForeignCrew
 from retinue.testing.foreign.routes import UNNAMED, Routes
 from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.recording import CALL_MODEL, calls_in, crashes_in, is_foreign
+from retinue.testing.system.driver import Driver
 from retinue.testing.system.matching import missing, near_miss
 from retinue.testing.system.personas import Persona, Personas
 from retinue.testing.system.report import SystemReport, ToolUse, tool_use
@@ -48,18 +47,18 @@ _UNUSED = {
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """What one try of a test saw. `results` are those of each of its runs and resumes."""
+    """What one try of a test saw."""
 
     orchestrator: str
     root: str
     crew: Mapping[str, object]
     expect: Sequence[str]
     runs: Sequence[WatchedRun]
-    results: Sequence[RunResult]
+    driver: Driver
     replay: Replay
     personas: Personas
     records: bool
-    unsent: Sequence[str]  # The names of the given signals that are left.
+    has_signals: bool  # Whether the test gave its own, in place of the recording's.
     foreign: ForeignCrew | None  # Each plain function has one.
     outputs: list[Any]
     failure: BaseException | None
@@ -105,7 +104,7 @@ class Evidence:
             misses=[miss.message for miss in misses],
             problems=problems,
             notes=list(dict.fromkeys([*stalls(messages), *self._notes(unreached, agents)])),
-            state=self.results[-1].state if self.results else {},
+            state=self.driver.result.state if self.driver.result else {},
             root=self.root,
             agents=sorted({*agents, *reached, *undeclared}),
             tools=sorted(tools),
@@ -167,7 +166,7 @@ class Evidence:
                 f"the recording has calls that were not made: {', '.join(listed)}. "
                 "If that is meant, record it again."
             )
-        for name in self.unsent:
+        for name in self.driver.unsent if self.has_signals else ():
             yield f"the signal {name!r} was not sent, since nothing waited for it"
         if self.foreign and not messages and all(len(run.log.steps()) < 2 for run in self.runs):
             yield (
@@ -260,8 +259,8 @@ class Evidence:
         for run in self.runs:
             yield from repeats(run.log)
             yield from run.log.warnings if run.inner else ()  # An inner run's events are not kept.
-        for event in (event for result in self.results for event in result.events):
-            if isinstance(event, CycleEnd) and event.reason == "max_iterations":
+        for event in self.driver.cycle_ends:
+            if event.reason == "max_iterations":
                 cycle, count = shown(event.agent), event.iterations
                 yield f"at its cap: the cycle {cycle} ended only because it had run {count} time(s)"
         for name in unreached:

@@ -34,7 +34,7 @@ from retinue.sessions.tasks import parent_of
 from retinue.sessions.writer import SessionWriter
 from retinue.testing.function.host import FunctionHost
 from retinue.testing.replay.filter import Replay
-from retinue.testing.replay.misses import ReplayMiss
+from retinue.testing.replay.playback import ReplayMiss
 from retinue.testing.replay.recording import INNER
 
 # Names a run alike in every try of a test: a turn by its number, and an inner run by its message
