@@ -12,6 +12,7 @@ from retinue import (
     Answer,
     BaseFilter,
     Blocked,
+    Caller,
     ChainAgent,
     Deny,
     FunctionAgent,
@@ -20,6 +21,7 @@ from retinue import (
     ParallelAgent,
     Runner,
     SessionService,
+    ToolSpec,
     UsageError,
     ask_user,
 )
@@ -371,6 +373,19 @@ async def test_the_users_answer_passes_the_guard(answer, read, check, service, t
         result = await runner.resume("s", {result.pending[0].id: Answer(True)})
         assert result.messages[2].text.endswith(read)
     assert result.text == ("Done" if check is mask else "No cards.")
+    await assert_gone(service, tmp_path, result, agent.model.requests)
+
+
+@pytest.mark.parametrize("check", [mask, block, lambda text, _: "No" if CARD in text else None])
+async def test_a_clients_tools_pass_the_guard(check, service, tmp_path):
+    agent = llm("a", call("show"), "Done")
+    runner = Runner(agent, session_service=service, filters=[Guard(input=judged(check))])
+    caller = Caller(tools=(ToolSpec("show", SAYS, {"type": "object"}),))
+    result = await runner.run("Hi", session_id="s", caller=caller)
+    if check is mask:
+        result = await runner.resume("s", {result.pending[0].id: Answer("Shown")})
+        assert [request.tools[0].description for request in agent.model.requests] == [MASKED] * 2
+    assert result.status == ("ok" if check is mask else "blocked")
     await assert_gone(service, tmp_path, result, agent.model.requests)
 
 

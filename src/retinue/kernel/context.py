@@ -70,7 +70,8 @@ class BaseContext(ABC, Generic[Deps]):
 
         If it started and left no result it is in doubt, unless it is `idempotent`. Then
         `reconcile(idempotency_key)` may settle that, or else the run pauses for a decision.
-        A sync `fn` runs in a thread.
+        A sync `fn` runs in a thread. Code that catches a step's error may try it again unasked.
+        A known API key in the result is masked, with a warning.
         """
 
     @abstractmethod
@@ -85,6 +86,7 @@ class BaseContext(ABC, Generic[Deps]):
         """Go on after some seconds or a timedelta, or at an aware datetime.
 
         For over 10 s, the run stops as "waiting" and holds nothing, and a scheduler resumes it.
+        That uses none of its `seconds`. The deadline is fixed once, by the store's clock.
         """
 
     @abstractmethod
@@ -92,11 +94,15 @@ class BaseContext(ABC, Generic[Deps]):
         """The payload of the session's next signal `name`. Until it comes the run is "waiting".
 
         Raises `TimeoutError` if none has come within `timeout`, which is given as a sleep is.
+        If several branches wait for one name, the one that has waited longest gets the signal.
         """
 
     @abstractmethod
     def patched(self, name: str) -> bool:
-        """True, unless this run passed this place under code that did not have the patch `name`."""
+        """True, unless this run passed this place under code that did not have the patch `name`.
+
+        Once it is false for a name, it stays false for the rest of that run.
+        """
 
     @abstractmethod
     def say(self, message: Message | str) -> None:

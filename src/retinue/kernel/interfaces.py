@@ -334,6 +334,8 @@ class BaseFilter:
     `call_next`, or raise to fail the run. Replay does not enter the hooks of finished work.
 
     Deltas wait until `model` and `agent` hooks return, unless the filter sets `observes_only`.
+    An `agent` hook also holds back `model_end` and sub-agents' `agent_end`. What it replaces is
+    removed as a `Guard`'s text is, unless the new text contains the old.
     """
 
     observes_only = False

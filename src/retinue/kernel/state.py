@@ -91,7 +91,13 @@ class State(MutableMapping[str, Any]):
     A list or dict is read as this context's own copy. A change made to it in place is recorded
     at the context's next verb or at its end. A write to a key that this context has read is a
     change to what it read, which merges with those of other branches and sessions. Any other
-    write replaces the key.
+    write replaces the key. `state[key]`, `get`, `in`, `setdefault`, `pop` and `dict(state)` are
+    reads, even of a missing key.
+
+    Merging goes by value. Two changes to one part conflict even if they are equal, and so does a
+    change to a part that the other side replaced, deleted or moved. A dict that replaces a similar
+    one counts as an edit of the fields that differ. Text that replaces "" counts as an append, so
+    mark a free slot with None.
     """
 
     __slots__ = ("_owner", "_reads")

@@ -53,6 +53,10 @@ class Scheduler:
 
     Any number may serve one store, since a session's lease decides who runs it. `run` keeps up to
     `max_runs` going. A run gets `deps`, or else what its runner's `deps_factory` makes.
+
+    Apps take turns. It looks at the store four times a second and whenever it is notified, waits
+    out the store's absence, and logs each outcome to "retinue.worker". A run that it interrupts is
+    due again. One that its caller stopped, or that crashed on five resumes in a row, is not.
     """
 
     def __init__(self, runners: Iterable[Served], *, max_runs: int = 100, deps: Any = None) -> None:

@@ -75,6 +75,9 @@ class Tracing(BaseFilter):
 
     A runner adds one by itself once the program has set a global provider. Give your own to
     choose the providers, or to record `content`: messages, arguments, results and errors' text.
+
+    Under a guard, spans with content are ended when the run stops. If text was removed, or has yet
+    to be judged, they have `retinue.content.withheld` in place of their content.
     """
 
     observes_only = True

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
+
+import msgspec
 
 from retinue.kernel.engine.frame import Frame, frame_of
 from retinue.kernel.engine.retracting import retract_from_checks, retract_message, retract_remark
@@ -12,17 +15,19 @@ from retinue.kernel.engine.run import RunSettings
 from retinue.kernel.engine.threads import invoke
 from retinue.kernel.hooks import Hook, may_replace
 from retinue.kernel.interfaces import AgentRequest, BaseAgent, BaseFilter, InvocationContext
-from retinue.kernel.journal.records import Checking, Operation, child_key
+from retinue.kernel.journal.records import Amended, Checking, Operation, child_key
 from retinue.kernel.journal.results import stored_reply
+from retinue.kernel.journal.retraction import survives
 from retinue.kernel.journal.run_log import WITHHELD
 from retinue.kernel.types.errors import Abort, Blocked, UsageError
-from retinue.kernel.types.jsonable import fix_surrogates
-from retinue.kernel.types.messages import Message, Reply
+from retinue.kernel.types.jsonable import as_text, fix_surrogates
+from retinue.kernel.types.messages import Message, Reply, ToolSpec
 
 Check = Callable[[str, InvocationContext], str | Awaitable[str | None] | None]
 
 CHECK_INPUT = Operation("step", "guard input")
 CHECK_ANSWER = Operation("step", "guard answer")
+CHECK_TOOLS = Operation("step", "guard tools")
 CHECK_OUTPUT = Operation("step", "guard output")
 CHECK_REMARKS = Operation("step", "guard remarks")
 
@@ -32,7 +37,17 @@ class Guard(BaseFilter):
 
     Each check is `fn(text, ctx)`, sync or async. It returns None to pass the text or a text to
     replace it, or raises `Blocked(reply)` to end the run. An agent that it calls is neither guarded
-    nor streamed. On a runner, a guard checks the user's message and what the user is told.
+    nor streamed. On a runner, a guard checks the user's message and what the user is told. On an
+    agent, it also covers the sub-agents that the agent transfers to.
+
+    `input` also gets answers to questions, steering messages, and the results and definitions of a
+    client's tools, with data as JSON. `output` gets the reply, and then each remark, such as a
+    draft or text beside a tool call. Blocking a reply removes all that the guarded agents said in
+    the run. Replacing one removes their earlier messages that have any of the removed words.
+
+    `Blocked` ends the whole run, even from a delegate or a branch, and any other exception fails
+    it. Text that no guard has passed stays out of the conversation, and is erased if its run is
+    cancelled or closed.
     """
 
     _needs_an_agent = True
@@ -58,6 +73,7 @@ class Guard(BaseFilter):
             if new is not None and new != message:
                 retract_message(frame, message, new)
                 request = request.replace(message=new)
+            await _check_tools(frame, self.input)
         start = len(frame.messages)
         reply = await call_next(request)
         if self.output is None:
@@ -88,15 +104,42 @@ async def check_from_user(frame: Frame, text: str) -> str:
     """`text`, which came while the run was under way, as the input guards leave it."""
     for guard in input_guards(frame):
         if guard.input and text:
-            try:
-                new = await _verdict(frame, CHECK_ANSWER, guard.input, text)
-            except Abort as abort:
-                if isinstance(abort.error, Blocked):
-                    retract_from_checks(frame, text, WITHHELD)
-                raise
-            if new is not None and new != text:
-                retract_from_checks(frame, text, text := new)
+            text = await _checked(frame, CHECK_ANSWER, guard.input, text)
     return text
+
+
+async def _checked(frame: Frame, operation: Operation, check: Check, text: str) -> str:
+    """`text` as `check` leaves it. What it removes also leaves the records of the checks."""
+    try:
+        new = await _verdict(frame, operation, check, text)
+    except Abort as abort:
+        if isinstance(abort.error, Blocked):
+            retract_from_checks(frame, text, WITHHELD)
+        raise
+    if new is not None and new != text:
+        retract_from_checks(frame, text, new)
+    return text if new is None else new
+
+
+async def _check_tools(frame: Frame, check: Check) -> None:
+    """A model reads what a client says of its own tools, so check all that as one JSON text."""
+    run, caller = frame.run, frame.run.log.start.caller
+    if not (caller and caller.tools) or any(above.private for above in frame.upwards()):
+        return
+    text, tools = as_text(caller.tools), caller.tools
+    try:
+        if not survives(text, new := await _checked(frame, CHECK_TOOLS, check, text)):
+            tools = ()
+            with suppress(msgspec.DecodeError):
+                tools = msgspec.json.decode(new, type=tuple[ToolSpec, ...])
+            if not tools:
+                raise run.abort(Blocked())
+    except Abort as abort:
+        tools = () if isinstance(abort.error, Blocked) else tools
+        raise
+    finally:
+        if tools != caller.tools:
+            run.record(Amended(0, run.log.start.replace(caller=caller.replace(tools=tools))))
 
 
 def when_judged(ctx: InvocationContext, use: Callable[[bool], None]) -> None:

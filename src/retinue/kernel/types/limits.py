@@ -29,7 +29,8 @@ class Limits:
 
     The defaults are 500 `model_calls`, 10,000 `tool_calls`, 20 `transfers`, a `depth` of 16 and
     10,000 `calls`, which counts agents run. `tokens` and `cost` are checked before each model call,
-    so calls under way may overshoot them. `seconds` is running time.
+    so calls under way may overshoot them. `seconds` is running time, without pauses and waits.
+    A resume changes the limits that it names, and a bare `Limits()` restores the defaults.
     """
 
     model_calls: int | None = DEFAULT

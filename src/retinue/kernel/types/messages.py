@@ -95,7 +95,7 @@ class Usage(Value, frozen=True, gc=False):
     """What model calls used. Cached tokens are part of the input, reasoning of the output.
 
     `cost` is in US dollars. It is None if the price of any of the calls is unknown. The tokens
-    are `estimated` if any provider reported none.
+    are `estimated`, at four bytes each, if any provider reported none.
     """
 
     requests: int = 0

@@ -14,7 +14,8 @@ class Pending(Value, frozen=True):
 
     A step in doubt has the `idempotency_key` that it ran with, by which to look for its effect.
     `created_at` and `expires_at` are in seconds since the epoch. An approval's `warning` is also in
-    its `prompt`.
+    its `prompt`, and its `arguments` are those that will run: validated, with their defaults. Once
+    it has expired a session does not list it, and a decision on it is dropped with a warning.
     """
 
     id: str
@@ -54,7 +55,11 @@ class Wait(Value, frozen=True):
 
 
 class Allow(Value, frozen=True, tag="allow", forbid_unknown_fields=True):
-    """Run the tool that awaits approval. `arguments`, if given, replace all of the call's own."""
+    """Run the tool that awaits approval. `arguments`, if given, replace all of the call's own.
+
+    Filters and permissions judge an edited call again, and the conversation shows it as it ran.
+    Arguments that do not fit the tool raise `UsageError`, and the item stays pending.
+    """
 
     arguments: dict[str, Any] | None = None
 
