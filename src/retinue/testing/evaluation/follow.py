@@ -12,6 +12,7 @@ from retinue.kernel import (
     AgentRequest,
     Allow,
     BaseFilter,
+    Codec,
     Decision,
     Done,
     Hooks,
@@ -32,7 +33,6 @@ from retinue.kernel import (
     ToolRequest,
     ancestors,
     call_stack,
-    encode_all,
     render,
     visible,
 )
@@ -123,7 +123,7 @@ async def follow(
 async def _begin_task(runner: Runner, header: Header, start: RunStart, deps: Any) -> RunResult:
     """Only its first record says which call a background task makes, so resume from that."""
     task = new_header(runner.app_name, header.user_id, header.id, may_be_task=True)
-    rows = encode_all([start.replace(agent=runner.agent.name)])
+    rows = Codec().encode_all([start.replace(agent=runner.agent.name)])
     await runner.session_service.store.create(task.replace(status="running"), rows, {})
     return await runner.resume(header.id, user_id=header.user_id, deps=deps)
 
