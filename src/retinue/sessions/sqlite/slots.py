@@ -12,12 +12,16 @@ from sqlite3 import Connection
 FREE = "SELECT size, slot FROM free_slots WHERE size BETWEEN ? AND ? LIMIT 1"
 
 
-def fill_slot(db: Connection, data: bytes) -> int | None:
-    # Up to an eighth to spare, so that a value which keeps growing seldom needs a new slot.
+def with_room(data: bytes) -> bytes:
+    """Up to an eighth to spare, so that a value which keeps growing seldom needs a new slot."""
     step = 1 << max(len(data).bit_length() - 4, 4)
-    padded, sizes = data.ljust(len(data) - len(data) % step + step), (len(data), 2 * len(data) + 16)
+    return data.ljust(len(data) - len(data) % step + step)
+
+
+def fill_slot(db: Connection, data: bytes) -> int | None:
+    sizes = len(data), 2 * len(data) + 16
     query = f"INSERT INTO slots (data) SELECT ? WHERE NOT EXISTS ({FREE})"
-    if (added := db.execute(query, (padded, *sizes))).rowcount:
+    if (added := db.execute(query, (data, *sizes))).rowcount:
         return added.lastrowid
     size, slot = free = db.execute(FREE, sizes).fetchone()
     db.execute("DELETE FROM free_slots WHERE size = ? AND slot = ?", free)

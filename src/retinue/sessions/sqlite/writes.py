@@ -13,7 +13,7 @@ from retinue.kernel import StoreError
 from retinue.sessions.commits import damaged, rewritten, to_header
 from retinue.sessions.leases import KeptLease, is_alive, this_system
 from retinue.sessions.sqlite import inbox, search
-from retinue.sessions.sqlite.slots import erase, fill_slot
+from retinue.sessions.sqlite.slots import erase, fill_slot, with_room
 from retinue.sessions.sqlite.tables import (
     HEADER,
     MISMATCH,
@@ -218,7 +218,7 @@ def add_commit(db: Connection, place: int, checksum: int, lines: bytes) -> None:
 
 
 def add_key(db: Connection, where: Sequence[str], checksum: int, value: bytes) -> None:
-    row = *where, checksum, fill_slot(db, value), len(value)
+    row = *where, checksum, fill_slot(db, with_room(value)), len(value)
     db.execute("INSERT INTO shared_keys VALUES (?, ?, ?, ?, ?, ?)", row)
 
 
