@@ -70,7 +70,7 @@ def test_a_retry_drops_the_partial_text(provider):
     assert "False start" not in terminal.text
     assert "↻" in terminal.text
     assert terminal.text.count("Second try.") == 1
-    assert terminal.text.endswith("10 tokens in, 5 out · T")
+    assert terminal.text.endswith("11 tokens in, 8 out (estimated) · T")  # Both attempts count.
 
 
 def test_text_stays_text_and_warnings_come_once():
