@@ -13,6 +13,7 @@ import pytest
 from retinue import LlmAgent, ParallelAgent, Runner, Workspace
 from retinue.testing import FunctionModel, call
 from tests.support.parts import llm, results, run
+from tests.support.processes import eventually
 
 REFUSED = "has changed since you read it"
 
@@ -210,6 +211,35 @@ r.Runner(r.LlmAgent("a", model=model, tools=r.Workspace(".", sandbox=False).tool
         assert held.readline() == "up\n"
         process.kill()
         assert select.select([held], [], [], 20)[0] and held.read() == ""
+
+
+@pytest.mark.usefixtures("system_programs")
+async def test_what_a_running_command_may_have_made_is_covered_and_not_mounted(tmp_path):
+    if problem := (workspace := Workspace(tmp_path)).sandbox_problem():
+        pytest.skip(problem)
+    start = call(
+        "bash_run",
+        command="mkdir -p a/.git; echo x >a/.git/HEAD; touch up; sleep 60",
+        background=True,
+    )
+    look = call("bash_run", command="ls a/.git; touch a/.git/hook")
+    agent = llm(
+        "a",
+        start,
+        "Begun",
+        look,
+        "Seen",
+        look,
+        "Seen",
+        tools=workspace.tools("bash_run", "bash_kill"),
+    )
+    await Runner(agent).run("Go")
+    await eventually((tmp_path / "up").exists)
+    await Runner(agent).run("Look")
+    assert "HEAD" not in results(agent)[0] and "Read-only" in results(agent)[0]
+    workspace.kill_commands()
+    await Runner(agent).run("Look")
+    assert "HEAD" in results(agent)[0] and "Read-only" in results(agent)[0]
 
 
 async def test_no_file_is_edited_unless_all_can_be_saved(tmp_path):

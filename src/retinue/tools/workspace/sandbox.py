@@ -38,7 +38,9 @@ class Sandbox:
         self._lock = threading.Lock()
         self._probe = self
         self._running = 0
+        # What the workspace held when no command was running.
         self._stores: list[Path] = []
+        self._git: set[Path] = set()
 
     def at(self, root: Path) -> Sandbox:
         """A sandbox for another folder, with the same settings and the same verdict."""
@@ -57,11 +59,11 @@ class Sandbox:
         if self.problem():
             yield [_shell(), "-c", script], self._environment()
             return
-        found = protected.protected_in(self.root)
         with self._lock:
-            # A running command could fake a store, and swap it for a link before it is covered.
+            found = protected.protected_in(self.root)
+            # A running command could swap what it made for a link, which a mount would follow.
             if not self._running:
-                self._stores = protected.stores_among(found.files)
+                self._stores, self._git = protected.stores_among(found.files), found.git
             self._running += 1
         try:
             yield self._confined(script, self._covers(script, found))
@@ -72,7 +74,8 @@ class Sandbox:
     def _covers(self, script: str, found: protected.ProtectedPaths) -> list[str]:
         """Mounts that keep a command from stores and `.env` files, and from changing `.git`."""
         stores, flags = [*protected.own_stores(self.root), *self._stores], []
-        read_only = set() if protected.WRITING_GIT.search(script) else found.git
+        git = set() if protected.WRITING_GIT.search(script) else found.git
+        read_only, newer = git & self._git, git - self._git
         pinned = {
             f for path in (*stores, *read_only) for f in path.parents if self.root in f.parents
         }
@@ -86,9 +89,11 @@ class Sandbox:
             for file in (source.glob(".env*") if source != self.root else ())
             if protected.is_env(file.name) and file.is_file() and not file.is_symlink()
         ]
-        for path in {*protected.files_of(stores), *found.env, *beside}:
+        hidden = {*protected.files_of(stores), *found.env, *beside, *filter(Path.is_file, newer)}
+        for path in hidden:
             flags += ["--ro-bind", os.devnull, str(path)]
-        for folder in found.closed:  # The command could give itself the right to open it.
+        # A command could give itself the right to open a closed folder.
+        for folder in sorted([*found.closed, *filter(Path.is_dir, newer)], reverse=True):
             flags += ["--tmpfs", str(folder), "--remount-ro", str(folder)]
         return flags
 
