@@ -10,7 +10,10 @@ from retinue.kernel import AgentOptions, BaseAgent, InvocationContext, Reply
 
 
 class ChainAgent(Workflow):
-    """Runs its sub-agents in order. It replies as the last that said anything, or `reply_from`."""
+    """Runs its sub-agents in order. It replies as the last that said anything, or `reply_from`.
+
+    The run warns if that reply is an earlier one because a model ended with no text.
+    """
 
     def __init__(
         self,

@@ -41,7 +41,8 @@ class RoomAgent(Workflow):
     Args:
         speaker: Who has the next turn. With "mention", each member that the message or a reply
             mentions as @name, and else the next in order. With "model", whom `model` picks. A
-            function of the context returns a member or its name, or None to end.
+            function of the context returns a member or its name, or None to end. A resume calls
+            that function again, so it must be deterministic.
         until: A function of the state, as a cycle's is, and perhaps of the context after it.
         max_turns: With None, the run's `Limits` end it.
         model: It picks the speakers, and serves the members that have no model.

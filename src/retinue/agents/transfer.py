@@ -30,6 +30,8 @@ class TransferAgent(BaseAgent):
 
     The model may pick a sub-agent, or under an `LlmAgent` the parent or a peer, by
     `transfer_instruction` or by default rules. Its deliberation stays out of the conversation.
+
+    Its name is `transfer_<agent>`.
     """
 
     def __init__(

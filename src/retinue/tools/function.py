@@ -52,6 +52,11 @@ class FunctionTool(BaseTool):
     A parameter named `tool_context` or typed `InvocationContext` gets the context. `fn` may also
     be a LangChain tool.
 
+    Describe parameters in a Google, NumPy or Sphinx docstring, or with `Annotated[str, "words"]`.
+    NaN and infinity are refused as arguments. In a result, an iterable becomes a list, a pandas
+    table `columns` and `rows`, the bytes of an image or PDF an attachment, and other bytes text or
+    `{"base64": ...}`.
+
     Args:
         read_only: The tool has no effect, so it may run beside others and again after a crash.
         idempotent: Running the tool twice is as good as once, so it is never in doubt.

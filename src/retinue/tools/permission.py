@@ -29,6 +29,9 @@ class Permission(Rule):
     A permission binds all their descendants, and judges after every other filter. It judges an
     agent's `ctx.step` as a tool of that name, unless the step is `idempotent`.
 
+    A descendant can only be stricter, and a parent or peer that the agent transfers to is not
+    bound. A name that no tool has is an error when the runner is made.
+
     Args:
         mode: "approval" asks for, and "readonly" denies, each tool that is not `read_only`.
             Tools that only steer the run or delegate are exempt.

@@ -17,6 +17,13 @@ class StateGraph:
     """Add nodes and edges, in any order, then `compile` to get an agent.
 
     A write to a key in `reducers` is an update, which `reducer(current, update)` folds in.
+
+    The first write to a missing key becomes its value, and a change in place is refused. A reducer
+    may be called more than once for an update. Where reducers nest, the outermost applies.
+
+    The graph runs in rounds. Ready nodes run as isolated branches and merge in the order in which
+    they were added, and then their routers read the state. If all live nodes wait for each other,
+    the earliest added runs. The graph's reply is the last reply of any node.
     """
 
     def __init__(self, *, reducers: Reducers | None = None) -> None:
@@ -75,7 +82,11 @@ class StateGraph:
         return self
 
     def compile(self, name: str = UNNAMED, **options: Unpack[AgentOptions]) -> BaseAgent:
-        """Check the graph and return it as an agent. Later changes here do not reach that agent."""
+        """Check the graph and return it as an agent. Later changes here do not reach that agent.
+
+        An unknown or duplicate node, a node with no way in or out, and a cycle with no exit are
+        refused.
+        """
         nodes: dict[str, BaseAgent] = {}
         for node_name, node in self._nodes:
             if node_name in nodes:

@@ -39,6 +39,8 @@ def handoff_graph(
 
     An `LlmAgent` with no `handoff` tool of its own gets one for each of the others. Any other
     agent hands off by writing the key.
+
+    Each handoff counts against `Limits(transfers=)`.
     """
     agents = agents_in(agents, "agents of a handoff_graph")
     names = [agent.name for agent in agents]

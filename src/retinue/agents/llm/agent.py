@@ -63,17 +63,25 @@ class LlmOptions(AgentOptions, total=False):
 class LlmAgent(BaseAgent[Output]):
     """Asks its model, and runs the tools that it calls, until it answers in text.
 
+    In a response with several calls, the ordinary ones run first, and the first transfer wins. An
+    agent that has called a tool may end with no text, which leaves its `output_key` as it was. A
+    tool call written as text is malformed, unless it is in inline code or the agent has no tools.
+
     Args:
         model: A model, its string, or a function of the context. By default its caller's, then the
             runner's, then `RETINUE_MODEL`.
         instruction: Text in which `{key}` takes a state value, or a function of the context.
         tools: Functions, tools and MCP servers, or a function of the context that returns them.
-        tool_choice: "required", "none" or a tool's name. After a call the choice is the model's.
+            A resume calls that function again, so give it the same `deps=`. If a call had begun
+            and its tool is no longer offered, the run fails until the tool is back.
+        tool_choice: "required", "none" or a tool's name. Each time the agent starts, text is asked
+            again until the model has made one valid call. Under "none", no call is run.
         sub_agents: The agents to which it may transfer the conversation.
         output_schema: The type of its reply's `output`.
         input_schema: The type of its arguments when it is an `AgentTool`.
         include_previous_history: If false, it reads only the message and its own calls since.
-        history: A `Window`, a `Summary`, or a function that picks the messages that it reads.
+        history: A `Window`, a `Summary`, or a function that picks the messages that it reads. That
+            may be async, and may take the context second. A call always keeps its result.
         parallel_tool_calls: Run all the calls of a reply at once, not only read-only ones.
         default_transfer_message: Replaces the guidance on transfers that follows the instruction.
         next_turn: "last_agent" starts the user's next turn with whoever ended this one.

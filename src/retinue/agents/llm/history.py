@@ -38,6 +38,11 @@ class Window:
 
     With `tokens`, a whole request stays under so many: old tool results are shortened first, and
     then the oldest messages are dropped.
+
+    The count is the provider's for the last request, plus an estimate of what is new. A cut aims at
+    three quarters of the limit, so that the provider's cache serves the next requests. Old results
+    keep 400 characters and lose their files, and unread ones are cut last. If the provider still
+    refuses a request, the session's limit drops to three quarters of that request.
     """
 
     def __init__(self, size: int | None = None, *, tokens: int | None = None) -> None:
@@ -60,6 +65,10 @@ class Summary:
 
     With `tokens`, a whole request stays under so many: old tool results are shortened first, and
     then more is summarised.
+
+    An empty or cut-off summary fails the agent, and a resume asks again. So does a piece that the
+    summariser refuses for any reason but size, which a new message replaces with a note. The
+    summary names each file that the summariser refused.
     """
 
     def __init__(

@@ -37,6 +37,20 @@ class RemoteA2aAgent(BaseAgent):
     A question from the remote pauses the run. `headers` go to that URL's origin alone. `timeout`
     bounds the wait for each answer, or with None nothing does. `connect_timeout` bounds connecting,
     fetching the card and each poll. Running it needs the `a2a` extra.
+
+    It speaks A2A 1.0 and 0.3, over JSON-RPC or HTTP+JSON. A session keeps one remote context, in
+    which each call is a new task. A delegation or a fork starts a new context. The reply is the
+    text of the task's artifacts, else its closing message, else its progress messages. Data parts
+    become JSON, and files become `Media`. If streaming is missing or breaks, the task is polled.
+
+    `Deny()` or a cancelled run cancels the task. An approval behind `retinue serve` is a question
+    for a reviewer: give `Answer("allow")` or `Answer("deny")`.
+
+    A failure is an `AgentError` whose `type_name` is "RemoteError". A resume sends the message
+    again if the remote surely did not take it: no card, no connection, or HTTP 401, 403, 404, 405,
+    413 or 429. Otherwise it is in doubt: `Retry()` sends it under the same id, and `Answer(text)`
+    stands in for the reply. A login in the URL is sent as basic authentication, and a query is
+    refused.
     """
 
     acts_elsewhere = True

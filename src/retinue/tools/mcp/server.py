@@ -57,6 +57,11 @@ class McpServer(Toolset):
     It connects when a run first needs it, and again if the connection is lost. Options name a
     tool as the server does, with no prefix, and True stands for all.
 
+    Arguments are validated against the tool's schema, and approvals see them with its defaults. A
+    result is the server's text, any structured content that says more, and files as `Media`. The
+    server's progress becomes `progress` events, and its instructions follow the agent's. A child's
+    standard error is logged to `retinue.mcp` at INFO. `Runner.close` does not stop a server.
+
     Args:
         name: What errors and the journal call it.
         command: The program and its arguments, for stdio.

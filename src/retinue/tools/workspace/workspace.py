@@ -1,4 +1,4 @@
-"""The tools, as a model sees them. Their docstrings are written for it."""
+"""The workspace and its tools, whose docstrings are written for a model."""
 
 from __future__ import annotations
 
@@ -85,12 +85,20 @@ class Workspace:
     Commands run under bubblewrap. Where that does not work, each one needs approval. No tool
     reads a `.env` file, and a write under `.git` needs approval.
 
+    Files are UTF-8, unless a byte-order mark says otherwise, and one with a NUL is not read. A
+    write keeps permission bits, but not hard links or extended attributes, and refuses a read-only
+    file or a SQLite database. Secrets are masked in what a model reads, so it should change such a
+    file with `fs_edit`. Parallel branches lose no edit, but commands and other processes take no
+    lock.
+
     Args:
         root: The folder, or a function of the context that gives one for each user or session.
+            A background task sees its parent's session id there. An id with a slash is refused.
         shared: Let a server with many users give them all this one folder.
         sandbox: False runs commands unconfined and unasked, with all the rights of this process.
         readable: Paths that a sandboxed command may also read, such as a toolchain.
-        env: Variables for commands, which inherit only a few such as `PATH`.
+        env: Variables for commands, which inherit only `PATH`, `HOME`, `USER`, `LOGNAME`,
+            `TMPDIR`, `TZ` and the locale.
         command_timeout: The most seconds that a command may take.
         search_timeout: The most seconds that a read, glob or grep may take.
         max_output: Characters in one result, notes aside.
@@ -170,6 +178,8 @@ class Workspace:
     def tools(self, *names: str) -> list[BaseTool]:
         """The tools of these names, or else the six in `NAMES`."""
         for name in names:
+            if not isinstance(name, str):
+                raise UsageError("Give each tool's name by itself: tools('fs_read', 'fs_grep').")
             if name not in self._tools:
                 raise UsageError(f"A workspace has no tool {name!r}. {choices(name, self._tools)}")
         self._shell.offers_background |= "bash_logs" in names or "bash_kill" in names
