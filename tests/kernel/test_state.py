@@ -382,7 +382,7 @@ async def test_a_crash_keeps_the_declared_order_of_many_appends(store):
     assert (await runner.run("And?", session_id="s")).state["items"] == expected
 
 
-async def test_a_message_that_closes_a_crashed_run_stops_at_its_branches_conflict(store):
+async def test_a_message_that_closes_a_crashed_run_reports_its_branches_conflict(store):
     reached = asyncio.Event()
 
     async def hang(ctx):
@@ -394,9 +394,8 @@ async def test_a_message_that_closes_a_crashed_run_stops_at_its_branches_conflic
             await ctx.parallel([*[branch(assign("n", lambda s: s["n"] + 1))] * 2, hang])
 
     runner = await crashed_copy(flow, reached, store, state={"n": 0})
-    with pytest.raises(StateConflict, match="'n': two of its branches"):
-        await runner.run("And?", session_id="s")
-    assert (await runner.run("And?", session_id="s")).state == {"n": 0}
+    result = await runner.run("And?", session_id="s")
+    assert result.state == {"n": 0} and "'n': two of its branches" in result.warnings[0]
 
 
 @pytest.mark.parametrize("reducer", [operator.add, lambda old, new: [*new, *old]])

@@ -164,10 +164,9 @@ async def test_closing_a_run_never_drops_a_change_in_silence(service, ending):
             assert "without its changes to 'user:k'" in warning
         else:
             send = runner.submit if ending == "message" else runner.enqueue
-            with pytest.raises(StateConflict, match="without its changes") as caught:
-                await (await send("Hi", session_id="s")).result()
-            assert caught.value.details == {"key": "user:k", "run_id": job.run_id}
-            assert (await runner.resume("s")).text == "Hello"
+            answered = await (await send("Hi", session_id="s")).result()
+            assert answered.text == "Hello"
+            assert "without its changes to 'user:k'" in answered.warnings[0]
         result = await runner.run("Hi", session_id="s")
     assert result.state == {"user:k": 15, "user:other": "kept"}
 

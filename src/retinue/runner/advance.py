@@ -65,11 +65,10 @@ class DueStep:
             raise NothingRun
         return self._item_id
 
-    async def prepare(self, writer: SessionWriter) -> RetinueError | None:
-        """Record the start of the work, as `begin` does, and close its item in the same commit."""
+    async def prepare(self, writer: SessionWriter) -> None:
+        """Record the start of the work, and close its item in the same commit."""
         if self._item_id is None:
-            await lifecycle.resume(writer, {}, None, "", None, self._agents)
-            return None
+            return await lifecycle.resume(writer, {}, None, "", None, self._agents)
         inbox, item = writer.inbox, writer.inbox.open[self._item_id].content
         id = self._item_id.removeprefix(item.prefix)
         try:
@@ -92,7 +91,6 @@ class DueStep:
             raise NothingRun from None
         if inbox.closed:  # The resume of a finished run records nothing.
             await writer.commit_inbox()
-        return None
 
 
 async def take_decisions(

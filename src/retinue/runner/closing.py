@@ -23,26 +23,21 @@ class Closing:
         self._run = journal.run
         self._ending = writer.end_run(journal.unpublished(journal.outcome()[0]))
 
-    def conflict(self) -> StateConflict | None:
-        """After that commit: the changes that could not be kept, unless the run has said so."""
-        run = self._run
-        if run.stop and run.stop.failure and run.stop.failure.code == StateConflict.code:
-            return None
-        if not (keys := [*self._ending.conflicts, *sorted(run.clashed)]):
-            return None
-        rival = "another session" if self._ending.conflicts else "two of its branches"
-        return StateConflict(
-            f"Run {run.id!r} was closed before it finished, without its changes to "
-            f"{', '.join(map(repr, keys))}: {rival} had changed the same parts. Set those keys "
-            "right if need be, and go on with a new message. To avoid this, count with state.add, "
-            "or use reducers=.",
-            key=keys[0],
-            run_id=run.id,
-        )
-
     async def report(self) -> None:
-        """A cancel or a block cannot be refused, so its run keeps the conflict as a warning."""
-        if conflict := self.conflict():
-            logger.warning("%s", conflict, extra={"run_id": self._run.id})
-            self._writer.append(WarningRecord("", self._run.start.agent, conflict.message))
-            await self._writer.commit()
+        """After that commit: give the latest run a warning for the changes that were not kept.
+
+        They belong to a run that never replied, so they must not fail the message that follows.
+        """
+        run, shared = self._run, self._ending.conflicts
+        has_said_so = run.stop and run.stop.failure and run.stop.failure.code == StateConflict.code
+        if has_said_so or not (keys := [*shared, *sorted(run.clashed)]):
+            return
+        rival = "another session" if shared else "two of its branches"
+        text = (
+            f"Run {run.id!r} was closed before it finished, without its changes to "
+            f"{', '.join(map(repr, keys))}: {rival} had changed the same parts. To avoid this, "
+            "count with state.add, or use reducers=."
+        )
+        logger.warning("%s", text, extra={"run_id": run.id})
+        self._writer.append(WarningRecord("", run.start.agent, text))
+        await self._writer.commit()

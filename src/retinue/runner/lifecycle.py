@@ -32,7 +32,6 @@ from retinue.kernel import (
     SessionBusy,
     SessionError,
     SessionPaused,
-    StateConflict,
     StateError,
     UsageError,
     WarningRecord,
@@ -56,11 +55,8 @@ ACCEPTED: dict[str, tuple[type[Decision], ...]] = {
 }
 
 
-async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> StateConflict | None:
-    """Begin a run. With no `reply` it ends at once, so its message only joins the conversation.
-
-    If the run that this closes loses a change, the new one must fail with the error returned.
-    """
+async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> None:
+    """Begin a run. With no `reply` it ends at once, so its message only joins the conversation."""
     journal, last, closing = writer.journal, writer.journal.run, None
     if start.run_id in journal.run_ids:
         raise run_exists(writer.session_id, start.run_id)
@@ -79,7 +75,8 @@ async def begin(writer: SessionWriter, start: RunStart, reply: bool = True) -> S
     if not reply:
         writer.append(RunStop("ok", 0, time=now()))
     await writer.commit()
-    return closing.conflict() if closing else None
+    if closing:
+        await closing.report()
 
 
 def run_exists(session_id: str, run_id: str) -> RunExists:

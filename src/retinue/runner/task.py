@@ -43,7 +43,7 @@ from retinue.sessions.tasks import comes_of_task, parent_of
 from retinue.sessions.writer import SessionWriter
 
 Listener = Callable[[Event], None] | None
-Prepare = Callable[[SessionWriter], Awaitable[RetinueError | None]]  # The error fails the run.
+Prepare = Callable[[SessionWriter], Awaitable[None]]
 HandOver = Callable[[Header, Callable[[str, str], None], Listener], Awaitable[RunResult | None]]
 
 
@@ -205,8 +205,7 @@ class RunTask:
                 self._cancellable = False
                 settings = overridden(self._settings, writer)
                 writer.unannounced = None if self._begun is None else {}
-                if error := await self._prepare(writer):
-                    self._stop(error)
+                await self._prepare(writer)
                 if self._begun is None:
                     return await self._drive(settings, writer, listener)
                 publisher = Publisher(writer)
