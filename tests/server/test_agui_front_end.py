@@ -238,3 +238,13 @@ def test_text_that_a_guard_replaced_is_not_taken_back_from_a_client():
     assert (texts(resumed), "4111" in str(told)) == (["a1"], False)
     assert of(paused, "MESSAGES_SNAPSHOT")[0]["messages"][0]["content"] == "Card ####"
     assert read(model.requests[-1]) == ["Card ####", "", "Paid", "a1", "q2", "a2", "q3"]
+
+
+def test_a_file_in_a_tools_result_is_refused_and_not_dropped():
+    source = {"type": "data", "value": "iVBORw0KGgowMDAw", "mimeType": "image/png"}
+    with Served(create_app(LlmAgent("shop", model=ScriptedModel([call("paint")])))) as server:
+        (start,) = of(run(server, "Paint", tools=[PAINT]), "TOOL_CALL_START")
+        result = {"id": "r", "role": "tool", "toolCallId": start["toolCallId"]}
+        result["content"] = [{"type": "image", "source": source}]
+        answer = server.http.post("/agui", json=body(None, messages=[result]))
+    assert (answer.status_code, "takes no file" in answer.text) == (400, True)

@@ -187,3 +187,16 @@ def test_a_body_that_never_arrives_is_408_and_ends_its_connection(monkeypatch):
         answer = b"".join(iter(lambda: raw.recv(4096), b""))
     assert answer.startswith(b"HTTP/1.1 408") and b"TooSlow" in answer
     assert b"connection: close" in answer.lower()
+
+
+@pytest.mark.parametrize("header", ["X-Forwarded-For", "X-Real-IP"])
+def test_a_proxy_brings_no_other_machine_to_a_server_without_a_token(header):
+    agent = FunctionAgent(lambda ctx: "Hi", name="a")
+    with Served(create_app(agent)) as server:
+        assert server.http.get("/api/agents", headers={header: "::1"}).is_success
+        refused(
+            server.http.get("/api/agents", headers={header: "::1, 192.0.2.7"}), 403, "Forbidden"
+        )
+    with Served(create_app(agent, token="sesame")) as server:
+        headers = {header: "192.0.2.7", "Authorization": "Bearer sesame"}
+        assert server.http.get("/api/agents", headers=headers).is_success

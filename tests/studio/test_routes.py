@@ -250,3 +250,17 @@ def test_the_wheel_has_every_file_of_the_page(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         shipped = {Path(name).name for name in wheel.namelist() if "/studio/static/" in name}
     assert shipped == {file.name for file in STATIC.iterdir()}
+
+
+def test_a_tool_that_is_only_named_like_a_handoff_has_its_row():
+    def transfer_to_savings(euros: int) -> str:
+        return "Moved"
+
+    model = ScriptedModel(
+        [call("transfer_to_savings", euros=5), call("transfer_to_agent", agent_name="greeter")]
+    )
+    bank = LlmAgent(name="bank", model=model, tools=[transfer_to_savings], sub_agents=[greeter])
+    with Served(create_app(bank)) as server:
+        run(server)
+        chat = view(server, "chat", id="s", first=0).text
+    assert set(re.findall(r'"tool":"(\w+)"', chat)) == {"transfer_to_savings"}

@@ -21,20 +21,17 @@ from retinue.kernel import (
     BaseAgent,
     Caller,
     Decision,
-    Event,
     Message,
     ModelResponse,
     Pending,
     RunLog,
     ToolCall,
-    ancestors,
     digest,
-    events,
 )
 from retinue.models.serving import chat
 from retinue.models.serving.common import ServedRequest
 from retinue.runner import RunResult
-from retinue.server.conversations import as_history, caller_calls
+from retinue.server.conversations import Speech, as_history, caller_calls
 from retinue.server.errors import (
     BadRequest,
     Json,
@@ -175,14 +172,15 @@ class ChatExchange:
             handle = await self.begin()
             yield chunk({"role": "assistant", "content": ""})
             try:
-                if self._missed:
-                    yield chunk({"content": speech.whole(self._missed)})
+                if gap := self._missed and "\n\n":  # It parts each speech from the one before.
+                    yield chunk({"content": self._missed})
                     self._missed = ""
                 told = feed.events(run_id=handle.run_id, until=handle.result())
                 async with aclosing(told):
                     async for event in told:
-                        if text := speech.text_for(event, past=0 < event.seq <= feed.last):
-                            yield chunk({"content": text})
+                        if text := speech.hear(event, past=0 < event.seq <= feed.last):
+                            yield chunk({"content": text if speech.pieces[1:] else gap + text})
+                            gap = "\n\n"
                 result = await handle.result()
                 failure, response = _failure(result), await self.response(result)
             except Exception as error:
@@ -190,7 +188,9 @@ class ChatExchange:
             if failure:
                 yield frame(failure)
                 return
-            if rest := speech.whole(response.text):
+            if (rest := speech.rest_of(response.text)) is None:
+                rest = response.text and gap + response.text
+            if rest:
                 yield chunk({"content": rest})
             yield b"".join(chat.ending(self._served, response, self.id))
 
@@ -236,44 +236,6 @@ class ChatExchange:
 
     def _decides(self, item: Pending) -> bool:
         return self._view.decides(item, self._view.id)
-
-
-class Speech:
-    """What is said in the conversation, as one text. A stream can take nothing back."""
-
-    def __init__(self) -> None:
-        self._hidden: set[str] = set()
-        self._key: str | None = None
-        self._latest: list[str] = []  # The pieces of the latest speech.
-
-    def text_for(self, event: Event, *, past: bool) -> str:
-        match event:
-            case events.AgentStart() if event.parallel or event.message is not None:
-                self._hidden.add(event.key)
-            case events.ModelStart(private=True) | events.ToolCalled():
-                self._hidden.add(event.key)
-        if past or self._hidden.intersection([event.key, *ancestors(event.key)]):
-            return ""
-        if isinstance(event, events.ModelRetry):
-            self._key = None
-        if not (isinstance(event, events.TextDelta) and event.text):
-            return ""
-        if event.key != self._key:
-            return self._begin(event.key, event.text)
-        self._latest.append(event.text)
-        return event.text
-
-    def whole(self, text: str) -> str:
-        """What is left to send so that the stream ends in `text`."""
-        latest = "".join(self._latest)
-        if latest and text.startswith(latest):
-            return text.removeprefix(latest)
-        return text and self._begin(None, text)
-
-    def _begin(self, key: str | None, text: str) -> str:
-        gap = "\n\n" if self._latest else ""
-        self._key, self._latest = key, [text]
-        return gap + text
 
 
 def _short(pending_id: str) -> str:

@@ -144,8 +144,8 @@ class RequestGuard:
                 f"Pages from {origin!r:.100} may not use this server. If they should, name the "
                 "origin with --allow-origin (allow_origins= in code)."
             )
-        # A program can send any Host, so what counts here is the address that it reached.
-        if not self.secured and _is_outward(scope):
+        # A program can send any Host, so what counts here is the addresses.
+        if not self.secured and any(map(_is_outward, _addresses(scope, headers))):
             raise Forbidden(
                 "This server has no token, so it answers on loopback alone. "
                 "Set RETINUE_TOKEN, or pass token= or authenticate= to create_app."
@@ -223,8 +223,13 @@ def _name(host: str) -> str:
     return (found[1] or found[2]).removesuffix(".") if found else ""
 
 
-def _is_outward(scope: Scope) -> bool:
-    address = (scope.get("server") or [""])[0]
+def _addresses(scope: Scope, headers: Headers) -> list[str]:
+    """The one that the request reached, and those from which a proxy says that it came."""
+    relayed = ",".join([*headers.getlist("x-forwarded-for"), *headers.getlist("x-real-ip")])
+    return [(scope.get("server") or [""])[0], *relayed.replace(" ", "").split(",")]
+
+
+def _is_outward(address: str) -> bool:
     try:
         ipaddress.ip_address(address)
     except ValueError:  # A Unix socket, or a client that calls the app in its own process.

@@ -16,6 +16,7 @@ from retinue.kernel import (
     RunStatus,
     SessionError,
     SessionLog,
+    clock,
     media_in,
 )
 from retinue.runner import Runner, RunResult
@@ -73,7 +74,7 @@ class SessionReader:
     def __init__(self, roots: Roots) -> None:
         self.roots, self.sessions, self.app_name = roots, roots.sessions, roots.app_name
         # Any root can read any run or send any signal: a run's own adds only the output's type.
-        first = roots.pool.outline if roots.pool else roots.agents[0]
+        first = roots.outlines[-1]
         self._any_root = Runner(first, app_name=self.app_name, session_service=self.sessions)
         self._awaiting = Recent[Awaiting](100_000)  # By uid.
 
@@ -110,7 +111,8 @@ class SessionReader:
         """The user's sessions that await a decision. A reviewer gets what they may decide."""
 
         def theirs(awaiting: Awaiting) -> list[Pending]:
-            owner, pending = awaiting.header.user_id, awaiting.pending
+            owner, now = awaiting.header.user_id, clock.time()
+            pending = [p for p in awaiting.pending if not p.expires_at or p.expires_at > now]
             return [
                 view.pending(p, owner)
                 for p in pending

@@ -8,13 +8,14 @@ from typing import Any
 
 from retinue.kernel import BaseAgent, RunStart, UsageError, choices, system
 from retinue.pool import AgentPool, PooledAgent
-from retinue.pool.serving import ServedPool
+from retinue.pool.serving import ServedPool, ServedRoom
 from retinue.runner import Runner
 from retinue.runner.job import Dispatcher
 from retinue.runner.queued import InboxClient
 from retinue.server.errors import BadRequest, NotFound
 from retinue.server.users import UserView
 from retinue.sessions import Header, SessionService
+from retinue.sessions.names import check_name
 
 Root = BaseAgent | Dispatcher | AgentPool
 
@@ -44,13 +45,15 @@ class Roots:
             if isinstance(root, BaseAgent):
                 root = Runner(root, app_name=app_name, session_service=sessions, **options)
             self._add(root)
-        for template in self.pool.outline.sub_agents if self.pool else ():
-            if (name := template.name) in self.dispatchers:
-                raise UsageError(f"A root and a template are both named {name!r}. Rename one.")
         self.agents = agents = [root.agent for root in self.dispatchers.values()]
         self.runners = [root for root in self.dispatchers.values() if isinstance(root, Runner)]
         used = {b.identity for a in agents for b in system(a.uses()).values() if b is not a}
         unused = [agent.name for agent in agents if agent.identity not in used]
+        pooled: list[BaseAgent] = [self.pool.outline] if self.pool else []
+        self.outlines = agents + pooled  # From these, every declared agent is reached.
+        for template in (each for outline in pooled for each in outline.sub_agents):
+            if (name := template.name) in self.dispatchers:
+                raise UsageError(f"A root and a template are both named {name!r}. Rename one.")
         self.default = unused[0] if len(unused) == 1 else None
 
     def _add(self, root: Dispatcher | AgentPool) -> None:
@@ -108,6 +111,12 @@ class Roots:
 
     def is_run_of(self, name: str, session_id: str, start: RunStart) -> bool:
         return session_id == name if self.pooled(name) else start.agent == name
+
+    async def room(self, view: UserView, id: str) -> ServedRoom:
+        check_name("room's id", id)
+        if self.pool is None or (room := await self.pool.room(view.id, id)) is None:
+            raise NotFound(f"You have no room {id!r}. /api/rooms lists those that you have.")
+        return room
 
     async def sender_for(
         self,

@@ -135,11 +135,7 @@ class RunService(SessionReader):
         if user != view.id and not decisions:
             raise Forbidden("A reviewer resumes a run by deciding. Name what you decide.")
 
-        def is_repeat(run: RunLog) -> bool:
-            made = [_same(run.decisions.get(id), one) for id, one in (decisions or {}).items()]
-            requests = [each.request_id for each in run.resumes]
-            requests += [each.request_id for each in run.decided.values()]
-            return bool(made and all(made)) or request_id in requests
+        is_repeat = partial(_is_repeat, decisions or {}, request_id)
 
         async def attempt() -> RunHandle:
             header = await self.own_header(user, session_id)
@@ -310,5 +306,10 @@ def _key_of(run_id: str) -> str:
     return run_id.partition("-")[0] + "-"
 
 
-def _same(made: Decision | None, asked: Decision) -> bool:
-    return made == asked and digest(made) == digest(asked)  # To ==, true is 1.
+def _is_repeat(decisions: Mapping[str, Decision], request_id: str | None, run: RunLog) -> bool:
+    made = {id: run.decisions.get(id) for id in decisions}
+    if made and made == decisions and digest(made) == digest(decisions):  # To ==, true is 1.
+        return True
+    return request_id in [r.request_id for r in run.resumes] + [
+        d.request_id for d in run.decided.values()
+    ]

@@ -12,7 +12,7 @@ from retinue.tools.workspace import has_one_folder, one_folder
 
 
 def check_workspaces(roots: Roots) -> None:
-    for root in [*roots.agents, *([roots.pool.outline] if roots.pool else [])]:
+    for root in roots.outlines:
         for agent in system([root]).values():
             if any(map(has_one_folder, agent.tools or ())):
                 raise one_folder(agent)

@@ -32,13 +32,15 @@ from retinue.runner import RunResult
 from retinue.server.a2a.listing import TaskPage
 from retinue.server.a2a.parts import read_content, read_decisions
 from retinue.server.a2a.tasks import (
-    ReplyStream,
     TaskView,
+    last_updates,
     read_task,
     run_id_for,
     split_id,
     task_id_of,
+    text_update,
 )
+from retinue.server.conversations import Speech
 from retinue.server.errors import Forbidden, Overloaded, ShuttingDown, describe, status_of
 from retinue.server.jobs import RunHandle
 from retinue.server.service import RunService
@@ -182,16 +184,16 @@ class TaskHandler(RequestHandler):
         await service.watch(self._view, run.session_id, run.log.id).result()
 
     async def _updates(self, feed: Feed, run: TaskView, until: Any) -> AsyncGenerator[Event]:
-        draft = ReplyStream(run)
+        speech = Speech()
         async with aclosing(feed.events(run_id=run.log.id, until=until)) as events:
             async for event in events:
                 past = 0 < event.seq <= feed.last
                 if isinstance(event, RunStarted) and not past:
                     yield _status_update(run.working())
-                elif update := draft.update_for(event, past=past):
-                    yield update
+                elif text := speech.hear(event, past=past):
+                    yield text_update(run, text, append=len(speech.pieces) > 1, last=False)
         run = await self._task(run.task_id)
-        for update in draft.finish(run):
+        for update in last_updates(run, speech):
             yield update
         yield _status_update(run.task())
 

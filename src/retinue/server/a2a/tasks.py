@@ -24,12 +24,11 @@ from retinue.kernel import (
     Media,
     Pending,
     SessionError,
-    ancestors,
     as_text,
     digest,
-    events,
     to_jsonable,
 )
+from retinue.server.conversations import Speech
 from retinue.server.plain_answers import question
 from retinue.server.reading import StoredRun
 from retinue.server.service import RunService
@@ -217,51 +216,28 @@ async def read_task(
     return run and await TaskView(view, header, run).with_files(service)
 
 
-class ReplyStream:
-    """Streams whoever speaks in the conversation into the one artifact.
+def text_update(run: TaskView, text: str, *, append: bool, last: bool) -> TaskArtifactUpdateEvent:
+    """Nobody knows which speech is the reply until the run ends, so each replaces the last."""
+    return _update(run, _artifact(text), append=append, last=last)
 
-    Nobody knows which speech is the reply until the run ends, so each replaces the one before it.
-    Delegations and parallel branches are not shown.
-    """
 
-    def __init__(self, run: TaskView) -> None:
-        self._ids = run.task_id, run.session_id
-        self._hidden: set[str] = set()
-        self._heard = False  # Whether the speech under way was followed from its start.
-        self._key: str | None = None
-        self._shown: list[str] = []
+def last_updates(run: TaskView, speech: Speech) -> Iterator[TaskArtifactUpdateEvent]:
+    """The updates that leave a client with exactly the run's artifacts, whatever it missed."""
+    artifacts = run.artifacts()
+    if speech.pieces and not (artifacts and artifacts[0].artifact_id == REPLY):
+        artifacts.insert(0, _artifact(""))
+    for artifact in artifacts:
+        if (rest := speech.rest_of(artifact.parts[0].text)) is not None:
+            yield text_update(run, rest, append=True, last=True)
+        else:
+            yield _update(run, artifact, append=False, last=True)
 
-    def update_for(self, event: events.Event, *, past: bool) -> TaskArtifactUpdateEvent | None:
-        if isinstance(event, events.AgentStart) and (event.parallel or event.message is not None):
-            self._hidden.add(event.key)
-        if past or self._hidden.intersection([event.key, *ancestors(event.key)]):
-            return None
-        if isinstance(event, events.AgentStart | events.ModelStart | events.ModelRetry):
-            self._heard, self._key = True, None
-        if not (isinstance(event, events.TextDelta) and event.text and self._heard):
-            return None
-        if not (append := event.key == self._key):
-            self._key, self._shown = event.key, []
-        self._shown.append(event.text)
-        return self._update(_artifact(event.text), append=append, last=False)
 
-    def finish(self, run: TaskView) -> Iterator[TaskArtifactUpdateEvent]:
-        """The updates that leave a client with exactly the run's artifacts, whatever it missed."""
-        shown, artifacts = "".join(self._shown), run.artifacts()
-        if shown and not (artifacts and artifacts[0].artifact_id == REPLY):
-            artifacts.insert(0, _artifact(""))
-        for artifact in artifacts:
-            if shown and (text := artifact.parts[0].text).startswith(shown):
-                yield self._update(_artifact(text.removeprefix(shown)), append=True, last=True)
-            else:
-                yield self._update(artifact, append=False, last=True)
-
-    def _update(self, artifact: Artifact, *, append: bool, last: bool) -> TaskArtifactUpdateEvent:
-        task, context = self._ids
-        return TaskArtifactUpdateEvent(
-            task_id=task,
-            context_id=context,
-            artifact=artifact,
-            append=append,
-            last_chunk=last,
-        )
+def _update(run: TaskView, artifact: Artifact, append: bool, last: bool) -> TaskArtifactUpdateEvent:
+    return TaskArtifactUpdateEvent(
+        task_id=run.task_id,
+        context_id=run.session_id,
+        artifact=artifact,
+        append=append,
+        last_chunk=last,
+    )

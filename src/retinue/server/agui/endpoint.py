@@ -139,8 +139,8 @@ class Exchange:
         text = content(last)[0] if isinstance(last, ui.UserMessage) else None
         if asked.resume and run is None:
             raise SessionError(f"Thread {self._thread!r} has no run to resume. Check its id.")
-        calls, results = caller_calls(run) if run else {}, tool_results(recent)
-        given = {id: results[call.id] for id, call in calls.items() if call.id in results}
+        calls = caller_calls(run) if run else {}
+        given = tool_results(recent, calls) if asked.resume or text is None else {}
         if run and (asked.resume or (given and text is None)):
             decides = partial(self._view.decides, owner=owner)
             decisions = as_decisions(

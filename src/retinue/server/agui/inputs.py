@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ from retinue.kernel import (
     Deny,
     Media,
     Message,
+    ToolCall,
     ToolSpec,
     to_jsonable,
 )
@@ -37,7 +38,7 @@ def parse_request(body: bytes) -> tuple[ui.RunAgentInput, msgspec.Raw]:
         # Pydantic does not validate the state, and a client echoes it.
         check_parts(b",".join(raw for key, raw in fields.items() if key != "state"), MAX_SDK_PARTS)
         sent = fields.get("messages", msgspec.Raw(b"null"))
-        if memoryview(sent)[:1] == b"[":
+        if memoryview(sent)[0] == ord("["):
             fields["messages"] = msgspec.Raw(b"[]")
         return ui.RunAgentInput.model_validate_json(msgspec.json.encode(fields)), sent
 
@@ -91,13 +92,19 @@ def conversation(messages: Sequence[ui.Message]) -> list[Message]:
     return found
 
 
-def tool_results(messages: Sequence[ui.Message]) -> dict[str, Decision]:
-    """What the client's tools gave, by call id."""
-    return {
-        m.tool_call_id: Deny(m.error) if m.error else Answer(content(m)[0])
-        for m in messages
-        if isinstance(m, ui.ToolMessage)
-    }
+def tool_results(
+    messages: Sequence[ui.Message], calls: Mapping[str, ToolCall]
+) -> dict[str, Decision]:
+    """What the client's tools gave for `calls`, by the same pending ids."""
+    results = {m.tool_call_id: m for m in messages if isinstance(m, ui.ToolMessage)}
+    return {id: _decision(results[call.id]) for id, call in calls.items() if call.id in results}
+
+
+def _decision(result: ui.ToolMessage) -> Decision:
+    text, media = content(result)
+    if media:
+        raise BadRequest("A tool's result takes no file. Attach that to a message of the user's.")
+    return Deny(result.error) if result.error else Answer(text)
 
 
 def content(message: ui.UserMessage | ui.ToolMessage) -> tuple[str, tuple[Media, ...]]:

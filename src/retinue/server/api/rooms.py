@@ -12,11 +12,11 @@ from retinue.agents.mentions import fold
 from retinue.pool.serving import ServedRoom
 from retinue.server.api import types
 from retinue.server.api.openapi import ApiCall, ApiRoute
-from retinue.server.errors import Forbidden, Json, NotFound
+from retinue.server.errors import Forbidden, Json
 from retinue.server.inputs import check_input
 from retinue.server.paths import path_param
 from retinue.server.sse import EventStream, frame
-from retinue.sessions.names import check_name, new_id
+from retinue.sessions.names import new_id
 
 ROOM = "/api/rooms/{room_id}"
 MAX_RELAY = 1000
@@ -80,7 +80,7 @@ async def list_rooms(call: ApiCall, query: types.Page) -> Rooms:
     pool = call.service.roots.pool
     found = await pool.rooms(call.view.id, query.after, query.limit + 1) if pool else []
     rows = [RoomInfo(room.id, _members(room), len(room.transcript), time) for room, time in found]
-    return Rooms(rows[: query.limit], rows[query.limit - 1].id if rows[query.limit :] else None)
+    return Rooms(*types.paged(rows, query))
 
 
 async def get_room(call: ApiCall) -> RoomDetail:
@@ -124,10 +124,7 @@ async def say_in_room(call: ApiCall, body: SayRequest) -> Response:
 
 
 async def _room(call: ApiCall) -> ServedRoom:
-    id, pool = check_name("room's id", path_param(call.request, "room_id")), call.service.roots.pool
-    if pool is None or (room := await pool.room(call.view.id, id)) is None:
-        raise NotFound(f"You have no room {id!r}. /api/rooms lists those that you have.")
-    return room
+    return await call.service.roots.room(call.view, path_param(call.request, "room_id"))
 
 
 def _members(room: ServedRoom) -> list[RoomMember]:

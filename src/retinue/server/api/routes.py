@@ -63,7 +63,7 @@ async def list_sessions(call: ApiCall, query: types.Search) -> types.Sessions:
         limit=query.limit + 1,
     )
     rows = [types.SessionInfo(*_info(header)) for header in found]
-    return types.Sessions(*_paged(rows, query))
+    return types.Sessions(*types.paged(rows, query))
 
 
 @route("GET", "/api/pending", {200: types.Inbox})
@@ -73,7 +73,7 @@ async def list_pending(call: ApiCall, query: types.Page) -> types.Inbox:
     rows = [
         types.PausedSession(*_info(h), agent, h.user_id, pending) for h, agent, pending in found
     ]
-    return types.Inbox(*_paged(rows, query))
+    return types.Inbox(*types.paged(rows, query))
 
 
 @route("GET", SESSION, {200: types.SessionDetail})
@@ -212,10 +212,6 @@ def _frame(event: Event) -> bytes:
 def _location(call: ApiCall, *parts: str) -> dict[str, str]:
     prefix = quote(call.request.scope.get("root_path", ""))
     return {"Location": "/".join([prefix, "api/sessions", *(quote(p, safe="") for p in parts)])}
-
-
-def _paged(rows: list[Any], query: types.Page) -> tuple[list[Any], str | None]:
-    return rows[: query.limit], rows[query.limit - 1].id if rows[query.limit :] else None
 
 
 def _info(header: Header) -> tuple[str, Any, str, float]:

@@ -198,6 +198,11 @@ class Cancelled(Struct, omit_defaults=True):
     pending: list[Pending] = []
 
 
+def paged(rows: list[Any], query: Page) -> tuple[list[Any], str | None]:
+    """A page and its `next`, from one row more than the page holds."""
+    return rows[: query.limit], rows[query.limit - 1].id if rows[query.limit :] else None
+
+
 def as_result(run: RunResult) -> Result:
     fields = {name: getattr(run, name) for name in Result.__struct_fields__}
     fields["output"] = to_jsonable(run.output, lenient=True)

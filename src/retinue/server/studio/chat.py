@@ -8,7 +8,7 @@ from contextlib import aclosing
 from time import monotonic, time
 from typing import Any
 
-from retinue.kernel import Event, events
+from retinue.kernel import Event, events, system
 from retinue.server.errors import NotFound
 from retinue.server.service import RunService
 from retinue.server.sse import frame
@@ -106,12 +106,14 @@ class ChatFeed:
         self._queued = queued
 
     async def _read(self, source: AsyncGenerator[Event]) -> None:
+        names = (name for root in self._service.roots.outlines for name in system([root]))
+        handoffs = {f"transfer_to_{name}" for name in ("agent", *names)}
         async with aclosing(source):
             async for event in source:
                 if isinstance(event, events.RunStarted) and event.run_id not in self._turns:
                     if self._turn:
                         self._turn.supersede()
-                    self._turn = ChatTurn(event, self._first + len(self._turns) + 1)
+                    self._turn = ChatTurn(event, self._first + len(self._turns) + 1, handoffs)
                     self._turns[event.run_id] = self._turn
                 if self._turn:
                     self._turn.add(event)

@@ -38,7 +38,7 @@ from retinue.server.studio.saving import as_test
 from retinue.server.studio.system import drawing
 from retinue.server.users import UserView
 from retinue.sessions import Header
-from retinue.sessions.names import check_name, new_id
+from retinue.sessions.names import new_id
 from retinue.sessions.tasks import parent_of
 
 STATIC = Path(__file__).with_name("static")
@@ -145,10 +145,8 @@ class StudioViews:
 
     async def room(self, request: Request) -> Any:
         """The rows of a room's lines that follow number `after`."""
-        view, pool, after = view_of(request), self._service.roots.pool, _number(request, "after")
-        id = check_name("room's id", _given(request, "id"))
-        if pool is None or (room := await pool.room(view.id, id)) is None:
-            raise NotFound(f"You have no room {id!r}.")
+        view, after = view_of(request), _number(request, "after")
+        room = await self._service.roots.room(view, _given(request, "id"))
         is_busy = await room.is_busy()
         lines = [*room.transcript]
         rows = await asyncio.to_thread(room_rows, lines, after, view.id)
@@ -266,10 +264,10 @@ class StudioViews:
         name, text = await asyncio.to_thread(as_test, self._sources, header, log, run.number)
         return {"name": name, "text": text}
 
-    async def _header(self, request: Request, name: str = "id") -> Header:
+    async def _header(self, request: Request) -> Header:
         """The header of a session whose whole journal the user may see."""
         view = view_of(request)
-        header = await self._service.header(view, _given(request, name))
+        header = await self._service.header(view, _given(request, "id"))
         view.check_inspects()
         return header
 

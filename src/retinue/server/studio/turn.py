@@ -42,7 +42,8 @@ class ChatSpeaker:
 
 
 class ChatTurn:
-    def __init__(self, start: events.RunStarted, number: int) -> None:
+    def __init__(self, start: events.RunStarted, number: int, handoffs: set[str]) -> None:
+        self._handoffs = handoffs  # The tools whose calls show as the handoffs that they make.
         self._id, self._agent = start.run_id, start.agent
         self._rows: dict[str, dict[str, Any]] = {}
         self._changed: dict[str, None] = {}
@@ -117,7 +118,7 @@ class ChatTurn:
                 if text.strip() or f"speech {key}" in self._rows:
                     self._put(key, f"speech {key}", agent, kind="speech", text=text)
                 self._owner(key).said = text
-            case events.ToolCalled() if not event.tool.startswith("transfer_to_"):
+            case events.ToolCalled() if event.tool not in self._handoffs:
                 call = {"tool": event.tool, "arguments": event.arguments, "status": "running"}
                 self._put(key, f"tool {key}", agent, kind="tool", **call)
             case events.ToolExecuted() if f"tool {key}" in self._rows:
