@@ -7,7 +7,7 @@ import socket
 import httpx
 import pytest
 
-from retinue import Runner, UsageError
+from retinue import FunctionAgent, Runner, UsageError
 from retinue.server import User, create_app
 from tests.server.api_agents import agent, cashier
 from tests.server.harness import Served, events, refused, send

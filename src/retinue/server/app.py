@@ -74,16 +74,24 @@ def create_app(
     """An ASGI app that serves `agents`: each an agent, a `Runner`, a client of workers or a pool.
 
     `model`, `limits`, `filters` and `deps_factory` go to the runners that it makes for agents. A
-    ready runner or pool keeps its own, and its sessions and app name are the default. `deps`
-    reaches every run but a pool's.
+    ready runner or pool keeps its own, and is closed with the app.
 
-    `token`, by default RETINUE_TOKEN, is a bearer token for the one user. For many, give
-    `authenticate(request)`, sync or async, which returns a user's id, a `User` or None. End users
-    read and write only the keys in `client_state`, and watch only the tools in `client_tools`.
-
-    With neither, the app answers on loopback alone. `allow_hosts` and `allow_origins` add to
-    localhost and to the app's own pages. With `authenticate`, the `studio` is off unless asked for.
-    `sources` tells its "Save as test" where each root is defined: `{"desk": "desk.py:agent"}`.
+    Args:
+        session_service: As for `Runner`. By default it is a ready runner's, or else memory.
+        deps: Reaches every run but a pool's, as `ctx.deps`.
+        deps_factory: In place of `deps`, makes them from `(user_id, session_id)` for each run and
+            resume. It may be async.
+        token: A bearer token for the one user, by default RETINUE_TOKEN. With neither this nor
+            `authenticate`, the app answers on loopback alone.
+        authenticate: A function from a Starlette `Request`, without its body, to a user's id, a
+            `User` or None. A sync one runs on the event loop, so it must not block.
+        client_state: The state keys that end users may read and write.
+        client_tools: The tools whose calls and results end users may see.
+        allow_hosts: Names that it answers to besides localhost, or "*" for any.
+        allow_origins: Origins of other pages that may call it. They get CORS headers.
+        max_runs: The most live runs, of all users together.
+        studio: Whether to serve the Studio. By default it does, unless there is `authenticate`.
+        sources: Where each root is defined, for "Save as test": `{"desk": "desk.py:agent"}`.
     """
     check = _credentials(token, authenticate)
     if deps is not None and deps_factory is not None:

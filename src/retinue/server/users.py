@@ -44,8 +44,10 @@ class User:
     Args:
         id: The `user_id` of their sessions, and the `by` of their decisions.
         approves: Which approvals and doubts they decide: those in their "own" sessions, those of
-            "all" users, or those of any user for which a function of the `Pending` is true.
-        inspects: Whether they see all of a session, and may set any state but `app:` keys.
+            "all" users, or those of any user for which a function of the `Pending` is true. That
+            function is sync. If it raises, that is logged and counts as no.
+        inspects: Whether they see all of a session, may set any state but `app:` keys, and may
+            send signals. Deciding still needs `approves`.
     """
 
     id: str

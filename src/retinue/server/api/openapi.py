@@ -24,7 +24,7 @@ from retinue.server.users import UserView
 
 HEADERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Idempotency-Key": (
-        "Makes a retry safe: the same key and message get the same run.",
+        "Makes a retry safe: for the session's life, the same key and message get the same run.",
         {"type": "string", "minLength": 1, "maxLength": 256},
     ),
     "Last-Event-ID": (

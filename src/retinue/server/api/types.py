@@ -39,6 +39,7 @@ class RunRequest(Modes, kw_only=True):
 
     With `queue`, the message is answered after those before it. `steer` queues it so that a run
     under way may read it, and `at` until a time: in RFC 3339, or in seconds since the epoch.
+    A steering message's result is that of the run which read it. `state` is written first.
     """
 
     message: str
@@ -51,7 +52,10 @@ class RunRequest(Modes, kw_only=True):
 
 
 class SignalRequest(Body, kw_only=True):
-    """For the session's next `ctx.wait_for(name)`. A repeat of an `id` is dropped."""
+    """For the session's next `ctx.wait_for(name)`.
+
+    A repeat of an `id` is dropped, and is a 409 if its payload differs.
+    """
 
     name: Id
     payload: Any = None
@@ -59,7 +63,10 @@ class SignalRequest(Body, kw_only=True):
 
 
 class ResumeRequest(Modes, kw_only=True):
-    """`decisions` go by pending id. With none, a failed or interrupted run is tried again."""
+    """`decisions` go by pending id. With none, a failed or interrupted run is tried again.
+
+    A bad edit is a 400, and its item stays open. Decisions count while other branches run.
+    """
 
     decisions: dict[str, Decision] = {}
 
@@ -191,7 +198,8 @@ class Signalled(Struct):
 class Cancelled(Struct, omit_defaults=True):
     """`cancelled` is false if there was no run to end.
 
-    `pending` has the effects that were under way. They are in doubt, and `resume` settles them.
+    `pending` has the effects that were under way. They are in doubt, and `resume` settles them:
+    `answer` if one took effect, and `retry` if it did not. The run stays cancelled.
     """
 
     cancelled: bool
