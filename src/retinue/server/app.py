@@ -39,8 +39,8 @@ from retinue.server.guard import (
     bearer,
     host_names,
     origin_names,
+    routing_path,
 )
-from retinue.server.paths import routing_path
 from retinue.server.roots import Root, Roots
 from retinue.server.service import RunService
 from retinue.server.studio.routes import page_routes, view_routes

@@ -40,9 +40,8 @@ from retinue.server.errors import (
     describe,
     status_of,
 )
-from retinue.server.guard import read_body, view_of
+from retinue.server.guard import path_param, read_body, view_of
 from retinue.server.jobs import RunHandle
-from retinue.server.paths import path_param
 from retinue.server.plain_answers import decision_in, question
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame

@@ -1,4 +1,4 @@
-"""What every request passes before it reaches a route: where from, who, and how much."""
+"""What every request passes before it reaches a route: where from, who, where to, how much."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import ipaddress
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -179,6 +180,27 @@ class RequireUser:
 def view_of(request: Request) -> UserView:
     view: UserView = request.scope[VIEW]
     return view
+
+
+def routing_path(scope: Scope) -> str:
+    """The path with no slash at its end, and with "/" and "%" within a part still escaped.
+
+    A server decodes the path before it is routed, which would split an id at its slash.
+    """
+    path, prefix = str(scope["path"]), str(scope.get("root_path", ""))
+    prefix = prefix if path.startswith(prefix) else ""
+    sent = (scope.get("raw_path") or b"").partition(b"?")[0].decode("latin-1")
+    parts = [unquote(part) for part in sent.split("/")]
+    if "/".join(parts) != path:  # Middleware has rewritten it.
+        parts = path.split("/")
+    rest = parts[prefix.count("/") + 1 :]
+    if len(rest) > 1 and not rest[-1]:
+        rest.pop()
+    return "/".join([prefix, *(part.replace("%", "%25").replace("/", "%2F") for part in rest)])
+
+
+def path_param(request: Request, name: str) -> str:
+    return unquote(request.path_params[name])
 
 
 async def read_body(request: Request, max_parts: int = MAX_PARTS) -> bytes:

@@ -60,11 +60,13 @@ class Jobs:
     async def open(self) -> None:
         """Begin to do what is due, unless that goes on already."""
         roots = self._roots
-        if self.draining:
-            return
-        if roots.pool:
+        if roots.pool and not self.draining:
             await roots.pool.open()
-        if roots.runners and (not self._scheduling or self._scheduling.done()):
+        if (
+            roots.runners
+            and not self.draining
+            and (not self._scheduling or self._scheduling.done())
+        ):
             self._scheduler = Scheduler(roots.runners, max_runs=self.limit, deps=roots.deps)
             # A request may open the app, and its context must not reach other users' runs.
             context = contextvars.Context()

@@ -26,8 +26,7 @@ from starlette.routing import BaseRoute, Match, Route
 from retinue.kernel import SIGNATURES, digest
 from retinue.server.a2a.handler import TaskHandler
 from retinue.server.errors import Json, NotFound
-from retinue.server.guard import MAX_SDK_PARTS, read_body, view_of
-from retinue.server.paths import path_param
+from retinue.server.guard import MAX_SDK_PARTS, path_param, read_body, view_of
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame
 

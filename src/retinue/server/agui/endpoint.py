@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Set
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from functools import partial
 
 import msgspec
@@ -40,9 +41,8 @@ from retinue.server.agui.interrupts import as_decisions, as_interrupt
 from retinue.server.agui.state import StateDeltas
 from retinue.server.conversations import caller_calls
 from retinue.server.errors import BadRequest, describe, status_of
-from retinue.server.guard import read_body, view_of
+from retinue.server.guard import path_param, read_body, view_of
 from retinue.server.jobs import RunHandle
-from retinue.server.paths import path_param
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame
 from retinue.server.users import UserView
@@ -86,34 +86,25 @@ async def _frames(
             yield _frame(_error(error))
 
 
+@dataclass
 class Exchange:
     """One AG-UI request, and the run that answers it. `journal` is the thread's."""
 
-    def __init__(
-        self,
-        service: RunService,
-        view: UserView,
-        agent: str,
-        asked: ui.RunAgentInput,
-        journal: Journal,
-        history: ClientHistory,
-    ) -> None:
-        self._journal = journal
-        self._history = history
-        self._service = service
-        self._view = view
-        self._agent = agent
-        self._asked = asked
-        self._thread = asked.thread_id
-        self._answered: set[str] = set()  # If any, the client has seen the run up to their pause.
-        self._repeats = False  # Whether the resume had been made already.
+    service: RunService
+    view: UserView
+    agent: str
+    asked: ui.RunAgentInput
+    journal: Journal
+    history: ClientHistory
+    answered: Set[str] = frozenset()  # If any, the client has seen the run up to their pause.
+    repeats: bool = False  # Whether the resume had been made already.
 
     async def batches(self, feed: Feed, handle: RunHandle) -> AsyncGenerator[list[UiEvent]]:
         """The encoder gets the whole run, and the client what follows the pause that it answers."""
-        answered = self._answered if self._repeats else set()
-        new, asked = not self._answered, False
-        encoder = AgUiEncoder(handle.run_id, self._history)
-        state = StateDeltas(feed, self._journal, self._view, handle.run_id, self._asked.state)
+        answered = self.answered if self.repeats else set()
+        new, asked = not self.answered, False
+        encoder = AgUiEncoder(handle.run_id, self.history)
+        state = StateDeltas(feed, self.journal, self.view, handle.run_id, self.asked.state)
         async with aclosing(feed.events(run_id=handle.run_id, until=handle.result())) as events:
             async for event in events:
                 asked = asked or (isinstance(event, Waiting) and event.pending.id in answered)
@@ -127,53 +118,48 @@ class Exchange:
         yield [*self._end(encoder, result, self._calls_awaited(feed, result))]
 
     async def begin(self, owner: str) -> RunHandle:
-        service, asked, journal, recent = (
-            self._service,
-            self._asked,
-            self._journal,
-            self._history.recent,
-        )
-        if any(entry.status == "resolved" for entry in asked.resume or ()):
-            self._history.correct_last()
-        run, last = journal.run, recent[-1] if recent else None
+        service, view, asked, run = self.service, self.view, self.asked, self.journal.run
+        thread, entries, recent = asked.thread_id, asked.resume or (), self.history.recent
+        if any(entry.status == "resolved" for entry in entries):
+            self.history.correct_last()
+        last = recent[-1] if recent else None
         text = content(last)[0] if isinstance(last, ui.UserMessage) else None
-        if asked.resume and run is None:
-            raise SessionError(f"Thread {self._thread!r} has no run to resume. Check its id.")
+        if entries and run is None:
+            raise SessionError(f"Thread {thread!r} has no run to resume. Check its id.")
         calls = caller_calls(run) if run else {}
-        given = tool_results(recent, calls) if asked.resume or text is None else {}
-        if run and (asked.resume or (given and text is None)):
-            decides = partial(self._view.decides, owner=owner)
+        given = tool_results(recent, calls) if entries or text is None else {}
+        if run and (entries or given):
             decisions = as_decisions(
-                asked.resume or (), run, lambda p: p.id not in calls and decides(p)
+                entries, run, lambda p: p.id not in calls and view.decides(p, owner)
             )
             if text is None or is_admitted(text, [run.message]):
                 decisions |= {p.id: given[p.id] for p in run.pending() if p.id in given}
-                self._answered = {*given, *(entry.interrupt_id for entry in asked.resume or ())}
-                self._repeats = not decisions
+                self.answered = {*given, *(entry.interrupt_id for entry in entries)}
+                self.repeats = not decisions
                 if decisions:
-                    return await service.resume(self._view, self._thread, decisions)
-                return service.watch(self._view, self._thread, run.start.run_id)
+                    return await service.resume(view, thread, decisions)
+                return service.watch(view, thread, run.id)
             # The person has typed on instead of answering.
-            entries = asked.resume or ()
             if any(e.status == "resolved" for e in entries if e.interrupt_id in decisions):
                 raise SessionPaused("A run takes answers or a new message. Send the answers first.")
             if decisions:
-                await service.cancel(self._view, self._thread)
+                await service.cancel(view, thread)
         if last is None or text is None:
             raise BadRequest("There is nothing to answer. End the messages with the user's.")
-        run_id = digest([self._view.id, self._thread, asked.run_id, last.id, text], 12)
-        if run_id in journal.run_ids:
-            return service.watch(self._view, self._thread, run_id)
-        if run and run.pending() and all(item.id in calls for item in run.pending()):
-            await service.cancel(self._view, self._thread)  # No interrupt was shown to answer.
-        return await self._start(run_id)
+        run_id = digest([view.id, thread, asked.run_id, last.id, text], 12)
+        if run_id not in self.journal.run_ids:
+            if run and run.pending() and all(item.id in calls for item in run.pending()):
+                await service.cancel(view, thread)  # No interrupt was shown to answer.
+            with suppress(RunExists):
+                return await self._start(run_id)
+        return service.watch(view, thread, run_id)
 
     async def _start(self, run_id: str) -> RunHandle:
-        service, view, asked, journal = self._service, self._view, self._asked, self._journal
-        shown = conversation(self._history.recent)
-        keep, history = self._history.align(view, shown)
-        caller = caller_of(asked, self._history.rules).replace(keep=keep, history=history)
-        caller = caller.replace(message_id=self._history.recent[-1].id, shown=self._history.digest)
+        service, view, asked, journal = self.service, self.view, self.asked, self.journal
+        shown = conversation(self.history.recent)
+        keep, history = self.history.align(view, shown)
+        caller = caller_of(asked, self.history.rules).replace(keep=keep, history=history)
+        caller = caller.replace(message_id=self.history.recent[-1].id, shown=self.history.digest)
         # In JSON form, so that a Decimal or date that the client echoes as text keeps its type.
         state, messages = journal.outcome()
         stored, sent = own_state(view.state(visible(state.values))), own_state(asked.state)
@@ -183,15 +169,12 @@ class Exchange:
             latest = view.messages(messages[len(journal.messages) - 1 :])[-1:]
             if any(m.text == n.text for m in latest for n in shown[:-1]):
                 caller = caller.replace(cleared=tuple(key for key in stored if key not in sent))
-        start = partial(service.start, view, self._thread, shown[-1].text, agent=self._agent)
-        try:
-            return await start(state=changes, media=shown[-1].media, run_id=run_id, caller=caller)
-        except RunExists:
-            return service.watch(view, self._thread, run_id)
+        start = partial(service.start, view, self.asked.thread_id, shown[-1].text, agent=self.agent)
+        return await start(state=changes, media=shown[-1].media, run_id=run_id, caller=caller)
 
     def _calls_awaited(self, feed: Feed, result: RunResult) -> dict[str, ToolCall]:
         """The calls of the client's own tools at which the run has paused, by pending id."""
-        is_own = feed.header and feed.header.user_id == self._view.id
+        is_own = feed.header and feed.header.user_id == self.view.id
         number = feed.log.find(result.run_id) if result.status == "paused" and is_own else None
         calls = {} if number is None else caller_calls(feed.log.run(number))
         return {item.id: calls[item.id] for item in result.pending if item.id in calls}
@@ -215,15 +198,15 @@ class Exchange:
             yield ui.RunErrorEvent(message=message, code=result.status, metadata=metadata)
             return
         start = max(n for n, m in enumerate(result.messages) if m.role == "user" and not m.agent)
-        snapshot = self._repeats or result.status == "paused"
-        last = self._history.recent[-1] if self._history.recent else None
+        snapshot = self.repeats or result.status == "paused"
+        last = self.history.recent[-1] if self.history.recent else None
         admitted = (m.text for m in result.messages if m.role == "user")
         if isinstance(last, ui.UserMessage) and not is_admitted(content(last)[0], admitted):
             last.content, snapshot = result.messages[start].text, True  # A guard changed it.
         yield from encoder.finish(result.messages[start:], snapshot=snapshot)
         yield ui.StateSnapshotEvent(snapshot=own_state(result.state))
         end = ui.RunFinishedEvent(
-            thread_id=self._thread, run_id=self._asked.run_id, metadata=metadata
+            thread_id=self.asked.thread_id, run_id=self.asked.run_id, metadata=metadata
         )
         if result.status in ("ok", "blocked", "waiting"):
             end.outcome, end.result = ui.RunFinishedSuccessOutcome(), to_jsonable(result.output)

@@ -17,8 +17,7 @@ from starlette.routing import Route
 
 from retinue.server.api.types import Id
 from retinue.server.errors import BadRequest, Error, ErrorEvent, Json
-from retinue.server.guard import read_body, view_of
-from retinue.server.paths import path_param
+from retinue.server.guard import path_param, read_body, view_of
 from retinue.server.service import RunService
 from retinue.server.users import UserView
 

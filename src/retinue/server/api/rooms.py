@@ -13,8 +13,8 @@ from retinue.pool.serving import ServedRoom
 from retinue.server.api import types
 from retinue.server.api.openapi import ApiCall, ApiRoute
 from retinue.server.errors import Forbidden, Json
+from retinue.server.guard import path_param
 from retinue.server.inputs import check_input
-from retinue.server.paths import path_param
 from retinue.server.sse import EventStream, frame
 from retinue.sessions.names import new_id
 

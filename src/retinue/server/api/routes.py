@@ -17,8 +17,8 @@ from retinue.server.api import types
 from retinue.server.api.openapi import ApiCall, ApiRoute, as_routes
 from retinue.server.api.rooms import ROOM_ROUTES
 from retinue.server.errors import BadRequest, Forbidden, Json, NotFound
+from retinue.server.guard import path_param
 from retinue.server.jobs import RunHandle
-from retinue.server.paths import path_param
 from retinue.server.service import RunService
 from retinue.server.sse import EventStream, frame
 from retinue.sessions import Header, Session

@@ -95,6 +95,28 @@ class ChatTurn:
             case events.AgentEnd():
                 self._active.pop(key, None)
                 self._end(event)
+            case events.ToolCalled() if event.tool not in self._handoffs:
+                call = {"tool": event.tool, "arguments": event.arguments, "status": "running"}
+                self._put(key, f"tool {key}", agent, kind="tool", **call)
+            case events.ToolExecuted() if f"tool {key}" in self._rows:
+                status = "failed" if event.is_error else "ok"
+                self._set(f"tool {key}", status=status, result=event.text)
+            case events.ToolExecuted(is_error=True) | events.Warned():
+                self._put(key, f"note {event.seq}", "", kind="note", text=event.text)
+            case events.Transfer():
+                if key not in self._speakers:  # The agent's reply only says that it handed off.
+                    self._owner(key).has_handed_off = True
+                self._put(key, f"handoff {key}", None, kind="handoff", names=[agent, event.target])
+            case events.Waiting():
+                self._ask(key, event.pending)
+            case events.Progress(text=text, done=done, total=total):
+                self._set("footer", progress=f"{text} · {100 * done // total}%" if total else text)
+            case _:
+                self._add_of_model(event)
+
+    def _add_of_model(self, event: Event) -> None:
+        key, agent = event.key, event.agent
+        match event:
             case events.ModelStart():
                 self._marks.setdefault(key, len(self._rows))
                 self._unsay(key)
@@ -118,22 +140,6 @@ class ChatTurn:
                 if text.strip() or f"speech {key}" in self._rows:
                     self._put(key, f"speech {key}", agent, kind="speech", text=text)
                 self._owner(key).said = text
-            case events.ToolCalled() if event.tool not in self._handoffs:
-                call = {"tool": event.tool, "arguments": event.arguments, "status": "running"}
-                self._put(key, f"tool {key}", agent, kind="tool", **call)
-            case events.ToolExecuted() if f"tool {key}" in self._rows:
-                status = "failed" if event.is_error else "ok"
-                self._set(f"tool {key}", status=status, result=event.text)
-            case events.ToolExecuted(is_error=True) | events.Warned():
-                self._put(key, f"note {event.seq}", "", kind="note", text=event.text)
-            case events.Transfer():
-                if key not in self._speakers:  # The agent's reply only says that it handed off.
-                    self._owner(key).has_handed_off = True
-                self._put(key, f"handoff {key}", None, kind="handoff", names=[agent, event.target])
-            case events.Waiting():
-                self._ask(key, event.pending)
-            case events.Progress(text=text, done=done, total=total):
-                self._set("footer", progress=f"{text} · {100 * done // total}%" if total else text)
             case events.HistoryShortened(tokens_before=before, tokens_after=after):
                 text = f"The request was shortened from about {before:,} to {after:,} tokens."
                 self._put(key, f"shortened {key}", "", kind="remark", text=text)
