@@ -71,12 +71,16 @@ def judge(table):
         ("10,000 runs at once against 1,000", 13, growth([systems.CROWD])),
         ("`fs_grep` against grep", 4, beside([systems.FS_GREP], systems.GREP, slice(-1, None))),
     ]
-    print()
-    tables.heading("Target", "At most", "Worst", "Holds")
+    verdicts = []
     for target, most, found in targets:
         if ratios := sorted(found, reverse=True):
             over = "; ".join(f"{name} {ratio:.1f}" for ratio, name in ratios if ratio > most)
-            tables.row(target, most, f"{ratios[0][0]:.1f}", f"no: {over}" if over else "yes")
+            verdicts.append((target, most, f"{ratios[0][0]:.1f}", f"no: {over}" if over else "yes"))
+    if verdicts:
+        print()
+        tables.heading("Target", "At most", "Worst", "Holds")
+    for verdict in verdicts:
+        tables.row(*verdict)
 
 
 def main():

@@ -64,38 +64,40 @@ def graph(n):
     return line.compile()
 
 
-def interview(n):
-    """Makes `n` steps, and then pauses again at every answer."""
+class Systems(Place):
+    async def open(self):
+        self.service, self.runners = SessionService(self.db), {}
+        self.stack.push_async_callback(self.service.close)
 
-    async def ask(ctx):
-        for number in range(n):
+    async def run(self, build):
+        if build not in self.runners:
+            options = {"model": Clerk(), "session_service": self.service, "limits": UNLIMITED}
+            self.runners[build] = Runner(build(self.n), **options)
+        expect((await self.runners[build].run(text("user", next(numbers)))).status, "ok")
+
+
+class Paused(Place):
+    """A run that has made `n` steps, and pauses again at every answer."""
+
+    async def open(self):
+        async with self.runner() as runner:
+            self.result = await runner.run("Begin")
+
+    def runner(self):
+        return Runner(FunctionAgent(self.interview), session_service=self.db, limits=UNLIMITED)
+
+    async def interview(self, ctx):
+        for number in range(self.n):
             await ctx.step("look_up", look_up, number, idempotent=True)
         while True:
             await ctx.ask("Go on?")
 
-    return FunctionAgent(ask)
-
-
-class Systems(Place):
-    async def open(self):
-        self.service, self.runners, self.paused = SessionService(self.db), {}, None
-        self.stack.push_async_callback(self.service.close)
-
-    def runner(self, build):
-        if build not in self.runners:
-            options = {"model": Clerk(), "session_service": self.service, "limits": UNLIMITED}
-            self.runners[build] = Runner(build(self.n), **options)
-        return self.runners[build]
-
-    async def run(self, build):
-        expect((await self.runner(build).run(text("user", next(numbers)))).status, "ok")
-
-
-async def resume(at):
-    runner = at.runner(interview)
-    paused = at.paused or await runner.run("Begin")
-    at.paused = await runner.resume(paused.session_id, {paused.pending[0].id: Answer("Yes")})
-    expect(at.paused.status, "paused")
+    async def resume(self):
+        """With a new runner, which has to read the run."""
+        async with self.runner() as runner:
+            decisions = {self.result.pending[0].id: Answer("Yes")}
+            self.result = await runner.resume(self.result.session_id, decisions)
+        expect(self.result.status, "paused")
 
 
 class Meeting(Clerk):
@@ -192,7 +194,6 @@ PATTERNS = {
     "Branches and a join": lambda at: at.run(panel),
     "A cycle of two agents": lambda at: at.run(cycle),
     "A graph": lambda at: at.run(graph),
-    "Resuming a run": resume,
 }
 TEAM = {
     "Turn of a pooled agent": lambda at: at.agents[0].send(text("user", next(numbers))),
@@ -202,6 +203,7 @@ TEAM = {
 
 GROUPS = [
     Group(Systems, (10, 100), "steps", PATTERNS, calls=3),
+    Group(Paused, (100, 1000), "steps", {"Resuming a run": Paused.resume}, calls=3),
     Group(Team, (5, 50), "agents", TEAM, calls=3),
     Group(Place, (100, 1000), "runs", {"Runs at once": at_once}),
     Group(Place, (1000, 10_000), "runs", {CROWD: at_once}, stored=False),

@@ -59,37 +59,44 @@ def postgres_totals(url):
 TOTALS = {"SQLite": sqlite_totals, "PostgreSQL": postgres_totals}
 
 
-async def play(python, **task):
-    """The entry's seconds of CPU."""
-    command = python, "-m", "benchmarks.peers.player"
+async def play(python, totals, **task):
+    """The entry's CPU time, and what it added to each of `totals()`, after its warm-up."""
+
+    async def tell(message):
+        child.stdin.write(json.dumps(message).encode() + b"\n")
+        if not (answer := await child.stdout.readline()):
+            await child.wait()
+            sys.exit(f"{ENTRIES[task['name']]} did not finish. Its error is above.")
+        return json.loads(answer)
+
     options = {"cwd": ROOT, "env": ENVIRONMENT, "stdin": PIPE, "stdout": PIPE}
-    child = await asyncio.create_subprocess_exec(*command, **options)
-    output, _ = await child.communicate(json.dumps(task).encode())
-    if child.returncode:
-        sys.exit(f"{ENTRIES[task['name']]} did not finish. Its error is above.")
-    return float(output.split()[-1])
+    child = await asyncio.create_subprocess_exec(python, "-m", "benchmarks.peers.player", **options)
+    await tell(task)
+    before = totals()
+    seconds = await tell("go")
+    await child.wait()
+    return {"ms": seconds * 1000} | {key: total - before[key] for key, total in totals().items()}
 
 
 async def compare(recorded, pythons, stores, options):
     """For each entry and store, the figures of each round, for one turn."""
     script, found = Script(recorded), defaultdict(list)
-    timed, played = script.conversations, script.conversations[:WARM_UP] + script.conversations
-    timed_turns, turns = sum(map(len, timed)), sum(map(len, played))
-    print(f"{len(timed)} conversations, {timed_turns} turns, {len(replies(timed))} model calls\n")
+    turns, calls = sum(map(len, script.conversations)), len(replies(script.conversations))
+    print(f"{len(script.conversations)} conversations, {turns} turns, {calls} model calls\n")
+    calls += len(replies(script.conversations[:WARM_UP]))
     provider = Provider(script, options.pace / 1000)
     cells = [(name, store) for store in stores for name in pythons]
     async with provider.serving() as url:
         for name, store in cells * options.rounds:
-            new_db, totals = stores[store], TOTALS[store]
-            before, provider.answered = totals(db := new_db()), 0
-            seconds = await play(pythons[name], name=name, recorded=recorded, url=url, db=db)
-            figures = {key: (total - before[key]) / turns for key, total in totals(db).items()}
-            if provider.faults or provider.answered != len(replies(played)):
+            db, provider.answered = stores[store](), 0
+            totals = partial(TOTALS[store], db)
+            spent = await play(pythons[name], totals, name=name, recorded=recorded, url=url, db=db)
+            if provider.faults or provider.answered != calls:
                 sys.exit(f"{ENTRIES[name]} did not make the script's requests: {provider.faults}")
-            if figures["rows"] < 1:
+            if spent["rows"] < turns:
                 sys.exit(f"{ENTRIES[name]} stored less than a row for each turn.")
-            found[name, store].append(figures | {"ms": seconds * 1000 / timed_turns})
-            print(f"{name}, {store}: {found[name, store][-1]['ms']:.1f} ms", file=sys.stderr)
+            found[name, store].append({key: total / turns for key, total in spent.items()})
+            print(f"{name}, {store}: {spent['ms'] / turns:.1f} ms", file=sys.stderr)
     return found
 
 

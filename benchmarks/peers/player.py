@@ -46,6 +46,8 @@ async def main(name, recorded, url, db):
     entry = importlib.import_module(f".entries.{name}", __package__)
     async with entry.agent(script, url, db) as reply:
         await play(reply, script.conversations[:WARM_UP], "warm")
+        print(json.dumps("ready"), flush=True)
+        await asyncio.to_thread(sys.stdin.readline)  # Meanwhile the database is measured.
         began = time.process_time()
         await play(reply, script.conversations, "timed")
         return time.process_time() - began
@@ -53,4 +55,4 @@ async def main(name, recorded, url, db):
 
 if __name__ == "__main__":
     socket.getaddrinfo = resolve_only_loopback(socket.getaddrinfo)
-    print(asyncio.run(main(**json.load(sys.stdin))))
+    print(asyncio.run(main(**json.loads(input()))))
