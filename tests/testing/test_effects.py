@@ -19,6 +19,7 @@ from retinue import (
     Guard,
     LlmAgent,
     ParallelAgent,
+    Retry,
     ToolError,
     UsageError,
 )
@@ -389,3 +390,20 @@ def test_a_missed_tool_shows_no_result():
     agent = LlmAgent("desk", tools=[FunctionTool(lambda: "Paid", name="pay")])
     report = run_multiagent(agent, model=ScriptedModel([call("pay")]))
     assert report.misses and report.tool_calls[0].error and "=> None" not in str(report)
+
+
+def test_a_doubt_from_an_earlier_turn_is_settled_as_it_was_recorded(tmp_path):
+    outcomes = iter([OSError("Down"), "Paid"])
+
+    def pay() -> str:
+        if isinstance(outcome := next(outcomes), Exception):
+            raise outcome
+        return outcome
+
+    def clerk(request):
+        return request.messages[-1].text if request.messages[-1].role == "tool" else call("pay")
+
+    agent, file = LlmAgent("desk", model=FunctionModel(clerk), tools=[pay]), tmp_path / "r.jsonl"
+    live = {"live_tools": True, "decide": lambda pending: Retry()}
+    assert run_multiagent(agent, input=["Pay", "Again"], record=file, **live).final_output == "Paid"
+    assert run_multiagent(agent, recording=file).assert_healthy().final_output == "Paid"

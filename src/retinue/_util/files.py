@@ -22,14 +22,16 @@ def read_text(source: str | os.PathLike[str] | BinaryIO, name: str, limit: int) 
             refuse_store_file(source)
             with open(source, "rb") as file:
                 return read_text(file, name, limit)
-        data = source.read(limit + 1)
+        data = bytearray(piece := source.read(MIB))  # One large read would reserve it all.
+        while len(piece) == MIB and len(data) <= limit:
+            data += (piece := source.read(MIB))
     except OSError as error:
         raise UsageError(
             f"Cannot read {name}: {error.strerror}. Check the path, and that you may read it."
         ) from error
     if len(data) > limit:
         raise too_large(name, limit)
-    return decode(data, name)
+    return decode(bytes(data), name)
 
 
 def too_large(name: str, limit: int) -> UsageError:

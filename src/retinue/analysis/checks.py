@@ -28,7 +28,19 @@ from retinue.tools.control import exit_loop
 
 
 class Finding(Value, frozen=True):
-    """One likely mistake. `path` names the agents from the root to the one at fault."""
+    """One likely mistake. `path` names the agents from the root to the one at fault.
+
+    `rule` is one of these:
+
+    - "misspelt-key", "unwritten-key", "early-read": an instruction's `{key}` is one typo from a
+      written key, is never written, or is written only after or beside its reader.
+    - "parallel-write": two branches have one `output_key` and no reducer.
+    - "endless-cycle": a cycle or room has no cap, no `until` and no escalation that reaches it.
+    - "tool-clash", "unusable-tool": two tools have one name, or a tool has no JSON Schema.
+    - "unknown-tool": a `Permission` names a tool that the system lacks.
+    - "unreachable": nothing runs an agent, or hands off to it.
+    - "no-description": a model must choose a transfer's target by its name alone.
+    """
 
     severity: Literal["error", "warning"]
     rule: str
@@ -48,6 +60,10 @@ def check(
 
     `state` names the keys that the caller gives. `defined` are agents that were meant to be part
     of the system, such as all those in its file.
+
+    Code that uses the state and spells a key counts as writing it, and an agent that code refers
+    to counts as called. Not seen are a runner's filters, the keys that an instruction function
+    reads, and an MCP server's tools beyond its `only=`.
     """
     parts = outline(agent)
     findings = [

@@ -39,9 +39,18 @@ FINDINGS = ("swallowed", "changed", "repeated")
 class FaultResult(Struct, kw_only=True):
     """What came of one fault. `before` and `after` hold the parts of the outcome that differ.
 
-    `effect` is "survived" after a crash, "failed", "reported" or "recovered" after another fault,
-    or else "in doubt", "swallowed", "changed", "repeated" or "not judged". `breaks` marks a
-    mistake. If an effect was "repeated", `before` and `after` hold how often it was made.
+    `effect` is one of these, and `breaks` marks a mistake:
+
+    - "survived": after a crash, the output and the state are as usual.
+    - "in doubt": the run paused to ask whether an effect had happened.
+    - "failed", "reported": the run ended in an error, or shows the fault's message.
+    - "recovered": the output is as usual, after a call that the run does not usually make.
+    - "swallowed": it is as usual with no such call. That breaks if the fault was an error, a cut
+      reply, or a bad reply to a delegation.
+    - "changed": the run ended well with another output. That breaks after a crash.
+    - "repeated": an effect that is not `idempotent` was made twice, which breaks. `before` and
+      `after` hold the counts.
+    - "not judged": the fault led to a call that is not recorded or scripted, or to a persona.
     """
 
     fault: str
@@ -98,11 +107,14 @@ def run_chaos(
 
     Args:
         rebuild: Makes a new copy of the orchestrator, for each run and after each crash.
-        faults: Try only these: kinds such as "tool-error", or the `fault` of a result.
+        faults: Try only these kinds, or the `fault` of a result. The kinds are "crash" (a write is
+            lost, and a new copy resumes), "outage" (the same objects resume), "model-error",
+            "cut-stream", "tool-error", "step-error", and "empty" and "garbage" for a sub-agent.
         max_faults: Beyond this many, crashes aside, `seed` picks a sample.
         strict: Every finding breaks, and so does an output that cannot be compared.
 
-    The other options are those of `run_multiagent`.
+    Later runs get the first run's answers to equal requests, and a `read_only` tool that is not
+    recorded runs. The other options are those of `run_multiagent`.
     """
     check_count("max_faults", max_faults, least=0)
     wanted = [faults] if isinstance(faults, str) else list(faults)

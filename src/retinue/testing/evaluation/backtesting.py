@@ -116,8 +116,13 @@ async def backtest_async(
         trials: How often a step that differs is asked again, of the new system and of the old.
         judge: A model that compares wording. Without one, any two texts are the same.
         db: Keeps the answers and the report, so that no answer is paid for twice.
+        app_name: The source's app.
         filters: Those that the agent's `Runner` has.
         limits: Those that are named bind the whole backtest.
+        progress: Gets the count and the cost so far. By default a terminal shows them.
+
+    The old system is the recorded request, sent to the recorded model's name at the agent's
+    provider. Typed output is compared too, except for its strings of several words.
     """
     agents_in([agent], "things that are backtested")
     check_model(model)

@@ -96,7 +96,9 @@ async def evaluate_async(
     """Try each case `trials` times. A trial passes if its case's checks and all `scorers` do.
 
     Args:
+        scorers: Functions of a `Trial`, sync or async, that return True or False.
         tools: Stand-ins for tools and steps, by name. An effect needs one, or `live_tools`.
+        live_tools: Let the others really run. One that needs approval fails its trial.
         model: Answers in place of every agent's own.
         user_model: Plays the simulated users. By default `model`, or else the agent's.
         db: Keeps the trials and the report, and the answers, so that none is paid for twice.

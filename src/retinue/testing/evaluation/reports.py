@@ -53,8 +53,8 @@ class StepChange(msgspec.Struct, frozen=True, kw_only=True):
     """A step, as "RUN/KEY", at which today's agent does something else.
 
     `session_id` is the recorded session. `trial_session_id` is the one in `db` that has a run for
-    each new answer. Of the `asked` answers, `kept` were as recorded. `old_kept` counts those of
-    the old system, and is None if it was not asked.
+    each new answer, and the last 20 messages of its request. Of the `asked` answers, `kept` were
+    as recorded. `old_kept` counts those of the old system, and is None if it was not asked.
     """
 
     session_id: str
@@ -87,8 +87,8 @@ class EffectChange(msgspec.Struct, frozen=True):
 class BacktestReport(msgspec.Struct, kw_only=True, tag="backtest", tag_field="kind"):
     """`steps` were compared in the `conversations`. `usage` is what this call paid for.
 
-    A conversation in `unfollowed` was compared only before that step. `errors` are the steps at
-    which a provider or the judge failed. `stopped` names the limit that ended the work early.
+    A conversation in `unfollowed` was compared only before that step. `errors` are the steps that
+    could not be judged, with why. `stopped` names the limit that ended the work early.
     """
 
     id: str

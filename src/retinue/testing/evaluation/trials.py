@@ -48,7 +48,7 @@ from retinue.testing.replay.effects import EffectGuard, StandIns
 from retinue.testing.replay.filter import NextModel, ask_instead
 from retinue.testing.replay.playback import Playback
 from retinue.testing.replay.recording import MessageChains, Recording
-from retinue.testing.system.driver import Driver, load_signals
+from retinue.testing.system.driver import TurnDriver, load_signals
 from retinue.testing.system.report import ToolUse, tool_use
 from retinue.tools.toolset import LISTING_STEPS
 
@@ -106,7 +106,7 @@ class Conversation:
         self._guard = EffectGuard(
             Playback(Recording(), live=True), setup.tools, live_tools=setup.live_tools
         )
-        self._driver: Driver | None = None
+        self._driver: TurnDriver | None = None
         self._chains, self._asked = MessageChains(), Counter[str]()
         self._uid, self._resumes, self._questions = "", 0, 0
 
@@ -134,7 +134,7 @@ class Conversation:
             self.trial.result = driver.result or self.trial.result
         return "" if self.runs[-1].over else f"the run did not end: {self.trial.result}"
 
-    async def _begin(self) -> Driver:
+    async def _begin(self) -> TurnDriver:
         setup = self.setup
         if await self.service.store.header("app", self.id):
             await self._read()
@@ -146,7 +146,7 @@ class Conversation:
         signals = {
             name: each for name, each in self.trial.case.signals.items() if name not in taken
         }
-        return Driver(self.id, load_signals(signals, {}), self._decide, setup.deps)
+        return TurnDriver(self.id, load_signals(signals, {}), self._decide, setup.deps)
 
     async def _read(self) -> None:
         header = await self.service.require("app", "user", self.id, create=True)
@@ -168,7 +168,7 @@ class Conversation:
                 use.effect &= use.error is None
                 yield use, step
 
-    async def _converse(self, driver: Driver) -> None:
+    async def _converse(self, driver: TurnDriver) -> None:
         case, runner, deps = self.trial.case, self.setup.runner, self.setup.deps
         stored = [n for n, run in enumerate(self.runs) if not run.start.task_id]
         for turn in range(max(len(stored) - 1, 0), MAX_TURNS if case.user else 1):

@@ -52,8 +52,10 @@ def call_tool(
 ) -> Any:
     """Return the tool's recorded result, or where tools are live, `live(**arguments)`.
 
-    A call that is spelled as a delegation returns `{"reply": text, "agent": name}`, or else
-    `{"__unknown_agent__": name}`. A tool's failure raises `ToolError`.
+    The names `delegate`, `call_agent` and `handoff` delegate to the argument `to`, `agent`,
+    `target` or `name`, and `agent.NAME` to that agent. The message is the argument `message`,
+    `task`, `query`, `input`, `prompt` or `request`. They return `{"reply": text, "agent": name}`,
+    or `{"__unknown_agent__": name}`. A tool's failure raises `ToolError`.
     """
     given = to_jsonable(dict(arguments or {}), lenient=True)
 

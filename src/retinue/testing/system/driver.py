@@ -44,7 +44,7 @@ def load_signals(given: Signals | None, recorded: Sent) -> Sent:
     return sent
 
 
-class Driver:
+class TurnDriver:
     """Sees the turns of one session through. `result` is that of its latest run or resume.
 
     Each of `signals` is sent once, when a run waits for it. A run that can only wait for a
@@ -127,4 +127,6 @@ class Driver:
 async def _latest(runner: Runner, session_id: str) -> RunLog:
     service = runner.session_service
     header = await service.require(runner.app_name, "user", session_id)
-    return (await service.read(header)).run()
+    journal = await (await service.read(header)).journal()  # A doubt may be an earlier run's.
+    assert journal.run
+    return journal.run

@@ -46,8 +46,13 @@ class Persona:
     uses up a line of the script. An answer is text, data (said as JSON), or a dict of any of
     `text`, `state`, `transfer` and `escalate`.
 
+    In a conversation it hears the replies since the user's message, latest first, and then that
+    message. A pooled agent's persona goes by its id, or else its template's. In a crew file,
+    `name`, `goal` and `expected` are remarks.
+
     In a crew of another framework, the agent is the one whose system prompt holds `prompt_has`.
-    Given alone, that only names the agent, which stays real.
+    Given alone, that only names the agent, which stays real. There, `state` and `escalate` do
+    nothing, and `transfer` calls the handoff tool.
     """
 
     def __init__(

@@ -47,13 +47,18 @@ def tool_use(step: StepLog, *, effect: bool, arguments: Mapping[str, Any]) -> To
 class SystemReport(msgspec.Struct, kw_only=True):
     """A system is "broken" by an `error`, an unknown agent, a `missed` marker or its `problems`.
 
+    The `problems` are: a crash that the system hid, other than a `ToolError` or one that was
+    recorded too; recorded calls left unused; a signal that nothing waited for; an unused persona or
+    stand-in with nearly the name of what ran for real; a function that made no call at all.
+
     `reached` holds the agents, real or simulated, that got a message, and `unreached` the
     counterparties that got none. `misses` are the calls that the recording lacked. `notes` point
     out what looks wrong, and change no verdict. `root` is the name of the orchestrator's agent.
     `agents` and `tools` name all that the system is known to have, and `parameters` those of each
     tool, as `{"default": value}` or `{}`. `outputs` has the output of each turn.
 
-    An assertion that fails shows the whole report. Each returns the report, so they chain.
+    An assertion that fails shows the whole report. Each returns the report, so they chain. One
+    that names an agent or a parameter which the system lacks raises `UsageError`.
     """
 
     orchestrator: str
@@ -149,7 +154,7 @@ class SystemReport(msgspec.Struct, kw_only=True):
         return self._check(all(name in rest for name in names), f"Expected the order {wanted}.")
 
     def assert_called(self, name: str, /, **arguments: Any) -> Self:
-        """The tool or step `name` was called with these arguments, and perhaps more."""
+        """The tool or step `name` was called with these arguments, or has them as defaults."""
         __tracebackhide__ = True
         call = ToolCall(name, arguments)
         found = any(self._has(use, call) for use in self.tool_calls)

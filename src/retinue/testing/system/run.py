@@ -45,7 +45,7 @@ from retinue.testing.foreign.crew import ForeignCrew
 from retinue.testing.function.host import FunctionHost
 from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.recording import AnswerCache, Recording, TurnInput
-from retinue.testing.system.driver import Driver, Signals, load_signals
+from retinue.testing.system.driver import Signals, TurnDriver, load_signals
 from retinue.testing.system.inputs import load_crew, load_recording, load_tools
 from retinue.testing.system.personas import Persona, Personas
 from retinue.testing.system.report import SystemReport
@@ -92,16 +92,21 @@ def run_multiagent(
     Args:
         input: A function's one argument. For an agent the message, or a list of them for as many
             turns; by default, those in the recording.
-        expect: Text that a value in the final output must contain, in any case.
+        expect: Text that a value in the final output must hold from the start of a word, in any
+            case: "refund" is in "Refunded", but "approved" is not in "unapproved". Numbers match
+            whole, and scripts without spaces anywhere.
         recording: The file that answers all other model calls, tool calls and steps.
-        tools: Functions that stand in for tools and steps, by name. A plain function's own tools
-            are recorded if they are named as "module:function", in a list or as keys.
+        tools: Functions that stand in for tools and steps, by name, even where tools are live. Each
+            takes a tool's arguments by name, or a step's in order, and may be async or take the
+            context. A plain function's own tools are recorded if named as "module:function".
         allow_tools: The tools that a crew of another framework may run unseen.
         live: Ask models for real, from the first call that is not recorded.
-        live_tools: Let tools and steps really run. Without it, none with an effect does.
-        record: Go live as `live` does, and save the run in this file.
+        live_tools: Let tools and steps really run. Without it, only a `read_only` tool may,
+            where models are live. A remote agent needs both options.
+        record: Go live as `live` does, and save the run in this file. A failed run leaves an old one.
         decide: Answers what is pending. A run that stays paused is broken.
         signals: Payloads by name, each sent when the run waits for it; by default, those recorded.
+            A list of pairs may repeat a name. With none to send, time jumps to the next deadline.
         timeout: Seconds for the whole test. By default 60, or no limit if it is live.
         name: What the report calls the orchestrator.
 
@@ -290,7 +295,7 @@ class TestRun:
                 limits=options.get("limits"),
             )
         deps = options.get("deps")
-        self.driver = Driver(self.watcher.session_id, test.signals, self._decide, deps)
+        self.driver = TurnDriver(self.watcher.session_id, test.signals, self._decide, deps)
         self._new_runner = partial(
             Runner,
             model=override.model,
