@@ -226,6 +226,8 @@ def test_a_trial_gets_its_signals_and_its_time_passes_for_it_alone():
         Case(id="came", input="?", signals={"delivered": "DHL"}, expect="DHL", effects=[]),
         Case(id="stuck", input="?", expect="Lost"),
     ]
+    typo = Case(id="typo", input="?", signals={"delivered": "DHL", "notde": 1}, expect="DHL")
+    assert "'notde'" in evaluate(FunctionAgent(parcel), [typo]).trials[0].reason
     report = evaluate(FunctionAgent(parcel), cases, trials=2, tools={"pay": lambda order: 1})
     assert [t.replies for t in report.trials] == [["Lost, and ok"]] * 2 + [["DHL"]] * 2 + [[]] * 2
     assert [trial.passed for trial in report.trials] == [True] * 4 + [False] * 2

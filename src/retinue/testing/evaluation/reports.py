@@ -131,7 +131,7 @@ class Case(msgspec.Struct, forbid_unknown_fields=True):
 
     Each text in `expect` must be in a reply. `effects`, if given, are all that may be made, in
     order; a call may leave arguments out. `state` is the session's first state. `signals` are
-    payloads by name, each sent once, when a run waits for it.
+    payloads by name, each sent once when a run waits for it. One left over fails the trial.
     """
 
     id: str

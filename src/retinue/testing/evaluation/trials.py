@@ -48,7 +48,7 @@ from retinue.testing.replay.effects import EffectGuard, StandIns
 from retinue.testing.replay.filter import NextModel, ask_instead
 from retinue.testing.replay.playback import Playback
 from retinue.testing.replay.recording import MessageChains, Recording
-from retinue.testing.system.driver import TurnDriver, load_signals
+from retinue.testing.system.driver import SessionDriver, load_signals
 from retinue.testing.system.report import ToolUse, tool_use
 from retinue.tools.toolset import LISTING_STEPS
 
@@ -106,7 +106,7 @@ class Conversation:
         self._guard = EffectGuard(
             Playback(Recording(), live=True), setup.tools, live_tools=setup.live_tools
         )
-        self._driver: TurnDriver | None = None
+        self._driver: SessionDriver | None = None
         self._chains, self._asked = MessageChains(), Counter[str]()
         self._uid, self._resumes, self._questions = "", 0, 0
 
@@ -132,9 +132,11 @@ class Conversation:
         finally:
             await self._read()
             self.trial.result = driver.result or self.trial.result
-        return "" if self.runs[-1].over else f"the run did not end: {self.trial.result}"
+        if not self.runs[-1].over:
+            return f"the run did not end: {self.trial.result}"
+        return "; ".join(f"nothing waited for the signal {name!r}" for name in driver.unsent)
 
-    async def _begin(self) -> TurnDriver:
+    async def _begin(self) -> SessionDriver:
         setup = self.setup
         if await self.service.store.header("app", self.id):
             await self._read()
@@ -146,7 +148,7 @@ class Conversation:
         signals = {
             name: each for name, each in self.trial.case.signals.items() if name not in taken
         }
-        return TurnDriver(self.id, load_signals(signals, {}), self._decide, setup.deps)
+        return SessionDriver(self.id, load_signals(signals, {}), self._decide, setup.deps)
 
     async def _read(self) -> None:
         header = await self.service.require("app", "user", self.id, create=True)
@@ -168,7 +170,7 @@ class Conversation:
                 use.effect &= use.error is None
                 yield use, step
 
-    async def _converse(self, driver: TurnDriver) -> None:
+    async def _converse(self, driver: SessionDriver) -> None:
         case, runner, deps = self.trial.case, self.setup.runner, self.setup.deps
         stored = [n for n, run in enumerate(self.runs) if not run.start.task_id]
         for turn in range(max(len(stored) - 1, 0), MAX_TURNS if case.user else 1):

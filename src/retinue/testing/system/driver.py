@@ -44,7 +44,7 @@ def load_signals(given: Signals | None, recorded: Sent) -> Sent:
     return sent
 
 
-class TurnDriver:
+class SessionDriver:
     """Sees the turns of one session through. `result` is that of its latest run or resume.
 
     Each of `signals` is sent once, when a run waits for it. A run that can only wait for a

@@ -45,7 +45,7 @@ from retinue.testing.foreign.crew import ForeignCrew
 from retinue.testing.function.host import FunctionHost
 from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.recording import AnswerCache, Recording, TurnInput
-from retinue.testing.system.driver import Signals, TurnDriver, load_signals
+from retinue.testing.system.driver import SessionDriver, Signals, load_signals
 from retinue.testing.system.inputs import load_crew, load_recording, load_tools
 from retinue.testing.system.personas import Persona, Personas
 from retinue.testing.system.report import SystemReport
@@ -103,7 +103,7 @@ def run_multiagent(
         live: Ask models for real, from the first call that is not recorded.
         live_tools: Let tools and steps really run. Without it, only a `read_only` tool may,
             where models are live. A remote agent needs both options.
-        record: Go live as `live` does, and save the run in this file. A failed run leaves an old one.
+        record: Go live as `live` does, and save the run here. A failed run replaces no file.
         decide: Answers what is pending. A run that stays paused is broken.
         signals: Payloads by name, each sent when the run waits for it; by default, those recorded.
             A list of pairs may repeat a name. With none to send, time jumps to the next deadline.
@@ -295,7 +295,7 @@ class TestRun:
                 limits=options.get("limits"),
             )
         deps = options.get("deps")
-        self.driver = TurnDriver(self.watcher.session_id, test.signals, self._decide, deps)
+        self.driver = SessionDriver(self.watcher.session_id, test.signals, self._decide, deps)
         self._new_runner = partial(
             Runner,
             model=override.model,

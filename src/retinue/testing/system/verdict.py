@@ -27,7 +27,7 @@ from retinue.testing.foreign.crew import ForeignCrew
 from retinue.testing.foreign.routes import UNNAMED, Routes
 from retinue.testing.replay.filter import Replay
 from retinue.testing.replay.recording import CALL_MODEL, calls_in, crashes_in, is_foreign
-from retinue.testing.system.driver import TurnDriver
+from retinue.testing.system.driver import SessionDriver
 from retinue.testing.system.matching import missing, near_miss
 from retinue.testing.system.personas import Persona, Personas
 from retinue.testing.system.report import SystemReport, ToolUse, tool_use
@@ -54,7 +54,7 @@ class Evidence:
     crew: Mapping[str, object]
     expect: Sequence[str]
     runs: Sequence[WatchedRun]
-    driver: TurnDriver
+    driver: SessionDriver
     replay: Replay
     personas: Personas
     records: bool
