@@ -8,11 +8,11 @@ from retinue.kernel.engine.background import out_of_reach
 from retinue.kernel.engine.budget import estimate_usage
 from retinue.kernel.engine.calls import take_conversation
 from retinue.kernel.engine.decisions import ask_caller
-from retinue.kernel.engine.frame import call_stack, next_key, recorded_next
 from retinue.kernel.engine.guardrails import Guard, when_judged
 from retinue.kernel.engine.model import ask_model, chosen_model, model_asked, resolve_model
 from retinue.kernel.engine.node import AgentNode
 from retinue.kernel.engine.parallel import check_options
+from retinue.kernel.engine.position import call_stack, next_key, recorded_next
 from retinue.kernel.engine.run import CallSite, RunSettings
 from retinue.kernel.engine.threads import invoke
 from retinue.kernel.engine.tool import RefusedTool, judge
@@ -37,6 +37,7 @@ from retinue.kernel.interfaces import (
     register_filter,
     system,
 )
+from retinue.kernel.journal.changes import apply_done
 from retinue.kernel.journal.codec import Codec, erase_temp, reading
 from retinue.kernel.journal.history import GO_ON, IMPORTED, detached, render
 from retinue.kernel.journal.journal import Journal
@@ -316,6 +317,7 @@ __all__ = [
     "Write",
     "agents_in",
     "ancestors",
+    "apply_done",
     "as_agent_error",
     "as_media",
     "as_text",

@@ -35,8 +35,8 @@ from retinue.pool.scheduler import LoadedAgent, PoolScheduler
 from retinue.pool.stored import is_unfinished
 from retinue.runner import RunResult
 from retinue.runner.advance import NothingRun
+from retinue.runner.arguments import as_limits, as_message
 from retinue.runner.queued import InboxClient, QueuedJob, resume_item
-from retinue.runner.runner import as_limits, as_message
 from retinue.sessions import Header, Session, items
 from retinue.sessions.items import APP, MessageItem, ResumeItem
 from retinue.sessions.locks import busy

@@ -33,7 +33,7 @@ from retinue.pool.stored import ORIGIN, ROOM, StoredAgents, is_unfinished
 from retinue.pool.tasks import Catalog, Folder, TaskTool
 from retinue.pool.template import AgentTemplate, Subagents
 from retinue.runner import Runner
-from retinue.runner.runner import as_limits
+from retinue.runner.arguments import as_limits
 from retinue.runner.settings import DepsFactory, check_deps_factory
 from retinue.sessions import Header, SessionService, Store
 from retinue.sessions.names import check_name

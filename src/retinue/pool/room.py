@@ -15,7 +15,7 @@ from retinue.pool.pool import AgentPool
 from retinue.pool.room_log import Delivery, Joined, Left, Member, RoomEntry, Said, TranscriptLine
 from retinue.pool.stored import ROOM
 from retinue.runner import RunResult
-from retinue.runner.runner import as_message
+from retinue.runner.arguments import as_message
 from retinue.sessions.items import MessageItem
 from retinue.sessions.names import MAX_ID, check_name, new_id
 

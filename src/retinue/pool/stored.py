@@ -10,6 +10,7 @@ from retinue.kernel import HIDDEN, SessionBusy, SessionError
 from retinue.pool.budget import ExchangeData
 from retinue.runner import lifecycle
 from retinue.runner.budget import Spent
+from retinue.runner.decisions import deny_doubts
 from retinue.sessions import Header, SessionService, items
 from retinue.sessions.items import ItemOutcome, SignalItem
 from retinue.sessions.names import check_name, new_id
@@ -101,7 +102,7 @@ class StoredAgents:
     async def deny_doubts(self, header: Header) -> None:
         if is_unfinished(header):
             async with self.service.locks.writer(header, self.service.wait) as writer:
-                await lifecycle.deny_doubts(writer)
+                await deny_doubts(writer)
 
     async def is_destroyed(self, header: Header) -> bool:
         found = await self.service.store.items(header)

@@ -18,6 +18,7 @@ from retinue.kernel import (
     get_logger,
 )
 from retinue.runner import lifecycle
+from retinue.runner.decisions import decide, expire
 from retinue.sessions.items import ItemOutcome, MessageItem, ResumeItem, StopItem
 from retinue.sessions.names import new_id
 from retinue.sessions.store import AT_ONCE
@@ -111,11 +112,11 @@ async def take_decisions(
             try:
                 _check_latest(writer, item)
                 id = item_id.removeprefix(item.prefix)
-                lifecycle.decide(writer, item.decisions, id, item.by, agents)
+                decide(writer, item.decisions, id, item.by, agents)
                 inbox.take(item_id)
             except RetinueError as error:
                 inbox.close(item_id, ItemOutcome(failure=Failure.of(error)))
-    lifecycle.expire(writer, inbox.now())
+    expire(writer, inbox.now())
     with suppress(StoreError):  # The run's next commit meets the store's failure too.
         if writer.journal.rows > rows:
             await writer.commit(sync=True)

@@ -23,7 +23,7 @@ from retinue.kernel import (
     events,
     fix_surrogates,
 )
-from retinue.runner import lifecycle
+from retinue.runner.decisions import refuse_repeat, refuse_used, storable
 from retinue.runner.result import RunResult, result_of
 from retinue.runner.scheduler import POLL, Scheduler, found_held
 from retinue.runner.task import Listener, RunTask
@@ -311,7 +311,7 @@ def resume_item(
                 f"{id!r:.80}: {decision!r:.80} is no decision. Give a pending id, and Allow(), "
                 "Deny(...), Answer(...) or Retry()."
             )
-    stored = {fix_surrogates(id): lifecycle.storable(id, each) for id, each in decisions.items()}
+    stored = {fix_surrogates(id): storable(id, each) for id, each in decisions.items()}
     return ResumeItem(run_id, stored, limits.changes() if limits else {}, by)
 
 
@@ -333,8 +333,8 @@ async def hand_over(
     journal = await log.journal(number)
     assert journal.run is not None
     content = content_for(header.run_id)
-    lifecycle.refuse_repeat(journal, request_id or "")
-    lifecycle.refuse_used(journal.run, content.decisions)
+    refuse_repeat(journal, request_id or "")
+    refuse_used(journal.run, content.decisions)
     async with AsyncExitStack() as stack:
         if listener:
             feed = Feed(service.logs, header.app_name, header.user_id, header.id)

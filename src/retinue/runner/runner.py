@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from time import monotonic
 from typing import Any, Generic, Self, Unpack
 
-from msgspec import ValidationError, convert, structs
+from msgspec import structs
 
 from retinue._util.portal import wait_for
 from retinue.kernel import (
@@ -27,21 +27,24 @@ from retinue.kernel import (
     RunStart,
     SessionBusy,
     SessionError,
-    StateError,
     UsageError,
     agents_in,
     as_media,
     check_model,
-    choices,
     collect,
     deadline,
-    fix_surrogates,
-    freeze,
     hooks_of,
-    to_jsonable,
 )
 from retinue.runner import lifecycle, tracing
 from retinue.runner.advance import DueStep, NothingRun
+from retinue.runner.arguments import (
+    as_caller,
+    as_limits,
+    as_message,
+    message_item,
+    refuse_options,
+    signal_item,
+)
 from retinue.runner.background import may_start_tasks
 from retinue.runner.job import Job, LocalJob, QueueOptions, ResumeOptions, RunOptions
 from retinue.runner.queued import InboxClient, hand_over, resume_item
@@ -52,7 +55,6 @@ from retinue.runner.stream import RunStream
 from retinue.runner.task import Prepare, RunTask
 from retinue.runner.tracing import Tracing
 from retinue.sessions import Header, SessionService, Store, items, tasks
-from retinue.sessions.items import MessageItem, SignalItem
 from retinue.sessions.names import check_name, new_id
 from retinue.sessions.service import state_writes
 
@@ -160,8 +162,7 @@ class Runner(Generic[Output]):
         `steer`, a run that is under way reads it in its next request. Sending a `run_id` again
         gives a job for the first message. `work`, `wait` or the job's `result` does the work.
         """
-        given = QueueOptions.__annotations__
-        refuse_options({k: v for k, v in options.items() if k not in given}, QueueOptions)
+        refuse_options(options, QueueOptions)
         content, id = message_item(self.agent.name, message, options)
         at = await self._time_of(options.get("at"))
         header = await self._finder(options.get("session_id"), options.get("user_id", "user"))()
@@ -382,7 +383,7 @@ class Runner(Generic[Output]):
         writes, attached = state_writes(state), as_media(media) if media != () else ()
         start = RunStart(run_id, text, 0, None, writes, attached, self.agent.name, salt)
         if caller is not None:
-            start = start.replace(caller=_caller(caller))
+            start = start.replace(caller=as_caller(caller))
         if self._guards_input:
             start = start.replace(held=True)
         task = self._task(find, partial(lifecycle.begin, start=start), deps)
@@ -439,54 +440,3 @@ class Runner(Generic[Output]):
         """Begin a task at once, in case no worker is running."""
         self._task_scheduler = self._task_scheduler or Scheduler([self])
         self._task_scheduler.start(task, deps)
-
-
-def message_item(agent: str, message: str, options: Mapping[str, Any]) -> tuple[MessageItem, str]:
-    """The arguments of `enqueue` as they are stored, and the id of their run."""
-    steer, run_id = options.get("steer", False), options.get("run_id")
-    if not isinstance(steer, bool):
-        raise UsageError(f"steer is {steer!r:.80}. Give True or False.")
-    state = {write.key: write.value for write in state_writes(options.get("state"))}
-    content = MessageItem(
-        agent, as_message(message), state, as_media(options.get("media", ())), steer
-    )
-    if (caller := options.get("caller")) is not None:
-        content = content.replace(caller=_caller(caller))
-    return content, new_id() if run_id is None else check_name("run_id", run_id)
-
-
-def signal_item(name: str, payload: Any, id: str | None) -> tuple[SignalItem, str]:
-    try:
-        content = SignalItem(check_name("signal's name", name), freeze(payload))
-    except StateError as error:
-        raise StateError(f"The payload of {name!r} cannot be stored: {error}.") from None
-    return content, new_id() if id is None else check_name("signal's id", id)
-
-
-def _caller(given: object) -> Caller:
-    """A copy that a journal can store."""
-    if not isinstance(given, Caller):
-        raise UsageError(f"caller is {given!r:.80}. Give a Caller, such as Caller(metadata=...).")
-    try:
-        return convert(to_jsonable(given), Caller)
-    except (ValidationError, StateError) as error:
-        raise UsageError(f"What came with the message cannot be stored: {error}.") from None
-
-
-def refuse_options(unknown: Mapping[str, Any], options: type) -> None:
-    for name in unknown:
-        raise UsageError(
-            f"There is no option {name!r} here. {choices(name, options.__annotations__)}"
-        )
-
-
-def as_limits(limits: object) -> Limits | None:
-    if not isinstance(limits, Limits | None):
-        raise UsageError(f"limits is {limits!r}. Give it as Limits(model_calls=50).")
-    return limits
-
-
-def as_message(message: object) -> str:
-    if not isinstance(message, str):
-        raise UsageError(f"A message is text, not {type(message).__name__}. Pass data as state.")
-    return fix_surrogates(message)

@@ -27,6 +27,7 @@ from retinue.kernel import (
     to_jsonable,
 )
 from retinue.runner import RunResult, lifecycle
+from retinue.runner.decisions import refuse_used
 from retinue.runner.queued import InboxClient, resume_item
 from retinue.server.errors import BadRequest, Forbidden, KeyReused, NotFound, ShuttingDown
 from retinue.server.inputs import NO_CALLER, check_input
@@ -151,7 +152,7 @@ class RunService(SessionReader):
                     raise NotFound(f"{id!r:.80} is not a pending id. {choices('', waiting)}")
             if decisions and header.status == "running":
                 self.jobs.check_open()
-                lifecycle.refuse_used(run, decisions)
+                refuse_used(run, decisions)
                 content = resume_item(run.id, decisions, by=view.id)
                 await self.jobs.wait((await self._inbox.send(header, content, request_id)).taken())
                 return self.watch(view, session_id, run.id)

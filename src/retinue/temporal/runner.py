@@ -22,9 +22,10 @@ from retinue.kernel import (
     get_logger,
 )
 from retinue.runner import Runner, RunResult, RunStream, lifecycle
+from retinue.runner.arguments import as_limits, message_item, refuse_options
 from retinue.runner.job import Job, QueueOptions, ResumeOptions, RunOptions
 from retinue.runner.queued import InboxClient, QueuedJob, resume_item
-from retinue.runner.runner import Decisions, as_limits, message_item, refuse_options
+from retinue.runner.runner import Decisions
 from retinue.sessions import Header, SessionService, Store, items
 from retinue.sessions.items import MessageItem, ResumeItem, StopItem
 from retinue.sessions.locks import uninterrupted

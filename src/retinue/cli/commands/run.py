@@ -28,7 +28,7 @@ from retinue.kernel import (
     Retry,
     UsageError,
 )
-from retinue.runner.runner import signal_item
+from retinue.runner.arguments import signal_item
 from retinue.sessions import items
 
 Session = Annotated[str | None, Option(metavar="ID", help="Continue or begin this session.")]

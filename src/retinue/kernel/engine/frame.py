@@ -14,6 +14,7 @@ from retinue.kernel.engine.forks import Fork
 from retinue.kernel.engine.node import AgentNode
 from retinue.kernel.engine.run import RunContext
 from retinue.kernel.interfaces import InvocationContext, Model, ModelChoice, Rule
+from retinue.kernel.journal.changes import apply_done
 from retinue.kernel.journal.records import (
     BLIND,
     Change,
@@ -219,7 +220,7 @@ class Frame(Struct, eq=False, kw_only=True):
         done = self.run.log.done[self.key]
         if self.operation.kind != "branch":
             parent.end_verb()
-        self.run.log.apply(done, self.state, self.messages)
+        apply_done(self.run.log, done, self.state, self.messages)
         if done.failure:
             raise TimeoutError if done.failure.timed_out else done.failure.error()
         return done
@@ -229,11 +230,11 @@ class Frame(Struct, eq=False, kw_only=True):
         if self.busy:
             raise UsageError("A verb was left running. Await each verb where it is used.")
         self.go_on()
-        if self.run.expected and (left := self.run.expected.get(self._next_key())):
+        if self.run.expected and (left := self.run.expected.get(self.next_key())):
             raise self.mismatch(self.key, left, "nothing more")
         self.busy, done = ENDED, self._done(result, None, began)
         if self.fork and self.state.changes and (writes := self._own_writes()):
-            self.fork.note(self._next_key(), writes)
+            self.fork.note(self.next_key(), writes)
         self.run.record(done)
         return done
 
@@ -265,7 +266,7 @@ class Frame(Struct, eq=False, kw_only=True):
         if isinstance(error, Blocked):
             error = run.abort(error)
         # Code that replay has not finished with has made only some of its recorded writes.
-        is_latest = self.key not in run.log.done and self._next_key() not in run.reached
+        is_latest = self.key not in run.log.done and self.next_key() not in run.reached
         if is_latest and (writes := self._own_writes()):
             self._record_writes(writes)
         cancelled = isinstance(error, asyncio.CancelledError)
@@ -356,7 +357,7 @@ class Frame(Struct, eq=False, kw_only=True):
         if value is ...:
             value = state.after(write)
         if shared and write[1:] != ([], "patch"):
-            shared.stamp(write, value, self._next_key())
+            shared.stamp(write, value, self.next_key())
         state.put(write.key, value)
         state.changes.append(write)
         self.changes.append(write)
@@ -381,7 +382,7 @@ class Frame(Struct, eq=False, kw_only=True):
 
     def _record_writes(self, writes: tuple[Write, ...]) -> None:
         """Record `writes` now, since the work that follows builds on them."""
-        before = self._next_key()
+        before = self.next_key()
         if not same(self.run.log.wrote.get(before, ()), writes):
             self.run.record(Wrote(before, writes))
             if self.fork:
@@ -407,7 +408,7 @@ class Frame(Struct, eq=False, kw_only=True):
             run.call_in_loop(
                 run.note, WarningRecord(self.key, path[-1], fix_surrogates(event.text))
             )
-        elif not (self.halt or (run.reached and self._next_key() in run.reached)):
+        elif not (self.halt or (run.reached and self.next_key() in run.reached)):
             # Code that leads to a verb which the run had reached before is being replayed.
             event.agent, event.path, event.key = path[-1], path, self.key
             run.call_in_loop(run.publish if run.holds else run.events.add, event)
@@ -415,7 +416,7 @@ class Frame(Struct, eq=False, kw_only=True):
     def patched(self, name: str) -> bool:
         if not (isinstance(name, str) and name and name.isprintable()):
             raise UsageError(f"{name!r:.80} cannot name a patch. Give a short line of text.")
-        run, before = self.run, self._next_key()
+        run, before = self.run, self.next_key()
         given = run.log.patches.get(name, {})
         if before in given:
             return given[before]
@@ -431,43 +432,13 @@ class Frame(Struct, eq=False, kw_only=True):
         below = (key for key in self.run.reached.copy() if key.startswith(f"{self.key}."))
         return any(key_order(key)[depth] >= self.children for key in below)
 
-    def _next_key(self) -> str:
+    def next_key(self) -> str:
         return child_key(self.key, self.children)
 
 
 def frame_of(ctx: InvocationContext) -> Frame:
     frame: Frame = ctx._frame  # type: ignore[attr-defined]
     return frame
-
-
-def next_key(ctx: InvocationContext) -> str:
-    """The position of the next verb that `ctx` uses."""
-    return frame_of(ctx)._next_key()
-
-
-def recorded_next(ctx: InvocationContext) -> str | None:
-    """The name of the verb that replay expects `ctx` to use next. None where the run is new.
-
-    Code may thus use a verb only sometimes. One that began and left no record has the name "".
-    """
-    run, key = frame_of(ctx).run, next_key(ctx)
-    if operation := run.expected.get(key):
-        return operation.name
-    return "" if key in run.reached or child_key(key, 0) in run.reached else None
-
-
-class StackEntry(Struct, frozen=True):
-    """A verb under way, and the tasks that run it or wait for its latest child."""
-
-    key: str
-    operation: Operation
-    tasks: tuple[asyncio.Task[Any] | None, ...]
-
-
-def call_stack(ctx: InvocationContext) -> Iterator[StackEntry]:
-    """The verb that `ctx` belongs to, and then each verb above it."""
-    for frame in frame_of(ctx).upwards():
-        yield StackEntry(frame.key, frame.operation, (frame.task, frame.verb_task))
 
 
 def _status_of(halt: BaseException) -> StepStatus:

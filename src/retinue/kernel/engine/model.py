@@ -107,15 +107,13 @@ async def _filtered(
         calls = [c.replace(withheld=True) if c.name in removed else c for c in response.tool_calls]
         return response.replace(tool_calls=tuple(calls))
 
-    # Retinue's own watchers change no message, so they are spared a copy of the whole history.
-    are_ours = all(getattr(hook, "__module__", "").startswith("retinue.") for hook in hooks)
-    copy = list if are_ours and not may_replace(hooks) else detached
+    copy = detached if (holds := may_replace(hooks)) else list  # A watcher changes no message.
     own = original.replace(messages=copy(original.messages), tools=list(original.tools))
 
     def tidy(result: object) -> ModelResponse:
         return _storable(frame, _as_response(result))
 
-    if holds := may_replace(hooks):
+    if holds:
         frame.run.holds[frame.key] = held
     try:
         response: ModelResponse = await through(hooks, frame.context(), own, innermost, tidy)

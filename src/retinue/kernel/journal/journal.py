@@ -7,6 +7,7 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from retinue.kernel.journal.changes import apply_run
 from retinue.kernel.journal.codec import Codec, Row, reading
 from retinue.kernel.journal.history import Views
 from retinue.kernel.journal.patches import MISSING
@@ -184,7 +185,7 @@ class Journal:
         if self.run is not None:
             if not self.run.admitted:
                 messages[-1] = Message("user", self.run.message)
-            self.run.apply_all(state, messages)
+            apply_run(self.run, state, messages)
         return state, messages
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 
@@ -45,7 +45,6 @@ from retinue.kernel.journal.records import (
     key_order,
 )
 from retinue.kernel.journal.results import last_message, media_in, stored_reply, stored_result
-from retinue.kernel.journal.state import BranchState
 from retinue.kernel.journal.steps import StepLog, steps_of
 from retinue.kernel.types.errors import ReplayMismatch
 from retinue.kernel.types.events import Status
@@ -93,7 +92,7 @@ class RunLog:
         self.wrote: dict[str, tuple[Write, ...]] = {}  # By the key of the verb that follows them.
         self.forks: dict[str, list[Forked]] = {}  # By the key of the first branch.
         self.settled: Settled | None = None
-        self.clashed: set[str] = set()  # Keys whose branches' changes `apply_all` could not merge.
+        self.clashed: set[str] = set()  # Keys whose branches' changes `apply_run` could not merge.
         self.partial_writes: dict[str, Write] = {}  # Those of unfinished agents, in format 1.
         self._cut_results: dict[str, Any] = {}
         self._searched = 0  # How many of `records` have been searched for cut results.
@@ -461,80 +460,10 @@ class RunLog:
                 later.effects, (private | self.invoked.keys()) - self.done.keys()
             )
 
-    def apply(self, done: Done, state: BranchState, messages: list[Message] | None) -> None:
-        """Repeat the changes of finished work. With no `messages`, it spoke in private."""
-        self._apply(done.key, done.changes, state, messages, {})
-
-    def apply_all(self, state: BranchState, messages: list[Message]) -> None:
-        """Repeat all that the run did, as far as it got."""
-        if self.stop and self.stop.status == "ok":
-            self._apply("", self.stop.changes, state, messages, {})
-            return
-        children: dict[str, int] = {}  # How many each position has had.
-        for key in {*self.called, *self.done, *self.wrote, *self.forks, *self.cut_short}:
-            while key:
-                key, _, number = key.rpartition(".")
-                children[key] = max(children.get(key, 0), int(number) + 1)
-        self._apply("", range(children.get("", 0)), state, messages, children)
-        self._apply("", self.partial_writes.values(), state, messages, {})
-        if self.status == "blocked":
-            messages.append(Message("assistant", self.reply.text, self.start.agent))
-
-    def _apply(
-        self,
-        key: str,
-        changes: Iterable[Change],
-        state: BranchState,
-        messages: list[Message] | None,
-        unfinished: Mapping[str, int],
-    ) -> None:
-        merged = 0  # The children before this number were branches, and have been applied.
-        for change in changes:
-            if isinstance(change, Write):
-                state.apply(change)
-            elif not isinstance(change, int):
-                if messages is not None:
-                    messages.append(self.as_run(change) if self.edits else change)
-            elif change >= merged:
-                child = child_key(key, change)
-                for write in self.wrote.get(child, ()):
-                    state.apply(write)
-                if not (forks := self.forks.get(child)):
-                    self._apply_child(child, state, messages, unfinished)
-                    continue
-                merged = change + forks[-1].branches
-                branches = [state.fork(state.reducers) for _ in range(change, merged)]
-                for number, branch in enumerate(branches, change):
-                    self._apply_child(child_key(key, number), branch, messages, unfinished)
-                self.clashed.update(state.join(branches, skip=forks[-1].reduced))
-                for write in (write for fork in forks for write in fork.writes):
-                    state.apply(write)
-
     def as_run(self, message: Message) -> Message:
         """`message` with the arguments that people gave in place of a model's."""
         edited = {call.id: call for call in self.edits.values() if call.id}
         return message.replace(tool_calls=tuple(edited.get(c.id, c) for c in message.tool_calls))
-
-    def _apply_child(
-        self,
-        key: str,
-        state: BranchState,
-        messages: list[Message] | None,
-        unfinished: Mapping[str, int],
-    ) -> None:
-        if done := self.done.get(key):
-            self.apply(done, state, None if done.private else messages)
-        elif key in unfinished or key in self.cut_short:
-            called, start = self.called.get(key), len(messages or ())
-            private = called and called.private
-            said = [self.cut_short[key]] if key in self.cut_short else []
-            changes: list[Change] = [*range(unfinished.get(key, 0)), *said]
-            self._apply(key, changes, state, None if private else messages, unfinished)
-            if messages and called and called.guarded:  # No guard has passed what it said so far.
-                messages[start:] = [
-                    each.replace(text="") if each.role == "assistant" else each
-                    for each in messages[start:]
-                ]
 
     def _forget_partial(self, changes: Iterable[Change]) -> None:
         """A key that finished work has written no longer has a partial write."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from retinue.kernel.journal.changes import apply_run
 from retinue.kernel.journal.codec import Codec, Row, reading, starts_run
 from retinue.kernel.journal.journal import Journal
 from retinue.kernel.journal.patches import MISSING
@@ -53,7 +54,7 @@ class RunInContext(Struct, kw_only=True):
                         Write(write.key, None, "delete") if gone else Write(write.key, value)
                     )
 
-        self.run.apply_all(NotingState(self.state, borrowed=True), [])
+        apply_run(self.run, NotingState(self.state, borrowed=True), [])
         steps = self.run.steps()
         for step in steps.values():
             step.writes = [whole.get(id(write), write) for write in step.writes]

@@ -29,6 +29,7 @@ from retinue.kernel import (
     WarningRecord,
     Write,
     ancestors,
+    apply_done,
     as_text,
     difference,
     digest,
@@ -159,7 +160,7 @@ def step_detail(run: StoredRun, key: str, earlier: Journal, whole: bool) -> dict
         return {"row": row, "path": step.path, "error": row.text, "withheld": UNJUDGED}
     exits = (r for r in run.log.records if isinstance(r, Exited) and r.key == key)
     if key in run.log.done:
-        run.log.apply(run.log.done[key], state, None)
+        apply_done(run.log, run.log.done[key], state, None)
     facts: dict[str, Any] = {
         "row": row,
         "path": step.path,
