@@ -12,7 +12,9 @@ import re
 import sys
 from socket import SO_RCVLOWAT, SOL_SOCKET, socket
 
-WINDOW = 0.020  # Seconds. With the time to read a batch, that adds under 25 ms to a delta.
+# A delta waits for its window to end and then for its batch to be read: under 25 ms in all.
+WINDOW = 0.021  # Seconds, less the time to read the last batch.
+READ_SECONDS = 0.00006  # For each socket of a batch.
 BUSY = 8  # Streams that were read within one window. With fewer, nothing waits.
 LOW_WATER = 2**14  # Bytes that are worth waking for at once.
 
@@ -28,14 +30,15 @@ class ReadBatcher:
         self._window_end = 0.0
         self._active: set[socket] = set()  # The sockets that were read in this window.
         self._is_busy = False
+        self._window = WINDOW
         self._held: list[socket] = []
 
     def note_read(self, sock: socket, now: float, gap: float) -> None:
         """`sock` has been read at the loop's time `now`, and its events come `gap` apart."""
         if now >= self._window_end:
-            # A steady beat keeps the time that a batch takes to read out of the wait for the next.
+            # Windows follow without a gap, so that reading one batch does not put off the next.
             follows = now < self._window_end + WINDOW
-            self._window_end = (self._window_end if follows else now) + WINDOW
+            self._window_end = (self._window_end if follows else now) + self._window
             self._is_busy = follows and len(self._active) >= BUSY and IS_SUPPORTED
             self._active.clear()
         self._active.add(sock)
@@ -54,6 +57,7 @@ class ReadBatcher:
     def _release_all(self) -> None:
         for sock in self._held:
             _set_mark(sock, 1)
+        self._window = max(WINDOW - len(self._held) * READ_SECONDS, WINDOW / 4)
         self._held.clear()
 
 
