@@ -3,6 +3,8 @@
 import asyncio
 import shutil
 import socket
+import subprocess
+import sys
 import traceback
 from pathlib import Path
 
@@ -276,3 +278,27 @@ def test_the_command_line_takes_a_url_and_never_prints_its_password(url, tmp_pat
     monkeypatch.setenv("PGPASSWORD", PASSWORD)
     succeeds(*advised(paused.stderr, "(?i:allow|approve)[^:\n]*"))
     assert sql(url, "SELECT status FROM retinue.sessions ORDER BY id") == [("ok",)]
+
+
+async def test_a_process_that_is_out_of_threads_says_so_and_recovers(open_store, monkeypatch):
+    def refuse(work):
+        raise RuntimeError("can't start new thread")
+
+    store = open_store()
+    with monkeypatch.context() as patch:
+        patch.setattr("retinue.sessions.postgres.link._portal.start", refuse)
+        with pytest.raises(StoreError, match="out of files or threads"):
+            await store.header("app", "s")
+    assert await store.header("app", "s") is None
+
+
+def test_a_program_that_ends_while_it_holds_a_session_prints_nothing(url):
+    code = f"""
+import asyncio, retinue
+async def main():
+    service = retinue.SessionService({url!r})
+    assert await service.store.acquire(await service.start("app", "user"), print)
+asyncio.run(main())
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
