@@ -227,7 +227,7 @@ class SessionReader:
         return await self.sessions.store.header(self.app_name, check_name("session id", session_id))
 
 
-def stored_run(log: SessionLog, number: int, *, crashed: bool) -> StoredRun:
+def stored_run(log: SessionLog, number: int, *, crashed: bool = False) -> StoredRun:
     run, latest = log.run(number), number == len(log) - 1
     unstopped: RunStatus = "crashed" if crashed else "running"
     status = run.status if run.stop else unstopped if latest else "interrupted"

@@ -43,9 +43,10 @@ from retinue.server.a2a.tasks import (
 from retinue.server.conversations import Speech
 from retinue.server.errors import Forbidden, Overloaded, ShuttingDown, describe, status_of
 from retinue.server.jobs import RunHandle
+from retinue.server.reading import stored_run
 from retinue.server.service import RunService
 from retinue.server.users import UserView
-from retinue.sessions.feed import Feed
+from retinue.sessions import Feed, Header
 from retinue.sessions.names import new_id
 
 POLL = 0.25  # Seconds between looks at a task that awaits input, a signal or a time.
@@ -155,7 +156,7 @@ class TaskHandler(RequestHandler):
             session_id = await self._context(params)
             async with self._service.follow(self._view, session_id) as feed:
                 handle = await self._send(params, session_id)
-                run = await self._run(session_id, handle.run_id)
+                run = await self._run(session_id, handle.run_id, feed.header)
                 yield apply_history_length(run.working(), params.configuration)
                 async with aclosing(self._updates(feed, run, handle.result())) as updates:
                     async for update in updates:
@@ -192,7 +193,11 @@ class TaskHandler(RequestHandler):
                     yield _status_update(run.working())
                 elif text := speech.hear(event, past=past):
                     yield text_update(run, text, append=len(speech.pieces) > 1, last=False)
-        run = await self._task(run.task_id)
+        number = feed.log.find(run.log.id)
+        if feed.header and number is not None and (last := stored_run(feed.log, number)).log.over:
+            run = await TaskView(self._view, feed.header, last).with_files(self._service)
+        else:  # Only the store can tell whether it is queued, live or crashed.
+            run = await self._task(run.task_id)
         for update in last_updates(run, speech):
             yield update
         yield _status_update(run.task())
@@ -303,10 +308,10 @@ class TaskHandler(RequestHandler):
             raise errors.InvalidParamsError("The task's id is missing.")
         return await self._run(*split_id(task_id))
 
-    async def _run(self, session_id: str, run_id: str) -> TaskView:
-        service, header = self._service, None
+    async def _run(self, session_id: str, run_id: str, header: Header | None = None) -> TaskView:
+        service = self._service
         with suppress(UsageError):
-            header = await service.find(self._view, session_id)
+            header = header or await service.find(self._view, session_id)
         if header:
             read = partial(read_task, service, self._view, header, run_id)
             run = await read() or await read()  # A queued message's run may begin during a read.
