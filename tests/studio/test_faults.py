@@ -263,3 +263,17 @@ def test_the_list_is_searched_and_is_one_stop_for_the_keyboard_and_a_drawer_on_a
         expect(sessions).to_be_visible()
         page.mouse.click(312, 400)
         expect(sessions).to_be_hidden()
+
+
+def test_the_start_of_a_long_request_is_shown_when_asked_for(page, monkeypatch):
+    monkeypatch.setattr("retinue.server.studio.runs.RECENT", 1)
+    agent = LlmAgent(name="desk", model=ScriptedModel(["First reply", "Second reply"]))
+    with Served(create_app(agent)) as server:
+        for text in "The very start", "Go on":
+            server.http.post("/api/sessions/s/runs", json={"message": text})
+        page.goto(f"{server.url}/#chat?id=s")
+        page.get_by_role("treeitem").filter(has_text="Second reply").last.click()
+        expect(page.get_by_role("dialog")).to_contain_text("Go on")
+        expect(page.get_by_role("dialog")).not_to_contain_text("The very start")
+        button(page, "Show the start of the conversation").click()
+        expect(page.get_by_role("dialog")).to_contain_text("The very start")
