@@ -164,3 +164,14 @@ async def test_pruning_spares_a_stopped_run_only_while_it_awaits_a_decision(serv
     assert [(each.id, each.status) for each in await service.list_pending()] == [("doubt", how)]
     assert await service.prune_sessions(older_than=timedelta(0)) == ["idle", "ok"]
     assert b"The idle one" not in on_disk(path)
+
+
+async def test_a_rewrite_does_not_give_a_damaged_commit_a_new_checksum(stored, path):
+    store, header = stored.store, new_header("app", "user", "s")
+    await store.create(header, [b'"kept"', b'"old row"'], {})
+    lease = await store.acquire(header, lambda: None)
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("UPDATE slots SET data = CAST(replace(data, 'kept', 'lost') AS BLOB)")
+    with pytest.raises(StoreError, match="checksum"):
+        await store.append(lease, Batch([], "ok", "r", 0, rewrite={1: b"1"}))
+    await store.release(lease)

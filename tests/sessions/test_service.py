@@ -226,3 +226,14 @@ async def test_shared_keys_stay_as_they_were_read_and_are_published_at_the_end(s
     assert (await service.get_session(session_id="s")).state == {"app:price": 2, "user:plan": "pro"}
     following = await Runner(counter, session_service=service).run("Add", session_id="s")
     assert following.state == {"app:price": 2, "user:plan": "pro", "count": 1}
+
+
+async def test_a_cancelled_run_with_nothing_in_doubt_is_not_listed_as_pending(service):
+    async def ask(ctx):
+        await ctx.ask("Sure?")
+
+    runner = Runner(FunctionAgent(ask), session_service=service)
+    for session_id in "ab":
+        await runner.run("Go", session_id=session_id)
+    await runner.cancel("a")
+    assert [session.id for session in await service.list_pending()] == ["b"]

@@ -314,3 +314,15 @@ async def test_a_flipped_bit_never_changes_what_a_session_says(path, stored):
             noticed += 1
         await stored.close()
     assert noticed > 50
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork.")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+async def test_a_parent_keeps_its_lease_and_writes_on_after_a_fork(stored):
+    store = stored.store
+    lease = await store.acquire(await stored.start("app", "user"), lambda: None)
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+    await store.append(lease, Batch([b"1"], "ok", "r", 0.0, last=True))
+    assert await store.rows(lease.header) == [b"1"]

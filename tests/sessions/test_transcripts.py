@@ -1,10 +1,11 @@
 """Conversations brought in from Chat Completions messages."""
 
+import base64
 import json
 
 import pytest
 
-from retinue import LlmAgent, Runner, SessionError, SessionService, UsageError
+from retinue import LlmAgent, Media, Runner, SessionError, SessionService, UsageError
 from retinue.sessions.transcripts import conversations_in
 from retinue.testing import ScriptedModel
 
@@ -94,3 +95,11 @@ def test_lines_are_all_checked_and_an_export_has_none():
     assert conversations_in('{"retinue":2,"checksum":"","shared":{"messages":1}}') == []
     with pytest.raises(UsageError, match=r"Line 2 .* earlier line's"):
         conversations_in(f"{line}\n{line}")
+
+
+async def test_an_inline_image_is_kept_and_a_linked_one_is_not_fetched(service):
+    gif = b"GIF89a\x01\x00\x01\x00\x00\x00\x00;"
+    urls = [f"data:image/gif;base64,{base64.b64encode(gif).decode()}", "https://example.com/a.gif"]
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    (message,) = (await service.import_messages([{"role": "user", "content": parts}])).messages
+    assert (message.text, message.media) == (urls[1], (Media.from_bytes(gif),))
