@@ -1,6 +1,7 @@
 """tau-bench's airline conversations, against a model on loopback."""
 
 import json
+import os
 import random
 from collections import Counter
 from math import comb
@@ -12,11 +13,12 @@ from retinue import BaseTool, FunctionAgent, LlmAgent, ToolCall, ToolSpec
 from retinue.testing import Case, backtest, evaluate
 from tests.support.provider import Provider, Say
 
-FILE = Path(__file__).parents[3] / "shared" / "conversations" / "airline.jsonl"
+SHARED = Path(__file__).parents[3] / "shared" / "conversations" / "airline.jsonl"
+FILE = Path(os.environ.get("RETINUE_CONVERSATIONS", SHARED))
 RULE = "\nNever send a certificate."
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not FILE.exists(), reason="../shared is absent"),
+    pytest.mark.skipif(not FILE.exists(), reason="RETINUE_CONVERSATIONS names no file"),
 ]
 
 
