@@ -104,7 +104,8 @@ def test_a_fork_goes_on_from_its_run(runs):
 
 def test_prune_spares_an_unfinished_run_and_delete_does_not(runs):
     assert json.loads(sessions("prune", "--older-than", "0s", "--json")) == {"deleted": ["talk"]}
-    assert "belong" in fails(1, "sessions", "delete", "refund", "--user", "bo", "--db", "s.db")
+    refusal = fails(1, "sessions", "delete", "refund", "--user", "bo", "--db", "s.db")
+    assert "belong" in refusal and "with --user" in refusal
     assert sessions("delete", "refund") == "Deleted refund.\n"
     assert "There is no session" in fails(1, "sessions", "delete", "refund", "--db", "s.db")
 

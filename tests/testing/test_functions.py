@@ -245,6 +245,16 @@ def test_a_function_is_recorded_and_replayed(provider, folder):
     assert (ran, len(provider.requests)) == (["", "a"], 1)
 
 
+def test_a_replay_that_fails_without_its_input_shows_the_recorded_one(folder):
+    def run(text):
+        return text.upper()
+
+    run_multiagent(run, input="tides", record="run.jsonl")
+    (note,) = run_multiagent(run, recording="run.jsonl").notes
+    assert "recorded with 'tides'" in note
+    assert not run_multiagent(run, input=7, recording="run.jsonl").notes
+
+
 def test_a_function_may_call_a_tool_again_that_raised():
     outcomes = [OSError("down"), "up"]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 
 from retinue.cli.render import output, pauses
-from retinue.kernel import AgentError, LimitExceeded, RetinueError, UsageError
+from retinue.kernel import AgentError, LimitExceeded, RetinueError, SessionError, UsageError
 
 FAILED = 1
 BAD_USAGE = 2
@@ -93,6 +93,8 @@ def explain(error: BaseException) -> str:
         return f"Unexpected {type(error).__name__}: {error}{origin(error)}. {more}"
     if isinstance(error, LimitExceeded) and (name := error.details.get("limit")):
         return f"{error} On the command line that is --limit {name}=N."
+    if isinstance(error, SessionError) and "user_id" in error.details:
+        return f"{error} Give the user with --user; `retinue sessions list` shows who it is."
     if kind := error.details.get("pending_kind"):
         flags = ", ".join(flag for _, flag, _ in pauses.CHOICES[kind])
         return f"The {kind} {error.details['pending_id']} takes one of {flags}."

@@ -374,7 +374,8 @@ class SessionService:
         if header.user_id != user_id:
             raise SessionError(
                 f"Session {session_id!r} does not belong to user {user_id!r}. "
-                "Name the user who made it, or use another session id."
+                "Name the user who made it, or use another session id.",
+                user_id=user_id,
             )
         return header
 

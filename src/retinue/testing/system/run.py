@@ -383,6 +383,7 @@ class TestRun:
             replay=self.replay,
             personas=self.personas,
             records=self.records,
+            has_input=self.test.options.get("input") is not None,
             has_signals=bool(self.test.options.get("signals")),
             foreign=self.watcher.foreign,
             outputs=to_jsonable(list(self.outputs.values()), lenient=True),

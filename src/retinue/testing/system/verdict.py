@@ -58,6 +58,7 @@ class Evidence:
     replay: Replay
     personas: Personas
     records: bool
+    has_input: bool
     has_signals: bool  # Whether the test gave its own, in place of the recording's.
     foreign: ForeignCrew | None  # Each plain function has one.
     outputs: list[Any]
@@ -272,6 +273,13 @@ class Evidence:
         if isinstance(self.failure, RetinueError) and self.failure.path[1:]:
             yield f"the error arose in {' > '.join(self.failure.path)}"
         playback = self.replay.playback
+        if self.foreign and self.failure and not self.has_input:
+            for turn in playback.recording.turns[:1]:
+                if turn.message:
+                    yield (
+                        f"the function got no input, but was recorded with {turn.message!r:.80}. "
+                        "Give that again as input= (--input)"
+                    )
         if playback.went_live and playback.recording.answers:
             yield f"went live at the first call that is not recorded. {playback.went_live}"
 
