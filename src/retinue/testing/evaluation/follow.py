@@ -228,7 +228,10 @@ class Follower(BaseFilter):
 
         async def through_filters(ask: Ask) -> ModelResponse:
             self._asks[ctx.key] = ask
-            return await call_next(request)
+            try:
+                return await call_next(request)
+            finally:
+                del self._asks[ctx.key]  # It holds whole requests, and in a cycle of references.
 
         await self.visit(RecordedCall(self.header, self.context, step, through_filters))
         self.due.pop(step.key, None)
