@@ -1,9 +1,13 @@
 """Background tasks, which a command sees through before it ends."""
 
 import json
+import sys
+from unittest.mock import AsyncMock
 
 import pytest
 
+from retinue.cli.commands.launch import Launch
+from retinue.cli.commands.mcp import AgentServer
 from tests.support.command import Terminal
 from tests.support.in_process import again, retinue
 
@@ -67,3 +71,24 @@ def test_a_terminal_is_asked_about_a_task():
         terminal.answer("[y]es, [n]o: ", "y")
         assert terminal.wait() == 0
     assert "It is paid." in terminal.text
+
+
+@pytest.mark.parametrize(
+    ("message", "status", "text"),
+    [
+        ("now", "ok", "It is paid."),
+        ("carefully", "paused", "needs approval"),
+        ("then fail", "failed", "no answer"),
+    ],
+)
+async def test_an_mcp_call_sees_the_task_through(message, status, text, monkeypatch):
+    types = pytest.importorskip("mcp.types")
+    monkeypatch.syspath_prepend(".")
+    server = AgentServer(Launch(agent="desk.py"))
+    del sys.modules[server.runner.agent.tools[0].fn.__module__]
+    call = types.CallToolRequestParams(name="desk", arguments={"message": message})
+    async with server.runner:
+        result = (await server.call_tool(AsyncMock(), call)).structured_content
+    assert result["status"] == status
+    assert result["text"].startswith("Asked.\n\n") and text in result["text"]
+    assert result.get("output") == (text if status == "ok" else None)

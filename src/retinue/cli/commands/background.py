@@ -8,16 +8,19 @@ from retinue.sessions.tasks import is_open, tasks_of
 POLL = 0.05  # Seconds between looks at work that is under way.
 
 
-async def finish_tasks(runner: Runner, session_id: str, user_id: str) -> list[RunResult]:
+async def finish_tasks(
+    runner: Runner, session_id: str, user_id: str, after: str
+) -> list[RunResult]:
     """Take each task as far as it goes with no person, signal or delay, and answer its result.
 
-    Returns the runs that answered, and then the tasks that are still open.
+    Returns the session's runs that follow the run `after`, and then the tasks that are still open.
     """
     service = runner.session_service
     parent = await service.require(runner.app_name, user_id, session_id)
     if not await tasks_of(service.store, parent):
         return []
-    first = len(await service.read(parent))
+    log = await service.read(parent)
+    first = len(log) if (number := log.find(after)) is None else number + 1
     while True:
         now, tasks = await service.store.now(), await tasks_of(service.store, parent)
         # A task sends its result before it ends, so the parent is read after its tasks.

@@ -99,7 +99,7 @@ class TurnDriver:
         view, self._began, self.exit_code = self._view(), False, 0
         try:
             result = self._conclude(self._loop.run(self._watch(stream, view)), view)
-            self._finish_tasks({result.run_id})
+            self._finish_tasks(result.run_id)
         except RetinueError as error:
             if self._launch.durable and (advice := self._advice(error)):
                 error.add_note(advice)
@@ -122,13 +122,13 @@ class TurnDriver:
         self.exit_code = self.exit_code or EXIT_CODES.get(result.status, 0)
         return result
 
-    def _finish_tasks(self, shown: set[str]) -> None:
-        """Show each run but those in `shown`. A decision at the terminal may bring more work."""
-        parent_id = parent_of(self.session_id) or self.session_id
+    def _finish_tasks(self, after: str) -> None:
+        """Show each run that follows `after`. A decision at the terminal may bring more work."""
+        parent_id, shown = parent_of(self.session_id) or self.session_id, {after}
 
         async def next_results() -> list[RunResult]:
             with logging_to(View()), _interruptible():
-                results = await finish_tasks(self._runner, parent_id, self._user)
+                results = await finish_tasks(self._runner, parent_id, self._user, after)
             return [result for result in results if result.run_id not in shown]
 
         while results := self._loop.run(next_results()):

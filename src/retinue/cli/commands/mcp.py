@@ -15,6 +15,7 @@ from urllib.parse import quote
 import msgspec
 
 from retinue._util.extras import needs_extra
+from retinue.cli.commands.background import finish_tasks
 from retinue.cli.commands.launch import Launch
 from retinue.cli.loading.files import MAX_MESSAGE
 from retinue.cli.render import output, pauses
@@ -97,26 +98,24 @@ class AgentServer:
             return _result("refused", f"The message is over {MAX_MESSAGE:,} characters. Send less.")
         session_id = given.session_id or new_id()
         try:
-            result = await self._run(given.message, session_id, request.session)
+            results = await self._run(given.message, session_id, request.session)
         except SessionPaused as error:
-            return self._paused(session_id, error.pending)
+            return _result("paused", self._paused(session_id, error.pending), session_id)
         except RetinueError as error:
             output.tell(f"Error: {error}")
             return _result("failed", str(error), session_id)
-        if result.status == "paused":
-            return self._paused(session_id, result.pending)
-        if result.status == "waiting":
-            text = f"The run is not finished: it waits for {' and '.join(map(str, result.waits))}."
-            return _result("waiting", text, session_id)
-        answer = _result(result.status, result.text, session_id, output=to_jsonable(result.output))
+        last = next((each for each in results if each.status != "ok"), results[-1])
+        text = "\n\n".join(filter(None, map(self._text, results)))
+        more = {"output": to_jsonable(last.output)} if last.status in ("ok", "blocked") else {}
+        answer = _result(last.status, text, session_id, **more)
         # Warnings go in the result, since standard error does not reach the client's model.
-        warnings = [f"warning: {text}" for text in result.warnings]
+        warnings = [f"warning: {text}" for result in results for text in result.warnings]
         answer.content[1:1] = [answer.content[0].model_copy(update={"text": w}) for w in warnings]
-        answer.content[-1:-1] = map(_file, result.media)
+        answer.content[-1:-1] = [_file(media) for result in results for media in result.media]
         return answer
 
-    async def _run(self, message: str, session_id: str, client: Any) -> RunResult:
-        """Run, and tell a client that asked for progress who is at work, and on what."""
+    async def _run(self, message: str, session_id: str, client: Any) -> list[RunResult]:
+        """The run, and what its background tasks lead to. The client hears who is at work."""
         doing, reports = self.runner.agent.name, count()
 
         async def report() -> None:
@@ -133,12 +132,21 @@ class AgentServer:
                         doing = f"{event.agent}: {event.tool}"
                     elif event.kind in ("agent_start", "model_start"):
                         doing = event.agent
-            return stream.result
+            result, doing = stream.result, "background tasks"
+            user = self._launch.user
+            return [result, *await finish_tasks(self.runner, session_id, user, result.run_id)]
         finally:
             reporter.cancel()
             await asyncio.gather(reporter, return_exceptions=True)
 
-    def _paused(self, session_id: str, pending: list[Pending]) -> "types.CallToolResult":
+    def _text(self, result: RunResult) -> str:
+        if result.status == "paused":
+            return self._paused(result.session_id, result.pending)
+        if result.status == "waiting":
+            return f"The run is not finished: it waits for {' and '.join(map(str, result.waits))}."
+        return str(result.error) if result.status == "failed" else result.text
+
+    def _paused(self, session_id: str, pending: list[Pending]) -> str:
         if self._launch.durable:
             how = "Whoever runs the server can decide, with `retinue resume`. You cannot."
             resume = partial(self._launch.resume_command, session_id)
@@ -146,7 +154,7 @@ class AgentServer:
         else:
             how = "Nobody can decide, since the server was started without --db."
         parts = ["The run is not finished: it waits for a person.", *map(pauses.describe, pending)]
-        return _result("paused", "\n\n".join([*parts, how]), session_id)
+        return "\n\n".join([*parts, how])
 
 
 def _result(status: str, text: str, session_id: str = "", **more: Any) -> "types.CallToolResult":
