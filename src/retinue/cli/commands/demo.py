@@ -1,12 +1,10 @@
 """`retinue demo`: a refund that pauses for approval, outlives its process, and is paid once."""
 
-import multiprocessing
 import os
 import sys
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
 
@@ -21,6 +19,9 @@ from retinue.cli.render.text import count
 from retinue.cli.render.views import View
 from retinue.kernel import Allow, Decision, Pending, RetinueError
 from retinue.runner import RunResult, RunStream
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 COMPLAINT = "I was charged twice for order 1042. Can I get my money back?"
 Turn = str | dict[str, Decision]  # A message to send, or the decisions to resume with.
@@ -59,7 +60,9 @@ def _stage(name: str, text: str) -> None:
 
 def _run(launch: Launch, turn: Turn, debug: bool) -> list[Pending]:
     """Take `turn` in a new process. If the run pauses, kill that process and return the items."""
-    context = multiprocessing.get_context("spawn")
+    from multiprocessing import get_context
+
+    context = get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_child, args=(launch, turn, debug, theirs))
     process.start()
@@ -97,7 +100,7 @@ def _decide(item: Pending) -> Decision:
         raise Interrupted from None
 
 
-def _child(launch: Launch, turn: Turn, debug: bool, parent: Connection) -> None:
+def _child(launch: Launch, turn: Turn, debug: bool, parent: "Connection") -> None:
     output.prepare()
     try:
         with reporting(debug=debug), DemoDriver(launch, parent, isinstance(turn, str)) as driver:
@@ -114,7 +117,7 @@ def _child(launch: Launch, turn: Turn, debug: bool, parent: Connection) -> None:
 class DemoDriver(TurnDriver):
     """Explains the run, and at a pause keeps its process alive for the parent to kill."""
 
-    def __init__(self, launch: Launch, parent: Connection, is_first: bool) -> None:
+    def __init__(self, launch: Launch, parent: "Connection", is_first: bool) -> None:
         super().__init__(launch, "demo", as_json=False)
         self._is_first = is_first
         self._parent = parent
