@@ -89,10 +89,10 @@ class Runner(Generic[Output]):
         check_model(model)
         self.app_name = app_name
         self.deps_factory = check_deps_factory(deps_factory)
-        self._filters = collect(filters, filters_name)
-        self.settings = settings_for(agent, model, as_limits(limits) or Limits(), self._filters)
-        self._is_traced = any(isinstance(found, Tracing) for found in self._filters)
-        guards = [found for found in (*self._filters, *agent.filters) if isinstance(found, Guard)]
+        self.filters = collect(filters, filters_name)
+        self.settings = settings_for(agent, model, as_limits(limits) or Limits(), self.filters)
+        self._is_traced = any(isinstance(found, Tracing) for found in self.filters)
+        guards = [found for found in (*self.filters, *agent.filters) if isinstance(found, Guard)]
         self._guards_input = any(guard.input for guard in guards)
         self._borrowed = isinstance(session_service, SessionService | Store)
         if not isinstance(session_service, SessionService):
@@ -429,7 +429,7 @@ class Runner(Generic[Output]):
         deps: Any,
     ) -> RunTask:
         if not self._is_traced and tracing.is_configured():  # A program may set that up late.
-            hooks = hooks_of([Tracing(), *self._filters])
+            hooks = hooks_of([Tracing(), *self.filters])
             self.settings, self._is_traced = structs.replace(self.settings, hooks=hooks), True
         task = RunTask(self.settings, self.session_service, find, prepare, deps, self.deps_factory)
         if self._may_start_tasks:

@@ -9,11 +9,13 @@ from typer import Exit, Option
 from retinue.cli import options
 from retinue.cli.errors import FAILED
 from retinue.cli.loading import files
-from retinue.cli.loading.agents import load_system, offline
+from retinue.cli.loading.agents import as_agent, load_system, offline
 from retinue.cli.render import output
 from retinue.cli.render.text import command, count, safe
 from retinue.kernel import BaseAgent, UsageError, choices
 from retinue.pool.serving import PoolOutline
+from retinue.runner import Runner
+from retinue.runner.derived import agent_of
 
 if TYPE_CHECKING:
     from retinue.testing.replay.unfinished import ReplayVerdict
@@ -36,8 +38,8 @@ def check(
     """Find mistakes in a system, with no model call."""
     from retinue.analysis import checks
 
-    root, keys = _load(agent), state or []
-    findings = checks.check(root, state=keys, defined=_beside(root))
+    root, keys = as_agent(loaded := _load(agent)), state or []
+    findings = checks.check(root, state=keys, defined=_beside(agent_of(loaded)))
     unlisted = checks.unlisted(root)
     errors = sum(finding.severity == "error" for finding in findings)
     warnings = len(findings) - errors
@@ -57,7 +59,7 @@ def check(
         for name in unlisted
     ]
     if db is not None:
-        runs = asyncio.run(_replayed(root, options.existing(db), app))
+        runs = asyncio.run(_replayed(loaded, options.existing(db), app))
         unfit = [run for run in runs if run.verdict in ("mismatch", "broken")]
         foreign = [run for run in runs if run.verdict == "foreign"]
         facts["replayed"] = len(runs) - len(foreign)
@@ -69,7 +71,7 @@ def check(
         raise Exit(FAILED)
 
 
-async def _replayed(root: BaseAgent, db: str, app: str) -> "list[ReplayVerdict]":
+async def _replayed(root: BaseAgent | Runner, db: str, app: str) -> "list[ReplayVerdict]":
     from retinue.testing.evaluation.sources import unchanged
     from retinue.testing.replay.unfinished import replay_unfinished
 
@@ -111,12 +113,12 @@ def graph(
 
     if form not in FORMATS:
         raise UsageError(f"There is no format {form!r}. {choices(form, FORMATS)}")
-    diagram = Diagram(_load(agent))
+    diagram = Diagram(agent_of(_load(agent)))
     facts = {"nodes": diagram.nodes, "edges": diagram.edges}
     output.write_either(as_json, facts, getattr(diagram, form)())
 
 
-def _load(spec: str) -> BaseAgent:
+def _load(spec: str) -> BaseAgent | Runner:
     output.reserve()
     files.load_env()
     with offline(spec):

@@ -13,6 +13,7 @@ from retinue.cli.loading import agents, files
 from retinue.cli.options import Many
 from retinue.cli.render import output
 from retinue.kernel import BaseAgent, UsageError, to_jsonable
+from retinue.runner import Runner
 
 if TYPE_CHECKING:
     from retinue.testing import Case, EvalReport, WorkProgress
@@ -138,7 +139,7 @@ async def eval_(flags: EvalFlags, as_json: options.Json = False) -> None:
         raise Exit(FAILED)
 
 
-def _load(spec: str) -> BaseAgent:
+def _load(spec: str) -> BaseAgent | Runner:
     files.load_env()
     output.reserve()
     with agents.offline(spec):

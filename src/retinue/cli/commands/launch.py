@@ -12,6 +12,7 @@ from retinue.cli.loading import files
 from retinue.cli.loading.agents import load_agent
 from retinue.cli.render.text import as_flags, command
 from retinue.runner import Runner
+from retinue.runner.derived import runner_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class Launch:
         limits = options.parse_limits(self.limit)
         files.load_env()
         agent = load_agent(self.agent)
-        return Runner(
+        return runner_for(
             agent, app_name=self.app, session_service=self.db, model=self.model, limits=limits
         )
 

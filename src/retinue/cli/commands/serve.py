@@ -21,8 +21,10 @@ from retinue.cli.loading.agents import discover, find_pool, split
 from retinue.cli.options import Many
 from retinue.cli.render import output
 from retinue.cli.render.text import preview
-from retinue.kernel import BaseAgent, RetinueError, UsageError, mask
+from retinue.kernel import RetinueError, UsageError, mask
 from retinue.pool.serving import ServedPool
+from retinue.runner import Runner
+from retinue.runner.derived import agent_of, runner_for
 from retinue.sessions import SessionService
 from retinue.sessions.names import new_id
 
@@ -79,7 +81,7 @@ def _serve(flags: ServeFlags) -> None:
     from retinue.server.process import DrainingServer, listen, url_of
 
     with listen(flags.host, flags.port, secured=_has_token()) as listener:
-        app, url = _app(flags, _hosts(flags, listener)), url_of(listener)
+        (app, sessions), url = _app(flags, _hosts(flags, listener)), url_of(listener)
 
         async def ready(service: "RunService") -> None:
             needs = ", with the token in RETINUE_TOKEN" if service.secured else ""
@@ -95,53 +97,60 @@ def _serve(flags: ServeFlags) -> None:
         server.run([listener])
     for pool in filter(None, map(find_pool, flags.agents)):
         asyncio.run(pool.close(timeout=0))
+    asyncio.run(sessions.close())
     if server.interrupted:
         raise Exit(INTERRUPTED)
 
 
-def _app(flags: ServeFlags, hosts: list[str]) -> "App":
+def _app(flags: ServeFlags, hosts: list[str]) -> "tuple[App, SessionService]":
     from retinue.server import create_app
 
     pools = {spec: pool for spec in flags.agents if (pool := find_pool(spec))}
     found = discover([spec for spec in flags.agents if spec not in pools])
     app_name = flags.app
-    store: SessionService | str = flags.db
+    store: SessionService | None = None
     if pools and flags.temporal is not None:
         raise UsageError("A pool runs its agents itself, so it cannot be served with --temporal.")
     for pool in pools.values():
         ServedPool(pool).give_defaults(flags.db, flags.model)
         store = pool.session_service if flags.db == DEFAULT_DB else store
         app_name = pool.app_name if flags.app == "app" else app_name
-    clients = flags.temporal is not None and _clients(found.values(), flags, flags.temporal)
-    return create_app(
-        clients or [*found.values(), *pools.values()],
+    limits = options.parse_limits(flags.limit)
+    # A request over HTTP should not wait a minute for its session.
+    service = store or SessionService(flags.db, wait=15)
+    runners = [
+        runner_for(
+            root, app_name=app_name, session_service=service, model=flags.model, limits=limits
+        )
+        for root in found.values()
+    ]
+    clients = flags.temporal is not None and _clients(runners, flags, flags.temporal)
+    app = create_app(
+        clients or [*runners, *pools.values()],
         app_name=app_name,
-        session_service=None if clients else store,
-        model=flags.model if found else None,
-        limits=options.parse_limits(flags.limit),
+        session_service=service,
+        limits=None if found else limits,  # A pool refuses them.
         allow_hosts=hosts,
         allow_origins=flags.allow_origin or [],
         max_runs=flags.max_runs,
-        sources={agent.name: place for place, agent in found.items()},
+        sources={agent_of(root).name: place for place, root in found.items()},
     )
+    return app, service
 
 
-def _clients(
-    agents: Iterable[BaseAgent], flags: ServeFlags, address: str
-) -> "list[TemporalRunner]":
+def _clients(runners: Iterable[Runner], flags: ServeFlags, address: str) -> "list[TemporalRunner]":
     """One for each agent, once the database and Temporal have answered."""
     from retinue.temporal import TemporalRunner
 
-    service = SessionService(flags.db, wait=15)  # A request over HTTP should not wait a minute.
     clients = [
         TemporalRunner(
-            agent,
+            runner.agent,
             temporal=address,
-            session_service=service,
+            session_service=runner.session_service,
             app_name=flags.app,
             task_queue=flags.task_queue,
         )
-        for agent in agents
+        for runner in runners
     ]
     for client in clients:
         asyncio.run(client.connect())

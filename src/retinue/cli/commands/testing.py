@@ -18,6 +18,7 @@ from retinue.cli.options import Many
 from retinue.cli.render import output, reports
 from retinue.cli.render.text import as_flags, command, safe
 from retinue.kernel import Allow, BaseAgent, Decision, Pending, UsageError
+from retinue.runner.derived import agent_of
 
 if TYPE_CHECKING:
     from retinue.testing.chaos import ChaosReport
@@ -104,15 +105,16 @@ class SystemFlags:
         if self.timeout is not None:
             settings["timeout"] = self.timeout
         with loaded(self.orchestrator, settings, _load_root) as root:
-            if self.real and isinstance(root, BaseAgent):
+            is_agent = isinstance(agent_of(root), BaseAgent)
+            if self.real and is_agent:
                 raise UsageError(
                     "--real is for a function. An agent's own are real unless in the crew."
                 )
             for spec in self.real or ():
                 with agents.offline(spec):
-                    agent = agents.load_agent(spec)
+                    agent = agents.as_agent(agents.load_agent(spec))
                 crew[agent.name] = agent
-            settings["input"] = _parse_input(self.input, for_agent=isinstance(root, BaseAgent))
+            settings["input"] = _parse_input(self.input, for_agent=is_agent)
             yield SystemTest(root, crew, **settings)
 
 
@@ -167,7 +169,7 @@ def chaos(
     runs = ManyRuns("chaos", flags, as_json)
     with runs.loaded() as test:
         report = run_chaos(
-            test.orchestrator,
+            test.given,
             test.crew,
             rebuild=runs.rebuild,
             faults=fault or (),
@@ -204,7 +206,7 @@ def explore(
     runs = ManyRuns("explore", flags, as_json)
     with runs.loaded() as test:
         report = run_explore(
-            test.orchestrator,
+            test.given,
             test.crew,
             rebuild=runs.rebuild,
             orders=order or (),

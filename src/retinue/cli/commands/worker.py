@@ -16,6 +16,7 @@ from retinue.cli.loading.agents import discover
 from retinue.cli.render import output
 from retinue.kernel import UsageError, get_logger
 from retinue.runner import Runner, Scheduler
+from retinue.runner.derived import runner_for
 from retinue.runner.scheduler import until_reached
 from retinue.sessions import SessionService
 
@@ -48,7 +49,7 @@ def worker(
     if service.store.in_process:
         raise UsageError("Nobody else can reach sessions in memory. Give --db a file or a URL.")
     runners = [
-        Runner(agent, app_name=app, session_service=service, model=model, limits=limits)
+        runner_for(agent, app_name=app, session_service=service, model=model, limits=limits)
         for agent in discover(agents).values()
     ]
     work: Callable[[], Awaitable[None]]

@@ -6,18 +6,22 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from retinue.cli.loading.modules import MOVE_SCRIPT, import_source, is_file, set_aside_namesakes
 from retinue.cli.render import output
-from retinue.kernel import BaseAgent, UsageError, choices, system
+from retinue.kernel import BaseAgent, UsageError, choices, hooks_of, system
 from retinue.pool import AgentPool
 from retinue.pool.serving import PoolOutline
+from retinue.runner import Runner
+from retinue.runner.derived import agent_of
 
 SKIPPED = ("_", ".", "test_", "conftest.", "setup.")
 Agents = dict[str, BaseAgent]  # By how the command line would name each: "file.py:variable".
+Runners = dict[str, Runner]
 
 
 def split(spec: str) -> tuple[str, str]:
@@ -27,16 +31,21 @@ def split(spec: str) -> tuple[str, str]:
     return (source, name) if colon and not (is_file(spec) or os.path.isdir(spec)) else (spec, "")
 
 
-def load(spec: str, *, functions: bool = False) -> BaseAgent | Callable[..., Any]:
-    """The agent that `spec` names, or with `functions` the agent or function."""
+def load(spec: str, *, functions: bool = False) -> BaseAgent | Runner | Callable[..., Any]:
+    """The agent that `spec` names, in its runner if it has one, or with `functions` a function."""
+    found = _named(spec, functions=functions)
+    return _in_runner(found, _runners()) if isinstance(found, BaseAgent) else found
+
+
+def _named(spec: str, *, functions: bool = False) -> Any:
     source, name = split(spec)
     module = import_source(source)
     if not name:
-        return _only_root(source, _agents_in(module, source))
+        return _only_root(source, _offered_in(module, source))
     valid = [
         key
         for key, value in vars(module).items()
-        if isinstance(value, BaseAgent)
+        if isinstance(value, BaseAgent | Runner)
         or (functions and callable(value) and getattr(value, "__module__", "") == module.__name__)
     ]
     found: Any = module
@@ -44,8 +53,8 @@ def load(spec: str, *, functions: bool = False) -> BaseAgent | Callable[..., Any
         if not hasattr(found, part):
             raise UsageError(f"{source} has no variable {name!r}. {choices(name, valid)}")
         found = getattr(found, part)
-    if isinstance(found, BaseAgent) or (functions and callable(found)):
-        return found  # type: ignore[no-any-return]
+    if isinstance(found, BaseAgent | Runner) or (functions and callable(found)):
+        return found
     wanted = "an agent or a function" if functions else "an agent"
     raise UsageError(f"{spec} is a {type(found).__name__}, not {wanted}. {choices('', valid)}")
 
@@ -68,34 +77,47 @@ def find_pool(spec: str) -> AgentPool | None:
     return next(iter(pools.values()))
 
 
-def load_system(spec: str) -> BaseAgent:
+def load_system(spec: str) -> BaseAgent | Runner:
     """The agent that `spec` names, or a root above the templates of its pool."""
     return PoolOutline(pool) if (pool := find_pool(spec)) else load_agent(spec)
 
 
-def load_agent(spec: str) -> BaseAgent:
+def load_agent(spec: str) -> BaseAgent | Runner:
     agent = load(spec)
-    assert isinstance(agent, BaseAgent)
+    assert isinstance(agent, BaseAgent | Runner)
     return agent
 
 
-def discover(specs: Sequence[str]) -> Agents:
+def as_agent(root: BaseAgent | Runner) -> BaseAgent:
+    """Where no runner can go, a copy of its agent takes its filters and its model."""
+    if not isinstance(root, Runner):
+        return root
+    agent = copy(root.agent)
+    agent.filters = (*root.filters, *agent.filters)
+    agent.hooks = hooks_of(agent.filters)
+    agent.model = root.settings.model if agent.model is None else agent.model
+    return agent
+
+
+def discover(specs: Sequence[str]) -> dict[str, BaseAgent | Runner]:
     """The agents that `specs` name, the roots in the rest, and then the agents that those use.
 
     An agent below a filter is left out unless it is named, since alone it would run without that.
     """
-    found: Agents = {}
+    found, runners, named = Agents(), Runners(), Runners()
     for spec in specs:
         source, name = split(spec)
         if name:
-            here = {spec: load_agent(spec)}
+            here = {spec: agent_of(given := _named(spec))}
+            named |= {spec: given} if isinstance(given, Runner) else {}
         elif os.path.isdir(source):
             here = _agents_in_folder(Path(source))
         else:
-            here = _agents_in(import_source(source), source)
+            here = _offered_in(import_source(source), source)
         if not here:
             raise _no_agent(spec)
         found |= here
+        runners |= _runners()
     roots, places = _roots(found), dict[str, str]()
     for place, agent in found.items():
         if place in specs or place in roots:
@@ -105,11 +127,11 @@ def discover(specs: Sequence[str]) -> Agents:
                     f"{first} and {place} are both named {agent.name!r}. Clients choose an "
                     "agent by name, so rename one, or list the files to serve."
                 )
-    filtered = {agent.identity for root in roots.values() for agent in _below_filters(root)}
+    filtered = {agent.identity for agent in _below_filters(roots.values(), runners.values())}
     for place, agent in found.items():
         if agent.identity not in filtered:
             places.setdefault(agent.name, place)  # Two systems may each have a helper of one name.
-    return {place: found[place] for place in places.values()}
+    return {place: _in_runner(found[place], named, runners) for place in places.values()}
 
 
 @contextmanager
@@ -134,6 +156,50 @@ def _agents_in(module: ModuleType, source: str) -> Agents:
     return {f"{source}:{key}": value for key, value in members if isinstance(value, BaseAgent)}
 
 
+def _offered_in(module: ModuleType, source: str) -> Agents:
+    """Also an agent that only a runner holds, unless it is apart from the module's other agents."""
+    found = _agents_in(module, source)
+    own = {agent.identity for agent in found.values()}
+    for key, value in vars(module).items():
+        if not isinstance(value, Runner) or value.agent.identity in own:
+            continue
+        if not own or any(each.identity in own for each in value.settings.agents.values()):
+            found[f"{source}:{key}"] = value.agent
+    return found
+
+
+def _runners() -> Runners:
+    """Those at the top level of any module, since a file may import an agent without its runner."""
+    return {
+        f"{_source_of(name, module)}:{key}": value
+        for name, module in sys.modules.copy().items()
+        for key, value in getattr(module, "__dict__", {}).copy().items()
+        if issubclass(type(value), Runner)  # `isinstance` would wake a library's lazy proxies.
+    }
+
+
+def _source_of(name: str, module: ModuleType) -> str:
+    file = getattr(module, "__file__", None)
+    return str(file).removeprefix(os.path.join(os.getcwd(), "")) if file else name
+
+
+def _in_runner(agent: BaseAgent, *groups: Runners) -> BaseAgent | Runner:
+    """The runner of `agent` in the first group that has one, or else `agent`."""
+    for group in groups:
+        ours = {place: runner for place, runner in group.items() if runner.agent is agent}
+        kinds = [
+            (r.filters, r.settings.limits, r.settings.model, r.deps_factory) for r in ours.values()
+        ]
+        if any(kind != kinds[0] for kind in kinds):
+            raise UsageError(
+                f"The runners of {agent.name!r} differ in filters, limits, model or deps_factory. "
+                f"Name one: {', '.join(ours)}"
+            )
+        if ours:
+            return ours.popitem()[1]
+    return agent
+
+
 def _agents_in_folder(folder: Path) -> Agents:
     """A file that cannot be loaded is left out, with a warning."""
     sys.path.insert(0, str(folder.resolve()))
@@ -146,7 +212,7 @@ def _agents_in_folder(folder: Path) -> Agents:
         except UsageError as error:
             output.tell(f"Warning: {error}")
         else:
-            found |= _agents_in(module, str(path))
+            found |= _offered_in(module, str(path))
     return found
 
 
@@ -169,13 +235,13 @@ def _roots(found: Agents) -> Agents:
     return {place: agent for place, agent in found.items() if agent.identity not in used}
 
 
-def _below_filters(root: BaseAgent) -> Iterable[BaseAgent]:
-    """The agents to which a filter, guard or permission of another agent or of a tool applies."""
-    first: list[BaseAgent] = []
-    for agent in system([root]).values():
+def _below_filters(roots: Iterable[BaseAgent], runners: Iterable[Runner]) -> Iterator[BaseAgent]:
+    """The agents below a filter, guard or permission of another agent, a tool or a runner."""
+    first = [used for runner in runners if runner.filters for used in runner.agent.uses()]
+    for agent in (each for root in roots for each in system([root]).values()):
         first += agent.uses() if agent.filters else ()
         first += [used for tool in agent.tools if tool.filters for used in tool.agents]
-    return system(first).values()
+    return (each for agent in first for each in system([agent]).values())
 
 
 def _only_root(source: str, found: Agents) -> BaseAgent:

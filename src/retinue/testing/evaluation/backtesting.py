@@ -46,6 +46,7 @@ from retinue.models import prices
 from retinue.models.hosted import HostedModel
 from retinue.models.wrappers import Wrapper
 from retinue.runner import Runner
+from retinue.runner.derived import agent_of, runner_for
 from retinue.sessions import Header, SessionService
 from retinue.sessions.names import new_id
 from retinue.sessions.tasks import parent_of
@@ -86,14 +87,14 @@ class BacktestOptions(TypedDict, total=False):
 
 
 def backtest(
-    agent: BaseAgent, source: Source, **options: Unpack[BacktestOptions]
+    agent: BaseAgent | Runner, source: Source, **options: Unpack[BacktestOptions]
 ) -> BacktestReport:
     """`backtest_async`, from sync code."""
     return wait_for(lambda: backtest_async(agent, source, **options))
 
 
 async def backtest_async(
-    agent: BaseAgent,
+    agent: BaseAgent | Runner,
     source: Source,
     *,
     model: ModelChoice | None = None,
@@ -111,6 +112,7 @@ async def backtest_async(
     """Ask `agent` at each model call in `source`, a store or JSON lines. No tool or step runs.
 
     Args:
+        agent: Or its `Runner`, whose filters, model and `deps_factory` then apply.
         model: Answers in place of every agent's own.
         limit: Only so many conversations: a store's latest, or a file's first.
         trials: How often a step that differs is asked again, of the new system and of the old.
@@ -124,12 +126,16 @@ async def backtest_async(
     The old system is the recorded request, sent to the recorded model's name at the agent's
     provider. Typed output is compared too, except for its strings of several words.
     """
-    agents_in([agent], "things that are backtested")
+    given, (agent,) = agent, agents_in([agent_of(agent)], "things that are backtested")
     check_model(model)
     check_model(judge)
     check_count("limit", limit, optional=True)
     check_count("trials", trials, least=0)
-    new_runner = partial(Runner, agent, model=model, filters=collect(filters), limits=UNLIMITED)
+    # A runner's model stays, as an agent's own does, so that the old system can be asked.
+    default = (given.settings.model if isinstance(given, Runner) else None) or model
+    new_runner = partial(
+        runner_for, given, model=default, filters=collect(filters), limits=UNLIMITED
+    )
     if db is not None and _is_same(db, source):
         raise UsageError("db is the source, which a backtest only reads. Name another database.")
     async with (

@@ -7,6 +7,7 @@ import inspect
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from retinue._util.checks import check_count
@@ -29,6 +30,7 @@ from retinue.kernel import (
     to_jsonable,
 )
 from retinue.runner import Runner
+from retinue.runner.derived import agent_of, runner_for
 from retinue.sessions.names import new_id
 from retinue.testing.clock import virtual_time
 from retinue.testing.evaluation.fingerprint import fingerprint
@@ -71,13 +73,15 @@ class EvalOptions(TypedDict, total=False):
     progress: OnProgress
 
 
-def evaluate(agent: BaseAgent, cases: Iterable[Case], **options: Unpack[EvalOptions]) -> EvalReport:
+def evaluate(
+    agent: BaseAgent | Runner, cases: Iterable[Case], **options: Unpack[EvalOptions]
+) -> EvalReport:
     """`evaluate_async`, from sync code."""
     return wait_for(lambda: evaluate_async(agent, cases, **options))
 
 
 async def evaluate_async(
-    agent: BaseAgent,
+    agent: BaseAgent | Runner,
     cases: Iterable[Case],
     *,
     trials: int = 1,
@@ -96,6 +100,7 @@ async def evaluate_async(
     """Try each case `trials` times. A trial passes if its case's checks and all `scorers` do.
 
     Args:
+        agent: Or its `Runner`, whose filters, limits, model and `deps_factory` then apply.
         scorers: Functions of a `Trial`, sync or async, that return True or False.
         tools: Stand-ins for tools and steps, by name. An effect needs one, or `live_tools`.
         live_tools: Let the others really run. One that needs approval fails its trial.
@@ -105,7 +110,7 @@ async def evaluate_async(
         filters: Those that the agent's `Runner` has.
         limits: Those that are named bind the whole evaluation.
     """
-    agents_in([agent], "things that are evaluated")
+    given, (agent,) = agent, agents_in([agent_of(agent)], "things that are evaluated")
     check_model(model)
     check_model(user_model)
     check_count("trials", trials)
@@ -116,9 +121,12 @@ async def evaluate_async(
     bare = [t.name for t in own if not (t.read_only or is_own_code(t) or t.name in tools)]
     if bare and not live_tools:
         raise no_stand_in(bare)
-    user_model = user_model or model or agent.model
-    filters = collect(filters)
-    version = fingerprint(agent, model, tools, live_tools, deps, filters)
+    new_runner = partial(runner_for, given, model=model, filters=collect(filters), deps=deps)
+    own_runner = new_runner()
+    settings = own_runner.settings
+    user_model = user_model or model or agent.model or settings.model
+    parts = settings.model, settings.limits, own_runner.filters, own_runner.deps_factory
+    version = fingerprint(agent, model, tools, live_tools, deps, parts)
     users = fingerprint(user_model)
     rows = [
         Trial(case=case, index=index, session_id=_session_id(version, users, case, index))
@@ -126,14 +134,7 @@ async def evaluate_async(
         for index in range(trials)
     ]
     async with working(db, limits, progress) as work:
-        runner = Runner(
-            agent,
-            session_service=work.service,
-            model=model,
-            limits=limits,
-            filters=filters,
-            deps_factory=lambda *_: deps,  # For the runs that answer a background task.
-        )
+        runner = new_runner(session_service=work.service, limits=limits)
         setup = Setup(work, runner, tools, live_tools, model, user_model, deps)
         await _try_all([Conversation(setup, row) for row in rows], scorers, work, concurrency)
         report = EvalReport(

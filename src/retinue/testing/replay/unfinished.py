@@ -19,6 +19,7 @@ from retinue.kernel import (
     ToolRequest,
 )
 from retinue.runner import Runner
+from retinue.runner.derived import agent_of, runner_for
 from retinue.runner.override import Override, intercepting
 from retinue.sessions import Header, SessionService
 from retinue.sessions.service import UNFINISHED
@@ -41,15 +42,17 @@ class ReplayVerdict(NamedTuple):
 
 
 async def replay_unfinished(
-    root: BaseAgent, service: SessionService, app_name: str
+    root: BaseAgent | Runner, service: SessionService, app_name: str
 ) -> AsyncIterator[ReplayVerdict]:
     """Each branch stops where it would ask a model, or run a tool or a step."""
     for header in await service.store.headers(app_name, statuses=(*UNFINISHED, "waiting")):
         yield await _replay(root, service, header)
 
 
-async def _replay(root: BaseAgent, service: SessionService, header: Header) -> ReplayVerdict:
-    found = ReplayVerdict(header.id, header.run_id, root.name, "fits")
+async def _replay(
+    root: BaseAgent | Runner, service: SessionService, header: Header
+) -> ReplayVerdict:
+    found = ReplayVerdict(header.id, header.run_id, agent_of(root).name, "fits")
     may_fail = header.status == "failed"
 
     def watch(_: Journal, record: Record) -> None:
@@ -62,12 +65,12 @@ async def _replay(root: BaseAgent, service: SessionService, header: Header) -> R
         watch=watch,
     )
     names = {"app_name": header.app_name, "user_id": header.user_id, "session_id": header.id}
-    async with Runner(root, app_name=header.app_name) as runner:
+    async with runner_for(root, app_name=header.app_name) as runner:
         try:
             copy = await runner.session_service.import_session(
                 await service.export_session(**names)
             )
-            if copy.agent not in ("", root.name):
+            if copy.agent not in ("", found.agent):
                 return found._replace(agent=copy.agent, verdict="foreign")
             with intercepting(lambda *_: override):
                 await asyncio.wait_for(runner.resume(header.id, user_id=header.user_id), PATIENCE)

@@ -36,6 +36,7 @@ from retinue.kernel import (
     to_jsonable,
 )
 from retinue.runner import Runner
+from retinue.runner.derived import agent_of, runner_for
 from retinue.sessions import Store
 from retinue.sessions.names import new_id
 from retinue.testing.clock import virtual_time
@@ -52,7 +53,7 @@ from retinue.testing.system.report import SystemReport
 from retinue.testing.system.verdict import Evidence
 from retinue.testing.system.watch import RunWatcher
 
-Orchestrator = BaseAgent | Callable[..., Any]
+Orchestrator = BaseAgent | Runner | Callable[..., Any]
 Counterparties = Mapping[str, Any] | File | None
 TIMEOUT = 60.0
 GRACE = 5.0  # Seconds after the timeout for a run to stop in order.
@@ -110,7 +111,8 @@ def run_multiagent(
         timeout: Seconds for the whole test. By default 60, or no limit if it is live.
         name: What the report calls the orchestrator.
 
-    `model`, `state`, `deps`, `limits` and `filters` are as for a `Runner`.
+    `model`, `state`, `deps`, `limits` and `filters` are as for a `Runner`. A `Runner` in place of
+    the agent brings its own, and its `deps_factory`.
     """
     if record is not None:
         options["live"] = True
@@ -138,7 +140,7 @@ def loaded(
         for error in isolation.errors:
             if isinstance(error, UsageError):  # The import asked a model, and caught the refusal.
                 raise error
-        if isinstance(root, BaseAgent):
+        if isinstance(root, BaseAgent | Runner):
             isolation.step_aside()
         yield root
 
@@ -155,6 +157,7 @@ class SystemTest:
         for option in options.keys() - Options.__optional_keys__:
             valid = sorted(Options.__optional_keys__)
             raise UsageError(f"A system test has no option {option!r}. {choices(option, valid)}")
+        self.given, orchestrator = orchestrator, agent_of(orchestrator)
         if not (isinstance(orchestrator, BaseAgent) or callable(orchestrator)):
             raise UsageError(
                 f"An orchestrator is an agent or a function, not {orchestrator!r:.60}."
@@ -220,7 +223,7 @@ class SystemTest:
         return [inputs[0]._replace(state=first), *inputs[1:]]
 
 
-def _name(orchestrator: Orchestrator) -> str:
+def _name(orchestrator: BaseAgent | Callable[..., Any]) -> str:
     if isinstance(orchestrator, BaseAgent):
         return orchestrator.name
     name = getattr(orchestrator, "__name__", type(orchestrator).__name__)
@@ -262,9 +265,9 @@ class TestRun:
         store: Store | None = None,
         lines: AnswerCache | None = None,
     ) -> None:
-        self.test, options, root = test, test.options, orchestrator or test.orchestrator
+        self.test, options, root = test, test.options, orchestrator or test.given
         self.host = None
-        if not isinstance(root, BaseAgent):
+        if not isinstance(root, BaseAgent | Runner):
             root = self.host = FunctionHost(root, options.get("input"), test.crew)
         live, live_tools = options.get("live", False), options.get("live_tools", False)
         self.replay = Replay(test.recording, live=live, live_tools=live_tools, tools=test.stand_ins)
@@ -297,11 +300,11 @@ class TestRun:
         deps = options.get("deps")
         self.driver = SessionDriver(self.watcher.session_id, test.signals, self._decide, deps)
         self._new_runner = partial(
-            Runner,
+            runner_for,
             model=override.model,
             limits=options.get("limits"),
             filters=override.filters,
-            deps_factory=lambda *_: deps,  # For the runs that answer a background task.
+            deps=deps,  # For the runs that answer a background task.
         )
         self._runner = self._new_runner(root, session_service=store)
         self.outputs: dict[int, Any] = {}  # By the number of the turn.
@@ -309,7 +312,7 @@ class TestRun:
 
     def restart(self, orchestrator: Orchestrator) -> None:
         """Go on with a new copy of the system, as a new process would."""
-        if isinstance(orchestrator, BaseAgent):
+        if isinstance(orchestrator, BaseAgent | Runner):
             service = self._runner.session_service
             self._runner = self._new_runner(orchestrator, session_service=service)
         elif self.host:
