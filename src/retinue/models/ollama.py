@@ -11,15 +11,14 @@ from retinue.kernel import ContextOverflow, ModelRequest, Usage
 from retinue.models.failure import AttemptFailed
 
 # Tokenizers cut text into pieces like these, and then spend a token or more on each. Spaces count
-# for nothing, since one token may stand for a long run of them.
-_TOKEN = re.compile(
-    r"""\W?[\u3040-\u9fff]{1,4}                         # a few Chinese or Japanese characters
+# for nothing, since one token may stand for a long run of them. Compiling is left to first
+# use, as it would slow every import.
+_TOKEN = r"""(?x)
+        \W?[\u3040-\u9fff]{1,4}                         # a few Chinese or Japanese characters
       | [\W_]?[^\W\d_][A-Za-z'\x80-\U0010ffff]{0,15}    # a word, with the space or mark before it
       | \d{1,3}
       | [ ]?(?:[^\w\s]|_)+                              # a run of punctuation
-    """,
-    re.VERBOSE,
-)
+"""
 MARGIN = 0.9
 # Half of Ollama's smallest default context. A shorter prompt is taken to fit.
 LEAST_TOKENS = 1024
@@ -31,7 +30,7 @@ def check_read_whole(request: ModelRequest, usage: Usage) -> None:
         read += usage.cached_tokens
     # Some chat templates leave out the calls of a message that has text.
     texts = [m.text or " ".join(str(c.arguments) for c in m.tool_calls) for m in request.messages]
-    sent = sum(len(_TOKEN.findall(text)) for text in (request.instruction, *texts))
+    sent = sum(len(re.findall(_TOKEN, text)) for text in (request.instruction, *texts))
     if sent > LEAST_TOKENS and 0 < read < MARGIN * sent:
         raise AttemptFailed(
             f"read only {read} tokens of a prompt that has about {sent} or more",

@@ -22,12 +22,13 @@ MAX_TEXT = 100_000  # The characters of one message that are indexed.
 MAX_QUERY = 500
 
 _ASCII_TERM = re.compile(rf"([a-z0-9]{{1,{MAX_TERM}}})[a-z0-9]*")
+# The next two patterns are compiled at first use, as they would slow every import.
 # Accents, the vowel points of Hebrew and Arabic, tatweel, and variation selectors.
-_OPTIONAL = re.compile(
+_OPTIONAL = (
     "[\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u0640\u064b-\u065f\u0670\ufe00-\ufe0f]"
 )
 # Thai, Lao, Tibetan, Myanmar, Khmer, the Tai scripts, Balinese, Javanese, kana, Han, Yi and Hangul.
-_UNSPACED = re.compile(
+_UNSPACED = (
     "([\u0e00-\u109f\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf\u1b00-\u1b7f\u3005-\ua4cf"
     "\ua980-\uaadf\uac00-\ud7a3\uf900-\ufaff\U00020000-\U0003ffff]+)"
 )
@@ -82,7 +83,7 @@ def _terms(text: str) -> set[str]:
         return set(_ASCII_TERM.findall(text.lower()))
     found: set[str] = set()
     plain = unicodedata.normalize("NFC", "".join(map(_plain, text)))
-    for number, part in enumerate(_UNSPACED.split(plain)):
+    for number, part in enumerate(re.split(_UNSPACED, plain)):
         if number % 2:
             found.update(part, map(add, part, part[1:]))
         else:
@@ -101,5 +102,5 @@ def _plain(character: str) -> str:
     if kind[0] not in "LMN":
         return " "
     folded = unicodedata.normalize("NFKD", character).casefold()
-    folded = _OPTIONAL.sub("", folded).replace("\N{LATIN SMALL LETTER DOTLESS I}", "i")
+    folded = re.sub(_OPTIONAL, "", folded).replace("\N{LATIN SMALL LETTER DOTLESS I}", "i")
     return "".join(each if unicodedata.category(each)[0] in "LMN" else " " for each in folded)
