@@ -163,3 +163,40 @@ def test_backtest_takes_them(folder):
     blocks = "def stop(text, ctx): raise __import__('retinue').Blocked('No.')\n"
     (folder / "new.py").write_text(blocks + DESK.replace("Guard(", "Guard(input=stop, "))
     assert retinue("backtest", "new.py", "s.db").code == 9
+
+
+APP = DESK.replace(
+    'runner = Runner(agent, session_service="own.db", app_name="own", **options)',
+    "from retinue.server import create_app\n"
+    "app = create_app(agent, authenticate=lambda request: None, **options)",
+)
+
+
+@pytest.mark.parametrize("spec", ["desk.py", "desk.py:agent", "desk.py:app"])
+def test_an_app_counts_as_the_runner_of_its_agent(spec, folder):
+    (folder / "desk.py").write_text(APP)
+    assert retinue("run", spec, "Hi")[:2] == (0, SAFE + "\n")
+
+
+def test_a_plain_runner_does_not_displace_the_filters_of_an_app(folder):
+    (folder / "desk.py").write_text(APP + "for_signals = Runner(agent)")
+    assert "desk.py:for_signals, desk.py:app" in retinue("run", "desk.py", "Hi").err
+    assert retinue("run", "desk.py:app", "Hi").out == SAFE + "\n"
+
+
+def test_serve_keeps_the_filters_of_an_app_and_says_how_to_serve_its_users(folder, imported, capfd):
+    (folder / "desk.py").write_text(APP)
+    app, _ = serve._app(serve.ServeFlags(agents=["desk.py"], db=":memory:"), [])
+    assert "run `uvicorn desk:app`" in capfd.readouterr().err
+    with TestClient(app, base_url="http://localhost") as client:
+        assert client.post("/api/sessions/s/runs", json={"message": "Hi"}).json()["text"] == SAFE
+    refusal = retinue("serve", "desk.py:app", "--port", "0")
+    assert refusal.code == 2 and "`uvicorn desk:app`" in refusal.err
+
+
+@pytest.mark.parametrize("spec", ["team.py", "team.py:pool"])
+def test_a_command_that_takes_no_pool_names_one_that_does(spec, folder):
+    (folder / "team.py").write_text(
+        "from retinue.pool import *\npool = AgentPool([AgentTemplate(id='coder')])"
+    )
+    assert f"`retinue serve {spec}`" in retinue("run", spec, "Hi").err

@@ -222,6 +222,11 @@ class App:
             yield
 
 
+def service_of(value: object) -> RunService | None:
+    """What is behind `value`, if that is an app. The command line takes its runners from there."""
+    return value._service if type(value) is App else None
+
+
 async def _call_protocol(name: str, view: str, service: RunService, request: Request) -> Response:
     """Import a protocol at its first request: its SDK is slow to load, and often not needed."""
     module = f"retinue.server.{name}.endpoint"

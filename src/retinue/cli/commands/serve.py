@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import shlex
 import signal
 import socket
 import sys
@@ -17,7 +18,7 @@ from typer import Exit, Option
 from retinue.cli import options
 from retinue.cli.errors import INTERRUPTED, explain, report
 from retinue.cli.loading import files
-from retinue.cli.loading.agents import discover, find_pool, split
+from retinue.cli.loading.agents import apps, discover, find_pool, names_app, split
 from retinue.cli.options import Many
 from retinue.cli.render import output
 from retinue.cli.render.text import preview
@@ -105,8 +106,15 @@ def _serve(flags: ServeFlags) -> None:
 def _app(flags: ServeFlags, hosts: list[str]) -> "tuple[App, SessionService]":
     from retinue.server import create_app
 
+    for spec in filter(names_app, flags.agents):
+        raise UsageError(f"{spec} is an app already. Start it with `{_uvicorn(spec)}`.")
     pools = {spec: pool for spec in flags.agents if (pool := find_pool(spec))}
     found = discover([spec for spec in flags.agents if spec not in pools])
+    for place in (place for place, own in apps().items() if own.many_users):
+        output.tell(
+            f"This server has one user, who sees and decides everything. To serve the users of "
+            f"{place}, run `{_uvicorn(place)}` instead."
+        )
     app_name = flags.app
     store: SessionService | None = None
     if pools and flags.temporal is not None:
@@ -136,6 +144,13 @@ def _app(flags: ServeFlags, hosts: list[str]) -> "tuple[App, SessionService]":
         sources={agent_of(root).name: place for place, root in found.items()},
     )
     return app, service
+
+
+def _uvicorn(spec: str) -> str:
+    """The command that serves the app which `spec` names."""
+    source, name = split(spec)
+    folder, file = os.path.split(source.removesuffix(".py"))
+    return shlex.join(["uvicorn", f"{file}:{name}", *(["--app-dir", folder] if folder else [])])
 
 
 def _clients(runners: Iterable[Runner], flags: ServeFlags, address: str) -> "list[TemporalRunner]":

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from retinue.cli.loading.modules import MOVE_SCRIPT, import_source, is_file, set_aside_namesakes
 from retinue.cli.render import output
@@ -18,6 +18,9 @@ from retinue.pool import AgentPool
 from retinue.pool.serving import PoolOutline
 from retinue.runner import Runner
 from retinue.runner.derived import agent_of
+
+if TYPE_CHECKING:
+    from retinue.server.service import RunService
 
 SKIPPED = ("_", ".", "test_", "conftest.", "setup.")
 Agents = dict[str, BaseAgent]  # By how the command line would name each: "file.py:variable".
@@ -41,7 +44,9 @@ def _named(spec: str, *, functions: bool = False) -> Any:
     source, name = split(spec)
     module = import_source(source)
     if not name:
-        return _only_root(source, _offered_in(module, source))
+        if not (offered := _offered_in(module, source)) and find_pool(source):
+            raise _only_pool(source)
+        return _only_root(source, offered)
     valid = [
         key
         for key, value in vars(module).items()
@@ -53,6 +58,13 @@ def _named(spec: str, *, functions: bool = False) -> Any:
         if not hasattr(found, part):
             raise UsageError(f"{source} has no variable {name!r}. {choices(name, valid)}")
         found = getattr(found, part)
+    if service := _service_of(found):
+        roots = service.roots
+        found = roots.dispatchers.get(roots.default or "")
+        if not isinstance(found, Runner):
+            raise UsageError(f"{spec} is an app with no single root agent. {choices('', valid)}")
+    if isinstance(found, AgentPool):
+        raise _only_pool(spec)
     if isinstance(found, BaseAgent | Runner) or (functions and callable(found)):
         return found
     wanted = "an agent or a function" if functions else "an agent"
@@ -168,13 +180,42 @@ def _offered_in(module: ModuleType, source: str) -> Agents:
     return found
 
 
+def apps() -> dict[str, RunService]:
+    """What is behind each top-level app of `create_app`."""
+    return {
+        place: service for place, value in _top_level().items() if (service := _service_of(value))
+    }
+
+
+def names_app(spec: str) -> bool:
+    source, name = split(spec)
+    return bool(name and _service_of(getattr(import_source(source), name, None)))
+
+
+def _service_of(value: object) -> RunService | None:
+    # The server is an extra, and a process that has not imported it holds no app.
+    server = sys.modules.get("retinue.server.app")
+    return server.service_of(value) if server else None
+
+
 def _runners() -> Runners:
-    """Those at the top level of any module, since a file may import an agent without its runner."""
+    """The top-level runners, and those of the top-level apps."""
+    found = {place: value for place, value in _top_level().items() if isinstance(value, Runner)}
+    for place, service in apps().items():
+        for runner in service.roots.runners:
+            name = runner.agent.name
+            found[place if name == service.roots.default else f"{place} ({name})"] = runner
+    return found
+
+
+def _top_level() -> dict[str, Any]:
+    """The runners and apps of any module, since a file may import an agent without those."""
     return {
         f"{_source_of(name, module)}:{key}": value
         for name, module in sys.modules.copy().items()
         for key, value in getattr(module, "__dict__", {}).copy().items()
-        if issubclass(type(value), Runner)  # `isinstance` would wake a library's lazy proxies.
+        # `isinstance` would wake a library's lazy proxies.
+        if issubclass(type(value), Runner) or _service_of(value)
     }
 
 
@@ -263,4 +304,11 @@ def _no_agent(source: str) -> UsageError:
     return UsageError(
         f"No agent was found in {source}. Define one at the top level of a file, outside any "
         "function: agent = LlmAgent(name=...)."
+    )
+
+
+def _only_pool(spec: str) -> UsageError:
+    return UsageError(
+        f"{spec} holds a pool, and this command takes an agent. Talk to a pool's agents and "
+        f"decide their pauses with `retinue serve {spec}`, or from Python."
     )
