@@ -127,3 +127,22 @@ async def test_a_stray_cancellation_is_a_failure_and_not_a_silent_end():
 
     with pytest.raises(AgentError, match="p > stray failed with CancelledError"):
         await run(ParallelAgent("p", sub_agents=[FunctionAgent(stray), llm("b", "Hi")]))
+
+
+async def test_cancelling_one_reader_of_a_stream_spares_another():
+    async def speak(ctx):
+        await may_speak.wait()
+        return "Hello"
+
+    async def read(stream):
+        return [event async for event in stream]
+
+    may_speak = asyncio.Event()
+    async with Runner(FunctionAgent(speak)).stream("Hi") as stream:
+        await anext(stream)
+        first, second = asyncio.create_task(read(stream)), asyncio.create_task(read(stream))
+        await asyncio.sleep(0)
+        first.cancel()
+        may_speak.set()
+        assert await second
+    assert stream.result.text == "Hello"

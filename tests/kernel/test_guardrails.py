@@ -499,3 +499,19 @@ async def test_checked_steering_outlives_a_failed_request_and_is_not_checked_aga
         result = await runner.resume("s")
     assert [m.text for m in result.messages if m.role == "user"] == ["Hi", MASKED]
     assert checked == ["Hi", SAYS]
+
+
+async def test_a_steering_message_that_a_guard_has_checked_is_not_withdrawn(service):
+    async def wait() -> str:
+        for text in "First", SAYS:
+            jobs.append(await runner.enqueue(text, session_id="s", steer=True))
+        return "Done"
+
+    jobs, agent = [], llm("a", call("wait"), RuntimeError("down"), "Hello", tools=[wait])
+    async with Runner(agent, session_service=service, filters=[Guard(input=mask)]) as runner:
+        with pytest.raises(AgentError):
+            await runner.run("Hi", session_id="s")
+        await jobs[0].stop()
+        result = await runner.resume("s")
+        assert (await jobs[0].result()).text == "Hello"
+    assert [m.text for m in result.messages if m.role == "user"] == ["Hi", "First", MASKED]

@@ -111,7 +111,8 @@ class RunResult(Generic[Output]):
         return _summed(share for request in self._source.requests for share in request.by_model)
 
     def _whole_source(self) -> ResultSource:
-        for _ in read_conversation(self).__await__():  # It pauses only to give other tasks a turn.
+        # This coroutine yields only to give other tasks a turn, so it needs no event loop.
+        for _ in read_conversation(self).__await__():
             pass
         return self._source
 

@@ -35,7 +35,7 @@ class RunStream(Generic[Output]):
     def __init__(self, run: StreamedRun) -> None:
         self._run = run
         self._events: deque[Event] = deque()
-        self._woken: asyncio.Future[None] | None = None
+        self._readers: list[asyncio.Future[None]] = []  # One for each task that awaits an event.
         self._entered = False
         self._read_to_end = False
 
@@ -66,9 +66,8 @@ class RunStream(Generic[Output]):
                 self._read_to_end = True
                 task.result()
                 raise StopAsyncIteration
-            if self._woken is None or self._woken.done():
-                self._woken = task.get_loop().create_future()
-            await self._woken
+            self._readers.append(woken := task.get_loop().create_future())
+            await woken
         return self._events.popleft()
 
     async def stop(self) -> None:
@@ -84,10 +83,11 @@ class RunStream(Generic[Output]):
 
     def _receive(self, event: Event) -> None:
         self._events.append(event)
-        if self._woken:
+        if self._readers:
             self._wake()
 
     def _wake(self, _: object = None) -> None:
-        woken, self._woken = self._woken, None
-        if woken and not woken.done():
-            woken.set_result(None)
+        for woken in self._readers:
+            if not woken.done():
+                woken.set_result(None)
+        self._readers.clear()

@@ -304,8 +304,10 @@ class RunTask:
 
 def _is_anothers(error: RetinueError, run: RunLog) -> bool:
     """Whether `error` is about an edit that was sent to the live run, whose sender gets it."""
-    sent = [r.request_id for r in run.records if type(r) is Decided and r.source == "person"]
-    return isinstance(error, BadEdit) and bool(sent[-1])
+    if not isinstance(error, BadEdit):
+        return False
+    decided = [r for r in run.records if type(r) is Decided and r.source == "person"]
+    return bool(decided[-1].request_id)  # Only a decision that reached a live run has one.
 
 
 async def _publish(tree: CallTree, writer: SessionWriter) -> RetinueError | None:

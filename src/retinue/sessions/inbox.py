@@ -96,9 +96,11 @@ class SessionInbox:
                     if resume.run_id == stop.run_id:
                         self.close(resume_id, ItemOutcome(failure=WITHDRAWN))
         self.seen = max(self.seen, self._lease.sent)
+        run = self._journal.run
         for stop_id, stop in self.of(StopItem):
             if (message_id := MessageItem.prefix + stop.run_id) in self.open:
-                self.close(message_id, ItemOutcome(failure=WITHDRAWN))
+                if not (run and run.has_begun_on(message_id)):
+                    self.close(message_id, ItemOutcome(failure=WITHDRAWN))
                 self.close(stop_id, ItemOutcome(stop.run_id))
 
     def now(self) -> float:

@@ -108,10 +108,8 @@ class ToolLoop:
         if offer.guidance:
             instruction = f"{instruction}\n\n{offer.guidance}" if instruction else offer.guidance
         if not agent.include_previous_history:
-            since, messages = (
-                messages[self.first_own :],
-                [Message("user", ctx.message, media=ctx.media)],
-            )
+            since = messages[self.first_own :]
+            messages = [Message("user", ctx.message, media=ctx.media)]
             if since:
                 messages += _own(agent.name, since)
         tools = offer.toolbox.specs

@@ -112,8 +112,7 @@ def _shared(old: list[Message], new: Sequence[Message]) -> int:
     if not starts_with(new, old):
         pairs = enumerate(zip(old, new, strict=False))
         return next((n for n, (a, b) in pairs if a != b), len(new))
+    # Later requests are compared with `old` too, which is fast only for the very same objects.
     if old and old[0] is not new[0]:
-        old[:] = new[
-            : len(old)
-        ]  # Decoded copies are slow to compare, and later requests use `old`.
+        old[:] = new[: len(old)]
     return len(old)

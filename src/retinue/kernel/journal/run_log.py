@@ -226,6 +226,11 @@ class RunLog:
     def has_erased(self) -> bool:
         return bool(self.amended) and any(type(r) is Amended and r.erases for r in self.records)
 
+    def has_begun_on(self, item_id: str) -> bool:
+        """Whether a guard or filter has worked on a steering message, so that replay needs it."""
+        firsts = {child_key(key, 0) for key, ids in self.steered.items() if item_id in ids}
+        return not (self.over or firsts.isdisjoint([*self.checks, *self.operations()]))
+
     def is_checking(self, key: str) -> bool:
         """Whether `key` is a guard's check, or lies below one."""
         return bool(self.checks) and not self.checks.isdisjoint([key, *ancestors(key)])

@@ -46,10 +46,6 @@ class StateConflict(RetinueError):
 
     `details` has the `key`. The run fails, and none of its writes to shared keys is published.
     Agents cannot catch it, and a resume fails again: send a new message.
-
-    A message that closes an unfinished run also fails with this, if that run's changes conflict.
-    Then `details` has that `run_id` too, its other changes are kept, and a resume answers the
-    message.
     """
 
     code = "state_conflict"

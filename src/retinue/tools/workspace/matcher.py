@@ -28,9 +28,7 @@ HIT_COST, PLAIN_COST = 2000, 40
 MAX_PLANS = 4
 
 Run = list[bytes]  # For each of some neighbouring places in a match, the bytes that may be there.
-Plan = tuple[
-    bytes | None, list[bytes]
-]  # A table to translate a text by, and needles to find in it.
+Plan = tuple[bytes | None, list[bytes]]  # A table to translate a text by, and needles to find.
 
 
 def main() -> None:
