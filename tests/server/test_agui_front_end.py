@@ -201,7 +201,7 @@ def test_a_turn_that_came_over_a2a_stays():
     assert requests[-1] == ["q1", "a1", "A2A", "a2", "q2", "a3", "q3"]
 
 
-def test_the_model_reads_what_the_client_shows_after_any_edits():
+def test_the_model_reads_what_the_client_shows_after_any_edits(monkeypatch):
     rng, shown = random.Random(0), said("q", "a")
     rule = {"id": "rule", "role": "system", "content": "Be brief."}
     model = FunctionModel(lambda request: f"a{len(request.messages)}.")
@@ -212,6 +212,8 @@ def test_the_model_reads_what_the_client_shows_after_any_edits():
                 shown[at] = shown[at] | {"content": f"edit {number}."}
             elif chance < 0.4:
                 del shown[at + 2 - at % 2 :]
+            if number % 3 == 0:  # As if another server took this request.
+                monkeypatch.setattr("retinue.server.agui.history._SECRET", bytes(number))
             shown += said(f"q{number}")
             (reply,) = texts(run(server, None, messages=[rule, *shown]))
             assert read(model.requests[-1]) == [message["content"] for message in shown]
@@ -238,6 +240,36 @@ def test_text_that_a_guard_replaced_is_not_taken_back_from_a_client():
     assert (texts(resumed), "4111" in str(told)) == (["a1"], False)
     assert of(paused, "MESSAGES_SNAPSHOT")[0]["messages"][0]["content"] == "Card ####"
     assert read(model.requests[-1]) == ["Card ####", "", "Paid", "a1", "q2", "a2", "q3"]
+
+
+@pytest.mark.parametrize("first", [["a0"], ["q0", "a0"]])
+def test_a_guarded_thread_that_began_with_history_keeps_its_turns(first):
+    look = FunctionTool(lambda: "Found", name="look", description="Looks")
+    model = ScriptedModel([call("look"), "a1", "a2", "a3"])
+    app = create_app(
+        LlmAgent("shop", model=model, tools=[look]),
+        filters=[Guard(input=lambda text, ctx: None)],
+        authenticate=lambda request: "ann",
+    )
+    with Served(app) as server:
+        for later in ["q1"], ["q1", "a1", "q2"], ["q1", "a1", "q2", "a2", "q3"]:
+            # Other bytes each time, as after a snapshot or a reload.
+            run(server, None, messages=[m | {"name": later[-1]} for m in said(*first, *later)])
+    assert read(model.requests[-1])[1:] == ["", "Found", "a1", "q2", "a2", "q3"]
+
+
+def test_the_store_alone_cannot_confirm_a_guess_at_masked_history(monkeypatch):
+    def stored_digest():
+        digests = []
+        agent = FunctionAgent(lambda ctx: digests.append(ctx.caller.shown) or "a", name="shop")
+        guard = Guard(input=lambda text, ctx: text.replace("4111", "####"))
+        with Served(create_app(agent, filters=[guard])) as server:
+            run(server, None, messages=said("q 4111", "a0", "q1"))
+        return digests[0]
+
+    here = stored_digest()
+    monkeypatch.setattr("retinue.server.agui.history._SECRET", b"that of another process")
+    assert stored_digest() != here
 
 
 def test_a_file_in_a_tools_result_is_refused_and_not_dropped():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from typing import Any
@@ -15,6 +16,9 @@ from retinue.server.conversations import as_history
 from retinue.server.users import UserView
 
 NOTHING_SHOWN = sha256().hexdigest()[:24]
+# A client may resend text that a guard has masked. The secret is never stored, so that nobody can
+# test guesses at such text against a stored digest.
+_SECRET = os.urandom(32)
 
 
 class MessageHead(msgspec.Struct, gc=False):
@@ -26,7 +30,8 @@ class ClientHistory:
     """A request's messages, of which only the `recent` ones are parsed and compared.
 
     Each run stores a digest of the messages that came before its own. While a client sends those
-    same bytes, the session agrees with it up to that run.
+    same bytes, the session agrees with it up to that run. Only the process that made a digest can
+    match it, and any other compares all the messages.
     """
 
     def __init__(self, sent: msgspec.Raw, journal: Journal) -> None:
@@ -35,7 +40,7 @@ class ClientHistory:
             heads = msgspec.json.decode(sent, type=list[MessageHead])
         self._stored, self._starts = journal.outcome()[1], journal.starts.copy()
         self._skipped = self._agreed = 0  # How many of the client's messages, and the session's.
-        self._digest = sha256()
+        self._digest = sha256(_SECRET)
         self._skip_agreed([head.id for head in heads])
         self.is_corrected = False  # Whether the client shows a text that a guard has replaced.
         self.recent = parse_messages(raw, range(self._skipped, len(raw)))
@@ -45,7 +50,7 @@ class ClientHistory:
 
     @property
     def digest(self) -> str:
-        return self._digest.hexdigest()[:24]
+        return self._digest.hexdigest()[:24] if self._raw[1:] else NOTHING_SHOWN
 
     def whole(self) -> list[ui.Message]:
         self._correct(earlier := parse_messages(self._raw, range(self._skipped)))
@@ -70,10 +75,11 @@ class ClientHistory:
         if not self._skipped:  # A client may show only the end of the conversation.
             agreeing = (n for n, (_, turn) in enumerate(ours) if _agrees(view, turn, theirs[0][1]))
             del ours[: next(agreeing, 0)]
-        keep, matched = None, 0
+        keep, matched, checked = None, 0, self._checked_turns()
         for at, turn in ours:
-            if matched < len(theirs) and _agrees(view, turn, theirs[matched][1]):
-                matched += 1
+            places = (n for n in (matched, checked.get(at, -1)) if matched <= n < len(theirs))
+            if same := [n for n in places if _agrees(view, turn, theirs[n][1])]:
+                matched = same[0] + 1
                 continue
             is_from_elsewhere = at in self._starts and not _shown_with(self._starts[at])
             is_changed = matched < len(theirs) and _same_question(turn[0], theirs[matched][1][0])
@@ -82,16 +88,27 @@ class ClientHistory:
                 break
         return keep, tuple(message for _, turn in theirs[matched:] for message in turn)
 
+    def _checked_turns(self) -> dict[int, int]:
+        """The client's number for each turn that an input guard checked, by its place in ours.
+
+        The history that came with such a turn is stored inside its message, and not as turns.
+        """
+        said = [m for m in self.recent[:-1] if m.role in ("user", "assistant", "tool")]
+        firsts = said[:1] + [message for message in said[1:] if message.role == "user"]
+        numbers = {message.id: number for number, message in enumerate(firsts)}
+        return {at: numbers.get(_id_of(s), -1) for at, s in self._starts.items() if s.held}
+
     def _skip_agreed(self, ids: list[Any]) -> None:
-        """Look for the latest run whose message the client shows."""
-        count, at, shown = 0, 0, ""
-        places = {id: place for place, id in enumerate(ids) if type(id) is str}
-        for at, start in reversed(self._starts.items()) if ids[1:] else ():  # noqa: B007
-            if (shown := _shown_with(start)) and (count := places.get(_id_of(start), 0)):
+        """Skip to the latest run whose message the client shows, if all before it is unchanged."""
+        places = {id: place for place, id in enumerate(ids) if place and type(id) is str}
+        count = 0
+        for at, start in reversed(self._starts.items()) if places else ():
+            if _shown_with(start) and _id_of(start) in places:
+                count = places[_id_of(start)]
+                self._digest.update(b"".join(self._raw[:count]))
+                if self.digest == _shown_with(start):
+                    self._skipped, self._agreed = count, at
                 break
-        self._digest.update(b"".join(self._raw[:count]))
-        if count and self.digest == shown:
-            self._skipped, self._agreed = count, at
         self._digest.update(b"".join(self._raw[count:-1]))
 
     def _asked_again(self, asked: Message) -> int | None:
