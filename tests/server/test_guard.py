@@ -193,10 +193,10 @@ def test_a_body_that_never_arrives_is_408_and_ends_its_connection(monkeypatch):
 def test_a_proxy_brings_no_other_machine_to_a_server_without_a_token(header):
     agent = FunctionAgent(lambda ctx: "Hi", name="a")
     with Served(create_app(agent)) as server:
-        assert server.http.get("/api/agents", headers={header: "::1"}).is_success
-        refused(
-            server.http.get("/api/agents", headers={header: "::1, 192.0.2.7"}), 403, "Forbidden"
-        )
+        for local in "::1", "127.0.0.1:5000, [::1]:5000":
+            assert server.http.get("/api/agents", headers={header: local}).is_success
+        for other in "::1, 192.0.2.7", "192.0.2.7:5000", "[2001:db8::7]:5000", "unknown":
+            refused(server.http.get("/api/agents", headers={header: other}), 403, "Forbidden")
     with Served(create_app(agent, token="sesame")) as server:
         headers = {header: "192.0.2.7", "Authorization": "Bearer sesame"}
         assert server.http.get("/api/agents", headers=headers).is_success

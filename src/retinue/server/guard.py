@@ -146,7 +146,7 @@ class RequestGuard:
                 "origin with --allow-origin (allow_origins= in code)."
             )
         # A program can send any Host, so what counts here is the addresses.
-        if not self.secured and any(map(_is_outward, _addresses(scope, headers))):
+        if not self.secured and (_is_outward(scope) or _is_relayed(headers)):
             raise Forbidden(
                 "This server has no token, so it answers on loopback alone. "
                 "Set RETINUE_TOKEN, or pass token= or authenticate= to create_app."
@@ -245,13 +245,15 @@ def _name(host: str) -> str:
     return (found[1] or found[2]).removesuffix(".") if found else ""
 
 
-def _addresses(scope: Scope, headers: Headers) -> list[str]:
-    """The one that the request reached, and those from which a proxy says that it came."""
-    relayed = ",".join([*headers.getlist("x-forwarded-for"), *headers.getlist("x-real-ip")])
-    return [(scope.get("server") or [""])[0], *relayed.replace(" ", "").split(",")]
+def _is_relayed(headers: Headers) -> bool:
+    """Whether a proxy says that the request came from another machine. Some add the port."""
+    listed = ",".join([*headers.getlist("x-forwarded-for"), *headers.getlist("x-real-ip")])
+    senders = filter(None, listed.replace(" ", "").split(","))
+    return not all(is_loopback(sender) or is_loopback(_name(sender)) for sender in senders)
 
 
-def _is_outward(address: str) -> bool:
+def _is_outward(scope: Scope) -> bool:
+    address = (scope.get("server") or [""])[0]
     try:
         ipaddress.ip_address(address)
     except ValueError:  # A Unix socket, or a client that calls the app in its own process.
