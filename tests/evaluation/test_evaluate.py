@@ -15,6 +15,7 @@ from retinue import (
     Limits,
     LlmAgent,
     ModelError,
+    Runner,
     SessionService,
     UsageError,
     ask_user,
@@ -255,6 +256,15 @@ def test_the_effects_of_background_tasks_count(approves):
     for paid in 6, 0:
         report = evaluate(agent, cases, tools=TOOLS, db=db)
         assert ([t.passed for t in report.trials], report.usage.requests) == ([True, False], paid)
+
+
+def test_the_effects_of_a_runner_inside_the_agent_count():
+    async def front(ctx):
+        return (await Runner(desk()).run("Refund 7")).text
+
+    cases = [REFUND, Case(id="none", input="Refund 7", effects=[])]
+    report = evaluate(FunctionAgent(front), cases, tools=TOOLS)
+    assert [trial.passed for trial in report.trials] == [True, False]
 
 
 def test_no_trial_sees_the_shared_keys_of_another():

@@ -17,6 +17,7 @@ from retinue.kernel import (
     Decision,
     Hooks,
     InvocationContext,
+    Journal,
     LimitExceeded,
     Message,
     ModelChoice,
@@ -24,6 +25,7 @@ from retinue.kernel import (
     ModelRequest,
     ModelResponse,
     Pending,
+    Record,
     RetinueError,
     Retry,
     RunLog,
@@ -96,17 +98,18 @@ class Conversation:
     effect must not make it twice, so that one goes on from where it was stored.
     """
 
-    observes_only = True  # As a filter would say of its hooks.
+    observes_only = True  # The kernel reads this of a hook's owner, and then copies no history.
 
     def __init__(self, setup: Setup, trial: Trial) -> None:
         self.setup, self.trial, self.id = setup, trial, trial.session_id
         self.service = setup.work.service
         self.runs: list[RunLog] = []
-        self.steps: dict[tuple[str, str, str], StepLog] = {}  # By `call_id`, its tasks' too.
+        self.steps: dict[tuple[str, str, str], StepLog] = {}  # By session, run and key.
         self._guard = EffectGuard(
             Playback(Recording(), live=True), setup.tools, live_tools=setup.live_tools
         )
         self._driver: SessionDriver | None = None
+        self._inner: dict[tuple[str, str], RunLog] = {}  # Runs of the agent's own `Runner`s.
         self._chains, self._asked = MessageChains(), Counter[str]()
         self._uid, self._resumes, self._questions = "", 0, 0
 
@@ -155,11 +158,9 @@ class Conversation:
         tasks = await self.service.list_tasks(session_id=self.id)
         runs = {each.id: (await self.service.read(each)).runs() for each in (header, *tasks)}
         self._uid, self.runs = header.uid, runs[self.id]
+        logs = {(id, run.id): run for id in runs for run in runs[id]} | self._inner
         self.steps = {
-            (id, run.id, key): step
-            for id in runs
-            for run in runs[id]
-            for key, step in run.steps().items()
+            (*ids, key): step for ids, run in logs.items() for key, step in run.steps().items()
         }
 
     def tool_calls(self) -> Iterator[tuple[ToolUse, StepLog]]:
@@ -205,11 +206,16 @@ class Conversation:
             raise RetinueError(f"It still waited after {MAX_RESUMES:,} approvals and deadlines.")
 
     def _override(self, writer: SessionWriter) -> Override:
-        if self.id in (writer.session_id, parent_of(writer.session_id)):
+        if is_own := self.id in (writer.session_id, parent_of(writer.session_id)):
             own: Any = OwnSharedKeys(writer.store, f"@{self._uid}")
             writer.store, writer.lease = own, writer.lease.replace(shared=None)
         hooks = Hooks(model=(self._ask,), tool=(self._guard.swap_tool,))
-        return Override(innermost=hooks, step_swaps=(self._guard.swap_step,))
+        watch = None if is_own else self._note_inner
+        return Override(innermost=hooks, step_swaps=(self._guard.swap_step,), watch=watch)
+
+    def _note_inner(self, journal: Journal, _: Record) -> None:
+        if journal.run:
+            self._inner[journal.session_id, journal.run.id] = journal.run
 
     async def _ask(
         self, ctx: InvocationContext, request: ModelRequest, call_next: NextModel

@@ -60,7 +60,7 @@ JUDGE = (
 class Workbench:
     """One backtest or evaluation under way. `stopped` is the limit that it has reached, if any."""
 
-    observes_only = True  # As a filter would say of its hooks.
+    observes_only = True  # The kernel reads this of a hook's owner, and then copies no history.
 
     def __init__(self, service: SessionService, limits: Limits | None, progress: OnProgress):
         if not isinstance(limits, Limits | None):
