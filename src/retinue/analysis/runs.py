@@ -27,7 +27,7 @@ from retinue.kernel import (
 from retinue.sessions import export
 
 Facts = dict[str, Any]
-Said = Callable[[str, Sequence[Message]], list[Facts]]  # Those of an agent's request.
+Said = Callable[[str, Sequence[Message]], list[Facts]]  # The facts of an agent's request.
 
 
 class Step(Value, frozen=True, omit_defaults=False):
@@ -80,9 +80,9 @@ class MessageFacts:
     """
 
     def __init__(self) -> None:
-        self._known: dict[
-            tuple[int, str], Facts
-        ] = {}  # By the id of the facts before, and its own.
+        # Each message's facts, by the `id` of the facts before them and by their own `repr`. So
+        # two lists that end in the same object are equal throughout.
+        self._known: dict[tuple[int, str], Facts] = {}
         self._last: dict[tuple[str, str], tuple[Sequence[Message], list[Facts]]] = {}
         self._latest: list[Facts] = []
 
