@@ -323,6 +323,19 @@ async def test_a_draft_that_no_guard_saw_is_erased_with_its_run(first, ending, s
     await assert_gone(service, tmp_path, await runner.result("s"))
 
 
+async def test_erasing_drafts_spares_a_short_text_that_a_tool_wrote():
+    def agree(tool_context) -> str:
+        tool_context.state["user:agreed"] = "yes"
+        return "Noted"
+
+    second = llm("b", call("agree"), call("ask_user", question="More?"), tools=[agree, ask_user])
+    chain = ChainAgent(name="c", sub_agents=[llm("a", "yes", output_key="draft"), second])
+    runner = Runner(chain, filters=[Guard(output=mask)])
+    await runner.run("Go", session_id="s")
+    await runner.cancel("s")
+    assert (await runner.result("s")).state == {"draft": "", "user:agreed": "yes"}
+
+
 def judged(check):
     """`check`, behind a judge that quotes the text."""
     judge = llm("judge")

@@ -87,6 +87,16 @@ async def test_a_steps_result_keeps_no_key_and_all_else(monkeypatch):
     assert "sk-test" not in await runner.session_service.export_session(session_id="s")
 
 
+async def test_a_steps_result_keeps_a_setting_that_only_looks_like_a_key():
+    env = {"PROJECT": "acme-prod-123456", "ACME_TOKEN": KEY}
+    server = McpServer("acme", command=["acme"], env=env)
+
+    async def flow(ctx):
+        return " ".join(await ctx.step(server.name, lambda: [*env.values()]))
+
+    assert (await Runner(FunctionAgent(flow)).run("Go")).text == "acme-prod-123456 ***"
+
+
 @pytest.mark.parametrize("inner", [KeyError(KEY), OSError(2, "No file", KEY), KeyError("other")])
 async def test_a_traceback_shows_no_key(inner, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)

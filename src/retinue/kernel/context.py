@@ -4,13 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import (
-    Any,
-    Generic,
-    NoReturn,
-    TypeVarTuple,
-    overload,
-)
+from typing import Any, Generic, NoReturn, TypeVarTuple, overload
 
 from retinue.kernel.journal.run_log import RunLog
 from retinue.kernel.state import State
@@ -18,11 +12,7 @@ from retinue.kernel.types.clock import Delay
 from retinue.kernel.types.errors import RetinueError
 from retinue.kernel.types.events import Event
 from retinue.kernel.types.media import Media
-from retinue.kernel.types.messages import (
-    Actions,
-    Caller,
-    Message,
-)
+from retinue.kernel.types.messages import Actions, Caller, Message
 from retinue.kernel.types.pending import Reconcile
 from retinue.kernel.types.value import Deps, T
 

@@ -94,7 +94,7 @@ def input_guards(frame: Frame) -> list[Guard]:
 
 
 def guards_of(settings: RunSettings, agents: Iterable[BaseAgent]) -> list[Guard]:
-    """Those of the runner, and then those of `agents`."""
+    """The runner's guards, and then the guards of `agents`."""
     hooks = [*settings.hooks.agent, *(hook for agent in agents for hook in agent.hooks.agent)]
     owners = dict.fromkeys(getattr(hook, "__self__", None) for hook in hooks if _is_guard(hook))
     return [owner for owner in owners if isinstance(owner, Guard)]

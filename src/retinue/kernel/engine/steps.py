@@ -130,13 +130,13 @@ async def _as_callers(caller: Frame, frame: Frame, work: Work) -> Any:
 
 
 def _without_keys(frame: Frame, result: Any) -> Any:
-    """Code may need a URL's password that it fetched. A key it has already, so that is masked."""
-    if (type(result) is str or type(result) in FROZEN) and secret_forms():
+    """Code acts on a step's result, so only what is surely a key of this process is masked."""
+    if (type(result) is str or type(result) in FROZEN) and secret_forms(only_keys=True):
         text = as_text(result)
-        if mask(text, passwords=False) != text:
+        if mask(text, only_keys=True) != text:
             note = f"The result of step {frame.operation.name!r} held a key, which became {MASK}."
             frame.emit(Warned(f"{note} Pass keys as deps."))
-            return freeze(mask_data(result, passwords=False))
+            return freeze(mask_data(result, only_keys=True))
     return result
 
 

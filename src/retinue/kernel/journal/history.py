@@ -86,7 +86,10 @@ class Views(Struct):
 
 
 def starts_with(messages: Sequence[Message], start: list[Message]) -> bool:
-    """Whether `messages` begin with `start`. A slice would cost a copy of a long conversation."""
+    """Whether `messages` begin with `start`, which no other thread may be reading.
+
+    A slice would copy a long conversation, so `start` is lengthened for the comparison instead.
+    """
     size = len(start)
     start += messages[size:]
     matches = start == (messages if isinstance(messages, list) else list(messages))

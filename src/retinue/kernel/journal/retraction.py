@@ -136,7 +136,10 @@ class Retraction(Struct, kw_only=True):
 def amendments(
     log: RunLog, retraction: Retraction, under: str, checks_under: str | None
 ) -> Iterator[Amended]:
-    """Those of the records below `under`. Judges below `checks_under` may have quoted any part."""
+    """The amendments that apply `retraction` to the records below `under`.
+
+    A guard's judge below `checks_under` may have quoted any part, so it loses all that it said.
+    """
     checks = {key for key in log.checks if retraction.erased and checks_under in ancestors(key)}
     thorough = structs.replace(retraction, everything=True)
     for index in range(len(log.records)):
@@ -169,7 +172,9 @@ def unjudged(log: RunLog) -> Iterator[Amended]:
         said = {text for done in below if _is_heard(log, done, guarded) for text in _said_in(done)}
         if said := said - {""}:
             texts = dict.fromkeys(sorted(said, key=len, reverse=True), "")
-            written = {c.key for done in below for c in done.changes if type(c) is Write}
+            # A tool or step may have written a short text that an agent said only by chance.
+            calls = (done for done in below if done.operation.kind == "call")
+            written = {c.key for done in calls for c in done.changes if type(c) is Write}
             retraction = Retraction(texts=texts, drafts=said, output_keys=written)
             yield from amendments(log, retraction, guarded, guarded)
 

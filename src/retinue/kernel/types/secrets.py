@@ -44,10 +44,10 @@ class KnownSecrets:
     """The secrets of the environment, and of the objects that are alive."""
 
     def __init__(self) -> None:
-        self._by_owner: dict[int, set[str]] = {}
+        self._by_owner: dict[int, set[tuple[str, str]]] = {}  # Names and values.
         self._environment: dict[Any, Any] = {}
         self._version = 0
-        self._forms: tuple[int, list[str]] = (0, [])
+        self._forms: tuple[int, list[str], list[str]] = (0, [], [])  # All, and the named ones.
 
     def keep(self, owner: object, named: Iterable[tuple[str, str]]) -> None:
         """Mask the secret ones among the `named` values for as long as `owner` lives."""
@@ -60,8 +60,8 @@ class KnownSecrets:
         del self._by_owner[owner]
         self._version += 1
 
-    def forms(self) -> list[str]:
-        """Each secret as it may be written, longest first."""
+    def forms(self, only_keys: bool = False) -> list[str]:
+        """Each secret as it may be written, or each whose name says that it is a key."""
         # Reading `os.environ` decodes every entry, which takes a hundred times as long as this.
         environment: Any = getattr(os.environ, "_data", os.environ)
         if environment != self._environment:
@@ -71,14 +71,18 @@ class KnownSecrets:
             self._version += 1
         if (version := self._version) != self._forms[0]:
             secrets = set().union(*self._by_owner.copy().values())
-            forms = {form for secret in secrets for form in _forms(secret)}
-            self._forms = version, sorted(forms, key=len, reverse=True)
-        return self._forms[1]
+            named = [pair for pair in secrets if _KEY_NAME.search(pair[0])]
+            self._forms = version, _longest_first(secrets), _longest_first(named)
+        return self._forms[2] if only_keys else self._forms[1]
 
 
-def _secrets_in(named: Iterable[tuple[str, str]]) -> set[str]:
+def _longest_first(secrets: Iterable[tuple[str, str]]) -> list[str]:
+    return sorted({form for _, value in secrets for form in _forms(value)}, key=len, reverse=True)
+
+
+def _secrets_in(named: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
     values = ((name, _SCHEME.sub("", value.strip())) for name, value in named)
-    return {value for name, value in values if _is_secret(name, value)}
+    return {(name, value) for name, value in values if _is_secret(name, value)}
 
 
 def _is_secret(name: str, value: str) -> bool:
@@ -109,25 +113,28 @@ keep_secrets = _known.keep
 secret_forms = _known.forms
 
 
-def mask(text: str, passwords: bool = True) -> str:
-    """`text` with no known secret and no URL's password, or `text` itself if it has none."""
+def mask(text: str, only_keys: bool = False) -> str:
+    """`text` with no known secret and no URL's password, or `text` itself if it has none.
+
+    `only_keys` spares passwords, and the settings that merely look like secrets.
+    """
     if len(text) < MIN_NAMED:
         return text
-    for form in _known.forms():
+    for form in _known.forms(only_keys):
         if form in text:
             text = text.replace(form, MASK)
-    return _PASSWORD.sub(rf"\1\2{MASK}", text) if "://" in text and passwords else text
+    return _PASSWORD.sub(rf"\1\2{MASK}", text) if "://" in text and not only_keys else text
 
 
-def mask_data(data: Any, passwords: bool = True) -> Any:
+def mask_data(data: Any, only_keys: bool = False) -> Any:
     """Plain data with each of its texts masked."""
     if isinstance(data, dict):
         return {
-            mask_data(key, passwords): mask_data(value, passwords) for key, value in data.items()
+            mask_data(key, only_keys): mask_data(value, only_keys) for key, value in data.items()
         }
     if isinstance(data, list):
-        return [mask_data(item, passwords) for item in data]
-    return mask(data, passwords) if isinstance(data, str) else data
+        return [mask_data(item, only_keys) for item in data]
+    return mask(data, only_keys) if isinstance(data, str) else data
 
 
 def mask_error(error: BaseException) -> BaseException:
