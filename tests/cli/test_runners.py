@@ -44,6 +44,7 @@ SAFE = "CARD **** of user"
 @pytest.fixture(autouse=True)
 def desk(folder, monkeypatch):
     monkeypatch.delenv("RETINUE_MODEL", raising=False)
+    monkeypatch.delitem(sys.modules, "desk", raising=False)  # Other tests have such a module.
     (folder / "desk.py").write_text(DESK)
 
 

@@ -186,6 +186,5 @@ async def test_closing_a_run_that_crashed_in_a_parallel_reports_conflicting_chan
     last = max(n for n, record in enumerate(records) if getattr(record, "key", "") == "0.1")
     other = Runner(FunctionAgent(lambda ctx: str(ctx.state["n"]), name="both"))
     await other.session_service.import_session(dump(header, records[: last + 1], {}))
-    with pytest.raises(StateConflict, match="'n': two of its branches"):
-        await other.run("again", session_id="s")
-    assert (await other.run("again", session_id="s")).text == "1"
+    result = await other.run("again", session_id="s")
+    assert result.text == "1" and "'n': two of its branches" in result.warnings[0]

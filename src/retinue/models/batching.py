@@ -19,8 +19,8 @@ BUSY = 8  # Streams that were read within one window. With fewer, nothing waits.
 LOW_WATER = 2**14  # Bytes that are worth waking for at once.
 
 # Only on Linux from 4.18 does lowering the mark announce the bytes that are already there.
-_LINUX = re.findall(r"\d+", os.uname().release) if sys.platform == "linux" else []
-IS_SUPPORTED = [int(number) for number in _LINUX[:2]] >= [4, 18]
+_RELEASE = os.uname().release if sys.platform == "linux" and hasattr(os, "uname") else ""
+IS_SUPPORTED = [int(number) for number in re.findall(r"\d+", _RELEASE)[:2]] >= [4, 18]
 
 
 class ReadBatcher:
