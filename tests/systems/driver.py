@@ -56,6 +56,9 @@ class Driver:
         else:
             # An empty choice is one too: a resume that decides nothing must change nothing.
             chosen = [item for item in session.pending if world.random.random() < 0.7]
+            for item in session.pending:
+                if item.kind == "in_doubt" and item not in chosen:  # A check may settle it unasked.
+                    people.look_into(item, world)
             decisions = {item.id: people.decide(item, world) for item in chosen}
             resume = runner.resume_stream if streamed else runner.resume
             call = resume(SESSION, decisions, deps=world, limits=LIMITS)

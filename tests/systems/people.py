@@ -25,18 +25,28 @@ def receipt(tag: str) -> str:
     return f"Paid {tag}"
 
 
+def _tag(pending: Pending) -> str:
+    """A tool has its tag as an argument, and a step has it in its name."""
+    return pending.arguments["tag"] if pending.arguments else pending.tool.split()[-1]
+
+
+def look_into(doubt: Pending, world: World) -> bool:
+    """Whether the effect happened. The world notes that, for a doubt that a crash caused."""
+    if doubt.tool.startswith("send to"):  # Let the remote get through what it was sent.
+        build_opener(ProxyHandler({})).open(world.remote).close()
+    happened = _tag(doubt) in world.notes("effect")
+    if not doubt.tool.startswith(UNSEEN):
+        world.note("doubt", happened)
+    return happened
+
+
 def decide(pending: Pending, world: World) -> Allow | Answer | Deny | Retry:
     if pending.kind == "question":
         return reply(pending.prompt)
-    # A tool has its tag as an argument, and a step has it in its name.
-    tag = pending.arguments["tag"] if pending.arguments else pending.tool.split()[-1]
+    tag = _tag(pending)
     if pending.kind == "approval":
         return approve(tag)
-    if pending.tool.startswith("send to"):  # Let the remote get through what it was sent.
-        build_opener(ProxyHandler({})).open(world.remote).close()
-    happened = tag in world.notes("effect")
-    if not pending.tool.startswith(UNSEEN):
-        world.note("doubt", happened)
+    happened = look_into(pending, world)
     if happened and pending.tool.startswith("lose "):  # Undisturbed, this step ends in an error.
         return Deny("Its answer was lost.")
     return Answer(receipt(tag)) if happened else Retry()
