@@ -18,7 +18,9 @@ FILE = Path(os.environ.get("RETINUE_CONVERSATIONS", SHARED))
 RULE = "\nNever send a certificate."
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not FILE.exists(), reason="RETINUE_CONVERSATIONS names no file"),
+    pytest.mark.skipif(
+        not FILE.exists(), reason="../shared is absent, and RETINUE_CONVERSATIONS too"
+    ),
 ]
 
 

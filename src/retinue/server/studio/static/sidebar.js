@@ -12,11 +12,10 @@ export class Sidebar {
     this.links = new Map();
     this.waiting = h("span.count");
     this.list = h(".sessions", { onkeydown: (event) => this.key(event) });
-    this.more = button(".bare.more", null, "Show older sessions", async () => {
-      const shown = this.links.size;
+    this.more = button(".bare.more", null, "Show older sessions", () => {
+      this.firstOlder = this.links.size; // The poll that brings that link gives it the focus.
       app.limit += 100;
-      await app.poll();
-      this.list.children[shown]?.focus();
+      app.poll();
     });
     this.listed = h(".scroll", { hidden: true }, this.list, this.more); // Until it is known.
     this.fixed = [
@@ -79,6 +78,10 @@ export class Sidebar {
     this.links = new Map(sessions.map((session) => [session.id, this.link(session)]));
     const links = [...this.links.values()];
     arrange(this.list, links);
+    if (links[this.firstOlder]) {
+      links[this.firstOlder].focus();
+      this.firstOlder = undefined;
+    }
     for (const link of [...this.fixed, ...links]) {
       const here = [location.hash, location.hash.split("?")[0]].includes(link.hash);
       link.ariaCurrent = here ? "page" : null;
