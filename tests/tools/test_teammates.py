@@ -12,6 +12,7 @@ from retinue.testing import ScriptedModel, call
 from tests.support.processes import eventually
 
 needs_a_shell = pytest.mark.skipif(sys.platform == "win32", reason="It needs a shell.")
+SYSTEM_PATH = {"PATH": os.defpath}  # The tests' own PATH may have no `sleep`.
 
 
 async def use(tools, tool_call, session_id="s", **options):
@@ -65,7 +66,7 @@ async def test_several_edits_under_git_need_approval(tmp_path):
 
 @needs_a_shell
 async def test_a_background_command_is_read_and_killed_by_its_own_session(tmp_path):
-    workspace = Workspace(tmp_path, sandbox=False, command_timeout=0.01)
+    workspace = Workspace(tmp_path, sandbox=False, env=SYSTEM_PATH, command_timeout=0.01)
     assert "background" not in workspace.tools("bash_run")[0].spec.parameters["properties"]
     tools = workspace.tools("bash_run", "bash_logs", "bash_kill")
     assert "background" in tools[0].spec.parameters["properties"]
@@ -82,7 +83,7 @@ async def test_a_background_command_is_read_and_killed_by_its_own_session(tmp_pa
 
 @needs_a_shell
 async def test_background_commands_are_capped(tmp_path):
-    workspace = Workspace(tmp_path, sandbox=False)
+    workspace = Workspace(tmp_path, sandbox=False, env=SYSTEM_PATH)
     tools = workspace.tools("bash_run", "bash_kill")
     start = call("bash_run", command="sleep 60", background=True)
     assert [(await use(tools, start)).is_error for _ in range(9)] == [False] * 8 + [True]
@@ -108,7 +109,9 @@ async def test_a_pools_tasks_report_by_themselves_and_its_commands_end_with_it(t
     lead = AgentTemplate(
         id="lead", tools=["task_run"], model=model, subagents=Subagents(background=True)
     )
-    async with AgentPool([lead, mate], workspace=Workspace(tmp_path, sandbox=False)) as pool:
+    async with AgentPool(
+        [lead, mate], workspace=Workspace(tmp_path, sandbox=False, env=SYSTEM_PATH)
+    ) as pool:
         agent = await pool.create("lead", template_id="lead")
         assert (await agent.send("Go")).text == "Started"
         await pool.wait()
