@@ -91,6 +91,19 @@ async def test_a_relay_goes_on_after_an_approval_and_a_restart(open_pool):
         assert sorted(speakers(Room(pool, id="debate"))) == sorted("MAMBBC")
 
 
+async def test_an_entry_that_found_its_room_held_does_not_stay_due(open_pool):
+    async with open_pool() as pool:
+        room, service = await seat(pool, A="Yes", B="No"), pool.session_service
+        header = await service.store.header("app", "room:debate")
+        async with service.locks.lease(header, 0):
+            await room.say("M", "Well?")
+        assert sorted(speakers(room)) == sorted("MAB")
+    async with open_pool() as pool:
+        await pool.resume_all()
+        assert Room(pool, id="debate").transcript == room.transcript
+    assert {header.due for header in await service.list_sessions(app_name="app")} == {None}
+
+
 async def test_two_pools_on_one_store_deliver_each_message_once(open_pool):
     async with open_pool() as one, open_pool() as other:
         room = await seat(one, A="@B", B="@A")

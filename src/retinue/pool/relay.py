@@ -140,6 +140,9 @@ class RoomRelay:
                     if isinstance(outcome, BaseException):
                         raise outcome
                 has_news = any(outcomes)
+            if self.header and self.header.due is not None:
+                # An entry stays in the inbox if its sender found the room held, or crashed.
+                await self._empty_inbox(self.header)
             self._has_advanced = True
         self.carry_on()
 
@@ -266,7 +269,7 @@ class RoomRelay:
         return None
 
     async def _empty_inbox(self, header: Header) -> None:
-        """Move the entries to the journal, unless another process is doing so."""
+        """Move the entries to the journal, unless someone else holds the room."""
         with suppress(SessionBusy, NothingRun, StoreError):  # They count in the inbox too.
             async with self._service.locks.writer(header, 0) as writer:
                 while writer.inbox.open:
