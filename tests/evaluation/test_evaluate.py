@@ -4,6 +4,8 @@ import json
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 from xml.etree import ElementTree
 
 import pytest
@@ -265,6 +267,32 @@ def test_the_effects_of_a_runner_inside_the_agent_count():
     cases = [REFUND, Case(id="none", input="Refund 7", effects=[])]
     report = evaluate(FunctionAgent(front), cases, tools=TOOLS)
     assert [trial.passed for trial in report.trials] == [True, False]
+
+
+def in_a_new_thread(work, _):
+    (thread := Thread(target=work)).start()
+    thread.join()
+
+
+def in_an_executor(work, executor):
+    executor.submit(work).result()
+
+
+@pytest.mark.parametrize("elsewhere", [in_a_new_thread, in_an_executor])
+def test_a_runner_in_a_thread_of_the_agent_belongs_to_its_trial(elsewhere):
+    def pay():
+        replies.append(Runner(desk()).run_sync("Refund 7").text)
+
+    def front(ctx):
+        elsewhere(pay, executor)
+        return replies[-1]
+
+    replies, cases = [], [REFUND, Case(id="none", input="Refund 7", effects=[])]
+    with ThreadPoolExecutor(1) as executor:
+        report = evaluate(FunctionAgent(front), cases, tools=TOOLS)
+        assert ([trial.passed for trial in report.trials], PAID) == ([True, False], [])
+        elsewhere(pay, executor)
+    assert PAID.pop() == 7
 
 
 def test_no_trial_sees_the_shared_keys_of_another():

@@ -41,6 +41,7 @@ from retinue.sessions import SessionService, Store
 from retinue.sessions.writer import SessionWriter
 from retinue.testing.evaluation.fingerprint import fingerprint
 from retinue.testing.evaluation.reports import WorkProgress
+from retinue.testing.evaluation.threads import pass_to_threads
 from retinue.testing.replay.filter import NextModel
 from retinue.testing.replay.recording import MessageChains, model_question
 
@@ -240,7 +241,8 @@ async def working(db: Db, limits: Limits | None, progress: OnProgress) -> AsyncI
 
 @contextmanager
 def overriding(make: Callable[[SessionWriter], Override]) -> Iterator[None]:
-    """Meanwhile, `make` overrides each run that this task starts, and those that they start."""
+    """Meanwhile, `make` overrides each run that this task starts, in any task or thread."""
+    pass_to_threads(_override)
     token = _override.set(make)
     try:
         yield
