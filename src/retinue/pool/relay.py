@@ -30,6 +30,7 @@ from retinue.runner.advance import DueStep, NothingRun
 from retinue.runner.budget import Spent
 from retinue.sessions import Header, items
 from retinue.sessions.items import MessageItem
+from retinue.sessions.unfinished import goes_on
 
 NO_AGENT = "(room)"  # The root to which a room's entries are addressed.
 CUE = "You have the floor."  # In a member's own conversation, what it says answers this message.
@@ -230,7 +231,7 @@ class RoomRelay:
         error = run.stop.error if run.stop else "Its process crashed again and again."
         if number < len(log) - 1 and not run.over:
             status = LOST
-        elif run.goes_on or (run.stop is None and header.status != "crashed"):
+        elif goes_on(run) or (run.stop is None and header.status != "crashed"):
             return None, run
         else:
             status = run.status if run.stop else "failed"

@@ -23,6 +23,7 @@ from retinue.sessions.items import ItemOutcome, MessageItem, ResumeItem, StopIte
 from retinue.sessions.names import new_id
 from retinue.sessions.store import AT_ONCE
 from retinue.sessions.tasks import ticket_of
+from retinue.sessions.unfinished import goes_on
 from retinue.sessions.writer import SessionWriter
 
 logger = get_logger("retinue.worker")
@@ -54,7 +55,7 @@ class DueStep:
                 await lifecycle.interrupt(writer, stop.run_id)
             else:
                 await lifecycle.cancel(writer, stop.run_id, self._agents)
-        if run and run.was_cut_short and not run.goes_on and writer.lease.header.due == AT_ONCE:
+        if run and run.was_cut_short and not goes_on(run) and writer.lease.header.due == AT_ONCE:
             logger.warning(
                 "The run in session %r crashed on each of its last resumes and got no further, so "
                 "it may be the cause. It is left as it is: resume or cancel it.",

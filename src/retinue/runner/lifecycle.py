@@ -28,6 +28,7 @@ from retinue.kernel import (
 from retinue.runner.background import pass_on_end
 from retinue.runner.closing import Closing, erase_unjudged
 from retinue.runner.decisions import decide, refuse_repeat
+from retinue.sessions.unfinished import awaits_person, goes_on, is_owed, retry_at
 from retinue.sessions.writer import SessionWriter
 
 INTERRUPTED = "The run was interrupted. It can be resumed."
@@ -80,7 +81,7 @@ def _with_caller(start: RunStart, caller: Caller) -> RunStart:
 
 
 def refuse_if_unfinished(run: RunLog, session_id: str) -> None:
-    if run.awaits_person:
+    if awaits_person(run):
         pending = run.pending()
         listed = ", ".join(f"{item.id} ({item.kind}: {item.prompt})" for item in pending)
         raise SessionPaused(
@@ -88,13 +89,13 @@ def refuse_if_unfinished(run: RunLog, session_id: str) -> None:
             f"Resume it with one, or cancel it. Pending: {listed}",
             pending=pending,
         )
-    if run.retry_at is not None:
+    if retry_at(run) is not None:
         raise SessionBusy(
             f"The run in session {session_id!r} failed as it was replayed, probably under changed "
             "code, and is tried again later. A new message would drop it. Use runner.enqueue, "
             "resume it with the code that began it, or cancel it."
         )
-    if run.is_owed:
+    if is_owed(run):
         waits = " and ".join(map(str, run.waits()[:5]))
         fact = f"waits for {waits}" if waits else "was queued, and has yet to finish"
         raise SessionBusy(
@@ -154,7 +155,7 @@ async def cancel(writer: SessionWriter, run_id: str, agents: Mapping[str, BaseAg
 async def interrupt(writer: SessionWriter, run_id: str) -> None:
     """Keep schedulers from resuming run `run_id`, if its process died or closed."""
     run = writer.journal.run
-    if run and run.id == run_id and run.goes_on:
+    if run and run.id == run_id and goes_on(run):
         failure = Failure.of(RunCancelled(INTERRUPTED, code="interrupted"))
         writer.append(RunStop("interrupted", run.seconds, [], INTERRUPTED, failure, now()))
         await writer.commit()

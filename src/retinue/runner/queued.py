@@ -30,6 +30,7 @@ from retinue.runner.task import Listener, RunTask
 from retinue.sessions import Feed, Header, SessionService, Store, items, tasks
 from retinue.sessions.items import ItemOutcome, MessageItem, ResumeItem, StopItem
 from retinue.sessions.names import new_id
+from retinue.sessions.unfinished import goes_on
 
 FIRST_PAUSE = 0.01
 
@@ -295,7 +296,7 @@ class QueuedJob:
             return False
         if through_waits and run.status == "waiting":
             return False
-        return not (run.goes_on or (run.is_suspended and watch.is_due))
+        return not (goes_on(run) or (run.is_suspended and watch.is_due))
 
 
 def resume_item(

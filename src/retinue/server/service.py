@@ -38,6 +38,7 @@ from retinue.server.users import UserView
 from retinue.sessions import Header, Session
 from retinue.sessions.items import MessageItem, StopItem
 from retinue.sessions.service import state_writes
+from retinue.sessions.unfinished import goes_on
 from retinue.tools.workspace import MANY_USERS
 
 
@@ -230,7 +231,7 @@ class RunService(SessionReader):
         """The session's run, if that was cut short and is about to be resumed."""
         if header.status in ("crashed", "interrupted") and header.due is not None:
             run, roots = await self.latest_run(header), self.roots
-            if run.goes_on and (run.start.agent in roots.dispatchers or roots.pooled(header.id)):
+            if goes_on(run) and (run.start.agent in roots.dispatchers or roots.pooled(header.id)):
                 return self.watch(view, header.id, run.id)
         return None
 

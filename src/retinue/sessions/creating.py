@@ -25,6 +25,7 @@ from retinue.sessions.store import (
     run_key,
 )
 from retinue.sessions.terms import terms_in
+from retinue.sessions.unfinished import goes_on
 
 
 async def create(
@@ -38,7 +39,7 @@ async def create(
     journal = await SessionLog(records, header.id).journal()
     if run := journal.run:
         header = header.replace(status=run.status, run_id=run.id)
-    if (run and (run.is_suspended or run.goes_on)) or any(item.outcome is None for item in inbox):
+    if (run and (run.is_suspended or goes_on(run))) or any(item.outcome is None for item in inbox):
         header = header.replace(due=header.last_update_time)  # A scheduler works out the rest.
     unfinished = run if run and not run.over else None
     if unfinished and not await store.header(header.app_name, header.id):

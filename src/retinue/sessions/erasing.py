@@ -17,6 +17,7 @@ from retinue.sessions.store import (
     Lease,
     Store,
 )
+from retinue.sessions.unfinished import is_owed
 
 
 async def erase(
@@ -63,7 +64,7 @@ async def prune(locks: SessionLocks, logs: LogCache, header: Header) -> bool:
 async def awaits(logs: LogCache, header: Header) -> bool:
     """Whether the latest run awaits a decision, or has yet to be finished by a worker."""
     log = await logs.read(header)
-    return bool(log and ((run := log.run()).pending() or run.is_owed))
+    return bool(log and ((run := log.run()).pending() or is_owed(run)))
 
 
 async def _has_message(store: Store, lease: Lease) -> bool:

@@ -21,6 +21,7 @@ from retinue.sessions.items import (
     content_of,
 )
 from retinue.sessions.store import AT_ONCE, Lease, Store
+from retinue.sessions.unfinished import awaits_old_code, awaits_person, goes_on, is_owed, retry_at
 
 Kind = TypeVar("Kind", MessageItem, SignalItem, ResumeItem, StopItem)
 
@@ -156,16 +157,16 @@ class SessionInbox:
             return DueWork(self.open[id].due, "", id)
         for id, _ in self.of(ResumeItem):
             return DueWork(self.open[id].due, agent, id)
-        if run and run.goes_on:
+        if run and goes_on(run):
             return DueWork(AT_ONCE, agent)
-        if run and (run.awaits_person or run.is_owed or run.awaits_old_code):
+        if run and (awaits_person(run) or is_owed(run) or awaits_old_code(run)):
             return DueWork(min(self._wake_times(run), default=None), agent)
         queue = [DueWork(self.open[id].due, item.agent, id) for id, item in self.of(MessageItem)]
         return min(queue, key=lambda work: work.time or 0, default=DueWork(None, agent))
 
     def _wake_times(self, run: RunLog) -> Iterator[float]:
-        if (retry_at := run.retry_at) is not None:
-            yield retry_at
+        if (time := retry_at(run)) is not None:
+            yield time
         elif run.is_suspended:
             yield from (wait.until for wait in run.waits() if wait.until is not None)
             yield from (item.expires_at for item in run.pending() if item.expires_at)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from itertools import takewhile
 from typing import Any
 
 from retinue.kernel.journal.effects import Effects
@@ -46,7 +45,6 @@ from retinue.kernel.journal.records import (
 )
 from retinue.kernel.journal.results import last_message, media_in, stored_reply, stored_result
 from retinue.kernel.journal.steps import StepLog, steps_of
-from retinue.kernel.types.errors import ReplayMismatch
 from retinue.kernel.types.events import Status
 from retinue.kernel.types.failure import Failure
 from retinue.kernel.types.frozen import same
@@ -56,9 +54,6 @@ from retinue.kernel.types.messages import UNUSED, Message, Reply, ToolCall, Usag
 from retinue.kernel.types.pending import Allow, Decision, Pending, Wait
 
 SHUTDOWN = "shutdown"  # The code of a run that was stopped because its process is closing.
-MAX_CRASHES = 5  # A run that kills its process would otherwise kill every worker in turn.
-
-FIRST_RETRY, LONGEST_RETRY = 60, 86_400  # Seconds. The pause doubles with each failure.
 WITHHELD = "[This message was withheld.]"
 
 
@@ -293,59 +288,6 @@ class RunLog:
         # A stop with no error is that of a closed event loop. Any other, someone meant.
         return stop is None or (stop.status == "interrupted" and not _is_meant(stop))
 
-    @property
-    def goes_on(self) -> bool:
-        """Whether it was cut short, and is resumed with nobody asking. A crash loop is not."""
-        if not self.was_cut_short:
-            return False
-        crashes = 0
-        for record in reversed(self.records):
-            if isinstance(record, Done | Decided) or (type(record) is RunStop and _is_calm(record)):
-                break
-            crashes += type(record) is Resumed
-        return crashes < MAX_CRASHES
-
-    @property
-    def awaits_person(self) -> bool:
-        """Whether a decision must come before a new message, given that the run is not live."""
-        if self.stop is None:
-            return any(item.kind == "in_doubt" for item in self.pending())
-        return self.status == "paused" and bool(self.pending())
-
-    @property
-    def is_owed(self) -> bool:
-        """Whether a new message would drop a wait, or leave a queued message with no answer."""
-        if self.is_suspended:
-            return bool(self.waits())
-        if self.retry_at is not None:
-            return True
-        return bool(self.start.queued or self.waits()) and self.goes_on
-
-    @property
-    def awaits_old_code(self) -> bool:
-        """Whether changed code has failed it, though a decision was still open."""
-        failure = self.stop and self.stop.failure
-        return bool(failure and failure.code == ReplayMismatch.code and self.pending())
-
-    @property
-    def retry_at(self) -> float | None:
-        """When to try again a run that nobody is there to resume, and whose replay failed.
-
-        Changed code kept it from getting back to a wait, or from finishing a queued message.
-        """
-        if not (self.stop and self.status == "failed" and self.resumes and self.stop.failure):
-            return None
-        waits = {key for key in self.awaited if not self.is_closed(key)}
-        if self.stop.failure.code == ReplayMismatch.code:
-            is_stranded = bool(waits or self.start.queued)
-        else:
-            since = takewhile(lambda record: type(record) is not Resumed, reversed(self.records))
-            missed = waits - {record.key for record in since if type(record) is Exited}
-            is_stranded = bool(missed) and not self.stop.failure.aborted
-        failures = sum(type(r) is RunStop and r.status == "failed" for r in self.records)
-        delay = min(FIRST_RETRY << min(failures - 1, 20), LONGEST_RETRY)
-        return self.stop.time + delay if is_stranded else None
-
     def refusal_of(self, request_id: str) -> Failure | None:
         """Why replay refused the edited arguments that a request brought, if it did."""
         is_own = False
@@ -479,8 +421,3 @@ class RunLog:
 
 def _is_meant(stop: RunStop) -> bool:
     return bool(stop.error) and not (stop.failure and stop.failure.code == SHUTDOWN)
-
-
-def _is_calm(stop: RunStop) -> bool:
-    """Whether the run stopped in order, as opposed to being torn down."""
-    return stop.status != "interrupted" or bool(stop.error)
