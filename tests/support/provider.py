@@ -154,11 +154,14 @@ class Provider:
     def render(self, reply: Say) -> bytes:
         return _render(reply)
 
+    def add_routes(self, router: web.UrlDispatcher) -> None:
+        router.add_post("/{prefix:.*}" + self.route, self._handle)
+
     async def _serve(self, listener: socket.socket, ready: threading.Event) -> None:
         self._loop = asyncio.get_running_loop()
         self._stop = asyncio.Event()
         app = web.Application(client_max_size=2**28)
-        app.router.add_post("/{prefix:.*}" + self.route, self._handle)
+        self.add_routes(app.router)
         runner = web.AppRunner(
             app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None
         )

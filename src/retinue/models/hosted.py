@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 from urllib.parse import parse_qsl
 
@@ -22,7 +23,7 @@ from retinue.kernel import (
 from retinue.models.adapt import IMAGES_AND_PDF, ask_until_accepted, choice_in_words, fitted
 from retinue.models.failure import AttemptFailed
 from retinue.models.http import Transport
-from retinue.models.ollama import check_read_whole
+from retinue.models.ollama import OllamaTransport
 from retinue.models.reader import Emit, StreamReader
 from retinue.models.schemas import Json
 from retinue.models.vendors import Access, ApiKey
@@ -80,7 +81,7 @@ class HostedModel(Model):
         self._access, self._cache = access, cache
         self.reports_cost = self.vendor == "openrouter"
         self._lacks_key = access.at_vendor and not (access.key or headers)
-        self._transport = Transport(
+        self._transport = (OllamaTransport if access.at_ollama else Transport)(
             model=name,
             access=access,
             headers={**self._HEADERS, **(headers or {})},
@@ -135,13 +136,7 @@ class HostedModel(Model):
             # A schema never goes beside tools: some servers refuse the pair, others stop calling.
             request = request.replace(output_schema=None)
         until = asyncio.get_running_loop().time() + self._transport.timeout
-
-        async def ask(request: ModelRequest) -> ModelResponse:
-            response = await self._ask(request, ctx.emit, until)
-            if self._access.at_ollama:
-                check_read_whole(request, response.usage)
-            return response
-
+        ask = partial(self._ask, emit=ctx.emit, until=until)
         request = fitted(request, self._media_types())
         if request.tool_choice and not self._keeps_to(request.tool_choice):
             request = choice_in_words(request)

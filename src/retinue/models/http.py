@@ -7,7 +7,7 @@ import inspect
 import io
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -178,29 +178,36 @@ class Transport:
         self._secrets += url_secrets(url)
         return url
 
-    async def _attempt(
-        self, data: bytes, headers: dict[str, str], reader: StreamReader
-    ) -> ModelResponse:
+    async def _request(
+        self, method: str, url: SplitResult, headers: dict[str, str], data: bytes = b""
+    ) -> AbstractAsyncContextManager[ClientResponse]:
         import aiohttp
 
         proxy = self._proxy
-        session = await shared_session()
-        deadline = asyncio.timeout(self.first_byte_timeout)
-        first_deadline = deadline.when()
-        request = session.post(
-            self._url.geturl(),
+        return (await shared_session()).request(
+            method,
+            url.geturl(),
             # aiohttp wants a large body as a file, which it writes in pieces.
-            data=data if len(data) < 2**20 else io.BytesIO(data),
+            data=(data or None) if len(data) < 2**20 else io.BytesIO(data),
             headers=headers,
             proxy=proxy.geturl() if proxy else None,
             timeout=aiohttp.ClientTimeout(connect=self.connect_timeout),
             # A redirect could take the key, and the conversation, to another host.
             allow_redirects=False,
         )
+
+    async def _attempt(
+        self, data: bytes, headers: dict[str, str], reader: StreamReader
+    ) -> ModelResponse:
+        import aiohttp
+
+        request = await self._request("POST", self._url, headers, data)
+        deadline = asyncio.timeout(self.first_byte_timeout)
+        first_deadline = deadline.when()
         try:
             async with deadline, request as response:
                 if response.status >= 300:
-                    raise reported(await _error_body(response), response.status, response.headers)
+                    raise reported(await short_body(response), response.status, response.headers)
                 # In a task of its own, a read does not resume every coroutine of the run.
                 await asyncio.create_task(self._read(response, reader, deadline))
                 deadline.reschedule(None)
@@ -225,10 +232,13 @@ class Transport:
             raise cut_off("ended its stream with no finish reason", retry=True)
         return response
 
+    def _parser(self, response: ClientResponse) -> EventParser:
+        return EventParser()
+
     async def _read(
         self, response: ClientResponse, reader: StreamReader, deadline: asyncio.Timeout
     ) -> None:
-        parser, batcher = EventParser(), shared_batcher()
+        parser, batcher = self._parser(response), shared_batcher()
         now = asyncio.get_running_loop().time
         transport = response.connection and response.connection.transport
         sock = transport and transport.get_extra_info("socket")
@@ -329,7 +339,7 @@ async def _fetch(source: Callable[[], object]) -> str:
     return key.strip()
 
 
-async def _error_body(response: ClientResponse) -> bytes:
+async def short_body(response: ClientResponse) -> bytes:
     """As much of the body as comes: the status is worth reporting even if the rest is lost."""
     import aiohttp
 
