@@ -41,4 +41,4 @@ def pass_to_threads(variable: ContextVar[T | None]) -> None:
         return Context().run(submit, self, partial(call_with, value, fn, *args, **kwargs))
 
     Thread.start = start_with_value  # type: ignore[method-assign]
-    ThreadPoolExecutor.submit = submit_with_value  # type: ignore[method-assign]
+    ThreadPoolExecutor.submit = submit_with_value  # type: ignore[assignment, method-assign]
