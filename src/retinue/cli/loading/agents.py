@@ -22,6 +22,7 @@ from retinue.runner.derived import agent_of
 if TYPE_CHECKING:
     from retinue.server.service import RunService
 
+SERVER = "retinue.server.app"  # An extra. A process that has not imported it holds no app.
 SKIPPED = ("_", ".", "test_", "conftest.", "setup.")
 Agents = dict[str, BaseAgent]  # By how the command line would name each: "file.py:variable".
 Runners = dict[str, Runner]
@@ -182,9 +183,7 @@ def _offered_in(module: ModuleType, source: str) -> Agents:
 
 def apps() -> dict[str, RunService]:
     """What is behind each top-level app of `create_app`."""
-    return {
-        place: service for place, value in _top_level().items() if (service := _service_of(value))
-    }
+    return _services_among(_top_level())
 
 
 def names_app(spec: str) -> bool:
@@ -193,15 +192,19 @@ def names_app(spec: str) -> bool:
 
 
 def _service_of(value: object) -> RunService | None:
-    # The server is an extra, and a process that has not imported it holds no app.
-    server = sys.modules.get("retinue.server.app")
+    server = sys.modules.get(SERVER)
     return server.service_of(value) if server else None
+
+
+def _services_among(values: dict[str, Any]) -> dict[str, RunService]:
+    return {place: service for place, value in values.items() if (service := _service_of(value))}
 
 
 def _runners() -> Runners:
     """The top-level runners, and those of the top-level apps."""
-    found = {place: value for place, value in _top_level().items() if isinstance(value, Runner)}
-    for place, service in apps().items():
+    values = _top_level()
+    found = {place: value for place, value in values.items() if isinstance(value, Runner)}
+    for place, service in _services_among(values).items():
         for runner in service.roots.runners:
             name = runner.agent.name
             found[place if name == service.roots.default else f"{place} ({name})"] = runner
@@ -210,12 +213,12 @@ def _runners() -> Runners:
 
 def _top_level() -> dict[str, Any]:
     """The runners and apps of any module, since a file may import an agent without those."""
+    kinds = (Runner, server.App) if (server := sys.modules.get(SERVER)) else Runner
     return {
         f"{_source_of(name, module)}:{key}": value
         for name, module in sys.modules.copy().items()
         for key, value in getattr(module, "__dict__", {}).copy().items()
-        # `isinstance` would wake a library's lazy proxies.
-        if issubclass(type(value), Runner) or _service_of(value)
+        if issubclass(type(value), kinds)  # `isinstance` would wake a library's lazy proxies.
     }
 
 
