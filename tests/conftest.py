@@ -8,6 +8,9 @@ import pytest
 
 from tests.support.provider import Provider
 
+# With this variable, each child process of a test would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 
 @pytest.fixture(autouse=True)
 def only_loopback(request, monkeypatch):

@@ -15,9 +15,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONUTF8", "1")
     for name in ("COLUMNS", "LINES", "NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)
-    # One would hide a missing flush, and the other make each child compile the package again.
-    for name in ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"):
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # It would hide a missing flush.
     # A background job ignores Ctrl-C, and its children would inherit that.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield tmp_path
