@@ -17,7 +17,7 @@ from retinue.kernel.engine.run import CallSite, RunSettings
 from retinue.kernel.engine.threads import invoke
 from retinue.kernel.engine.tool import RefusedTool, judge
 from retinue.kernel.engine.tree import CallTree, reply_of
-from retinue.kernel.hooks import Hooks, StepRequest, StepSwap
+from retinue.kernel.hooks import CheckSwap, Hooks, StepRequest, StepSwap
 from retinue.kernel.interfaces import (
     AgentOptions,
     AgentRequest,
@@ -69,12 +69,13 @@ from retinue.kernel.journal.records import (
     WarningRecord,
     Write,
     ancestors,
+    child_key,
     key_order,
     now,
 )
 from retinue.kernel.journal.requests import Requests
 from retinue.kernel.journal.results import media_in
-from retinue.kernel.journal.run_log import SHUTDOWN, RunLog
+from retinue.kernel.journal.run_log import SHUTDOWN, WITHHELD, RunLog
 from retinue.kernel.journal.session_log import RunInContext, SessionLog
 from retinue.kernel.journal.shared import SHARED, shared_values
 from retinue.kernel.journal.state import HIDDEN, BranchState, Reducers, difference, visible
@@ -192,6 +193,7 @@ __all__ = [
     "SIGNATURES",
     "TEMP",
     "TYPED",
+    "WITHHELD",
     "Abort",
     "Actions",
     "AgentEnd",
@@ -218,6 +220,7 @@ __all__ = [
     "CallTree",
     "Called",
     "Caller",
+    "CheckSwap",
     "Codec",
     "ContextOverflow",
     "CycleEnd",
@@ -327,6 +330,7 @@ __all__ = [
     "check_model",
     "check_options",
     "checked",
+    "child_key",
     "choices",
     "chosen_model",
     "clock",

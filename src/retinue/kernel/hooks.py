@@ -39,6 +39,8 @@ class StepRequest(Value, frozen=True):
 
 # Takes the step's own context, and gives the step whose `fn` and `reconcile` are to be used.
 StepSwap = Callable[[Any, StepRequest], StepRequest]
+# Takes the context of a guard's check, the text and the function, and gives the function to use.
+CheckSwap = Callable[[Any, str, Callable[..., Any]], Callable[..., Any]]
 
 
 def may_replace(hooks: Sequence[Hook]) -> bool:

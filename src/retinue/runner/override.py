@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from retinue.kernel import (
     BaseAgent,
     BaseFilter,
+    CheckSwap,
     Hooks,
     Journal,
     ModelChoice,
@@ -25,13 +26,15 @@ class Override(Struct, frozen=True, kw_only=True):
     """What to add to one call of `run` or `resume`, before it begins.
 
     `filters` go outside the runner's own, and the model and tool hooks in `innermost` go inside
-    every filter. Each of `step_swaps` in turn may replace a step's function. `model` serves if the
-    runner has none. `watch` gets each record as it is added, with the journal that has taken it.
+    every filter. Each of `step_swaps` in turn may replace a step's function, and each of
+    `check_swaps` a guard's. `model` serves if the runner has none. `watch` gets each record as it
+    is added, with the journal that has taken it.
     """
 
     filters: Sequence[BaseFilter] = ()
     innermost: Hooks = Hooks()
     step_swaps: tuple[StepSwap, ...] = ()
+    check_swaps: tuple[CheckSwap, ...] = ()
     model: ModelChoice | None = None
     watch: Callable[[Journal, Record], None] | None = None
 
@@ -60,6 +63,7 @@ def overridden(settings: RunSettings, writer: SessionWriter) -> RunSettings:
                 hooks=hooks_of(override.filters).around(settings.hooks),
                 innermost=settings.innermost.around(override.innermost),
                 step_swaps=settings.step_swaps + override.step_swaps,
+                check_swaps=settings.check_swaps + override.check_swaps,
                 model=override.model if settings.model is None else settings.model,
             )
             if override.watch:

@@ -186,8 +186,11 @@ async def _apply(frame: Frame, check: Check, text: str) -> str | None:
     frame.messages[:] = [frame.message]
     if frame.key not in run.log.checks:
         run.record(Checking(frame.key))
+    ctx = frame.context()
+    for swap in run.settings.check_swaps:
+        check = swap(ctx, text, check)
     try:
-        new = await invoke(ctx := frame.context(), check, text, ctx)
+        new = await invoke(ctx, check, text, ctx)
     except Blocked as blocked:
         if frame.operation is CHECK_INPUT and frame.parent:
             retract_message(frame.parent, text, None)

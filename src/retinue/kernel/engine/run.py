@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from retinue.kernel.engine.node import AgentNode
-from retinue.kernel.hooks import Hooks, StepSwap
+from retinue.kernel.hooks import CheckSwap, Hooks, StepSwap
 from retinue.kernel.interfaces import (
     BaseAgent,
     BaseTool,
@@ -132,6 +132,7 @@ class RunSettings(Struct, frozen=True, kw_only=True):
     price: Callable[[Model, Usage, Mapping[str, Any]], float | None]
     innermost: Hooks = Hooks()  # Model and tool hooks that go inside those of agents and tools.
     step_swaps: tuple[StepSwap, ...] = ()
+    check_swaps: tuple[CheckSwap, ...] = ()
     start_task: Callable[[InvocationContext, CallSite], Awaitable[str]] | None = None
     is_task: bool = False  # Nobody waits for a task, so a background tool in one runs in place.
     observer: Callable[[Event], None] | None = None  # It hears every run, however that began.

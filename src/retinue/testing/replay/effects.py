@@ -110,6 +110,9 @@ class EffectGuard:
         fn = self.stand_ins.get(step.name)
         question = step_question(next(call_stack(ctx)).operation)
         effect = MadeEffect(call_id(ctx), step.name, _step_arguments(step), step.idempotent)
+        guarded = self.playback.guarded(ctx)
+        if guarded and (same := guarded.step(ctx.key, step.name, effect.arguments)):
+            question = step_question(same.operation)
 
         async def answer(*args: Any) -> Any:
             if fn is not None:

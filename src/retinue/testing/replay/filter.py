@@ -8,9 +8,11 @@ from typing import Any, cast
 
 from retinue.agents import RemoteA2aAgent
 from retinue.kernel import (
+    WITHHELD,
     AgentError,
     AgentRequest,
     BaseFilter,
+    Blocked,
     ContextOverflow,
     Decision,
     Denied,
@@ -34,6 +36,7 @@ from retinue.models.wrappers import Wrapper
 from retinue.runner.override import Override
 from retinue.testing.models import FunctionModel
 from retinue.testing.replay.effects import EffectGuard, NextTool, StandIns
+from retinue.testing.replay.guarded import GuardedRun
 from retinue.testing.replay.playback import Playback, call_id
 from retinue.testing.replay.recording import (
     Crash,
@@ -76,6 +79,7 @@ class Replay(BaseFilter):
         self.effects = EffectGuard(self.playback, tools or {}, live_tools=live_tools)
         self.crashes: list[Crash] = []  # Those of tools, which the journal stores as any error.
         self.remote: set[str] = set()  # The remote agents that were called.
+        self.repeats_verdicts = False  # Whether the recording has decided for a guard.
         self._responses: dict[Hashable, ModelResponse] = {}  # For the outer hook to give.
 
     @property
@@ -84,6 +88,7 @@ class Replay(BaseFilter):
             filters=[self],
             innermost=Hooks(model=(self._swap_model,), tool=(self.effects.swap_tool,)),
             step_swaps=(self.effects.swap_step,),
+            check_swaps=(self._swap_check,),
         )
 
     def decision(self, run: RunLog, pending: Pending) -> Decision | None:
@@ -101,6 +106,7 @@ class Replay(BaseFilter):
         self, ctx: InvocationContext, request: AgentRequest, call_next: NextAgent
     ) -> Reply | str:
         playback, live_tools, name = self.playback, self.effects.live_tools, request.agent.name
+        playback.guarded(ctx)  # Runs are matched in the order in which they begin.
         if not (playback.live or live_tools):
             given_listings.set(playback.recording.listings)
         if isinstance(request.agent, RemoteA2aAgent):
@@ -140,6 +146,15 @@ class Replay(BaseFilter):
             raise
         return self.effects.replayed.pop(call_id(ctx), output)
 
+    def _swap_check(
+        self, ctx: InvocationContext, text: str, check: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        guarded = self.playback.guarded(ctx)
+        if guarded and guarded.needs_verdict(ctx.key, text, live=self.playback.live):
+            self.repeats_verdicts = True
+            return guarded.verdict(ctx.key)
+        return check
+
     async def _swap_model(
         self, ctx: InvocationContext, request: ModelRequest, call_next: NextModel
     ) -> ModelResponse:
@@ -159,6 +174,8 @@ class Replay(BaseFilter):
         found = playback.take(call_id(ctx), question) or playback.recording.failures.get(
             (ctx.run_log.start.message, ctx.key, question.name)
         )
+        if guarded := playback.guarded(ctx):
+            found = _under_guard(ctx, guarded, found or guarded.answer(ctx.key, request))
         name, why = playback.recording.models.get(question.key), ""
         if found and playback.live:
             asked = list(_names(ctx, choice))
@@ -175,6 +192,16 @@ class Replay(BaseFilter):
         else:
             self._responses[call_id(ctx)] = found
         return FunctionModel(lambda _: found, name=name or "recording")
+
+
+def _under_guard(ctx: InvocationContext, guarded: GuardedRun, found: Any) -> Any:
+    """No stand-in fits a schema, so a typed reply that was erased blocks its run at once."""
+    is_erased = isinstance(found, ModelResponse) and found.text == WITHHELD
+    is_typed = getattr(ctx.agent, "output_schema", None) is not None
+    has_guard = any(called.guarded for called in ctx.run_log.called.values())
+    if is_erased and is_typed and has_guard and guarded.block is not None:
+        ctx.abort(Blocked(guarded.block))
+    return found
 
 
 def _names(ctx: InvocationContext, choice: Model | str | None) -> Iterator[str]:

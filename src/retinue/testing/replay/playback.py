@@ -11,12 +11,14 @@ from msgspec import UNSET
 
 from retinue.analysis.changes import changes
 from retinue.kernel import InvocationContext, RetinueError
+from retinue.testing.replay.guarded import GuardedRun
 from retinue.testing.replay.recording import (
     CALL_MODEL,
     AnswerCache,
     MessageChains,
     Question,
     Recording,
+    is_foreign,
 )
 
 MOST = 6  # Differences shown.
@@ -47,6 +49,15 @@ class Playback:
         self.went_live: str | None = None
         self.chains = MessageChains()
         self._answers = AnswerCache()
+        self._guarded: dict[tuple[str, str], GuardedRun | None] = {}  # By session and run.
+        self._unmatched = iter(recording.guarded)
+
+    def guarded(self, ctx: InvocationContext) -> GuardedRun | None:
+        """The recorded run in the place of this one, if a guard removed text from that."""
+        ids = ctx.session_id, ctx.run_id
+        if ids not in self._guarded:
+            self._guarded[ids] = None if is_foreign(ctx.run_id) else next(self._unmatched, None)
+        return self._guarded[ids]
 
     def take(self, position: Hashable, question: Question) -> Any:
         """The recorded answer, or None."""

@@ -41,6 +41,7 @@ from retinue.kernel import (
     visible,
 )
 from retinue.sessions.tasks import without_parents
+from retinue.testing.replay.guarded import GuardedRun, guard_removed_text
 from retinue.tools.toolset import LISTING_STEP, LISTING_STEPS, REVISION_STEP, revision_key
 
 T = TypeVar("T")
@@ -177,6 +178,7 @@ class Recording:
         self.calls: list[MadeCall] = []  # What a replay is expected to do again.
         self.exchanges: list[ModelExchange | str] = []  # A name stands for a call of that function.
         self.crashes: set[Crash] = set()
+        self.guarded: list[GuardedRun | None] = []  # For each run that called an agent.
         # Format 1 has no request for a failed model call, so its run's message, its key and its
         # agent identify the call.
         self.failures: dict[tuple[str, str, str], Failure] = {}
@@ -259,8 +261,14 @@ def step_question(operation: Operation) -> Question:
 
 def calls_in(run: RunLog, *, finished: bool) -> Iterator[MadeCall]:
     """What `run` asked of models, tools, steps, agents and people, or only what has an answer."""
-    steps = run.steps().values()
+    steps = [*run.steps().values()]
     parents = {step.parent for step in steps}
+    if run.status == "blocked":
+        yield MadeCall("block", run.reply.text, ())
+    if finished and guard_removed_text(run):
+        # A replay asks no judge and may find no remark. It may also be blocked sooner.
+        steps = [s for s in steps if not run.is_checking(s.key) or _replaced(run, s)]
+        steps = [] if run.status == "blocked" else steps
     for step in steps:
         for pending, decision in step.asked:
             if pending.kind != "in_doubt" and (decision is not None or not finished):
@@ -274,6 +282,10 @@ def calls_in(run: RunLog, *, finished: bool) -> Iterator[MadeCall]:
         # An agent that made calls counts through them, so that a chain may be renamed or split.
         elif step.kind == "call" and not (finished and (step.key in parents or step.key == "0")):
             yield MadeCall("agent", step.name, step.path[:-1])
+
+
+def _replaced(run: RunLog, check: StepLog) -> bool:
+    return check.key in run.checks and isinstance(check.result, str)
 
 
 def _is_plumbing(run: RunLog, step: StepLog) -> bool:
@@ -337,6 +349,9 @@ def _add_silence(recording: Recording, context: RunInContext, steps: dict[str, S
 
 def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepLog]) -> None:
     run = context.run
+    guarded = GuardedRun(context, steps) if guard_removed_text(run) else None
+    if run.called and not is_foreign(run.id):
+        recording.guarded.append(guarded)
     if not is_foreign(run.id):
         recording.calls += (c for c in calls_in(run, finished=True) if c.name != IMPORTED)
     elif (only := steps.get("0.0")) and only.status in ("ok", "failed"):
@@ -357,7 +372,8 @@ def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepL
         if any(isinstance(decision, Answer | Deny) for _, decision in step.asked):
             continue
         if step.kind == "model":
-            _add_model_call(recording, context, step)
+            response = guarded.response(step) if guarded else step.result
+            _add_model_call(recording, context, step, response)
         elif step.kind == "step" and step.name not in LISTING_STEPS:
             _add_step(recording, run, step)
         elif step.status != "ok" or step.task_id:
@@ -375,16 +391,18 @@ def _add_run(recording: Recording, context: RunInContext, steps: dict[str, StepL
             recording.listings |= {revision_key(n, run, key): t for n, t in step.result.items()}
 
 
-def _add_model_call(recording: Recording, context: RunInContext, step: StepLog) -> None:
+def _add_model_call(
+    recording: Recording, context: RunInContext, step: StepLog, response: ModelResponse | None
+) -> None:
     agent, failure, requests = step.path[-1], step.failure, context.requests.get(step.key, ())
-    if step.result is None and not (failure and isinstance(failure.error(), ModelError)):
+    if response is None and not (failure and isinstance(failure.error(), ModelError)):
         return
     # A filter or a resume may have asked several times, and only the last answer is stored.
     own = partial(model_question, agent, run_id=context.run.id)
     ask = imported_question if agent == IMPORTED else own
     questions = [ask(request, chains=recording.chains) for request in requests]
     for question in {question.key: question for question in questions}.values():
-        recording.add(question, failure or step.result)
+        recording.add(question, failure or response)
         recording.models[question.key] = step.model
     if failure and not questions:
         recording.failures[context.run.start.message, step.key, agent] = failure

@@ -42,6 +42,7 @@ _UNUSED = {
     "agent": "of the agent",
     "approval": "for approval of",
     "question": "for an answer to",
+    "block": "to block the run with",
 }
 
 
@@ -280,6 +281,8 @@ class Evidence:
                         f"the function got no input, but was recorded with {turn.message!r:.80}. "
                         "Give that again as input= (--input)"
                     )
+        if self.replay.repeats_verdicts:
+            yield "the recording lacks the text that a guard removed, so its verdict was repeated"
         if playback.went_live and playback.recording.answers:
             yield f"went live at the first call that is not recorded. {playback.went_live}"
 

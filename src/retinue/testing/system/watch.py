@@ -19,7 +19,6 @@ from retinue.kernel import (
     BaseAgent,
     InvocationContext,
     Journal,
-    ModelRequest,
     Record,
     Requested,
     Requests,
@@ -34,6 +33,7 @@ from retinue.sessions.tasks import parent_of
 from retinue.sessions.writer import SessionWriter
 from retinue.testing.function.host import FunctionHost
 from retinue.testing.replay.filter import Replay
+from retinue.testing.replay.guarded import guard_removed_text
 from retinue.testing.replay.playback import ReplayMiss
 from retinue.testing.replay.recording import INNER
 
@@ -53,13 +53,14 @@ class WatchedRun:
     log: RunLog
     inner: bool
     calls_before: int
-    records: list[tuple[Record, ModelRequest | None]] = field(default_factory=list)
+    records: dict[int, Record] = field(default_factory=dict)  # As first added, by index in `log`.
+    earlier_requests: Requests | None = None  # Those of its session, as it began.
 
 
 class RunWatcher:
     """Notes each run in the test's session, and gives `override` to those of other runners too.
 
-    Only a watcher that `exports` keeps the runs' records, which hold every request whole.
+    Only a watcher that `exports` keeps the runs' records.
     """
 
     def __init__(self, session_id: str, host: FunctionHost | None, override: Override) -> None:
@@ -121,33 +122,50 @@ class RunWatcher:
                 self._labels[ids] = label
         run = self._runs[self._labels[ids]]
         run.log = log  # After a crash, the session has been read anew.
-        if not self.exports:
-            return
-        if isinstance(record, Requested):
-            run.records.append((record, journal.requests.rebuild(record, as_sent=False)))
-        elif not isinstance(record, RunStart | Amended):  # A replay must put the guards to work.
-            run.records.append((record, None))
+        if self.exports:
+            run.records[len(log.records) - 1] = record
+            run.earlier_requests = run.earlier_requests or journal.requests.copy()
 
     def export(self) -> str:
         """All that was seen as one exported session, with each inner run as a further turn."""
         records: list[Record] = []
         requests, events = Requests(), 0
         for run in self.runs:
-            start = run.start
-            records.append(start.replace(run_id=INNER * run.inner + start.run_id, seq=events))
-            events += count_events(run.log) - start.seq
-            requests.by_call.clear()
-            for record, request in run.records:
-                if isinstance(record, Requested) and request:
-                    # A stored request builds on earlier ones of its own session only.
-                    asked = record.key, record.agent, record.model
-                    record = requests.shorten(*asked, request, record.usage, record.rendered)
-                    requests.add(record)
-                records.append(record)
+            records += _exported(run, requests, events)
+            events += count_events(run.log) - run.start.seq
         header = Header(
             app_name="app", user_id="user", id="recording", uid="", last_update_time=time.time()
         )
         return export.dump(header, records, {})
+
+
+def _exported(run: WatchedRun, requests: Requests, events: int) -> list[Record]:
+    """The records of `run`, to follow those that made `requests` and that many `events`.
+
+    What a guard removed stays out. What only a hook replaced stays in, for a replay of that hook.
+    """
+    seen = {0: run.start} | run.records
+    if guard_removed_text(run.log):
+        seen = {index: run.log.records[index] for index in seen}
+    else:
+        seen = {index: record for index, record in seen.items() if not isinstance(record, Amended)}
+    places, records = {index: place for place, index in enumerate(seen)}, list[Record]()
+    own = (run.earlier_requests or Requests()).copy()
+    requests.by_call.clear()
+    for record in seen.values():
+        if isinstance(record, RunStart):
+            record = record.replace(run_id=INNER * run.inner + record.run_id, seq=events)
+        elif isinstance(record, Requested):
+            # A stored request builds on earlier ones of its own session only.
+            own.add(record)
+            asked = record.key, record.agent, record.model, own.rebuild(record, as_sent=False)
+            record = requests.shorten(*asked, record.usage, record.rendered)
+            requests.add(record)
+        elif isinstance(record, Amended):
+            place = places.get(record.index, 0)
+            record = record.replace(index=place, record=records[place])
+        records.append(record)
+    return records
 
 
 @contextmanager
