@@ -14,7 +14,16 @@ from tests.inbox.parts import Gate, soon
 from tests.server.harness import refused
 from tests.support.processes import PATIENCE
 
-USERS = {"ops": User("ops", approves="all", inspects=True), "dev": User("dev", inspects=True)}
+USERS = {
+    "ops": User("ops", approves="all", inspects=True),
+    "dev": User("dev", inspects=True),
+    "carrier": User("carrier", signals=["delivered"]),
+    "bank": User("bank", signals="undelivered"),
+}
+
+
+def authenticate(request):
+    return USERS.get(request.headers["x-user"], request.headers["x-user"])
 
 
 class Api:
@@ -125,16 +134,31 @@ async def test_a_decision_is_taken_while_a_sibling_runs():
     assert [answer.json()["text"] for answer in both] == ["red", "red"]
 
 
-@pytest.mark.parametrize(("user", "code"), [("ann", 403), ("dev", 404), ("ops", 202)])
+@pytest.mark.parametrize(
+    ("user", "code"), [("ann", 403), ("dev", 404), ("ops", 202), ("carrier", 202), ("bank", 403)]
+)
 async def test_end_users_cannot_signal_or_read_what_a_run_waits_for(user, code):
-    def authenticate(request):
-        return USERS.get(request.headers["x-user"], request.headers["x-user"])
-
     async with serving(parcel, authenticate=authenticate) as api:
         waiting = (await api.post("runs", "ann", message="wait")).json()
         assert (waiting["status"], waiting["waits"]) == ("waiting", [])
         assert (await api.post("signals", user, name="delivered")).status_code == code
         await api.reaches("ok" if code == 202 else "waiting", user="ann")
+
+
+async def test_a_webhook_can_only_signal():
+    async with serving(parcel, authenticate=authenticate) as api:
+        await api.post("runs", "ann", message="wait")
+        for route, body in (
+            ("runs", {"message": "Hi", "queue": True}),
+            ("resume", {}),
+            ("cancel", {}),
+        ):
+            assert (await api.post(route, "carrier", **body)).status_code == 404
+        read = await api.http.get("/api/sessions/s", headers={"x-user": "carrier"})
+        assert read.status_code == 404
+        await api.post("signals", "carrier", name="delivered", payload="DHL")
+        after = await api.post("runs", "ann", message="And?", queue=True)
+        assert after.json()["text"] == "re: And?"
 
 
 async def test_a_server_does_what_another_process_queued(tmp_path):

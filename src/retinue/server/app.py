@@ -44,6 +44,7 @@ from retinue.server.guard import (
 from retinue.server.roots import Root, Roots
 from retinue.server.service import RunService
 from retinue.server.studio.routes import page_routes, view_routes
+from retinue.server.users import names_of
 from retinue.server.workspaces import check_workspaces, watch_workspaces
 from retinue.sessions import SessionService, Store
 from retinue.sessions.names import check_name
@@ -98,7 +99,7 @@ def create_app(
         raise UsageError("There are both deps and deps_factory. Have the factory return the deps.")
     check_count("max_runs", max_runs)
     hosts = host_names(allow_hosts, secured=check is not None)
-    shown = _names("client_state", client_state), _names("client_tools", client_tools)
+    shown = names_of("client_state", client_state), names_of("client_tools", client_tools)
 
     given = [agents] if isinstance(agents, str) or not isinstance(agents, Iterable) else [*agents]
     ready = next((root for root in given if hasattr(root, "session_service")), None)
@@ -237,10 +238,3 @@ async def _call_protocol(name: str, view: str, service: RunService, request: Req
             await asyncio.to_thread(import_module, module)
     response: Response = await getattr(sys.modules[module], view)(service, request)
     return response
-
-
-def _names(setting: str, given: Iterable[str]) -> frozenset[str]:
-    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else [*given]
-    if not all(isinstance(name, str) for name in names):
-        raise UsageError(f"{setting} is {given!r:.80}. Give a list of names, as text.")
-    return frozenset(names)

@@ -175,9 +175,15 @@ class RunService(SessionReader):
     async def signal(
         self, view: UserView, session_id: str, name: str, payload: Any, id: str | None
     ) -> None:
-        view.check_inspects("A run trusts a signal, so end users cannot send one.")
+        is_named = name in view.user.signals
+        if not (is_named or view.inspects):
+            raise Forbidden(
+                f"A run trusts a signal, so this user may not send {name!r:.80}. It needs a user "
+                "whose signals name it, or who inspects."
+            )
         header = await self._lookup(session_id)
-        if header is None or not (header.user_id == view.id or view.user.approves == "all"):
+        reaches_all = is_named or view.user.approves == "all"
+        if header is None or not (reaches_all or header.user_id == view.id):
             raise no_session(session_id)
         await self._any_root.signal(session_id, name, payload, id=id, user_id=header.user_id)
 

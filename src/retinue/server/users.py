@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -37,6 +37,13 @@ TOOL_FAILED = "The tool failed."
 HIDDEN_USAGE = Usage()  # Stands in a result for usage that is to be left out.
 
 
+def names_of(setting: str, given: Iterable[str]) -> frozenset[str]:
+    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else [*given]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"{setting} is {given!r:.80}. Give a list of names, as text.")
+    return frozenset(names)
+
+
 @dataclass(frozen=True)
 class User:
     """What `authenticate` may return. A plain id stands for `User(id)`: an end user.
@@ -48,12 +55,15 @@ class User:
             function is sync. If it raises, that is logged and counts as no.
         inspects: Whether they see all of a session, may set any state but `app:` keys, and may
             send signals. Deciding still needs `approves`.
+        signals: The names of the signals that they may send to any user's session, as a webhook
+            does. This lets them see and decide nothing there.
     """
 
     id: str
     _: KW_ONLY
     approves: Literal["own", "all"] | Callable[[Pending], bool] | None = None
     inspects: bool = False
+    signals: Collection[str] = ()
 
     def __post_init__(self) -> None:
         check_name("user id", self.id)
@@ -65,6 +75,7 @@ class User:
             )
         if not isinstance(self.inspects, bool):
             raise UsageError(f"inspects is {self.inspects!r:.80}. Give True or False.")
+        object.__setattr__(self, "signals", names_of("signals", self.signals))
 
 
 ONLY_USER = User("user", approves="own", inspects=True)  # With a token, or on loopback.

@@ -111,7 +111,7 @@ async def start_run(call: ApiCall, body: types.RunRequest) -> Response:
 
 @route("POST", f"{SESSION}/signals", {202: types.Signalled})
 async def send_signal(call: ApiCall, body: types.SignalRequest) -> Response:
-    """Store a signal for the session's run, or a later one. It needs a user who inspects."""
+    """Store a signal for the session's run, or a later one. End users may not."""
     await call.service.signal(call.view, call.session_id, body.name, body.payload, body.id)
     return Json(types.Signalled(call.session_id, body.name), 202)
 
