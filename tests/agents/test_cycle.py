@@ -4,7 +4,16 @@ import asyncio
 
 import pytest
 
-from retinue import AgentError, Answer, ChainAgent, CycleAgent, FunctionAgent, Runner, exit_loop
+from retinue import (
+    AgentError,
+    Answer,
+    ChainAgent,
+    CycleAgent,
+    FunctionAgent,
+    Runner,
+    SessionService,
+    exit_loop,
+)
 from retinue.testing import call
 from tests.support.parts import always, llm, of_kind, run, started, writes
 
@@ -82,10 +91,41 @@ async def test_a_withheld_verdict_neither_fails_nor_passes(until):
         ("output_key", lambda state: state.get("verdict") != "bad"),
         ("output_key", lambda state: state["verdict"] == "good"),
         ("function", lambda state: state["verdict"] == "good"),
+        ("tool", lambda state: state.get("verdict") != "bad"),
     ],
 )
 async def test_nor_does_a_verdict_that_the_first_round_has_yet_to_write(kind, until):
     assert ends(await run(cycle_of(critic_of(kind, ["bad", "good"]), until))) == [("until", 2)]
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "end"), [(["bad", "good"], ("until", 2)), ([""] * 3, ("max_iterations", 3))]
+)
+@pytest.mark.parametrize("when", ["this turn", "an earlier turn"])
+async def test_nor_a_verdict_that_an_agent_outside_the_cycle_wrote(when, verdicts, end):
+    service, other = SessionService(), writes("other", verdict="good")
+    root = cycle_of(critic_of("tool", verdicts))
+    if when == "this turn":
+        root = ChainAgent("all", sub_agents=[other, root])
+    else:
+        await Runner(other, session_service=service).run("One", session_id="s")
+    assert ends(await Runner(root, session_service=service).run("Two", session_id="s")) == [end]
+
+
+async def test_an_earlier_turns_verdict_beside_a_new_draft_waits_for_the_critic():
+    service = SessionService()
+    await Runner(writes("other", verdict="good"), session_service=service).run("1", session_id="s")
+    agents = [writes("writer", draft="Text"), critic_of("tool", ["bad", "good"])]
+    cycle = CycleAgent(
+        "c", sub_agents=agents, until=lambda s: s["draft"] and s["verdict"] == "good"
+    )
+    result = await Runner(cycle, session_service=service).run("2", session_id="s")
+    assert ends(result) == [("until", 2)]
+
+
+async def test_a_setting_of_the_caller_may_end_the_cycle_at_once():
+    cycle = cycle_of(critic_of("tool", []), lambda state: state["quick"])
+    assert started(await Runner(cycle).run("Go", state={"quick": True})) == ["cycle", "writer"]
 
 
 async def test_a_key_that_nobody_wrote_is_still_an_error():

@@ -27,7 +27,8 @@ class CycleAgent(Workflow):
 
     It replies with the latest from its first sub-agent (the draft, not the critique), or from
     `reply_from`. With no cap, the run's `Limits` end it. `until` sees a key that the cycle's
-    agents write only once they have written it this time.
+    agents write only once they have written it this time. What other agents wrote before the
+    cycle began cannot end it alone.
 
     `until` is asked after each agent. If it reads one of their `output_key`s too early, the first
     round goes on. The run warns if the cycle had another way out and reached `max_iterations`.

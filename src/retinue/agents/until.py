@@ -22,6 +22,9 @@ class FreshState(Mapping[str, Any]):
     A key is the cycle's own if it is the `output_key` of one of its agents, or if an earlier
     activation wrote it. The journal tells that of earlier runs' finished work. For the rest, each
     activation leaves a hidden key beside every key that it wrote.
+
+    What another agent wrote before the cycle may be a setting or an old verdict. So it is shown,
+    but a condition that it alone has made true from the start does not end the cycle.
     """
 
     def __init__(self, ctx: InvocationContext, until: Until, output_keys: set[str]) -> None:
@@ -30,17 +33,32 @@ class FreshState(Mapping[str, Any]):
         self._own = output_keys.union(ctx.run_log.earlier_writes.get(ctx.agent.name, ()))
         self._written: set[str] = set()
         self._withheld: set[str] = set()  # The keys that `until` asked for and was not given.
+        self._asked: set[str] = set()
+        self._was_false = False
+        in_run = ctx.state.written(in_run=True)
+        given = {write.key for write in ctx.run_log.start.writes}
+        self._of_earlier_turns = set().union(*ctx.run_log.earlier_writes.values()) - in_run - given
+        self._of_others = in_run | self._of_earlier_turns
 
     async def ends_cycle(self, all_ran: bool) -> bool:
-        """Whether `until` holds. That a verdict is absent counts only once every agent has run."""
+        """Whether `until` holds. An absent or old verdict counts only once every agent has run."""
         self._withheld.clear()
+        self._asked.clear()
         try:
             holds = await resolved(self._until(self))
         except KeyError as error:
             if all_ran and not self._withheld.intersection(map(str, error.args)):
                 raise
             return False
-        return bool(holds) and (all_ran or not self._withheld)
+        if not holds:
+            self._was_false = True
+            return False
+        unwritten = self._asked - self._state.written()
+        is_news = self._was_false or unwritten != self._asked
+        if not is_news and unwritten & self._of_others - self._withheld:
+            return False
+        is_absent = not is_news and any(key not in self._state for key in unwritten)
+        return all_ran or not (self._withheld or is_absent or unwritten & self._of_earlier_turns)
 
     def __enter__(self) -> Self:
         return self
@@ -60,6 +78,7 @@ class FreshState(Mapping[str, Any]):
         return key not in self._written
 
     def __getitem__(self, key: str) -> Any:
+        self._asked.add(key)
         if self._is_stale(key):
             self._withheld.add(key)
             raise KeyError(key)

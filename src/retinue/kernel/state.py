@@ -55,6 +55,8 @@ class StateOwner(Protocol):
 
     def writes(self) -> list[Write]: ...
 
+    def upwards(self) -> Iterator[StateOwner]: ...
+
 
 @contextmanager
 def _storing(key: object) -> Iterator[None]:
@@ -235,9 +237,13 @@ class State(MutableMapping[str, Any]):
         }
         return repr(visible(values | state.values) | copies)
 
-    def written(self) -> set[str]:
-        """The keys that this context has written so far, itself or through its verbs."""
-        return {write.key for write in self._owner.writes()}
+    def written(self, *, in_run: bool = False) -> set[str]:
+        """The keys that this context has written so far, itself or through its verbs.
+
+        With `in_run`, also those that the work before it in this run has written.
+        """
+        owners = self._owner.upwards() if in_run else [self._owner]
+        return {write.key for owner in owners for write in owner.writes()}
 
     def repeat(self, writes: Iterable[Write]) -> None:
         """Make the writes that a step of another run recorded."""

@@ -399,7 +399,7 @@ class RunLog:
         made += [(before.rpartition(".")[0], writes) for before, writes in self.wrote.items()]
         for key, changes in made:
             if keys := {change.key for change in changes if isinstance(change, Write)}:
-                for called in filter(None, map(self.called.get, ancestors(key))):
+                for called in filter(None, map(self.called.get, [key, *ancestors(key)])):
                     later.earlier_writes.setdefault(called.operation.name, set()).update(keys)
         if self.effects.attempts or self.effects.unseen:
             private = {key for key, called in self.called.items() if called.private}
