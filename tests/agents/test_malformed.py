@@ -13,6 +13,7 @@ from retinue import (
     BaseFilter,
     ChainAgent,
     ModelResponse,
+    ParallelAgent,
     Runner,
     StateGraph,
     TeamAgent,
@@ -185,6 +186,23 @@ async def test_a_chain_says_whose_reply_stands_in_for_a_silent_agent(reply_from,
     result = await run(ChainAgent("c", sub_agents=agents, reply_from=reply_from))
     assert (result.text, len(of_kind(result, "warning"))) == (text, warnings)
     assert not text or result.agent == "draft"
+
+
+@pytest.mark.parametrize(("allowed", "order"), [(False, ""), (True, "Pay 5")])
+async def test_a_silent_agent_does_not_pass_on_its_output_of_an_earlier_turn(allowed, order):
+    script = ["Pay 5", call("pay"), ""]
+    planner = llm("planner", *script, tools=[pay], output_key="order", allow_silence=allowed)
+    clerk = llm("clerk", "Done", "Done", instruction="Do: {order}")
+    runner = Runner(ChainAgent("c", sub_agents=[planner, clerk]))
+    for message in "One", "Two":
+        await runner.run(message, session_id="s")
+    assert clerk.model.requests[-1].instruction == f"Do: {order}"
+
+
+async def test_a_silent_agent_keeps_what_this_run_wrote_to_its_key():
+    editor = llm("editor", call("pay"), "", tools=[pay], output_key="draft")
+    agents = [llm("writer", "Text", output_key="draft"), ParallelAgent("p", sub_agents=[editor])]
+    assert (await run(ChainAgent("c", sub_agents=agents))).state == {"draft": "Text"}
 
 
 def line_of(*nodes):

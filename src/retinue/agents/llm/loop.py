@@ -32,6 +32,7 @@ class LoopOptions(Protocol):
     """The attributes of an `LlmAgent` that its loop reads."""
 
     name: str
+    output_key: str | None
     instruction: Instruction
     tool_choice: str | None
     include_previous_history: bool
@@ -74,6 +75,8 @@ class ToolLoop:
                 continue
             try:
                 if not response.tool_calls:
+                    if not (response.text or self.offer.schema or self.agent.allow_silence):
+                        self._forget_old_output()
                     return self.offer.text_reply(response)
                 if (reply := await self._answer(response)) is not None:
                     return reply
@@ -86,6 +89,13 @@ class ToolLoop:
                 self.history.just_refused = False
             if self.renew:
                 self.offer = await self.renew()
+
+    def _forget_old_output(self) -> None:
+        """Other agents would take an earlier turn's output for this turn's, which is empty."""
+        key, state = self.agent.output_key, self.ctx.state
+        given = {write.key for write in self.ctx.run_log.start.writes}
+        if key and key not in given | state.written(in_run=True):
+            state.pop(key, None)
 
     async def _answer(self, response: ModelResponse) -> Reply | None:
         """Run the calls. Returns the reply, if one of them has ended the agent's turn."""
