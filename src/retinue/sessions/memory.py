@@ -78,7 +78,8 @@ class MemoryStore(Store):
         self._entries: dict[str, StoredSession] = {}  # By uid.
         self._shared: dict[tuple[str, str], dict[str, bytes]] = {}
         self._usage: dict[tuple[str, str], list[tuple[float, UsageTotal]]] = {}  # By app and uid.
-        self._due: dict[tuple[str, str], list[tuple[float, str]]] = {}  # Sorted, by app and agent.
+        # Sorted, by app and agent. A session that is held is left out until it is released.
+        self._due: dict[tuple[str, str], list[tuple[float, str]]] = {}
         self._lock = threading.Lock()
 
     async def create(
@@ -170,10 +171,12 @@ class MemoryStore(Store):
                 return None
             if self._idle:
                 self._idle.pop(header.uid, None)
+            self._unindex(entry.header)
             entry.fence += 1
             entry.on_cancel = on_cancel
             shared = self._shared_with(header.app_name, header.user_id) if self._shared else {}
-            return Lease(entry.header, entry.fence, shared, None, len(entry.items), len(entry.open))
+            counts = len(entry.rows), len(entry.items), len(entry.open)
+            return Lease(entry.header, entry.fence, shared, *counts)
 
     async def append(self, lease: Lease, batch: Batch) -> bool:
         with self._lock:
@@ -200,7 +203,7 @@ class MemoryStore(Store):
             for item_id, outcome in batch.close.items():
                 _keep(entry, entry.open.pop(item_id).replace(data="", outcome=outcome))
             due, due_for = due_after(batch, len(entry.items))
-            header = replace(
+            entry.header = replace(
                 entry.header,
                 status=batch.status,
                 run_id=batch.run_id,
@@ -208,7 +211,6 @@ class MemoryStore(Store):
                 due=due,
                 due_for=due_for,
             )
-            self._set_header(entry, header)
             if batch.publish:
                 self._publish(lease.header, batch.publish)
             return len(entry.items) != batch.seen
@@ -216,8 +218,9 @@ class MemoryStore(Store):
     async def release(self, lease: Lease) -> None:
         with self._lock:
             entry = self._entries.get(lease.header.uid)
-            if entry and entry.fence == lease.fence:
+            if entry and entry.fence == lease.fence and entry.on_cancel:
                 entry.on_cancel = None
+                self._index(entry.header)
                 if self._max_sessions:
                     self._rest(entry)
 
@@ -253,7 +256,10 @@ class MemoryStore(Store):
             entry = self._entries.get(header.uid)
             if entry and item.id not in entry.items and len(entry.open) < limit:
                 _keep(entry, item := item.replace(number=len(entry.items) + 1, time=clock.time()))
-                self._set_header(entry, after_send(entry.header, item))
+                before, entry.header = entry.header, after_send(entry.header, item)
+                if entry.on_cancel is None:
+                    self._unindex(before)
+                    self._index(entry.header)
                 self._idle.pop(header.uid, None)
             return entry.items.get(item.id) if entry else None
 
@@ -272,8 +278,8 @@ class MemoryStore(Store):
         now = clock.time()
         with self._lock:
             ordered = merge(*[self._due.get((app_name, agent), ()) for agent in {*agents, ""}])
-            found = (self._entries[uid] for _, uid in takewhile(lambda e: e[0] <= now, ordered))
-            return list(islice((e.shown() for e in found if e.on_cancel is None), limit))
+            found = islice(takewhile(lambda e: e[0] <= now, ordered), limit)
+            return [self._entries[uid].shown() for _, uid in found]
 
     def _count(self, entries: Iterable[StoredSession]) -> None:
         """Work out usage from the records. Most programs never ask, so a commit does not."""
@@ -283,12 +289,6 @@ class MemoryStore(Store):
                 for usage in usage_in(header.user_id, entry.rows[first:end]):
                     self._usage.setdefault((header.app_name, header.uid), []).append((time, usage))
             entry.uncounted.clear()
-
-    def _set_header(self, entry: StoredSession, header: Header) -> None:
-        if header.due != entry.header.due or header.due_for != entry.header.due_for:
-            self._unindex(entry.header)
-            self._index(header)
-        entry.header = header
 
     def _index(self, header: Header) -> None:
         if header.due is not None:
@@ -314,7 +314,6 @@ class MemoryStore(Store):
             self._usage.pop((header.app_name, header.uid), None)
 
     def _erase(self, header: Header) -> None:
-        self._unindex(header)
         del self._apps[header.app_name][header.id], self._entries[header.uid]
 
     def _held(self, lease: Lease) -> StoredSession:

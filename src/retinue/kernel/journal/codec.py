@@ -112,34 +112,34 @@ class Codec:
         while len(self._references) > self._older:
             self._references.popitem()
 
-    def _pack(self, value: Any, row: str, facts: list[Any]) -> Any:
-        name: str | bytes
-        if type(value) is str:
-            packed = "@" + value if value[:1] == "@" else value
-            if len(value) < MIN_SHARED:
-                return packed
-            name = value
-        elif type(value) is dict:
-            if "role" not in value:
-                return self._pack_fields(value, row, facts)
-            name, packed = _encode(value), None
-        elif isinstance(value, list | tuple):
-            return [item if type(item) is int else self._pack(item, row, facts) for item in value]
-        else:
-            return value
+    def _pack(self, parts: Any, row: str, facts: list[Any]) -> Any:
+        """A copy of the dict or list `parts`, with references in place of its facts."""
+        is_dict = type(parts) is dict
+        packed = parts.copy() if is_dict else list(parts)
+        for at, part in parts.items() if is_dict else enumerate(parts):
+            kind = type(part)
+            if kind is str:
+                if len(part) >= MIN_SHARED:
+                    packed[at] = self._refer(part, part, row, facts)
+                elif part[:1] == "@":
+                    packed[at] = "@" + part
+            elif kind is dict and "role" in part:
+                packed[at] = self._refer(_encode(part), part, row, facts)
+            elif kind is dict or isinstance(part, (list, tuple)):
+                packed[at] = self._pack(part, row, facts)
+        return packed
+
+    def _refer(self, name: str | bytes, fact: Any, row: str, facts: list[Any]) -> str:
+        """The reference to `fact`, which joins the row's `facts` if the session lacks it."""
         if name not in self._references:
-            facts.append(packed or self._pack_fields(value, row, facts))
+            if type(fact) is str:
+                facts.append("@" + fact if fact[0] == "@" else fact)
+            else:
+                facts.append(self._pack(fact, row, facts))
             self._references[name] = reference = f"{row}{len(facts) - 1}"
-            self._facts[reference] = value
+            self._facts[reference] = fact
         reference = self._references[name]
         return "@" + (reference[len(row) - 1 :] if reference.startswith(row) else reference)
-
-    def _pack_fields(self, value: dict[str, Any], row: str, facts: list[Any]) -> dict[str, Any]:
-        packed = value.copy()
-        for key, item in value.items():
-            if type(item) is not int and (type(item) is not str or _needs_packing(item)):
-                packed[key] = self._pack(item, row, facts)
-        return packed
 
     def _unpack(self, value: Any, row: str) -> Any:
         if type(value) is dict:
@@ -159,10 +159,6 @@ class Codec:
                 self._tables[row] = msgspec.json.decode(self._rows[int(row)])["facts"]
             self._facts[reference] = self._unpack(self._tables[row][int(index)], row)
         return self._facts[reference]
-
-
-def _needs_packing(text: str) -> bool:
-    return len(text) >= MIN_SHARED or text[:1] == "@"
 
 
 def _may_have_types(record: Record) -> bool:
