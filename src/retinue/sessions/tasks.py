@@ -41,7 +41,7 @@ def task_id(parent_id: str, run_number: int, key: str) -> str:
 
 def parent_of(session_id: str) -> str | None:
     """The id of the session that started this one, if this one is a task."""
-    found = TASK_ID.fullmatch(session_id)
+    found = MARK in session_id and TASK_ID.fullmatch(session_id)
     return found[1] if found else None
 
 

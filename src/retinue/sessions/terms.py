@@ -21,7 +21,8 @@ MAX_TERM = 64  # A longer word is known by its start.
 MAX_TEXT = 100_000  # The characters of one message that are indexed.
 MAX_QUERY = 500
 
-_ASCII_TERM = re.compile(rf"([a-z0-9]{{1,{MAX_TERM}}})[a-z0-9]*")
+_ASCII_SIGNS = bytes(code for code in range(128) if not chr(code).isalnum())
+_SIGNS_TO_SPACES = bytes.maketrans(_ASCII_SIGNS, b" " * len(_ASCII_SIGNS))
 # The next two patterns are compiled at first use, as they would slow every import.
 # Accents, the vowel points of Hebrew and Arabic, tatweel, and variation selectors.
 _OPTIONAL = (
@@ -80,7 +81,8 @@ def query_terms(query: str) -> set[str]:
 
 def _terms(text: str) -> set[str]:
     if text.isascii():
-        return set(_ASCII_TERM.findall(text.lower()))
+        words = text.lower().encode().translate(_SIGNS_TO_SPACES).decode().split()
+        return {word[:MAX_TERM] for word in words}
     found: set[str] = set()
     plain = unicodedata.normalize("NFC", "".join(map(_plain, text)))
     for number, part in enumerate(re.split(_UNSPACED, plain)):
