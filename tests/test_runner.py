@@ -176,3 +176,25 @@ async def test_many_runs_pace_the_collector_and_leave_it_as_the_program_set_it(o
     finally:
         gc.set_threshold(*before)
     assert seen[-1] == (64_000 if own[0] == 700 else own[0])
+
+
+async def test_the_collectors_pace_is_kept_while_many_of_the_runs_go_on():
+    begun, first, second = asyncio.Semaphore(0), asyncio.Event(), asyncio.Event()
+
+    async def wait(ctx):
+        begun.release()
+        await ctx.deps.wait()
+        return "done"
+
+    runner = Runner(FunctionAgent(wait))
+    early, late = (
+        asyncio.gather(*[runner.run("hi", deps=end) for _ in range(150)]) for end in (first, second)
+    )
+    for _ in range(300):
+        await begun.acquire()
+    first.set()
+    await early
+    pace = gc.get_threshold()[0]
+    second.set()
+    await late
+    assert pace == 64_000
