@@ -177,7 +177,7 @@ class SessionReader:
             return None
         text = "" if outcome else cast(MessageItem, items.content_of(item)).text
         is_withdrawn = outcome or await store.item(header, StopItem.prefix + run_id)
-        log = RunLog(RunStart(run_id, text, item.time, agent=item.agent))
+        log = RunLog.of(RunStart(run_id, text, item.time, agent=item.agent))
         return StoredRun(log, -1, "cancelled" if is_withdrawn else "queued", True)
 
     @asynccontextmanager

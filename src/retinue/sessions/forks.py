@@ -59,7 +59,7 @@ async def forked(log: SessionLog, at: str | None, salt: str) -> list[Record]:
 def _until_step(runs: list[RunLog], key: str, salt: str) -> list[Record]:
     """The first of `runs`, interrupted before `key`. It knows the effects that came after that."""
     run = runs[0]
-    kept = RunLog(run.start)
+    kept = RunLog.of(run.start)
     for record in run.records[1:]:
         if (own := getattr(record, "key", "")) == key or key in ancestors(own):
             break

@@ -157,7 +157,7 @@ class Transcript:
         agent = Operation("call", IMPORTED)
         for number, ((asked, _), *steps) in enumerate(self.turns, 1):
             start = RunStart(f"turn-{number}", asked.text, time, None, [], asked.media, IMPORTED)
-            run = RunLog(start.replace(salt=self.salt, seq=events))
+            run = RunLog.of(start.replace(salt=self.salt, seq=events))
             run.add(Called("0", agent))
             history.append(asked)
             requests.by_call.clear()

@@ -141,20 +141,15 @@ class Frame(Struct, eq=False, kw_only=True):
 
     def child(self, operation: Operation) -> Frame:
         """The frame at the next position, which replay must find as the journal has it."""
-        key = child_key(self.key, self.children)
-        if (recorded := self.run.expected.get(key)) and recorded != operation:
-            # Arguments that quoted a text differ once a guard has replaced that text.
-            log = self.run.log
-            excused = log.amended and log.checks and (key in log.done or key in log.called)
-            if not (excused and recorded.replace(digest=operation.digest) == operation):
-                raise self.mismatch(key, recorded, operation)
-            operation = recorded
-        if self.run.log.wrote or (self.changes and type(self.changes[-1]) is not int):
+        run, key = self.run, child_key(self.key, self.children)
+        if key in run.expected:
+            operation = self._as_recorded(key, operation)
+        if run.log.wrote or (self.changes and type(self.changes[-1]) is not int):
             self._record_writes(self._take_writes())
         self.changes.append(self.children)
         self.children += 1
         return Frame(
-            run=self.run,
+            run=run,
             parent=self,
             key=key,
             operation=operation,
@@ -167,6 +162,14 @@ class Frame(Struct, eq=False, kw_only=True):
             rules=self.rules,
             fork=self.fork,
         )
+
+    def _as_recorded(self, key: str, asked: Operation) -> Operation:
+        log, recorded = self.run.log, self.run.expected[key]
+        # Arguments that quoted a text differ once a guard has replaced that text.
+        excused = log.amended and log.checks and (key in log.done or key in log.called)
+        if asked != (recorded.replace(digest=asked.digest) if excused else recorded):
+            raise self.mismatch(key, recorded, asked)
+        return recorded
 
     def anew(self) -> Frame:
         """A frame at this position as `child` made it, for a branch that is replayed."""

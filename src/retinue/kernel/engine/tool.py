@@ -281,13 +281,13 @@ def _describe(tool: BaseTool, given: dict[str, Any], validated: Any) -> dict[str
     described = tool.describe(validated)
     if described is None:
         return given
-    shown = {
-        name: given.get(name, f"<{type(value).__name__}>") for name, value in described.items()
-    }
+    shown = {}
     for name, value in described.items():
         with suppress(StateError):
             if not is_lazy(value):
                 shown[name] = read_result(value)[0]
+                continue
+        shown[name] = given.get(name, f"<{type(value).__name__}>")
     return shown
 
 

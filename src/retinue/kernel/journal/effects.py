@@ -31,11 +31,11 @@ EXEMPTIONS = " (One that is marked read_only or idempotent is never in doubt.)"
 
 
 class Effects(Struct, eq=False):
-    """`done` and `decisions` are those of the run's log, which fills them."""
+    """The run's log shares `done` and `decisions`, and fills them."""
 
     run_identity: str
-    done: dict[str, Done]
-    decisions: dict[str, Decision]
+    done: dict[str, Done] = {}
+    decisions: dict[str, Decision] = {}
     attempts: dict[str, list[Attempt]] = {}
     unseen: dict[str, Attempt] = {}  # By the effect's name.
     by_call: dict[str, list[str]] = {}  # The names in `unseen`, by what makes two calls the same.

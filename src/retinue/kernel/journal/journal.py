@@ -110,7 +110,7 @@ class Journal:
             self.shared.known = dict.fromkeys(record.shared, MISSING)
 
     def _begin(self, start: RunStart) -> None:
-        run = RunLog(start)
+        run = RunLog.of(start)
         if self.run is not None:
             first = len(self.messages) - 1
             state, self.messages = self.outcome()

@@ -49,8 +49,8 @@ class EventProjector:
 
     def add(self, record: Record) -> list[tuple[str, Event]]:
         """The events that `record` stands for, each with the id of its run."""
-        ended = self.close() if isinstance(record, RunStart | Resumed) else []
-        if isinstance(record, RunStart):
+        ended = self.close() if type(record) in (RunStart, Resumed) else []
+        if type(record) is RunStart:
             self._begin(record)
         else:
             self._run.add(record)
@@ -64,7 +64,7 @@ class EventProjector:
 
     def _begin(self, start: RunStart) -> None:
         self.seq = max(self.seq, start.seq)
-        self._run = RunLog(start)
+        self._run = RunLog.of(start)
         self._withheld = Withheld(self._run) if start.held else None
         self._paths: dict[str, tuple[str, ...]] = {"": ()}
         self._running: dict[str, None] = {}  # The agents that have started and not ended.

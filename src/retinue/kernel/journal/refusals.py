@@ -17,7 +17,7 @@ def refusal_in(run: RunLog) -> Failure | None:
     """A provider's refusal of the session's conversation, unless a later request was accepted."""
     refusals: dict[str, Failure] = {}  # By agent.
     for record in run.records:
-        if not (isinstance(record, Done | Exited) and record.operation.kind == "model"):
+        if not (isinstance(record, (Done, Exited)) and record.operation.kind == "model"):
             continue
         if (failure := record.failure) and failure.is_refusal:
             if not any(run.called[k].private for k in ancestors(record.key) if k in run.called):

@@ -6,6 +6,8 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec import Struct
+
 from retinue.kernel.journal.effects import Effects
 from retinue.kernel.journal.records import (
     TEMP,
@@ -57,49 +59,67 @@ SHUTDOWN = "shutdown"  # The code of a run that was stopped because its process 
 WITHHELD = "[This message was withheld.]"
 
 
-class RunLog:
+class RunLog(Struct, eq=False, kw_only=True):
     """The records of one run, over all its resumes. Readers use `steps`, and replay the indexes."""
 
-    def __init__(self, start: RunStart) -> None:
-        self.id = start.run_id
-        self.start = start
-        self.status: Status = "running"  # How the run stopped. It stays so if its process died.
-        self.records: list[Record] = [start]
-        self.stop: RunStop | None = None
-        self.resumes: list[Resumed] = []
-        self.seconds = 0.0
-        self.called: dict[str, Called] = {}
-        self.invoked: dict[str, Invoked] = {}
-        self.done: dict[str, Done] = {}
-        self.requests: list[Requested] = []
-        self.transfers: dict[str, Transferred] = {}
-        self.warnings: list[str] = []
-        self.asked: dict[str, Asked] = {}  # By pending id, as are `decided` and `decisions`.
-        self.decided: dict[str, Decided] = {}
-        self.decisions: dict[str, Decision] = {}
-        self.edits: dict[str, ToolCall] = {}  # By key, the calls as people changed them.
-        self.awaited: dict[str, Awaited] = {}  # The waits with no result, oldest first.
-        self.steered: dict[str, tuple[str, ...]] = {}
-        self.patches: dict[str, dict[str, bool]] = {}  # By name, and by the position that follows.
-        self.effects = Effects(start.salt + start.run_id, self.done, self.decisions)
-        # By agent, the state keys that work under it wrote in the session's earlier runs.
-        self.earlier_writes: dict[str, set[str]] = {}
-        self.wrote: dict[str, tuple[Write, ...]] = {}  # By the key of the verb that follows them.
-        self.forks: dict[str, list[Forked]] = {}  # By the key of the first branch.
-        self.settled: Settled | None = None
-        self.clashed: set[str] = set()  # Keys whose branches' changes `apply_run` could not merge.
-        self.partial_writes: dict[str, Write] = {}  # Those of unfinished agents, in format 1.
-        self._cut_results: dict[str, Any] = {}
-        self._searched = 0  # How many of `records` have been searched for cut results.
-        self.admitted = not start.held
-        self.checks: set[str] = set()  # The keys of guards' checks.
-        self.amended: dict[int, Record] = {}  # By the index in `records` of what each replaces.
-        self.owes_erasure = False  # Whether stored rows may hold what has been amended.
-        self.holds_temp = holds_temp(start)  # Whether stored rows may hold `temp:` values.
-        self._stopped_at: set[str] = set()  # The waits at which it stopped since it last began.
-        self._cancelled_live = False
-        self.counted = 0, 0  # The `LiveEvents.counted` of its last stop in this process.
-        self._usage, self._summed = UNUSED, 0
+    id: str
+    start: RunStart
+    status: Status = "running"  # How the run stopped. It stays so if its process died.
+    records: list[Record]
+    stop: RunStop | None = None
+    resumes: list[Resumed] = []
+    seconds: float = 0.0
+    called: dict[str, Called] = {}
+    invoked: dict[str, Invoked] = {}
+    done: dict[str, Done]
+    requests: list[Requested] = []
+    transfers: dict[str, Transferred] = {}
+    warnings: list[str] = []
+    asked: dict[str, Asked] = {}  # By pending id, as are `decided` and `decisions`.
+    decided: dict[str, Decided] = {}
+    decisions: dict[str, Decision]
+    edits: dict[str, ToolCall] = {}  # By key, the calls as people changed them.
+    awaited: dict[str, Awaited] = {}  # The waits with no result, oldest first.
+    steered: dict[str, tuple[str, ...]] = {}
+    patches: dict[str, dict[str, bool]] = {}  # By name, and by the position that follows.
+    effects: Effects
+    # By agent, the state keys that work under it wrote in the session's earlier runs.
+    earlier_writes: dict[str, set[str]] = {}
+    wrote: dict[str, tuple[Write, ...]] = {}  # By the key of the verb that follows them.
+    forks: dict[str, list[Forked]] = {}  # By the key of the first branch.
+    settled: Settled | None = None
+    clashed: set[str] = set()  # Keys whose branches' changes `apply_run` could not merge.
+    partial_writes: dict[str, Write] = {}  # Those of unfinished agents, in format 1.
+    admitted: bool
+    checks: set[str] = set()  # The keys of guards' checks.
+    amended: dict[int, Record] = {}  # By the index in `records` of what each replaces.
+    owes_erasure: bool = False  # Whether stored rows may hold what has been amended.
+    holds_temp: bool  # Whether stored rows may hold `temp:` values.
+    counted: tuple[int, int] = (0, 0)  # The `LiveEvents.counted` of its last stop in this process.
+    _cut_results: dict[str, Any] = {}
+    _searched: int = 0  # How many of `records` have been searched for cut results.
+    _stopped_at: set[str] = set()  # The waits at which it stopped since it last began.
+    _cancelled_live: bool = False
+    _usage: Usage = UNUSED
+    _summed: int = 0
+
+    @classmethod
+    def of(cls, start: RunStart) -> RunLog:
+        """The log of a run that has only its first record."""
+        effects = Effects(start.salt + start.run_id)
+        return cls(
+            id=start.run_id,
+            start=start,
+            records=[start],
+            done=effects.done,
+            decisions=effects.decisions,
+            effects=effects,
+            admitted=not start.held,
+            holds_temp=holds_temp(start),
+        )
+
+    def __repr__(self) -> str:
+        return f"RunLog({self.id!r})"
 
     def add(self, record: Record) -> None:
         self.records.append(record)

@@ -134,7 +134,7 @@ class SessionLog:
         start, *records = self.records(span.start, span.stop)
         with reading(self.session_id, lambda: span.start + len(run.records) - 1):
             assert isinstance(start, RunStart)
-            run = RunLog(start)
+            run = RunLog.of(start)
             for record in records:
                 run.add(record)
         return run
