@@ -16,6 +16,7 @@ from retinue import (
     Model,
     ModelResponse,
     ParallelAgent,
+    Runner,
     ask_user,
 )
 from retinue.testing import call, run_multiagent
@@ -160,6 +161,15 @@ def test_a_replay_still_notices_another_prompt_or_a_weaker_check():
     assert run_multiagent(changed, recording=FILE).misses
     _, options = record(message, block)
     assert run_multiagent(message(lambda *_: None), recording=FILE, **options).misses
+
+
+@pytest.mark.parametrize("system", [message, draft])
+async def test_an_export_of_a_blocked_session_is_a_recording(system):
+    runner = Runner(system(block))
+    for text in SAYS, "Thanks":
+        await runner.run(text if system is message else "Go", session_id="s")
+    FILE.write_text(await runner.session_service.export_session(session_id="s"))
+    assert run_multiagent(system(block), recording=FILE).assert_healthy().outputs == [None, "Fine"]
 
 
 def test_a_hook_is_replayed_on_the_text_that_it_replaced():

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from retinue.kernel import BaseAgent, RunStart, UsageError, choices, system
+from retinue.kernel import BaseAgent, Guard, RunStart, UsageError, choices, system
 from retinue.pool import AgentPool, PooledAgent
 from retinue.pool.serving import ServedPool, ServedRoom
 from retinue.runner import Runner
@@ -55,6 +55,9 @@ class Roots:
             if (name := template.name) in self.dispatchers:
                 raise UsageError(f"A root and a template are both named {name!r}. Rename one.")
         self.default = unused[0] if len(unused) == 1 else None
+        owners = [*given, *self.runners, *(b for a in self.outlines for b in system([a]).values())]
+        filters = [each for owner in owners for each in getattr(owner, "filters", ())]
+        self.guards_input = any(isinstance(each, Guard) and each.input for each in filters)
 
     def _add(self, root: Dispatcher | AgentPool) -> None:
         if isinstance(root, AgentPool):

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
+from itertools import count
 from time import monotonic
 from typing import Any
 
@@ -24,6 +25,7 @@ from retinue.kernel import (
     StoreError,
     choices,
     digest,
+    fix_surrogates,
     to_jsonable,
 )
 from retinue.runner import RunResult, lifecycle
@@ -36,7 +38,7 @@ from retinue.server.reading import Recent, SessionReader, no_session
 from retinue.server.roots import Roots
 from retinue.server.users import UserView
 from retinue.sessions import Header, Session
-from retinue.sessions.items import MessageItem, StopItem
+from retinue.sessions.items import MessageItem, StopItem, has_other_text
 from retinue.sessions.service import state_writes
 from retinue.sessions.unfinished import goes_on
 from retinue.tools.workspace import MANY_USERS
@@ -82,9 +84,14 @@ class RunService(SessionReader):
         check_input(view, message, state or (), media, caller or NO_CALLER)
         if key is not None:
             # The id holds both digests, so the store alone can tell a retry from a misuse.
-            body = [message, agent, sorted(state_writes(state)), [m.data for m in media]]
-            body += [to_jsonable(caller)] if caller else []
-            run_id = f"{digest([session_id, key], 10)}-{digest(body)}"
+            body = [agent, sorted(state_writes(state)), [m.data for m in media]]
+            if caller:
+                bare = caller.replace(context="", history=())  # A guard may erase these too.
+                body.append(to_jsonable(bare if self.roots.guards_input else caller))
+            first = digest([session_id, key], 10)
+            run_id = await self.id_for(
+                session_id, message, lambda text: f"{first}-{digest([text, *body])}"
+            )
         if self.many_users:
             state = {**(state or {}), MANY_USERS: True}
         options: dict[str, Any] = {"session_id": session_id, "user_id": user, "run_id": run_id}
@@ -120,6 +127,22 @@ class RunService(SessionReader):
         except SessionError:
             await self.own_header(user, session_id)  # Another user may have taken the id meanwhile.
             raise
+
+    async def id_for(self, session_id: str, text: str, make: Callable[[object], str]) -> str:
+        """The id that `make` derives from a message's `text`, by which any server knows a retry.
+
+        A guard may erase the text, and such an id would let anyone test guesses at it. So under a
+        guard `make` gets its length, and the store tells messages of one length apart.
+        """
+        if not self.roots.guards_input:
+            return make(text)
+        ids = (make([len(text), number]) for number in count())
+        run_id, header = next(ids), await self._lookup(session_id)
+        if header and (log := await self.sessions.logs.read(header)) is not None:
+            text = fix_surrogates(text)
+            while has_other_text(log, await self._message(header, run_id), run_id, text):
+                run_id = next(ids)
+        return run_id
 
     async def resume(
         self,

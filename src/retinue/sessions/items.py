@@ -12,16 +12,21 @@ import msgspec
 
 from retinue.kernel import (
     TYPED,
+    Answer,
     Caller,
     Decision,
+    Deny,
     Failure,
     InboxFull,
     Media,
     SessionError,
+    SessionLog,
     StoreError,
     Value,
+    as_text,
     join_types,
     split_types,
+    to_jsonable,
 )
 from retinue.sessions.store import Header, Item, Store
 
@@ -111,13 +116,12 @@ async def send(
 
     If the session has had that `id` with the same content, this gives the earlier item.
     """
-    parts = split_types(msgspec.to_builtins(content, builtin_types=TYPED))
-    if len(data := msgspec.json.encode(parts)) > MAX_ITEM:
+    if len(data := msgspec.json.encode(_parts(content))) > MAX_ITEM:
         raise InboxFull(
             f"This is {len(data):,} bytes, and an item of an inbox has at most {MAX_ITEM >> 20} "
             "MiB. Nothing was sent. Keep large data in files, and send their names."
         )
-    digest = blake2b(msgspec.json.encode(parts, order="sorted"), digest_size=16).hexdigest()
+    digest = _digest(_without_words(content))
     agent = content.agent if isinstance(content, MessageItem) else ""
     item = Item(content.prefix + id, data.decode(), digest, agent, not_before)
     is_result = isinstance(content, MessageItem) and bool(content.task_id)
@@ -129,7 +133,7 @@ async def send(
             "so nothing was sent. Check that a worker runs, and that no run is paused or waiting. "
             "Erase signals that nothing will wait for with SessionService.delete_signals."
         )
-    if stored.digest != digest:
+    if stored.data != item.data and await _differs(store, header, stored, content):
         raise SessionError(
             f"Session {header.id!r} has had a {content.prefix[:-1]} with the id {id!r} and other "
             "content, so nothing was sent. Use a new id for each one, and the same only to retry."
@@ -137,6 +141,62 @@ async def send(
     Sendings.count += 1
     await wake(store, header.app_name, header.id, APP)
     return stored
+
+
+def _parts(content: Content) -> Any:
+    return split_types(msgspec.to_builtins(content, builtin_types=TYPED))
+
+
+def _digest(content: Content) -> str:
+    return blake2b(msgspec.json.encode(_parts(content), order="sorted"), digest_size=16).hexdigest()
+
+
+def _without_words(content: Content) -> Content:
+    """`content` with a length in place of each text that a guard may erase.
+
+    An item's digest outlasts such a text, and would let anyone test guesses at it.
+    """
+    if isinstance(content, MessageItem):
+        caller = content.caller and content.caller.replace(context="", history=())
+        return content.replace(text=str(len(content.text)), caller=caller)
+    if isinstance(content, ResumeItem):
+        return content.replace(decisions={id: _sized(d) for id, d in content.decisions.items()})
+    return content
+
+
+def _sized(decision: Decision) -> Decision:
+    if isinstance(decision, Answer):
+        return Answer(len(as_text(to_jsonable(decision.value))))
+    return Deny(str(len(decision.note))) if isinstance(decision, Deny) else decision
+
+
+async def _differs(store: Store, header: Header, stored: Item, content: Content) -> bool:
+    if stored.outcome is None:
+        return _digest(content_of(stored)) != _digest(content)
+    if stored.digest != _digest(_without_words(content)):
+        return stored.digest != _digest(content)  # Format 2 also allows a digest of the whole.
+    if not isinstance(content, MessageItem):
+        return False
+    log = SessionLog(await store.rows(header) or (), header.id)
+    return has_other_text(log, stored, stored.id.removeprefix(content.prefix), content.text)
+
+
+def has_other_text(log: SessionLog, item: Item | None, run_id: str, text: str) -> bool:
+    """Whether the message `run_id`, which is `item` if it was queued, is known not to be `text`.
+
+    Nothing is known of a message that was withdrawn, or that a guard may have changed.
+    """
+    outcome = item and outcome_of(item)
+    if item and outcome is None:
+        content = content_of(item)
+        return isinstance(content, MessageItem) and content.text != text
+    if (number := log.find(outcome.run_id if outcome else run_id)) is None:
+        return False
+    if (run := log.run(number)).id == run_id:
+        # Under a guard, a caller's history and context precede the text.
+        return not (0 in run.amended or f"\n\n{run.start.message}".endswith(f"\n\n{text}"))
+    said = (m.text for step in run.steps().values() for m in step.messages if m.steers)
+    return not (run.checks or text in said)
 
 
 def content_of(item: Item) -> Content:

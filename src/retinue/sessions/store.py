@@ -48,7 +48,7 @@ class Header(Value, frozen=True, kw_only=True, gc=False):
 
 
 class Item(Value, frozen=True, gc=False):
-    """An entry of an inbox. `data` and `outcome` are JSON, and `digest` stands for `data`.
+    """An entry of an inbox. `data` and `outcome` are JSON, and `digest` tells a repeat.
 
     The store sets `number`, which counts the session's items from 1, and the `time` of sending.
     An item is open until it has an `outcome`. The store then erases its `data`, and keeps the rest.

@@ -142,6 +142,7 @@ def amendments(
     """
     checks = {key for key in log.checks if retraction.erased and checks_under in ancestors(key)}
     thorough = structs.replace(retraction, everything=True)
+    reworded: set[str] = set()  # The calls whose message has changed.
     for index in range(len(log.records)):
         record = log.amended.get(index, log.records[index])
         key = getattr(record, "key", "") or getattr(record, "before", "")
@@ -156,8 +157,20 @@ def amendments(
                 yield Amended(index, kept, retraction.erased)
                 continue
         amended = (retraction if checks.isdisjoint(above) else thorough).apply(record)
+        if type(record) is Called and amended != record:
+            reworded.add(key)
+        if key in reworded or not checks.isdisjoint(above):
+            amended = _without_digest(log, amended) if retraction.erased else amended
         if amended != record and (retraction.erased or type(record) is Done):
             yield Amended(index, amended, retraction.erased)
+
+
+def _without_digest(log: RunLog, record: Any) -> Any:
+    """A digest of erased arguments would let anyone test guesses. `Frame.child` does without it."""
+    operation = getattr(record, "operation", None)
+    if operation and log.checks and (record.key in log.done or record.key in log.called):
+        return record.replace(operation=operation.replace(digest=""))
+    return record
 
 
 def unjudged(log: RunLog) -> Iterator[Amended]:

@@ -230,10 +230,13 @@ class TaskHandler(RequestHandler):
         text, media = read_content(message)
         metadata = whole(MessageToDict(params.metadata) | MessageToDict(message.metadata))
         caller = Caller(message_id=message.message_id, metadata=metadata)
-        about = [self._view.id, self._agent, session_id, text, [file.data for file in media]]
+        place = [self._view.id, self._agent, session_id]
+        rest: list[object] = [[file.data for file in media]]
         header = await service.find(self._view, session_id)
         while True:
-            run_id = run_id_for(message.message_id, *about)
+            run_id = await service.id_for(
+                session_id, text, lambda said: run_id_for(message.message_id, *place, said, *rest)
+            )
             run = (
                 header
                 and message.context_id
@@ -241,7 +244,7 @@ class TaskHandler(RequestHandler):
             )
             if not (run and run.over and run.status not in ("ok", "blocked")):
                 break
-            about.append("again")
+            rest.append("again")
         start = partial(service.start, self._view, session_id, text, agent=self._agent)
         start = partial(start, media=media, run_id=run_id, caller=caller)
         try:
@@ -285,7 +288,9 @@ class TaskHandler(RequestHandler):
         # Text names no pending id, so a "yes" that is sent twice would also decide the next one.
         # The runner stores this id with the decision, and takes it only once.
         sent_as = digest([run.task_id, message.message_id], 12)
-        request_id = f"{sent_as}-{digest(read_content(message)[0])}"
+        text = read_content(message)[0]
+        # A guard may erase an answer, and its digest would let anyone test guesses at it.
+        request_id = f"{sent_as}-{digest(len(text) if self._service.roots.guards_input else text)}"
         for resume in run.log.resumes:
             if resume.request_id == request_id:
                 return self._service.watch(self._view, run.session_id, run.log.id)

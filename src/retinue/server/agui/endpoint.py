@@ -146,7 +146,8 @@ class Exchange:
                 await service.cancel(view, thread)
         if last is None or text is None:
             raise BadRequest("There is nothing to answer. End the messages with the user's.")
-        run_id = digest([view.id, thread, asked.run_id, last.id, text], 12)
+        about = [view.id, thread, asked.run_id, last.id]
+        run_id = await service.id_for(thread, text, lambda said: digest([*about, said], 12))
         if run_id not in self.journal.run_ids:
             if run and run.pending() and all(item.id in calls for item in run.pending()):
                 await service.cancel(view, thread)  # No interrupt was shown to answer.
