@@ -94,8 +94,8 @@ class ToolLoop:
         """Other agents would take an earlier turn's output for this turn's, which is empty."""
         key, state = self.agent.output_key, self.ctx.state
         given = {write.key for write in self.ctx.run_log.start.writes}
-        if key and key not in given | state.written(in_run=True):
-            state.pop(key, None)
+        if key and key not in given | state.written(in_run=True) and key in state:
+            state[key] = ""
 
     async def _answer(self, response: ModelResponse) -> Reply | None:
         """Run the calls. Returns the reply, if one of them has ended the agent's turn."""
