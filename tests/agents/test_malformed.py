@@ -200,9 +200,21 @@ async def test_a_silent_agent_does_not_pass_on_its_output_of_an_earlier_turn(all
 
 
 async def test_a_silent_agent_keeps_what_this_run_wrote_to_its_key():
-    editor = llm("editor", call("pay"), "", tools=[pay], output_key="draft")
-    agents = [llm("writer", "Text", output_key="draft"), ParallelAgent("p", sub_agents=[editor])]
-    assert (await run(ChainAgent("c", sub_agents=agents))).state == {"draft": "Text"}
+    editor = llm("editor", "Edited", call("pay"), "", tools=[pay], output_key="draft")
+    agents = [always("writer", "Text", output_key="draft"), ParallelAgent("p", sub_agents=[editor])]
+    runner = Runner(ChainAgent("c", sub_agents=agents))
+    await runner.run("One", session_id="s")
+    assert (await runner.run("Two", session_id="s")).state == {"draft": "Text"}
+
+
+@pytest.mark.parametrize(
+    ("reducers", "note"), [(None, ""), ({"note": lambda old, new: f"{old},{new}"}, "a,b")]
+)
+async def test_silent_branches_make_no_conflict_and_feed_no_reducer(reducers, note):
+    agents = [llm(name, name, call("pay"), "", tools=[pay], output_key="note") for name in "ab"]
+    runner = Runner(ParallelAgent("p", sub_agents=agents, reducers=reducers))
+    await runner.run("One", session_id="s")
+    assert (await runner.run("Two", session_id="s")).state == {"note": note}
 
 
 def line_of(*nodes):

@@ -92,10 +92,12 @@ class ToolLoop:
 
     def _forget_old_output(self) -> None:
         """Other agents would take an earlier turn's output for this turn's, which is empty."""
-        key, state = self.agent.output_key, self.ctx.state
-        given = {write.key for write in self.ctx.run_log.start.writes}
-        if key and key not in given | state.written(in_run=True) and key in state:
-            state[key] = ""
+        key, state, log = self.agent.output_key, self.ctx.state, self.ctx.run_log
+        # The journal tells whether there is one, since a read of the key could make a conflict.
+        if key and key in log.earlier_writes.get(self.agent.name, ()):
+            newer = state.written(in_run=True).union(write.key for write in log.start.writes)
+            if not (key in newer or state.has_reducer(key)):
+                state[key] = ""
 
     async def _answer(self, response: ModelResponse) -> Reply | None:
         """Run the calls. Returns the reply, if one of them has ended the agent's turn."""
