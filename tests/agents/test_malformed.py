@@ -13,7 +13,6 @@ from retinue import (
     BaseFilter,
     ChainAgent,
     ModelResponse,
-    ParallelAgent,
     Runner,
     StateGraph,
     TeamAgent,
@@ -186,35 +185,6 @@ async def test_a_chain_says_whose_reply_stands_in_for_a_silent_agent(reply_from,
     result = await run(ChainAgent("c", sub_agents=agents, reply_from=reply_from))
     assert (result.text, len(of_kind(result, "warning"))) == (text, warnings)
     assert not text or result.agent == "draft"
-
-
-@pytest.mark.parametrize(("allowed", "order"), [(False, ""), (True, "Pay 5")])
-async def test_a_silent_agent_does_not_pass_on_its_output_of_an_earlier_turn(allowed, order):
-    script = ["Pay 5", call("pay"), ""]
-    planner = llm("planner", *script, tools=[pay], output_key="order", allow_silence=allowed)
-    clerk = llm("clerk", "Done", "Done", instruction="Do: {order}")
-    runner = Runner(ChainAgent("c", sub_agents=[planner, clerk]))
-    for message in "One", "Two":
-        await runner.run(message, session_id="s")
-    assert clerk.model.requests[-1].instruction == f"Do: {order}"
-
-
-async def test_a_silent_agent_keeps_what_this_run_wrote_to_its_key():
-    editor = llm("editor", "Edited", call("pay"), "", tools=[pay], output_key="draft")
-    agents = [always("writer", "Text", output_key="draft"), ParallelAgent("p", sub_agents=[editor])]
-    runner = Runner(ChainAgent("c", sub_agents=agents))
-    await runner.run("One", session_id="s")
-    assert (await runner.run("Two", session_id="s")).state == {"draft": "Text"}
-
-
-@pytest.mark.parametrize(
-    ("reducers", "note"), [(None, ""), ({"note": lambda old, new: f"{old},{new}"}, "a,b")]
-)
-async def test_silent_branches_make_no_conflict_and_feed_no_reducer(reducers, note):
-    agents = [llm(name, name, call("pay"), "", tools=[pay], output_key="note") for name in "ab"]
-    runner = Runner(ParallelAgent("p", sub_agents=agents, reducers=reducers))
-    await runner.run("One", session_id="s")
-    assert (await runner.run("Two", session_id="s")).state == {"note": note}
 
 
 def line_of(*nodes):

@@ -245,10 +245,6 @@ class State(MutableMapping[str, Any]):
         owners = self._owner.upwards() if in_run else [self._owner]
         return {write.key for owner in owners for write in owner.writes()}
 
-    def has_reducer(self, key: str) -> bool:
-        """Whether a write to `key` is combined with its value, and does not replace it."""
-        return any(key in owner.state.reducers for owner in self._owner.upwards())
-
     def repeat(self, writes: Iterable[Write]) -> None:
         """Make the writes that a step of another run recorded."""
         for write in writes:

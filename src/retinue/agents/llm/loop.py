@@ -32,7 +32,6 @@ class LoopOptions(Protocol):
     """The attributes of an `LlmAgent` that its loop reads."""
 
     name: str
-    output_key: str | None
     instruction: Instruction
     tool_choice: str | None
     include_previous_history: bool
@@ -75,8 +74,6 @@ class ToolLoop:
                 continue
             try:
                 if not response.tool_calls:
-                    if not (response.text or self.offer.schema or self.agent.allow_silence):
-                        self._forget_old_output()
                     return self.offer.text_reply(response)
                 if (reply := await self._answer(response)) is not None:
                     return reply
@@ -89,15 +86,6 @@ class ToolLoop:
                 self.history.just_refused = False
             if self.renew:
                 self.offer = await self.renew()
-
-    def _forget_old_output(self) -> None:
-        """Other agents would take an earlier turn's output for this turn's, which is empty."""
-        key, state, log = self.agent.output_key, self.ctx.state, self.ctx.run_log
-        # The journal tells whether there is one, since a read of the key could make a conflict.
-        if key and key in log.earlier_writes.get(self.agent.name, ()):
-            newer = state.written(in_run=True).union(write.key for write in log.start.writes)
-            if not (key in newer or state.has_reducer(key)):
-                state[key] = ""
 
     async def _answer(self, response: ModelResponse) -> Reply | None:
         """Run the calls. Returns the reply, if one of them has ended the agent's turn."""
