@@ -98,18 +98,24 @@ async def test_nor_does_a_verdict_that_the_first_round_has_yet_to_write(kind, un
     assert ends(await run(cycle_of(critic_of(kind, ["bad", "good"]), until))) == [("until", 2)]
 
 
-@pytest.mark.parametrize(
-    ("verdicts", "end"), [(["bad", "good"], ("until", 2)), ([""] * 3, ("max_iterations", 3))]
-)
+async def test_nor_a_verdict_that_an_agent_outside_the_cycle_wrote_in_an_earlier_turn():
+    service, cycle = SessionService(), cycle_of(critic_of("tool", ["bad", "good"]))
+    await Runner(writes("other", verdict="good"), session_service=service).run("1", session_id="s")
+    result = await Runner(cycle, session_service=service).run("2", session_id="s")
+    assert ends(result) == [("until", 2)]
+
+
 @pytest.mark.parametrize("when", ["this turn", "an earlier turn"])
-async def test_nor_a_verdict_that_an_agent_outside_the_cycle_wrote(when, verdicts, end):
-    service, other = SessionService(), writes("other", verdict="good")
-    root = cycle_of(critic_of("tool", verdicts))
+async def test_a_condition_on_a_setting_that_another_agent_wrote_ends_the_cycle(when):
+    service, planner, mended = SessionService(), writes("planner", file="a.py"), set()
+    mender = FunctionAgent(lambda ctx: mended.add(ctx.state["file"]), name="mender")
+    root = CycleAgent("c", sub_agents=[mender], until=lambda state: state["file"] in mended)
     if when == "this turn":
-        root = ChainAgent("all", sub_agents=[other, root])
+        root = ChainAgent("all", sub_agents=[planner, root])
     else:
-        await Runner(other, session_service=service).run("One", session_id="s")
-    assert ends(await Runner(root, session_service=service).run("Two", session_id="s")) == [end]
+        await Runner(planner, session_service=service).run("1", session_id="s")
+    result = await Runner(root, session_service=service).run("2", session_id="s")
+    assert ends(result) == [("until", 1)]
 
 
 async def test_an_earlier_turns_verdict_beside_a_new_draft_waits_for_the_critic():

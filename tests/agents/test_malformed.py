@@ -13,6 +13,7 @@ from retinue import (
     BaseFilter,
     ChainAgent,
     ModelResponse,
+    ParallelAgent,
     Runner,
     StateGraph,
     TeamAgent,
@@ -185,6 +186,13 @@ async def test_a_chain_says_whose_reply_stands_in_for_a_silent_agent(reply_from,
     result = await run(ChainAgent("c", sub_agents=agents, reply_from=reply_from))
     assert (result.text, len(of_kind(result, "warning"))) == (text, warnings)
     assert not text or result.agent == "draft"
+
+
+async def test_a_silent_agent_does_not_erase_what_another_branch_wrote():
+    silent = llm("b", "Old", call("pay"), "", tools=[pay], output_key="note")
+    runner = Runner(ParallelAgent("p", sub_agents=[always("a", "New", output_key="note"), silent]))
+    await runner.run("One", session_id="s")
+    assert (await runner.run("Two", session_id="s")).state == {"note": "New"}
 
 
 def line_of(*nodes):

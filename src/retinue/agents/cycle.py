@@ -27,11 +27,11 @@ class CycleAgent(Workflow):
 
     It replies with the latest from its first sub-agent (the draft, not the critique), or from
     `reply_from`. With no cap, the run's `Limits` end it. `until` sees a key that the cycle's
-    agents write only once they have written it this time. What other agents wrote before the
-    cycle began cannot end it alone.
+    agents write only once they have written it this time.
 
-    `until` is asked after each agent. If it reads one of their `output_key`s too early, the first
-    round goes on. The run warns if the cycle had another way out and reached `max_iterations`.
+    `until` is asked after each agent. If it holds on a key that is missing, or that an agent wrote
+    in an earlier turn, the first round goes on. The run warns if the cycle had another way out and
+    reached `max_iterations`.
 
     An escalation ends its agent and the nearest cycle. A chain or graph in between stops, and a
     parallel finishes first. An escalation never leaves a delegation.

@@ -23,8 +23,8 @@ class FreshState(Mapping[str, Any]):
     activation wrote it. The journal tells that of earlier runs' finished work. For the rest, each
     activation leaves a hidden key beside every key that it wrote.
 
-    What another agent wrote before the cycle may be a setting or an old verdict. So it is shown,
-    but a condition that it alone has made true from the start does not end the cycle.
+    What another agent wrote in an earlier turn may be a setting or an old verdict. So it is shown,
+    but a condition that reads it and was true from the start waits until every agent has run.
     """
 
     def __init__(self, ctx: InvocationContext, until: Until, output_keys: set[str]) -> None:
@@ -35,10 +35,8 @@ class FreshState(Mapping[str, Any]):
         self._withheld: set[str] = set()  # The keys that `until` asked for and was not given.
         self._asked: set[str] = set()
         self._was_false = False
-        in_run = ctx.state.written(in_run=True)
-        given = {write.key for write in ctx.run_log.start.writes}
-        self._of_earlier_turns = set().union(*ctx.run_log.earlier_writes.values()) - in_run - given
-        self._of_others = in_run | self._of_earlier_turns
+        new = ctx.state.written(in_run=True).union(write.key for write in ctx.run_log.start.writes)
+        self._of_earlier_turns = set().union(*ctx.run_log.earlier_writes.values()) - new
 
     async def ends_cycle(self, all_ran: bool) -> bool:
         """Whether `until` holds. An absent or old verdict counts only once every agent has run."""
@@ -53,12 +51,14 @@ class FreshState(Mapping[str, Any]):
         if not holds:
             self._was_false = True
             return False
-        unwritten = self._asked - self._state.written()
-        is_news = self._was_false or unwritten != self._asked
-        if not is_news and unwritten & self._of_others - self._withheld:
+        return all_ran or not (self._withheld or self._may_lack_verdict())
+
+    def _may_lack_verdict(self) -> bool:
+        if self._was_false:
             return False
-        is_absent = not is_news and any(key not in self._state for key in unwritten)
-        return all_ran or not (self._withheld or is_absent or unwritten & self._of_earlier_turns)
+        unwritten = self._asked - self._state.written()
+        is_absent = unwritten == self._asked and any(key not in self._state for key in unwritten)
+        return is_absent or bool(unwritten & self._of_earlier_turns)
 
     def __enter__(self) -> Self:
         return self
