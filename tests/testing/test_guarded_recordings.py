@@ -10,6 +10,7 @@ from retinue import (
     BaseFilter,
     Blocked,
     ChainAgent,
+    CycleAgent,
     FunctionAgent,
     Guard,
     LlmAgent,
@@ -17,6 +18,7 @@ from retinue import (
     ModelResponse,
     ParallelAgent,
     Runner,
+    TeamAgent,
     ask_user,
 )
 from retinue.testing import call, run_multiagent
@@ -124,6 +126,17 @@ def step(check):
     return FunctionAgent(save, filters=[Guard(output=check)])
 
 
+def delegate(check):
+    asks = ModelResponse(tool_calls=(call("delegate_to_member", member_name="a", task=SAYS),))
+    return TeamAgent("t", model=Live(asks), members=[message(check)])
+
+
+def rounds(check):
+    agents = [llm("a", SAYS), llm("b", "Fine", output_key="verdict")]
+    options = {"until": lambda state: state["verdict"] == "Fine", "max_iterations": 3}
+    return CycleAgent("c", sub_agents=agents, filters=[Guard(output=check)], **options)
+
+
 def record(system, check):
     turns = [SAYS if system in (message, late_message) else "Go", "Thanks"]
     options = {"input": turns, "decide": lambda _: Answer(SAYS)}
@@ -135,7 +148,8 @@ def record(system, check):
     "check", [mask, rewrite, block, judged(mask), judged(block)], ids=lambda check: check.__name__
 )
 @pytest.mark.parametrize(
-    "system", [message, late_message, answer, reply, remark, draft, branches, typed, step]
+    "system",
+    [message, late_message, answer, reply, remark, draft, branches, typed, step, delegate, rounds],
 )
 def test_the_text_is_not_recorded_and_the_replay_ends_alike(system, check):
     if (system, check) == (typed, rewrite):
@@ -172,11 +186,12 @@ async def test_an_export_of_a_blocked_session_is_a_recording(system):
     assert run_multiagent(system(block), recording=FILE).assert_healthy().outputs == [None, "Fine"]
 
 
-def test_a_hook_is_replayed_on_the_text_that_it_replaced():
+@pytest.mark.parametrize("check", [block, mask])
+def test_a_hook_is_replayed_on_the_text_that_it_replaced(check):
     class Shorten(BaseFilter):
         async def agent(self, ctx, request, call_next):
             return (await call_next(request)).text[:-2]
 
-    agent = llm("a", "Hello there", filters=[Shorten(), Guard(input=block)])
+    agent = llm("a", "Hello there", filters=[Shorten(), Guard(input=check)])
     run_multiagent(agent, input="Hi", record=FILE)
     assert run_multiagent(agent, recording=FILE).assert_healthy().final_output == "Hello the"

@@ -241,10 +241,15 @@ class Frame(Struct, eq=False, kw_only=True):
         self.run.record(done)
         return done
 
+    def _as_stored(self) -> Operation:
+        """A guard may have erased a digest from the record that began this call."""
+        called = self.run.log.amended and self.run.log.called.get(self.key)
+        return called.operation if called else self.operation
+
     def _done(self, result: Any, failure: Failure | None, began: int) -> Done:
         return Done(
             key=self.key,
-            operation=self.operation,
+            operation=self._as_stored(),
             result=result,
             changes=tuple(self.changes),
             private=self.private,
@@ -295,7 +300,8 @@ class Frame(Struct, eq=False, kw_only=True):
     def _exit(self, status: StepStatus, failure: Failure | None, began: int) -> None:
         run = self.run
         if self.key not in run.log.done:
-            run.record(Exited(self.key, self.operation, status, failure, began, run.elapsed_ms()))
+            operation = self._as_stored()
+            run.record(Exited(self.key, operation, status, failure, began, run.elapsed_ms()))
 
     def report(self, failure: Failure, began: int = 0) -> None:
         """Have `failure` recorded if the parent handles it.

@@ -202,7 +202,7 @@ async def _apply(frame: Frame, check: Check, text: str) -> str | None:
             f"A guard returned a {type(new).__name__}. Return None to pass the text or a text "
             "to replace it, or raise Blocked(reply)."
         )
-    return new and fix_surrogates(new)
+    return None if new == text else new and fix_surrogates(new)
 
 
 def _took_over(frame: Frame) -> bool:

@@ -195,11 +195,12 @@ class Replay(BaseFilter):
 
 
 def _under_guard(ctx: InvocationContext, guarded: GuardedRun, found: Any) -> Any:
-    """No stand-in fits a schema, so a typed reply that was erased blocks its run at once."""
+    """Block the run sooner if a stand-in cannot fit a schema, or has led it another way."""
     is_erased = isinstance(found, ModelResponse) and found.text == WITHHELD
     is_typed = getattr(ctx.agent, "output_schema", None) is not None
+    is_astray = not found and any(m.text == WITHHELD for m in ctx.messages if m.role == "assistant")
     has_guard = any(called.guarded for called in ctx.run_log.called.values())
-    if is_erased and is_typed and has_guard and guarded.block is not None:
+    if (is_astray or (is_erased and is_typed)) and has_guard and guarded.block is not None:
         ctx.abort(Blocked(guarded.block))
     return found
 
