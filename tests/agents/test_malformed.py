@@ -189,10 +189,29 @@ async def test_a_chain_says_whose_reply_stands_in_for_a_silent_agent(reply_from,
 
 
 async def test_a_silent_agent_does_not_erase_what_another_branch_wrote():
-    silent = llm("b", "Old", call("pay"), "", tools=[pay], output_key="note")
+    silent = llm("b", "Old", call("pay"), "", tools=[pay], output_key="note", allow_silence=True)
     runner = Runner(ParallelAgent("p", sub_agents=[always("a", "New", output_key="note"), silent]))
     await runner.run("One", session_id="s")
     assert (await runner.run("Two", session_id="s")).state == {"note": "New"}
+
+
+@pytest.mark.parametrize(("allowed", "order"), [(False, "Pay 6"), (True, "Pay 5")])
+async def test_silence_does_not_pass_on_an_output_of_an_earlier_turn(allowed, order):
+    script = ["Pay 5", call("pay"), "", "Pay 6"]
+    planner = llm("planner", *script, tools=[pay], output_key="order", allow_silence=allowed)
+    clerk = llm("clerk", "Done", "Done", instruction="Do: {order}")
+    runner = Runner(ChainAgent("c", sub_agents=[planner, clerk]))
+    for message in "One", "Two":
+        await runner.run(message, session_id="s")
+    assert clerk.model.requests[-1].instruction == f"Do: {order}"
+
+
+async def test_silence_after_a_tool_is_an_answer_if_this_turn_has_written_the_output():
+    editor = llm("editor", "Edited", call("pay"), "", tools=[pay], output_key="draft")
+    writer = always("writer", "Text", output_key="draft")
+    runner = Runner(ChainAgent("c", sub_agents=[writer, editor]))
+    await runner.run("One", session_id="s")
+    assert (await runner.run("Two", session_id="s")).state == {"draft": "Text"}
 
 
 def line_of(*nodes):

@@ -32,6 +32,7 @@ class LoopOptions(Protocol):
     """The attributes of an `LlmAgent` that its loop reads."""
 
     name: str
+    output_key: str | None
     instruction: Instruction
     tool_choice: str | None
     include_previous_history: bool
@@ -96,8 +97,16 @@ class ToolLoop:
         reply = self.offer.tool_reply(response, answered)
         malformed = [result.malformed for _, result in answered]
         self.retries = self.retries + 1 if any(malformed) else 0
-        self.allow_silence = self.allow_silence or not all(malformed)
+        self.allow_silence = self.allow_silence or not (all(malformed) or self._has_old_output())
         return reply
+
+    def _has_old_output(self) -> bool:
+        """Whether silence would let other agents take an earlier turn's output for this turn's."""
+        key, log = self.agent.output_key, self.ctx.run_log
+        if key is None or key not in log.earlier_writes.get(self.agent.name, ()):
+            return False
+        given = (write.key for write in log.start.writes)
+        return key not in self.ctx.state.written(in_run=True).union(given)
 
     async def _build(self, ctx: InvocationContext) -> ModelRequest:
         agent, offer, messages = self.agent, self.offer, ctx.messages
