@@ -5,7 +5,7 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from threading import Thread
+from threading import Event, Thread
 from xml.etree import ElementTree
 
 import pytest
@@ -293,6 +293,22 @@ def test_a_runner_in_a_thread_of_the_agent_belongs_to_its_trial(elsewhere):
         assert ([trial.passed for trial in report.trials], PAID) == ([True, False], [])
         elsewhere(pay, executor)
     assert PAID.pop() == 7
+
+
+def test_a_thread_that_outlives_its_trial_runs_no_agent():
+    def pay_later():
+        has_ended.wait()
+        try:
+            Runner(desk()).run_sync("Refund 7")
+        except UsageError as error:
+            errors.append(str(error))
+
+    errors, has_ended, worker = [], Event(), Thread(target=pay_later, daemon=True)
+    agent = FunctionAgent(lambda ctx: worker.start() or "Later", name="front")
+    evaluate(agent, [Case(id="c", input="Hi", effects=[])], tools=TOOLS)
+    has_ended.set()
+    worker.join()
+    assert "has ended" in errors[0]
 
 
 def test_no_trial_sees_the_shared_keys_of_another():

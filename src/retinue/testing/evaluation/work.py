@@ -242,11 +242,22 @@ async def working(db: Db, limits: Limits | None, progress: OnProgress) -> AsyncI
 @contextmanager
 def overriding(make: Callable[[SessionWriter], Override]) -> Iterator[None]:
     """Meanwhile, `make` overrides each run that this task starts, in any task or thread."""
+    has_ended = False
+
+    def make_unless_ended(writer: SessionWriter) -> Override:
+        if has_ended:
+            raise UsageError(
+                "This thread or task was started by a trial or a backtest that has ended, so it "
+                "runs no more agents. Start a long-lived worker before you evaluate."
+            )
+        return make(writer)
+
     pass_to_threads(_override)
-    token = _override.set(make)
+    token = _override.set(make_unless_ended)
     try:
         yield
     finally:
+        has_ended = True
         _override.reset(token)
 
 
