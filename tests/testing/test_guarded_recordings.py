@@ -195,3 +195,11 @@ def test_a_hook_is_replayed_on_the_text_that_it_replaced(check):
     agent = llm("a", "Hello there", filters=[Shorten(), Guard(input=check)])
     run_multiagent(agent, input="Hi", record=FILE)
     assert run_multiagent(agent, recording=FILE).assert_healthy().final_output == "Hello the"
+
+
+def test_a_reply_that_one_guard_changed_and_the_next_emptied_is_replayed():
+    def stacked():
+        return llm("a", SAYS, filters=[Guard(output=lambda *_: ""), Guard(output=mask)])
+
+    run_multiagent(stacked(), input="Go", record=FILE)
+    assert run_multiagent(stacked(), recording=FILE).assert_healthy().outputs == [""]

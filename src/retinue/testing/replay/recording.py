@@ -268,6 +268,9 @@ def calls_in(run: RunLog, *, finished: bool) -> Iterator[MadeCall]:
     if finished and guard_removed_text(run):
         # A replay asks no judge and may find no remark. It may also be blocked sooner.
         steps = [s for s in steps if not run.is_checking(s.key) or _replaced(run, s)]
+        # A guard that empties a reply erases what inner ones made of it, so a replay stops at them.
+        emptied = [s.key for s in steps if s.key in run.checks and s.result == ""]
+        steps = [s for s in steps if s.key not in emptied[1:]]
         steps = [] if run.status == "blocked" else steps
     for step in steps:
         for pending, decision in step.asked:
