@@ -266,6 +266,22 @@ def test_it_asks_for_the_token_and_works_by_keyboard_when_narrow_and_mounted(pag
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+def test_a_timeline_that_loads_after_inspect_takes_the_focus(page):
+    def hold_until_pressed(route):
+        route.continue_() if is_pressed else held.append(route)
+
+    held, is_pressed = [], False
+    with Served(create_app(echo())) as server:
+        server.http.post("/api/sessions/s/runs", json={"message": "Hi"})
+        page.route("**/api/studio/tree?*", hold_until_pressed)
+        page.goto(f"{server.url}/#chat?id=s")
+        button(page.locator(".turn"), "Inspect").press("Enter")
+        is_pressed = True
+        for route in held:
+            route.continue_()
+        expect(page.get_by_role("tree")).to_be_focused()
+
+
 def test_a_button_keeps_the_focus_when_a_later_run_begins(page):
     with Served(create_app(echo())) as server:
         page.goto(server.url)

@@ -154,10 +154,15 @@ export class Session {
       throw error;
     }
     if (this.closed) return;
-    if (!this.exists) history.replaceState(null, "", this.app.link("chat", { id: this.id }));
-    this.exists = true;
+    this.noteStored();
     this.chat.pin();
     this.app.poll();
+  }
+
+  /** Put a new chat's id in the address, so that a reload finds it. */
+  noteStored() {
+    if (!this.exists) history.replaceState(null, "", this.app.link("chat", { id: this.id }));
+    this.exists = true;
   }
 
   /** The rows from the latest turn on. Only that turn can still change. */
@@ -198,6 +203,7 @@ export class Session {
 
   take({ rows = [], session, error }) {
     if (error) throw new ApiError(error.message, 500);
+    if (rows.length) this.noteStored(); // They may come before the answer to the message.
     const before = this.chat.turns.at(-1);
     for (const row of rows) this.chat.set(row);
     const turn = this.chat.turns.at(-1);

@@ -63,6 +63,7 @@ export class Timeline {
   }
 
   focus() {
+    this.owesFocus = this.element.classList.contains("blank"); // A hidden tree cannot take it.
     this.tree.focus();
   }
 
@@ -87,6 +88,7 @@ export class Timeline {
     this.all = all;
     this.span = all.reduce((most, row) => Math.max(most, row.ended ?? 0), 1);
     this.element.classList.remove("blank");
+    if (this.owesFocus) this.focus();
     this.element.classList.toggle(
       "priced",
       all.some((row) => cost(row.usage)),
