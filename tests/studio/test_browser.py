@@ -206,6 +206,7 @@ def test_a_long_run_stays_at_its_end_and_draws_only_the_rows_in_sight(page):
         expect(page.locator(".actions")).to_be_in_viewport()
         last = page.locator('.call[data-key="0.149.0"]')
         expect(page.locator('.call[data-key="0.0.0"]')).to_be_visible()
+        expect(drawn(page, "clerk: ok")).to_be_attached()  # The drawing takes room from the tree.
         until(lambda: page.locator(".tree").press("End") or last.count())
         expect(last).to_be_in_viewport()
         assert page.locator(".call").count() < 60
