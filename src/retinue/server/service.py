@@ -83,15 +83,8 @@ class RunService(SessionReader):
         user, is_queued = view.id, queue or steer or at is not None
         check_input(view, message, state or (), media, caller or NO_CALLER)
         if key is not None:
-            # The id holds both digests, so the store alone can tell a retry from a misuse.
             body = [agent, sorted(state_writes(state)), [m.data for m in media]]
-            if caller:
-                bare = caller.replace(context="", history=())  # A guard may erase these too.
-                body.append(to_jsonable(bare if self.roots.guards_input else caller))
-            first = digest([session_id, key], 10)
-            run_id = await self.id_for(
-                session_id, message, lambda text: f"{first}-{digest([text, *body])}"
-            )
+            run_id = await self._keyed_id(session_id, key, message, body, caller)
         if self.many_users:
             state = {**(state or {}), MANY_USERS: True}
         options: dict[str, Any] = {"session_id": session_id, "user_id": user, "run_id": run_id}
@@ -127,6 +120,18 @@ class RunService(SessionReader):
         except SessionError:
             await self.own_header(user, session_id)  # Another user may have taken the id meanwhile.
             raise
+
+    async def _keyed_id(
+        self, session_id: str, key: str, message: str, body: Sequence[object], caller: Caller | None
+    ) -> str:
+        """A digest of the key and one of the request, so the store tells a retry from a misuse."""
+        if caller:
+            bare = caller.replace(context="", history=())  # A guard may erase these too.
+            body = [*body, to_jsonable(bare if self.roots.guards_input else caller)]
+        first = digest([session_id, key], 10)
+        return await self.id_for(
+            session_id, message, lambda text: f"{first}-{digest([text, *body])}"
+        )
 
     async def id_for(self, session_id: str, text: str, make: Callable[[object], str]) -> str:
         """The id that `make` derives from a message's `text`, by which any server knows a retry.
